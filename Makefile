@@ -1,0 +1,33 @@
+BIN := .venv/bin
+UV := .tools/bin/uv
+
+.PHONY: install demo test test-quick test-all lint
+
+install: .venv/installed
+
+# uv lives in a folder of ours, so that nothing is installed into the system's Python.
+$(UV):
+	python3 -m venv .tools
+	.tools/bin/pip install --quiet uv
+
+.venv/installed: pyproject.toml constraints.txt | $(UV)
+	$(UV) venv --allow-existing .venv
+	$(UV) pip install --python .venv --constraints constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/megarl train recipes/cpu/demo.yaml run.dir=runs/demo-$$(date +%Y%m%d-%H%M%S)
+
+test: install
+	$(BIN)/pytest
+
+test-quick: install
+	$(BIN)/pytest tests/unit
+
+test-all: install
+	$(BIN)/pytest -m ''
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy

@@ -1,0 +1,1 @@
+"""Reinforcement learning for language models on Megatron-Core, SGLang and Ray."""

@@ -1,0 +1,63 @@
+"""Finds keys that were set but that the other settings leave without effect."""
+
+from collections.abc import Iterator
+
+from megarl.config.schema import Config
+
+
+def changed_keys(config: Config, base: Config) -> list[str]:
+    """The dotted keys whose values differ between two configs."""
+    ours, theirs = config.model_dump(), base.model_dump()
+    return [f"{name}.{key}" for name in ours for key in ours[name] if ours[name][key] != theirs[name][key]]
+
+
+def keys_without_effect(config: Config) -> Iterator[tuple[str, str]]:
+    """Each such key, with the reason."""
+    rules = [(prefixes.split(), reason) for holds, prefixes, reason in _rules(config) if holds]
+    for key in changed_keys(config, Config()):
+        for prefixes, reason in rules:
+            if any(key == prefix or key.startswith(f"{prefix}.") for prefix in prefixes):
+                yield key, reason
+                break
+
+
+def _rules(config: Config) -> Iterator[tuple[object, str, str]]:
+    """A condition, the keys or sections that it leaves idle, and the reason."""
+    algorithm, rollout, mask = config.algorithm, config.rollout, config.mask
+    launch = "rollout.engines rollout.tp rollout.sglang"
+    yield (
+        rollout.from_file,
+        f"{launch} data validation reward.function reward.timeout reward.workers rollout.prompts_per_step "
+        "rollout.samples_per_prompt rollout.top_p rollout.stop rollout.environment rollout.urls "
+        "algorithm.dynamic_sampling cluster.colocate",
+        "rollout.from_file is set",
+    )
+    yield rollout.urls, launch, "rollout.urls is set"
+    yield not rollout.environment, "rollout.environment_args rollout.max_turns", "there is no environment"
+    yield not rollout.stop, "rollout.keep_stop_tokens", "rollout.stop is empty"
+    yield not config.data.validation, "validation", "data.validation is not set"
+    yield not config.data.chat_template, "data.chat_template_args", "data.chat_template is off"
+    yield not config.reward.overlong_buffer, "reward.overlong_penalty", "reward.overlong_buffer is 0"
+    yield not config.checkpoint.keep_last, "checkpoint.keep_best", "every checkpoint is kept"
+    yield not config.uses_reference, "algorithm.kl_estimator algorithm.kl_in", "algorithm.kl_coef is 0"
+    yield not algorithm.dynamic_sampling, "algorithm.max_refills", "algorithm.dynamic_sampling is off"
+    yield algorithm.loss == "cispo", "algorithm.dual_clip", "the loss is cispo"
+    yield not config.uses_critic, "critic algorithm.bootstrap_truncated", "the estimator is not gae"
+    if ":" not in algorithm.estimator:
+        reason = f"the estimator is {algorithm.estimator}"
+        yield algorithm.estimator != "gdpo", "algorithm.component_weights", reason
+        yield algorithm.estimator != "gae", "algorithm.gae_lambda", reason
+        yield algorithm.estimator not in ("gae", "reinforce_pp"), "algorithm.gamma", reason
+    switches = {"env": mask.env_flags, "truncated": mask.overlong_filtering, "mismatch": mask.max_logprob_gap}
+    yield (
+        not any(switches[reason] for reason in mask.keep_in_baseline),
+        "mask.keep_in_baseline",
+        "none of its reasons is switched on",
+    )
+    for role, trainer in config.trainers.items():
+        yield trainer.tp == 1 and trainer.sequence_parallel, f"{role}.sequence_parallel", f"{role}.tp is 1"
+        yield (
+            trainer.lr_schedule == "constant",
+            f"{role}.min_lr {role}.lr_decay_steps",
+            "the rate is constant",
+        )

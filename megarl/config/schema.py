@@ -1,0 +1,358 @@
+"""Every config key, with its type, default and meaning."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+
+def _listed(value: Any) -> Any:
+    return [] if value is None else value if isinstance(value, list | tuple) else [value]
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+def _absolute_if_local(path: str) -> str:
+    return _absolute(path) if Path(path).expanduser().exists() else path
+
+
+def _absolute_if_file(spec: str) -> str:
+    source, _, name = spec.rpartition(":")
+    return f"{_absolute(source)}:{name}" if source.endswith(".py") else spec
+
+
+# Paths become absolute here, because workers on other nodes have other working directories.
+Text = Annotated[str, Field(min_length=1)]
+LocalPath = Annotated[Text, AfterValidator(_absolute)]
+PathOrName = Annotated[Text, AfterValidator(_absolute_if_local)]
+Plugin = Annotated[Text, AfterValidator(_absolute_if_file)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+TopP = Annotated[float, Field(gt=0, le=1)]
+OneOrMany = BeforeValidator(_listed)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", use_attribute_docstrings=True, coerce_numbers_to_str=True, allow_inf_nan=False
+    )
+
+
+class ModelConfig(Section):
+    path: PathOrName | None = None
+    """A Hugging Face folder or hub name."""
+    dtype: Literal["bfloat16", "float32"] = "bfloat16"
+    """Of weights and activations, in trainers and engines. Master weights and gradients are float32."""
+
+
+class RunConfig(Section):
+    dir: LocalPath | None = None
+    """The run folder; `runs/<recipe name>` if unset. Every node must see it."""
+    steps: PositiveInt = 100
+    """The step at which the run ends."""
+    seed: NonNegativeInt = 0
+    """Fixes data order and initialisation, and seeds the engines."""
+    loggers: Annotated[list[Literal["tensorboard", "wandb"]], OneOrMany] = []
+    """Where metrics go besides `metrics.jsonl`."""
+
+
+class CheckpointConfig(Section):
+    every: NonNegativeInt = 50
+    """Steps between checkpoints. The last step is saved too. 0 saves only on SIGTERM."""
+    keep_last: PositiveInt | None = None
+    """How many of the newest checkpoints stay; all if unset."""
+    keep_best: Text | None = None
+    """A metric, such as `val/reward/mean`. The checkpoint where it is highest stays as well."""
+    keep_rollouts: NonNegativeInt | None = None
+    """How many of the newest steps' rollout files stay; all if unset."""
+
+
+class ClusterConfig(Section):
+    address: Text | None = None
+    """A Ray cluster to join (`auto` or `host:port`). If unset, a private Ray starts on this host."""
+    nodes: PositiveInt = 1
+    """How many nodes the run takes."""
+    gpus_per_node: NonNegativeInt | None = None
+    """GPUs taken on each node; all if unset. 0 runs on CPUs."""
+    colocate: bool = False
+    """Engines share the actor's GPUs, and the two take turns in memory."""
+    env: dict[str, str] = {}
+    """Environment variables for every worker and engine."""
+
+
+class DataConfig(Section):
+    train: Annotated[list[PathOrName], OneOrMany] = []
+    """Training prompts: one source or several."""
+    validation: Annotated[list[PathOrName], OneOrMany] = []
+    """Validation prompts: one source or several."""
+    prompt_key: Text | None = None
+    """The prompt's column; found by its usual names if unset. A dot reaches into a nested column."""
+    answer_key: Text | None = None
+    """The answer's column; found by its usual names if unset."""
+    max_prompt_tokens: PositiveInt | None = None
+    """A longer templated prompt is masked. If unset, what the engine holds beside a whole response."""
+    chat_template: bool = True
+    """Apply the tokenizer's chat template. Off, a prompt's text is tokenised as it stands."""
+    chat_template_args: dict[str, Any] = {}
+    """Passed to the chat template, such as `{enable_thinking: false}`."""
+    system_prompt: str | None = None
+    """Put before every prompt that has no system message."""
+    prompt_suffix: str = ""
+    """Appended to every prompt's last user message."""
+    shuffle: bool = True
+    """Visit the training prompts in a new order in each epoch."""
+    max_row_bytes: PositiveInt = 16 * 2**20
+    """A larger row is refused."""
+
+
+class RewardConfig(Section):
+    function: Plugin | None = None
+    """`gsm8k`, `math`, `arithmetic`, `module:name` or `file.py:name`."""
+    timeout: PositiveFloat = 30
+    """Seconds that one grading, or one environment turn, may take."""
+    workers: PositiveInt = 2
+    """Grader processes beside each engine."""
+    max_error_fraction: Fraction = 0.9
+    """The run stops when more than this share of a step's gradings fail."""
+    overlong_buffer: NonNegativeInt = 0
+    """DAPO's soft penalty rises over this many tokens before `rollout.max_new_tokens`. 0 is off."""
+    overlong_penalty: NonNegativeFloat = 1.0
+    """What the soft penalty takes from a response that reaches the cap."""
+
+
+class RolloutConfig(Section):
+    prompts_per_step: PositiveInt = 32
+    """Groups in a step's batch."""
+    samples_per_prompt: PositiveInt = 8
+    """Responses in a group."""
+    max_new_tokens: PositiveInt = 1024
+    """The cap on a response: all turns together, with their observations."""
+    temperature: PositiveFloat = 1.0
+    """Of sampling, and of the trainer's log-probs."""
+    top_p: TopP = 1.0
+    """Nucleus sampling. Log-probs are those of the whole distribution."""
+    stop: Annotated[list[Text], OneOrMany] = []
+    """Strings that end a response, or a turn."""
+    keep_stop_tokens: bool | None = None
+    """Keep a stop string's tokens instead of putting EOS in their place. If unset, on with an environment."""
+    environment: Plugin | None = None
+    """A multi-turn environment class: `module:Name` or `file.py:Name`."""
+    environment_args: dict[str, Any] = {}
+    """Keyword arguments for the environment."""
+    max_turns: PositiveInt = 8
+    """The most turns that the model takes in an episode."""
+    max_staleness: NonNegativeInt = 0
+    """How many weight versions a sample may lag behind. Only 0 is supported."""
+    engines: PositiveInt = 1
+    """How many SGLang servers to launch."""
+    tp: PositiveInt = 1
+    """Each engine's tensor parallelism, whatever the trainer's."""
+    urls: Annotated[list[Text], OneOrMany] = []
+    """Running SGLang servers to use instead of launching any. Their weights are replaced."""
+    sglang: dict[str, Any] = {}
+    """Passed to the SGLang server, such as `{mem_fraction_static: 0.7}`."""
+    sync_bucket_mb: PositiveFloat = 512
+    """The size of a weight-sync message, in MiB. A larger tensor goes alone."""
+    startup_timeout: PositiveFloat = 1800
+    """Seconds that an engine may take to start."""
+    from_file: LocalPath | None = None
+    """Train on this rollout file, whole, at every step. Needs no data, reward or engine."""
+
+
+class ValidationConfig(Section):
+    every: NonNegativeInt = 0
+    """Steps between validations. There is always one before the first step and after the last."""
+    max_prompts: PositiveInt | None = None
+    """Use only the first so many prompts of each data source."""
+    samples_per_prompt: PositiveInt = 1
+    """Responses to each prompt. With more than one, pass@k is logged."""
+    temperature: NonNegativeFloat | None = None
+    """0 is greedy. If unset, the rollout's."""
+    top_p: TopP | None = None
+    """If unset, the rollout's."""
+
+
+class TrainerConfig(Section):
+    tp: PositiveInt = 1
+    """Tensor parallelism."""
+    pp: PositiveInt = 1
+    """Pipeline stages."""
+    vpp: PositiveInt = 1
+    """Virtual stages in each pipeline stage."""
+    cp: PositiveInt = 1
+    """Context parallelism."""
+    ep: PositiveInt = 1
+    """Expert parallelism."""
+    etp: PositiveInt = 1
+    """Tensor parallelism inside an expert."""
+    dp: PositiveInt | None = None
+    """Data parallelism. If unset, what the GPUs leave; 1 on CPUs."""
+    sequence_parallel: bool | None = None
+    """Split activations along the sequence between tensor-parallel layers. If unset, on when `tp` > 1."""
+    first_stage_layers: PositiveInt | None = None
+    """Layers in the first pipeline stage, for an uneven split."""
+    last_stage_layers: PositiveInt | None = None
+    """Layers in the last pipeline stage, for an uneven split."""
+    max_tokens_per_microbatch: PositiveInt = 8192
+    """A micro-batch's token budget, before context parallelism splits it. A longer row runs alone."""
+    share_prompts: bool = True
+    """Compute a prompt once for all of its responses in a micro-batch."""
+    minibatches: PositiveInt = 1
+    """Optimizer steps in one pass over a step's batch."""
+    epochs: PositiveInt = 1
+    """Passes over a step's batch."""
+    lr: NonNegativeFloat = 1e-6
+    """The peak learning rate."""
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls after the warm-up."""
+    lr_warmup_steps: NonNegativeInt = 0
+    """Steps over which the rate rises to `lr`."""
+    lr_decay_steps: PositiveInt | None = None
+    """The rate is `min_lr` after this many steps; `run.steps` if unset."""
+    min_lr: NonNegativeFloat = 0.0
+    """Where the decay ends."""
+    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
+    """AdamW's."""
+    weight_decay: NonNegativeFloat = 0.0
+    """AdamW's; norms and biases have none."""
+    max_grad_norm: NonNegativeFloat = 1.0
+    """Gradients are clipped to this norm. 0 is off."""
+    recompute: Literal["none", "attention", "full"] = "none"
+    """Which activations are computed again in the backward pass instead of being kept."""
+    optimizer_offload: bool = False
+    """Keep the optimizer's state, and run its step, on the host."""
+    overlap_grad_reduce: bool = False
+    """Reduce gradients while the backward pass is still running."""
+    transformer_engine: bool | None = None
+    """Use Transformer Engine's layers. If unset, on where it is installed and there is a GPU."""
+    fp8: bool = False
+    """Run the linear layers in FP8. Needs Transformer Engine."""
+    replay_experts: bool = False
+    """Send each token to the experts that the engine chose for it."""
+    megatron: dict[str, Any] = {}
+    """Fields of Megatron's `TransformerConfig`, `OptimizerConfig` or `DistributedDataParallelConfig`."""
+
+    @property
+    def replica_size(self) -> int:
+        """How many ranks one data-parallel replica has."""
+        return self.tp * self.pp * self.cp
+
+    @property
+    def uses_sequence_parallel(self) -> bool:
+        return self.tp > 1 and self.sequence_parallel is not False
+
+
+class CriticConfig(TrainerConfig):
+    lr: NonNegativeFloat = 1e-5
+    """The peak learning rate."""
+    warmup_steps: NonNegativeInt = 0
+    """For so many steps only the critic trains."""
+    value_clip: PositiveFloat | None = 0.2
+    """How far a value may move from its old one before the loss is clipped."""
+
+
+class AlgorithmConfig(Section):
+    estimator: Plugin = "grpo"
+    """`grpo`, `dr_grpo`, `rloo`, `gdpo`, `gae`, `reinforce_pp`, or an import path."""
+    component_weights: dict[str, float] = {}
+    """The reward components that `gdpo` trains on, with their weights."""
+    gamma: Fraction = 1.0
+    """The discount of `gae` and `reinforce_pp`."""
+    gae_lambda: Fraction = 1.0
+    """The lambda of `gae`."""
+    bootstrap_truncated: bool = False
+    """`gae` continues a truncated response with the critic's value instead of 0."""
+    loss: Plugin = "clipped"
+    """`clipped`, `gspo`, `cispo`, or an import path."""
+    clip_low: Fraction = 0.2
+    """The ratio's lower bound is 1 minus this."""
+    clip_high: NonNegativeFloat = 0.2
+    """The ratio's upper bound is 1 plus this."""
+    dual_clip: Annotated[float, Field(gt=1)] | None = None
+    """Bounds the ratio where the advantage is negative."""
+    loss_aggregation: Literal["token_mean", "sequence_mean", "constant_length"] = "token_mean"
+    """How token losses become one number."""
+    entropy_coef: NonNegativeFloat = 0.0
+    """The weight of the entropy bonus."""
+    kl_coef: NonNegativeFloat = 0.0
+    """The weight of the KL to the initial model. At 0 no reference is loaded."""
+    kl_estimator: Literal["k1", "k2", "k3"] = "k3"
+    """How the KL is estimated from sampled tokens."""
+    kl_in: Literal["loss", "reward"] = "loss"
+    """Where the KL term goes."""
+    importance_cap: PositiveFloat | None = None
+    """Weights each token by its trainer-over-engine probability, cut at this value. Off if unset."""
+    dynamic_sampling: bool = False
+    """Drop groups whose voters all have the same raw reward, and sample others in their place."""
+    max_refills: NonNegativeInt = 3
+    """How many more rounds dynamic sampling may draw in a step."""
+
+
+class MaskConfig(Section):
+    overlong_filtering: bool = False
+    """Mask responses that ended on a length limit."""
+    env_flags: bool = True
+    """Mask responses for which the environment or the reward function set `mask_sample`."""
+    keep_in_baseline: Annotated[list[Literal["env", "truncated", "mismatch"]], OneOrMany] = []
+    """Rows masked for these reasons alone still vote in group and batch statistics."""
+    max_logprob_gap: PositiveFloat | None = None
+    """Mask rows whose mean engine-against-trainer log-prob gap is larger."""
+    rules: Annotated[list[Plugin], OneOrMany] = []
+    """Import paths of your own mask rules."""
+
+
+class Config(Section):
+    model: ModelConfig = ModelConfig()
+    run: RunConfig = RunConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    cluster: ClusterConfig = ClusterConfig()
+    data: DataConfig = DataConfig()
+    reward: RewardConfig = RewardConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    validation: ValidationConfig = ValidationConfig()
+    actor: TrainerConfig = TrainerConfig()
+    critic: CriticConfig = CriticConfig()
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    mask: MaskConfig = MaskConfig()
+
+    @property
+    def uses_critic(self) -> bool:
+        return self.algorithm.estimator == "gae"
+
+    @property
+    def uses_reference(self) -> bool:
+        return self.algorithm.kl_coef > 0
+
+    @property
+    def trainers(self) -> dict[str, TrainerConfig]:
+        """The models that train, by role."""
+        return {"actor": self.actor} | ({"critic": self.critic} if self.uses_critic else {})
+
+    @model_validator(mode="after")
+    def _refuse_contradictions(self) -> Self:
+        algorithm = self.algorithm
+        if algorithm.estimator == "gdpo" and not algorithm.component_weights:
+            raise ValueError("algorithm.component_weights: gdpo needs the components that it trains on")
+        if algorithm.estimator == "gdpo" and self.uses_reference and algorithm.kl_in == "reward":
+            raise ValueError("algorithm.kl_in: gdpo reads components, not the reward; put the KL in the loss")
+        if self.reward.overlong_buffer > self.rollout.max_new_tokens:
+            raise ValueError("reward.overlong_buffer: must not exceed rollout.max_new_tokens")
+        if self.rollout.max_staleness:
+            raise ValueError("rollout.max_staleness: only 0 is supported")
+        if self.cluster.colocate and self.rollout.urls:
+            raise ValueError("cluster.colocate: engines given by rollout.urls cannot share the actor's GPUs")
+        if self.cluster.nodes > 1 and self.cluster.address is None:
+            raise ValueError("cluster.nodes: more than one node needs cluster.address")
+        return self

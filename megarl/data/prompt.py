@@ -1,0 +1,16 @@
+"""One prompt, whatever file it came from."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+type Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    messages: list[Message]
+    ground_truth: Any = None  # what the reward function gets
+    data_source: str = ""
+    extra_info: dict[str, Any] = field(default_factory=dict)
+    loss_multiplier: float = 1.0
+    index: int = -1  # its place in the data set

@@ -1,0 +1,44 @@
+"""Loads a user's function or class from `module:name` or `file.py:name`."""
+
+import functools
+import hashlib
+import importlib
+import importlib.util
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from megarl.errors import InputError, suggest
+
+
+def load_plugin(key: str, spec: str, builtins: Mapping[str, Any] | None = None) -> Any:
+    """The callable that `spec`, the value of the config key `key`, names."""
+    builtins = builtins or {}
+    if spec in builtins:
+        return builtins[spec]
+    source, _, name = spec.rpartition(":")
+    if not source or not name:
+        choices = ", ".join([*builtins, "module:name"])
+        raise InputError(f"{key}: {spec!r} is not {choices} or file.py:name{suggest(spec, builtins)}")
+    try:
+        module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{key}: cannot import {source}: {type(error).__name__}: {error}") from error
+    plugin = getattr(module, name, None)
+    if not callable(plugin):
+        raise InputError(f"{key}: {source} has no function or class {name!r}{suggest(name, dir(module))}")
+    return plugin
+
+
+@functools.cache
+def _import_file(path: Path) -> ModuleType:
+    path = path.resolve(strict=True)
+    name = f"megarl_plugin_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))  # the file may import its neighbours
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,2 @@
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
