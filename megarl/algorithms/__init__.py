@@ -1,0 +1,36 @@
+"""Masks, advantages and losses, as pure torch functions of a batch and the config."""
+
+from megarl.algorithms.advantages import add_advantages, load_estimator
+from megarl.algorithms.aggregation import has_gradient, loss_weights
+from megarl.algorithms.groups import informative_groups
+from megarl.algorithms.kl import kl_estimate
+from megarl.algorithms.losses import actor_loss, critic_loss
+from megarl.algorithms.masks import Reason, apply_mask, load_rules, reason_names
+from megarl.algorithms.policy import PolicyTokens, load_policy_loss
+from megarl.algorithms.returns import gae
+from megarl.algorithms.schedule import learning_rate
+from megarl.config import Config
+
+__all__ = [
+    "PolicyTokens",
+    "Reason",
+    "actor_loss",
+    "add_advantages",
+    "apply_mask",
+    "check_plugins",
+    "critic_loss",
+    "gae",
+    "has_gradient",
+    "informative_groups",
+    "kl_estimate",
+    "learning_rate",
+    "loss_weights",
+    "reason_names",
+]
+
+
+def check_plugins(config: Config) -> None:
+    """Raises an InputError for an estimator, loss or mask rule that is unknown or does not import."""
+    load_estimator(config)
+    load_policy_loss(config)
+    load_rules(config)

@@ -1,0 +1,79 @@
+"""Statistics over the responses to one prompt, and the estimators built on them."""
+
+import logging
+
+import torch
+from torch import Tensor
+
+from megarl.algorithms.shaping import overlong_fraction
+from megarl.batch import Batch
+from megarl.config import Config
+from megarl.errors import suggest
+
+log = logging.getLogger(__name__)
+
+
+class Groups:
+    """Reduces over the voters of each group, and gives every row its own group's result."""
+
+    def __init__(self, group: Tensor, votes: Tensor) -> None:
+        self.votes = votes
+        self._index = group.unique(return_inverse=True)[1]
+        self.size = self.sum(votes.double())
+
+    def sum(self, values: Tensor) -> Tensor:
+        totals = torch.zeros_like(values).index_add(0, self._index, values.where(self.votes, 0))
+        return totals[self._index]
+
+    def max(self, values: Tensor) -> Tensor:
+        voting = values.where(self.votes, -torch.inf)
+        return voting.scatter_reduce(0, self._index, voting, "amax", include_self=False)[self._index]
+
+    def center(self, values: Tensor) -> Tensor:
+        """Each voter's distance from its group's mean; 0 for other rows."""
+        # The mean of equal numbers may round to another number. That of zeros does not.
+        shifted = values - self.max(values)
+        return (shifted - self.sum(shifted) / self.size).where(self.votes, 0)
+
+    def standardize(self, values: Tensor) -> Tensor:
+        centered = self.center(values)
+        std = (self.sum(centered.square()) / (self.size - 1).clamp(min=1)).sqrt()
+        return centered / (std + 1e-6)
+
+
+def informative_groups(batch: Batch) -> Tensor:
+    """The rows of groups whose voters' raw rewards differ, and in which some row trains: bool `[B]`."""
+    groups = Groups(batch.group, batch.votes)
+    differ = groups.max(batch.reward) > -groups.max(-batch.reward)
+    return differ & (groups.sum(batch.sample_mask) > 0)
+
+
+def grpo(batch: Batch, reward: Tensor, config: Config) -> Tensor:
+    return Groups(batch.group, batch.votes).standardize(reward)
+
+
+def dr_grpo(batch: Batch, reward: Tensor, config: Config) -> Tensor:
+    return Groups(batch.group, batch.votes).center(reward)
+
+
+def rloo(batch: Batch, reward: Tensor, config: Config) -> Tensor:
+    groups = Groups(batch.group, batch.votes)
+    return groups.center(reward) * groups.size / (groups.size - 1).clamp(min=1)
+
+
+def gdpo(batch: Batch, reward: Tensor, config: Config) -> Tensor:
+    """Reads the components, not the shaped reward; the soft penalty is one more component."""
+    columns = batch.components | {"score": batch.reward}
+    terms = [(-overlong_fraction(batch, config), config.reward.overlong_penalty)]
+    for name, weight in config.algorithm.component_weights.items():
+        if name in columns and columns[name].isfinite().any():
+            terms.append((columns[name], weight))
+        else:
+            hint = suggest(name, columns.keys() - {name})
+            log.warning("algorithm.component_weights: no row has the component %s%s", name, hint)
+    total = torch.zeros_like(reward)
+    for values, weight in terms:
+        total += weight * Groups(batch.group, batch.votes & values.isfinite()).standardize(values)
+    # Each group sums to 0, so the voters' mean is 0. Subtracting a computed one would only add rounding.
+    variance = total.square().sum() / (batch.votes.sum() - 1).clamp(min=1)
+    return total / (variance + 1e-8).sqrt()

@@ -1,0 +1,69 @@
+"""Decides which samples train, which vote in statistics, and why."""
+
+import enum
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megarl.batch import Batch
+from megarl.config import Config
+from megarl.errors import InputError
+from megarl.plugins import load_plugin
+
+
+class Reason(enum.IntFlag):
+    """The bits of `batch.reasons`."""
+
+    PROMPT = enum.auto()
+    ENV = enum.auto()
+    TRUNCATED = enum.auto()
+    REWARD_ERROR = enum.auto()
+    MISMATCH = enum.auto()
+    CUSTOM = enum.auto()
+
+    def holds(self, batch: Batch) -> Tensor:
+        """The rows that have this reason: bool `[B]`."""
+        return (batch.reasons & self.value) != 0
+
+
+def apply_mask(batch: Batch, config: Config) -> Batch:
+    """The batch with `reasons`, `sample_mask` and `votes`."""
+    mask = config.mask
+    unused_prompt = batch.loss_multiplier == 0
+    holds = {
+        Reason.PROMPT: unused_prompt,
+        Reason.ENV: batch.mask_sample & mask.env_flags,
+        Reason.TRUNCATED: batch.truncated & mask.overlong_filtering,
+        Reason.REWARD_ERROR: ~batch.reward.isfinite() & ~unused_prompt,
+        Reason.MISMATCH: batch.logprob_gap > (mask.max_logprob_gap or torch.inf),
+        Reason.CUSTOM: _apply_rules(batch, config),
+    }
+    reasons = torch.stack([rows * reason.value for reason, rows in holds.items()]).sum(0)
+    tolerated = sum({Reason[name.upper()].value for name in mask.keep_in_baseline})
+    return batch.replace(
+        reasons=reasons,
+        sample_mask=batch.loss_multiplier.where(reasons == 0, 0),
+        votes=(reasons & ~tolerated) == 0,
+    )
+
+
+def reason_names(batch: Batch) -> list[list[str]]:
+    """Each row's reasons in words."""
+    return [[str(reason.name).lower() for reason in Reason(bits)] for bits in batch.reasons.tolist()]
+
+
+def load_rules(config: Config) -> dict[str, Callable[[Batch], Any]]:
+    return {spec: load_plugin("mask.rules", spec) for spec in config.mask.rules}
+
+
+def _apply_rules(batch: Batch, config: Config) -> Tensor:
+    masked = torch.zeros(len(batch), dtype=torch.bool)
+    for spec, rule in load_rules(config).items():
+        result = rule(batch)
+        try:
+            masked |= torch.as_tensor(result, dtype=torch.bool).reshape(len(batch))
+        except (TypeError, ValueError, RuntimeError):
+            raise InputError(f"mask.rules: {spec} must return a bool for each of {len(batch)} rows") from None
+    return masked
