@@ -1,0 +1,75 @@
+"""`megarl data`: the prompts as they are read."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from json import dumps
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from megarl.data import Prompt
+
+SHOWN_PROMPTS = 3
+SHOWN_SOURCES = 10
+SHOWN_CHARACTERS = 300
+
+
+def data(
+    file: Annotated[str, typer.Argument(help="A prompt file, a Hugging Face data set or a generated task.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(help="Settings such as data.prompt_key=question.")
+    ] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print every row, as JSON.")] = False,
+) -> None:
+    """Show the prompts as they are read."""
+    from megarl.config import load_config
+    from megarl.data import load_prompts
+
+    prompts = load_prompts([file], load_config(None, overrides or []).data, key="FILE")
+    if json:
+        sys.stdout.writelines(_as_json(prompts))
+    else:
+        for line in _summary(prompts):
+            print(_printable(line))
+
+
+def _as_json(prompts: Sequence["Prompt"]) -> Iterator[str]:
+    """In pieces, so that a large data set is never held as one string."""
+    yield '{"rows": ['
+    for p in prompts:
+        row = {"messages": p.messages, "answer": p.answer, "loss_multiplier": p.loss_multiplier}
+        yield (",\n" if p.index else "\n") + dumps(row, default=str)
+    yield "\n]}\n"
+
+
+def _summary(prompts: Sequence["Prompt"]) -> Iterator[str]:
+    sources: Counter[str] = Counter()
+    unanswered = masked = 0
+    for prompt in prompts:
+        sources[prompt.data_source] += 1
+        unanswered += not prompt.answer
+        masked += not prompt.loss_multiplier
+    yield f"prompts: {len(prompts):,} ({unanswered:,} without an answer, {masked:,} with loss_multiplier 0)"
+    counts = ", ".join(f"{name} ({count:,})" for name, count in sources.most_common(SHOWN_SOURCES))
+    yield f"data sources: {counts}{', ...' if len(sources) > SHOWN_SOURCES else ''}"
+    for prompt in prompts[:SHOWN_PROMPTS]:
+        yield ""
+        for message in prompt.messages:
+            yield f"{message['role']}: {message['content']}"
+        yield f"answer: {prompt.answer}"
+        if prompt.extra_info:
+            yield f"extra_info: {prompt.extra_info}"
+        if prompt.loss_multiplier != 1:
+            yield f"loss_multiplier: {prompt.loss_multiplier:g}"
+    if len(prompts) > SHOWN_PROMPTS:
+        yield ""
+        yield f"... and {len(prompts) - SHOWN_PROMPTS:,} more; --json prints them all"
+
+
+def _printable(line: str) -> str:
+    """Shortened in the middle, where an answer is least likely, and with control characters spelt out."""
+    if len(line) > SHOWN_CHARACTERS:
+        line = f"{line[: SHOWN_CHARACTERS // 2]} ... {line[-SHOWN_CHARACTERS // 2 :]}"
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)

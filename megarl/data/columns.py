@@ -1,0 +1,145 @@
+"""Which column of a row means what."""
+
+import reprlib
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+
+from megarl.config.schema import DataConfig
+from megarl.data.prompt import Message, Prompt
+from megarl.data.values import as_ground_truth, as_messages, as_multiplier, as_object, without_nulls
+from megarl.errors import suggest
+
+PROMPT_NAMES = ("prompt", "messages", "question", "problem", "query", "instruction", "input", "text")
+ANSWER_NAMES = (
+    "reward_model.ground_truth",
+    "ground_truth",
+    "answer",
+    "final_answer",
+    "expected_answer",
+    "label",
+    "target",
+    "solution",
+    "output",
+)
+
+
+class Column:
+    """The prompt's or the answer's column in one source: the one that is set, or one with a usual name."""
+
+    def __init__(self, what: str, key: str | None, usual: tuple[str, ...]) -> None:
+        self.what = what
+        self.key = key
+        self.names = (key,) if key else usual
+        self.found: str | None = None
+
+    def pop(self, row: dict[str, Any]) -> Any:
+        """The row's value, or None. A top-level column leaves the row."""
+        for name, column, path in _matches(self.names, tuple(row)):
+            value = row[column] if path else row.pop(column)
+            for step in path:
+                value = as_object(value)
+                value = value.get(step) if isinstance(value, dict) else None
+            if value is None or value != value:
+                continue
+            # Otherwise a gap in one column would be filled, silently, from one that means something else.
+            if self.found not in (None, name):
+                raise ValueError(
+                    f"the {self.what} would come from {name!r} here, but from {self.found!r} in earlier"
+                    f" rows; fill the gap or set data.{self.what}_key"
+                )
+            self.found = name
+            return value
+        return None
+
+    def missing(self, row: dict[str, Any]) -> str:
+        if self.found:
+            return f"no {self.what}: {self.found!r} is missing or empty"
+        columns = list(_column_names(row))
+        there = f"the columns are {', '.join(map(repr, columns)) or 'none'}"
+        if self.key:
+            return f"no {self.what} in {self.key!r} (data.{self.what}_key); {there}" + suggest(
+                self.key, set(columns) - {self.key}
+            )
+        return f"no {self.what}; {there}; set data.{self.what}_key if it is one of them"
+
+
+class RowReader:
+    """Turns the rows of one source into prompts. A bad row raises ValueError."""
+
+    def __init__(self, config: DataConfig, data_source: str, require_answer: bool) -> None:
+        self.prompt = Column("prompt", config.prompt_key, PROMPT_NAMES)
+        self.answer = Column("answer", config.answer_key, ANSWER_NAMES)
+        self._config = config
+        self._data_source = data_source
+        self._require_answer = require_answer
+
+    def read(self, row: Any) -> Prompt:
+        if not isinstance(row, dict):
+            raise ValueError(f"a row must be an object with named columns, not {reprlib.repr(row)}")
+        rest = dict(row)
+        if (prompt := self.prompt.pop(rest)) is None:
+            raise ValueError(self.prompt.missing(row))
+        if self.prompt.found == "instruction" and not self.prompt.key and rest.get("input"):
+            raise ValueError("both 'instruction' and 'input' hold text; join them, or set data.prompt_key")
+        messages = self._decorate(as_messages(prompt))
+
+        answer = self.answer.pop(rest)
+        if self._require_answer and (answer is None or (isinstance(answer, str) and not answer.strip())):
+            raise ValueError(self.answer.missing(row))
+
+        data_source = _pop(rest, "data_source", "")
+        multiplier = _pop(rest, "loss_multiplier", 1.0)
+        for name in ("metadata", "extra_info"):  # slime's and verl's: reward functions read their keys
+            if isinstance(nested := as_object(rest.get(name)), dict):
+                del rest[name]
+                rest |= without_nulls(nested)
+        return Prompt(
+            messages=messages,
+            ground_truth=None if answer is None else as_ground_truth(answer),
+            data_source=str(data_source) or self._data_source,
+            extra_info=without_nulls(rest),
+            loss_multiplier=as_multiplier(multiplier),
+        )
+
+    def _decorate(self, messages: list[Message]) -> list[Message]:
+        if self._config.prompt_suffix:
+            asked = [message for message in messages if message["role"] == "user"]
+            if not asked:
+                raise ValueError("the prompt has no user message for data.prompt_suffix")
+            asked[-1]["content"] += self._config.prompt_suffix
+        if self._config.system_prompt and all(message["role"] != "system" for message in messages):
+            messages.insert(0, {"role": "system", "content": self._config.system_prompt})
+        return messages
+
+
+def _pop(row: dict[str, Any], name: str, default: Any) -> Any:
+    for _, column, _ in _matches((name,), tuple(row)):
+        if (value := row.pop(column)) is not None and value == value:
+            return value
+    return default
+
+
+@lru_cache(maxsize=1024)
+def _matches(names: tuple[str, ...], columns: tuple[str, ...]) -> list[tuple[str, str, list[str]]]:
+    """For each name that a row may hold: the name, the top-level column, and the path inside it."""
+    spellings = {_plain(column): column for column in columns}
+    matches = []
+    for name in names:
+        top, *path = name.split(".")
+        for wanted, inside in ((name, []), (top, path)):  # a flattened table has the dot in its header
+            if column := wanted if wanted in columns else spellings.get(_plain(wanted)):
+                matches.append((name, column, inside))
+                break
+    return matches
+
+
+def _plain(name: str) -> str:
+    return name.strip().lower().replace(" ", "_")
+
+
+def _column_names(row: dict[str, Any]) -> Iterable[str]:
+    for name, value in row.items():
+        yield name
+        if isinstance(value, dict):
+            yield from (f"{name}.{inner}" for inner in list(value)[:8])

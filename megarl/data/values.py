@@ -1,0 +1,94 @@
+"""One column's value, in the form that training uses, whichever format held it. Faults are ValueErrors."""
+
+import ast
+import json
+import math
+import re
+import reprlib
+from decimal import Decimal
+from typing import Any
+
+from megarl.data.prompt import Message
+from megarl.data.text import Cell
+
+_SAVED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+_SAVED_OBJECT = re.compile(r"""\s*\{\s*["'}]""")
+_WHOLE_FLOAT = re.compile(r"-?\d+\.0")
+
+
+def without_nulls(value: Any) -> Any:
+    """Parquet fills with nulls, and pandas with NaN, the keys that JSONL leaves out."""
+    if isinstance(value, dict):
+        return {str(k): without_nulls(v) for k, v in value.items() if v is not None and v == v}
+    if isinstance(value, list):
+        return [without_nulls(item) for item in value]
+    return str(value) if isinstance(value, Cell) else value
+
+
+def as_object(value: Any) -> Any:
+    """A nested column that was saved as text, as a dict again. Anything else as it is."""
+    return _parse(value) if isinstance(value, str) and _SAVED_OBJECT.match(value) else value
+
+
+def as_messages(value: Any) -> list[Message]:
+    if isinstance(value, str):
+        value = _parse(value) if _SAVED_MESSAGES.match(value) else [{"role": "user", "content": value}]
+    if not isinstance(value, list):
+        raise ValueError(f"a prompt is text or a list of messages, not {reprlib.repr(value)}")
+    messages = [_message(item) for item in value]
+    if not any(message["content"].strip() for message in messages):
+        raise ValueError("the prompt is empty")
+    if messages[-1]["role"] == "assistant":
+        raise ValueError("the prompt ends with the assistant's turn, which is for the model to write")
+    return messages
+
+
+def as_ground_truth(value: Any) -> Any:
+    if isinstance(value, str):
+        return value[:-2] if isinstance(value, Cell) and _WHOLE_FLOAT.fullmatch(value) else str(value)
+    if isinstance(value, list | dict):
+        return without_nulls(value)
+    if isinstance(value, bool):
+        return json.dumps(value)
+    if isinstance(value, float | Decimal):
+        text = format(Decimal(str(value)), "f")
+        return text.rstrip("0").removesuffix(".") if "." in text else text
+    return value.decode() if isinstance(value, bytes) else str(value)
+
+
+def as_multiplier(value: Any) -> float:
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise ValueError(f"loss_multiplier must be a number, 0 or more, not {reprlib.repr(value)}")
+    return number
+
+
+def _message(item: Any) -> Message:
+    message = without_nulls(item)
+    if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
+        raise ValueError(f"a message needs a role and content, not {reprlib.repr(item)}")
+    content = message.get("content", "" if "tool_calls" in message else None)
+    if isinstance(content, list) and all(isinstance(p, dict) and type(p.get("text")) is str for p in content):
+        content = "".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise ValueError(f"a message's content must be text, not {reprlib.repr(content)}")
+    try:
+        content.encode()
+    except UnicodeEncodeError as error:  # a tokenizer would fail on it, in the middle of a run
+        raise ValueError(f"the prompt holds half of a character, {content[error.start]!r}") from None
+    message["content"] = content
+    return message
+
+
+def _parse(text: str) -> Any:
+    """JSON, or the Python literal that pandas writes into a CSV cell."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        try:
+            return ast.literal_eval(text.strip())
+        except (ValueError, SyntaxError, TypeError):
+            raise ValueError(f"{reprlib.repr(text)} starts as JSON but is broken") from None
