@@ -1,0 +1,42 @@
+"""What a multi-turn environment implements."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from megarl.data.prompt import Message, Prompt
+
+
+@dataclass(frozen=True)
+class Turn:
+    """What the model said."""
+
+    text: str  # without special tokens, and up to the stop string
+    stop_string: str | None = None  # the one that ended the turn, if one did
+    truncated: bool = False  # the response ran out of tokens in this turn
+    last: bool = False  # a limit is reached: no observation will be shown
+
+
+@dataclass(frozen=True)
+class Step:
+    """The environment's answer to a turn."""
+
+    observation: str | list[Message] | None = None  # text is a user message; None ends the episode
+    reward: float = 0.0
+    components: dict[str, float] = field(default_factory=dict)
+    mask_sample: bool = False
+
+
+class Environment(Protocol):
+    """One instance plays one sample. It is built with `rollout.environment_args` as keywords.
+
+    If it has an `async def close(self)`, that is awaited however the episode ends.
+    """
+
+    async def reset(self, prompt: Prompt) -> list[Message]:
+        """The opening messages: `prompt.messages`, or a rewriting of them."""
+
+    async def step(self, turn: Turn) -> Step:
+        """Called after every turn of the model, the last included."""

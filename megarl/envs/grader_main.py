@@ -1,0 +1,71 @@
+"""The program of a grader process: `python -m megarl.envs.grader_main SOCKET FUNCTION TIMEOUT`.
+
+It first says whether the function is async, or why it does not load. Then it answers each
+`(job, arguments)` with `(job, score)`.
+"""
+
+import asyncio
+import contextlib
+import inspect
+import socket
+import sys
+from typing import Any
+
+from megarl.envs import wire
+from megarl.envs.loading import Reward, load_reward
+from megarl.envs.score import Score, failure, read_result
+from megarl.errors import InputError
+
+
+def _serve_in_turn(channel: socket.socket, reward: Reward) -> None:
+    # No event loop runs here, so the function is free to start its own.
+    stream = channel.makefile("rb")
+    while True:
+        job, arguments = wire.read(stream)
+        try:
+            result = reward(*arguments)
+            score = read_result(asyncio.run(result) if inspect.iscoroutine(result) else result)
+        except BaseException as error:
+            score = failure(error)
+        channel.sendall(wire.encode((job, score)))
+
+
+async def _serve_together(channel: socket.socket, reward: Reward, timeout: float) -> None:
+    reader, writer = await asyncio.open_connection(sock=channel)
+
+    async def grade(arguments: tuple[Any, ...]) -> Score:
+        try:
+            return read_result(await reward(*arguments))
+        except BaseException as error:
+            return failure(error)
+
+    async def answer(job: int, arguments: tuple[Any, ...]) -> None:
+        # Not `asyncio.timeout`: a retry loop that catches everything would outlive that.
+        grading = asyncio.create_task(grade(arguments))
+        done, _ = await asyncio.wait([grading], timeout=timeout)
+        grading.cancel()
+        writer.write(wire.encode((job, grading.result() if done else None)))
+
+    async with asyncio.TaskGroup() as tasks:
+        while True:
+            tasks.create_task(answer(*await wire.receive(reader)))
+
+
+def main(descriptor: str, spec: str, timeout: str) -> None:
+    channel = socket.socket(fileno=int(descriptor))
+    channel.set_inheritable(False)  # or a program that the function starts would hide this one's death
+    try:
+        reward = load_reward(spec)
+    except InputError as error:
+        channel.sendall(wire.encode(str(error)))
+        return
+    channel.sendall(wire.encode(reward.is_async))
+    with contextlib.suppress(EOFError, ConnectionError):
+        if reward.is_async:
+            asyncio.run(_serve_together(channel, reward, float(timeout)))
+        else:
+            _serve_in_turn(channel, reward)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
