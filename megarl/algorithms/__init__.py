@@ -5,7 +5,7 @@ from megarl.algorithms.aggregation import has_gradient, loss_weights
 from megarl.algorithms.groups import informative_groups
 from megarl.algorithms.kl import kl_estimate
 from megarl.algorithms.losses import actor_loss, critic_loss
-from megarl.algorithms.masks import Reason, apply_mask, load_rules, reason_names
+from megarl.algorithms.masks import apply_mask, load_rules
 from megarl.algorithms.policy import PolicyTokens, load_policy_loss
 from megarl.algorithms.returns import gae
 from megarl.algorithms.schedule import learning_rate
@@ -13,7 +13,6 @@ from megarl.config import Config
 
 __all__ = [
     "PolicyTokens",
-    "Reason",
     "actor_loss",
     "add_advantages",
     "apply_mask",
@@ -25,7 +24,6 @@ __all__ = [
     "kl_estimate",
     "learning_rate",
     "loss_weights",
-    "reason_names",
 ]
 
 

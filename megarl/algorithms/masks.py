@@ -1,6 +1,5 @@
 """Decides which samples train, which vote in statistics, and why."""
 
-import enum
 from collections.abc import Callable
 from typing import Any
 
@@ -8,24 +7,10 @@ import torch
 from torch import Tensor
 
 from megarl.batch import Batch
+from megarl.batch.reasons import Reason
 from megarl.config import Config
 from megarl.errors import InputError
 from megarl.plugins import load_plugin
-
-
-class Reason(enum.IntFlag):
-    """The bits of `batch.reasons`."""
-
-    PROMPT = enum.auto()
-    ENV = enum.auto()
-    TRUNCATED = enum.auto()
-    REWARD_ERROR = enum.auto()
-    MISMATCH = enum.auto()
-    CUSTOM = enum.auto()
-
-    def holds(self, batch: Batch) -> Tensor:
-        """The rows that have this reason: bool `[B]`."""
-        return (batch.reasons & self.value) != 0
 
 
 def apply_mask(batch: Batch, config: Config) -> Batch:
@@ -47,11 +32,6 @@ def apply_mask(batch: Batch, config: Config) -> Batch:
         sample_mask=batch.loss_multiplier.where(reasons == 0, 0),
         votes=(reasons & ~tolerated) == 0,
     )
-
-
-def reason_names(batch: Batch) -> list[list[str]]:
-    """Each row's reasons in words."""
-    return [[str(reason.name).lower() for reason in Reason(bits)] for bits in batch.reasons.tolist()]
 
 
 def load_rules(config: Config) -> dict[str, Callable[[Batch], Any]]:

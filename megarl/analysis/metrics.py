@@ -1,0 +1,176 @@
+"""The metrics that follow from a batch alone. Each is finite, or absent."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from megarl.algorithms import kl_estimate
+from megarl.batch import Batch
+from megarl.batch.reasons import Reason
+from megarl.config import Config
+
+# Named `[B]` tensors, NaN where a row has nothing to say. Unlike metrics, those of several steps can be joined.
+type RowFacts = dict[str, Tensor]
+
+_REASON_COUNTS = {
+    Reason.PROMPT: "mask/num_prompt_filtered",
+    Reason.ENV: "mask/num_mask_sample_filtered",
+    Reason.TRUNCATED: "mask/num_truncated_filtered",
+    Reason.REWARD_ERROR: "mask/num_reward_error_filtered",
+    Reason.MISMATCH: "mask/num_mismatch_filtered",
+    Reason.CUSTOM: "mask/num_custom_filtered",
+}
+
+
+def reward_metrics(batch: Batch) -> dict[str, float]:
+    """Raw rewards over the graded rows; truncation and length over the generated ones."""
+    return _finite(_outcome_metrics(_outcome_facts(batch), "", "rollout/"))
+
+
+def batch_metrics(batch: Batch, config: Config) -> dict[str, float]:
+    """The reward, mask and advantage metrics of a batch that has its advantages."""
+    return summarize([row_facts(batch, config)])
+
+
+def validation_metrics(batch: Batch) -> dict[str, float]:
+    """Rewards and pass@k over all rows and, if there are several data sources, over each."""
+    facts, sources = _outcome_facts(batch), sorted(set(batch.data_source))
+    score = batch.reward
+    for name in ("acc", "accuracy"):
+        if name in batch.components:
+            score = batch.components[name].where(batch.components[name].isfinite(), score)
+    subsets = {"val/": torch.ones(len(batch), dtype=torch.bool)}
+    for source in sources if len(sources) > 1 else ():
+        subsets[f"val/{source or 'unnamed'}/"] = torch.tensor([name == source for name in batch.data_source])
+    metrics: dict[str, float] = {}
+    for prefix, rows in subsets.items():
+        metrics |= _outcome_metrics({name: column[rows] for name, column in facts.items()}, prefix, prefix)
+        metrics |= {f"{prefix}pass@{k}": rate for k, rate in _pass_rates(batch.group[rows], score[rows])}
+    return _finite(metrics)
+
+
+def row_facts(batch: Batch, config: Config) -> RowFacts:
+    """All that `summarize` needs of a batch, in a few numbers a row."""
+    facts = _outcome_facts(batch) | {
+        name: reason.holds(batch.reasons) for reason, name in _REASON_COUNTS.items()
+    }
+    facts["valid"] = batch.sample_mask > 0
+    moments = _token_moments(batch, config)
+    if "advantage" in batch:
+        value = batch.advantage.where(facts["valid"], math.nan)
+        moments["advantage"] = torch.stack([facts["valid"].double(), value, value.square()], 1)
+    for name, columns in moments.items():
+        facts |= dict(zip((f"{name}.count", f"{name}.sum", f"{name}.squares"), columns.T, strict=True))
+    # A group's facts are spread over its rows, in shares that add up to 1.
+    _, group, size = batch.group.unique(return_inverse=True, return_counts=True)
+    signal = group[facts["advantage.squares"] > 0]
+    facts["group_share"] = 1 / size[group].double()
+    facts["idle_group_share"] = facts["group_share"] * ~torch.isin(group, signal)
+    return facts
+
+
+def summarize(steps: Sequence[RowFacts]) -> dict[str, float]:
+    """The metrics over all rows of these steps."""
+    facts = {
+        name: torch.cat([step.get(name, step["length"] * math.nan).double() for step in steps])
+        for name in sorted({name for step in steps for name in step})
+    }
+    mean, variance = _mean_and_variance(facts, "advantage")
+    returns_variance = _mean_and_variance(facts, "returns")[1]
+    # What is left of the variance of equal returns is rounding.
+    unexplained = (
+        _mean_and_variance(facts, "residual")[1] / returns_variance if returns_variance > 1e-12 else math.nan
+    )
+    return _finite(
+        _outcome_metrics(facts, "", "rollout/")
+        | {"mask/num_samples": len(facts["valid"]), "mask/num_valid_samples": int(facts["valid"].sum())}
+        | {name: int(facts[name].sum()) for name in _REASON_COUNTS.values()}
+        | {
+            "advantage/mean": mean,
+            "advantage/std": math.sqrt(variance),
+            "advantage/num_groups": round(facts["group_share"].sum().item()),
+            "advantage/num_groups_without_signal": round(facts["idle_group_share"].sum().item()),
+            "critic/explained_variance": 1 - unexplained,
+            "actor/kl": _mean_and_variance(facts, "kl")[0],
+        }
+    )
+
+
+def _outcome_facts(batch: Batch) -> RowFacts:
+    lengths = batch.response_ids.lengths
+    generated = (batch.loss_multiplier > 0) | (lengths > 0)
+    return {
+        f"reward/{name}": column for name, column in (batch.components | {"mean": batch.reward}).items()
+    } | {
+        "truncated": batch.truncated.double().where(generated, math.nan),
+        "length": lengths.double().where(generated, math.nan),
+        "failed": ~batch.reward.isfinite() & (batch.loss_multiplier > 0),
+    }
+
+
+def _outcome_metrics(facts: RowFacts, reward_prefix: str, prefix: str) -> dict[str, float]:
+    def mean(name: str) -> float:
+        return facts[name][facts[name].isfinite()].mean().item()
+
+    return {reward_prefix + name: mean(name) for name in facts if name.startswith("reward/")} | {
+        f"{prefix}truncated_fraction": mean("truncated"),
+        f"{prefix}response_length": mean("length"),
+        f"{prefix}num_failed_gradings": int(facts["failed"].sum()),
+    }
+
+
+def _token_moments(batch: Batch, config: Config) -> dict[str, Tensor]:
+    """For each per-token quantity, its count, sum and sum of squares in each unmasked row: `[B, 3]`."""
+    names = ["token_advantages"] if "token_advantages" in batch else []
+    for pair in (("returns", "values"), ("old_logprobs", "ref_logprobs")):
+        names += pair if all(name in batch for name in pair) else ()
+    rows = {name: batch.fields[name].rows() for name in names}
+    masks = batch.response_mask.rows()
+    moments = {"advantage": torch.zeros(len(batch), 3, dtype=torch.float64)}
+    for i in batch.sample_mask.nonzero().flatten().tolist() if names else ():
+        sampled = slice(None) if masks[i].count_nonzero() == len(masks[i]) else masks[i].nonzero().flatten()
+        row = {name: rows[name][i][sampled].double() for name in names}
+        for name, values in _token_quantities(row, config):
+            if name not in moments:
+                moments[name] = torch.zeros_like(moments["advantage"])
+            if math.isfinite(total := values.sum().item()):
+                moments[name].numpy()[i] = len(values), total, values.dot(values).item()
+    return moments
+
+
+def _token_quantities(row: Mapping[str, Tensor], config: Config) -> Iterator[tuple[str, Tensor]]:
+    if "token_advantages" in row:
+        yield "advantage", row["token_advantages"]
+    if "returns" in row:
+        yield "returns", row["returns"]
+        yield "residual", row["returns"] - row["values"]
+    if "ref_logprobs" in row:
+        yield "kl", kl_estimate(row["old_logprobs"], row["ref_logprobs"], config.algorithm.kl_estimator)
+
+
+def _mean_and_variance(facts: RowFacts, name: str) -> tuple[float, float]:
+    if f"{name}.count" not in facts:
+        return math.nan, math.nan
+    count, total, squares = (facts[f"{name}.{part}"].nansum() for part in ("count", "sum", "squares"))
+    variance = (squares - total * total / count).clamp(min=0) / (count - 1) if count > 1 else math.nan
+    return float(total / count), float(variance)
+
+
+def _pass_rates(group: Tensor, score: Tensor) -> Iterator[tuple[int, float]]:
+    """The unbiased pass@k, over the prompts with at least k graded samples."""
+    _, index, sizes = group.unique(return_inverse=True, return_counts=True)
+    samples = max(sizes.tolist(), default=0)
+    if samples < 2:
+        return
+    graded = index[score.isfinite()].bincount(minlength=len(sizes)).tolist()
+    failed = index[score.isfinite() & (score <= 0)].bincount(minlength=len(sizes)).tolist()
+    for k in sorted({2**power for power in range(samples.bit_length())} | {samples}):
+        misses = [math.comb(f, k) / math.comb(n, k) for n, f in zip(graded, failed, strict=True) if n >= k]
+        if misses:
+            yield k, 1 - sum(misses) / len(misses)
+
+
+def _finite(metrics: Mapping[str, float]) -> dict[str, float]:
+    return {name: value for name, value in metrics.items() if math.isfinite(value)}

@@ -1,0 +1,243 @@
+"""Rollout files: written as Parquet, read from Parquet or JSONL, a row a sample."""
+
+import json
+import math
+import reprlib
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+
+from megarl.batch.batch import FIELDS, Batch, PerName, PerRow, PerToken, Text
+from megarl.batch.ragged import Ragged
+from megarl.batch.reasons import reason_names
+from megarl.errors import InputError, suggest
+
+FORMAT_VERSION = 1
+_REQUIRED = ("group", "prompt_ids", "response_ids", "reward")
+# These depend on the settings, so a reader computes them afresh.
+_RESULTS = ("reasons", "sample_mask", "votes", "advantage", "token_advantages", "returns", "loss_weight")
+_INPUTS = {name: field for name, field in FIELDS.items() if name not in _RESULTS}
+_COLUMNS = {*FIELDS, "step", "format_version"}
+_DTYPES = {name: torch.empty(0, dtype=field.dtype).numpy().dtype for name, field in _INPUTS.items()}
+_NOT_NEGATIVE = ("prompt_ids", "response_ids", "loss_multiplier", "step")
+# Keeps each Parquet column chunk far below the format's limit of 2**31 values.
+_ROW_GROUP_VALUES = 2**24
+
+type _Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class RolloutStep:
+    step: int
+    batch: Batch
+    rows: list[int]  # each row's place in the file, or in a run's files end to end
+
+
+def write_rollouts(path: str | Path, batch: Batch, step: int) -> None:
+    """Writes one step's rollouts. The file appears whole or not at all."""
+    path = Path(path)
+    columns = {"step": pa.array([step] * len(batch), pa.int64())}
+    for name in (*_INPUTS, "sample_mask", "advantage"):
+        if name in batch and (name != "components" or batch.components):  # Parquet has no empty struct
+            columns[name] = _to_arrow(batch.fields[name])
+    if "reasons" in batch:
+        columns["reasons"] = pa.array(reason_names(batch.reasons), pa.list_(pa.string()))
+    table = pa.table(columns, metadata={"format_version": str(FORMAT_VERSION)})
+    lists = [value for value in batch.fields.values() if isinstance(value, Ragged)]
+    longest = max((length for ragged in lists for length in ragged.lengths.tolist()), default=0)
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        rows = max(1, _ROW_GROUP_VALUES // max(1, longest))
+        pq.write_table(table, partial, row_group_size=rows, compression="zstd", use_dictionary=False)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read_rollouts(path: str | Path) -> Iterator[RolloutStep]:
+    """The steps of a rollout file or a run folder, in order. One file is in memory at a time."""
+    path, count = Path(path), 0
+    for file in _files(path):
+        steps: dict[int, dict[int, _Row]] = defaultdict(dict)
+        for row in _read_file(file):
+            steps[row.get("step", 0)][count] = row
+            count += 1
+        for step in sorted(steps):
+            places = list(steps[step])
+            yield RolloutStep(step, _to_batch(list(steps.pop(step).values())), places)
+    if not count:
+        raise InputError(f"{path}: holds no rollouts")
+
+
+def _to_arrow(value: Any) -> pa.Array:
+    if isinstance(value, Ragged):
+        return pa.LargeListArray.from_arrays(value.offsets.numpy(), value.values.numpy())
+    if isinstance(value, dict):
+        return pa.StructArray.from_arrays([_to_arrow(column) for column in value.values()], list(value))
+    if isinstance(value, list):
+        return pa.array([text.encode(errors="replace") for text in value], pa.large_string())
+    return pa.array(value.numpy(), from_pandas=True)  # NaN becomes null
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    folder = path / "rollouts" if (path / "rollouts").is_dir() else path
+    return sorted(folder.glob("step_*.parquet"), key=lambda file: (len(file.name), file.name))
+
+
+def _read_file(path: Path) -> Iterator[_Row]:
+    try:
+        for where, row in _parquet_rows(path) if path.suffix.lower() == ".parquet" else _jsonl_rows(path):
+            try:
+                yield _clean_row(row)
+            except InputError as error:
+                raise InputError(f"{where}: {error}") from None
+    except (OSError, pa.ArrowException) as error:
+        raise InputError(f"{path}: cannot be read: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _jsonl_rows(path: Path) -> Iterator[tuple[str, Any]]:
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                if text := line.decode("utf-8-sig").strip():
+                    yield f"{path}:{number}", json.loads(text)
+            except (ValueError, RecursionError) as error:
+                problem = getattr(error, "msg", error)
+                raise InputError(f"{path}:{number}: not a line of UTF-8 JSON: {problem}") from None
+
+
+def _parquet_rows(path: Path) -> Iterator[tuple[str, Any]]:
+    with path.open("rb") as source, pq.ParquetFile(source) as file:
+        version = (file.schema_arrow.metadata or {}).get(b"format_version", b"1").decode(errors="replace")
+        _check_version(version, f"{path}: ")
+        names = [name for name in file.schema_arrow.names if name not in _RESULTS]
+        # pandas stores its index as a column once rows have been filtered.
+        names = [name for name in names if not name.startswith("__index_level_")]
+        number = 0
+        for chunk in file.iter_batches(batch_size=128, columns=names):
+            for values in zip(*map(_from_arrow, chunk.columns), strict=True):
+                number += 1
+                yield f"{path}: row {number}", dict(zip(chunk.schema.names, values, strict=True))
+
+
+def _from_arrow(column: pa.Array) -> list[Any]:
+    """A value a row. Lists become numpy views, so that no token is a Python object."""
+    if not isinstance(column, pa.ListArray | pa.LargeListArray) or isinstance(column, pa.MapArray):
+        return column.to_pylist(maps_as_pydicts="lossy")
+    values, offsets = column.values.to_numpy(zero_copy_only=False), column.offsets.to_pylist()
+    present = column.is_valid().to_pylist()
+    return [values[offsets[i] : offsets[i + 1]] if present[i] else None for i in range(len(column))]
+
+
+def _check_version(version: Any, where: str = "") -> None:
+    if version is not None and str(version) != str(FORMAT_VERSION):
+        raise InputError(f"{where}format_version {version} needs a newer megarl")
+
+
+def _clean_row(raw: Any) -> _Row:
+    """The row's inputs in their declared forms, without the null ones."""
+    if not isinstance(raw, dict):
+        raise InputError("a row is a JSON object")
+    _check_version(raw.get("format_version"))
+    for name in sorted(raw.keys() - _COLUMNS):
+        raise InputError(f"unknown column {name}{suggest(name, _COLUMNS)}")
+    cleaned = {name: _clean(name, raw[name]) for name in raw if name in _INPUTS or name == "step"}
+    row = {name: value for name, value in cleaned.items() if value is not None}
+    for name in _REQUIRED:
+        if name not in (raw if name == "reward" else row):
+            raise InputError(f"{name} is missing")
+    for name in _NOT_NEGATIVE:
+        if name in row and np.min(row[name], initial=0) < 0:
+            raise InputError(f"{name} must not be negative")
+    if not math.isfinite(row.get("loss_multiplier", 1)):
+        raise InputError("loss_multiplier must be finite")
+    if not len(row["prompt_ids"]) and row.get("loss_multiplier") != 0:
+        raise InputError("prompt_ids is empty")
+    tokens = len(row["response_ids"])
+    for name, value in row.items():
+        if isinstance(FIELDS.get(name), PerToken) and len(value) != tokens:
+            raise InputError(f"{name} has {len(value)} entries for {tokens} response tokens")
+    return row
+
+
+def _clean(name: str, value: Any) -> Any:
+    field = FIELDS.get(name)
+    if isinstance(field, PerRow):
+        return None if value is None else _numbers(name, value, _DTYPES[name], ndim=1)
+    if (value := _unwrap(value)) is None:
+        return None
+    if isinstance(field, PerName):
+        return _components(value)
+    if isinstance(field, Text) or (name == "group" and isinstance(value, str)):
+        return str(value)
+    return _numbers(name, value, _DTYPES.get(name, np.dtype("int64")), ndim=0).item()
+
+
+def _unwrap(value: Any) -> Any:
+    return value[0] if isinstance(value, list | np.ndarray) and len(value) == 1 else value
+
+
+def _components(value: Any) -> dict[str, float]:
+    if not isinstance(value, dict) or not all(isinstance(key, str) for key in value):
+        raise InputError("components must map names to numbers")
+    for name in sorted(value.keys() & {"score", "mean"}):
+        raise InputError(f"components: {name} is a reserved name")
+    dtype = _DTYPES["components"]
+    return {key: _numbers(f"components.{key}", _unwrap(value[key]), dtype, ndim=0).item() for key in value}
+
+
+def _numbers(name: str, value: Any, dtype: np.dtype, ndim: int) -> np.ndarray:
+    """The value as `dtype`, if that changes nothing but a float's precision."""
+    try:
+        array = np.asarray(value)
+        if array.dtype == object:  # has nulls
+            array = np.asarray(np.where(np.equal(array, np.array(None)), np.nan, array).tolist())
+        if array.ndim == ndim and array.dtype.kind in "biuf":
+            with np.errstate(invalid="ignore", over="ignore"):
+                cast = array.astype(dtype, copy=False)
+            if cast is array or dtype.kind == "f" or np.array_equal(cast, array):
+                return cast
+    except ValueError:  # unevenly nested
+        pass
+    one, many = {
+        "b": ("true or false", "booleans, or of 0 and 1"),
+        "i": ("an integer", f"{dtype.itemsize * 8}-bit integers"),
+        "f": ("a number", "numbers"),
+    }[dtype.kind]
+    shown = reprlib.repr(value.tolist() if isinstance(value, np.ndarray) else value)
+    raise InputError(f"{name} must be {f'a list of {many}' if ndim else one}, not {shown}")
+
+
+def _to_batch(rows: list[_Row]) -> Batch:
+    fields: dict[str, Any] = {}
+    for name, field in _INPUTS.items():
+        if name not in _REQUIRED and not any(name in row for row in rows):
+            continue
+        default = math.nan if field.default is None else field.default
+        if isinstance(field, PerRow):
+            sizes = [len(row["response_ids"]) if isinstance(field, PerToken) else 0 for row in rows]
+            lists = [
+                row[name] if name in row else np.full(size, default if size else 0, _DTYPES[name])
+                for row, size in zip(rows, sizes, strict=True)
+            ]
+            fields[name] = Ragged(torch.from_numpy(np.concatenate(lists)), torch.tensor([*map(len, lists)]))
+        elif isinstance(field, PerName):
+            keys = {key for row in rows for key in row.get(name, ())}
+            fields[name] = {key: [row.get(name, {}).get(key, math.nan) for row in rows] for key in keys}
+        else:
+            fields[name] = [row.get(name, default) for row in rows]
+    if any(isinstance(group, str) for group in fields["group"]):
+        numbers: dict[int | str, int] = {}
+        fields["group"] = [numbers.setdefault(group, len(numbers)) for group in fields["group"]]
+    return Batch(**fields)
