@@ -69,7 +69,9 @@ def _summary(prompts: Sequence["Prompt"]) -> Iterator[str]:
 
 
 def _printable(line: str) -> str:
-    """Shortened in the middle, where an answer is least likely, and with control characters spelt out."""
+    """Shortened in the middle, as answers come last, with control and unprintable characters spelt out."""
     if len(line) > SHOWN_CHARACTERS:
         line = f"{line[: SHOWN_CHARACTERS // 2]} ... {line[-SHOWN_CHARACTERS // 2 :]}"
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
+    line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
+    encoding = sys.stdout.encoding or "utf-8"
+    return line.encode(encoding, "backslashreplace").decode(encoding)

@@ -36,7 +36,10 @@ class Column:
     def pop(self, row: dict[str, Any]) -> Any:
         """The row's value, or None. A top-level column leaves the row."""
         for name, column, path in _matches(self.names, tuple(row)):
-            value = row[column] if path else row.pop(column)
+            if path:
+                value = row[column] = as_object(row[column])
+            else:
+                value = row.pop(column)
             for step in path:
                 value = as_object(value)
                 value = value.get(step) if isinstance(value, dict) else None
@@ -53,14 +56,14 @@ class Column:
         return None
 
     def missing(self, row: dict[str, Any]) -> str:
-        if self.found:
-            return f"no {self.what}: {self.found!r} is missing or empty"
+        empty = [column for _, column, path in _matches(self.names, tuple(row)) if not path]
+        if self.found or empty:
+            return f"no {self.what}: {self.found or empty[0]!r} is missing or empty"
         columns = list(_column_names(row))
         there = f"the columns are {', '.join(map(repr, columns)) or 'none'}"
         if self.key:
-            return f"no {self.what} in {self.key!r} (data.{self.what}_key); {there}" + suggest(
-                self.key, set(columns) - {self.key}
-            )
+            hint = suggest(self.key, set(columns) - {self.key})
+            return f"no {self.what} in {self.key!r} (data.{self.what}_key); {there}{hint}"
         return f"no {self.what}; {there}; set data.{self.what}_key if it is one of them"
 
 

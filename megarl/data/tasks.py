@@ -23,7 +23,7 @@ class Task:
                 yield {"prompt": self.question.format(a=a, b=b), "answer": str(self.solve(a, b))}
 
 
-def _scramble(pair: tuple[int, int]) -> bytes:
+def _scramble(pair: tuple[int, ...]) -> bytes:
     """A sort key that looks random and is the same on every Python."""
     return hashlib.sha256(bytes(pair)).digest()
 

@@ -82,16 +82,18 @@ def read_csv(stream: TextIO, limit: int) -> Rows:
     records = _records(_lines(stream, limit), limit)
     number, header = next(records, (0, []))
     header = [name.strip() for name in header]
+    while header and not header[-1]:  # a spreadsheet's margin
+        header.pop()
     for name in filter(None, header):
         if header.count(name) > 1:
             raise BadRow(number, f"two columns are named {name!r}")
     for number, cells in records:
         check_size("".join(cells), number, limit)
-        if (len(cells) < len(header) and any(header[len(cells) :])) or any(cells[len(header) :]):
+        if len(cells) < len(header) or any(cells[len(header) :]):
             raise BadRow(
                 number, f"{len(cells)} cells, but the header has {len(header)}; is a quote or a cell missing?"
             )
-        # An unnamed column is pandas' index, or a spreadsheet's margin.
+        # An unnamed column is pandas' index.
         yield number, {name: Cell(cell) or None for name, cell in zip(header, cells, strict=False) if name}
 
 
@@ -103,7 +105,10 @@ def _records(lines: Iterator[str], limit: int) -> Iterator[tuple[int, list[str]]
         if not line.isspace():
             break
     csv.field_size_limit(max(limit, csv.field_size_limit()))
-    reader = csv.reader(chain(head, lines), delimiter=max(",\t;", key="".join(head[-1:]).count), strict=True)
+    header = "".join(head[-1:])
+    separator = max(",\t;", key=header.count)
+    spaced = f"{separator} " in header
+    reader = csv.reader(chain(head, lines), delimiter=separator, skipinitialspace=spaced, strict=True)
     number = 1
     try:
         for cells in reader:

@@ -13,7 +13,7 @@ from megarl.data.text import Cell
 
 _SAVED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 _SAVED_OBJECT = re.compile(r"""\s*\{\s*["'}]""")
-_WHOLE_FLOAT = re.compile(r"-?\d+\.0")
+_SAVED_FLOAT = re.compile(r"-?(\d+\.0|\d(\.\d+)?e[-+]\d{2,3})")  # as Python writes them: 4.0, 1e-07
 
 
 def without_nulls(value: Any) -> Any:
@@ -44,8 +44,8 @@ def as_messages(value: Any) -> list[Message]:
 
 
 def as_ground_truth(value: Any) -> Any:
-    if isinstance(value, str):
-        return value[:-2] if isinstance(value, Cell) and _WHOLE_FLOAT.fullmatch(value) else str(value)
+    if isinstance(value, Cell) and _SAVED_FLOAT.fullmatch(value):
+        value = Decimal(value)
     if isinstance(value, list | dict):
         return without_nulls(value)
     if isinstance(value, bool):
