@@ -16,7 +16,7 @@ class Graders:
         self._free: asyncio.Queue[int] = asyncio.Queue()  # a place, once for each job that it can take
         self._add_slots(1)
         self._overlapping = False
-        self._spare = asyncio.Lock()
+        self._spare = asyncio.Lock()  # over one more process, at place `workers`, started on demand
 
     async def grade(
         self, data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any]
@@ -38,9 +38,11 @@ class Graders:
         await asyncio.gather(*(grader.close() for grader in self._graders.values()))
 
     async def _ready(self, place: int) -> Grader:
-        if place not in self._graders or not self._graders[place].alive:
-            self._graders[place] = Grader(self._spec, self._timeout)
-        grader = self._graders[place]
+        grader = previous = self._graders.get(place)
+        if grader is None or not grader.alive:
+            grader = self._graders[place] = Grader(self._spec, self._timeout)
+            if previous:
+                await previous.close()
         await grader.started()
         if grader.is_async and not self._overlapping:
             self._overlapping = True

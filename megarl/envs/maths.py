@@ -6,7 +6,8 @@ from typing import Any
 
 from math_verify import ExprExtractionConfig, parse, verify
 
-_FINAL_LINE = re.compile(r"(?:####|^A:)[ \t]*(?=[-\\$(]*\.?\d)(.+)", re.MULTILINE)
+# `#### 18` or `A: 18`, but not a Markdown heading such as `#### 1. Add them`.
+_FINAL_LINE = re.compile(r"(?:####|^A:)[ \t]*(?!\d+[.)] +\S)(?=[-\\$(]*\.?\d)(.+)", re.MULTILINE)
 
 
 def gsm8k(solution_str: str, ground_truth: Any) -> dict[str, float]:
