@@ -1,7 +1,9 @@
 """The per-token estimators. They see only sampled tokens, so credit passes over observations."""
 
 import functools
-from collections.abc import Iterator
+import itertools
+import math
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -27,14 +29,14 @@ def gae_estimator(batch: Batch, config: Config) -> dict[str, Ragged]:
     algorithm = config.algorithm
     values = voters_tokens(batch, "values", "algorithm.estimator")
     rows = zip(_token_rewards(batch, config), values, _next_values(batch, config), strict=True)
-    advantages = _join([gae(r, v, algorithm.gamma, algorithm.gae_lambda, last) for r, v, last in rows])
-    returns = _place(batch, _join(values).add(advantages))
-    return {"token_advantages": _place(batch, _whiten_(advantages)), "returns": returns}
+    advantages = [gae(r, v, algorithm.gamma, algorithm.gae_lambda, last) for r, v, last in rows]
+    returns = _place(batch, map(torch.add, advantages, values))
+    return {"token_advantages": _place(batch, _whiten(advantages)), "returns": returns}
 
 
 def reinforce_pp_estimator(batch: Batch, config: Config) -> dict[str, Ragged]:
-    returns = _join([_discounted_sums(row, config.algorithm.gamma) for row in _token_rewards(batch, config)])
-    return {"token_advantages": _place(batch, _whiten_(returns))}
+    returns = [_discounted_sums(row, config.algorithm.gamma) for row in _token_rewards(batch, config)]
+    return {"token_advantages": _place(batch, _whiten(returns))}
 
 
 def _token_rewards(batch: Batch, config: Config) -> Iterator[Tensor]:
@@ -74,22 +76,24 @@ def _block_weights(decay: float) -> tuple[Tensor, Tensor]:
     return (decay ** (place[:, None] - place).abs()).tril(), decay ** (_BLOCK - place)
 
 
-def _join(rows: list[Tensor]) -> Tensor:
-    return torch.cat(rows) if rows else torch.empty(0, dtype=torch.float64)
+def _whiten(rows: list[Tensor]) -> Iterator[Tensor]:
+    """Over all rows' tokens together. Row by row, as a row fits the cache and a batch does not."""
+    count = sum(map(len, rows))
+    # Measured from one of the values, the mean of equal values is exactly that value.
+    origin = next((row[0].item() for row in rows if len(row)), 0.0)
+    mean = origin + sum((row - origin).sum().item() for row in rows) / max(count, 1)
+    variance = sum((row - mean).square_().sum().item() for row in rows) / max(count - 1, 1)
+    return ((row - mean).div_(math.sqrt(variance + 1e-8)) for row in rows)
 
 
-def _whiten_(values: Tensor) -> Tensor:
-    if len(values) < 2:
-        return values.zero_()
-    values -= values[0].item()  # so that equal values give exactly 0
-    values -= values.mean()
-    return values.div_((values.dot(values) / (len(values) - 1) + 1e-8).sqrt())
-
-
-def _place(batch: Batch, values: Tensor) -> Ragged:
-    """Puts a number for each of the voters' sampled tokens in its place, with 0 elsewhere."""
+def _place(batch: Batch, rows: Iterable[Tensor]) -> Ragged:
+    """Puts each voter's numbers on its sampled tokens, with 0 everywhere else."""
     mask = batch.response_mask
-    if len(values) == len(mask.values):
-        return mask.like(values)
-    places = mask.values & mask.spread(batch.votes)
-    return mask.like(values.new_zeros(len(places)).masked_scatter_(places, values))
+    result = mask.like(torch.zeros(len(mask.values), dtype=torch.float64))
+    voters = itertools.compress(zip(result.rows(), mask.rows(), strict=True), batch.votes.tolist())
+    for (target, sampled), row in zip(voters, rows, strict=True):
+        if len(row) == len(target):
+            target.copy_(row)
+        else:
+            target.masked_scatter_(sampled, row)
+    return result

@@ -11,7 +11,7 @@ from megarl.batch import Batch
 from megarl.batch.reasons import Reason
 from megarl.config import Config
 
-# Named `[B]` tensors, NaN where a row has nothing to say. Unlike metrics, those of several steps can be joined.
+# Named `[B]` tensors, NaN where a row lacks the fact. Unlike metrics, several steps' can be joined.
 type RowFacts = dict[str, Tensor]
 
 _REASON_COUNTS = {

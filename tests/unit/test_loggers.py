@@ -1,0 +1,47 @@
+import json
+import math
+import sys
+
+import pytest
+
+from megarl.analysis.loggers import MetricsLog, check_loggers
+from megarl.config import Config
+from megarl.errors import InputError
+
+
+def lines(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def test_each_step_is_on_disk_at_once(tmp_path):
+    MetricsLog(Config(run={"dir": str(tmp_path / "run")})).write(1, {"a/b": 0.5, "n": 3, "bad": math.nan})
+    assert lines(tmp_path / "run") == [{"step": 1, "format_version": 1, "a/b": 0.5, "n": 3}]
+
+
+@pytest.mark.parametrize(("resumed", "attempts"), [(2, [1, 1, 2]), (4, [1, 1, 1, 1, 2])])
+def test_a_resumed_run_has_each_step_once(tmp_path, resumed, attempts):
+    config = Config(run={"dir": str(tmp_path)})
+    log = MetricsLog(config)
+    for step in range(4):
+        log.write(step, {"attempt": 1})
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"st')
+    MetricsLog(config).write(resumed, {"attempt": 2})
+    assert [(line["step"], line["attempt"]) for line in lines(tmp_path)] == list(enumerate(attempts))
+
+
+def test_tensorboard(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    log = MetricsLog(Config(run={"dir": str(tmp_path), "loggers": "tensorboard"}))
+    log.write(3, {"reward/mean": 0.5})
+    log.close()
+    events = EventAccumulator(str(tmp_path / "logs" / "tensorboard")).Reload().Scalars("reward/mean")
+    assert [(event.step, event.value) for event in events] == [(3, 0.5)]
+
+
+def test_missing_wandb(monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    check_loggers(Config())
+    with pytest.raises(InputError, match=r"run\.loggers"):
+        check_loggers(Config(run={"loggers": "wandb"}))

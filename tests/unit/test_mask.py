@@ -1,0 +1,101 @@
+import itertools
+import math
+
+import pytest
+
+from megarl.algorithms import (
+    add_advantages,
+    apply_mask,
+    check_plugins,
+    has_gradient,
+    informative_groups,
+    loss_weights,
+)
+from megarl.batch import Batch
+from megarl.batch.reasons import reason_names
+from megarl.config import Config
+from megarl.errors import InputError
+
+
+def make(reward, **fields):
+    rows = len(reward)
+    required = {"group": [0] * rows, "prompt_ids": [[1]] * rows, "response_ids": [[2, 3]] * rows}
+    return Batch(reward=reward, **required | fields)
+
+
+@pytest.mark.parametrize("estimator", ["grpo", "dr_grpo", "rloo", "gdpo", "gae", "reinforce_pp"])
+@pytest.mark.parametrize(("filtering", "training"), [(True, 1), (False, 2)])
+def test_the_eight_combinations(estimator, filtering, training):
+    flag, truncated, multiplier = zip(*itertools.product([0, 1], repeat=3), strict=True)
+    batch = make(range(8), mask_sample=flag, truncated=truncated, loss_multiplier=multiplier)
+    config = Config(
+        algorithm={"estimator": estimator, "component_weights": {"score": 1}, "entropy_coef": 0.1},
+        mask={"overlong_filtering": filtering},
+    )
+    batch = add_advantages(apply_mask(batch.replace(values=[[0.1, 0.2]] * 8), config), config)
+    assert batch.sample_mask.sum() == has_gradient(batch, config).sum() == training
+    assert loss_weights(batch, config).count_nonzero() == training
+    assert batch.truncated.sum() == batch.mask_sample.sum() == 4
+
+
+def test_every_reason_and_who_votes():
+    batch = make(
+        [1, math.nan, 1, 1, math.inf, 1, math.nan],
+        loss_multiplier=[0.5, 0, 1, 1, 1, 1, 1],
+        mask_sample=[0, 0, 1, 1, 0, 0, 1],
+        truncated=[0, 0, 0, 1, 0, 0, 0],
+        logprob_gap=[0.5, math.nan, 0, 0, 0, 0.6, math.nan],
+    )
+    mask = {
+        "overlong_filtering": True,
+        "max_logprob_gap": 0.5,
+        "keep_in_baseline": ["env", "mismatch", "env"],
+    }
+    batch = apply_mask(batch, Config(mask=mask))
+    expected = ["", "prompt", "env", "env truncated", "reward_error", "mismatch", "env reward_error"]
+    assert reason_names(batch.reasons) == [names.split() for names in expected]
+    assert batch.sample_mask.tolist() == [0.5, 0, 0, 0, 0, 0, 0]
+    assert batch.votes.tolist() == [1, 0, 1, 0, 0, 1, 0]
+
+
+def test_switches_that_are_off_mask_nothing():
+    batch = make([1], mask_sample=[1], truncated=[1], logprob_gap=[math.inf])
+    assert apply_mask(batch, Config(mask={"env_flags": False})).sample_mask.tolist() == [1]
+
+
+def test_own_rule(tmp_path):
+    (tmp_path / "rules.py").write_text("def high(b): return b.reward > 1\ndef broken(b): return True\n")
+    batch = apply_mask(make([1, 2]), Config(mask={"rules": f"{tmp_path}/rules.py:high"}))
+    assert reason_names(batch.reasons) == [[], ["custom"]]
+    assert batch.votes.tolist() == [True, False]
+    with pytest.raises(InputError, match="a bool for each"):
+        apply_mask(batch, Config(mask={"rules": f"{tmp_path}/rules.py:broken"}))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"algorithm": {"estimator": "gpro"}}, "algorithm.estimator.*did you mean"),
+        ({"algorithm": {"loss": "no_such_module:f"}}, "algorithm.loss: cannot import"),
+        ({"mask": {"rules": "math:nothing"}}, "mask.rules"),
+    ],
+)
+def test_bad_plugins_are_refused(settings, message):
+    with pytest.raises(InputError, match=message):
+        check_plugins(Config(**settings))
+
+
+def test_dynamic_sampling_reads_the_voters_raw_rewards():
+    config = Config(
+        rollout={"max_new_tokens": 2}, reward={"overlong_buffer": 2}, mask={"keep_in_baseline": "env"}
+    )
+    # Only the penalty differs; rewards differ; one voter; no row trains; a masked voter differs.
+    batch = make(
+        [0, 0, 0, 1, 1, math.nan, 0, 1, 0, 1],
+        group=[0, 0, 1, 1, 2, 2, 3, 3, 4, 4],
+        response_ids=[[2]] + [[2, 3]] * 9,
+        mask_sample=[0, 0, 0, 0, 0, 0, 1, 1, 1, 0],
+    )
+    batch = add_advantages(apply_mask(batch, config), config)
+    assert batch.advantage[0] > 0
+    assert informative_groups(batch).tolist() == [0, 0, 1, 1, 0, 0, 0, 0, 1, 1]

@@ -1,0 +1,187 @@
+import json
+import math
+import re
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from megarl.algorithms import add_advantages, apply_mask
+from megarl.batch import Batch, Ragged, files
+from megarl.batch.files import read_rollouts, write_rollouts
+from megarl.config import Config
+from megarl.errors import InputError
+
+ROW = {"group": 0, "prompt_ids": [1], "response_ids": [2, 3], "reward": 1.0}
+FULL = Batch(
+    group=[7, -2, 7],
+    prompt_ids=[[1, 2], [], [3]],
+    response_ids=[[4, 5, 6], [], [2**31 - 1]],
+    reward=[0.1, math.nan, -math.inf],
+    components={"точность": [1, math.nan, 0.3], "a.b": [math.nan] * 3},
+    truncated=[1, 0, 0],
+    mask_sample=[0, 0, 1],
+    loss_multiplier=[0.3, 0, 1],
+    weight_version=[4, 0, 5],
+    response_mask=[[1, 0, 1], [], [1]],
+    logprobs=[[-0.1, math.nan, -0.2], [], [-3]],
+    routed_experts=[[1, -1], [], [300]],
+    prompt_index=[9, 8, 9],
+    data_source=["a", "b", ""],
+    response_text=["答案", "", "x\ny"],
+    error=["", "", "boom"],
+    old_logprobs=[[-0.3, math.nan, -0.2], [], [math.nan]],
+    ref_logprobs=[[-0.4, math.nan, -0.2], [], [math.nan]],
+    values=[[0.7, math.nan, 0.2], [], [math.nan]],
+    next_value=[0.1, math.nan, math.nan],
+    logprob_gap=[0.01, math.nan, math.nan],
+)
+
+
+def contents(batch):
+    """As text, in which NaN equals NaN."""
+
+    def plain(value):
+        if isinstance(value, dict):
+            return {name: plain(item) for name, item in value.items()}
+        return value if isinstance(value, list) else value.tolist()
+
+    return {name: repr(plain(value)) for name, value in batch.fields.items()}
+
+
+def jsonl(tmp_path, *rows):
+    path = tmp_path / "r.jsonl"
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+@pytest.mark.parametrize("row_group_values", [1, 2**24])
+def test_round_trip_is_exact_and_leaves_results_behind(tmp_path, monkeypatch, row_group_values):
+    monkeypatch.setattr(files, "_ROW_GROUP_VALUES", row_group_values)
+    path = tmp_path / "rollouts" / "step_000003.parquet"
+    write_rollouts(path, add_advantages(apply_mask(FULL, Config()), Config()), 3)
+    (read,) = read_rollouts(path)
+    assert (read.step, read.rows, contents(read.batch)) == (3, [0, 1, 2], contents(FULL))
+    assert list(path.parent.iterdir()) == [path]
+    table = pq.read_table(path)
+    assert table["reasons"].to_pylist() == [[], ["prompt"], ["env", "reward_error"]]
+    assert table["reward"][1].as_py() is None
+    assert pa.types.is_large_list(table.schema.field("routed_experts").type)
+    assert contents(next(read_rollouts(jsonl(tmp_path, *table.to_pylist()))).batch) == contents(FULL)
+
+
+def test_more_rows_than_one_read(tmp_path):
+    batch = Batch.cat([FULL.replace(components={})] * 100)
+    write_rollouts(tmp_path / "r.parquet", batch, 1)
+    assert contents(next(read_rollouts(tmp_path / "r.parquet")).batch) == contents(batch)
+
+
+def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
+    def fail(table, where, **options):
+        where.write_bytes(b"PAR1")
+        raise OSError("disk full")
+
+    write_rollouts(tmp_path / "r.parquet", FULL, 1)
+    monkeypatch.setattr(pq, "write_table", fail)
+    with pytest.raises(OSError, match="disk full"):
+        write_rollouts(tmp_path / "r.parquet", FULL, 2)
+    assert [read.step for path in tmp_path.iterdir() for read in read_rollouts(path)] == [1]
+
+
+def test_run_folder(tmp_path):
+    for step, batch in {1_000_000: FULL, 2: FULL.select([]), 999_999: FULL.select([0])}.items():
+        write_rollouts(tmp_path / "rollouts" / f"step_{step:06}.parquet", batch, step)
+    steps = [(read.step, read.rows) for read in read_rollouts(tmp_path)]
+    assert steps == [(999_999, [0]), (1_000_000, [1, 2, 3])]
+
+
+def test_interleaved_steps_and_named_groups(tmp_path):
+    rows = [ROW | {"step": step, "group": group} for step, group in [(2, "a"), (1, 5), (2, 0), (2, "a")]]
+    steps = [(s.step, s.rows, s.batch.group.tolist()) for s in read_rollouts(jsonl(tmp_path, *rows))]
+    assert steps == [(1, [1], [5]), (2, [0, 2, 3], [0, 1, 0])]
+
+
+def test_untidy_files_read_as_clean_ones(tmp_path):
+    extras = {
+        "truncated": True,
+        "response_mask": [True, False],
+        "values": [0.5, None],
+        "components": {"a": 1},
+    }
+    clean = [ROW | extras, ROW | {"reward": None}]
+    expected = next(read_rollouts(jsonl(tmp_path, *clean))).batch
+    assert isinstance(expected.values, Ragged) and expected.values.values.isnan().tolist() == [0, 1, 1, 1]
+    assert expected.response_mask.tolist() == [[True, False], [True, True]]
+    untidy = [
+        clean[0] | {"truncated": [1], "response_mask": [1, 0], "reward": [1], "components": {"a": [True]}},
+        ROW | dict.fromkeys(extras) | {"reward": [math.nan], "group": 0.0},
+    ]
+    path = tmp_path / "untidy.jsonl"
+    path.write_bytes(("\r\n \r\n".join(map(json.dumps, untidy))).encode("utf-8-sig"))
+    assert contents(next(read_rollouts(path)).batch) == contents(expected)
+
+    untidy[0]["components"] = {"a": 1}
+    table = pa.Table.from_pylist(untidy)
+    as_map = pa.array([{"a": 1}, None], pa.map_(pa.string(), pa.float64()))
+    for variant in (table, table.drop_columns("components").append_column("components", as_map)):
+        pq.write_table(variant, tmp_path / "r.parquet")
+        assert contents(next(read_rollouts(tmp_path / "r.parquet")).batch) == contents(expected)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (ROW | {"trunkated": True}, "unknown column trunkated; did you mean truncated?"),
+        ({name: ROW[name] for name in ROW if name != "reward"}, "reward is missing"),
+        (ROW | {"group": None}, "group is missing"),
+        (ROW | {"prompt_ids": []}, "prompt_ids is empty"),
+        (ROW | {"prompt_ids": "hello"}, "prompt_ids must be a list of"),
+        (ROW | {"prompt_ids": [[1], [2, 3]]}, "prompt_ids must be a list of"),
+        (ROW | {"response_ids": [2, -1]}, "response_ids must not be negative"),
+        (ROW | {"response_ids": [2, 2**31]}, "response_ids must be a list of"),
+        (ROW | {"response_ids": [2, 2**70]}, "response_ids must be a list of"),
+        (ROW | {"response_ids": [2, None]}, "response_ids must be a list of"),
+        (ROW | {"response_ids": [2, 1.5]}, "response_ids must be a list of"),
+        (ROW | {"loss_multiplier": -1}, "loss_multiplier must not be negative"),
+        (ROW | {"loss_multiplier": math.nan}, "loss_multiplier must be finite"),
+        (ROW | {"logprobs": [0.0]}, "logprobs has 1 entries for 2 response tokens"),
+        (ROW | {"response_mask": [1, 2]}, "response_mask must be a list of"),
+        (ROW | {"truncated": "false"}, "truncated must be true or false"),
+        (ROW | {"reward": [1, 2]}, "reward must be a number"),
+        (ROW | {"reward": {"score": 1}}, "reward must be a number"),
+        (ROW | {"components": {"a": "x"}}, "components.a must be a number"),
+        (ROW | {"components": {"mean": 1}}, "components: mean is a reserved name"),
+        (ROW | {"format_version": 2, "new": 1}, "format_version 2 needs a newer megarl"),
+        ([1], "a row is a JSON object"),
+    ],
+)
+def test_bad_rows_are_named(tmp_path, row, message):
+    with pytest.raises(InputError, match=re.escape(f"r.jsonl:2: {message}")):
+        list(read_rollouts(jsonl(tmp_path, ROW, row)))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("r.jsonl", b"\n{broken", "r.jsonl:2: not a line of UTF-8 JSON"),
+        ("r.jsonl", b"\xff\xfe", "r.jsonl:1: not a line of UTF-8 JSON"),
+        ("r.jsonl", b"", "holds no rollouts"),
+        ("r.jsonl", None, "No such file"),
+        ("r.parquet", b"PAR1 cut short", "r.parquet: cannot be read"),
+    ],
+)
+def test_bad_files_are_named(tmp_path, name, content, message):
+    if content is not None:
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        list(read_rollouts(tmp_path / name))
+
+
+@pytest.mark.parametrize(
+    ("version", "message"), [("1", "row 2: prompt_ids is empty"), ("2", "needs a newer megarl")]
+)
+def test_bad_parquet(tmp_path, version, message):
+    table = pa.Table.from_pylist([ROW, ROW | {"prompt_ids": []}], metadata={"format_version": version})
+    pq.write_table(table, tmp_path / "r.parquet")
+    with pytest.raises(InputError, match=message):
+        list(read_rollouts(tmp_path / "r.parquet"))
