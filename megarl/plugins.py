@@ -22,6 +22,8 @@ def load_plugin(key: str, spec: str, builtins: Mapping[str, Any] | None = None) 
     if not source or not name:
         choices = ", ".join([*builtins, "module:name"])
         raise InputError(f"{key}: {spec!r} is not {choices} or file.py:name{suggest(spec, builtins)}")
+    if "" not in sys.path:
+        sys.path.append("")  # a module in the working directory, as `python -m` would find it
     try:
         module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
     except (Exception, SystemExit) as error:

@@ -90,6 +90,8 @@ class ClusterConfig(Section):
     """Engines share the actor's GPUs, and the two take turns in memory."""
     env: dict[str, str] = {}
     """Environment variables for every worker and engine."""
+    timeout: PositiveFloat = 3600
+    """Seconds that a worker or engine may take to start, or to do one part of a step."""
 
 
 class DataConfig(Section):
@@ -154,7 +156,7 @@ class RolloutConfig(Section):
     max_turns: PositiveInt = 8
     """The most turns that the model takes in an episode."""
     max_staleness: NonNegativeInt = 0
-    """How many weight versions a sample may lag behind. Only 0 is supported."""
+    """How many weight versions a sample may lag behind. Above 0, engines generate while the actor trains."""
     engines: PositiveInt = 1
     """How many SGLang servers to launch."""
     tp: PositiveInt = 1
@@ -165,8 +167,6 @@ class RolloutConfig(Section):
     """Passed to the SGLang server, such as `{mem_fraction_static: 0.7}`."""
     sync_bucket_mb: PositiveFloat = 512
     """The size of a weight-sync message, in MiB. A larger tensor goes alone."""
-    startup_timeout: PositiveFloat = 1800
-    """Seconds that an engine may take to start."""
     from_file: LocalPath | None = None
     """Train on this rollout file, whole, at every step. Needs no data, reward or engine."""
 
@@ -232,7 +232,7 @@ class TrainerConfig(Section):
     recompute: Literal["none", "attention", "full"] = "none"
     """Which activations are computed again in the backward pass instead of being kept."""
     optimizer_offload: bool = False
-    """Keep the optimizer's state, and run its step, on the host."""
+    """Keep master weights and Adam's moments in host memory, except during the optimizer step."""
     overlap_grad_reduce: bool = False
     """Reduce gradients while the backward pass is still running."""
     transformer_engine: bool | None = None
@@ -293,7 +293,7 @@ class AlgorithmConfig(Section):
     kl_in: Literal["loss", "reward"] = "loss"
     """Where the KL term goes."""
     importance_cap: PositiveFloat | None = None
-    """Weights each token by its trainer-over-engine probability, cut at this value. Off if unset."""
+    """Weights each token by its trainer-over-engine probability, cut here. If unset, 2 with staleness, else off."""
     dynamic_sampling: bool = False
     """Drop groups whose voters all have the same raw reward, and sample others in their place."""
     max_refills: NonNegativeInt = 3
@@ -349,10 +349,21 @@ class Config(Section):
             raise ValueError("algorithm.kl_in: gdpo reads components, not the reward; put the KL in the loss")
         if self.reward.overlong_buffer > self.rollout.max_new_tokens:
             raise ValueError("reward.overlong_buffer: must not exceed rollout.max_new_tokens")
-        if self.rollout.max_staleness:
-            raise ValueError("rollout.max_staleness: only 0 is supported")
+        if self.cluster.colocate and self.rollout.max_staleness:
+            raise ValueError("rollout.max_staleness: colocated engines cannot generate during training")
         if self.cluster.colocate and self.rollout.urls:
             raise ValueError("cluster.colocate: engines given by rollout.urls cannot share the actor's GPUs")
         if self.cluster.nodes > 1 and self.cluster.address is None:
             raise ValueError("cluster.nodes: more than one node needs cluster.address")
+        return self
+
+    @model_validator(mode="after")
+    def _resolve_defaults(self) -> Self:
+        if self.rollout.max_staleness and self.algorithm.importance_cap is None:
+            self.algorithm.importance_cap = 2.0
+        for trainer in self.trainers.values():
+            if trainer.lr_schedule != "constant" and trainer.lr_decay_steps is None:
+                trainer.lr_decay_steps = (
+                    self.run.steps
+                )  # stored, so that a longer run cannot bend the schedule
         return self

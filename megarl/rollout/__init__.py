@@ -1,0 +1,1 @@
+"""SGLang engines, and the workers that turn prompts into graded samples through them."""

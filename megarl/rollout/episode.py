@@ -32,7 +32,7 @@ class _Sample:
 class Episodes:
     def __init__(self, config: Config, max_prompt_tokens: int) -> None:
         assert config.model.path
-        self._config, self._max_prompt_tokens = config, max_prompt_tokens
+        self._config, self.max_prompt_tokens = config, max_prompt_tokens
         rollout, reward = config.rollout, config.reward
         self._chat = Chat(Path(config.model.path), config.data)
         keep = rollout.keep_stop_tokens
@@ -83,7 +83,7 @@ class Episodes:
     ) -> _Sample:
         """Generates the turns. The score is the reward function's alone."""
         transcript = self._transcript(ids)
-        if len(ids) > self._max_prompt_tokens:
+        if len(ids) > self.max_prompt_tokens:
             return _Sample(transcript, skipped=True)
         for turns_left in reversed(range(self._config.rollout.max_turns)):
             completion = await generate(transcript.ids, transcript.room)

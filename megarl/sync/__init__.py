@@ -1,0 +1,1 @@
+"""Weights from the actor's shards to the engines."""

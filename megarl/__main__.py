@@ -1,0 +1,4 @@
+from megarl.cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,24 @@
+"""The gap between the engine's log-probs and the trainer's, over the tokens for which both are known."""
+
+from torch import Tensor
+
+from megarl.batch import Batch, Ragged
+
+
+def row_gaps(batch: Batch, trainer_logprobs: Ragged) -> Tensor:
+    """Each row's mean absolute gap; NaN where there is no such token."""
+    sums, counts = _sums_and_counts(batch, trainer_logprobs)
+    return sums / counts
+
+
+def gap_metrics(batch: Batch) -> dict[str, float]:
+    if "old_logprobs" not in batch:
+        return {}
+    sums, counts = _sums_and_counts(batch, batch.old_logprobs)
+    return {"rollout/logprob_gap": float(sums.sum() / counts.sum())} if counts.any() else {}
+
+
+def _sums_and_counts(batch: Batch, trainer_logprobs: Ragged) -> tuple[Tensor, Tensor]:
+    gaps = (batch.logprobs.values - trainer_logprobs.values).abs_()
+    counts = batch.logprobs.like(gaps.isfinite()).sum()
+    return batch.logprobs.like(gaps.nan_to_num_(0, 0, 0)).sum(), counts

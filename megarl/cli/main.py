@@ -1,0 +1,37 @@
+"""The `megarl` command."""
+
+import logging
+import sys
+
+import typer
+
+from megarl.cli import data, replay, runs
+from megarl.errors import InputError, RunError
+
+app = typer.Typer(
+    help="Reinforcement learning for language models.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+app.command()(runs.train)
+app.command("eval")(runs.evaluate)
+app.command()(runs.export)
+app.command()(replay.replay)
+app.command()(data.data)
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looks up the stream each time, since the progress display replaces it.
+        print(f"warning: {record.getMessage()}", file=sys.stderr)
+
+
+def main() -> None:
+    log = logging.getLogger("megarl")
+    log.handlers, log.propagate = [_Warnings(logging.WARNING)], False
+    try:
+        app()
+    except (InputError, RunError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,54 @@
+"""`megarl train`, `megarl eval` and `megarl export`."""
+
+import contextlib
+import json as json_module
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Recipe = Annotated[str, typer.Argument(help="A YAML file, or a shipped recipe's name such as cpu/demo.")]
+Overrides = Annotated[list[str] | None, typer.Argument(help="Settings, as key=value.")]
+
+
+def train(recipe: Recipe, overrides: Overrides = None) -> None:
+    """Train, or continue from the newest checkpoint in run.dir."""
+    from megarl.config import load_config
+
+    config = load_config(recipe, overrides or [])
+    config.run.dir = config.run.dir or str(Path("runs", Path(recipe).name.removesuffix(".yaml")).absolute())
+    from megarl.controller import runs
+
+    if runs.train(config) < config.run.steps:
+        raise typer.Exit(128 + signal.SIGTERM)
+
+
+def evaluate(
+    recipe: Recipe,
+    overrides: Overrides = None,
+    json: Annotated[bool, typer.Option("--json", help="Print the metrics as JSON.")] = False,
+) -> None:
+    """Score model.path on data.validation, without training."""
+    from megarl.config import load_config
+
+    config = load_config(recipe, overrides or [])
+    from megarl.controller import runs
+
+    with contextlib.redirect_stdout(sys.stderr):  # a user's reward file may print
+        metrics = runs.evaluate(config)
+    lines = (f"{name:<40}{value:.4g}" for name, value in metrics.items())
+    print(json_module.dumps({"metrics": metrics}) if json else "\n".join(lines))
+
+
+def export(
+    run: Annotated[Path, typer.Argument(help="A run folder.")],
+    out: Annotated[Path, typer.Argument(help="The folder to create.")],
+    step: Annotated[int | None, typer.Option(help="The checkpoint's step; the newest if unset.")] = None,
+    shard_gb: Annotated[float, typer.Option(min=0, help="The size of a safetensors file, in GB.")] = 5,
+) -> None:
+    """Write a checkpoint as a Hugging Face folder."""
+    from megarl.controller import runs
+
+    print(f"exported {runs.export(run, out, step, int(shard_gb * 10**9))} to {out}")

@@ -1,0 +1,74 @@
+"""The worker that stands for a node: it holds the node's GPUs and runs its engine processes."""
+
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+# Below the ports that the kernel hands to outgoing connections, which could take one before its engine does.
+_PORTS = range(20000, 32000)
+
+
+@dataclass(frozen=True)
+class Node:
+    address: str
+    gpus: list[str]
+    cores: int
+
+
+class Host:
+    def __init__(self) -> None:
+        import ray
+
+        gpus = sorted(map(str, ray.get_gpu_ids()), key=lambda gpu: (len(gpu), gpu))
+        cores = len(os.sched_getaffinity(0))
+        self._node = Node(ray.util.get_node_ip_address(), gpus, min(cores, psutil.cpu_count(False) or cores))
+        self._ports = iter(random.SystemRandom().sample(_PORTS, len(_PORTS)))
+        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+
+    def describe(self) -> Node:
+        return self._node
+
+    def fetch_model(self, path: str) -> Path:
+        if Path(path).is_dir():
+            return Path(path)
+        from megarl.training.huggingface import model_folder
+
+        return model_folder(path, weights=True)
+
+    def free_port(self) -> int:
+        """One that nothing listens on, and that this host has not given out before."""
+        while True:
+            port = next(self._ports)
+            with suppress(OSError), socket.create_server((self._node.address, port)):
+                return port
+
+    def launch(self, name: str, module: str, args: list[str], env: dict[str, str], log: Path) -> None:
+        """Runs a Python module in a process that dies with this one."""
+        with log.open("ab") as output:
+            self._processes[name] = subprocess.Popen(
+                [sys.executable, "-m", "megarl.cluster.tethered", str(os.getpid()), module, *args],
+                env=os.environ | env,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+
+    def exited(self) -> dict[str, int]:
+        """The exit status of each process that has ended."""
+        return {name: p.returncode for name, p in self._processes.items() if p.poll() is not None}
+
+    def kill(self, names: list[str]) -> None:
+        for name in names:
+            if process := self._processes.pop(name, None):
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.wait()

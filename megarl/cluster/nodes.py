@@ -1,0 +1,94 @@
+"""Reserves a run's nodes, and starts worker groups on them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from megarl.cluster.host import Node
+from megarl.cluster.placement import Placement, Slot
+from megarl.cluster.workers import WorkerGroup, WorkerSpec
+from megarl.config import Config
+from megarl.errors import InputError
+
+_RESERVATION_SECONDS = 30
+
+
+def count_gpus_per_node(config: Config) -> int:
+    """As configured, or else what the nodes have. With an address, Ray must be running."""
+    cluster = config.cluster
+    if cluster.gpus_per_node is not None:
+        return cluster.gpus_per_node
+    if cluster.address is None:
+        import torch
+
+        return torch.cuda.device_count()
+    import ray
+
+    counts = sorted(int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"])
+    return counts[-cluster.nodes :][0] or counts[-1]
+
+
+class Nodes:
+    """A placement group with a bundle a node. Each bundle's host holds its GPUs; workers pick theirs by slot."""
+
+    def __init__(self, config: Config, placement: Placement, logs: Path) -> None:
+        import ray
+
+        self.placement, self.logs, self._config = placement, logs, config
+        self._groups: list[WorkerGroup] = []
+        gpus = [placement.gpus_on(node) for node in range(placement.nodes)]
+        bundles = [{"CPU": 0.01} | ({"GPU": count} if count else {}) for count in gpus]
+        self._reservation = ray.util.placement_group(bundles, strategy="STRICT_SPREAD")
+        if not self._reservation.wait(_RESERVATION_SECONDS):
+            ray.util.remove_placement_group(self._reservation)
+            alive = sum(node["Alive"] for node in ray.nodes())
+            raise InputError(
+                f"cluster.nodes: the run needs {len(gpus)} nodes and {sum(gpus)} GPUs, and the cluster has "
+                f"{alive} nodes and {ray.available_resources().get('GPU', 0):g} free GPUs"
+            )
+        specs = [WorkerSpec(self._options(node) | {"num_gpus": count}) for node, count in enumerate(gpus)]
+        self.hosts = self._group("host", specs)
+        self.nodes: list[Node] = []
+        self.model_folders: list[Path] = []
+
+    def start(self) -> None:
+        self.hosts.call("megarl.cluster.host:Host")
+        self.nodes = self.hosts.call("describe")
+        self.model_folders = self.hosts.call("fetch_model", self._config.model.path)
+
+    def workers(self, role: str, slots: Sequence[Slot], *, compute: bool) -> WorkerGroup:
+        """A worker at each slot. Those that compute see all of their node's GPUs, as NCCL needs."""
+        idle = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+        envs = [self.device_env(slot.node, slots) if compute else idle for slot in slots]
+        specs = [WorkerSpec(self._options(slot.node), env) for slot, env in zip(slots, envs, strict=True)]
+        return self._group(role, specs)
+
+    def device_env(self, node: int, role_slots: Sequence[Slot]) -> dict[str, str]:
+        """A role's processes divide the cores, as roles take turns; all do if they run side by side."""
+        sharing = sum(slot.node == node for slot in role_slots)
+        if self._config.rollout.max_staleness:
+            sharing *= 2
+        return {
+            "CUDA_VISIBLE_DEVICES": ",".join(self.nodes[node].gpus),
+            "OMP_NUM_THREADS": str(max(1, self.nodes[node].cores // sharing)),
+        } | self._config.cluster.env
+
+    def stop(self) -> None:
+        import ray
+
+        for group in reversed(self._groups):
+            group.stop()
+        ray.util.remove_placement_group(self._reservation)
+
+    def _group(self, role: str, specs: list[WorkerSpec]) -> WorkerGroup:
+        self._groups.append(WorkerGroup(role, specs, self.logs, self._config.cluster.timeout))
+        return self._groups[-1]
+
+    def _options(self, node: int) -> dict[str, Any]:
+        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+        env = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"} | self._config.cluster.env
+        return {
+            "scheduling_strategy": PlacementGroupSchedulingStrategy(self._reservation, node),
+            "runtime_env": {"env_vars": env},
+        }

@@ -1,0 +1,146 @@
+"""Groups of Ray workers that each host one object, and fail with one clear message."""
+
+import faulthandler
+import os
+import pkgutil
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from megarl.errors import InputError, RunError
+
+_GRACE = 1.0  # seconds in which the cause of a failure may surface behind its effects
+
+
+def log_tail(path: Path, lines: int = 15) -> str:
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - 8000))
+            tail = file.read().decode(errors="replace").splitlines()[-lines:]
+    except OSError:
+        return f"Its log, {path}, cannot be read."
+    return "\n".join([f"The end of {path}:", *(f"  {line[:300]}" for line in tail)])
+
+
+class _Worker:
+    """The Ray actor."""
+
+    def __init__(self, log: Path, env: Mapping[str, str]) -> None:
+        os.environ.update(env)
+        log.parent.mkdir(parents=True, exist_ok=True)
+        sys.stdout = sys.stderr = log.open("a", buffering=1, errors="backslashreplace")
+        for descriptor in (1, 2):
+            os.dup2(sys.stdout.fileno(), descriptor)
+        faulthandler.enable()
+        threading.Thread(target=self._beat, args=(log,), daemon=True).start()
+        self._hosted: Any = None
+
+    @staticmethod
+    def _beat(log: Path) -> None:
+        """Among ranks stuck in one collective, the log's age tells which is frozen."""
+        while True:
+            with suppress(OSError):
+                os.utime(log)
+            time.sleep(1)
+
+    def call(self, method: str, *args: Any) -> Any:
+        """Calls the hosted object's method. An import path instead builds the object."""
+        try:
+            if ":" not in method:
+                return getattr(self._hosted, method)(*args)
+            self._hosted = pkgutil.resolve_name(method)(*args)
+        except BaseException:
+            traceback.print_exc()
+            raise
+
+
+@dataclass(frozen=True)
+class WorkerSpec:
+    options: dict[str, Any]  # Ray's
+    env: dict[str, str] = field(default_factory=dict)  # set before the hosted object's imports
+
+
+class WorkerGroup:
+    def __init__(self, role: str, specs: Sequence[WorkerSpec], logs: Path, timeout: float) -> None:
+        import ray
+
+        self.role, self._timeout = role, timeout
+        self._logs = [logs / f"{role}-{rank}.log" for rank in range(len(specs))]
+        actor = ray.remote(_Worker)
+        self._actors = [
+            actor.options(**{"num_cpus": 0} | spec.options).remote(log, spec.env)
+            for spec, log in zip(specs, self._logs, strict=True)
+        ]
+
+    def __len__(self) -> int:
+        return len(self._actors)
+
+    def submit(self, method: str, args_by_rank: Mapping[int, Sequence[Any]]) -> dict[int, Any]:
+        """Starts a call on some ranks, each with its own arguments."""
+        return {rank: self._actors[rank].call.remote(method, *args) for rank, args in args_by_rank.items()}
+
+    def submit_all(self, method: str, *args: Any) -> dict[int, Any]:
+        return self.submit(method, dict.fromkeys(range(len(self)), args))
+
+    def call(self, method: str, *args: Any) -> list[Any]:
+        return self.wait(self.submit_all(method, *args))
+
+    def call_one(self, rank: int, method: str, *args: Any) -> Any:
+        return self.wait(self.submit(method, {rank: args}))[0]
+
+    def wait(self, calls: Mapping[int, Any]) -> list[Any]:
+        """The results, in the order of `calls`. Raises as soon as one rank fails."""
+        import ray
+
+        deadline, pending = time.monotonic() + self._timeout, list(calls.values())
+        results = {}
+        while pending:
+            done, pending = ray.wait(pending, timeout=max(0, deadline - time.monotonic()))
+            if not done:
+                raise self._hang([rank for rank, call in calls.items() if call not in results])
+            try:
+                results[done[0]] = ray.get(done[0])
+            except ray.exceptions.RayError as error:
+                raise self._failure(calls, done[0], error) from None
+        return [results[call] for call in calls.values()]
+
+    def stop(self) -> None:
+        import ray
+
+        for actor in self._actors:
+            ray.kill(actor)
+
+    def _hang(self, ranks: list[int]) -> RunError:
+        rank = min(
+            ranks, key=lambda rank: self._logs[rank].stat().st_mtime if self._logs[rank].exists() else 0
+        )
+        waiting = f" ({len(ranks) - 1} more did not either)" * (len(ranks) > 1)
+        return RunError(
+            f"{self.role} rank {rank} did not answer within cluster.timeout, {self._timeout:g} s{waiting}. "
+            + log_tail(self._logs[rank])
+        )
+
+    def _failure(self, calls: Mapping[int, Any], first: Any, error: Any) -> Exception:
+        import ray
+
+        rank = next(rank for rank, call in calls.items() if call == first)
+        if isinstance(cause := getattr(error, "cause", error), InputError):
+            return InputError(str(cause))
+        # When a rank dies its peers lose their connections, and may say so first.
+        ray.wait(list(calls.values()), num_returns=len(calls), timeout=_GRACE)
+        for other, call in calls.items():
+            try:
+                ray.get(call, timeout=0)
+            except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as death:
+                how = "ran out of host memory" if "memory" in type(death).__name__.lower() else "died"
+                return RunError(f"{self.role} rank {other} {how}. {log_tail(self._logs[other])}")
+            except ray.exceptions.RayError:
+                continue
+        what = str(cause) if isinstance(cause, RunError) else f"{type(cause).__name__}: {cause}"
+        return RunError(f"{self.role} rank {rank} failed: {what}\n{log_tail(self._logs[rank])}")

@@ -1,0 +1,34 @@
+"""Which keys may differ between a checkpoint and the run that continues from it."""
+
+from pathlib import Path
+from typing import Any
+
+from megarl.config.effects import changed_keys
+from megarl.config.schema import Config
+from megarl.errors import InputError
+
+# How the work is laid out, which changes no result beyond rounding.
+_LAYOUT = (
+    "tp pp vpp cp ep etp dp sequence_parallel first_stage_layers last_stage_layers max_tokens_per_microbatch "
+    "share_prompts recompute optimizer_offload overlap_grad_reduce transformer_engine"
+)
+# Whole sections, or single keys. The files may move: their contents are checked instead.
+MAY_CHANGE = (
+    *"checkpoint cluster validation run.dir run.steps run.loggers".split(" "),
+    *(f"data.{key}" for key in ("train", "validation", "max_row_bytes")),
+    *(f"reward.{key}" for key in ("timeout", "workers", "max_error_fraction")),
+    *(f"rollout.{key}" for key in ("from_file", "engines", "tp", "urls", "sglang", "sync_bucket_mb")),
+    *(f"{role}.{key}" for role in ("actor", "critic") for key in _LAYOUT.split()),
+)
+
+
+def check_resumable(config: Config, stored: dict[str, Any], checkpoint: Path) -> None:
+    before = Config.model_validate(stored)
+    for key in changed_keys(config, before):
+        section, name = key.split(".")
+        if key not in MAY_CHANGE and section not in MAY_CHANGE:
+            now, then = (getattr(getattr(source, section), name) for source in (config, before))
+            raise InputError(
+                f"{key}: is {now!r}, but {checkpoint} was trained with {then!r}; "
+                "set it back, or choose another run.dir"
+            )

@@ -1,0 +1,134 @@
+"""A run's checkpoints: writing them atomically, pruning them, and finding the one to resume from."""
+
+import dataclasses
+import json
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from megarl.config import Config
+from megarl.config.resume import check_resumable
+from megarl.controller.folder import step_name, step_of
+from megarl.errors import InputError
+from megarl.training.huggingface import SMALL_FILES
+
+if TYPE_CHECKING:
+    from megarl.controller.trainers import TrainerGroup
+
+FORMAT_VERSION = 1
+MODEL_FILES = "huggingface"
+_STATE = "state.json"
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The controller's whole state. The schedule and all shuffles follow from it and the seed."""
+
+    step: int = 0
+    weight_version: int = 0
+    prompts: int = 0  # consumed so far
+
+
+def list_checkpoints(run: Path) -> list[Path]:
+    """The committed ones, oldest first."""
+    return sorted((path for path in (run / "checkpoints").glob("step_*") if not path.suffix), key=step_of)
+
+
+def read_state(checkpoint: Path) -> dict[str, Any]:
+    try:
+        state = json.loads((checkpoint / _STATE).read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"{checkpoint} is damaged ({error}); move it away to use an earlier one") from None
+    if state["format_version"] > FORMAT_VERSION:
+        raise InputError(f"{checkpoint}: format_version {state['format_version']} needs a newer megarl")
+    return state
+
+
+class Checkpoints:
+    """A checkpoint is written as `step_N.partial` while training goes on, and committed by a rename."""
+
+    def __init__(self, config: Config, run: Path, model_files: Path, data_fingerprint: str) -> None:
+        self._config, self._run, self._model_files, self._data = config, run, model_files, data_fingerprint
+        self._writing: tuple[Progress, Sequence[TrainerGroup]] | None = None
+        self._metrics: Mapping[str, float] = {}
+
+    def resume_point(self) -> tuple[Progress, Path | None]:
+        """Refuses a config or data that contradict the newest checkpoint."""
+        if not (committed := list_checkpoints(self._run)):
+            return Progress(), None
+        state = read_state(committed[-1])
+        check_resumable(self._config, state["config"], committed[-1])
+        if state["data"] != self._data:
+            key = "rollout.from_file" if self._config.rollout.from_file else "data.train"
+            raise InputError(f"{key}: the data differ from those that {committed[-1]} was trained on")
+        return Progress(**state["progress"]), committed[-1]
+
+    def begin(self, progress: Progress, trainers: Sequence["TrainerGroup"]) -> None:
+        self.commit(wait=True)
+        for leftover in (self._run / "checkpoints").glob("step_*.partial"):
+            shutil.rmtree(leftover)
+        folder = self._partial(progress)
+        (folder / MODEL_FILES).mkdir(parents=True)
+        for file in (file for pattern in SMALL_FILES for file in self._model_files.glob(pattern)):
+            shutil.copyfile(file, folder / MODEL_FILES / file.name)
+        for trainer in trainers:
+            (folder / trainer.role).mkdir()
+            trainer.workers.call("checkpoint", "begin_save", folder / trainer.role)
+        self._writing, self._metrics = (progress, trainers), {}
+
+    def is_writing(self, step: int) -> bool:
+        return self._writing is not None and self._writing[0].step == step
+
+    def note_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        if self.is_writing(step):
+            self._metrics = metrics
+
+    def commit(self, *, wait: bool) -> None:
+        """Commits the checkpoint being written; without `wait`, only if every rank has finished."""
+        if self._writing is None:
+            return
+        progress, trainers = self._writing
+        if not wait and not all(all(t.workers.call("checkpoint", "is_written")) for t in trainers):
+            return
+        self._writing = None
+        for trainer in trainers:
+            trainer.workers.call("checkpoint", "finish_save")
+        folder = self._partial(progress)
+        state = {
+            "format_version": FORMAT_VERSION,
+            "progress": dataclasses.asdict(progress),
+            "data": self._data,
+            "metrics": self._metrics,
+            "config": self._config.model_dump(mode="json", exclude={"cluster": True, "rollout": {"sglang"}}),
+        }
+        (folder / _STATE).write_text(json.dumps(state, indent=2))
+        for path in (*folder.rglob("*"), folder):
+            _flush(path)
+        _flush(folder.rename(folder.with_suffix("")).parent)
+        self._prune()
+
+    def _partial(self, progress: Progress) -> Path:
+        return self._run / "checkpoints" / f"{step_name(progress.step)}.partial"
+
+    def _prune(self) -> None:
+        settings, committed = self._config.checkpoint, list_checkpoints(self._run)
+        if settings.keep_last is None:
+            return
+        scores = {path: read_state(path)["metrics"].get(settings.keep_best) for path in committed}
+        best = max(
+            (path for path in committed if scores[path] is not None), key=scores.__getitem__, default=None
+        )
+        for path in committed[: -settings.keep_last]:
+            if path != best:
+                shutil.rmtree(path.rename(path.with_suffix(".partial")))  # never a half-deleted checkpoint
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,66 @@
+"""What a run shows on the terminal."""
+
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+# A heading, the metric under it, and its format.
+_COLUMNS = (
+    ("reward", "reward/mean", ".3f"),
+    ("truncated", "rollout/truncated_fraction", ".0%"),
+    ("valid", "mask/num_valid_samples", "d"),
+    ("loss", "actor/loss", ".3f"),
+    ("grad norm", "actor/grad_norm", ".2f"),
+    ("gap", "rollout/logprob_gap", ".1e"),
+    ("seconds", "time/step", ".1f"),
+)
+
+
+class Display:
+    """A line for each stage of the start-up and each step. A terminal also gets a spinner with a clock."""
+
+    def __init__(self) -> None:
+        console = Console(stderr=True)
+        columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+        self._spinner = Progress(
+            *columns,
+            console=console,
+            transient=True,
+            disable=not console.is_terminal,
+            redirect_stdout=sys.stdout.isatty(),
+        )
+        self._task = self._spinner.add_task("")
+        self._start = time.monotonic()
+        self._has_heading = False
+
+    @contextmanager
+    def live(self) -> Iterator[None]:
+        self._spinner.start()
+        try:
+            yield
+        finally:
+            self._spinner.live.stop()
+
+    def working_on(self, what: str) -> None:
+        self._spinner.reset(self._task, description=what)
+
+    def status(self, what: str) -> None:
+        self.working_on(what)
+        minutes, seconds = divmod(int(time.monotonic() - self._start), 60)
+        print(f"[{minutes}:{seconds:02}] {what}", file=sys.stderr, flush=True)
+
+    def step(self, step: int, metrics: Mapping[str, float]) -> None:
+        if step:
+            if not self._has_heading:
+                self._has_heading = True
+                print(" step" + "".join(f"{heading:>11}" for heading, _, _ in _COLUMNS))
+            cells = (format(metrics[name], spec) if name in metrics else "-" for _, name, spec in _COLUMNS)
+            print(f"{step:>5}" + "".join(f"{cell:>11}" for cell in cells), flush=True)
+        shown = [name for name in metrics if name.startswith(("val/reward/", "val/pass@", "val/truncated"))]
+        if shown:
+            scores = ", ".join(f"{name.rpartition('/')[2]} {metrics[name]:.3f}" for name in shown)
+            print(f"validation at step {step}: {scores}", flush=True)

@@ -1,0 +1,71 @@
+"""The run folder."""
+
+import fcntl
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from megarl.batch import Batch
+from megarl.batch.files import write_rollouts
+from megarl.config import Config
+from megarl.config.load import dump_config
+from megarl.errors import InputError
+
+
+def step_name(step: int) -> str:
+    return f"step_{step:06}"
+
+
+def step_of(path: Path) -> int:
+    return int(path.stem.removeprefix("step_"))
+
+
+class RunFolder:
+    def __init__(self, config: Config) -> None:
+        if config.run.dir is None:
+            raise InputError("run.dir: is required")
+        self._config, self.path = config, Path(config.run.dir)
+        self.logs, self.rollouts = self.path / "logs", self.path / "rollouts"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        try:
+            for folder in (self.logs, self.rollouts, self.path / "checkpoints"):
+                folder.mkdir(parents=True, exist_ok=True)
+            lock = (self.logs / "lock").open("w")
+        except OSError as error:
+            raise InputError(f"run.dir: cannot write to {self.path}: {error.strerror}") from None
+        with lock:
+            try:
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError):
+                raise InputError(f"run.dir: another run is using {self.path}") from None
+            yield
+
+    def begin_after(self, step: int) -> Path | None:
+        """Records the config. What an earlier attempt did after `step` is kept aside, in the folder returned."""
+        later = [path for path in self._rollout_files() if step_of(path) > step]
+        metrics, config, aside = self.path / "metrics.jsonl", self.path / "config.yaml", None
+        if later or (metrics.exists() and (step == 0 or self._config.checkpoint.keep_rollouts == 0)):
+            aside = self.logs / time.strftime(f"superseded-%Y%m%d-%H%M%S-{os.getpid()}")
+            aside.mkdir(exist_ok=True)
+            for path in filter(Path.exists, (metrics, config)):
+                shutil.copy(path, aside)
+            for path in later:
+                path.rename(aside / path.name)
+        config.write_text(dump_config(self._config), encoding="utf-8")
+        return aside
+
+    def write_rollouts(self, batch: Batch, step: int) -> None:
+        keep = self._config.checkpoint.keep_rollouts
+        if keep != 0:
+            write_rollouts(self.rollouts / f"{step_name(step)}.parquet", batch, step)
+        for path in self._rollout_files() if keep is not None else ():
+            if step_of(path) <= step - (keep or 0):
+                path.unlink()
+
+    def _rollout_files(self) -> list[Path]:
+        return list(self.rollouts.glob("step_*[0-9].parquet"))

@@ -1,0 +1,118 @@
+"""Reads and checks everything that a run needs, before any worker starts."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from megarl import algorithms, envs
+from megarl.analysis.loggers import check_loggers
+from megarl.batch import Batch
+from megarl.batch.files import read_rollouts
+from megarl.config import Config
+from megarl.data import Prompt, load_prompts
+from megarl.errors import InputError
+from megarl.rollout.chat import check_chat_template
+from megarl.rollout.server import RESERVED_TOKENS, server_options
+from megarl.training.architecture import Architecture, read_architecture
+from megarl.training.huggingface import locate_weights, model_folder
+from megarl.training.layout import check_layout
+
+_FROM_FORWARD_PASSES = ("old_logprobs", "ref_logprobs", "values", "next_value", "logprob_gap")
+
+
+@dataclass(frozen=True)
+class Inputs:
+    model_files: Path  # config and tokenizer; a hub model's weights are fetched by the nodes
+    model: Architecture
+    train: Sequence[Prompt] = ()
+    validation: Sequence[Prompt] = ()
+    recorded: Batch | None = field(default=None, repr=False)
+
+
+def read_inputs(config: Config, *, train: bool = True) -> Inputs:
+    if config.model.path is None:
+        raise InputError("model.path: is required")
+    folder = model_folder(config.model.path, weights=False)
+    model = read_architecture(folder)
+    if Path(config.model.path).is_dir():
+        locate_weights(folder, model)
+    if train:
+        for role, trainer in config.trainers.items():
+            check_layout(role, trainer, model)
+        if config.uses_critic and config.critic.replay_experts:
+            raise InputError("critic.replay_experts: the engine's choices are the actor's, not the critic's")
+        algorithms.check_plugins(config)
+        check_loggers(config)
+        if config.rollout.from_file:
+            return Inputs(folder, model, recorded=_read_recorded(config, model))
+
+    key, sources = ("data.train", config.data.train) if train else ("data.validation", config.data.validation)
+    if not sources:
+        raise InputError(f"{key}: is required")
+    envs.check_plugins(config)
+    check_chat_template(folder, config.data)
+    options = server_options(config, on_gpu=True)
+    context, limited_by = model.context
+    prompt_limit(config, context - RESERVED_TOKENS, f"the model's {limited_by}")
+    for name in {"context_length", "max_total_tokens"} & options.keys():
+        prompt_limit(config, int(options[name]) - RESERVED_TOKENS, f"rollout.sglang.{name}")
+
+    def load(key: str, sources: list[str]) -> Sequence[Prompt]:
+        needs_answer = envs.needs_answer(config)
+        return load_prompts(sources, config.data, key=key, require_answer=needs_answer) if sources else ()
+
+    validation = _first_of_each_source(load("data.validation", config.data.validation), config)
+    return Inputs(folder, model, load("data.train", config.data.train) if train else (), validation)
+
+
+def prompt_limit(config: Config, capacity: int, limited_by: str) -> int:
+    """The longest prompt that is sampled. The engine's own limit must never decide what is truncated."""
+    response, prompt = config.rollout.max_new_tokens, config.data.max_prompt_tokens
+    if response + (prompt or 1) > capacity:
+        asked = (
+            f"data.max_prompt_tokens + rollout.max_new_tokens: {prompt} + "
+            if prompt
+            else "rollout.max_new_tokens: "
+        )
+        raise InputError(
+            f"{asked}{response} tokens do not fit; {limited_by} allows {capacity} with the prompt"
+        )
+    # The engine also wants a few tokens to spare after a prompt, however short the response.
+    return min(prompt or capacity, capacity - max(response, 5))
+
+
+def _first_of_each_source(prompts: Sequence[Prompt], config: Config) -> Sequence[Prompt]:
+    seen, limit = Counter[str](), config.validation.max_prompts
+    kept = []
+    for prompt in prompts:
+        seen[prompt.data_source] += 1
+        if limit is None or seen[prompt.data_source] <= limit:
+            kept.append(prompt)
+    return kept
+
+
+def _read_recorded(config: Config, model: Architecture) -> Batch:
+    """The file as one batch, without what another model computed for it."""
+    parts, groups, where = [], 0, f"rollout.from_file: {config.rollout.from_file}"
+    for step in read_rollouts(str(config.rollout.from_file)):
+        fields = {
+            name: value for name, value in step.batch.fields.items() if name not in _FROM_FORWARD_PASSES
+        }
+        ids, group = step.batch.group.unique(return_inverse=True)  # a group's id holds within its step
+        parts.append(Batch(**fields | {"group": group + groups}))
+        groups += len(ids)
+    batch = Batch.cat(parts)
+    if (largest := int(torch.cat([batch.prompt_ids.values, batch.response_ids.values]).max())) >= model.vocab:
+        raise InputError(f"{where} has the token {largest}, and the model's vocabulary only {model.vocab}")
+    lengths = batch.prompt_ids.lengths + batch.response_ids.lengths
+    context, limited_by = model.context
+    if (longest := int(lengths.where(batch.loss_multiplier > 0, 0).max())) > context:
+        raise InputError(f"{where} has a row of {longest} tokens, and the model's {limited_by} is {context}")
+    if config.actor.replay_experts:
+        expected = (lengths * model.layers * model.top_k).where(batch.response_ids.lengths > 0, 0)
+        if "routed_experts" not in batch or not torch.equal(batch.routed_experts.lengths, expected):
+            raise InputError(f"{where} lacks the routed_experts that actor.replay_experts needs")
+    return batch

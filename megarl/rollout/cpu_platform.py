@@ -1,0 +1,24 @@
+"""An out-of-tree SGLang platform on which the stock wheel serves with plain torch operations."""
+
+import torch
+from sglang.srt.platforms.cpu import CpuDeviceMixin
+from sglang.srt.platforms.device_mixin import PlatformEnum
+from sglang.srt.platforms.interface import SRTPlatform
+
+
+class CpuPlatform(CpuDeviceMixin, SRTPlatform):
+    _enum = PlatformEnum.OOT  # SGLang's own CPU platform needs kernels that its wheel lacks
+
+    def get_default_attention_backend(self) -> str:
+        return "torch_native"
+
+    def is_pin_memory_available(self, device: torch.device | None = None) -> bool:
+        return False
+
+    def init_backend(self) -> None:
+        from sglang.srt.layers.attention.attention_registry import register_attention_backend
+
+        from megarl.rollout.cpu_attention import BatchedDecodeAttention
+
+        # Under this name, because SGLang keeps Triton away from the backend that bears it.
+        register_attention_backend("torch_native")(BatchedDecodeAttention)

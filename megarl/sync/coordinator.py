@@ -1,0 +1,115 @@
+"""The controller's part in a weight sync. Names and shapes pass through it; GPU weights never do."""
+
+import itertools
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from megarl.cluster.placement import Placement
+from megarl.cluster.workers import WorkerGroup
+from megarl.errors import RunError
+from megarl.rollout.engines import Engines
+
+_WEIGHTS, _CACHE = ["weights"], ["kv_cache", "cuda_graph"]
+
+
+class WeightSync:
+    """Engines on devices of their own: each pipeline stage broadcasts over its own process group."""
+
+    def __init__(self, actor: WorkerGroup, engines: Engines, placement: Placement, stages: int) -> None:
+        self._actor, self._engines, self._placement, self._stages = actor, engines, placement, stages
+        self._groups: dict[int, str] = {}  # by sending rank
+        self._paused = False
+
+    def connect(self) -> None:
+        engines, run = self._engines, uuid.uuid4().hex[:8]  # engines given by URL outlive a run
+        offsets = list(itertools.accumulate(engines.sizes, initial=1))
+        for rank in range(0, len(self._actor), len(self._actor) // self._stages):
+            name = f"megarl-{run}-{rank}"
+            address, port, backend = self._actor.call_one(rank, "open_broadcast", name, offsets[-1])
+            group = {"master_address": address, "master_port": port, "group_name": name, "backend": backend}
+            bodies = [group | {"world_size": offsets[-1], "rank_offset": offset} for offset in offsets[:-1]]
+            engines.post_each("init_weights_update_group", bodies)
+            self._groups[rank] = name
+
+    def yield_to_trainer(self) -> None:
+        """Called between generating and training."""
+
+    def push(self, version: int, *, changed: bool = True) -> None:
+        """Called between training and generating."""
+        if changed:
+            with self._updating():
+                self._send(version)
+
+    def disconnect(self) -> None:
+        """Leaves engines that outlive the run fit for the next one."""
+        for path in ("end_weight_update", "continue_generation") if self._paused else ():
+            with suppress(RunError):
+                self._engines.post(path)
+        for name in self._groups.values():
+            with suppress(RunError):
+                self._engines.post("destroy_weights_update_group", group_name=name)
+
+    @contextmanager
+    def _updating(self) -> Iterator[None]:
+        # Retracted requests keep their tokens, and go on from them under the new weights.
+        self._paused = True
+        self._engines.post("pause_generation", mode="retract")
+        self._engines.post("flush_cache")
+        self._engines.post("begin_weight_update")
+        yield
+        self._engines.post("end_weight_update")
+        self._engines.post("continue_generation")
+        self._paused = False
+
+    def _send(self, version: int) -> None:
+        """In each round all stages gather a bucket side by side, while the engines take the last round's."""
+        options = {"load_format": "flattened_bucket", "flush_cache": False, "weight_version": str(version)}
+        self._actor.call("begin_sync")
+        gathering = self._actor.submit_all("send_bucket")
+        while any(messages := self._actor.wait(gathering)):
+            gathering = self._actor.submit_all("send_bucket")
+            self._deliver(messages, options)
+        self._actor.call("finish_sync")
+
+    def _deliver(self, messages: list[list[Any]], options: dict[str, Any]) -> None:
+        # In one order for all engines: each receives one broadcast at a time, and two orders would deadlock.
+        for rank, name in self._groups.items():
+            for manifest in messages[rank]:
+                self._engines.post("update_weights_from_distributed", **manifest, **options, group_name=name)
+
+
+class ColocatedSync(WeightSync):
+    """Engines on the actor's GPUs. Only the two sets of weights are ever in memory together."""
+
+    @staticmethod
+    def release(engines: Engines) -> None:
+        """Frees the GPUs. The first time, before the actor is built."""
+        engines.post("release_memory_occupation", tags=_WEIGHTS + _CACHE)
+
+    def connect(self) -> None:
+        self._actor.call("open_handles")
+
+    def yield_to_trainer(self) -> None:
+        self.release(self._engines)
+        self._actor.call("wake")
+
+    def push(self, version: int, *, changed: bool = True) -> None:
+        # Changed or not: the engines dropped their weights.
+        self._actor.call("offload", False)
+        self._engines.post("resume_memory_occupation", tags=_WEIGHTS)
+        self._engines.post("begin_weight_update")
+        self._send(version)
+        self._engines.post("end_weight_update")
+        self._actor.call("offload", True)
+        self._engines.post("resume_memory_occupation", tags=_CACHE)
+
+    def _deliver(self, messages: list[list[Any]], options: dict[str, Any]) -> None:
+        handles = dict(zip(self._placement.trainers["actor"], messages, strict=True))
+        for stage in range(len(messages[0])):
+            bodies = [
+                options | {"serialized_named_tensors": [handles[slot][stage] for slot in slots]}
+                for slots in self._placement.engines
+            ]
+            self._engines.post_each("update_weights_from_tensor", bodies)

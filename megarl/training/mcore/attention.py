@@ -1,0 +1,132 @@
+"""Core attention over a packed stream, with rotary positions, shared prompts and context parallelism."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
+
+from megarl.batch.packing import Packed
+from megarl.training.architecture import Architecture
+from megarl.training.device import device
+
+
+@dataclass(kw_only=True)
+class Stream(PackedSeqParams):
+    """What every layer needs to know of a micro-batch. Megatron hands it down, also when recomputing."""
+
+    packed: Packed
+    keys: Tensor | None
+    cos: Tensor
+    sin: Tensor
+
+
+def describe_stream(packed: Packed, model: Architecture, dtype: torch.dtype) -> Stream:
+    def bounds(lengths: list[int]) -> Tensor:
+        return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device())
+
+    # GPTModel derives positions from sequence bounds, which a shared prompt breaks; so RoPE is applied here.
+    angles = torch.outer(packed.positions.float(), _frequencies(model)).to(device())[:, None]
+    stream = Stream(
+        packed=packed,
+        keys=None if packed.keys is None else packed.keys.to(device()),
+        cos=angles.cos().to(dtype),
+        sin=angles.sin().to(dtype),
+    )
+    stream.qkv_format = "thd"
+    stream.cu_seqlens_q, stream.cu_seqlens_kv = bounds(packed.query_lengths), bounds(packed.key_lengths)
+    stream.max_seqlen_q, stream.max_seqlen_kv = max(packed.query_lengths), max(packed.key_lengths)
+    return stream
+
+
+def _frequencies(model: Architecture) -> Tensor:
+    frequencies = 1.0 / model.rope_theta ** (torch.arange(0, model.head_dim, 2).float() / model.head_dim)
+    if model.llama3_rope is None:
+        return frequencies
+    # Llama 3 slows the waves that turn few times within the original context, and blends in between.
+    factor, low, high, original_context = model.llama3_rope
+    turns = frequencies * original_context / (2 * math.pi)
+    return torch.lerp(frequencies / factor, frequencies, ((turns - low) / (high - low)).clamp(0, 1))
+
+
+def _rotate(heads: Tensor, stream: Stream) -> Tensor:
+    first, second = heads.chunk(2, dim=-1)
+    return torch.cat([first * stream.cos - second * stream.sin, second * stream.cos + first * stream.sin], -1)
+
+
+class PackedAttention(torch.nn.Module):
+    """Takes the place of Megatron's `DotProductAttention`. Tensors are `[tokens, heads, head size]`."""
+
+    def __init__(self, config: TransformerConfig, pg_collection: Any, **_: Any) -> None:
+        super().__init__()
+        self.cp_group = pg_collection.cp
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: Stream, **__: Any
+    ) -> Tensor:
+        stream = packed_seq_params
+        query, key = _rotate(query, stream), _rotate(key, stream)
+        if stream.keys is not None:
+            both = gather_from_sequence_parallel_region(torch.stack([key, value], 1), group=self.cp_group)
+            key, value = both.index_select(0, stream.keys).unbind(1)
+        return self.attend(query, key.contiguous(), value.contiguous(), stream)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, stream: Stream) -> Tensor:
+        fused = query.is_cuda and query.dtype == torch.bfloat16
+        return (flash_attention if fused else attention_by_run)(query, key, value, stream)
+
+
+class TransformerEngineAttention(PackedAttention):
+    def __init__(self, config: TransformerConfig, pg_collection: Any, **_: Any) -> None:
+        from transformer_engine.pytorch import DotProductAttention
+
+        super().__init__(config, pg_collection)
+        self.kernel = DotProductAttention(
+            config.num_attention_heads // config.tensor_model_parallel_size,
+            config.kv_channels,
+            num_gqa_groups=config.num_query_groups // config.tensor_model_parallel_size,
+            qkv_format="thd",
+            attn_mask_type="padding_causal_bottom_right",
+        )
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, stream: Stream) -> Tensor:
+        return self.kernel(
+            query,
+            key,
+            value,
+            cu_seqlens_q=stream.cu_seqlens_q,
+            cu_seqlens_kv=stream.cu_seqlens_kv,
+            max_seqlen_q=stream.max_seqlen_q,
+            max_seqlen_kv=stream.max_seqlen_kv,
+        )
+
+
+def flash_attention(query: Tensor, key: Tensor, value: Tensor, stream: Stream) -> Tensor:
+    """Torch's variable-length FlashAttention, whose causal mask ends at each run's last key."""
+    bounds = (stream.cu_seqlens_q, stream.cu_seqlens_kv, stream.max_seqlen_q, stream.max_seqlen_kv)
+    return torch.ops.aten._flash_attention_forward(
+        query, key, value, *bounds, dropout_p=0.0, is_causal=True, return_debug_mask=False
+    )[0]
+
+
+def attention_by_run(query: Tensor, key: Tensor, value: Tensor, stream: Stream) -> Tensor:
+    """One fused kernel call a run: for CPUs, and for float32, which FlashAttention lacks."""
+
+    def runs(heads: Tensor, lengths: list[int]) -> tuple[Tensor, ...]:
+        heads = heads.repeat_interleave(query.shape[1] // heads.shape[1], dim=1)
+        return heads.transpose(0, 1)[None].split(lengths, dim=2)
+
+    queries = runs(query, stream.packed.query_lengths)
+    keys, values = runs(key, stream.packed.key_lengths), runs(value, stream.packed.key_lengths)
+    outputs = [
+        scaled_dot_product_attention(q, k, v, causal_lower_right(q.shape[2], k.shape[2]))
+        for q, k, v in zip(queries, keys, values, strict=True)
+    ]
+    return torch.cat(outputs, dim=2)[0].transpose(0, 1)

@@ -1,0 +1,77 @@
+"""Lets stock Megatron-Core run on a CPU, by redirecting the CUDA calls that it makes.
+
+This changes torch for the whole process, so only trainer ranks import it.
+"""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+class _Stream(torch.cpu.Stream):
+    """CPU work is finished when its call returns, so a stream doubles as its own event."""
+
+    def record_event(self, event: Any = None) -> "_Stream":
+        return self
+
+    def synchronize(self) -> None:
+        pass
+
+
+def _making_on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    @functools.wraps(factory)
+    def make(*args: Any, device: Any = None, **kwargs: Any) -> torch.Tensor:
+        return factory(*args, device="cpu" if str(device).startswith("cuda") else device, **kwargs)
+
+    return make
+
+
+def _override(owner: Any, **attributes: Any) -> None:
+    for name, value in attributes.items():
+        setattr(owner, name, value)
+
+
+def redirect_cuda_to_cpu() -> None:
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Megatron's small fusions would compile for every length
+    sys.modules["flash_mla"] = None  # type: ignore[assignment]  # SGLang installs it; it needs libcuda
+    stream, tensor_type, all_to_all = _Stream(), torch.Tensor.type, dist.all_to_all_single
+
+    def type_as_on_gpu(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        # The optimizers tell dtypes apart by names such as "torch.cuda.FloatTensor".
+        result = tensor_type(tensor, *args, **kwargs)
+        return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
+
+    def all_to_all_with_plain_sizes(output: Any, input: Any, *sizes: Any, **kwargs: Any) -> Any:
+        # The MoE dispatcher converts its split sizes only while moving them off a GPU.
+        def plain(value: Any) -> Any:
+            return value.tolist() if isinstance(value, torch.Tensor) else value
+
+        return all_to_all(output, input, *map(plain, sizes), **{k: plain(v) for k, v in kwargs.items()})
+
+    _override(
+        torch.cuda,
+        current_device=lambda: "cpu",
+        current_stream=lambda device=None: stream,
+        get_rng_state=lambda device=None: torch.get_rng_state(),
+        manual_seed=torch.default_generator.manual_seed,
+        Stream=_Stream,
+        stream=torch.cpu.stream,
+        synchronize=torch.cpu.synchronize,
+    )
+    factories = ("arange", "empty", "full", "ones", "tensor", "zeros")
+    _override(torch, **{name: _making_on_cpu(getattr(torch, name)) for name in factories})
+    _override(torch.Tensor, cuda=lambda tensor, *args, **kwargs: tensor, type=type_as_on_gpu)
+    _override(dist, all_to_all_single=all_to_all_with_plain_sizes)
+
+    from megatron.core.tensor_parallel import random
+
+    _override(
+        random,
+        _get_cuda_rng_state=lambda *args, **kwargs: torch.get_rng_state(),
+        _set_cuda_rng_state=lambda state, *args, **kwargs: torch.set_rng_state(state),
+    )

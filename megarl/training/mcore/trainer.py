@@ -1,0 +1,191 @@
+"""One rank of an actor or a critic. Needs only torch.distributed, so it also runs under torchrun."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.models.gpt import GPTModel
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor
+
+from megarl.algorithms import actor_loss, critic_loss
+from megarl.batch import Batch
+from megarl.batch.packing import Packed, pack
+from megarl.config import Config
+from megarl.training.architecture import read_architecture
+from megarl.training.device import Parking, device
+from megarl.training.logprobs import logprobs_and_entropy
+from megarl.training.mcore.attention import describe_stream
+from megarl.training.mcore.checkpoint import Checkpointer
+from megarl.training.mcore.model import build_chunks
+from megarl.training.mcore.optimizer import Optimizer
+from megarl.training.mcore.settings import Settings
+from megarl.training.mcore.weights import gather_weights, load_weights
+from megarl.training.results import PassResult
+
+
+class Trainer:
+    def __init__(self, config: Config, role: str, folder: Path) -> None:
+        self.config, self.layout, self.is_critic = config, config.trainers[role], role == "critic"
+        self.model = read_architecture(folder)
+        self.dtype = getattr(torch, config.model.dtype)
+        self.settings = Settings(role, self.layout, self.model, self.dtype)
+        parallel_state.initialize_model_parallel(
+            tensor_model_parallel_size=self.layout.tp,
+            pipeline_model_parallel_size=self.layout.pp,
+            virtual_pipeline_model_parallel_size=self.layout.vpp if self.layout.vpp > 1 else None,
+            context_parallel_size=self.layout.cp,
+            expert_model_parallel_size=self.layout.ep,
+            expert_tensor_parallel_size=self.layout.etp,
+            distributed_timeout_minutes=int(config.cluster.timeout / 60) + 1,
+        )
+        self._seed(0)
+        self._reference: list[GPTModel] = []
+        if config.uses_reference and not self.is_critic:
+            self._reference = [chunk.requires_grad_(False) for chunk in self._load(folder)]
+        self._reference_weights = Parking(p for chunk in self._reference for p in chunk.parameters())
+        self._reference_weights.park()
+        self.chunks = self._load(folder)
+        self.optimizer = Optimizer(self.settings, self.chunks, offload=self.layout.optimizer_offload)
+        self.checkpointer = Checkpointer(self.chunks, self.optimizer)
+
+    def describe(self) -> str:
+        layers = "Transformer Engine" if self.settings.transformer_engine else "portable"
+        fused = ", fused gradient accumulation" * self.settings.transformer.gradient_accumulation_fusion
+        return (
+            f"{device().type}, {layers} layers{', FP8' * self.layout.fp8}, {self.optimizer.name} AdamW{fused}"
+        )
+
+    @torch.no_grad()
+    def infer(self, microbatches: Sequence[Batch], reference: bool = False) -> PassResult:
+        """Log-probs, or a critic's values."""
+        if not reference:
+            return self._run(self.chunks, microbatches, train=False)
+        self._reference_weights.restore()
+        result = self._run(self._reference, microbatches, train=False)
+        self._reference_weights.park()
+        return result
+
+    def update(self, microbatches: Sequence[Batch], lr: float) -> PassResult:
+        """One optimizer step on rows that carry their `loss_weight`."""
+        self._seed(self.optimizer.updates)
+        self.optimizer.zero_grad()
+        result = self._run(self.optimizer.chunks, microbatches, train=True)
+        result.grad_norm = self.optimizer.step(lr)
+        return result
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        return gather_weights(self.chunks, self.model)
+
+    def _seed(self, updates: int) -> None:
+        # Random state follows from the update count, so a checkpoint restores it under any layout.
+        seed = hash((self.config.run.seed, updates, parallel_state.get_data_parallel_rank())) % 2**31
+        torch.manual_seed(seed)
+        tensor_parallel.model_parallel_cuda_manual_seed(seed)
+
+    def _load(self, folder: Path) -> list[GPTModel]:
+        replay = self.layout.replay_experts
+        chunks = build_chunks(self.settings, self.model, critic=self.is_critic, replay=replay)
+        load_weights(chunks, folder, self.model, critic=self.is_critic)
+        return chunks
+
+    def _run(self, chunks: list[Any], microbatches: Sequence[Batch], *, train: bool) -> PassResult:
+        packs = [self._pack(batch, read_end=self.is_critic and not train) for batch in microbatches]
+        result = PassResult(tokens=sum(len(packed.tokens) for packed in packs) * self.layout.cp)
+        # An auxiliary router loss, if one is switched on, becomes a mean over tokens.
+        tokens = result.tokens * parallel_state.get_data_parallel_world_size()
+        self.settings.transformer.moe_grad_scale_func = lambda: torch.tensor(1 / tokens, device=device())
+
+        def forward(items: Iterator[tuple[Batch, Packed]], chunk: Any) -> tuple[Tensor, Callable[..., Any]]:
+            batch, packed = next(items)
+            output = chunk(
+                packed.tokens.to(device())[None],
+                position_ids=None,
+                attention_mask=None,
+                packed_seq_params=describe_stream(packed, self.model, self.dtype),
+                output_processor=functools.partial(self._head, packed),
+            )
+            return output, functools.partial(self._loss, batch, train)
+
+        for chunk in chunks:
+            chunk.train(train)
+        reports = get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=[zip(microbatches, packs, strict=True) for _ in chunks],
+            model=chunks,
+            num_microbatches=len(packs),
+            seq_length=len(packs[0].tokens) * self.layout.cp,  # unused: stages exchange their shapes
+            micro_batch_size=1,
+            forward_only=not train,
+        )
+        # The last stage has the reports, and its tensor- and context-parallel ranks all have the same.
+        if parallel_state.get_tensor_and_context_parallel_rank() == 0:
+            totals = Counter[str]()
+            for outputs, sums in reports:
+                result.outputs.append(outputs.cpu())
+                totals.update({name: float(value) for name, value in sums.items()})
+            result.sums = dict(totals)
+        return result
+
+    def _pack(self, batch: Batch, *, read_end: bool) -> Packed:
+        return pack(
+            batch,
+            share_prompts=self.layout.share_prompts,
+            cp_size=self.layout.cp,
+            cp_rank=parallel_state.get_context_parallel_rank(),
+            multiple=(self.layout.tp if self.layout.uses_sequence_parallel else 1)
+            * (16 if self.layout.fp8 else 1),
+            read_end=read_end,
+            expert_width=self.model.layers * self.model.top_k * self.layout.replay_experts,
+        )
+
+    def _head(
+        self, packed: Packed, hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any
+    ) -> Tensor:
+        """`[outputs, 2]` log-probs and entropies, or `[outputs, 1]` values, the same on all ranks."""
+        tp_group = parallel_state.get_tensor_model_parallel_group()
+        # Each rank's vocabulary slice gives a share of the gradient; each rank's value head the whole.
+        hidden = hidden_states[:, 0]
+        if self.layout.uses_sequence_parallel:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(
+                hidden, tensor_parallel_output_grad=not self.is_critic, group=tp_group
+            )
+        elif not self.is_critic:
+            hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, tp_group)
+        hidden = hidden.index_select(0, packed.reads.to(device()))
+        if self.is_critic:
+            own = torch.nn.functional.linear(
+                hidden.float(), output_layer.weight.float(), output_layer.bias.float()
+            )
+        else:
+            both = logprobs_and_entropy(
+                hidden,
+                output_layer.weight if output_weight is None else output_weight,
+                packed.targets.to(device()),
+                temperature=self.config.rollout.temperature,
+                vocab=self.model.vocab,
+                group=tp_group,
+            )
+            own = torch.stack(
+                [both[0], both[1] if self.config.algorithm.entropy_coef else both[1].detach()], 1
+            )
+        # Every context-parallel rank gets all outputs and computes the whole loss, so that losses over
+        # whole sequences need no special case. The gradient flows back through its own tokens alone.
+        outputs = own.new_zeros(packed.outputs, own.shape[1]).index_copy(0, packed.owned.to(device()), own)
+        cp_group = parallel_state.get_context_parallel_group()
+        return tensor_parallel.reduce_from_tensor_model_parallel_region(outputs, cp_group)
+
+    def _loss(self, batch: Batch, train: bool, outputs: Tensor) -> tuple[Tensor, Tensor, Any]:
+        sums: dict[str, Tensor] = {}
+        if not train or not len(batch):
+            loss = outputs.sum() * 0  # an empty micro-batch still takes part in the backward pass
+        elif self.is_critic:
+            loss, sums = critic_loss(batch, outputs[:, 0], self.config)
+        else:
+            loss, sums = actor_loss(batch, outputs[:, 0], outputs[:, 1], self.config)
+        no_token_count = torch.tensor(0, dtype=torch.int)
+        return loss.clone(), no_token_count, (outputs[:, 0].detach(), sums | {"loss": loss.detach()})

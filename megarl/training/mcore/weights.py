@@ -1,0 +1,90 @@
+"""Moves weights between this rank's Megatron shards and Hugging Face tensors."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+from megatron.core.models.gpt import GPTModel
+from torch import Tensor
+
+from megarl.errors import InputError
+from megarl.training.architecture import Architecture
+from megarl.training.families import EMBEDDING, OUTPUT
+from megarl.training.huggingface import locate_weights, read_part, to_huggingface
+
+_EXPERT = re.compile(r"(?<=\.experts\.experts\.)\d+")
+
+
+def sharded_parameters(chunk: GPTModel) -> dict[str, Any]:
+    """The chunk's parameters as Megatron describes them for a checkpoint, with a key a layer and expert."""
+    group = parallel_state.get_data_parallel_group(with_context_parallel=True)
+    state = chunk.sharded_state_dict(metadata={"singleton_local_shards": True, "dp_cp_group": group})
+    return {name: entry for name, entry in state.items() if "_extra_state" not in name}
+
+
+def _shards(chunk: GPTModel) -> Iterator[ShardedTensor]:
+    """Views of the parameters, each a block of one whole tensor."""
+    for entry in sharded_parameters(chunk).values():
+        yield from entry.build() if isinstance(entry, ShardedTensorFactory) else [entry]
+
+
+@torch.no_grad()
+def load_weights(chunks: list[GPTModel], folder: Path, model: Architecture, *, critic: bool) -> None:
+    files, tensors = locate_weights(folder, model), model.tensors()
+    for shard in (shard for chunk in chunks for shard in _shards(chunk)):
+        if critic and shard.key.startswith("output_layer."):
+            continue
+        names = tensors[shard.key]
+        part = read_part(
+            [(files[name], name) for name in names], model, shard.global_offset, shard.local_shape
+        )
+        target = shard.data
+        if shard.key in (EMBEDDING, OUTPUT):
+            target = target.zero_()[: max(0, model.vocab - shard.global_offset[0])]
+        if part.shape != target.shape:
+            raise InputError(f"model.path: the shape of {names[0]} does not agree with config.json")
+        target.copy_(part)
+
+
+@torch.no_grad()
+def gather_weights(chunks: list[GPTModel], model: Architecture) -> Iterator[tuple[str, Tensor]]:
+    """This pipeline stage's weights as Hugging Face tensors, one at a time. All its ranks must iterate."""
+    tensors = model.tensors()
+    for chunk in chunks:
+        for shard in _shards(chunk):
+            if shard.key == EMBEDDING and not chunk.pre_process:
+                continue  # the last stage's copy of a tied embedding
+            for key, tensor in _gather(shard, model):
+                yield from to_huggingface(key, tensors[key], tensor, model).items()
+
+
+def _gather(shard: ShardedTensor, model: Architecture) -> Iterator[tuple[str, Tensor]]:
+    expert, whole = _EXPERT.search(shard.key), shard.data.detach()
+    group = (
+        parallel_state.get_expert_tensor_parallel_group()
+        if expert
+        else parallel_state.get_tensor_model_parallel_group()
+    )
+    for axis, parts in enumerate(shard.axis_fragmentations):
+        if parts > 1:
+            whole = _all_gather(whole, group).movedim(0, axis).flatten(axis, axis + 1)
+    if not expert:
+        yield shard.key, whole
+        return
+    peers = _all_gather(whole, parallel_state.get_expert_model_parallel_group())
+    each = model.experts // len(peers)
+    for rank, tensor in enumerate(peers):
+        yield _EXPERT.sub(str(rank * each + int(expert[0]) % each), shard.key), tensor
+
+
+def _all_gather(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+    if group.size() == 1:
+        return tensor[None]
+    gathered = tensor.new_empty(group.size(), *tensor.shape)
+    dist.all_gather(list(gathered), tensor.contiguous(), group)
+    return gathered

@@ -1,0 +1,14 @@
+"""What a rank gives back from a pass over its micro-batches."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+
+@dataclass
+class PassResult:
+    tokens: int  # that went through this rank's data-parallel replica
+    # One rank of each replica fills in these two.
+    outputs: list[Tensor] = field(default_factory=list)  # of each micro-batch, in `Packed`'s order
+    sums: dict[str, float] = field(default_factory=dict)  # the loss and the token statistics
+    grad_norm: float = 0.0
