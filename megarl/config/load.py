@@ -44,7 +44,7 @@ def load_config(recipe: str | Path | None = None, overrides: Sequence[str] = ())
 def dump_config(config: Config) -> str:
     """The resolved config as a recipe."""
     tree = {"format_version": FORMAT_VERSION} | config.model_dump(mode="json")
-    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
+    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 class _Loader(yaml.SafeLoader):
@@ -59,10 +59,14 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+class _Dumper(yaml.SafeDumper):
+    """Quotes the text that `_Loader` would take for a number."""
+
+
 # YAML 1.1 takes 1e-5 for text.
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
-)
+_EXPONENT = ("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789"))
+_Loader.add_implicit_resolver(*_EXPONENT)
+_Dumper.add_implicit_resolver(*_EXPONENT)
 
 
 def _find_recipe(name: str, beside: Path) -> Path:
@@ -144,10 +148,10 @@ def _describe(error: ValidationError) -> str:
     problem = error.errors()[0]
     key = ".".join(str(part) for part in problem["loc"])
     if problem["type"] == "extra_forbidden":
-        leaf = f".{problem['loc'][-1]}"
-        misplaced = [known for known in _ANNOTATIONS if known.endswith(leaf) or known == key]
-        if key in misplaced:
-            return f"{key}: write it as `{leaf[1:]}` inside the section `{key.removesuffix(leaf)}`"
+        section, _, leaf = key.rpartition(".")
+        if key in _ANNOTATIONS:
+            return f"{key}: write it as `{leaf}` inside the section `{section}`"
+        misplaced = [known for known in _ANNOTATIONS if known.endswith(f".{leaf}")]
         is_section = key in problem["loc"] and isinstance(problem["input"], dict)
         candidates = Config.model_fields if is_section else _ANNOTATIONS
         hint = f"; did you mean {misplaced[0]}?" if len(misplaced) == 1 else suggest(key, candidates)

@@ -136,7 +136,7 @@ def _scatter(batch: Batch, plan: list[Tensor], results: list[PassResult]) -> tup
     targets, masks, counts = per_token.rows(), batch.response_mask.rows(), batch.response_mask.sum()
     for rows, outputs in zip(plan, (output for result in results for output in result.outputs), strict=True):
         sizes = counts[rows].tolist()
-        *parts, ends = outputs.split([*sizes, len(outputs) - sum(sizes)])
+        *parts, ends = torch.tensor(outputs).split([*sizes, len(outputs) - sum(sizes)])
         for row, part in zip(rows.tolist(), parts, strict=True):
             targets[row].masked_scatter_(masks[row], part)
         if len(ends):

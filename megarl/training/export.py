@@ -16,8 +16,6 @@ from megarl.training.huggingface import to_huggingface
 
 def export_weights(checkpoint: Path, out: Path, shard_bytes: int) -> None:
     """Adds the weights to `out`, which already holds the model's config."""
-    import megarl.training.mcore  # noqa: F401  # the checkpoint's metadata refers to Megatron's classes
-
     model = read_architecture(out)
     tensors = model.tensors()
     stored: dict[str, Any] = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata

@@ -30,9 +30,11 @@ def model_folder(path: str, *, weights: bool) -> Path:
     if Path(path).is_dir():
         return Path(path)
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
     try:
-        return Path(snapshot_download(path, allow_patterns=[*SMALL_FILES, *(_WEIGHT_FILES * weights)]))
+        with disable_progress_bars():
+            return Path(snapshot_download(path, allow_patterns=[*SMALL_FILES, *(_WEIGHT_FILES * weights)]))
     except Exception as error:
         cause = str(error).strip().splitlines()[0]
         raise InputError(f"model.path: {path} is no folder, and the hub cannot give it: {cause}") from None

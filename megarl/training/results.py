@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass, field
 
-from torch import Tensor
+import numpy as np
 
 
 @dataclass
 class PassResult:
     tokens: int  # that went through this rank's data-parallel replica
     # One rank of each replica fills in these two.
-    outputs: list[Tensor] = field(default_factory=list)  # of each micro-batch, in `Packed`'s order
+    # Arrays, because a tensor pickled beside Megatron makes its reader import Megatron.
+    outputs: list[np.ndarray] = field(default_factory=list)  # of each micro-batch, in `Packed`'s order
     sums: dict[str, float] = field(default_factory=dict)  # the loss and the token statistics
     grad_norm: float = 0.0

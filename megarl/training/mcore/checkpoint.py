@@ -1,11 +1,13 @@
 """Saves and loads a model and its optimizer with Megatron's distributed checkpoints."""
 
 import dataclasses
+import queue
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing.strategies import filesystem_async
 from megatron.core.models.gpt import GPTModel
 
 from megarl.training.mcore.optimizer import Optimizer
@@ -20,7 +22,10 @@ class Checkpointer:
 
     def __init__(self, chunks: list[GPTModel], optimizer: Optimizer) -> None:
         self._chunks, self._optimizer = chunks, optimizer
+        # A thread writes, where Megatron would fork a process that is full of other threads' locks.
+        # So its results need no queue between processes, which would cost each rank another one.
         self._writer = ThreadPoolExecutor(1)
+        filesystem_async._results_queue = queue.Queue()
         self._pending: tuple[Any, Future[None]] | None = None
 
     def _state(self, *, loading: bool) -> dict[str, Any]:
@@ -46,7 +51,6 @@ class Checkpointer:
                 rank, _, results = request.async_fn_args
                 request.async_fn(rank, request.preload_fn(), results, **request.async_fn_kwargs)
 
-        # A thread, where Megatron would fork a process that is full of other threads' locks.
         self._pending = request, self._writer.submit(write)
 
     def is_written(self) -> bool:

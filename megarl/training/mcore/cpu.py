@@ -13,6 +13,9 @@ import torch
 import torch.distributed as dist
 
 
+_GPU_LIBRARIES = ("cutlass", "deep_ep", "flash_attn", "flash_mla", "flashinfer", "quack")
+
+
 class _Stream(torch.cpu.Stream):
     """CPU work is finished when its call returns, so a stream doubles as its own event."""
 
@@ -31,6 +34,29 @@ def _making_on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.
     return make
 
 
+def _allow_uneven_collectives() -> None:
+    """Expert tensor parallelism gathers and scatters parts of different sizes, which only NCCL can."""
+    all_gather, reduce_scatter = dist.all_gather, dist.reduce_scatter
+
+    def uneven_all_gather(
+        parts: list[torch.Tensor], own: torch.Tensor, group: Any = None, **kwargs: Any
+    ) -> Any:
+        if all(part.shape == own.shape for part in parts):
+            return all_gather(parts, own, group, **kwargs)
+        parts[group.rank()].copy_(own)
+        for rank, part in enumerate(parts):
+            dist.broadcast(part, group=group, group_src=rank)
+
+    def uneven_reduce_scatter(own: torch.Tensor, parts: list[torch.Tensor], **kwargs: Any) -> Any:
+        if all(part.shape == own.shape for part in parts):
+            return reduce_scatter(own, parts, **kwargs)
+        whole = torch.cat(parts)
+        dist.all_reduce(whole, **kwargs)
+        own.copy_(whole.split([len(part) for part in parts])[kwargs["group"].rank()])
+
+    _override(dist, all_gather=uneven_all_gather, reduce_scatter=uneven_reduce_scatter)
+
+
 def _override(owner: Any, **attributes: Any) -> None:
     for name, value in attributes.items():
         setattr(owner, name, value)
@@ -38,7 +64,8 @@ def _override(owner: Any, **attributes: Any) -> None:
 
 def redirect_cuda_to_cpu() -> None:
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Megatron's small fusions would compile for every length
-    sys.modules["flash_mla"] = None  # type: ignore[assignment]  # SGLang installs it; it needs libcuda
+    # SGLang installs these and Megatron tries them. They take seconds to import, or raise without libcuda.
+    sys.modules.update(dict.fromkeys(_GPU_LIBRARIES))  # type: ignore[arg-type]
     stream, tensor_type, all_to_all = _Stream(), torch.Tensor.type, dist.all_to_all_single
 
     def type_as_on_gpu(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -67,6 +94,7 @@ def redirect_cuda_to_cpu() -> None:
     _override(torch, **{name: _making_on_cpu(getattr(torch, name)) for name in factories})
     _override(torch.Tensor, cuda=lambda tensor, *args, **kwargs: tensor, type=type_as_on_gpu)
     _override(dist, all_to_all_single=all_to_all_with_plain_sizes)
+    _allow_uneven_collectives()
 
     from megatron.core.tensor_parallel import random
 

@@ -33,6 +33,8 @@ class Optimizer:
         for part in self.parts:
             part.init_state_fn(part.optimizer, settings.optimizer)
         self.set_updates(0)
+        for group in self._megatron.param_groups:  # left to Megatron's scheduler, which is not used
+            group["weight_decay"] = settings.optimizer.weight_decay * group["wd_mult"]
         weights = [parameter for chunk in chunks for parameter in chunk.parameters()]
         self.weights = Parking(weights)
         self.gradients = Parking([weight.main_grad for weight in weights], keep_contents=False)

@@ -126,7 +126,7 @@ class Trainer:
         if parallel_state.get_tensor_and_context_parallel_rank() == 0:
             totals = Counter[str]()
             for outputs, sums in reports:
-                result.outputs.append(outputs.cpu())
+                result.outputs.append(outputs.cpu().numpy())
                 totals.update({name: float(value) for name, value in sums.items()})
             result.sums = dict(totals)
         return result

@@ -1,0 +1,140 @@
+"""Tiny random models, and what transformers computes for them in a plain loop over rows."""
+
+import torch
+
+VOCAB = 61  # odd, so that tensor parallelism has to pad it
+EOS = 2
+WORDS = ["<unk>", "<s>", "</s>", *(f"w{i}" for i in range(3, VOCAB))]
+SHAPE = {
+    "vocab_size": VOCAB,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 512,
+    "bos_token_id": 1,
+    "eos_token_id": EOS,
+    "pad_token_id": None,
+}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 4.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+KINDS = {
+    "llama": ("llama", {"tie_word_embeddings": True}),
+    "llama3": ("llama", {"rope_parameters": LLAMA3_ROPE}),
+    "mistral": ("mistral", {}),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {"tie_word_embeddings": True}),
+    "qwen3_moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True}),
+    "qwen3_moe_unnormalised": ("qwen3_moe", EXPERTS | {"norm_topk_prob": False}),
+}
+
+
+def save_model(folder, kind, seed=0, **changes):
+    import tokenizers
+    import transformers
+
+    family, fields = KINDS[kind]
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(family, **SHAPE | fields | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, parameter in model.named_parameters():  # norms and biases too, or a mix-up would not show
+        torch.nn.init.normal_(parameter, mean=1.0 if "norm" in name else 0.0, std=0.15)
+    model.save_pretrained(folder)
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(WORDS)}, "<unk>"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, unk_token="<unk>", bos_token="<s>", eos_token="</s>"
+    )
+    tokenizer.chat_template = "<s> {% for message in messages %}{{ message.content }} </s> {% endfor %}w3"
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def load_model(folder):
+    import transformers
+
+    options = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+    assert not any(report.values()), report
+    return model
+
+
+def stored_tensors(model):
+    """The weights under the names that they have in files; in memory, transformers stacks experts."""
+    tensors = {}
+    for name, tensor in model.named_parameters():
+        tensor, stem = tensor.detach().clone(), name.rpartition(".")[0]
+        if name.endswith("experts.gate_up_proj"):
+            for expert, (gate, up) in enumerate(both.chunk(2) for both in tensor):
+                tensors |= {f"{stem}.{expert}.gate_proj.weight": gate, f"{stem}.{expert}.up_proj.weight": up}
+        elif name.endswith("experts.down_proj"):
+            tensors |= {f"{stem}.{expert}.down_proj.weight": down for expert, down in enumerate(tensor)}
+        else:
+            tensors[name] = tensor
+    return tensors
+
+
+def distributions(model, prompt, response, temperature=1.0):
+    """The log-probs of all tokens before each token of the response."""
+    logits = model(torch.tensor([prompt + response])).logits[0, len(prompt) - 1 : -1]
+    return (logits / temperature).log_softmax(-1)
+
+
+def logprobs(model, prompt, response, temperature=1.0):
+    return distributions(model, prompt, response, temperature)[range(len(response)), response]
+
+
+def rows(batch):
+    return list(
+        zip(batch.prompt_ids.tolist(), batch.response_ids.tolist(), batch.response_mask.rows(), strict=True)
+    )
+
+
+def policy_loss(model, batch, temperature=1.0, entropy_coef=0.0):
+    """The on-policy token-mean loss, with nothing packed, shared or skipped."""
+    total, tokens = 0.0, 0.0
+    for row, (prompt, response, mask) in enumerate(rows(batch)):
+        if response:
+            everything = distributions(model, prompt, response, temperature)[mask]
+            chosen = everything.gather(1, torch.tensor(response)[mask, None])[:, 0]
+            entropy = -(everything.exp() * everything).sum(-1)
+            losses = -batch.advantage[row] * (chosen - chosen.detach()).exp() - entropy_coef * entropy
+            total = total + batch.sample_mask[row] * losses.sum()
+            tokens += batch.sample_mask[row] * mask.sum()
+    return total / tokens
+
+
+def random_rows(seed=0):
+    """Rollout-file rows of every awkward kind. Rows of one group are not adjacent."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def ids(count):
+        return torch.randint(3, VOCAB, (count,), generator=generator).tolist()
+
+    prompts = [ids(7), ids(1), ids(22), ids(5)]
+    samples = [
+        {"group": 0, "response_ids": ids(5), "reward": 1.0},
+        {"group": 1, "response_ids": ids(9), "reward": 0.0},
+        {"group": 0, "response_ids": [EOS], "reward": 0.0},
+        {"group": 2, "response_ids": ids(31), "reward": 0.5, "loss_multiplier": 0.5},
+        {"group": 0, "response_ids": ids(12), "reward": 1.0, "truncated": True},
+        {"group": 1, "response_ids": ids(6), "reward": 1.0, "response_mask": [1, 1, 0, 0, 1, 1]},
+        {"group": 2, "response_ids": ids(3), "reward": 2.0},
+        {"group": 0, "response_ids": ids(8), "reward": 0.25},
+        {"group": 1, "response_ids": ids(4), "reward": 5.0, "mask_sample": True},
+        {"group": 2, "response_ids": ids(2), "reward": None},
+        {"group": 3, "response_ids": ids(4), "reward": 1.0},  # no advantage, yet in the denominator
+        {"group": 3, "response_ids": ids(7), "reward": 1.0},
+        {"group": 2, "response_ids": [], "reward": None, "loss_multiplier": 0},
+    ]
+    return [sample | {"prompt_ids": prompts[sample["group"]]} for sample in samples]

@@ -1,0 +1,117 @@
+"""Bad input is refused before any worker starts."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from megarl.config import load_config
+from megarl.controller.inputs import read_inputs
+from megarl.errors import InputError
+from megarl.training.architecture import read_architecture
+from tests.models import SHAPE
+
+
+def write_model(folder, tensors=None, **changes):
+    """Enough of a model for the checks, which read names and never weights."""
+    (folder / "config.json").write_text(json.dumps(SHAPE | {"model_type": "llama"} | changes))
+    (folder / "tokenizer_config.json").write_text('{"chat_template": "{{ messages }}"}')
+    if tensors is not None:
+        names = {name for names in read_architecture(folder).tensors().values() for name in names}
+        save_file({name: torch.zeros(1) for name in names ^ set(tensors)}, folder / "model.safetensors")
+    return folder
+
+
+def settings(folder):
+    return [
+        f"model.path={folder}",
+        "data.train=arithmetic:train",
+        "reward.function=arithmetic",
+        "rollout.max_new_tokens=8",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gpt2"}, "the family 'gpt2' is not one of llama, mistral"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_type = 'yarn' is not supported"),
+        (
+            {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}},
+            "partial_rotary_factor",
+        ),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"model_type": "qwen3_moe", "mlp_only_layers": [0]}, "mlp_only_layers"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "not a causal language model"),
+    ],
+)
+def test_unsupported_models_are_refused_by_name(tmp_path, changes, message):
+    with pytest.raises(InputError, match=message):
+        read_architecture(write_model(tmp_path, **changes))
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("model.norm.weight", "lacks the tensor"), ("model.norm.bias", "has the tensor")]
+)
+def test_missing_and_unknown_tensors_are_refused(tmp_path, name, message):
+    with pytest.raises(InputError, match=f"{message} {name}"):
+        read_inputs(load_config(None, settings(write_model(tmp_path, [name]))))
+
+
+def test_a_sliding_window_bounds_the_sequence(tmp_path):
+    folder = write_model(tmp_path, [], model_type="mistral", sliding_window=32)
+    with pytest.raises(InputError, match="the model's sliding_window allows 30"):
+        read_inputs(load_config(None, [*settings(folder), "data.max_prompt_tokens=23"]))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("actor.tp=3", "actor.tp: 3 does not divide the 4 attention heads"),
+        ("actor.tp=4", "actor.tp: 4 does not divide the 2 key-value heads"),
+        ("actor.pp=3", "actor.pp: 3 does not divide the 4 layers"),
+        ("actor.pp=2 actor.first_stage_layers=4", "leave 0 of the model's 4 layers"),
+        ("actor.pp=4 actor.vpp=2", "actor.vpp: 2 does not divide the 1 layers"),
+        ("actor.vpp=2", "actor.vpp: needs actor.pp"),
+        ("actor.ep=2", "actor.ep: the model has no experts"),
+        ("algorithm.estimator=gae critic.tp=3", "critic.tp"),
+        ("algorithm.estimator=grpoo", "did you mean grpo"),
+        ("reward.function=nowhere.py:f", "reward.function: cannot import"),
+        ("data.train=", "data.train: is required"),
+        ("data.max_prompt_tokens=505", r"505 \+ 8 tokens do not fit; the model's max_position_embeddings"),
+        ("rollout.sglang.max_total_tokens=9", "rollout.sglang.max_total_tokens allows 7"),
+        ("rollout.sglang.tp-size=2", "rollout.sglang.tp_size: follows from rollout.tp"),
+    ],
+)
+def test_bad_settings_name_their_key(tmp_path, overrides, message):
+    with pytest.raises(InputError, match=message):
+        read_inputs(load_config(None, [*settings(write_model(tmp_path, [])), *overrides.split()]))
+
+
+def test_recorded_rollouts_keep_their_steps_groups_apart_and_must_fit_the_model(tmp_path):
+    rows = [
+        {"step": step, "group": 0, "prompt_ids": [1], "response_ids": [2], "reward": 0} for step in (1, 2)
+    ]
+    path = tmp_path / "rows.jsonl"
+    config = load_config(None, [f"model.path={write_model(tmp_path, [])}", f"rollout.from_file={path}"])
+    path.write_text("\n".join(map(json.dumps, rows)))
+    assert read_inputs(config).recorded.group.tolist() == [0, 1]
+    path.write_text(json.dumps(rows[0] | {"response_ids": [61]}))
+    with pytest.raises(InputError, match="has the token 61"):
+        read_inputs(config)
+
+
+def test_the_command_exits_with_2_and_one_message_and_starts_nothing(tmp_path):
+    (tmp_path / "prompts.jsonl").write_text('{"frage": "?", "answer": 1}\n')
+    args = ["train", "cpu/demo", *settings(write_model(tmp_path, [])), "data.train=prompts.jsonl"]
+    result = subprocess.run(
+        [sys.executable, "-m", "megarl", *args], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert (result.returncode, result.stdout, len(result.stderr.splitlines())) == (2, "", 1)
+    assert "frage" in result.stderr and "data.prompt_key" in result.stderr
+    assert not (tmp_path / "runs").exists()

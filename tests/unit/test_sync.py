@@ -1,0 +1,56 @@
+import torch
+
+from megarl.cluster.placement import place
+from megarl.config import load_config
+from megarl.sync.buckets import buckets, flatten
+from megarl.sync.coordinator import ColocatedSync
+
+
+def test_buckets_are_bounded_and_a_large_tensor_goes_alone():
+    sizes = {"a": 3, "b": 1, "c": 1, "d": 9, "e": 2}
+    packed = list(buckets(((name, torch.full((n, 1), float(n))) for name, n in sizes.items()), limit=16))
+    assert ["".join(bucket) for bucket in packed] == ["ab", "c", "d", "e"]
+    manifest, flat = flatten(packed[0])
+    assert manifest == {"names": ["a", "b"], "dtypes": ["float32"] * 2, "shapes": [[3, 1], [1, 1]]}
+    assert flat.view(torch.float32).tolist() == [3, 3, 3, 1]
+
+
+class SharedGpu:
+    """Plays the actor and the engines, and records what is in memory together."""
+
+    def __init__(self):
+        self.resident, self.history, self.delivered = {"weights", "kv_cache", "cuda_graph"}, [], []
+        self.rounds = iter([[[f"rank{rank}"] for rank in range(4)], [[]] * 4])
+
+    def post(self, path, tags=()):
+        self.resident = self.resident - set(tags) if path.startswith("release") else self.resident | set(tags)
+        self.history.append(set(self.resident))
+
+    def call(self, method, weights_too=False):
+        if method == "wake":
+            self.resident |= {"actor", "optimizer"}
+        if method == "offload":
+            self.resident -= {"optimizer", "actor"} if weights_too else {"optimizer"}
+        self.history.append(set(self.resident))
+
+    def post_each(self, path, bodies):
+        self.delivered.append((set(self.resident), [body["serialized_named_tensors"] for body in bodies]))
+
+    def submit_all(self, method):
+        return next(self.rounds)
+
+    def wait(self, messages):
+        return messages
+
+
+def test_colocated_roles_take_turns_and_each_engine_rank_gets_its_own_gpus_handle():
+    gpu = SharedGpu()
+    config = load_config(None, ["cluster.colocate=true", "rollout.engines=2", "rollout.tp=2"])
+    sync = ColocatedSync(gpu, gpu, place(config, 4), stages=1)
+    sync.yield_to_trainer()
+    assert gpu.resident == {"actor", "optimizer"}
+    sync.push(1, changed=False)
+    assert gpu.delivered == [({"actor", "weights"}, [["rank0", "rank1"], ["rank2", "rank3"]])]
+    assert gpu.resident == {"weights", "kv_cache", "cuda_graph"}
+    for resident in gpu.history:
+        assert not {"optimizer", "weights"} <= resident and not {"actor", "kv_cache"} <= resident

@@ -1,0 +1,127 @@
+import contextlib
+import copy
+import functools
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from megarl.algorithms import add_advantages, apply_mask
+from megarl.batch.files import read_rollouts
+from megarl.cluster.nodes import Nodes
+from megarl.cluster.placement import place
+from megarl.cluster.runtime import ray_session
+from megarl.cluster.workers import WorkerGroup, WorkerSpec
+from megarl.config import load_config
+from megarl.controller.trainers import TrainerGroup
+from megarl.rollout.engines import Engines
+from tests import models
+
+ROOT = Path(__file__).parents[2]
+ON_CPU = ["model.dtype=float32", "cluster.gpus_per_node=0", "cluster.timeout=300"]
+
+
+@pytest.fixture(scope="session")
+def ray():
+    with ray_session(None):
+        yield
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    @functools.cache
+    def make(kind, seed=0, **changes):
+        return models.save_model(tmp_path_factory.mktemp(kind), kind, seed, **changes)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def rollout_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("rollouts") / "rows.jsonl"
+    path.write_text("".join(json.dumps(row) + "\n" for row in models.random_rows()))
+    return path
+
+
+@pytest.fixture(scope="session")
+def batch(rollout_file):
+    config = load_config(None, ["mask.overlong_filtering=true"])
+    return add_advantages(apply_mask(next(read_rollouts(rollout_file)).batch, config), config)
+
+
+class Ranks:
+    """Four Megatron ranks. After a failure, which may leave some in a collective, they are replaced."""
+
+    def __init__(self, logs):
+        self._logs, self._pool = logs, None
+
+    def start(self, folder, *overrides, role="actor"):
+        config = load_config(None, [f"model.path={folder}", *ON_CPU, *overrides])
+        if self._pool is None:
+            env = {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "", "MALLOC_MMAP_THRESHOLD_": "65536"}
+            self._pool = WorkerGroup(
+                "rank", [WorkerSpec({"runtime_env": {"env_vars": env}})] * 4, self._logs, 120
+            )
+            self._pool.call("tests.workers.rank:ReusableRank", 0)
+        self._pool.call("reset")
+        layout, workers = config.trainers[role], copy.copy(self._pool)
+        workers._actors = workers._actors[: layout.replica_size * (layout.dp or 1)]
+        trainer = TrainerGroup(config, role, workers)
+        trainer.start([folder] * len(workers))
+        return trainer
+
+    def discard(self):
+        if self._pool:
+            self._pool.stop()
+        self._pool = None
+
+
+@pytest.fixture(scope="session")
+def _ranks(ray, tmp_path_factory):
+    return Ranks(tmp_path_factory.mktemp("logs"))
+
+
+@pytest.fixture
+def ranks(_ranks, request):
+    failures = request.session.testsfailed
+    yield _ranks
+    if request.session.testsfailed > failures:
+        _ranks.discard()
+
+
+def weights_of(trainer):
+    """All weights under their Hugging Face names, after checking that replicas agree."""
+    weights = {}
+    for of_rank in trainer.workers.call("weights"):
+        for name, array in of_rank.items():
+            assert torch.equal(weights.setdefault(name, torch.tensor(array)), torch.tensor(array)), name
+    return weights
+
+
+def layout_keys(layout, role="actor"):
+    return [f"{role}.{setting}" for setting in layout.split()]
+
+
+@contextlib.contextmanager
+def launched_engines(folder, logs, *overrides):
+    config = load_config(None, [f"model.path={folder}", *ON_CPU, *overrides])
+    nodes = Nodes(config, place(config, 0, train=False), logs)
+    nodes.start()
+    engines = Engines(config, nodes, first_step=0)
+    try:
+        engines.wait_until_ready()
+        yield engines
+    finally:
+        engines.stop()
+        nodes.stop()
+
+
+def read_metrics(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def write_prompts(path, count=12):
+    rows = [{"prompt": f"w{4 + i} w{20 + i} w{5 + i % 3}", "answer": i} for i in range(count)]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path

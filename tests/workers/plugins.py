@@ -1,0 +1,29 @@
+"""What a user would write, for the tiny models' vocabulary."""
+
+from megarl.envs import Step
+
+
+def flagging_reward(data_source, solution_str, ground_truth, extra_info):
+    """Asks for a mask on every response that starts with an even word."""
+    numbers = [int(word[1:]) for word in solution_str.split()]
+    even = bool(numbers) and numbers[0] % 2 == 0
+    return {
+        "score": sum(numbers) % 7 / 7,
+        "extra_info": {"words": len(numbers)},
+        "instance_config": {"mask_sample": even},
+    }
+
+
+def broken_reward(data_source, solution_str, ground_truth, extra_info):
+    raise KeyError("no such judge")
+
+
+class Echo:
+    async def reset(self, prompt):
+        return prompt.messages
+
+    async def step(self, turn):
+        words = turn.text.split()
+        if "w13" in words:
+            raise ValueError("unlucky")
+        return Step(observation="w5 w6", reward=len(set(words)) % 3, mask_sample="w14" in words)

@@ -1,0 +1,52 @@
+"""A trainer worker that can start again, so that many layouts share the cost of importing Megatron."""
+
+import threading
+import time
+
+import psutil
+import torch.distributed as dist
+
+from megarl.cluster.trainer_worker import TrainerWorker
+from megarl.training.mcore.trainer import parallel_state
+
+
+class ReusableRank(TrainerWorker):
+    def reset(self):
+        parallel_state.destroy_model_parallel()
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        self._sender = None
+
+    def weights(self):
+        return {name: tensor.float().numpy().copy() for name, tensor in self.trainer.weights()}
+
+    def local_parameters(self):
+        named = (item for chunk in self.trainer.chunks for item in chunk.named_parameters())
+        return {name: parameter.detach().float().numpy().copy() for name, parameter in named}
+
+    def set_value_head(self, weight):
+        for chunk in self.trainer.chunks:
+            if chunk.post_process:
+                chunk.output_layer.weight.data[0] = chunk.output_layer.weight.new_tensor(weight)
+
+    def bytes_on_device(self):
+        optimizer = self.trainer.optimizer
+        weight = next(self.trainer.chunks[0].parameters())
+        moment = next(iter(optimizer.parts[0].optimizer.state.values()))["exp_avg"]
+        tensors = {"weights": weight, "gradients": weight.main_grad, "state": moment}
+        return {name: tensor.untyped_storage().nbytes() for name, tensor in tensors.items()}
+
+    def watch_memory(self):
+        process = psutil.Process()
+        self._readings, self._watching = [process.memory_info().rss], True
+
+        def watch():
+            while self._watching:
+                self._readings.append(process.memory_info().rss)
+                time.sleep(0.001)
+
+        threading.Thread(target=watch).start()
+
+    def extra_memory(self):
+        self._watching = False
+        return max(self._readings) - self._readings[0]

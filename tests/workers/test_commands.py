@@ -1,0 +1,150 @@
+"""The `megarl` command as a user runs it, with its own Ray, through signals and failures."""
+
+import contextlib
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+
+from megarl.batch.files import read_rollouts
+from megarl.controller import runs
+from megarl.config import load_config
+from megarl.errors import InputError
+from tests import models
+from tests.workers import plugins
+from tests.workers.conftest import ON_CPU, read_metrics, write_prompts
+
+
+class Command:
+    def __init__(self, folder, *overrides):
+        self.run, self.output = folder / "run", folder / "output.txt"
+        (folder / "recipe.yaml").write_text("")
+        self.seen = set()
+        with self.output.open("w") as output:
+            self.process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-m",
+                    "megarl",
+                    "train",
+                    "recipe.yaml",
+                    f"run.dir={self.run}",
+                    *ON_CPU,
+                    *overrides,
+                ],
+                cwd=folder,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+            )
+
+    def until(self, condition):
+        deadline = time.monotonic() + 400
+        while not condition():
+            assert self.process.poll() is None and time.monotonic() < deadline, self.output.read_text()
+            time.sleep(0.002)
+        self.seen = set(psutil.Process(self.process.pid).children(recursive=True))
+
+    def until_step(self, step):
+        self.until((self.run / "rollouts" / f"step_{step:06}.parquet").exists)
+
+    def end(self, signal_number=None):
+        """The exit status and the output, once no process of the run is left."""
+        if signal_number:
+            self.process.send_signal(signal_number)
+        status = self.process.wait(timeout=400)
+        psutil.wait_procs(self.seen, timeout=20 if signal_number == signal.SIGKILL else 2)
+        assert not [process for process in self.seen if _running(process)]
+        return status, self.output.read_text()
+
+
+def _running(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+
+@pytest.fixture
+def command(tmp_path):
+    started = []
+
+    def start(*overrides):
+        started.append(Command(tmp_path, *overrides))
+        return started[-1]
+
+    yield start
+    for each in started:
+        each.process.kill()
+
+
+def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(
+    ray, command, model_folder, rollout_file, tmp_path
+):
+    settings = [
+        f"model.path={model_folder('llama')}",
+        f"rollout.from_file={rollout_file}",
+        "run.steps=10",
+        "algorithm.kl_coef=0.1",
+        "actor={lr: 1e-3, lr_schedule: linear, minibatches: 2}",
+        "checkpoint={every: 2, keep_last: 1, keep_best: actor/lr, keep_rollouts: 3}",
+    ]
+    killed = command(*settings)
+    checkpoints = killed.run / "checkpoints"
+    killed.until_step(1)
+    with pytest.raises(InputError, match="another run is using"):
+        runs.train(load_config(None, [*settings, f"run.dir={killed.run}", *ON_CPU]))
+    killed.until(
+        lambda: (
+            (checkpoints / "step_000006.partial" / "actor").exists()
+            and not killed.process.send_signal(signal.SIGSTOP)
+        )
+    )
+    killed.end(signal.SIGKILL)
+    assert sorted(path.name for path in checkpoints.iterdir()) == [
+        "step_000002",
+        "step_000004",
+        "step_000006.partial",
+    ]
+
+    stopped = command(*settings)
+    stopped.until(lambda: "\n    5 " in stopped.output.read_text())
+    status, output = stopped.end(signal.SIGTERM)
+    assert status == 143 and "after step 4" in output
+    assert (checkpoints / f"step_{read_metrics(killed.run)[-1]['step']:06}").exists()
+
+    with pytest.raises(InputError, match=r"algorithm\.kl_coef: is 0\.2, but .* was trained with 0\.1"):
+        runs.train(load_config(None, [*settings, f"run.dir={killed.run}", "algorithm.kl_coef=0.2", *ON_CPU]))
+    results = []
+    for run in (killed.run, tmp_path / "unbroken"):
+        runs.train(load_config(None, [*settings, f"run.dir={run}", *ON_CPU]))
+        runs.export(run, run / "export")
+        metrics = [
+            {k: v for k, v in m.items() if not k.startswith("time/") and "mfu" not in k}
+            for m in read_metrics(run)
+        ]
+        results.append((metrics, models.stored_tensors(models.load_model(run / "export"))))
+    torch.testing.assert_close(*results, atol=0, rtol=0)
+    assert results[0][0][4]["actor/lr"] == pytest.approx(0.6e-3)
+    assert sorted(path.name for path in checkpoints.iterdir()) == ["step_000002", "step_000010"]
+    assert len(list((killed.run / "rollouts").iterdir())) == 3
+
+
+def test_colocated_experts_train_until_ctrl_c_and_leave_nothing_behind(command, model_folder, tmp_path):
+    run = command(
+        f"model.path={model_folder('qwen3_moe')}",
+        f"data.train={write_prompts(tmp_path / 'prompts.jsonl')}",
+        f"reward.function={plugins.__file__}:flagging_reward",
+        "cluster.colocate=true",
+        "actor={pp: 2, lr: 1e-2, replay_experts: true}",
+        "rollout={prompts_per_step: 2, max_new_tokens: 12, sync_bucket_mb: 0.05}",
+    )
+    run.until_step(4)
+    assert any("sglang" in " ".join(process.cmdline()) for process in run.seen)
+    status, output = run.end(signal.SIGINT)
+    assert status == 130 and "Traceback" not in output
+    # Each step changes the weights a lot, so this shows that each sync arrived whole.
+    assert all(m["rollout/logprob_gap"] < 1e-4 for m in read_metrics(run.run))
+    experts = next(read_rollouts(run.run)).batch.routed_experts.rows()[0].view(-1, 4, 2)[:-1]
+    assert (experts >= 0).all() and (experts[..., 0] != experts[..., 1]).all()

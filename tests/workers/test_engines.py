@@ -1,0 +1,265 @@
+"""Real SGLang servers: sampling, weight sync, and whole runs through the controller."""
+
+import asyncio
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from megarl.analysis.replay import replay_rollouts
+from megarl.batch.files import read_rollouts
+from megarl.config import load_config
+from megarl.controller import runs
+from megarl.data import PromptCursor, load_prompts
+from megarl.errors import InputError, RunError
+from megarl.rollout.client import Client, Sampling
+from megarl.sync.coordinator import WeightSync
+from megarl.training.export import export_weights
+from tests import models
+from tests.workers import plugins
+from tests.workers.conftest import ON_CPU, launched_engines, layout_keys, read_metrics, write_prompts
+from tests.workers.test_trainer import save
+
+PROMPT = [1, 9, 12, 30, 7, 22, 3]
+# About 25 MB each, in tensors of at most 1 MiB.
+DENSE = {"intermediate_size": 8192, "num_hidden_layers": 8}
+MOE = {"num_experts": 32, "moe_intermediate_size": 512}
+
+
+@pytest.fixture(scope="module")
+def engines(ray, model_folder, tmp_path_factory):
+    folder, logs = model_folder("llama", **DENSE), tmp_path_factory.mktemp("logs")
+    with launched_engines(folder, logs, "rollout.sglang.context_length=256") as engines:
+        yield engines
+
+
+def sample(engines, count, max_tokens, temperature=1.0, stop=(), engine=0):
+    async def run():
+        client, sampling = (
+            Client(engines.urls[engine], retry_seconds=0),
+            Sampling(temperature, 1.0, list(stop)),
+        )
+        try:
+            return await asyncio.gather(
+                *(client.generate(sampling, PROMPT, max_tokens) for _ in range(count))
+            )
+        finally:
+            await client.close()
+
+    return asyncio.run(run())
+
+
+@torch.no_grad()
+def gaps(completions, folder, temperature=1.0):
+    model = models.load_model(folder)
+    return [
+        (models.logprobs(model, PROMPT, c.token_ids, temperature) - torch.tensor(c.logprobs)).abs()
+        for c in completions
+    ]
+
+
+def test_completions_are_what_the_model_gives(engines, model_folder):
+    completions = sample(engines, 48, 30, temperature=1.5)
+    assert torch.cat(gaps(completions, model_folder("llama", **DENSE), 1.5)).max() < 1e-3
+    assert {c.truncated for c in completions} == {True, False}
+    for completion in completions:
+        assert completion.truncated == (completion.token_ids[-1] != models.EOS)
+        assert len(completion.token_ids) == 30 or not completion.truncated
+    long = [tuple(c.token_ids) for c in completions if len(c.token_ids) > 8]
+    assert len(set(long)) == len(long) > 8
+
+
+def test_a_stop_string_ends_a_completion_and_keeps_its_tokens(engines):
+    stops = [f"w{i}" for i in range(40, 60)]
+    stopped = [c for c in sample(engines, 16, 30, stop=stops) if c.stop_string]
+    assert stopped
+    assert all(models.WORDS[c.token_ids[-1]] == c.stop_string and not c.truncated for c in stopped)
+
+
+def test_the_engine_grants_its_stated_capacity_and_its_own_cut_is_no_truncation(engines):
+    room = engines.capacity - len(PROMPT)
+    greedy = sample(engines, 1, room, temperature=0)[0]
+    assert greedy.truncated and len(greedy.token_ids) == room
+    with pytest.raises(RunError, match=f"cut a response at {room} of {room + 1} tokens"):
+        sample(engines, 1, room + 1, temperature=0)
+
+
+def test_an_aborted_completion_goes_on_from_its_tokens(engines):
+    unbroken = sample(engines, 1, 200, temperature=0)[0]
+    with ThreadPoolExecutor() as pool:
+        running, aborts = pool.submit(sample, engines, 1, 200, 0), 0
+        while not running.done():
+            time.sleep(0.1)
+            engines.post("abort_request", abort_all=True)
+            aborts += 1
+    assert aborts > 1
+    assert running.result()[0].token_ids == unbroken.token_ids
+    assert running.result()[0].logprobs == pytest.approx(unbroken.logprobs, abs=1e-3)
+
+
+def check_sync(ranks, engines, folder, layout):
+    """Every tensor differs from the engine's, and the engine has the prompt in its cache."""
+    assert torch.cat(gaps(sample(engines, 4, 8), folder)).mean() > 0.3
+    actor = ranks.start(folder, "rollout.sync_bucket_mb=1", *layout_keys(layout))
+    sync = WeightSync(actor.workers, engines, None, actor.layout.pp)
+    sync.connect()
+    actor.workers.call("watch_memory")
+    sync.push(7)
+    assert max(actor.workers.call("extra_memory")) < 8 * 2**20
+    sync.disconnect()
+    for engine in range(len(engines.urls)):
+        completions = sample(engines, 8, 16, engine=engine)
+        assert torch.cat(gaps(completions, folder)).max() < 1e-3
+        assert {c.weight_version for c in completions} == {7}
+
+
+@pytest.mark.parametrize(("layout", "seed"), [("tp=2 pp=2", 1), ("", 2), ("pp=2 vpp=2 dp=2", 3)])
+def test_sync_replaces_every_tensor_in_bounded_memory(ranks, engines, model_folder, layout, seed):
+    check_sync(ranks, engines, model_folder("llama", seed, **DENSE), layout)
+
+
+def test_a_completion_survives_a_sync_and_keeps_its_oldest_version(ranks, engines, model_folder):
+    actor = ranks.start(model_folder("llama", **DENSE))
+    sync = WeightSync(actor.workers, engines, None, 1)
+    sync.connect()
+    sync.push(1)
+    unbroken = sample(engines, 1, 240, temperature=0)[0]
+    with ThreadPoolExecutor() as pool:
+        running, version = pool.submit(sample, engines, 1, 240, 0), 1
+        while not running.done():
+            time.sleep(0.3)
+            sync.push(version := version + 1)
+    sync.disconnect()
+    completion = running.result()[0]
+    assert completion.token_ids == unbroken.token_ids and completion.truncated
+    assert completion.weight_version < version - 1
+
+
+def test_an_exported_mixture_of_experts_loads_in_sglang_and_syncs(ranks, model_folder, tmp_path):
+    folder = model_folder("qwen3_moe", **MOE)
+    save(ranks.start(folder, *layout_keys("tp=2 ep=2")), tmp_path / "actor")
+    out = shutil.copytree(folder, tmp_path / "out", ignore=shutil.ignore_patterns("*.safetensors"))
+    export_weights(tmp_path / "actor", out, shard_bytes=10**7)
+    with launched_engines(out, tmp_path) as engines:
+        assert torch.cat(gaps(sample(engines, 8, 16), folder)).max() < 1e-3
+        check_sync(ranks, engines, model_folder("qwen3_moe", 1, **MOE), "pp=2 dp=2 ep=2")
+        check_sync(ranks, engines, model_folder("qwen3_moe", 2, **MOE), "tp=2 etp=2")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("count", "tp"), [(8, 1), (1, 2)])
+def test_engines_side_by_side_or_with_their_own_tp(ranks, model_folder, tmp_path, count, tp):
+    settings = [f"rollout.engines={count}", f"rollout.tp={tp}", "cluster.timeout=900"]
+    with launched_engines(model_folder("qwen2"), tmp_path, *settings) as engines:
+        assert len(set(engines.urls)) == count
+        check_sync(ranks, engines, model_folder("qwen2", 1), "pp=2")
+
+
+@pytest.fixture
+def configure(engines, model_folder, tmp_path):
+    def configure(*overrides):
+        prompts = write_prompts(tmp_path / "prompts.jsonl")
+        base = [
+            f"model.path={model_folder('llama', 4, **DENSE)}",
+            f"run.dir={tmp_path / 'run'}",
+            f"data.train={prompts}",
+            f"data.validation={prompts}",
+            f"rollout.urls={engines.urls[0]}",
+            "rollout.prompts_per_step=4",
+            "rollout.max_new_tokens=40",
+        ]
+        return load_config(None, [*base, *ON_CPU, *overrides])
+
+    return configure
+
+
+def test_flags_travel_from_the_reward_and_the_engine_to_the_loss(configure, model_folder, tmp_path):
+    settings = ["run.steps=2", "mask.overlong_filtering=true", "rollout.temperature=2", "actor.lr=1e-3"]
+    config = configure(
+        f"reward.function={plugins.__file__}:flagging_reward", "rollout.samples_per_prompt=24", *settings
+    )
+    assert runs.train(config) == 2
+    validation, first, second = read_metrics(tmp_path / "run")
+    batch, later = (step.batch for step in read_rollouts(tmp_path / "run"))
+
+    # From the tokens alone.
+    responses = batch.response_ids.tolist()
+    words = [[token for token in response if token > models.EOS] for response in responses]
+    truncated = torch.tensor([response[-1] != models.EOS for response in responses])
+    flagged = torch.tensor([bool(row) and row[0] % 2 == 0 for row in words])
+    rewards = torch.tensor([sum(row) % 7 / 7 for row in words], dtype=torch.float64)
+    valid, advantage = ~truncated & ~flagged, torch.zeros(len(batch), dtype=torch.float64)
+    for group in batch.group.unique():
+        if (rows := valid & (batch.group == group)).sum() > 1:
+            advantage[rows] = (rewards[rows] - rewards[rows].mean()) / (rewards[rows].std() + 1e-6)
+    assert (truncated & ~flagged).any() and (flagged & ~truncated).any() and advantage.any()
+    model = models.load_model(model_folder("llama", 4, **DENSE))
+    loss = models.policy_loss(model, batch.replace(sample_mask=valid, advantage=advantage), temperature=2)
+    loss.backward()
+    norm = torch.cat([p.grad.flatten() for p in model.parameters()]).double().norm().item()
+
+    assert first["mask/num_truncated_filtered"] == truncated.sum()
+    assert first["mask/num_mask_sample_filtered"] == flagged.sum()
+    assert first["mask/num_valid_samples"] == valid.sum()
+    assert first["reward/mean"] == pytest.approx(rewards.mean().item())
+    assert first["reward/words"] == pytest.approx(sum(map(len, words)) / len(words))
+    assert first["actor/loss"] == pytest.approx(loss.item(), abs=1e-5)
+    assert first["actor/grad_norm"] == pytest.approx(norm, rel=1e-3)
+    assert max(first["rollout/logprob_gap"], second["rollout/logprob_gap"]) < 1e-4
+    assert set(later.weight_version.tolist()) == {1}
+    assert validation["step"] == 0 and "val/reward/words" in validation and "val/reward/mean" in second
+    replayed = replay_rollouts(tmp_path / "run", [], keep_rows=True).rows[: len(batch)]
+    assert [row["advantage"] for row in replayed] == pytest.approx(advantage.tolist())
+
+
+def test_ppo_with_an_environment_and_stale_samples_resumes_on_the_same_prompts(configure, tmp_path):
+    settings = [
+        f"rollout.environment={plugins.__file__}:Echo",
+        "rollout.stop=[w20,w21,w22,w23,w24,w25,w26,w27]",
+        "rollout.max_staleness=1",
+        "algorithm={estimator: gae, kl_coef: 0.1, kl_in: reward, dynamic_sampling: true, bootstrap_truncated: true}",
+        "actor={lr: 1e-4, minibatches: 2}",
+        "critic.warmup_steps=1",
+        "mask.max_logprob_gap=5",
+    ]
+    runs.train(configure(*settings, "run.steps=3"))
+    runs.train(configure(*settings, "run.steps=4"))
+    metrics = read_metrics(tmp_path / "run")[1:]
+    batches = [step.batch for step in read_rollouts(tmp_path / "run")]
+
+    assert [m["actor/optimizer_steps"] for m in metrics] == [0, 2, 2, 2]
+    assert [m["critic/optimizer_steps"] for m in metrics] == [1] * 4
+    assert [m["rollout/weight_version"] for m in metrics] == [0, 0, 1, 2]
+    assert [m["rollout/staleness"] for m in metrics] == [0, 0, 1, 0]
+    assert metrics[0]["actor/kl"] < 1e-8 < metrics[3]["actor/kl"]  # the reference is still the initial model
+    assert metrics[3]["rollout/logprob_gap"] < 1e-4 < metrics[2]["rollout/logprob_gap"]
+    assert metrics[2]["actor/importance_weight"] != 1
+    assert sum(m["mask/num_reward_error_filtered"] for m in metrics) > 0
+    assert not all(batch.response_mask.values.all() for batch in batches)
+
+    config = configure()
+    stream = PromptCursor(load_prompts(config.data.train, config.data), seed=0, shuffle=True).take(64)
+    drawn = 0
+    for batch, step in zip(batches, metrics, strict=True):
+        assert batch.prompt_index.tolist() == [stream[group].index for group in batch.group]
+        assert drawn <= batch.group.min() and batch.group.max() < (
+            drawn := drawn + step["rollout/num_groups_sampled"]
+        )
+    assert batches[3].group.min() < sum(m["rollout/num_groups_sampled"] for m in metrics[:3]) + 2
+
+
+def test_eval_scores_without_training_and_stops_on_a_broken_grader(configure):
+    config = configure(
+        f"reward.function={plugins.__file__}:flagging_reward", "validation.samples_per_prompt=4"
+    )
+    metrics = runs.evaluate(config)
+    assert 0 < metrics["val/reward/mean"] < metrics["val/pass@1"] <= metrics["val/pass@4"]
+    with pytest.raises(RunError, match=r"12 of 12 gradings failed(.|\n)*no such judge"):
+        runs.evaluate(configure(f"reward.function={plugins.__file__}:broken_reward"))
+
+
+def test_limits_that_the_engine_cannot_hold_are_refused(configure):
+    with pytest.raises(InputError, match=r"230 \+ 40 tokens do not fit; the engine's context"):
+        runs.evaluate(configure("reward.function=arithmetic", "data.max_prompt_tokens=230"))

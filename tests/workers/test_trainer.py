@@ -1,0 +1,237 @@
+"""The critic, the reference, mini-batches, expert replay and checkpoints, on real Megatron ranks."""
+
+import json
+import math
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from megarl.algorithms import add_advantages
+from megarl.errors import InputError
+from megarl.training.export import export_weights
+from tests import models
+from tests.workers.conftest import layout_keys, weights_of
+from tests.workers.test_parity import PLAIN_DESCENT, SMALL
+
+HEAD = torch.linspace(-1, 1, models.SHAPE["hidden_size"])
+
+
+def everything(batch):
+    return torch.ones(len(batch), dtype=torch.bool)
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout"),
+    [
+        ("llama", ""),
+        ("llama", "tp=2 sequence_parallel=false"),
+        ("llama", f"pp=2 {SMALL}"),
+        ("llama", f"tp=2 pp=2 vpp=2 {SMALL}"),
+        ("qwen3_moe", f"dp=2 cp=2 ep=2 {SMALL}"),
+    ],
+)
+def test_critic_values_and_gradient_equal_transformers(ranks, model_folder, batch, kind, layout):
+    settings = ["algorithm.estimator=gae", "rollout.temperature=0.5"]  # which must not scale values
+    critic = ranks.start(
+        model_folder(kind), *settings, *layout_keys(f"{layout} {PLAIN_DESCENT}", "critic"), role="critic"
+    )
+    critic.workers.call("set_value_head", HEAD.tolist())
+    model = models.load_model(model_folder(kind))
+    head = torch.nn.Linear(len(HEAD), 1)
+    head.weight.data[0], head.bias.data[0] = HEAD, 0
+
+    def states():
+        """For each row, the values before its sampled tokens, and after its end."""
+        for prompt, response, mask in models.rows(batch):
+            values = head(model.model(torch.tensor([prompt + response])).last_hidden_state)[
+                0, len(prompt) - 1 :, 0
+            ]
+            yield values[:-1][mask], values[-1]
+
+    def check_values(tolerance):
+        values, next_value = critic.values(batch, everything(batch))
+        expected, ends = zip(*states(), strict=True)
+        close = {"atol": tolerance, "rtol": tolerance}
+        torch.testing.assert_close(values.values[batch.response_mask.values], torch.cat(expected), **close)
+        torch.testing.assert_close(next_value[:-1], torch.stack(ends[:-1]), **close)  # the last row is empty
+        return values, expected
+
+    values, expected = check_values(1e-4)
+    scored = add_advantages(batch.replace(values=values), critic.config)
+    weights = batch.sample_mask.tolist()
+    errors = [
+        (v - batch.reward[row]).square().sum() / 2 * weights[row]
+        for row, v in enumerate(expected)
+        if weights[row]
+    ]
+    loss = sum(errors) / sum(weight * len(v) for weight, v in zip(weights, expected, strict=True))
+    loss.backward()
+    parameters = [*model.model.parameters(), *head.parameters()]
+
+    critic.layout.lr = 1e5  # a hundredth of the gradient
+    metrics = critic.update(scored, 1).metrics
+    assert metrics["critic/loss"] == pytest.approx(loss.item(), rel=1e-4)
+    assert metrics["critic/grad_norm"] == pytest.approx(
+        torch.nn.utils.get_total_norm([p.grad for p in parameters]).item(), rel=1e-4
+    )
+    for parameter in parameters:
+        parameter.data -= parameter.grad / 100
+    check_values(1e-3)
+
+
+def test_the_reference_stays_the_initial_model(ranks, model_folder, batch):
+    actor = ranks.start(model_folder("llama"), "algorithm.kl_coef=0.1", *layout_keys("tp=2 pp=2 lr=1e-2"))
+    initial = actor.logprobs(batch, everything(batch))
+    actor.update(batch.replace(ref_logprobs=initial), 1)
+    reference = actor.logprobs(batch, everything(batch), reference=True)
+    torch.testing.assert_close(reference.values, initial.values, equal_nan=True)
+    assert (actor.logprobs(batch, everything(batch)).values - initial.values).nan_to_num().abs().max() > 0.1
+
+
+def test_minibatches_and_epochs_step_on_every_row_and_clip(ranks, model_folder, batch):
+    settings = layout_keys("minibatches=2 epochs=3 lr=1e-2 share_prompts=false")
+    actor = ranks.start(model_folder("llama"), "algorithm.entropy_coef=0.01", *settings)
+    batch = batch.replace(old_logprobs=actor.logprobs(batch, everything(batch)))
+    actor.tokens_computed = 0
+    metrics = actor.update(batch, 1).metrics
+    assert metrics["actor/optimizer_steps"] == 6
+    assert metrics["actor/clip_fraction"] > 0.1
+    lengths = batch.prompt_ids.lengths + batch.response_ids.lengths - 1
+    assert actor.tokens_computed == 3 * lengths[batch.sample_mask > 0].sum()
+
+
+def test_only_rows_with_a_gradient_are_computed_and_each_prompt_once(ranks, model_folder, batch):
+    actor = ranks.start(model_folder("llama"))
+    actor.update(batch, 1)
+    # Three prompts; seven responses, each without its last token.
+    assert actor.tokens_computed == (7 + 1 + 22) + (5 + 1 + 8 + 9 + 6 + 31 + 3) - 7
+
+
+def test_bad_batches_leave_the_weights_alone(ranks, model_folder, batch):
+    actor = ranks.start(model_folder("llama"), *layout_keys("pp=2 lr=1e-2 weight_decay=0.1"))
+    before = weights_of(actor)
+    for name, bad in {
+        "optimizer_steps": batch.replace(sample_mask=batch.sample_mask * 0),
+        "non_finite_steps": batch.replace(advantage=batch.advantage + math.inf),
+    }.items():
+        metrics = actor.update(bad, 1).metrics
+        assert metrics[f"actor/{name}"] == (name == "non_finite_steps")
+        assert all(map(math.isfinite, metrics.values()))
+        torch.testing.assert_close(weights_of(actor), before, atol=0, rtol=0)
+    actor.update(batch.replace(advantage=batch.advantage.where(batch.sample_mask > 0, math.nan)), 1)
+    assert all(
+        w.isfinite().all() and not torch.equal(w, before[name]) for name, w in weights_of(actor).items()
+    )
+
+
+@pytest.mark.parametrize("layout", ["", f"tp=2 pp=2 ep=2 recompute=full {SMALL}", "cp=2"])
+def test_replayed_experts_override_the_router(ranks, model_folder, batch, layout):
+    """Sending every token to experts 1 and 3 equals a model that has only those."""
+    folder, chosen = model_folder("qwen3_moe"), [1, 3]
+    small = models.load_model(model_folder("qwen3_moe", num_experts=2))
+    whole = models.load_model(folder).state_dict()
+    small.load_state_dict({name: w[chosen] if ".mlp." in name else w for name, w in whole.items()})
+    loss = models.policy_loss(small, batch)
+    loss.backward()
+
+    lengths = (batch.prompt_ids.lengths + batch.response_ids.lengths).tolist()
+    batch = batch.replace(routed_experts=[chosen * 4 * length for length in lengths])
+    metrics = ranks.start(folder, *layout_keys(f"{layout} replay_experts=true")).update(batch, 1).metrics
+    norm = torch.nn.utils.get_total_norm([p.grad for p in small.parameters()]).item()
+    assert metrics["actor/grad_norm"] == pytest.approx(norm, abs=1e-4)
+
+
+def test_offloading_frees_everything_and_changes_nothing(ranks, model_folder, batch):
+    results = []
+    for offload in (False, True):
+        actor = ranks.start(model_folder("llama"), "model.dtype=bfloat16", "actor.lr=1e-2", "actor.dp=2")
+        for step in (1, 2):
+            actor.update(batch, step)
+            if offload:
+                actor.workers.call("offload", True)
+                assert actor.workers.call_one(0, "bytes_on_device") == {
+                    "weights": 0,
+                    "gradients": 0,
+                    "state": 0,
+                }
+                actor.workers.call("wake")
+        results.append(weights_of(actor))
+    torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
+def test_megatron_keys_are_checked(ranks, model_folder):
+    with pytest.raises(
+        InputError, match=r"actor\.megatron\.adam_epsilon: unknown key; did you mean adam_eps"
+    ):
+        ranks.start(model_folder("llama"), "actor.megatron.adam_epsilon=1")
+    with pytest.raises(InputError, match=r"actor\.megatron\.num_layers: follows from the model"):
+        ranks.start(model_folder("llama"), "actor.megatron.num_layers=1")
+
+
+def save(trainer, folder, meanwhile=lambda: None):
+    folder.mkdir()
+    trainer.workers.call("checkpoint", "begin_save", folder)
+    meanwhile()
+    trainer.workers.call("checkpoint", "finish_save")
+
+
+@pytest.mark.parametrize(
+    ("kind", "saved_as", "resumed_as", "steps_before"),
+    [
+        ("llama", "tp=2", "pp=2", 2),
+        ("qwen2", "pp=2 vpp=2 dp=2 optimizer_offload=true", "tp=2 cp=2 optimizer_offload=true", 2),
+        ("qwen3_moe", "dp=2 ep=2 pp=2", "tp=2 etp=2", 2),
+        ("qwen3_moe", "", "tp=2 dp=2 ep=2", 0),
+    ],
+)
+def test_a_checkpoint_resumes_in_another_layout_and_exports(
+    ranks, model_folder, batch, tmp_path, kind, saved_as, resumed_as, steps_before
+):
+    adam = "lr=2e-3 megatron.adam_eps=1e-5"
+    actor = ranks.start(model_folder(kind), *layout_keys(f"{saved_as} {adam}"))
+    for step in range(steps_before):
+        actor.update(batch, step + 1)
+    saved = weights_of(actor)
+    save(actor, tmp_path / "actor", meanwhile=lambda: [actor.update(batch, step) for step in (3, 4)])
+    unbroken = weights_of(actor)
+
+    actor = ranks.start(model_folder(kind, seed=1), *layout_keys(f"{resumed_as} {adam}"))
+    actor.workers.call("checkpoint", "load", tmp_path / "actor")
+    torch.testing.assert_close(weights_of(actor), saved, atol=0, rtol=0)
+    for step in (3, 4):
+        actor.update(batch, step)
+    torch.testing.assert_close(weights_of(actor), unbroken, atol=2e-5, rtol=0)
+
+    out = shutil.copytree(
+        model_folder(kind), tmp_path / "out", ignore=shutil.ignore_patterns("*.safetensors")
+    )
+    export_weights(tmp_path / "actor", out, shard_bytes=40_000)
+    torch.testing.assert_close(models.stored_tensors(models.load_model(out)), saved, atol=0, rtol=0)
+    files = set(json.loads((out / "model.safetensors.index.json").read_text())["weight_map"].values())
+    assert len(files) > 2
+    assert all(sum(t.nbytes for t in load_file(out / file).values()) <= 40_000 for file in files)
+
+
+def test_a_bfloat16_critic_resumes_exactly(ranks, model_folder, batch, tmp_path):
+    def start():
+        settings = [
+            "model.dtype=bfloat16",
+            "algorithm.estimator=gae",
+            *layout_keys("tp=2 dp=2 lr=1e-3", "critic"),
+        ]
+        return ranks.start(model_folder("llama"), *settings, role="critic")
+
+    def train(critic):
+        for step in (1, 2):
+            values = critic.values(batch, everything(batch))[0]
+            critic.update(add_advantages(batch.replace(values=values), critic.config), step)
+        return critic.workers.call("local_parameters")
+
+    critic = start()
+    train(critic)
+    save(critic, tmp_path / "critic")
+    unbroken, critic = train(critic), start()
+    critic.workers.call("checkpoint", "load", tmp_path / "critic")
+    torch.testing.assert_close(train(critic), unbroken, atol=0, rtol=0)
