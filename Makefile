@@ -12,7 +12,7 @@ $(UV):
 
 .venv/installed: pyproject.toml constraints.txt | $(UV)
 	$(UV) venv --allow-existing .venv
-	$(UV) pip install --python .venv --constraints constraints.txt --editable '.[dev]'
+	$(UV) pip install --python .venv --compile-bytecode --constraints constraints.txt --editable '.[dev]'
 	touch $@
 
 demo: install

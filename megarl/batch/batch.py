@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -86,22 +87,26 @@ class PerName(Field[dict[str, Tensor]]):
         return {key: torch.cat([value[key] for value in values]) for key in values[0]}
 
 
-class Text(Field[list[str]]):
-    """A string a row."""
+class Objects[T](Field[list[T]]):
+    """A Python object a row."""
 
-    def check(self, value: Any, rows: int, fields: Mapping[str, Any]) -> list[str]:
+    def check(self, value: Any, rows: int, fields: Mapping[str, Any]) -> list[T]:
         if len(value) != rows:
             raise ValueError(f"{self.name} must have {rows} rows, not {len(value)}")
         return list(value)
 
-    def fill(self, rows: int, fields: Mapping[str, Any]) -> list[str]:
+    def fill(self, rows: int, fields: Mapping[str, Any]) -> list[T]:
         return [self.default] * rows
 
-    def select(self, value: list[str], rows: Tensor) -> list[str]:
+    def select(self, value: list[T], rows: Tensor) -> list[T]:
         return [value[row] for row in rows.tolist()]
 
-    def cat(self, values: Sequence[list[str]]) -> list[str]:
-        return [text for value in values for text in value]
+    def cat(self, values: Sequence[list[T]]) -> list[T]:
+        return [item for value in values for item in value]
+
+
+class Text(Objects[str]):
+    """A string a row."""
 
 
 class PerRow(Field[Ragged]):
@@ -155,6 +160,7 @@ class Batch:
     data_source = Text(default="")
     response_text = Text(default="")
     error = Text(default="")  # why the grader or the environment failed
+    stored = Objects[tuple[Any, int]]()  # the object in Ray's store that holds the row's tokens, and its row
 
     # From the trainers' forward passes; NaN in the rows and tokens that were not computed.
     old_logprobs = PerToken(torch.float32)
@@ -191,6 +197,12 @@ class Batch:
     def __contains__(self, name: str) -> bool:
         return name in self.fields
 
+    def __getstate__(self) -> dict[str, Any]:
+        return to_arrays(self.fields)
+
+    def __setstate__(self, arrays: dict[str, Any]) -> None:
+        self.fields = from_arrays(arrays)
+
     def replace(self, **fields: Any) -> "Batch":
         return Batch(**self.fields | fields)
 
@@ -213,3 +225,20 @@ class Batch:
             for batch in batches
         ]
         return Batch(**{name: FIELDS[name].cat([fields[name] for fields in padded]) for name in names})
+
+
+def to_arrays(value: Any) -> Any:
+    """Fields in a form that pickles quickly: Ray passes an array as a buffer, and a tensor as a file."""
+    if isinstance(value, dict):
+        return {name: to_arrays(item) for name, item in value.items()}
+    if isinstance(value, Ragged):
+        return value.values.numpy(), value.lengths.numpy()
+    return value.numpy() if isinstance(value, Tensor) else value
+
+
+def from_arrays(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: from_arrays(item) for name, item in value.items()}
+    if isinstance(value, tuple):
+        return Ragged(*map(from_arrays, value))
+    return torch.from_numpy(value.copy()) if isinstance(value, np.ndarray) else value  # Ray's are read-only

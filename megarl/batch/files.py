@@ -23,8 +23,8 @@ FORMAT_VERSION = 1
 _REQUIRED = ("group", "prompt_ids", "response_ids", "reward")
 # These depend on the settings, so a reader computes them afresh.
 _RESULTS = ("reasons", "sample_mask", "votes", "advantage", "token_advantages", "returns", "loss_weight")
-_INPUTS = {name: field for name, field in FIELDS.items() if name not in _RESULTS}
-_COLUMNS = {*FIELDS, "step", "format_version"}
+_INPUTS = {name: field for name, field in FIELDS.items() if name not in (*_RESULTS, "stored")}
+_COLUMNS = {*_INPUTS, *_RESULTS, "step", "format_version"}
 _DTYPES = {name: torch.empty(0, dtype=field.dtype).numpy().dtype for name, field in _INPUTS.items()}
 _NOT_NEGATIVE = ("prompt_ids", "response_ids", "loss_multiplier", "step")
 # Keeps each Parquet column chunk far below the format's limit of 2**31 values.

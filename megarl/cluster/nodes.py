@@ -29,7 +29,7 @@ def count_gpus_per_node(config: Config) -> int:
 
 
 class Nodes:
-    """A placement group with a bundle a node. Each bundle's host holds its GPUs; workers pick theirs by slot."""
+    """A placement group with a bundle a node. Its host holds the GPUs; workers pick theirs by slot."""
 
     def __init__(self, config: Config, placement: Placement, logs: Path) -> None:
         import ray

@@ -29,7 +29,7 @@ def ray_session(address: str | None) -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
-    options = {"log_to_driver": False, "logging_level": logging.ERROR}
+    options: dict[str, object] = {"log_to_driver": False, "logging_level": logging.ERROR}
     others = set(psutil.Process().children(recursive=True))
     with tempfile.TemporaryDirectory(prefix="megarl-ray-") as home:
         try:

@@ -11,7 +11,7 @@ import ray
 import torch
 import torch.distributed as dist
 
-from megarl.batch import Batch
+from megarl.cluster.store import fetch_rows
 from megarl.config import Config
 from megarl.sync.buckets import buckets
 from megarl.sync.senders import BroadcastSender, HandleSender
@@ -46,11 +46,11 @@ class TrainerWorker:
         self.trainer = Trainer(config, role, folder)
         return self.trainer.describe()
 
-    def infer(self, microbatches: list[Batch], reference: bool) -> PassResult:
-        return self.trainer.infer(microbatches, reference)
+    def infer(self, microbatches: list[dict[str, Any]], reference: bool) -> PassResult:
+        return self.trainer.infer(fetch_rows(microbatches), reference)
 
-    def update(self, microbatches: list[Batch], lr: float) -> PassResult:
-        return self.trainer.update(microbatches, lr)
+    def update(self, microbatches: list[dict[str, Any]], lr: float) -> PassResult:
+        return self.trainer.update(fetch_rows(microbatches), lr)
 
     def checkpoint(self, method: str, *args: Any) -> Any:
         return getattr(self.trainer.checkpointer, method)(*args)

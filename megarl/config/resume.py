@@ -14,7 +14,7 @@ _LAYOUT = (
 )
 # Whole sections, or single keys. The files may move: their contents are checked instead.
 MAY_CHANGE = (
-    *"checkpoint cluster validation run.dir run.steps run.loggers".split(" "),
+    *["checkpoint", "cluster", "validation", "run.dir", "run.steps", "run.loggers"],
     *(f"data.{key}" for key in ("train", "validation", "max_row_bytes")),
     *(f"reward.{key}" for key in ("timeout", "workers", "max_error_fraction")),
     *(f"rollout.{key}" for key in ("from_file", "engines", "tp", "urls", "sglang", "sync_bucket_mb")),

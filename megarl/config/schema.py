@@ -293,7 +293,7 @@ class AlgorithmConfig(Section):
     kl_in: Literal["loss", "reward"] = "loss"
     """Where the KL term goes."""
     importance_cap: PositiveFloat | None = None
-    """Weights each token by its trainer-over-engine probability, cut here. If unset, 2 with staleness, else off."""
+    """Caps each token's trainer-over-engine importance weight. If unset: 2 with staleness, else off."""
     dynamic_sampling: bool = False
     """Drop groups whose voters all have the same raw reward, and sample others in their place."""
     max_refills: NonNegativeInt = 3

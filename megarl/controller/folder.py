@@ -46,7 +46,7 @@ class RunFolder:
             yield
 
     def begin_after(self, step: int) -> Path | None:
-        """Records the config. What an earlier attempt did after `step` is kept aside, in the folder returned."""
+        """Records the config. Moves an earlier attempt's later steps aside, and says where to."""
         later = [path for path in self._rollout_files() if step_of(path) > step]
         metrics, config, aside = self.path / "metrics.jsonl", self.path / "config.yaml", None
         if later or (metrics.exists() and (step == 0 or self._config.checkpoint.keep_rollouts == 0)):
@@ -66,6 +66,10 @@ class RunFolder:
         for path in self._rollout_files() if keep is not None else ():
             if step_of(path) <= step - (keep or 0):
                 path.unlink()
+
+    def write_timeline(self, trace: str, step: int) -> None:
+        (self.logs / "timelines").mkdir(exist_ok=True)
+        (self.logs / "timelines" / f"{step_name(step)}.json").write_text(trace)
 
     def _rollout_files(self) -> list[Path]:
         return list(self.rollouts.glob("step_*[0-9].parquet"))

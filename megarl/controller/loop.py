@@ -13,7 +13,7 @@ from megarl.config import Config
 from megarl.controller.checkpoints import Checkpoints, Progress
 from megarl.controller.folder import RunFolder
 from megarl.controller.roles import Roles
-from megarl.controller.timing import Timer
+from megarl.controller.timing import Timer, Work, timeline
 from megarl.errors import RunError
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class Loop:
             self.sync_weights(changed=self.version != version)
         if self._is_due(self.config.validation.every):
             self.metrics |= self.validate()
-        return self.metrics | self._timer.metrics
+        return self.metrics | self._account()
 
     def rollout(self) -> Batch:
         with self._timer("rollout"):
@@ -107,12 +107,8 @@ class Loop:
 
     def record(self, batch: Batch) -> None:
         self.metrics = batch_metrics(batch, self.config) | gap_metrics(batch) | self.metrics
-        for trainer in self.roles.trainers:
-            self.metrics[f"{trainer.role}/tokens_computed"], trainer.tokens_computed = (
-                trainer.tokens_computed,
-                0,
-            )
-        self.folder.write_rollouts(batch, self.step)
+        with self._timer("record"):
+            self.folder.write_rollouts(batch, self.step)
         skipped = [t.role for t in self.roles.trainers if self.metrics[f"{t.role}/non_finite_steps"]]
         self._non_finite = self._non_finite + 1 if skipped else 0
         if self._non_finite >= _MAX_NON_FINITE_STEPS:
@@ -139,6 +135,15 @@ class Loop:
         with timer("validation"):
             metrics = self.roles.sampler.validate()
         return metrics | timer.metrics
+
+    def _account(self) -> dict[str, float]:
+        metrics, spans = self._timer.metrics, list(self._timer.spans)
+        for trainer in self.roles.trainers:
+            work, trainer.work = trainer.work, Work(trainer.role)
+            metrics |= work.metrics
+            spans += work.spans
+        self.folder.write_timeline(timeline(spans), self.step)
+        return metrics
 
     @property
     def _actor_trains(self) -> bool:

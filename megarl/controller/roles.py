@@ -8,6 +8,7 @@ from megarl.batch import Batch
 from megarl.cluster.nodes import Nodes, count_gpus_per_node
 from megarl.cluster.placement import place
 from megarl.cluster.runtime import ray_session
+from megarl.cluster.store import ensure_stored
 from megarl.config import Config
 from megarl.controller.checkpoints import Progress
 from megarl.controller.inputs import Inputs
@@ -25,6 +26,7 @@ class Roles:
         self, config: Config, inputs: Inputs, stack: ExitStack, status: Callable[[str], None]
     ) -> None:
         self._config, self._inputs, self._stack, self._status = config, inputs, stack, status
+        self._recorded = inputs.recorded
         self.trainers: list[TrainerGroup] = []
         self.sampler: Sampler | None = None
         self.sync: WeightSync | None = None
@@ -49,7 +51,7 @@ class Roles:
         nodes.start()
 
         engines = None
-        if self._inputs.recorded is None:
+        if self._recorded is None:
             engines = Engines(config, nodes, progress.step)
             stack.callback(engines.stop)
             stack.push(
@@ -92,8 +94,9 @@ class Roles:
             self.sync.push(progress.weight_version)
 
     def next_batch(self, step: int) -> tuple[Batch, dict[str, float]]:
-        if self._inputs.recorded is not None:
-            return self._inputs.recorded, {}
+        if self._recorded is not None:
+            self._recorded = ensure_stored(self._recorded)
+            return self._recorded, {}
         assert self.sampler and self.sync
         sampled = self.sampler.sample(step)
         self.sync.yield_to_trainer()

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 def train(config: Config) -> int:
-    """Trains, or continues from the newest checkpoint. Returns the last step: before the end after a SIGTERM."""
+    """Trains, or continues from the newest checkpoint. Returns the last step, an early one after SIGTERM."""
     display, folder = Display(), RunFolder(config)
     inputs = _checked_inputs(config, train=True)
     with ExitStack() as stack:

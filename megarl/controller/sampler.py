@@ -14,6 +14,7 @@ from megarl.analysis.metrics import reward_metrics, validation_metrics
 from megarl.batch import Batch
 from megarl.cluster.nodes import Nodes
 from megarl.cluster.placement import Slot
+from megarl.cluster.store import get_groups
 from megarl.config import Config
 from megarl.controller.inputs import Inputs, prompt_limit
 from megarl.data import Prompt, PromptCursor
@@ -115,8 +116,12 @@ class Sampler:
         for job in ids:
             by_worker[job % len(self._workers)].append(job)
         calls = self._workers.submit("collect", {rank: (own,) for rank, own in by_worker.items()})
-        batch = Batch.cat(self._workers.wait(calls))
-        return batch.select(batch.group.argsort(stable=True)) if len(calls) > 1 else batch
+        groups = dict(
+            zip(
+                itertools.chain(*by_worker.values()), itertools.chain(*self._workers.wait(calls)), strict=True
+            )
+        )
+        return get_groups([groups[job] for job in ids])
 
     def _check_grading(self, batch: Batch) -> None:
         graded = batch.loss_multiplier > 0

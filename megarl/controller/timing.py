@@ -1,17 +1,92 @@
-"""Times the phases of a step."""
+"""Where a step's time and computation went."""
 
+import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+
+from megarl.batch import Batch
+from megarl.training.results import PassResult
+
+
+@dataclass(frozen=True)
+class Span:
+    track: str
+    name: str
+    start: float  # on the wall clock, which nodes share
+    seconds: float
 
 
 class Timer:
+    """Times the controller's phases."""
+
     def __init__(self) -> None:
-        self.metrics: dict[str, float] = {}
+        self.spans: list[Span] = []
 
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
-        start = time.perf_counter()
+        start, counter = time.time(), time.perf_counter()
         yield
-        name = f"time/{phase}"
-        self.metrics[name] = self.metrics.get(name, 0.0) + time.perf_counter() - start
+        self.spans.append(Span("controller", phase, start, time.perf_counter() - counter))
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return {f"time/{span.name}": span.seconds for span in self.spans}
+
+
+class Work:
+    """What one model's ranks computed in a step."""
+
+    def __init__(self, role: str) -> None:
+        self.role = role
+        self.spans: list[Span] = []
+        self._offered = self._computed = 0
+        self._flops = self._seconds = self._capacity = 0.0
+
+    def offer(self, batch: Batch, passes: int = 1) -> None:
+        """Counts the tokens that these passes would take with nothing skipped and no prompt shared."""
+        lengths = batch.response_ids.lengths
+        self._offered += passes * int((batch.prompt_ids.lengths + lengths)[lengths > 0].sum())
+
+    def add(self, name: str, replicas: Sequence[PassResult]) -> None:
+        seconds = max(result.seconds for result in replicas)  # the others wait for the slowest
+        self._seconds += seconds
+        for replica, result in enumerate(replicas):
+            self._computed += result.tokens
+            self._flops += result.flops
+            self._capacity += result.peak_flops * seconds
+            self.spans.append(Span(f"{self.role} replica {replica}", name, result.start, result.seconds))
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        metrics: dict[str, float] = {
+            "tokens_computed": self._computed,
+            "tokens_saved": self._offered - self._computed,
+        }
+        if self._seconds:
+            metrics |= {
+                "tokens_per_second": self._computed / self._seconds,
+                "mfu": self._flops / self._capacity,
+            }
+        return {f"{self.role}/{name}": value for name, value in metrics.items()}
+
+
+def timeline(spans: Sequence[Span]) -> str:
+    """The spans in the Trace Event format, which Perfetto opens."""
+    tracks = {track: number for number, track in enumerate(dict.fromkeys(span.track for span in spans), 1)}
+    origin = min(span.start for span in spans)
+    names = [
+        {"ph": "M", "name": "thread_name", "tid": n, "args": {"name": track}} for track, n in tracks.items()
+    ]
+    events = [
+        {
+            "ph": "X",
+            "name": s.name,
+            "tid": tracks[s.track],
+            "ts": (s.start - origin) * 1e6,
+            "dur": s.seconds * 1e6,
+        }
+        for s in sorted(spans, key=lambda span: span.start)
+    ]
+    return json.dumps({"traceEvents": [event | {"pid": 1} for event in (*names, *events)]})

@@ -13,11 +13,11 @@ from torch import Tensor
 from megarl.algorithms import has_gradient, learning_rate, loss_weights
 from megarl.batch import Batch, Ragged
 from megarl.batch.partition import partition
+from megarl.cluster.store import describe_rows, ensure_stored
 from megarl.cluster.workers import WorkerGroup
 from megarl.config import Config
+from megarl.controller.timing import Work
 from megarl.training.results import PassResult
-
-_NOT_FOR_TRAINERS = ("components", "data_source", "response_text", "error")
 
 
 @dataclass
@@ -33,7 +33,7 @@ class TrainerGroup:
     def __init__(self, config: Config, role: str, workers: WorkerGroup) -> None:
         self.config, self.role, self.workers = config, role, workers
         self.layout = config.trainers[role]
-        self.tokens_computed = 0
+        self.work = Work(role)
 
     def start(self, folders: Sequence[Path]) -> str:
         """Builds the model, each rank from its folder. Returns what it runs on."""
@@ -56,7 +56,8 @@ class TrainerGroup:
     def update(self, batch: Batch, step: int) -> Update:
         lr = learning_rate(self.layout, step, self.config.run.steps)
         update, sums = Update(_unknown(batch)), Counter[str]()
-        norms, tokens, non_finite = [], 0, 0
+        norms, tokens, non_finite = list[float](), 0, 0
+        self.work.offer(batch, self.layout.epochs)
         for rows, weights in self._optimizer_batches(batch, step):
             plan, results = self._run("update", batch.replace(loss_weight=weights), rows, lr)
             if not math.isfinite(results[0].grad_norm):
@@ -96,6 +97,7 @@ class TrainerGroup:
                     yield member & needed, loss_weights(masked, self.config)
 
     def _infer(self, batch: Batch, rows: Tensor, reference: bool) -> tuple[Ragged, Tensor]:
+        self.work.offer(batch)
         rows = rows & (batch.response_mask.sum() > 0)
         plan, results = self._run("infer", batch, rows, reference) if rows.any() else ([], [])
         return _scatter(batch, plan, results)
@@ -116,14 +118,15 @@ class TrainerGroup:
             multiple=layout.pp if layout.vpp > 1 else 1,
             share_prompts=layout.share_prompts,
         )
-        lean = Batch(**{name: value for name, value in batch.fields.items() if name not in _NOT_FOR_TRAINERS})
-        shards = [ray.put([lean.select(part) for part in parts]) for parts in plan]
+        batch = ensure_stored(batch)
+        indices = [[torch.tensor(part, dtype=torch.int64) for part in parts] for parts in plan]
+        shards = [ray.put([describe_rows(batch, part) for part in parts]) for parts in indices]
         # Megatron orders ranks by tensor, context, data and then pipeline parallelism.
         block = layout.tp * layout.cp
         args = {rank: (shards[rank // block % replicas], arg) for rank in range(len(self.workers))}
         results = self.workers.wait(self.workers.submit(method, args))[-replicas * block :: block]
-        self.tokens_computed += sum(result.tokens for result in results)
-        return [torch.tensor(part, dtype=torch.int64) for parts in plan for part in parts], results
+        self.work.add(method, results)
+        return [part for parts in indices for part in parts], results
 
 
 def _unknown(batch: Batch) -> Ragged:

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 import orjson
 
 from megarl.errors import RunError
-from megarl.rollout.completion import Completion
+from megarl.rollout.completion import Completion, Generate
 
 _ATTEMPTS = 4
 
@@ -32,6 +33,19 @@ class Client:
 
     async def close(self) -> None:
         await self._session.close()
+
+    def for_group(self, sampling: Sampling, samples: int) -> Generate:
+        """Caches the prompt before the group's samples go out: in one batch, each would compute it."""
+        cached: asyncio.Task[None] | None = None
+
+        async def generate(input_ids: list[int], max_tokens: int) -> Completion:
+            nonlocal cached
+            if samples > 1:
+                cached = cached or asyncio.create_task(self._prefill(input_ids))
+                await asyncio.shield(cached)
+            return await self.generate(sampling, input_ids, max_tokens)
+
+        return generate
 
     async def generate(self, sampling: Sampling, input_ids: list[int], max_tokens: int) -> Completion:
         """An aborted response is continued from its tokens; a broken one is sampled again."""
@@ -75,6 +89,12 @@ class Client:
                 tokens, logprobs, finish["type"] == "length", stop_string, min(versions), experts
             )
         raise RunError(f"the engine at {self._url} failed a request {_ATTEMPTS} times, last with {problem}")
+
+    async def _prefill(self, input_ids: list[int]) -> None:
+        body = {"input_ids": input_ids, "sampling_params": {"max_new_tokens": 0}}
+        with suppress(aiohttp.ClientError):  # the samples' own requests will report it
+            async with self._session.post(f"{self._url}/generate", json=body) as reply:
+                await reply.read()
 
     async def _post(self, sampling: Sampling, input_ids: list[int], max_tokens: int) -> Any:
         # No seed: with one, a group's samples would all be the same.

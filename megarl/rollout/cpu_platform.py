@@ -17,8 +17,11 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
 
     def init_backend(self) -> None:
         from sglang.srt.layers.attention.attention_registry import register_attention_backend
+        from sglang.srt.mem_cache.pool_host.common import ALLOC_MEMORY_FUNCS
 
         from megarl.rollout.cpu_attention import BatchedDecodeAttention
 
         # Under this name, because SGLang keeps Triton away from the backend that bears it.
         register_attention_backend("torch_native")(BatchedDecodeAttention)
+        # The record of chosen experts would be pinned, which needs CUDA.
+        ALLOC_MEMORY_FUNCS["cpu"] = lambda shape, dtype, **_: torch.empty(shape, dtype=dtype)

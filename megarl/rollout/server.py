@@ -38,7 +38,7 @@ def server_options(config: Config, *, on_gpu: bool) -> dict[str, Any]:
     users = {key.lstrip("-").replace("-", "_"): value for key, value in config.rollout.sglang.items()}
     for key in users.keys() & _OURS.keys():
         raise InputError(f"rollout.sglang.{key}: follows from {_OURS[key]}")
-    options = {
+    options: dict[str, Any] = {
         "dtype": config.model.dtype,
         "tp_size": config.rollout.tp,
         "skip_server_warmup": True,

@@ -1,7 +1,6 @@
-"""The worker beside one engine: it templates prompts, parses replies and grades, so the controller need not."""
+"""The worker beside one engine. It templates prompts, parses replies and grades."""
 
 import asyncio
-import functools
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from megarl.batch import Batch
+from megarl.cluster.store import put_groups
 from megarl.config import Config
 from megarl.data.prompt import Prompt
 from megarl.rollout.client import Client, Sampling
@@ -45,16 +45,17 @@ class RolloutWorker:
 
     def submit(self, jobs: list[Job]) -> None:
         for job in jobs:
-            generate = functools.partial(self._client.generate, job.sampling)
+            generate = self._client.for_group(job.sampling, job.samples)
             self._running[job.id] = self._spawn(
                 self._episodes.run_group(job.prompt, job.id, job.samples, generate)
             )
 
-    def collect(self, ids: list[int]) -> Batch:
+    def collect(self, ids: list[int]) -> list[Any]:
+        """The groups, as references into Ray's object store."""
         groups = [self._running.pop(job) for job in ids]
         for finished in wait(groups, return_when=FIRST_EXCEPTION).done:
             finished.result()
-        return Batch.cat([group.result() for group in groups])
+        return put_groups([group.result() for group in groups])
 
     def _spawn[T](self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)

@@ -1,4 +1,4 @@
-"""A trainer rank's part in a weight sync. Both kinds hold two buckets at most: one is sent as the next is gathered."""
+"""A trainer rank's part in a weight sync: one bucket is sent while the next is gathered."""
 
 import base64
 import pickle
@@ -97,7 +97,7 @@ def _handle(manifest: Manifest, flat: Tensor) -> str:
     message = {"flattened_tensor": flat, "metadata": metadata}
     if not flat.is_cuda:  # no handle crosses unrelated processes on a CPU, so the bytes go instead
         # Megatron swaps torch's storage loader for its own, whose name SGLang refuses to unpickle.
-        name = {"__module__": "torch.storage", "__qualname__": "_load_from_bytes"}
+        name: dict[str, Any] = {"__module__": "torch.storage", "__qualname__": "_load_from_bytes"}
         with mock.patch.multiple(torch.storage._load_from_bytes, **name):
             return base64.b64encode(pickle.dumps(message)).decode()
     monkey_patch_torch_reductions()  # SGLang's form of a handle, which names the GPU by its UUID

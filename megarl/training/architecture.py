@@ -82,7 +82,7 @@ def _parse(stated: dict[str, Any]) -> Architecture:
         raise ValueError(f"the family {stated['model_type']!r} is not one of {', '.join(FAMILIES)}")
     family = FAMILIES[stated["model_type"]]
     rope = stated.get("rope_scaling") or stated.get("rope_parameters") or {}
-    fields = family.defaults | stated | {"rope_type": rope.get("type")} | rope
+    fields: dict[str, Any] = family.defaults | stated | {"rope_type": rope.get("type")} | rope
     for name, off in _UNSUPPORTED.items():
         if fields.get(name) not in (None, *off):
             raise ValueError(f"{name} = {fields[name]!r} is not supported")

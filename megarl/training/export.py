@@ -21,13 +21,13 @@ def export_weights(checkpoint: Path, out: Path, shard_bytes: int) -> None:
     stored: dict[str, Any] = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
     sizes = {key: stored[key].size.numel() * stored[key].properties.dtype.itemsize for key in tensors}
     shards = list(_shards(sizes, shard_bytes))
-    files, total = {}, 0
+    files, total = dict[str, str](), 0
     for number, keys in enumerate(shards, 1):
         name = f"model-{number:05}-of-{len(shards):05}.safetensors"
         loaded = {key: torch.empty(stored[key].size, dtype=stored[key].properties.dtype) for key in keys}
         with warnings.catch_warnings(action="ignore"):  # it warns that there is no process group
             dcp.load(loaded, checkpoint_id=checkpoint, no_dist=True)
-        shard = {}
+        shard: dict[str, torch.Tensor] = {}
         for key in keys:
             parts = to_huggingface(key, tensors[key], loaded.pop(key), model)
             shard |= {name: part.clone() if len(parts) > 1 else part for name, part in parts.items()}

@@ -42,7 +42,7 @@ def model_folder(path: str, *, weights: bool) -> Path:
 
 def locate_weights(folder: Path, model: Architecture) -> dict[str, Path]:
     """The file of each tensor. A tensor that is missing, or that the family does not know, is refused."""
-    files = {}
+    files: dict[str, Path] = {}
     for path in sorted(folder.glob(_WEIGHT_FILES[0])):
         try:
             with safe_open(path, "pt") as file:

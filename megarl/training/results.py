@@ -7,7 +7,12 @@ import numpy as np
 
 @dataclass
 class PassResult:
-    tokens: int  # that went through this rank's data-parallel replica
+    # These are of the rank's whole data-parallel replica.
+    tokens: int
+    flops: float
+    peak_flops: float  # a second
+    start: float
+    seconds: float = 0.0
     # One rank of each replica fills in these two.
     # Arrays, because a tensor pickled beside Megatron makes its reader import Megatron.
     outputs: list[np.ndarray] = field(default_factory=list)  # of each micro-batch, in `Packed`'s order

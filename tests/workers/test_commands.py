@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from megarl.batch.files import read_rollouts
-from megarl.controller import runs
 from megarl.config import load_config
+from megarl.controller import runs
 from megarl.errors import InputError
 from tests import models
 from tests.workers import plugins
@@ -56,6 +56,8 @@ class Command:
         if signal_number:
             self.process.send_signal(signal_number)
         status = self.process.wait(timeout=400)
+        if signal_number == signal.SIGKILL:  # Ray's agents spend a minute trying to report the death
+            self.seen = {p for p in self.seen if _running(p) and not p.name().endswith("Agent")}
         psutil.wait_procs(self.seen, timeout=20 if signal_number == signal.SIGKILL else 2)
         assert not [process for process in self.seen if _running(process)]
         return status, self.output.read_text()
@@ -121,7 +123,7 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(
         runs.train(load_config(None, [*settings, f"run.dir={run}", *ON_CPU]))
         runs.export(run, run / "export")
         metrics = [
-            {k: v for k, v in m.items() if not k.startswith("time/") and "mfu" not in k}
+            {k: v for k, v in m.items() if not k.startswith(("time/", "actor/mfu", "actor/tokens_per"))}
             for m in read_metrics(run)
         ]
         results.append((metrics, models.stored_tensors(models.load_model(run / "export"))))

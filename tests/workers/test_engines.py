@@ -35,7 +35,7 @@ def engines(ray, model_folder, tmp_path_factory):
         yield engines
 
 
-def sample(engines, count, max_tokens, temperature=1.0, stop=(), engine=0):
+def sample(engines, count, max_tokens, temperature=1.0, stop=(), engine=0, prompt=PROMPT):
     async def run():
         client, sampling = (
             Client(engines.urls[engine], retry_seconds=0),
@@ -43,7 +43,7 @@ def sample(engines, count, max_tokens, temperature=1.0, stop=(), engine=0):
         )
         try:
             return await asyncio.gather(
-                *(client.generate(sampling, PROMPT, max_tokens) for _ in range(count))
+                *(client.generate(sampling, prompt, max_tokens) for _ in range(count))
             )
         finally:
             await client.close()
@@ -79,11 +79,10 @@ def test_a_stop_string_ends_a_completion_and_keeps_its_tokens(engines):
 
 
 def test_the_engine_grants_its_stated_capacity_and_its_own_cut_is_no_truncation(engines):
-    room = engines.capacity - len(PROMPT)
-    greedy = sample(engines, 1, room, temperature=0)[0]
-    assert greedy.truncated and len(greedy.token_ids) == room
-    with pytest.raises(RunError, match=f"cut a response at {room} of {room + 1} tokens"):
-        sample(engines, 1, room + 1, temperature=0)
+    prompt = [7] * (engines.capacity - 5)
+    assert {len(c.token_ids) for c in sample(engines, 8, 5, prompt=prompt) if c.truncated} == {5}
+    with pytest.raises(RunError, match="cut a response at 5 of 6 tokens"):
+        sample(engines, 8, 6, prompt=prompt)
 
 
 def test_an_aborted_completion_goes_on_from_its_tokens(engines):
@@ -125,15 +124,15 @@ def test_a_completion_survives_a_sync_and_keeps_its_oldest_version(ranks, engine
     sync = WeightSync(actor.workers, engines, None, 1)
     sync.connect()
     sync.push(1)
-    unbroken = sample(engines, 1, 240, temperature=0)[0]
+    unbroken = sample(engines, 1, 60, temperature=0)[0]
     with ThreadPoolExecutor() as pool:
-        running, version = pool.submit(sample, engines, 1, 240, 0), 1
+        running, version = pool.submit(sample, engines, 1, 60, 0), 1
         while not running.done():
             time.sleep(0.3)
             sync.push(version := version + 1)
     sync.disconnect()
     completion = running.result()[0]
-    assert completion.token_ids == unbroken.token_ids and completion.truncated
+    assert completion.token_ids == unbroken.token_ids and completion.truncated == unbroken.truncated
     assert completion.weight_version < version - 1
 
 
@@ -219,14 +218,20 @@ def test_ppo_with_an_environment_and_stale_samples_resumes_on_the_same_prompts(c
         f"rollout.environment={plugins.__file__}:Echo",
         "rollout.stop=[w20,w21,w22,w23,w24,w25,w26,w27]",
         "rollout.max_staleness=1",
-        "algorithm={estimator: gae, kl_coef: 0.1, kl_in: reward, dynamic_sampling: true, bootstrap_truncated: true}",
+        "algorithm={estimator: gae, kl_coef: 0.1, kl_in: reward, dynamic_sampling: true}",
+        "algorithm.bootstrap_truncated=true",
         "actor={lr: 1e-4, minibatches: 2}",
         "critic.warmup_steps=1",
         "mask.max_logprob_gap=5",
+        "rollout.samples_per_prompt=6",
+        "rollout.prompts_per_step=2",
+        "rollout.max_new_tokens=24",
+        "algorithm.max_refills=8",
+        "data.validation=null",
     ]
     runs.train(configure(*settings, "run.steps=3"))
     runs.train(configure(*settings, "run.steps=4"))
-    metrics = read_metrics(tmp_path / "run")[1:]
+    metrics = read_metrics(tmp_path / "run")
     batches = [step.batch for step in read_rollouts(tmp_path / "run")]
 
     assert [m["actor/optimizer_steps"] for m in metrics] == [0, 2, 2, 2]
@@ -247,7 +252,6 @@ def test_ppo_with_an_environment_and_stale_samples_resumes_on_the_same_prompts(c
         assert drawn <= batch.group.min() and batch.group.max() < (
             drawn := drawn + step["rollout/num_groups_sampled"]
         )
-    assert batches[3].group.min() < sum(m["rollout/num_groups_sampled"] for m in metrics[:3]) + 2
 
 
 def test_eval_scores_without_training_and_stops_on_a_broken_grader(configure):

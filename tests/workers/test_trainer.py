@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from megarl.algorithms import add_advantages
+from megarl.controller.timing import Work
 from megarl.errors import InputError
 from megarl.training.export import export_weights
 from tests import models
@@ -94,19 +95,19 @@ def test_minibatches_and_epochs_step_on_every_row_and_clip(ranks, model_folder, 
     settings = layout_keys("minibatches=2 epochs=3 lr=1e-2 share_prompts=false")
     actor = ranks.start(model_folder("llama"), "algorithm.entropy_coef=0.01", *settings)
     batch = batch.replace(old_logprobs=actor.logprobs(batch, everything(batch)))
-    actor.tokens_computed = 0
+    actor.work = Work("actor")
     metrics = actor.update(batch, 1).metrics
     assert metrics["actor/optimizer_steps"] == 6
     assert metrics["actor/clip_fraction"] > 0.1
     lengths = batch.prompt_ids.lengths + batch.response_ids.lengths - 1
-    assert actor.tokens_computed == 3 * lengths[batch.sample_mask > 0].sum()
+    assert actor.work.metrics["actor/tokens_computed"] == 3 * lengths[batch.sample_mask > 0].sum()
 
 
 def test_only_rows_with_a_gradient_are_computed_and_each_prompt_once(ranks, model_folder, batch):
     actor = ranks.start(model_folder("llama"))
     actor.update(batch, 1)
     # Three prompts; seven responses, each without its last token.
-    assert actor.tokens_computed == (7 + 1 + 22) + (5 + 1 + 8 + 9 + 6 + 31 + 3) - 7
+    assert actor.work.metrics["actor/tokens_computed"] == (7 + 1 + 22) + (5 + 1 + 8 + 9 + 6 + 31 + 3) - 7
 
 
 def test_bad_batches_leave_the_weights_alone(ranks, model_folder, batch):

@@ -12,14 +12,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-
 _GPU_LIBRARIES = ("cutlass", "deep_ep", "flash_attn", "flash_mla", "flashinfer", "quack")
 
 
 class _Stream(torch.cpu.Stream):
     """CPU work is finished when its call returns, so a stream doubles as its own event."""
 
-    def record_event(self, event: Any = None) -> "_Stream":
+    def record_event(self, event: Any = None) -> "_Stream":  # type: ignore[override]
         return self
 
     def synchronize(self) -> None:
@@ -55,6 +54,17 @@ def _allow_uneven_collectives() -> None:
         own.copy_(whole.split([len(part) for part in parts])[kwargs["group"].rank()])
 
     _override(dist, all_gather=uneven_all_gather, reduce_scatter=uneven_reduce_scatter)
+
+
+def _skipping_lone_ranks(collective: Callable[..., Any]) -> Callable[..., Any]:
+    """Even in a group of one, gloo copies the whole gradient or weight buffer back and forth."""
+
+    def run(output: torch.Tensor, input: torch.Tensor, *args: Any, group: Any = None, **kwargs: Any) -> Any:
+        in_place = group and group.size() == 1 and output.data_ptr() == input.data_ptr()
+        if not in_place or kwargs.get("async_op"):
+            return collective(output, input, *args, group=group, **kwargs)
+
+    return run
 
 
 def _override(owner: Any, **attributes: Any) -> None:
@@ -95,6 +105,8 @@ def redirect_cuda_to_cpu() -> None:
     _override(torch.Tensor, cuda=lambda tensor, *args, **kwargs: tensor, type=type_as_on_gpu)
     _override(dist, all_to_all_single=all_to_all_with_plain_sizes)
     _allow_uneven_collectives()
+    for name in ("all_gather_into_tensor", "reduce_scatter_tensor"):
+        _override(dist, **{name: _skipping_lone_ranks(getattr(dist, name))})
 
     from megatron.core.tensor_parallel import random
 

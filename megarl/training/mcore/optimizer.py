@@ -45,7 +45,7 @@ class Optimizer:
             # In float32 the master weights are the model's own.
             for tensor in [state["exp_avg"], state["exp_avg_sq"], *[master] * config.bf16]
         )
-        self._offload = offload
+        self._offload, self._max_norm = offload, settings.optimizer.clip_grad
         if offload:
             self.state.park()
 
@@ -82,10 +82,13 @@ class Optimizer:
         self.state.restore()
         self._megatron.prepare_grads()
         norm = float(self._megatron.get_grad_norm())
-        if math.isfinite(norm):
+        if math.isfinite(norm):  # Megatron's own `step` would apply NaN
+            if 0 < self._max_norm < norm:
+                gradients = [master.grad for master in self._megatron.get_parameters()]
+                torch._foreach_mul_(gradients, self._max_norm / (norm + 1e-6))
             for group in self._megatron.param_groups:
                 group["lr"] = lr
-            self.updates += self._megatron.step()[0]
+            self.updates += self._megatron.step_with_ready_grads()
         if self._offload:
             self.state.park()
         return norm

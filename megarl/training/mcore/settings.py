@@ -14,10 +14,11 @@ from megarl.errors import InputError, suggest
 from megarl.training.architecture import Architecture
 
 _CLASSES = (TransformerConfig, OptimizerConfig, DistributedDataParallelConfig)
-# Weight sync and checkpoints read the weights and Adam's moments where these would no longer keep them.
+# These change the optimizer step, or move the weights and moments that sync and checkpoints read.
 _UNSUPPORTED = {
     "fp8_param",
     "fp8_param_gather",
+    "grad_norm_skip_threshold",
     "optimizer",
     "optimizer_cpu_offload",
     "overlap_param_gather",

@@ -1,6 +1,7 @@
 """One rank of an actor or a critic. Needs only torch.distributed, so it also runs under torchrun."""
 
 import functools
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -17,7 +18,8 @@ from megarl.batch import Batch
 from megarl.batch.packing import Packed, pack
 from megarl.config import Config
 from megarl.training.architecture import read_architecture
-from megarl.training.device import Parking, device
+from megarl.training.device import Parking, device, synchronize
+from megarl.training.flops import forward_flops, peak_flops
 from megarl.training.logprobs import logprobs_and_entropy
 from megarl.training.mcore.attention import describe_stream
 from megarl.training.mcore.checkpoint import Checkpointer
@@ -44,6 +46,7 @@ class Trainer:
             distributed_timeout_minutes=int(config.cluster.timeout / 60) + 1,
         )
         self._seed(0)
+        self._peak_flops = peak_flops(self.dtype) * self.layout.replica_size
         self._reference: list[GPTModel] = []
         if config.uses_reference and not self.is_critic:
             self._reference = [chunk.requires_grad_(False) for chunk in self._load(folder)]
@@ -76,6 +79,8 @@ class Trainer:
         self.optimizer.zero_grad()
         result = self._run(self.optimizer.chunks, microbatches, train=True)
         result.grad_norm = self.optimizer.step(lr)
+        synchronize()
+        result.seconds = time.time() - result.start
         return result
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
@@ -94,8 +99,15 @@ class Trainer:
         return chunks
 
     def _run(self, chunks: list[Any], microbatches: Sequence[Batch], *, train: bool) -> PassResult:
+        start = time.time()
         packs = [self._pack(batch, read_end=self.is_critic and not train) for batch in microbatches]
-        result = PassResult(tokens=sum(len(packed.tokens) for packed in packs) * self.layout.cp)
+        flops = sum(forward_flops(packed, self.model, critic=self.is_critic) for packed in packs)
+        result = PassResult(
+            tokens=sum(len(packed.tokens) for packed in packs) * self.layout.cp,
+            flops=flops * self.layout.cp * (3 if train else 1),
+            peak_flops=self._peak_flops,
+            start=start,
+        )
         # An auxiliary router loss, if one is switched on, becomes a mean over tokens.
         tokens = result.tokens * parallel_state.get_data_parallel_world_size()
         self.settings.transformer.moe_grad_scale_func = lambda: torch.tensor(1 / tokens, device=device())
@@ -129,6 +141,7 @@ class Trainer:
                 result.outputs.append(outputs.cpu().numpy())
                 totals.update({name: float(value) for name, value in sums.items()})
             result.sums = dict(totals)
+        result.seconds = time.time() - start
         return result
 
     def _pack(self, batch: Batch, *, read_end: bool) -> Packed:

@@ -1,0 +1,10 @@
+# The demo's steps alone, as tools/benchmark.py times them.
+extends: demo.yaml
+run:
+  steps: 8
+checkpoint:
+  every: 0
+data:
+  validation: null
+validation:
+  samples_per_prompt: 1

@@ -1,0 +1,38 @@
+"""Writes the key tables of docs/configuration.md from the schema: `python tools/config_docs.py`."""
+
+import json
+from pathlib import Path
+
+from megarl.config import Config
+
+PAGE = Path(__file__).parent.parent / "docs" / "configuration.md"
+MARK = "<!-- The rest is written by tools/config_docs.py. -->\n"
+
+
+def tables() -> str:
+    defaults, lines = Config(), []
+    for section, values in defaults.model_dump(mode="json").items():
+        lines += ["", f"## {section}", ""]
+        if section == "critic":
+            values = {
+                key: value for key, value in values.items() if key in type(defaults.critic).__annotations__
+            }
+            lines += ["The critic has all of the actor's keys, with values of its own, and these:", ""]
+        lines += ["| key | default | meaning |", "|---|---|---|"]
+        for key, value in values.items():
+            field = type(getattr(defaults, section)).model_fields[key]
+            schema = type(getattr(defaults, section)).model_json_schema()["properties"][key]
+            choices = ", ".join(f"`{choice}`" for choice in schema.get("items", schema).get("enum", []))
+            default = "" if value in (None, [], {}, "") else f"`{json.dumps(value).strip('"')}`"
+            lines.append(
+                f"| `{key}` | {default} | {field.description}{f' From {choices}.' if choices else ''} |"
+            )
+    return "\n".join(lines) + "\n"
+
+
+def page() -> str:
+    return PAGE.read_text(encoding="utf-8").partition(MARK)[0] + MARK + tables()
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")

@@ -1,0 +1,70 @@
+"""What `benchmark.py` and `gpu_check.py` share: recorded rollouts, and timing an update on them."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from megarl.algorithms import add_advantages, apply_mask, has_gradient, loss_weights
+from megarl.batch import Batch
+from megarl.batch.partition import partition
+from megarl.config import load_config
+from megarl.training.device import backend, synchronize
+from megarl.training.mcore.trainer import Trainer, parallel_state
+from megarl.training.results import PassResult
+
+SAMPLES = 8
+
+
+def recorded(groups: int, prompt: int, response: int, vocab: int) -> Batch:
+    """Groups of eight random responses, of which a quarter are truncated and filtered."""
+    random, rows = torch.Generator().manual_seed(0), groups * SAMPLES
+    batch = Batch(
+        group=torch.arange(rows) // SAMPLES,
+        prompt_ids=torch.randint(vocab, (groups, prompt), generator=random).repeat_interleave(SAMPLES, 0),
+        response_ids=torch.randint(vocab, (rows, response), generator=random),
+        reward=torch.rand(rows, generator=random),
+        truncated=torch.arange(rows) % 4 == 3,
+    )
+    config = load_config(None, ["mask.overlong_filtering=true"])
+    batch = add_advantages(apply_mask(batch, config), config)
+    return batch.replace(loss_weight=loss_weights(batch, config))
+
+
+@contextmanager
+def one_rank(folder: Path, *overrides: str) -> Iterator[Trainer]:
+    dist.init_process_group(backend(), store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        yield Trainer(load_config(None, overrides), "actor", folder)
+    finally:
+        parallel_state.destroy_model_parallel()
+        dist.destroy_process_group()
+
+
+def microbatches(trainer: Trainer, batch: Batch, *, savings: bool) -> list[Batch]:
+    """Without the savings, every row is computed, each with its own copy of the prompt."""
+    trainer.layout.share_prompts = savings
+    rows = has_gradient(batch, trainer.config).nonzero().flatten().tolist() if savings else range(len(batch))
+    budget = trainer.layout.max_tokens_per_microbatch
+    return [
+        batch.select(part)
+        for part in partition(batch, rows, ranks=1, budget=budget, share_prompts=savings)[0]
+    ]
+
+
+def update(trainer: Trainer, batch: Batch, *, savings: bool) -> PassResult:
+    """A whole optimizer step, at a rate of 0 so that it can be repeated."""
+    return trainer.update(microbatches(trainer, batch, savings=savings), lr=0.0)
+
+
+def best_time[T](work: Callable[[], T], repeats: int) -> tuple[float, T]:
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        result = work()
+        synchronize()
+        times.append(time.perf_counter() - start)
+    return min(times), result
