@@ -6,11 +6,15 @@ from typing import Any
 
 from megarl.cluster.host import Node
 from megarl.cluster.placement import Placement, Slot
-from megarl.cluster.workers import WorkerGroup, WorkerSpec
+from megarl.cluster.workers import WorkerGroup
 from megarl.config import Config
 from megarl.errors import InputError
 
 _RESERVATION_SECONDS = 30
+# Torch caches no CPU memory, so glibc must: else every step faults its activations in anew.
+_CPU_ALLOCATOR = {
+    "GLIBC_TUNABLES": f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold={2**25}:glibc.malloc.trim_threshold={2**31}"
+}
 
 
 def count_gpus_per_node(config: Config) -> int:
@@ -46,7 +50,7 @@ class Nodes:
                 f"cluster.nodes: the run needs {len(gpus)} nodes and {sum(gpus)} GPUs, and the cluster has "
                 f"{alive} nodes and {ray.available_resources().get('GPU', 0):g} free GPUs"
             )
-        specs = [WorkerSpec(self._options(node) | {"num_gpus": count}) for node, count in enumerate(gpus)]
+        specs = [self._options(node, {}) | {"num_gpus": count} for node, count in enumerate(gpus)]
         self.hosts = self._group("host", specs)
         self.nodes: list[Node] = []
         self.model_folders: list[Path] = []
@@ -60,7 +64,7 @@ class Nodes:
         """A worker at each slot. Those that compute see all of their node's GPUs, as NCCL needs."""
         idle = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
         envs = [self.device_env(slot.node, slots) if compute else idle for slot in slots]
-        specs = [WorkerSpec(self._options(slot.node), env) for slot, env in zip(slots, envs, strict=True)]
+        specs = [self._options(slot.node, env) for slot, env in zip(slots, envs, strict=True)]
         return self._group(role, specs)
 
     def device_env(self, node: int, role_slots: Sequence[Slot]) -> dict[str, str]:
@@ -71,6 +75,7 @@ class Nodes:
         return {
             "CUDA_VISIBLE_DEVICES": ",".join(self.nodes[node].gpus),
             "OMP_NUM_THREADS": str(max(1, self.nodes[node].cores // sharing)),
+            **({} if self.placement.gpus_per_node else _CPU_ALLOCATOR),
         } | self._config.cluster.env
 
     def stop(self) -> None:
@@ -80,14 +85,14 @@ class Nodes:
             group.stop()
         ray.util.remove_placement_group(self._reservation)
 
-    def _group(self, role: str, specs: list[WorkerSpec]) -> WorkerGroup:
+    def _group(self, role: str, specs: list[dict[str, Any]]) -> WorkerGroup:
         self._groups.append(WorkerGroup(role, specs, self.logs, self._config.cluster.timeout))
         return self._groups[-1]
 
-    def _options(self, node: int) -> dict[str, Any]:
+    def _options(self, node: int, own: dict[str, str]) -> dict[str, Any]:
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-        env = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"} | self._config.cluster.env
+        env = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"} | self._config.cluster.env | own
         return {
             "scheduling_strategy": PlacementGroupSchedulingStrategy(self._reservation, node),
             "runtime_env": {"env_vars": env},

@@ -9,7 +9,6 @@ import time
 import traceback
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +30,7 @@ def log_tail(path: Path, lines: int = 15) -> str:
 class _Worker:
     """The Ray actor."""
 
-    def __init__(self, log: Path, env: Mapping[str, str]) -> None:
-        os.environ.update(env)
+    def __init__(self, log: Path) -> None:
         log.parent.mkdir(parents=True, exist_ok=True)
         sys.stdout = sys.stderr = log.open("a", buffering=1, errors="backslashreplace")
         for descriptor in (1, 2):
@@ -60,21 +58,16 @@ class _Worker:
             raise
 
 
-@dataclass(frozen=True)
-class WorkerSpec:
-    options: dict[str, Any]  # Ray's
-    env: dict[str, str] = field(default_factory=dict)  # set before the hosted object's imports
-
-
 class WorkerGroup:
-    def __init__(self, role: str, specs: Sequence[WorkerSpec], logs: Path, timeout: float) -> None:
+    def __init__(self, role: str, specs: Sequence[dict[str, Any]], logs: Path, timeout: float) -> None:
+        """Starts a worker for each of `specs`, which are Ray's actor options."""
         import ray
 
         self.role, self._timeout = role, timeout
         self._logs = [logs / f"{role}-{rank}.log" for rank in range(len(specs))]
         actor = ray.remote(_Worker)
         self._actors = [
-            actor.options(**{"num_cpus": 0} | spec.options).remote(log, spec.env)
+            actor.options(**{"num_cpus": 0} | spec).remote(log)
             for spec, log in zip(specs, self._logs, strict=True)
         ]
 

@@ -15,13 +15,18 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
     def is_pin_memory_available(self, device: torch.device | None = None) -> bool:
         return False
 
+    def empty_cache(self) -> None:
+        """There is none. The inherited one collects garbage, for half a second of each weight sync."""
+
     def init_backend(self) -> None:
         from sglang.srt.layers.attention.attention_registry import register_attention_backend
+        from sglang.srt.layers.sampler import register_sampler_backend
         from sglang.srt.mem_cache.pool_host.common import ALLOC_MEMORY_FUNCS
 
-        from megarl.rollout.cpu_attention import BatchedDecodeAttention
+        from megarl.rollout.cpu_kernels import BatchedDecodeAttention, OneDrawSampler
 
         # Under this name, because SGLang keeps Triton away from the backend that bears it.
         register_attention_backend("torch_native")(BatchedDecodeAttention)
+        register_sampler_backend("pytorch", OneDrawSampler)
         # The record of chosen experts would be pinned, which needs CUDA.
         ALLOC_MEMORY_FUNCS["cpu"] = lambda shape, dtype, **_: torch.empty(shape, dtype=dtype)

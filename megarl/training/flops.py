@@ -1,6 +1,5 @@
 """The arithmetic that a pass needs, and how fast this device could do it: the two sides of MFU."""
 
-import functools
 import time
 
 import torch
@@ -24,16 +23,15 @@ def forward_flops(packed: Packed, model: Architecture, *, critic: bool) -> float
     return 2.0 * (model.layers * layer + len(packed.reads) * model.hidden * (1 if critic else model.vocab))
 
 
-@functools.cache
 def peak_flops(dtype: torch.dtype) -> float:
     """The data sheet's figure, or else the best rate of a large matrix product."""
     on_gpu = torch.cuda.is_available()
     for name, teraflops in _PEAKS.items() if on_gpu and dtype == torch.bfloat16 else ():
         if name in torch.cuda.get_device_name():
             return teraflops * 1e12
-    size = 8192 if on_gpu else 768
+    size = 8192 if on_gpu else 512
     matrix, times = torch.full((size, size), 0.5, dtype=dtype, device=device()), []
-    for _ in range(5):
+    for _ in range(3):
         start = time.perf_counter()
         matrix @ matrix
         synchronize()

@@ -15,7 +15,7 @@ rollout:
   prompts_per_step: 4
   samples_per_prompt: 8
   max_new_tokens: 24
-  sync_bucket_mb: 128
+  sync_bucket_mb: 30
 validation:
   samples_per_prompt: 4
 actor:

@@ -16,7 +16,7 @@ rollout:
   samples_per_prompt: 8
   max_new_tokens: 128
   temperature: 0.7
-  sync_bucket_mb: 128
+  sync_bucket_mb: 30
 actor:
   pp: 2
   lr: 2e-6

@@ -12,7 +12,7 @@ from megarl.batch.files import read_rollouts
 from megarl.cluster.nodes import Nodes
 from megarl.cluster.placement import place
 from megarl.cluster.runtime import ray_session
-from megarl.cluster.workers import WorkerGroup, WorkerSpec
+from megarl.cluster.workers import WorkerGroup
 from megarl.config import load_config
 from megarl.controller.trainers import TrainerGroup
 from megarl.rollout.engines import Engines
@@ -60,9 +60,7 @@ class Ranks:
         config = load_config(None, [f"model.path={folder}", *ON_CPU, *overrides])
         if self._pool is None:
             env = {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "", "MALLOC_MMAP_THRESHOLD_": "65536"}
-            self._pool = WorkerGroup(
-                "rank", [WorkerSpec({"runtime_env": {"env_vars": env}})] * 4, self._logs, 120
-            )
+            self._pool = WorkerGroup("rank", [{"runtime_env": {"env_vars": env}}] * 4, self._logs, 120)
             self._pool.call("tests.workers.rank:ReusableRank", 0)
         self._pool.call("reset")
         layout, workers = config.trainers[role], copy.copy(self._pool)

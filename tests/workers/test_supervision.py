@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from megarl.cluster.workers import WorkerGroup, WorkerSpec
+from megarl.cluster.workers import WorkerGroup
 from megarl.errors import RunError
 from tests.workers.conftest import ROOT, launched_engines
 
@@ -19,7 +19,7 @@ from tests.workers.conftest import ROOT, launched_engines
     ],
 )
 def test_the_guilty_rank_is_named_with_its_last_lines(ray, tmp_path, how, message):
-    spec = WorkerSpec({"runtime_env": {"env_vars": {"PYTHONPATH": str(ROOT)}}})
+    spec = {"runtime_env": {"env_vars": {"PYTHONPATH": str(ROOT)}}}
     group = WorkerGroup("critic", [spec] * 2, tmp_path, timeout=60)
     group.call("tests.workers.saboteur:Saboteur")
     pids, group._timeout = group.call("pid"), 4

@@ -46,7 +46,7 @@ class Trainer:
             distributed_timeout_minutes=int(config.cluster.timeout / 60) + 1,
         )
         self._seed(0)
-        self._peak_flops = peak_flops(self.dtype) * self.layout.replica_size
+        self._peaks: list[float] = []
         self._reference: list[GPTModel] = []
         if config.uses_reference and not self.is_critic:
             self._reference = [chunk.requires_grad_(False) for chunk in self._load(folder)]
@@ -99,13 +99,15 @@ class Trainer:
         return chunks
 
     def _run(self, chunks: list[Any], microbatches: Sequence[Batch], *, train: bool) -> PassResult:
+        if len(self._peaks) < 3:  # more than once, as a measured rate suffers from whatever else runs
+            self._peaks.append(peak_flops(self.dtype))
         start = time.time()
         packs = [self._pack(batch, read_end=self.is_critic and not train) for batch in microbatches]
         flops = sum(forward_flops(packed, self.model, critic=self.is_critic) for packed in packs)
         result = PassResult(
             tokens=sum(len(packed.tokens) for packed in packs) * self.layout.cp,
             flops=flops * self.layout.cp * (3 if train else 1),
-            peak_flops=self._peak_flops,
+            peak_flops=max(self._peaks) * self.layout.replica_size,
             start=start,
         )
         # An auxiliary router loss, if one is switched on, becomes a mean over tokens.

@@ -1,14 +1,17 @@
-"""SGLang's torch attention backend, decoding all requests in one call instead of a Python loop."""
+"""Faster CPU forms of two of SGLang's steps, given to it through its own registries."""
 
 from typing import Any
 
 import torch
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+from sglang.srt.layers.sampler import Sampler
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 
 class BatchedDecodeAttention(TorchNativeAttnBackend):
+    """Decodes all requests in one call instead of a Python loop."""
+
     def _run_sdpa_forward_decode(
         self,
         query: Tensor,
@@ -37,3 +40,16 @@ class BatchedDecodeAttention(TorchNativeAttnBackend):
         grouped = query.unflatten(1, (keys.shape[1], -1))
         attended = scaled_dot_product_attention(grouped, keys, values, visible[:, None, None], scale=scaling)
         return output.copy_(attended.flatten(1, 2))
+
+
+class OneDrawSampler(Sampler):
+    """Draws one random number a token, where `torch.multinomial` draws one for each of the vocabulary."""
+
+    def _sample_from_probs(
+        self, probs: Tensor, sampling_info: Any, positions: Tensor, simple_sampling_case: bool
+    ) -> tuple[Tensor, Any]:
+        if not simple_sampling_case or sampling_info.sampling_seed is not None:
+            return super()._sample_from_probs(probs, sampling_info, positions, simple_sampling_case)
+        cumulative = probs.cumsum(dim=1, dtype=torch.float64)
+        draws = torch.rand(len(probs), 1, dtype=torch.float64) * cumulative[:, -1:]
+        return torch.searchsorted(cumulative, draws, right=True, out_int32=True).flatten(), None
