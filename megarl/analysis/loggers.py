@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from megarl.config import Config
+from megarl.config.secrets import without_secrets
 from megarl.errors import InputError
 
 FORMAT_VERSION = 1
-_SECRET = re.compile(r"api[-_]?key|password|secret", re.IGNORECASE)
 
 
 def check_loggers(config: Config) -> None:
@@ -85,17 +85,13 @@ def _start_wandb(config: Config, folder: Path) -> Any:
     id_file = folder / "logs" / "wandb_id"
     if not id_file.exists():
         id_file.write_text(uuid.uuid4().hex[:16])
-    public = config.model_dump(mode="json", exclude={"cluster": {"env"}})
-    public["rollout"]["sglang"] = {
-        k: v for k, v in public["rollout"]["sglang"].items() if not _SECRET.search(k)
-    }
     run = wandb.init(
         project=os.environ.get("WANDB_PROJECT", "megarl"),
         name=os.environ.get("WANDB_NAME", folder.name),
         id=id_file.read_text().strip(),
         resume="allow",
         dir=folder / "logs",
-        config=public,
+        config=without_secrets(config).model_dump(mode="json", exclude={"cluster": {"env"}}),
         # The command line and the console may hold secrets, and this host's load says little of a cluster's.
         settings=wandb.Settings(
             console="off", x_disable_meta=True, x_disable_stats=True, x_disable_machine_info=True

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import uuid
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,7 @@ class Node:
     address: str
     gpus: list[str]
     cores: int
+    network: dict[str, str]  # variables that keep collectives on the network that Ray uses
 
 
 class Host:
@@ -29,7 +31,14 @@ class Host:
 
         gpus = sorted(map(str, ray.get_gpu_ids()), key=lambda gpu: (len(gpu), gpu))
         cores = len(os.sched_getaffinity(0))
-        self._node = Node(ray.util.get_node_ip_address(), gpus, min(cores, psutil.cpu_count(False) or cores))
+        address = ray.util.get_node_ip_address()
+        network = {
+            variable: os.environ.get(variable, interface)
+            for interface, entries in psutil.net_if_addrs().items()
+            if any(entry.address == address for entry in entries)
+            for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+        }
+        self._node = Node(address, gpus, min(cores, psutil.cpu_count(False) or cores), network)
         self._ports = iter(random.SystemRandom().sample(_PORTS, len(_PORTS)))
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
 
@@ -49,6 +58,14 @@ class Host:
             port = next(self._ports)
             with suppress(OSError), socket.create_server((self._node.address, port)):
                 return port
+
+    def scratch_file(self) -> Path:
+        """A new name in Ray's own folder on this node."""
+        import ray
+
+        return Path(
+            ray._private.worker.global_worker.node.get_session_dir_path(), f"megarl-{uuid.uuid4().hex}"
+        )
 
     def launch(self, name: str, module: str, args: list[str], env: dict[str, str], log: Path) -> None:
         """Runs a Python module in a process that dies with this one."""

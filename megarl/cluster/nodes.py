@@ -1,5 +1,6 @@
 """Reserves a run's nodes, and starts worker groups on them."""
 
+import operator
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,10 @@ from megarl.cluster.workers import WorkerGroup
 from megarl.config import Config
 from megarl.errors import InputError
 
-_RESERVATION_SECONDS = 30
+_RESERVATION_SECONDS = 30  # for the GPUs of a run that has just ended to come free
 # Torch caches no CPU memory, so glibc must: else every step faults its activations in anew.
-_CPU_ALLOCATOR = {
-    "GLIBC_TUNABLES": f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold={2**25}:glibc.malloc.trim_threshold={2**31}"
-}
+_MALLOC = {"hugetlb": 1, "mmap_threshold": 2**25, "trim_threshold": 2**31}
+_CPU_ALLOCATOR = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{key}={value}" for key, value in _MALLOC.items())}
 
 
 def count_gpus_per_node(config: Config) -> int:
@@ -26,10 +26,17 @@ def count_gpus_per_node(config: Config) -> int:
         import torch
 
         return torch.cuda.device_count()
+    counts = gpu_counts()
+    return counts[: cluster.nodes][-1] or counts[0]
+
+
+def gpu_counts() -> list[int]:
+    """Of the cluster's living nodes, the largest first."""
     import ray
 
-    counts = sorted(int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"])
-    return counts[-cluster.nodes :][0] or counts[-1]
+    return sorted(
+        (int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]), reverse=True
+    )
 
 
 class Nodes:
@@ -42,14 +49,13 @@ class Nodes:
         self._groups: list[WorkerGroup] = []
         gpus = [placement.gpus_on(node) for node in range(placement.nodes)]
         bundles = [{"CPU": 0.01} | ({"GPU": count} if count else {}) for count in gpus]
+        needs, present = f"cluster.nodes: the run needs {len(gpus)} nodes and {sum(gpus)} GPUs", gpu_counts()
+        if len(present) < len(gpus) or any(map(operator.gt, sorted(gpus, reverse=True), present)):
+            raise InputError(f"{needs}, and the cluster has {len(present)} nodes and {sum(present)} GPUs")
         self._reservation = ray.util.placement_group(bundles, strategy="STRICT_SPREAD")
         if not self._reservation.wait(_RESERVATION_SECONDS):
             ray.util.remove_placement_group(self._reservation)
-            alive = sum(node["Alive"] for node in ray.nodes())
-            raise InputError(
-                f"cluster.nodes: the run needs {len(gpus)} nodes and {sum(gpus)} GPUs, and the cluster has "
-                f"{alive} nodes and {ray.available_resources().get('GPU', 0):g} free GPUs"
-            )
+            raise InputError(f"{needs}, and only {ray.available_resources().get('GPU', 0):g} GPUs are free")
         specs = [self._options(node, {}) | {"num_gpus": count} for node, count in enumerate(gpus)]
         self.hosts = self._group("host", specs)
         self.nodes: list[Node] = []
@@ -58,7 +64,8 @@ class Nodes:
     def start(self) -> None:
         self.hosts.call("megarl.cluster.host:Host")
         self.nodes = self.hosts.call("describe")
-        self.model_folders = self.hosts.call("fetch_model", self._config.model.path)
+        if self._config.model.path:
+            self.model_folders = self.hosts.call("fetch_model", self._config.model.path)
 
     def workers(self, role: str, slots: Sequence[Slot], *, compute: bool) -> WorkerGroup:
         """A worker at each slot. Those that compute see all of their node's GPUs, as NCCL needs."""
@@ -75,6 +82,7 @@ class Nodes:
         return {
             "CUDA_VISIBLE_DEVICES": ",".join(self.nodes[node].gpus),
             "OMP_NUM_THREADS": str(max(1, self.nodes[node].cores // sharing)),
+            **self.nodes[node].network,
             **({} if self.placement.gpus_per_node else _CPU_ALLOCATOR),
         } | self._config.cluster.env
 

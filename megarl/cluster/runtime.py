@@ -11,7 +11,7 @@ from unittest import mock
 
 import psutil
 
-from megarl.errors import RunError
+from megarl.errors import InputError, RunError
 
 _OBJECT_STORE_SHARE = 0.1  # of the host's memory; only token ids and numbers a token go through it
 
@@ -24,6 +24,8 @@ def ray_session(address: str | None) -> Iterator[None]:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # despite its name: bind to loopback
         os.environ["RAY_AUTH_MODE"] = "token"
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    else:
+        os.environ.setdefault("RAY_AUTH_MODE", "token")
     import ray
 
     if ray.is_initialized():
@@ -38,6 +40,11 @@ def ray_session(address: str | None) -> Iterator[None]:
             else:
                 try:
                     ray.init(address, **options)
+                except ray.exceptions.AuthenticationError:
+                    raise InputError(
+                        f"cluster.address: to join {address}, set RAY_AUTH_TOKEN to that cluster's token; "
+                        "or RAY_AUTH_MODE=disabled, if it has none"
+                    ) from None
                 except ConnectionError as error:
                     raise RunError(f"cluster.address: cannot join {address}: {error}") from None
             yield

@@ -1,16 +1,13 @@
 """The object that a trainer rank's worker hosts: its process group, its trainer and its weight sender."""
 
 import gc
-import socket
 from collections.abc import Iterator
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import ray
 import torch
-import torch.distributed as dist
 
+from megarl.cluster.rank import Rank
 from megarl.cluster.store import fetch_rows
 from megarl.config import Config
 from megarl.sync.buckets import buckets
@@ -20,29 +17,17 @@ from megarl.training.mcore.trainer import Trainer
 from megarl.training.results import PassResult
 
 
-class TrainerWorker:
+class TrainerWorker(Rank):
     def __init__(self, gpu: int) -> None:
-        if torch.cuda.is_available():
-            torch.cuda.set_device(gpu)
+        super().__init__(gpu)
         self._sender: BroadcastSender | HandleSender | None = None
         self._buckets: Iterator[dict[str, torch.Tensor]] = iter(())
-
-    def open_store(self) -> tuple[str, int]:
-        """A rendezvous on a port that is ours from the start, and on the node's own address alone."""
-        address = ray.util.get_node_ip_address()
-        listener = socket.create_server((address, 0), backlog=socket.SOMAXCONN)
-        port = listener.getsockname()[1]
-        self._store = dist.TCPStore(
-            address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        return address, port
 
     def start(
         self, config: Config, role: str, folder: Path, rank: int, ranks: int, at: tuple[str, int]
     ) -> str:
-        self._config, timeout = config, timedelta(seconds=config.cluster.timeout + 60)
-        store = self._store if rank == 0 else dist.TCPStore(*at, timeout=timeout)
-        dist.init_process_group(backend(), store=store, rank=rank, world_size=ranks, timeout=timeout)
+        self._config = config
+        self.join(rank, ranks, at, config.cluster.timeout)
         self.trainer = Trainer(config, role, folder)
         return self.trainer.describe()
 

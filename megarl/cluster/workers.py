@@ -12,9 +12,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from megarl.errors import InputError, RunError
+from megarl.errors import InputError, RunError, WorkerLost
 
 _GRACE = 1.0  # seconds in which the cause of a failure may surface behind its effects
+# Torch's errors for a failed link or device.
+_HARDWARE_ERRORS = ("AcceleratorError", "DistBackendError", "DistNetworkError", "DistStoreError")
 
 
 def log_tail(path: Path, lines: int = 15) -> str:
@@ -114,7 +116,7 @@ class WorkerGroup:
             ranks, key=lambda rank: self._logs[rank].stat().st_mtime if self._logs[rank].exists() else 0
         )
         waiting = f" ({len(ranks) - 1} more did not either)" * (len(ranks) > 1)
-        return RunError(
+        return WorkerLost(
             f"{self.role} rank {rank} did not answer within cluster.timeout, {self._timeout:g} s{waiting}. "
             + log_tail(self._logs[rank])
         )
@@ -132,8 +134,9 @@ class WorkerGroup:
                 ray.get(call, timeout=0)
             except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as death:
                 how = "ran out of host memory" if "memory" in type(death).__name__.lower() else "died"
-                return RunError(f"{self.role} rank {other} {how}. {log_tail(self._logs[other])}")
+                return WorkerLost(f"{self.role} rank {other} {how}. {log_tail(self._logs[other])}")
             except ray.exceptions.RayError:
                 continue
         what = str(cause) if isinstance(cause, RunError) else f"{type(cause).__name__}: {cause}"
-        return RunError(f"{self.role} rank {rank} failed: {what}\n{log_tail(self._logs[rank])}")
+        kind = WorkerLost if type(cause).__name__ in _HARDWARE_ERRORS else RunError
+        return kind(f"{self.role} rank {rank} failed: {what}\n{log_tail(self._logs[rank])}")

@@ -32,6 +32,7 @@ def _rules(config: Config) -> Iterator[tuple[object, str, str]]:
         "algorithm.dynamic_sampling cluster.colocate",
         "rollout.from_file is set",
     )
+    yield config.cluster.gpus_per_node == 0, "cluster.gpu_memory_gb cluster.check_memory", "there are no GPUs"
     yield rollout.urls, launch, "rollout.urls is set"
     yield not rollout.environment, "rollout.environment_args rollout.max_turns", "there is no environment"
     yield not rollout.stop, "rollout.keep_stop_tokens", "rollout.stop is empty"

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from megarl.config.effects import keys_without_effect
 from megarl.config.schema import Config
+from megarl.config.secrets import without_secrets
 from megarl.errors import InputError, suggest
 
 FORMAT_VERSION = 1
@@ -29,21 +30,43 @@ log = logging.getLogger(__name__)
 
 def load_config(recipe: str | Path | None = None, overrides: Sequence[str] = ()) -> Config:
     """The config of a recipe (a file, or a shipped one's name such as `cpu/demo`) after the overrides."""
-    tree = _read_recipe(str(recipe), Path()) if recipe else {}
-    for override in overrides:
-        _apply_override(tree, override)
-    try:
-        config = Config.model_validate(tree)
-    except ValidationError as error:
-        raise InputError(_describe(error)) from None
+    config = build_config(read_tree(recipe, overrides))
     for key, reason in keys_without_effect(config):
         log.warning("%s has no effect: %s", key, reason)
     return config
 
 
+def read_tree(recipe: str | Path | None, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """The settings as nested mappings, not yet checked."""
+    tree = _read_recipe(str(recipe), Path()) if recipe else {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not key:
+            raise InputError(f"{override!r}: an override is written key=value")
+        set_key(tree, key, _parse_value(key, text))
+    return tree
+
+
+def set_key(tree: dict[str, Any], key: str, value: Any) -> None:
+    *parents, leaf = key.split(".")
+    for parent in parents:
+        if not isinstance(tree.get(parent), dict):
+            tree[parent] = {}
+        tree = tree[parent]
+    tree[leaf] = value
+
+
+def build_config(tree: dict[str, Any]) -> Config:
+    """A sweep's file is also the recipe that its runs vary."""
+    try:
+        return Config.model_validate({section: keys for section, keys in tree.items() if section != "sweep"})
+    except ValidationError as error:
+        raise InputError(_describe(error)) from None
+
+
 def dump_config(config: Config) -> str:
-    """The resolved config as a recipe."""
-    tree = {"format_version": FORMAT_VERSION} | config.model_dump(mode="json")
+    """The resolved config as a recipe, less its secrets."""
+    tree = {"format_version": FORMAT_VERSION} | without_secrets(config).model_dump(mode="json")
     return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
@@ -106,18 +129,6 @@ def _merge(base: dict[str, Any], update: dict[str, Any]) -> dict[str, Any]:
         nested = isinstance(value, dict) and isinstance(base.get(key), dict)
         merged[key] = _merge(base[key], value) if nested else value
     return merged
-
-
-def _apply_override(tree: dict[str, Any], override: str) -> None:
-    key, equals, text = override.partition("=")
-    if not equals or not key:
-        raise InputError(f"{override!r}: an override is written key=value")
-    *parents, leaf = key.split(".")
-    for parent in parents:
-        if not isinstance(tree.get(parent), dict):
-            tree[parent] = {}
-        tree = tree[parent]
-    tree[leaf] = _parse_value(key, text)
 
 
 def _kinds(annotation: Any) -> Iterable[Any]:

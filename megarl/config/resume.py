@@ -5,6 +5,7 @@ from typing import Any
 
 from megarl.config.effects import changed_keys
 from megarl.config.schema import Config
+from megarl.config.secrets import without_secrets
 from megarl.errors import InputError
 
 # How the work is laid out, which changes no result beyond rounding.
@@ -14,7 +15,7 @@ _LAYOUT = (
 )
 # Whole sections, or single keys. The files may move: their contents are checked instead.
 MAY_CHANGE = (
-    *["checkpoint", "cluster", "validation", "run.dir", "run.steps", "run.loggers"],
+    *["checkpoint", "cluster", "validation", "model.dimensions", "run.dir", "run.steps", "run.loggers"],
     *(f"data.{key}" for key in ("train", "validation", "max_row_bytes")),
     *(f"reward.{key}" for key in ("timeout", "workers", "max_error_fraction")),
     *(f"rollout.{key}" for key in ("from_file", "engines", "tp", "urls", "sglang", "sync_bucket_mb")),
@@ -23,7 +24,7 @@ MAY_CHANGE = (
 
 
 def check_resumable(config: Config, stored: dict[str, Any], checkpoint: Path) -> None:
-    before = Config.model_validate(stored)
+    config, before = without_secrets(config), Config.model_validate(stored)
     for key in changed_keys(config, before):
         section, name = key.split(".")
         if key not in MAY_CHANGE and section not in MAY_CHANGE:

@@ -55,6 +55,8 @@ class ModelConfig(Section):
     """A Hugging Face folder or hub name."""
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
     """Of weights and activations, in trainers and engines. Master weights and gradients are float32."""
+    dimensions: dict[str, dict[str, Any]] = {}
+    """By hub name, the fields of a model's `config.json`, so that `megarl plan` needs no hub."""
 
 
 class RunConfig(Section):
@@ -86,12 +88,20 @@ class ClusterConfig(Section):
     """How many nodes the run takes."""
     gpus_per_node: NonNegativeInt | None = None
     """GPUs taken on each node; all if unset. 0 runs on CPUs."""
+    gpu_memory_gb: PositiveFloat | None = None
+    """Each GPU's memory, in GiB. If unset, `plan` assumes 80, and `train` asks this host's GPUs."""
+    check_memory: bool = True
+    """Refuse to train a layout that `megarl plan` does not expect to fit."""
     colocate: bool = False
     """Engines share the actor's GPUs, and the two take turns in memory."""
     env: dict[str, str] = {}
     """Environment variables for every worker and engine."""
     timeout: PositiveFloat = 3600
     """Seconds that a worker or engine may take to start, or to do one part of a step."""
+    engine_timeout: PositiveFloat = 300
+    """An engine that does not answer a health check for so many seconds is replaced."""
+    max_restarts: NonNegativeInt = 3
+    """How often a run restarts after losing a worker, and how often in a row engines are replaced."""
 
 
 class DataConfig(Section):
@@ -363,7 +373,6 @@ class Config(Section):
             self.algorithm.importance_cap = 2.0
         for trainer in self.trainers.values():
             if trainer.lr_schedule != "constant" and trainer.lr_decay_steps is None:
-                trainer.lr_decay_steps = (
-                    self.run.steps
-                )  # stored, so that a longer run cannot bend the schedule
+                # Stored, so that a longer run cannot bend the schedule.
+                trainer.lr_decay_steps = self.run.steps
         return self

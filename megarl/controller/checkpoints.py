@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from megarl.config import Config
 from megarl.config.resume import check_resumable
+from megarl.config.secrets import without_secrets
 from megarl.controller.folder import step_name, step_of
 from megarl.errors import InputError
 from megarl.training.huggingface import SMALL_FILES
@@ -68,8 +69,7 @@ class Checkpoints:
 
     def begin(self, progress: Progress, trainers: Sequence["TrainerGroup"]) -> None:
         self.commit(wait=True)
-        for leftover in (self._run / "checkpoints").glob("step_*.partial"):
-            shutil.rmtree(leftover)
+        self.discard_partial()
         folder = self._partial(progress)
         (folder / MODEL_FILES).mkdir(parents=True)
         for file in (file for pattern in SMALL_FILES for file in self._model_files.glob(pattern)):
@@ -79,11 +79,12 @@ class Checkpoints:
             trainer.workers.call("checkpoint", "begin_save", folder / trainer.role)
         self._writing, self._metrics = (progress, trainers), {}
 
-    def is_writing(self, step: int) -> bool:
-        return self._writing is not None and self._writing[0].step == step
+    def discard_partial(self) -> None:
+        for leftover in (self._run / "checkpoints").glob("step_*.partial"):
+            shutil.rmtree(leftover, ignore_errors=True)  # a rank that is being stopped may still write
 
     def note_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
-        if self.is_writing(step):
+        if self._writing and self._writing[0].step == step:
             self._metrics = metrics
 
     def commit(self, *, wait: bool) -> None:
@@ -102,7 +103,7 @@ class Checkpoints:
             "progress": dataclasses.asdict(progress),
             "data": self._data,
             "metrics": self._metrics,
-            "config": self._config.model_dump(mode="json", exclude={"cluster": True, "rollout": {"sglang"}}),
+            "config": without_secrets(self._config).model_dump(mode="json", exclude={"cluster"}),
         }
         (folder / _STATE).write_text(json.dumps(state, indent=2))
         for path in (*folder.rglob("*"), folder):

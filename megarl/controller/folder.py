@@ -56,7 +56,9 @@ class RunFolder:
                 shutil.copy(path, aside)
             for path in later:
                 path.rename(aside / path.name)
-        config.write_text(dump_config(self._config), encoding="utf-8")
+        partial = self.path / ".config.partial"  # so that a full disk cannot empty the old one
+        partial.write_text(dump_config(self._config), encoding="utf-8")
+        partial.replace(config)
         return aside
 
     def write_rollouts(self, batch: Batch, step: int) -> None:

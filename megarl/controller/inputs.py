@@ -1,8 +1,10 @@
 """Reads and checks everything that a run needs, before any worker starts."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -12,10 +14,10 @@ from megarl.analysis.loggers import check_loggers
 from megarl.batch import Batch
 from megarl.batch.files import read_rollouts
 from megarl.config import Config
-from megarl.data import Prompt, load_prompts
+from megarl.data import Prompt, fingerprint, load_prompts
 from megarl.errors import InputError
 from megarl.rollout.chat import check_chat_template
-from megarl.rollout.server import RESERVED_TOKENS, server_options
+from megarl.rollout.server import check_engine
 from megarl.training.architecture import Architecture, read_architecture
 from megarl.training.huggingface import locate_weights, model_folder
 from megarl.training.layout import check_layout
@@ -31,6 +33,16 @@ class Inputs:
     validation: Sequence[Prompt] = ()
     recorded: Batch | None = field(default=None, repr=False)
 
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of what is trained on."""
+        if self.recorded is None:
+            return fingerprint(self.train)
+        batch, digest = self.recorded, hashlib.sha256()
+        for tensor in (batch.group, batch.prompt_ids.values, batch.response_ids.values, batch.reward):
+            digest.update(tensor.nan_to_num().contiguous().numpy())
+        return digest.hexdigest()
+
 
 def read_inputs(config: Config, *, train: bool = True) -> Inputs:
     if config.model.path is None:
@@ -42,8 +54,6 @@ def read_inputs(config: Config, *, train: bool = True) -> Inputs:
     if train:
         for role, trainer in config.trainers.items():
             check_layout(role, trainer, model)
-        if config.uses_critic and config.critic.replay_experts:
-            raise InputError("critic.replay_experts: the engine's choices are the actor's, not the critic's")
         algorithms.check_plugins(config)
         check_loggers(config)
         if config.rollout.from_file:
@@ -54,11 +64,7 @@ def read_inputs(config: Config, *, train: bool = True) -> Inputs:
         raise InputError(f"{key}: is required")
     envs.check_plugins(config)
     check_chat_template(folder, config.data)
-    options = server_options(config, on_gpu=True)
-    context, limited_by = model.context
-    prompt_limit(config, context - RESERVED_TOKENS, f"the model's {limited_by}")
-    for name in {"context_length", "max_total_tokens"} & options.keys():
-        prompt_limit(config, int(options[name]) - RESERVED_TOKENS, f"rollout.sglang.{name}")
+    check_engine(config, model)
 
     def load(key: str, sources: list[str]) -> Sequence[Prompt]:
         needs_answer = envs.needs_answer(config)
@@ -66,22 +72,6 @@ def read_inputs(config: Config, *, train: bool = True) -> Inputs:
 
     validation = _first_of_each_source(load("data.validation", config.data.validation), config)
     return Inputs(folder, model, load("data.train", config.data.train) if train else (), validation)
-
-
-def prompt_limit(config: Config, capacity: int, limited_by: str) -> int:
-    """The longest prompt that is sampled. The engine's own limit must never decide what is truncated."""
-    response, prompt = config.rollout.max_new_tokens, config.data.max_prompt_tokens
-    if response + (prompt or 1) > capacity:
-        asked = (
-            f"data.max_prompt_tokens + rollout.max_new_tokens: {prompt} + "
-            if prompt
-            else "rollout.max_new_tokens: "
-        )
-        raise InputError(
-            f"{asked}{response} tokens do not fit; {limited_by} allows {capacity} with the prompt"
-        )
-    # The engine also wants a few tokens to spare after a prompt, however short the response.
-    return min(prompt or capacity, capacity - max(response, 5))
 
 
 def _first_of_each_source(prompts: Sequence[Prompt], config: Config) -> Sequence[Prompt]:

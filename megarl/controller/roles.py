@@ -7,20 +7,19 @@ from pathlib import Path
 from megarl.batch import Batch
 from megarl.cluster.nodes import Nodes, count_gpus_per_node
 from megarl.cluster.placement import place
-from megarl.cluster.runtime import ray_session
 from megarl.cluster.store import ensure_stored
 from megarl.config import Config
 from megarl.controller.checkpoints import Progress
 from megarl.controller.inputs import Inputs
 from megarl.controller.sampler import Sampler
 from megarl.controller.trainers import TrainerGroup
-from megarl.errors import RunError
+from megarl.errors import WorkerLost
 from megarl.rollout.engines import Engines
 from megarl.sync.coordinator import ColocatedSync, WeightSync
 
 
 class Roles:
-    """Everything that it starts is stopped when `stack` closes."""
+    """Needs Ray to be running. Everything that it starts is stopped when `stack` closes."""
 
     def __init__(
         self, config: Config, inputs: Inputs, stack: ExitStack, status: Callable[[str], None]
@@ -42,8 +41,6 @@ class Roles:
 
     def start(self, logs: Path, progress: Progress, checkpoint: Path | None, *, train: bool = True) -> None:
         config, stack = self._config, self._stack
-        self._status("starting Ray" if config.cluster.address is None else "joining the Ray cluster")
-        stack.enter_context(ray_session(config.cluster.address))
         placement = place(config, count_gpus_per_node(config), train=train)
         nodes = Nodes(config, placement, logs)
         stack.callback(nodes.stop)
@@ -54,9 +51,8 @@ class Roles:
         if self._recorded is None:
             engines = Engines(config, nodes, progress.step)
             stack.callback(engines.stop)
-            stack.push(
-                lambda kind, *_: engines.check_alive() if kind is RunError else None
-            )  # the likely cause
+            # Where an engine has died, that is the likely cause of a failure.
+            stack.push(lambda kind, *_: engines.check_alive() if kind is WorkerLost else None)
             self.sampler = Sampler(config, self._inputs, nodes, engines, progress.prompts)
         self.trainers = [
             TrainerGroup(config, role, nodes.workers(role, slots, compute=True))
@@ -90,6 +86,7 @@ class Roles:
             self.sync = kind(self.actor.workers, engines, placement, config.actor.pp)
             if config.rollout.urls:
                 stack.callback(self.sync.disconnect)
+            self.sampler.heal = self.sync.heal
             self.sync.connect()
             self.sync.push(progress.weight_version)
 

@@ -1,82 +1,67 @@
 """What the commands `train`, `eval` and `export` do."""
 
-import hashlib
 import logging
 import shutil
-import signal
 import tempfile
-import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from megarl.analysis.loggers import MetricsLog
+import torch
+
+from megarl.analysis.plan import check_plan
 from megarl.cluster.nodes import count_gpus_per_node
 from megarl.cluster.placement import place
+from megarl.cluster.runtime import ray_session
 from megarl.config import Config
-from megarl.controller.checkpoints import MODEL_FILES, Checkpoints, Progress, list_checkpoints, read_state
+from megarl.controller.attempt import Attempt
+from megarl.controller.checkpoints import MODEL_FILES, Progress, list_checkpoints, read_state
 from megarl.controller.display import Display
 from megarl.controller.folder import RunFolder, step_of
 from megarl.controller.inputs import Inputs, read_inputs
-from megarl.controller.loop import Loop
 from megarl.controller.roles import Roles
-from megarl.data import fingerprint
-from megarl.errors import InputError
+from megarl.errors import InputError, RunError, WorkerLost
 
 log = logging.getLogger(__name__)
 
 
 def train(config: Config) -> int:
     """Trains, or continues from the newest checkpoint. Returns the last step, an early one after SIGTERM."""
-    display, folder = Display(), RunFolder(config)
-    inputs = _checked_inputs(config, train=True)
-    with ExitStack() as stack:
-        stack.enter_context(folder.locked())
-        checkpoints = Checkpoints(config, folder.path, inputs.model_files, _fingerprint(config, inputs))
-        progress, checkpoint = checkpoints.resume_point()
-        if progress.step >= config.run.steps:
-            display.status(f"{folder.path} is already at step {progress.step}; raise run.steps to go on")
-            return progress.step
-        stack.enter_context(display.live())
-        display.status(
-            f"continuing {folder.path} after step {progress.step}"
-            if checkpoint
-            else f"run folder {folder.path}"
-        )
-        metrics_log = stack.enter_context(closing(MetricsLog(config)))
-        roles = Roles(config, inputs, stack, display.status)
-        roles.start(folder.logs, progress, checkpoint)
-        for role, backend in roles.backends.items():
-            display.status(f"the {role} runs on {backend}")
-        if aside := folder.begin_after(progress.step):
-            log.warning("steps after %d are run again; the earlier attempt's are in %s", progress.step, aside)
-
-        def report(metrics: dict[str, float]) -> None:
-            if metrics:
-                metrics_log.write(loop.step, metrics)
-                checkpoints.note_metrics(loop.step, metrics)
-                display.step(loop.step, metrics)
-
-        loop = Loop(config, roles, folder, checkpoints, progress)
-        stack.enter_context(_stopping_on_sigterm(loop))
-        if loop.step == 0:
-            display.working_on("validating")
-            report(loop.validate())
-        while loop.step < config.run.steps and not loop.stopped:
-            display.working_on(f"step {loop.step + 1} of {config.run.steps}")
-            report(loop.run_step())
-            checkpoints.commit(wait=False)
-        display.working_on("saving and stopping")
-        checkpoints.commit(wait=True)
-    display.status(f"stopped after step {loop.step}" if loop.step < config.run.steps else "done")
-    return loop.step
+    display, folder, inputs = Display(), RunFolder(config), read_inputs(config)
+    if config.cluster.address is None or config.cluster.gpus_per_node is not None:
+        _check_plan(config, inputs)
+    with folder.locked():
+        attempt = Attempt(config, inputs, folder, display)
+        if (step := attempt.progress.step) >= config.run.steps:
+            display.status(f"{folder.path} is already at step {step}; raise run.steps to go on")
+            return step
+        display.status(f"continuing {folder.path} after step {step}" if step else f"run folder {folder.path}")
+        with _cluster(config, display):
+            _check_plan(config, inputs)  # a cluster's GPUs may be known only now
+            restarts, limit = 0, config.cluster.max_restarts
+            while True:
+                try:
+                    step = attempt.run()
+                    break
+                except InputError as error:  # after a restart the input is as before, and the cluster is not
+                    raise RunError(f"the run cannot restart: {error}") if restarts else error from None
+                except WorkerLost as error:
+                    # A run that has never got going would fail the same way again.
+                    if restarts == limit or (attempt.loop.stopping if attempt.loop else not restarts):
+                        raise
+                    restarts, attempt = restarts + 1, Attempt(config, inputs, folder, display)
+                    log.warning("%s", error)
+                    display.status(f"restart {restarts} of {limit}, after step {attempt.progress.step}")
+    display.status(f"stopped after step {step}" if step < config.run.steps else "done")
+    return step
 
 
 def evaluate(config: Config) -> dict[str, float]:
     """The validation metrics of `model.path`, or of whatever the engines in `rollout.urls` hold."""
-    display, inputs = Display(), _checked_inputs(config, train=False)
-    with ExitStack() as stack:
-        stack.enter_context(display.live())
+    display, inputs = Display(), read_inputs(config, train=False)
+    if config.cluster.address is None:
+        place(config, count_gpus_per_node(config), train=False)
+    with _cluster(config, display), ExitStack() as stack:
         logs = Path(config.run.dir or tempfile.mkdtemp(prefix="megarl-")) / "logs" / "eval"
         roles = Roles(config, inputs, stack, display.status)
         roles.start(logs, Progress(), None, train=False)
@@ -106,34 +91,17 @@ def export(run: Path, out: Path, step: int | None = None, shard_bytes: int = 5 *
     return checkpoint
 
 
-def _checked_inputs(config: Config, *, train: bool) -> Inputs:
-    inputs = read_inputs(config, train=train)
-    if config.cluster.address is None or config.cluster.gpus_per_node is not None:
-        place(config, count_gpus_per_node(config), train=train)
-    return inputs
-
-
-def _fingerprint(config: Config, inputs: Inputs) -> str:
-    if inputs.recorded is None:
-        return fingerprint(inputs.train)
-    batch, digest = inputs.recorded, hashlib.sha256()
-    for tensor in (
-        batch.group,
-        batch.prompt_ids.values,
-        batch.response_ids.values,
-        batch.reward.nan_to_num(),
-    ):
-        digest.update(tensor.contiguous().numpy())
-    return digest.hexdigest()
+def _check_plan(config: Config, inputs: Inputs) -> None:
+    cluster, gpus = config.cluster, count_gpus_per_node(config)
+    memory = cluster.gpu_memory_gb
+    if memory is None and gpus and torch.cuda.device_count():
+        memory = torch.cuda.get_device_properties(0).total_memory / 2**30
+    check_plan(config, inputs.model, gpus, memory if cluster.check_memory else None)
 
 
 @contextmanager
-def _stopping_on_sigterm(loop: Loop) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    previous = signal.signal(signal.SIGTERM, lambda *_: setattr(loop, "stopping", True))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+def _cluster(config: Config, display: Display) -> Iterator[None]:
+    with display.live():
+        display.status("starting Ray" if config.cluster.address is None else "joining the Ray cluster")
+        with ray_session(config.cluster.address):
+            yield

@@ -4,8 +4,9 @@ import dataclasses
 import itertools
 import logging
 import math
+import time
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -16,14 +17,17 @@ from megarl.cluster.nodes import Nodes
 from megarl.cluster.placement import Slot
 from megarl.cluster.store import get_groups
 from megarl.config import Config
-from megarl.controller.inputs import Inputs, prompt_limit
+from megarl.controller.inputs import Inputs
 from megarl.data import Prompt, PromptCursor
-from megarl.errors import RunError
+from megarl.errors import RunError, WorkerLost
 from megarl.rollout.client import Sampling
 from megarl.rollout.engines import Engines
+from megarl.rollout.server import prompt_limit
 from megarl.rollout.worker import Job
 
 log = logging.getLogger(__name__)
+
+_HEALTH_CHECK_SECONDS = 15  # of waiting for rollouts between two checks of the engines
 
 
 class Sampler:
@@ -41,11 +45,13 @@ class Sampler:
             if inputs.train
             else None
         )
+        self.heal: Callable[[], object] = lambda: engines.replace(engines.lost())  # a weight sync has its own
         self._ids = itertools.count()
         self._queue: deque[int] = deque()
         slots = [slots[0] for slots in nodes.placement.engines] or [Slot(0, 0)] * len(engines.urls)
         self._workers = nodes.workers("rollout", slots, compute=False)
-        args = {i: (config, nodes.model_folders[slots[i].node], url) for i, url in enumerate(engines.urls)}
+        folders = [nodes.model_folders[slot.node] for slot in slots]
+        args = {i: (config, folders[i], url, engines.key) for i, url in enumerate(engines.urls)}
         self._starting = self._workers.submit("megarl.rollout.worker:RolloutWorker", args)
 
     def wait_until_ready(self) -> None:
@@ -115,13 +121,22 @@ class Sampler:
         by_worker = defaultdict(list)
         for job in ids:
             by_worker[job % len(self._workers)].append(job)
-        calls = self._workers.submit("collect", {rank: (own,) for rank, own in by_worker.items()})
-        groups = dict(
-            zip(
-                itertools.chain(*by_worker.values()), itertools.chain(*self._workers.wait(calls)), strict=True
-            )
-        )
-        return get_groups([groups[job] for job in ids])
+        groups: dict[int, object] = {}
+        waited, timeout = 0.0, self._config.cluster.timeout
+        while True:
+            start, urls = time.monotonic(), self._engines.urls
+            args = {rank: (own, urls[rank], _HEALTH_CHECK_SECONDS) for rank, own in by_worker.items()}
+            for rank, done in zip(
+                args, self._workers.wait(self._workers.submit("collect", args)), strict=True
+            ):
+                if done is not None:
+                    groups.update(zip(by_worker.pop(rank), done, strict=True))
+            if not by_worker:
+                self._engines.replacements = 0
+                return get_groups([groups[job] for job in ids])
+            if (waited := waited + time.monotonic() - start) > timeout:
+                raise WorkerLost(f"rollout rank {min(by_worker)} took over cluster.timeout, {timeout:g} s")
+            self.heal()
 
     def _check_grading(self, batch: Batch) -> None:
         graded = batch.loss_multiplier > 0

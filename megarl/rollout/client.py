@@ -25,11 +25,13 @@ class Sampling:
 
 
 class Client:
-    def __init__(self, url: str, retry_seconds: float = 0.5) -> None:
-        self._url, self._retry_seconds = url, retry_seconds
+    def __init__(self, url: str, key: str, retry_seconds: float = 0.5) -> None:
+        self.url, self._retry_seconds = url, retry_seconds
         # No limits here: the engine queues requests, and the controller keeps the deadline.
         connector = aiohttp.TCPConnector(limit=0, force_close=True)
-        self._session = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
+        self._session = aiohttp.ClientSession(
+            connector=connector, timeout=aiohttp.ClientTimeout(), headers={"Authorization": f"Bearer {key}"}
+        )
 
     async def close(self) -> None:
         await self._session.close()
@@ -57,6 +59,10 @@ class Client:
             await asyncio.sleep(self._retry_seconds * failures)
             try:
                 reply = await self._post(sampling, input_ids + tokens, max_tokens - len(tokens))
+            except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError):
+                # The engine is gone. The controller replaces it and sets `url`, or ends the run.
+                await asyncio.sleep(4 * self._retry_seconds)
+                continue
             except (aiohttp.ClientError, orjson.JSONDecodeError) as error:
                 failures, problem = failures + 1, f"{type(error).__name__}: {error}"
                 continue
@@ -75,11 +81,11 @@ class Client:
                 continue
             if finish["type"] == "length" and len(tokens) < max_tokens:
                 raise RunError(
-                    f"the engine at {self._url} cut a response at {len(tokens)} of {max_tokens} tokens, "
+                    f"the engine at {self.url} cut a response at {len(tokens)} of {max_tokens} tokens, "
                     "for lack of room; lower rollout.max_new_tokens or data.max_prompt_tokens"
                 )
             if None in logprobs:  # how JSON carries NaN
-                raise RunError(f"the engine at {self._url} gave log-probs that are not finite")
+                raise RunError(f"the engine at {self.url} gave log-probs that are not finite")
             experts = None
             if sampling.routed_experts:
                 flat = np.frombuffer(base64.b64decode(meta["routed_experts"]), np.int32)
@@ -88,12 +94,12 @@ class Client:
             return Completion(
                 tokens, logprobs, finish["type"] == "length", stop_string, min(versions), experts
             )
-        raise RunError(f"the engine at {self._url} failed a request {_ATTEMPTS} times, last with {problem}")
+        raise RunError(f"the engine at {self.url} failed a request {_ATTEMPTS} times, last with {problem}")
 
     async def _prefill(self, input_ids: list[int]) -> None:
         body = {"input_ids": input_ids, "sampling_params": {"max_new_tokens": 0}}
         with suppress(aiohttp.ClientError):  # the samples' own requests will report it
-            async with self._session.post(f"{self._url}/generate", json=body) as reply:
+            async with self._session.post(f"{self.url}/generate", json=body) as reply:
                 await reply.read()
 
     async def _post(self, sampling: Sampling, input_ids: list[int], max_tokens: int) -> Any:
@@ -110,7 +116,7 @@ class Client:
             "return_logprob": True,
             "return_routed_experts": sampling.routed_experts,
         }
-        async with self._session.post(f"{self._url}/generate", json=body) as reply:
+        async with self._session.post(f"{self.url}/generate", json=body) as reply:
             if not reply.ok:
                 raise aiohttp.ClientError(f"status {reply.status}: {(await reply.text())[:500]}")
             return orjson.loads(await reply.read())

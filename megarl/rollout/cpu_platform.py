@@ -28,5 +28,7 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
         # Under this name, because SGLang keeps Triton away from the backend that bears it.
         register_attention_backend("torch_native")(BatchedDecodeAttention)
         register_sampler_backend("pytorch", OneDrawSampler)
+        # Before it releases memory SGLang waits for the device that torch was built for, present or not.
+        torch.cuda.synchronize = torch.cpu.synchronize
         # The record of chosen experts would be pinned, which needs CUDA.
         ALLOC_MEMORY_FUNCS["cpu"] = lambda shape, dtype, **_: torch.empty(shape, dtype=dtype)

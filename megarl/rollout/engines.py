@@ -1,8 +1,11 @@
 """The controller's side of the SGLang servers: launching, health checks and control requests."""
 
 import itertools
+import logging
+import os
+import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
@@ -10,36 +13,40 @@ from typing import Any
 import requests
 
 from megarl.cluster.nodes import Nodes
-from megarl.cluster.placement import Slot
 from megarl.cluster.workers import log_tail
 from megarl.config import Config
-from megarl.errors import InputError, RunError
+from megarl.errors import InputError, RunError, WorkerLost
 from megarl.rollout import server
+from megarl.rollout.launcher import KEY_VARIABLE
+
+log = logging.getLogger(__name__)
 
 
 class Engines:
     def __init__(self, config: Config, nodes: Nodes, first_step: int) -> None:
         """Launches the servers, unless the config names running ones. Does not wait for them."""
         self._config, self._nodes = config, nodes
-        self._names: list[str] = []
+        self.key = os.environ.get(KEY_VARIABLE) or secrets.token_hex(24)
+        # Each launch, also in a resumed run, samples from a stream of its own.
+        self._seeds = (hash((config.run.seed, launch, first_step)) % 2**31 for launch in itertools.count())
+        self._processes: dict[int, list[str]] = {}  # by engine, a name for each of its nodes
         self.urls = [(url if "://" in url else f"http://{url}").rstrip("/") for url in config.rollout.urls]
-        for index, slots in enumerate(nodes.placement.engines):
-            # Each engine, and each resumed run, samples from a stream of its own.
-            self.urls.append(self._launch(index, slots, hash((config.run.seed, index, first_step)) % 2**31))
+        self.urls += [self._launch(index) for index in range(len(nodes.placement.engines))]
         self._pool = ThreadPoolExecutor(len(self.urls))
         self.sizes: list[int] = []  # of each engine's tensor-parallel group
         self.capacity = 0  # the most tokens, prompt and response, that every engine grants a request
+        self.replacements = 0  # since rollouts last came through
 
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + self._config.cluster.timeout
-        for url in self.urls:
-            while not self._is_healthy(url):
+        for index, url in enumerate(self.urls):
+            while not self._answers(url, "health"):
                 if self._config.rollout.urls:
                     raise InputError(f"rollout.urls: no SGLang server answers at {url}")
                 self.check_alive()
                 if time.monotonic() > deadline:
-                    name = f"engine-{self.urls.index(url)}"
-                    raise RunError(f"{name} did not start within cluster.timeout. {self._tail(name)}")
+                    name = f"engine-{index}"
+                    raise WorkerLost(f"{name} did not start within cluster.timeout. {self._tail(name)}")
                 time.sleep(0.5)
         infos = [self._request("GET", url, "server_info").json() for url in self.urls]
         self.sizes = [info["tp_size"] for info in infos]
@@ -50,9 +57,33 @@ class Engines:
         )
 
     def check_alive(self) -> None:
-        for exited in self._nodes.hosts.call("exited") if self._names else ():
+        for exited in self._nodes.hosts.call("exited") if self._processes else ():
             for name, status in exited.items():
-                raise RunError(f"{name} exited with status {status}. {self._tail(name)}")
+                raise WorkerLost(f"{name} exited with status {status}. {self._tail(name)}")
+
+    def lost(self) -> list[int]:
+        """The engines that are dead or hung, if they may be replaced."""
+        # Unlike /health, this request goes through the scheduler.
+        answers = self._pool.map(lambda url: self._answers(url, "server_info"), self.urls)
+        lost = [index for index, answered in enumerate(answers) if not answered]
+        self.replacements += bool(lost)
+        for index in lost:
+            if self._config.rollout.urls:
+                raise RunError(f"rollout.urls: the engine at {self.urls[index]} no longer answers")
+            name = f"engine-{index}"
+            if self.replacements > self._config.cluster.max_restarts:
+                raise RunError(
+                    f"{name} is dead or hung, and cluster.max_restarts is used up. {self._tail(name)}"
+                )
+            log.warning("%s is dead or hung, and is being replaced. %s", name, self._tail(name))
+        return lost
+
+    def replace(self, indices: Iterable[int]) -> None:
+        """The new servers have new URLs, so that no request reaches one before the current weights do."""
+        for index in indices:
+            self._nodes.hosts.call("kill", self._processes[index])
+            self.urls[index] = self._launch(index)
+        self.wait_until_ready()
 
     def post(self, path: str, **body: Any) -> None:
         self.post_each(path, [body] * len(self.urls))
@@ -64,50 +95,59 @@ class Engines:
     def stop(self) -> None:
         self._pool.shutdown(wait=False)
         with suppress(RunError):  # a dead host has taken its engines with it
-            self._nodes.hosts.call("kill", self._names)
+            self._nodes.hosts.call("kill", list(itertools.chain(*self._processes.values())))
 
     def _request(self, method: str, url: str, path: str, body: Any = None) -> requests.Response:
+        cluster, headers = self._config.cluster, {"Authorization": f"Bearer {self.key}"}
+        timeout = cluster.engine_timeout if method == "GET" else cluster.timeout
         with requests.Session() as session:
             session.trust_env = False  # engines are never behind the user's proxy
             try:
-                reply = session.request(
-                    method, f"{url}/{path}", json=body, timeout=self._config.cluster.timeout
-                )
+                reply = session.request(method, f"{url}/{path}", json=body, headers=headers, timeout=timeout)
             except requests.RequestException as error:
-                raise RunError(
-                    f"the engine at {url} did not answer /{path}: {type(error).__name__}"
-                ) from None
+                problem = type(error).__name__
+                raise WorkerLost(f"the engine at {url} did not answer /{path}: {problem}") from None
+        if reply.status_code == 401:
+            raise InputError(f"rollout.urls: the engine at {url} wants its API key in {KEY_VARIABLE}")
         if not reply.ok:
             raise RunError(f"the engine at {url} refused /{path}: {reply.text[:500]}")
         return reply
 
-    def _is_healthy(self, url: str) -> bool:
+    def _answers(self, url: str, path: str) -> bool:
         try:
-            return self._request("GET", url, "health").ok
+            return self._request("GET", url, path).ok
         except RunError:
             return False
 
     def _tail(self, name: str) -> str:
         return log_tail(self._nodes.logs / f"{name}.log")
 
-    def _launch(self, index: int, slots: list[Slot], seed: int) -> str:
+    def _launch(self, index: int) -> str:
         nodes, on_gpu = self._nodes, self._nodes.placement.gpus_per_node > 0
+        slots = nodes.placement.engines[index]
         parts = [next(group) for _, group in itertools.groupby(slots, lambda slot: slot.node)]
         head = nodes.nodes[parts[0].node].address
         ports = [nodes.hosts.call_one(slot.node, "free_port") for slot in parts]
-        common = {"random_seed": seed} | server.server_options(self._config, on_gpu=on_gpu)
+        common = {"random_seed": next(self._seeds)} | server.server_options(self._config, on_gpu=on_gpu)
         common["nccl_port"] = nodes.hosts.call_one(parts[0].node, "free_port")
         if len(parts) > 1:
             rendezvous = nodes.hosts.call_one(parts[0].node, "free_port")
             common |= {"nnodes": len(parts), "dist_init_addr": f"{head}:{rendezvous}"}
-        for rank, (slot, port) in enumerate(zip(parts, ports, strict=True)):
-            name, address = f"engine-{index}" + f"-node{rank}" * (rank > 0), nodes.nodes[slot.node].address
+        self._processes[index] = [
+            f"engine-{index}",
+            *(f"engine-{index}-node{n}" for n in range(1, len(parts))),
+        ]
+        for rank, (slot, port, name) in enumerate(zip(parts, ports, self._processes[index], strict=True)):
+            address = nodes.nodes[slot.node].address
             own = {"host": address, "port": port, "node_rank": rank, "base_gpu_id": slot.index * on_gpu}
             args = server.server_args(nodes.model_folders[slot.node], common | own)
-            env = server.server_env(address, on_gpu=on_gpu)
-            env |= nodes.device_env(slot.node, list(itertools.chain(*nodes.placement.engines)))
-            self._names.append(name)
-            nodes.hosts.call_one(
-                slot.node, "launch", name, server.MODULE, args, env, nodes.logs / f"{name}.log"
-            )
+            env = server.server_env(address, self.key, on_gpu=on_gpu)
+            if (
+                len(parts) == 1
+            ):  # its ranks meet in a file, as torch's TCP store would listen on every address
+                meeting = nodes.hosts.call_one(slot.node, "scratch_file")
+                env["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{meeting}"
+            env = nodes.device_env(slot.node, list(itertools.chain(*nodes.placement.engines))) | env
+            log_file = nodes.logs / f"{name}.log"
+            nodes.hosts.call_one(slot.node, "launch", name, server.MODULE, args, env, log_file)
         return f"http://{head}:{ports[0]}"

@@ -1,4 +1,4 @@
-"""The command line and environment of an SGLang server."""
+"""The command line and environment of an SGLang server, and what it can hold."""
 
 import json
 from pathlib import Path
@@ -7,10 +7,12 @@ from typing import Any
 from megarl.config import Config
 from megarl.errors import InputError
 from megarl.rollout.cpu import PLATFORM
+from megarl.rollout.launcher import KEY_VARIABLE
+from megarl.training.architecture import Architecture
 
-MODULE = "sglang.launch_server"
+MODULE = "megarl.rollout.launcher"
 # SGLang keeps this many of its context's tokens from a request's prompt and response.
-RESERVED_TOKENS = 2
+_RESERVED_TOKENS = 2
 # Where each option that megarl sets comes from.
 _OURS = {
     "model_path": "model.path",
@@ -19,6 +21,7 @@ _OURS = {
     "tp_size": "rollout.tp",
     "tensor_parallel_size": "rollout.tp",
     "dp_size": "rollout.engines",
+    **dict.fromkeys(("api_key", "admin_api_key"), f"the environment variable {KEY_VARIABLE}"),
     **dict.fromkeys(
         ("host", "port", "base_gpu_id", "nnodes", "node_rank", "dist_init_addr"), "the placement"
     ),
@@ -51,6 +54,34 @@ def server_options(config: Config, *, on_gpu: bool) -> dict[str, Any]:
     return options | ({} if on_gpu else _ON_CPU) | users
 
 
+def check_engine(config: Config, model: Architecture) -> None:
+    """Refuses engines that do not divide the model, or cannot hold a prompt with its response."""
+    options, tp = server_options(config, on_gpu=True), config.rollout.tp
+    if model.heads % tp:
+        raise InputError(f"rollout.tp: {tp} does not divide the {model.heads} attention heads of the model")
+    if model.kv_heads % tp and tp % model.kv_heads:
+        raise InputError(
+            f"rollout.tp: {tp} and the {model.kv_heads} key-value heads do not divide each other"
+        )
+    if model.ffn * int(options.get("ep_size", 1)) % tp:
+        raise InputError(f"rollout.tp: {tp} does not divide the {model.ffn} hidden units of the model's MLP")
+    context, limited_by = model.context
+    prompt_limit(config, context - _RESERVED_TOKENS, f"the model's {limited_by}")
+    for name in {"context_length", "max_total_tokens"} & options.keys():
+        prompt_limit(config, int(options[name]) - _RESERVED_TOKENS, f"rollout.sglang.{name}")
+
+
+def prompt_limit(config: Config, capacity: int, limited_by: str) -> int:
+    """The longest prompt that is sampled. The engine's own limit must never decide what is truncated."""
+    response, prompt = config.rollout.max_new_tokens, config.data.max_prompt_tokens
+    if response + (prompt or 1) > capacity:
+        keys = "data.max_prompt_tokens + " * bool(prompt) + "rollout.max_new_tokens"
+        asked = f"{prompt} + {response}" if prompt else response
+        raise InputError(f"{keys}: {asked} tokens do not fit; {limited_by} allows {capacity} with the prompt")
+    # The engine also wants a few tokens to spare after a prompt, however short the response.
+    return min(prompt or capacity, capacity - max(response, 5))
+
+
 def server_args(folder: Path, options: dict[str, Any]) -> list[str]:
     args = [f"--model-path={folder}"]
     for key, value in options.items():
@@ -64,8 +95,9 @@ def server_args(folder: Path, options: dict[str, Any]) -> list[str]:
     return args
 
 
-def server_env(address: str, *, on_gpu: bool) -> dict[str, str]:
+def server_env(address: str, key: str, *, on_gpu: bool) -> dict[str, str]:
     env = {
+        KEY_VARIABLE: key,
         "SGLANG_HOST_IP": address,  # else it finds its address by way of a public DNS server's
         "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
         "HF_HUB_OFFLINE": "1",  # the model is already on the node

@@ -27,7 +27,7 @@ class Job:
 
 
 class RolloutWorker:
-    def __init__(self, config: Config, folder: Path, url: str) -> None:
+    def __init__(self, config: Config, folder: Path, url: str, key: str) -> None:
         # On a thread of its own, the loop goes on generating between the controller's calls.
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
@@ -35,7 +35,7 @@ class RolloutWorker:
         config = config.model_copy(update={"model": config.model.model_copy(update={"path": str(folder)})})
 
         async def start() -> tuple[Client, Episodes]:
-            return Client(url), Episodes(config, max_prompt_tokens=0)
+            return Client(url, key), Episodes(config, max_prompt_tokens=0)
 
         self._client, self._episodes = self._spawn(start()).result()
 
@@ -50,12 +50,13 @@ class RolloutWorker:
                 self._episodes.run_group(job.prompt, job.id, job.samples, generate)
             )
 
-    def collect(self, ids: list[int]) -> list[Any]:
-        """The groups, as references into Ray's object store."""
-        groups = [self._running.pop(job) for job in ids]
-        for finished in wait(groups, return_when=FIRST_EXCEPTION).done:
-            finished.result()
-        return put_groups([group.result() for group in groups])
+    def collect(self, ids: list[int], url: str, seconds: float) -> list[Any] | None:
+        """The groups, as references into Ray's object store; None if they take longer than `seconds`."""
+        self._client.url = url  # the engine may have been replaced
+        finished, unfinished = wait([self._running[job] for job in ids], seconds, FIRST_EXCEPTION)
+        for group in finished:
+            group.result()
+        return None if unfinished else put_groups([self._running.pop(job).result() for job in ids])
 
     def _spawn[T](self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)

@@ -2,8 +2,7 @@
 
 import itertools
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 from megarl.cluster.placement import Placement
@@ -21,6 +20,7 @@ class WeightSync:
         self._actor, self._engines, self._placement, self._stages = actor, engines, placement, stages
         self._groups: dict[int, str] = {}  # by sending rank
         self._paused = False
+        self._version = 0
 
     def connect(self) -> None:
         engines, run = self._engines, uuid.uuid4().hex[:8]  # engines given by URL outlive a run
@@ -38,9 +38,16 @@ class WeightSync:
 
     def push(self, version: int, *, changed: bool = True) -> None:
         """Called between training and generating."""
-        if changed:
-            with self._updating():
-                self._send(version)
+        self._version = version
+        if not self.heal():
+            self._push(changed)
+
+    def heal(self) -> bool:
+        """Replaces dead and hung engines, if there are any, and gives them the current weights."""
+        if lost := self._engines.lost():
+            self._replace(lost)
+            self._push(changed=True)
+        return bool(lost)
 
     def disconnect(self) -> None:
         """Leaves engines that outlive the run fit for the next one."""
@@ -51,21 +58,27 @@ class WeightSync:
             with suppress(RunError):
                 self._engines.post("destroy_weights_update_group", group_name=name)
 
-    @contextmanager
-    def _updating(self) -> Iterator[None]:
+    def _replace(self, lost: list[int]) -> None:
+        self._engines.replace(lost)
+        self.connect()  # the old groups are left alone: closing one that has lost a member can hang
+
+    def _push(self, changed: bool) -> None:
+        if not changed:
+            return
         # Retracted requests keep their tokens, and go on from them under the new weights.
         self._paused = True
         self._engines.post("pause_generation", mode="retract")
         self._engines.post("flush_cache")
         self._engines.post("begin_weight_update")
-        yield
+        self._send()
         self._engines.post("end_weight_update")
         self._engines.post("continue_generation")
         self._paused = False
 
-    def _send(self, version: int) -> None:
+    def _send(self) -> None:
         """In each round all stages gather a bucket side by side, while the engines take the last round's."""
-        options = {"load_format": "flattened_bucket", "flush_cache": False, "weight_version": str(version)}
+        version = str(self._version)
+        options = {"load_format": "flattened_bucket", "flush_cache": False, "weight_version": version}
         self._actor.call("begin_sync")
         gathering = self._actor.submit_all("send_bucket")
         while any(messages := self._actor.wait(gathering)):
@@ -95,12 +108,18 @@ class ColocatedSync(WeightSync):
         self.release(self._engines)
         self._actor.call("wake")
 
-    def push(self, version: int, *, changed: bool = True) -> None:
+    def _replace(self, lost: list[int]) -> None:
+        # All of them, so that all are in one state; on empty GPUs, as they size their caches by what is free.
+        self._actor.call("offload", True)
+        self._engines.replace(range(len(self._engines.urls)))
+        self.yield_to_trainer()
+
+    def _push(self, changed: bool) -> None:
         # Changed or not: the engines dropped their weights.
         self._actor.call("offload", False)
         self._engines.post("resume_memory_occupation", tags=_WEIGHTS)
         self._engines.post("begin_weight_update")
-        self._send(version)
+        self._send()
         self._engines.post("end_weight_update")
         self._actor.call("offload", True)
         self._engines.post("resume_memory_occupation", tags=_CACHE)

@@ -1,6 +1,7 @@
 """A model's dimensions, read from its config.json."""
 
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,6 +54,30 @@ class Architecture:
             return self.sliding_window, "sliding_window"
         return self.max_positions, "max_position_embeddings"
 
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(self.shape(name)) for _, names in self._tensors() for name in names)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """Of the Hugging Face tensor with this name."""
+        module, kind = name.split(".")[-2:]
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        shape = {
+            **dict.fromkeys(("embed_tokens", "lm_head"), (self.vocab, self.hidden)),
+            "q_proj": (queries, self.hidden),
+            **dict.fromkeys(("k_proj", "v_proj"), (keys, self.hidden)),
+            "o_proj": (self.hidden, queries),
+            **dict.fromkeys(("gate_proj", "up_proj"), (self.ffn, self.hidden)),
+            "down_proj": (self.hidden, self.ffn),
+            "gate": (self.experts, self.hidden),
+            **dict.fromkeys(("q_norm", "k_norm"), (self.head_dim,)),
+            **dict.fromkeys(("input_layernorm", "post_attention_layernorm", "norm"), (self.hidden,)),
+        }[module]
+        return shape[:1] if kind == "bias" else shape
+
+    def padded_vocab(self, tp: int) -> int:
+        return self.vocab + -self.vocab % (8 * tp)
+
     def tensors(self) -> dict[str, tuple[str, ...]]:
         """Every Megatron checkpoint key of the policy, with its Hugging Face names."""
         return dict(self._tensors())
@@ -70,11 +95,19 @@ class Architecture:
 def read_architecture(folder: Path) -> Architecture:
     path = folder / "config.json"
     try:
-        return _parse(json.loads(path.read_bytes()))
-    except KeyError as error:
-        raise InputError(f"model.path: {path} lacks {error}") from None
+        stated = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise InputError(f"model.path: {path}: {error}") from None
+    return parse_architecture(stated, f"model.path: {path}")
+
+
+def parse_architecture(stated: dict[str, Any], where: str) -> Architecture:
+    try:
+        return _parse(stated)
+    except KeyError as error:
+        raise InputError(f"{where} lacks {error}") from None
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{where}: {error}") from None
 
 
 def _parse(stated: dict[str, Any]) -> Architecture:

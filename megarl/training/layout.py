@@ -11,6 +11,8 @@ def check_layout(role: str, trainer: TrainerConfig, model: Architecture) -> None
         if count % size:
             raise InputError(f"{role}.{key}: {size} does not divide the {count} {what}")
 
+    if role == "critic" and trainer.replay_experts:
+        raise InputError("critic.replay_experts: the engine's choices are the actor's, not the critic's")
     must_divide("tp", model.heads, "attention heads of the model")
     must_divide("tp", model.kv_heads, "key-value heads of the model")
     if model.experts:
@@ -26,17 +28,21 @@ def check_layout(role: str, trainer: TrainerConfig, model: Architecture) -> None
     for key in ("vpp", "first_stage_layers", "last_stage_layers"):
         if trainer.pp == 1 and getattr(trainer, key) != getattr(TrainerConfig(), key):
             raise InputError(f"{role}.{key}: needs {role}.pp of 2 or more")
-    for layers in _stage_layers(role, trainer, model.layers):
+    for layers in stage_layers(role, trainer, model.layers):
         must_divide("vpp", layers, "layers of a pipeline stage")
 
 
-def _stage_layers(role: str, trainer: TrainerConfig, layers: int) -> list[int]:
-    ends = [count for count in (trainer.first_stage_layers, trainer.last_stage_layers) if count]
+def stage_layers(role: str, trainer: TrainerConfig, layers: int) -> list[int]:
+    """How many layers each pipeline stage has."""
+    first, last = (
+        [count] if count else [] for count in (trainer.first_stage_layers, trainer.last_stage_layers)
+    )
+    ends = first + last
     stages, left = trainer.pp - len(ends), layers - sum(ends)
     if stages == left == 0:
         return ends
     if 0 < stages <= left and left % stages == 0:
-        return [*ends, left // stages]
+        return first + [left // stages] * stages + last
     if ends:
         raise InputError(
             f"{role}.first_stage_layers and {role}.last_stage_layers leave {left} of the model's "

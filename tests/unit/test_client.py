@@ -32,7 +32,7 @@ def generate(script, stop=()):
         app = web.Application()
         app.router.add_post("/generate", handle)
         async with Server(app, host="127.0.0.1") as server:
-            client = Client(f"http://127.0.0.1:{server.port}", retry_seconds=0)
+            client = Client(f"http://127.0.0.1:{server.port}", "key", retry_seconds=0)
             try:
                 return await client.generate(Sampling(1.0, 1.0, list(stop)), [1], 3)
             finally:

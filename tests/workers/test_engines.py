@@ -37,10 +37,8 @@ def engines(ray, model_folder, tmp_path_factory):
 
 def sample(engines, count, max_tokens, temperature=1.0, stop=(), engine=0, prompt=PROMPT):
     async def run():
-        client, sampling = (
-            Client(engines.urls[engine], retry_seconds=0),
-            Sampling(temperature, 1.0, list(stop)),
-        )
+        client = Client(engines.urls[engine], engines.key, retry_seconds=0)
+        sampling = Sampling(temperature, 1.0, list(stop))
         try:
             return await asyncio.gather(
                 *(client.generate(sampling, prompt, max_tokens) for _ in range(count))
@@ -157,7 +155,9 @@ def test_engines_side_by_side_or_with_their_own_tp(ranks, model_folder, tmp_path
 
 
 @pytest.fixture
-def configure(engines, model_folder, tmp_path):
+def configure(engines, model_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("MEGARL_ENGINE_KEY", engines.key)
+
     def configure(*overrides):
         prompts = write_prompts(tmp_path / "prompts.jsonl")
         base = [

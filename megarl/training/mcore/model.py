@@ -1,6 +1,5 @@
 """Builds this rank's chunks of a Megatron `GPTModel`."""
 
-import math
 from typing import Any
 
 import torch
@@ -10,8 +9,8 @@ from megatron.core.tensor_parallel import set_defaults_if_not_set_tensor_model_p
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 
+from megarl.config.schema import TrainerConfig
 from megarl.training.architecture import Architecture
-from megarl.training.device import device
 from megarl.training.mcore.attention import PackedAttention, TransformerEngineAttention
 from megarl.training.mcore.expert_replay import replay_experts_in
 from megarl.training.mcore.settings import Settings
@@ -25,18 +24,29 @@ class RMSNorm(torch.nn.RMSNorm):
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
 
+def form_groups(layout: TrainerConfig, **options: Any) -> None:
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=layout.tp,
+        pipeline_model_parallel_size=layout.pp,
+        virtual_pipeline_model_parallel_size=layout.vpp if layout.vpp > 1 else None,
+        context_parallel_size=layout.cp,
+        expert_model_parallel_size=layout.ep,
+        expert_tensor_parallel_size=layout.etp,
+        **options,
+    )
+
+
 def build_chunks(settings: Settings, model: Architecture, *, critic: bool, replay: bool) -> list[GPTModel]:
     """One chunk for each virtual stage, with weights that are yet to be loaded."""
     config = settings.transformer
     virtual_stages = config.virtual_pipeline_model_parallel_size
-    alignment = 8 * config.tensor_model_parallel_size
     chunks = []
     for stage in range(virtual_stages) if virtual_stages else [None]:
         layers = [_layer_spec(settings, model)] * get_num_layers_to_build(config, stage)
         chunk = GPTModel(
             config,
             TransformerBlockSubmodules(layer_specs=layers, layer_norm=RMSNorm),
-            vocab_size=math.ceil(model.vocab / alignment) * alignment,
+            vocab_size=model.padded_vocab(config.tensor_model_parallel_size),
             max_sequence_length=model.max_positions,
             pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
             post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
@@ -53,7 +63,7 @@ def build_chunks(settings: Settings, model: Architecture, *, critic: bool, repla
             set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
         if replay:
             replay_experts_in(chunk)
-        chunks.append(chunk.to(device()))
+        chunks.append(chunk)
     return chunks
 
 

@@ -23,7 +23,7 @@ from megarl.training.flops import forward_flops, peak_flops
 from megarl.training.logprobs import logprobs_and_entropy
 from megarl.training.mcore.attention import describe_stream
 from megarl.training.mcore.checkpoint import Checkpointer
-from megarl.training.mcore.model import build_chunks
+from megarl.training.mcore.model import build_chunks, form_groups
 from megarl.training.mcore.optimizer import Optimizer
 from megarl.training.mcore.settings import Settings
 from megarl.training.mcore.weights import gather_weights, load_weights
@@ -36,15 +36,7 @@ class Trainer:
         self.model = read_architecture(folder)
         self.dtype = getattr(torch, config.model.dtype)
         self.settings = Settings(role, self.layout, self.model, self.dtype)
-        parallel_state.initialize_model_parallel(
-            tensor_model_parallel_size=self.layout.tp,
-            pipeline_model_parallel_size=self.layout.pp,
-            virtual_pipeline_model_parallel_size=self.layout.vpp if self.layout.vpp > 1 else None,
-            context_parallel_size=self.layout.cp,
-            expert_model_parallel_size=self.layout.ep,
-            expert_tensor_parallel_size=self.layout.etp,
-            distributed_timeout_minutes=int(config.cluster.timeout / 60) + 1,
-        )
+        form_groups(self.layout, distributed_timeout_minutes=int(config.cluster.timeout / 60) + 2)
         self._seed(0)
         self._peaks: list[float] = []
         self._reference: list[GPTModel] = []
@@ -95,6 +87,7 @@ class Trainer:
     def _load(self, folder: Path) -> list[GPTModel]:
         replay = self.layout.replay_experts
         chunks = build_chunks(self.settings, self.model, critic=self.is_critic, replay=replay)
+        chunks = [chunk.to(device()) for chunk in chunks]
         load_weights(chunks, folder, self.model, critic=self.is_critic)
         return chunks
 

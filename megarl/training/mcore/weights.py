@@ -27,7 +27,7 @@ def sharded_parameters(chunk: GPTModel) -> dict[str, Any]:
     return {name: entry for name, entry in state.items() if "_extra_state" not in name}
 
 
-def _shards(chunk: GPTModel) -> Iterator[ShardedTensor]:
+def shards(chunk: GPTModel) -> Iterator[ShardedTensor]:
     """Views of the parameters, each a block of one whole tensor."""
     for entry in sharded_parameters(chunk).values():
         yield from entry.build() if isinstance(entry, ShardedTensorFactory) else [entry]
@@ -36,7 +36,7 @@ def _shards(chunk: GPTModel) -> Iterator[ShardedTensor]:
 @torch.no_grad()
 def load_weights(chunks: list[GPTModel], folder: Path, model: Architecture, *, critic: bool) -> None:
     files, tensors = locate_weights(folder, model), model.tensors()
-    for shard in (shard for chunk in chunks for shard in _shards(chunk)):
+    for shard in (shard for chunk in chunks for shard in shards(chunk)):
         if critic and shard.key.startswith("output_layer."):
             continue
         names = tensors[shard.key]
@@ -56,7 +56,7 @@ def gather_weights(chunks: list[GPTModel], model: Architecture) -> Iterator[tupl
     """This pipeline stage's weights as Hugging Face tensors, one at a time. All its ranks must iterate."""
     tensors = model.tensors()
     for chunk in chunks:
-        for shard in _shards(chunk):
+        for shard in shards(chunk):
             if shard.key == EMBEDDING and not chunk.pre_process:
                 continue  # the last stage's copy of a tied embedding
             for key, tensor in _gather(shard, model):

@@ -1,0 +1,163 @@
+"""Whether a layout divides its model and fits its GPUs, and which layouts would."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from megarl.analysis.memory import Engine, Stage, engine_memory, longest_row, trainer_memory
+from megarl.cluster.placement import Placement, place
+from megarl.config import Config
+from megarl.errors import InputError
+from megarl.rollout.server import check_engine
+from megarl.training.architecture import Architecture
+from megarl.training.layout import check_layout
+
+GIB = 2**30
+USABLE = 0.9  # of a GPU's memory; the rest is for CUDA's context, NCCL's buffers and fragmentation
+_SUGGESTIONS = 3
+
+type _Change = dict[str, Any]  # by dotted key
+
+
+@dataclass
+class Plan:
+    parameters: int
+    problems: list[str] = field(default_factory=list)  # each starts with a key or a role
+    placement: Placement | None = None
+    stages: dict[str, list[Stage]] = field(default_factory=dict)  # by role
+    engine: Engine | None = None
+
+
+class Planner:
+    def __init__(self, model: Architecture, gpus_per_node: int, gpu_memory_gb: float | None) -> None:
+        """Without GPUs, or without their memory, only the layout is checked."""
+        self._model, self._parameters, self._gpus = model, model.parameters, gpus_per_node
+        self._memory = gpu_memory_gb * GIB if gpu_memory_gb and gpus_per_node else None
+
+    def plan(self, config: Config) -> Plan:
+        plan = Plan(self._parameters)
+        for role, trainer in config.trainers.items():
+            with _noting(plan):
+                check_layout(role, trainer, self._model)
+        if not config.rollout.from_file:
+            with _noting(plan):
+                check_engine(config, self._model)
+        with _noting(plan):
+            plan.placement = place(config, self._gpus)
+        if plan.problems or plan.placement is None:
+            return plan
+        for role, slots in plan.placement.trainers.items():
+            plan.stages[role] = trainer_memory(config, role, self._model, len(slots))
+        if self._memory:
+            if plan.placement.engines:
+                plan.engine = engine_memory(config, self._model, self._parameters, self._memory)
+            plan.problems += _overflows(config, plan, USABLE * self._memory)
+        return plan
+
+    def suggest(self, config: Config, problems: Sequence[str]) -> list[str]:
+        """Overrides that solve the problems: on as few nodes, and with as few changes, as possible."""
+        blamed = {problem.replace(":", ".").partition(".")[0] for problem in problems}
+        roles = [role for role in config.trainers if role in blamed or "cluster" in blamed]
+        layouts = list(self._layouts(config, roles))
+        engines = list(_engine_layouts(config)) if "rollout" in blamed else [{}]
+        if "cluster" in blamed and not (config.cluster.colocate or config.rollout.max_staleness):
+            engines.append({"cluster.colocate": True})
+        for factor in (1, 2, 4, 8) if self._gpus else (1,):
+            nodes: _Change = {"cluster.nodes": config.cluster.nodes * factor}
+            if factor > 1:
+                nodes["cluster.address"] = config.cluster.address or "auto"
+            changes = (_differing(config, a | b | nodes) for a, b in itertools.product(layouts, engines))
+            ordered = sorted({tuple(change.items()): change for change in changes}.values(), key=len)
+            fitting = (change for change in ordered if not self.plan(_apply(config, change)).problems)
+            if best := list(itertools.islice(fitting, _SUGGESTIONS)):
+                return [" ".join(f"{key}={_spell(value)}" for key, value in c.items()) for c in best]
+        return []
+
+    def _layouts(self, config: Config, roles: list[str]) -> Iterator[_Change]:
+        yield {}
+        if not roles:
+            return
+        own, model = config.trainers[roles[0]], self._model
+        experts = [2**power for power in range(model.experts.bit_length())] or [1]
+        for tp, pp, cp, ep, recompute in itertools.product(
+            (1, 2, 4, 8), sorted({own.pp, 1, 2, 4, 8, 16}), (1, 2, 4), experts, (own.recompute, "full")
+        ):
+            first, last = _end_layers(model.layers, pp)
+            layout: _Change = {"tp": tp, "pp": pp, "cp": cp, "ep": ep, "etp": 1, "vpp": 1, "dp": None}
+            layout |= {"first_stage_layers": first, "last_stage_layers": last, "recompute": recompute}
+            yield {f"{role}.{key}": value for role in roles for key, value in layout.items()}
+
+
+def check_plan(config: Config, model: Architecture, gpus_per_node: int, gpu_memory_gb: float | None) -> None:
+    planner = Planner(model, gpus_per_node, gpu_memory_gb)
+    if problems := (plan := planner.plan(config)).problems:
+        advice = "".join(f". This would work: {way}" for way in planner.suggest(config, problems)[:1])
+        way_out = ". cluster.check_memory=false overrules the estimate" * bool(plan.stages)
+        raise InputError(problems[0] + advice + way_out)
+
+
+@contextmanager
+def _noting(plan: Plan) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        plan.problems.append(str(error))
+
+
+def _overflows(config: Config, plan: Plan, usable: float) -> Iterator[str]:
+    def too_much(needed: float) -> str:
+        return f"{needed / GIB:.1f} GiB a GPU, and {usable / GIB:.1f} GiB are usable"
+
+    for role, stages in plan.stages.items():
+        peaks = [stage.peak for stage in stages]
+        if max(peaks) > usable:
+            yield f"{role}: stage {peaks.index(max(peaks))} needs {too_much(max(peaks))}"
+    if plan.engine is None:
+        return
+    if plan.engine.kv_tokens < longest_row(config):
+        yield (
+            f"rollout.tp: beside {plan.engine.weights / GIB:.1f} GiB of weights a GPU, an engine's cache "
+            f"holds {plan.engine.kv_tokens} tokens, and one sample may take {longest_row(config)}"
+        )
+    if config.cluster.colocate:
+        buckets = 2 * (config.actor.pp + 1) * config.rollout.sync_bucket_mb * 2**20
+        both = plan.engine.weights + max(stage.weights for stage in plan.stages["actor"]) + buckets
+        if both > usable:
+            yield f"rollout.tp: in a sync, the engine's and the actor's weights need {too_much(both)}"
+
+
+def _engine_layouts(config: Config) -> Iterator[_Change]:
+    """On no more GPUs than the engines have now, if one engine fits on those."""
+    gpus = config.rollout.engines * config.rollout.tp
+    return ({"rollout.tp": tp, "rollout.engines": max(1, gpus // tp)} for tp in (1, 2, 4, 8, 16, 32))
+
+
+def _end_layers(layers: int, stages: int) -> tuple[int | None, int | None]:
+    """For an uneven split. The ends get fewer layers, as they also hold the embedding and the head."""
+    if layers % stages == 0 or stages == 1:
+        return None, None
+    ends = layers - (stages - 2) * -(-layers // stages)
+    return (ends - ends // 2, ends // 2) if ends >= 2 else (None, None)
+
+
+def _differing(config: Config, change: _Change) -> _Change:
+    def current(key: str) -> Any:
+        section, name = key.split(".")
+        return getattr(getattr(config, section), name)
+
+    return {key: value for key, value in change.items() if value != current(key)}
+
+
+def _apply(config: Config, change: _Change) -> Config:
+    sections = {key.partition(".")[0] for key in change}
+    changed = config.model_copy(update={name: getattr(config, name).model_copy() for name in sections})
+    for key, value in change.items():
+        section, name = key.split(".")
+        setattr(getattr(changed, section), name, value)
+    return changed
+
+
+def _spell(value: Any) -> str:
+    return "null" if value is None else str(value).lower()

@@ -1,0 +1,138 @@
+"""`megarl plan`."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from json import dumps
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from megarl.cli.runs import Overrides, Recipe
+from megarl.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from megarl.analysis.plan import Plan
+    from megarl.cluster.placement import Slot
+    from megarl.config import Config
+    from megarl.training.architecture import Architecture
+
+_ASSUMED_GPUS, _ASSUMED_MEMORY_GB = 8, 80
+_BYTES = ("weights", "gradients", "optimizer", "activations", "reference", "peak")
+
+
+def plan(
+    recipe: Recipe,
+    overrides: Overrides = None,
+    rehearse: Annotated[
+        bool, typer.Option("--rehearse", help="Also build Megatron's model for three stages, without memory.")
+    ] = False,
+    json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
+) -> None:
+    """Check a recipe's layout and memory, without weights or GPUs."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    logging.getLogger("torch.utils.cpp_extension").disabled = True  # it would warn of just that
+    from megarl import algorithms, envs
+    from megarl.analysis.plan import Planner
+    from megarl.config import load_config
+
+    config = load_config(recipe, overrides or [])
+    cluster = config.cluster
+    gpus = _ASSUMED_GPUS if cluster.gpus_per_node is None else cluster.gpus_per_node
+    memory = (cluster.gpu_memory_gb or _ASSUMED_MEMORY_GB) if gpus else None
+    with contextlib.redirect_stdout(sys.stderr):  # a user's files may print
+        model = _architecture(config)
+        algorithms.check_plugins(config)
+        if config.reward.function or config.rollout.environment:
+            envs.check_plugins(config)
+        planner = Planner(model, gpus, memory)
+        result = planner.plan(config)
+        summary = {
+            "parameters": result.parameters,
+            "fits": not result.problems,
+            "problems": result.problems,
+            "suggestions": planner.suggest(config, result.problems) if result.problems else [],
+            "cluster": {"nodes": cluster.nodes, "gpus_per_node": gpus, "gpu_memory_gb": memory},
+            "roles": _roles(config, result),
+            "rehearsed": _rehearse(config, model, result) if rehearse else {},
+        }
+    print(dumps(summary) if json else "\n".join(_describe(summary)))
+    if result.problems:
+        raise InputError(result.problems[0])
+
+
+def _architecture(config: "Config") -> "Architecture":
+    from megarl.training.architecture import parse_architecture, read_architecture
+    from megarl.training.huggingface import model_folder
+
+    if (path := config.model.path) is None:
+        raise InputError("model.path: is required")
+    if path in config.model.dimensions:
+        return parse_architecture(config.model.dimensions[path], f"model.dimensions.{path}")
+    return read_architecture(model_folder(path, weights=False))
+
+
+def _roles(config: "Config", plan: "Plan") -> dict[str, Any]:
+    def where(slots: Sequence["Slot"]) -> dict[str, Any]:
+        return {"ranks": len(slots), "nodes": sorted({slot.node for slot in slots})}
+
+    roles: dict[str, Any] = {}
+    if plan.placement is None:
+        return roles
+    for role, slots in plan.placement.trainers.items():
+        trainer = config.trainers[role]
+        layout = {key: getattr(trainer, key) for key in ("tp", "pp", "vpp", "cp", "ep", "etp")}
+        roles[role] = where(slots) | {
+            "layout": layout | {"dp": len(slots) // trainer.replica_size},
+            "stages": [dataclasses.asdict(stage) for stage in plan.stages.get(role, ())],
+        }
+    if engines := plan.placement.engines:
+        roles["engines"] = where([slot for slots in engines for slot in slots]) | {
+            "layout": {"engines": len(engines), "tp": config.rollout.tp},
+            **(dataclasses.asdict(plan.engine) if plan.engine else {}),
+        }
+    return roles
+
+
+def _rehearse(config: "Config", model: "Architecture", plan: "Plan") -> dict[str, list[int]]:
+    """For each role, the stages that were built."""
+    built = {role: sorted({0, len(stages) // 2, len(stages) - 1}) for role, stages in plan.stages.items()}
+    with warnings.catch_warnings(action="ignore"):  # Megatron misses the libraries of a GPU
+        from megarl.training.mcore.rehearsal import rehearse
+
+        for role, stage in ((role, stage) for role, stages in built.items() for stage in stages):
+            assert plan.placement
+            count = rehearse(config, role, model, len(plan.placement.trainers[role]), stage)
+            if count != (planned := plan.stages[role][stage].parameters):
+                raise RunError(f"{role}, stage {stage}: Megatron built {count} parameters, not {planned}")
+    return built
+
+
+def _describe(summary: dict[str, Any]) -> Iterator[str]:
+    nodes, gpus, memory = summary["cluster"].values()
+    devices = f"{gpus} GPU(s) of {memory:g} GiB" if gpus else "CPUs"
+    yield f"{summary['parameters']:,} parameters on {nodes} node(s) with {devices}"
+    for name, role in summary["roles"].items():
+        layout = " ".join(f"{key}={size}" for key, size in role["layout"].items() if size > 1 or key == "tp")
+        first, last = role["nodes"][0], role["nodes"][-1]
+        place = f"node {first}" if first == last else f"nodes {first} to {last}"
+        yield f"\n{name}: {role['ranks']} rank(s) on {place}, {layout}"
+        if role.get("stages"):
+            yield "  stage  layers" + "".join(f"{heading:>13}" for heading in _BYTES) + "  (GiB a rank)"
+        for index, stage in enumerate(role.get("stages", ())):
+            yield f"{index:>7}{stage['layers']:>8}" + "".join(
+                f"{stage[key] / 2**30:>13.1f}" for key in _BYTES
+            )
+        if "kv_cache" in role:
+            weights, cache, tokens = role["weights"] / 2**30, role["kv_cache"] / 2**30, role["kv_tokens"]
+            yield f"  weights {weights:.1f} GiB a rank, KV cache {cache:.1f} GiB: {tokens:,} tokens"
+    yield ""
+    for role, stages in summary["rehearsed"].items():
+        yield f"rehearsed the {role}'s stages {stages}: names, shapes and counts agree"
+    yield "fits" if summary["fits"] else "does not fit:"
+    yield from (f"  {problem}" for problem in summary["problems"])
+    yield from (f"try: {suggestion}" for suggestion in summary["suggestions"])

@@ -1,0 +1,79 @@
+"""One stretch of training: from starting the workers to the run's end, or to the loss of one."""
+
+import logging
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+
+from megarl.analysis.loggers import MetricsLog
+from megarl.analysis.warnings import Watch
+from megarl.config import Config
+from megarl.controller.checkpoints import Checkpoints
+from megarl.controller.display import Display
+from megarl.controller.folder import RunFolder
+from megarl.controller.inputs import Inputs
+from megarl.controller.loop import Loop
+from megarl.controller.roles import Roles
+
+log = logging.getLogger(__name__)
+
+
+class Attempt:
+    def __init__(self, config: Config, inputs: Inputs, folder: RunFolder, display: Display) -> None:
+        """Finds the newest checkpoint, and refuses a config that contradicts it."""
+        self._config, self._inputs, self._folder, self._display = config, inputs, folder, display
+        self._checkpoints = Checkpoints(config, folder.path, inputs.model_files, inputs.fingerprint)
+        self.progress, self._checkpoint = self._checkpoints.resume_point()
+        self.loop: Loop | None = None  # once the workers have started
+
+    def run(self) -> int:
+        """Returns the last step."""
+        config, folder, display, step = self._config, self._folder, self._display, self.progress.step
+        with ExitStack() as stack:
+            stack.callback(self._checkpoints.discard_partial)  # it may be what has filled the disk
+            metrics_log = stack.enter_context(closing(MetricsLog(config)))
+            roles = Roles(config, self._inputs, stack, display.status)
+            roles.start(folder.logs, self.progress, self._checkpoint)
+            for role, backend in roles.backends.items():
+                display.status(f"the {role} runs on {backend}")
+            if aside := folder.begin_after(step):
+                log.warning("steps after %d are run again; the earlier attempt's are in %s", step, aside)
+            self.loop = Loop(config, roles, folder, self._checkpoints, self.progress)
+            stack.enter_context(_stopping_on_sigterm(self.loop))
+            self._train(self.loop, metrics_log)
+        return self.loop.step
+
+    def _train(self, loop: Loop, metrics_log: MetricsLog) -> None:
+        display, checkpoints, steps = self._display, self._checkpoints, self._config.run.steps
+        watch = Watch(self._config)
+
+        def report(metrics: dict[str, float]) -> None:
+            metrics_log.write(loop.step, metrics)
+            checkpoints.note_metrics(loop.step, metrics)
+            display.step(loop.step, metrics)
+
+        if loop.step == 0:
+            display.working_on("validating")
+            if metrics := loop.validate():
+                report(metrics)
+        while loop.step < steps and not loop.stopped:
+            display.working_on(f"step {loop.step + 1} of {steps}")
+            report(metrics := loop.run_step())
+            for warning in watch.observe(metrics):
+                log.warning("step %d: %s", loop.step, warning)
+            checkpoints.commit(wait=False)
+        display.working_on("saving and stopping")
+        checkpoints.commit(wait=True)
+
+
+@contextmanager
+def _stopping_on_sigterm(loop: Loop) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, lambda *_: setattr(loop, "stopping", True))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

@@ -1,0 +1,27 @@
+"""`python -m megarl.rollout.launcher ARGS...`: SGLang's server, with a key that `ps` and logs never show."""
+
+import logging
+import os
+import runpy
+import sys
+from typing import Any
+
+KEY_VARIABLE = "MEGARL_ENGINE_KEY"
+
+
+def _hide_in_logs(key: str) -> None:
+    make_record = logging.getLogRecordFactory()
+
+    def make_clean_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = make_record(*args, **kwargs)
+        if isinstance(record.msg, str):  # SGLang logs all of its arguments
+            record.msg = record.msg.replace(key, "<hidden>")
+        return record
+
+    logging.setLogRecordFactory(make_clean_record)
+
+
+if __name__ == "__main__":
+    _hide_in_logs(os.environ[KEY_VARIABLE])
+    sys.argv.append(f"--api-key={os.environ.pop(KEY_VARIABLE)}")
+    runpy.run_module("sglang.launch_server", run_name="__main__", alter_sys=True)

@@ -1,0 +1,64 @@
+"""Builds one rank of a layout of any size in this process: meta tensors, and a fake process group."""
+
+import re
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from torch.overrides import TorchFunctionMode
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from megarl.config import Config
+from megarl.errors import RunError
+from megarl.training.architecture import Architecture
+from megarl.training.families import EMBEDDING, OUTPUT
+from megarl.training.mcore.model import build_chunks, form_groups
+from megarl.training.mcore.settings import Settings
+from megarl.training.mcore.weights import shards
+
+_LAYER_AND_EXPERT = re.compile(r"\.(\d+)\.")
+
+
+class _OnMeta(TorchFunctionMode):
+    """Unlike `torch.device("meta")`, this also overrules the device that Megatron asks for."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        allocates = getattr(func, "__name__", "") in ("empty", "zeros")
+        return func(*args, **(kwargs or {}) | ({"device": "meta"} if allocates else {}))
+
+
+def rehearse(config: Config, role: str, model: Architecture, ranks: int, stage: int) -> int:
+    """The parameters of the stage's last rank, after checking their names and shapes against the mapping."""
+    # Checkpoint keys and shapes are the same under Transformer Engine, which needs a GPU.
+    layout = config.trainers[role].model_copy(update={"transformer_engine": False, "fp8": False})
+    settings = Settings(role, layout, model, getattr(torch, config.model.dtype))
+    settings.transformer.perform_initialization = False
+    settings.transformer.init_model_with_meta_device = True
+    rank = (stage + 1) * ranks // layout.pp - 1
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
+    try:
+        form_groups(layout, create_gloo_process_groups=False)
+        with _OnMeta():
+            chunks = build_chunks(settings, model, critic=role == "critic", replay=layout.replay_experts)
+        found = {shard.key: tuple(shard.global_shape) for chunk in chunks for shard in shards(chunk)}
+    finally:
+        parallel_state.destroy_model_parallel()
+        dist.destroy_process_group()
+
+    tensors, where = model.tensors(), f"{role}, stage {stage}"
+    for key, shape in found.items():
+        if role == "critic" and key.startswith("output_layer."):
+            continue
+        if key not in tensors:
+            raise RunError(f"{where}: Megatron has {key}, which the weight mapping lacks")
+        parts = [model.shape(name) for name in tensors[key]]
+        rows = model.padded_vocab(layout.tp) if key in (EMBEDDING, OUTPUT) else sum(part[0] for part in parts)
+        if shape != (expected := (rows, *parts[0][1:])):
+            raise RunError(f"{where}: {key} has the shape {shape} in Megatron, and {expected} in the mapping")
+    # The layers and experts that this rank has a tensor of must have all of them.
+    places = {tuple(_LAYER_AND_EXPERT.findall(key)) for key in found} - {()}
+    for key in tensors.keys() - found.keys():
+        if tuple(_LAYER_AND_EXPERT.findall(key)) in places:
+            raise RunError(f"{where}: the weight mapping has {key}, which Megatron lacks")
+    return sum(parameter.numel() for chunk in chunks for parameter in chunk.parameters())

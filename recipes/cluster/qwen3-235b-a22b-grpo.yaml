@@ -1,0 +1,32 @@
+# GRPO on 16 nodes of 8 x 80 GB. Eight engines, each across two nodes, take turns with the actor.
+extends: base.yaml
+model:
+  path: Qwen/Qwen3-235B-A22B
+  dimensions:
+    Qwen/Qwen3-235B-A22B:
+      model_type: qwen3_moe
+      num_hidden_layers: 94
+      hidden_size: 4096
+      num_attention_heads: 64
+      num_key_value_heads: 4
+      vocab_size: 151936
+      max_position_embeddings: 40960
+      head_dim: 128
+      moe_intermediate_size: 1536
+      num_experts: 128
+      num_experts_per_tok: 8
+cluster:
+  address: auto
+  nodes: 16
+  colocate: true
+rollout:
+  engines: 8
+  tp: 16
+actor:
+  tp: 2
+  pp: 8
+  cp: 2
+  ep: 16
+  etp: 1
+  first_stage_layers: 11
+  last_stage_layers: 11
