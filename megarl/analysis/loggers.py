@@ -66,6 +66,25 @@ class MetricsLog:
             self._tensorboard = SummaryWriter(self._folder / "logs" / "tensorboard", purge_step=step)
 
 
+def read_metrics(run: Path) -> list[dict[str, float]]:
+    """A run's lines so far, less one that is still being written."""
+    path, steps = run / "metrics.jsonl", []
+    for number, line in enumerate(path.read_bytes().splitlines(keepends=True) if path.exists() else (), 1):
+        try:
+            step = json.loads(line) if line.strip() else None
+            if step is not None and "step" not in step:
+                raise ValueError("it has no step")
+        except (TypeError, ValueError) as error:
+            if not line.endswith(b"\n"):
+                break
+            raise InputError(f"{path}:{number}: not a line of metrics: {error}") from None
+        if step is not None:
+            if (version := step.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+                raise InputError(f"{path}:{number}: format_version {version} needs a newer megarl")
+            steps.append(step)
+    return steps
+
+
 def _drop_steps(path: Path, first: int) -> None:
     """Cuts the file before step `first`, and before a last line that a crash left unfinished."""
     with path.open("a+b") as file:

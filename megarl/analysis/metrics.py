@@ -1,7 +1,7 @@
 """The metrics that follow from a batch alone. Each is finite, or absent."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -11,8 +11,10 @@ from megarl.batch import Batch
 from megarl.batch.reasons import Reason
 from megarl.config import Config
 
-# Named `[B]` tensors, NaN where a row lacks the fact. Unlike metrics, several steps' can be joined.
+# Named `[B]` tensors, NaN where a row lacks the fact.
 type RowFacts = dict[str, Tensor]
+# Each fact's sum, and the number of rows that have it. Unlike metrics, several steps' can be merged.
+type Totals = dict[str, Tensor]
 
 _REASON_COUNTS = {
     Reason.PROMPT: "mask/num_prompt_filtered",
@@ -26,12 +28,12 @@ _REASON_COUNTS = {
 
 def reward_metrics(batch: Batch) -> dict[str, float]:
     """Raw rewards over the graded rows; truncation and length over the generated ones."""
-    return _finite(_outcome_metrics(_outcome_facts(batch), "", "rollout/"))
+    return _finite(_outcome_metrics(_add_up(_outcome_facts(batch)), "", "rollout/"))
 
 
 def batch_metrics(batch: Batch, config: Config) -> dict[str, float]:
     """The reward, mask and advantage metrics of a batch that has its advantages."""
-    return summarize([row_facts(batch, config)])
+    return summarize(batch_totals(batch, config))
 
 
 def validation_metrics(batch: Batch) -> dict[str, float]:
@@ -46,13 +48,14 @@ def validation_metrics(batch: Batch) -> dict[str, float]:
         subsets[f"val/{source or 'unnamed'}/"] = torch.tensor([name == source for name in batch.data_source])
     metrics: dict[str, float] = {}
     for prefix, rows in subsets.items():
-        metrics |= _outcome_metrics({name: column[rows] for name, column in facts.items()}, prefix, prefix)
+        totals = _add_up({name: column[rows] for name, column in facts.items()})
+        metrics |= _outcome_metrics(totals, prefix, prefix)
         metrics |= {f"{prefix}pass@{k}": rate for k, rate in _pass_rates(batch.group[rows], score[rows])}
     return _finite(metrics)
 
 
-def row_facts(batch: Batch, config: Config) -> RowFacts:
-    """All that `summarize` needs of a batch, in a few numbers a row."""
+def batch_totals(batch: Batch, config: Config) -> Totals:
+    """All that `summarize` needs of a batch, in a few numbers."""
     facts = _outcome_facts(batch) | {
         name: reason.holds(batch.reasons) for reason, name in _REASON_COUNTS.items()
     }
@@ -68,34 +71,45 @@ def row_facts(batch: Batch, config: Config) -> RowFacts:
     signal = group[facts["advantage.squares"] > 0]
     facts["group_share"] = 1 / size[group].double()
     facts["idle_group_share"] = facts["group_share"] * ~torch.isin(group, signal)
-    return facts
+    return _add_up(facts)
 
 
-def summarize(steps: Sequence[RowFacts]) -> dict[str, float]:
-    """The metrics over all rows of these steps."""
-    facts = {
-        name: torch.cat([step.get(name, step["length"] * math.nan).double() for step in steps])
-        for name in sorted({name for step in steps for name in step})
-    }
-    mean, variance = _mean_and_variance(facts, "advantage")
-    returns_variance = _mean_and_variance(facts, "returns")[1]
+def summarize(totals: Totals) -> dict[str, float]:
+    """The metrics over all rows that went into the totals."""
+    mean, variance = _mean_and_variance(totals, "advantage")
+    returns_variance = _mean_and_variance(totals, "returns")[1]
     # What is left of the variance of equal returns is rounding.
     unexplained = (
-        _mean_and_variance(facts, "residual")[1] / returns_variance if returns_variance > 1e-12 else math.nan
+        _mean_and_variance(totals, "residual")[1] / returns_variance if returns_variance > 1e-12 else math.nan
     )
+    counts = {
+        "mask/num_samples": totals["valid"][1],
+        "mask/num_valid_samples": totals["valid"][0],
+        **{name: totals[name][0] for name in _REASON_COUNTS.values()},
+        "advantage/num_groups": totals["group_share"][0],
+        "advantage/num_groups_without_signal": totals["idle_group_share"][0],
+    }
     return _finite(
-        _outcome_metrics(facts, "", "rollout/")
-        | {"mask/num_samples": len(facts["valid"]), "mask/num_valid_samples": int(facts["valid"].sum())}
-        | {name: int(facts[name].sum()) for name in _REASON_COUNTS.values()}
+        _outcome_metrics(totals, "", "rollout/")
+        | {name: round(float(count)) for name, count in counts.items()}
         | {
             "advantage/mean": mean,
             "advantage/std": math.sqrt(variance),
-            "advantage/num_groups": round(facts["group_share"].sum().item()),
-            "advantage/num_groups_without_signal": round(facts["idle_group_share"].sum().item()),
             "critic/explained_variance": 1 - unexplained,
-            "actor/kl": _mean_and_variance(facts, "kl")[0],
+            "actor/kl": _mean_and_variance(totals, "kl")[0],
         }
     )
+
+
+def merge(first: Totals, second: Totals) -> Totals:
+    return first | {name: first.get(name, 0) + pair for name, pair in second.items()}
+
+
+def _add_up(facts: RowFacts) -> Totals:
+    known = {name: column[column.isfinite()].double() for name, column in facts.items()}
+    return {
+        name: torch.stack([values.sum(), values.new_tensor(len(values))]) for name, values in known.items()
+    }
 
 
 def _outcome_facts(batch: Batch) -> RowFacts:
@@ -110,14 +124,14 @@ def _outcome_facts(batch: Batch) -> RowFacts:
     }
 
 
-def _outcome_metrics(facts: RowFacts, reward_prefix: str, prefix: str) -> dict[str, float]:
+def _outcome_metrics(totals: Totals, reward_prefix: str, prefix: str) -> dict[str, float]:
     def mean(name: str) -> float:
-        return facts[name][facts[name].isfinite()].mean().item()
+        return float(totals[name][0] / totals[name][1])
 
-    return {reward_prefix + name: mean(name) for name in facts if name.startswith("reward/")} | {
+    return {reward_prefix + name: mean(name) for name in sorted(totals) if name.startswith("reward/")} | {
         f"{prefix}truncated_fraction": mean("truncated"),
         f"{prefix}response_length": mean("length"),
-        f"{prefix}num_failed_gradings": int(facts["failed"].sum()),
+        f"{prefix}num_failed_gradings": int(totals["failed"][0]),
     }
 
 
@@ -150,10 +164,10 @@ def _token_quantities(row: Mapping[str, Tensor], config: Config) -> Iterator[tup
         yield "kl", kl_estimate(row["old_logprobs"], row["ref_logprobs"], config.algorithm.kl_estimator)
 
 
-def _mean_and_variance(facts: RowFacts, name: str) -> tuple[float, float]:
-    if f"{name}.count" not in facts:
+def _mean_and_variance(totals: Totals, name: str) -> tuple[float, float]:
+    if f"{name}.count" not in totals:
         return math.nan, math.nan
-    count, total, squares = (facts[f"{name}.{part}"].nansum() for part in ("count", "sum", "squares"))
+    count, total, squares = (totals[f"{name}.{part}"][0] for part in ("count", "sum", "squares"))
     variance = (squares - total * total / count).clamp(min=0) / (count - 1) if count > 1 else math.nan
     return float(total / count), float(variance)
 

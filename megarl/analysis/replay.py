@@ -1,16 +1,22 @@
 """Computes the masks and advantages of stored rollouts again, without a model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from megarl.algorithms import add_advantages, apply_mask, check_plugins
-from megarl.analysis.metrics import row_facts, summarize
-from megarl.batch import Batch
-from megarl.batch.files import read_rollouts
+from megarl.analysis.comparison import Comparison
+from megarl.analysis.metrics import Totals, batch_totals, merge, summarize
+from megarl.batch import Batch, Ragged
+from megarl.batch.batch import FIELDS, PerToken
+from megarl.batch.files import RolloutStep, read_rollouts
 from megarl.batch.reasons import reason_names
-from megarl.config import load_config
+from megarl.config import Config, load_config
+from megarl.config.effects import changed_keys
+from megarl.config.load import build_config, read_tree
 from megarl.errors import InputError
 
 
@@ -19,26 +25,74 @@ class Replay:
     steps: int
     rows: list[dict[str, Any]]  # in file order
     metrics: dict[str, float]
+    comparison: dict[str, Any]  # with the run's own settings
 
 
-def replay_rollouts(path: Path, overrides: Sequence[str] = (), keep_rows: bool = True) -> Replay:
+def replay_rollouts(
+    path: Path, overrides: Sequence[str] = (), keep_rows: bool = True, cut_reward: float = 0.0
+) -> Replay:
     """Replays under the config of the run that `path` belongs to, if any, after the overrides."""
-    config = load_config(_run_config(path), overrides)
+    own, config = own_config(path), load_config(_config_file(path), overrides)
     check_plugins(config)
+    changed, cap = changed_keys(config, own), config.rollout.max_new_tokens
+    # A bare file has no cap of its own, so only one that is asked for cuts its rows.
+    cuts = "max_new_tokens" in read_tree(None, overrides).get("rollout", {})
     rows: dict[int, dict[str, Any]] = {}
-    facts = []
-    for step in read_rollouts(path):
-        try:
-            batch = add_advantages(apply_mask(step.batch, config), config)
-        except InputError as error:
-            raise InputError(f"{path}{f', step {step.step}' if step.step else ''}: {error}") from None
-        facts.append(row_facts(batch, config))
+    totals: Totals = {}
+    own_totals: Totals = {}
+    comparison, steps = Comparison(), 0
+    for step, baseline in scored_steps(path, own):
+        batch = _cut(step.batch, cap, cut_reward) if cuts else step.batch
+        batch = _score(batch, config, path, step) if changed or cuts else baseline
+        comparison.add(baseline, batch)
+        totals = merge(totals, batch_totals(batch, config))
+        own_totals, steps = merge(own_totals, batch_totals(baseline, own)), steps + 1
         if keep_rows:
             rows.update(zip(step.rows, _describe_rows(batch), strict=True))
-    return Replay(len(facts), [rows[place] for place in range(len(rows))], summarize(facts))
+    summary = comparison.summary() | {"changed": changed, "cut_reward": cut_reward}
+    summary["baseline"]["metrics"] = summarize(own_totals)
+    return Replay(steps, [rows[place] for place in range(len(rows))], summarize(totals), summary)
 
 
-def _run_config(path: Path) -> Path | None:
+def own_config(path: Path) -> Config:
+    """That of the run which the rollouts belong to; for a bare file, the defaults."""
+    return build_config(read_tree(_config_file(path)))
+
+
+def scored_steps(path: Path, config: Config) -> Iterator[tuple[RolloutStep, Batch]]:
+    """Each step, with its batch after the mask and the estimator."""
+    return ((step, _score(step.batch, config, path, step)) for step in read_rollouts(path))
+
+
+def _score(batch: Batch, config: Config, path: Path, step: RolloutStep) -> Batch:
+    try:
+        return add_advantages(apply_mask(batch, config), config)
+    except InputError as error:
+        raise InputError(f"{path}{f', step {step.step}' if step.step else ''}: {error}") from None
+
+
+def _cut(batch: Batch, cap: int, reward: float) -> Batch:
+    """The batch as a shorter cap would have left it. What a grader would say of a cut row is unknown."""
+    cut = batch.response_ids.lengths > cap
+    fields: dict[str, Any] = {
+        name: Ragged.from_rows([row[:cap] for row in value.rows()], value.values.dtype)
+        for name, value in batch.fields.items()
+        if name == "response_ids" or isinstance(FIELDS[name], PerToken)
+    }
+    if "values" in batch:
+        known = batch.next_value if "next_value" in batch else torch.full((len(batch),), torch.nan)
+        fields["next_value"] = known.masked_scatter(
+            cut, batch.values.values[batch.values.offsets[:-1][cut] + cap]
+        )
+    return batch.replace(
+        **fields,
+        truncated=batch.truncated | cut,
+        reward=batch.reward.where(~cut, reward),
+        components={name: c.where(~cut | c.isnan(), reward) for name, c in batch.components.items()},
+    )
+
+
+def _config_file(path: Path) -> Path | None:
     path = path.resolve()
     folder = path if path.is_dir() else path.parent
     runs = [path] + ([folder.parent] if folder.name == "rollouts" else [])

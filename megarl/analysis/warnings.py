@@ -50,8 +50,8 @@ class Watch:
             return None
         return (
             f"truncation has climbed from {lowest:.0%} to {now:.0%} while it is filtered. Most likely "
-            "nothing pushes back on length, as filtered rows have no gradient: raise rollout.max_new_tokens, or "
-            "set reward.overlong_buffer"
+            "nothing pushes back on length, as filtered rows have no gradient: raise "
+            "rollout.max_new_tokens, or set reward.overlong_buffer"
         )
 
     def _gap(self) -> str | None:

@@ -158,6 +158,7 @@ class Batch:
     routed_experts = PerRow(torch.int16)  # flat [prompt and response tokens, layers, top k]; -1 if unknown
     prompt_index = PerSample(torch.int64, default=-1)  # the prompt's place in its data set
     data_source = Text(default="")
+    prompt_text = Text(default="")
     response_text = Text(default="")
     error = Text(default="")  # why the grader or the environment failed
     stored = Objects[tuple[Any, int]]()  # the object in Ray's store that holds the row's tokens, and its row

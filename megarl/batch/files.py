@@ -66,7 +66,7 @@ def write_rollouts(path: str | Path, batch: Batch, step: int) -> None:
 def read_rollouts(path: str | Path) -> Iterator[RolloutStep]:
     """The steps of a rollout file or a run folder, in order. One file is in memory at a time."""
     path, count = Path(path), 0
-    for file in _files(path):
+    for file in rollout_files(path):
         steps: dict[int, dict[int, _Row]] = defaultdict(dict)
         for row in _read_file(file):
             steps[row.get("step", 0)][count] = row
@@ -88,7 +88,7 @@ def _to_arrow(value: Any) -> pa.Array:
     return pa.array(value.numpy(), from_pandas=True)  # NaN becomes null
 
 
-def _files(path: Path) -> list[Path]:
+def rollout_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     folder = path / "rollouts" if (path / "rollouts").is_dir() else path
@@ -120,7 +120,7 @@ def _jsonl_rows(path: Path) -> Iterator[tuple[str, Any]]:
 def _parquet_rows(path: Path) -> Iterator[tuple[str, Any]]:
     with path.open("rb") as source, pq.ParquetFile(source) as file:
         version = (file.schema_arrow.metadata or {}).get(b"format_version", b"1").decode(errors="replace")
-        _check_version(version, f"{path}: ")
+        check_version(version, f"{path}: ")
         names = [name for name in file.schema_arrow.names if name not in _RESULTS]
         # pandas stores its index as a column once rows have been filtered.
         names = [name for name in names if not name.startswith("__index_level_")]
@@ -140,7 +140,7 @@ def _from_arrow(column: pa.Array) -> list[Any]:
     return [values[offsets[i] : offsets[i + 1]] if present[i] else None for i in range(len(column))]
 
 
-def _check_version(version: Any, where: str = "") -> None:
+def check_version(version: Any, where: str = "") -> None:
     if version is not None and str(version) != str(FORMAT_VERSION):
         raise InputError(f"{where}format_version {version} needs a newer megarl")
 
@@ -149,7 +149,7 @@ def _clean_row(raw: Any) -> _Row:
     """The row's inputs in their declared forms, without the null ones."""
     if not isinstance(raw, dict):
         raise InputError("a row is a JSON object")
-    _check_version(raw.get("format_version"))
+    check_version(raw.get("format_version"))
     for name in sorted(raw.keys() - _COLUMNS):
         raise InputError(f"unknown column {name}{suggest(name, _COLUMNS)}")
     cleaned = {name: _clean(name, raw[name]) for name in raw if name in _INPUTS or name == "step"}

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from megarl.cli.runs import Overrides
+from megarl.cli.common import Overrides
 from megarl.errors import RunError
 
 

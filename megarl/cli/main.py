@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from megarl.cli import data, doctor, plan, replay, runs
+from megarl.cli import data, doctor, plan, replay, report, runs, sweep
 from megarl.errors import InputError, RunError
 
 app = typer.Typer(
@@ -19,6 +19,8 @@ app.command("eval")(runs.evaluate)
 app.command()(runs.export)
 app.command()(replay.replay)
 app.command()(data.data)
+app.command()(sweep.sweep)
+app.command()(report.report)
 app.command()(plan.plan)
 app.command()(doctor.doctor)
 

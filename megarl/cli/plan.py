@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from megarl.cli.runs import Overrides, Recipe
+from megarl.cli.common import AsJson, Overrides, Recipe, table
 from megarl.errors import InputError, RunError
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def plan(
     rehearse: Annotated[
         bool, typer.Option("--rehearse", help="Also build Megatron's model for three stages, without memory.")
     ] = False,
-    json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
+    json: AsJson = False,
 ) -> None:
     """Check a recipe's layout and memory, without weights or GPUs."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -121,12 +121,11 @@ def _describe(summary: dict[str, Any]) -> Iterator[str]:
         first, last = role["nodes"][0], role["nodes"][-1]
         place = f"node {first}" if first == last else f"nodes {first} to {last}"
         yield f"\n{name}: {role['ranks']} rank(s) on {place}, {layout}"
-        if role.get("stages"):
-            yield "  stage  layers" + "".join(f"{heading:>13}" for heading in _BYTES) + "  (GiB a rank)"
-        for index, stage in enumerate(role.get("stages", ())):
-            yield f"{index:>7}{stage['layers']:>8}" + "".join(
-                f"{stage[key] / 2**30:>13.1f}" for key in _BYTES
-            )
+        if rows := [
+            [f"stage {index}", str(stage["layers"]), *(f"{stage[key] / 2**30:.1f}" for key in _BYTES)]
+            for index, stage in enumerate(role.get("stages", ()))
+        ]:
+            yield from (f"  {line}" for line in table(["GiB a rank", "layers", *_BYTES], rows))
         if "kv_cache" in role:
             weights, cache, tokens = role["weights"] / 2**30, role["kv_cache"] / 2**30, role["kv_tokens"]
             yield f"  weights {weights:.1f} GiB a rank, KV cache {cache:.1f} GiB: {tokens:,} tokens"

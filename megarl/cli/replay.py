@@ -1,30 +1,91 @@
 """`megarl replay`."""
 
 import contextlib
+import math
 import sys
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import orjson
 import typer
 
+from megarl.cli.common import AsJson, Overrides, table
+from megarl.errors import InputError
+
+if TYPE_CHECKING:
+    from megarl.analysis.replay import Replay
+
 
 def replay(
     rollouts: Annotated[Path, typer.Argument(help="A Parquet or JSONL rollout file, or a run folder.")],
-    overrides: Annotated[list[str] | None, typer.Argument(help="Settings, as key=value.")] = None,
-    json: Annotated[bool, typer.Option("--json", help="Print every row, and the metrics, as JSON.")] = False,
+    overrides: Overrides = None,
+    cut_reward: Annotated[
+        float, typer.Option(help="The reward of a row that a shorter rollout.max_new_tokens cuts.")
+    ] = 0.0,
+    json: AsJson = False,
 ) -> None:
-    """Compute the masks and advantages of stored rollouts, without a model."""
+    """Compute the masks and advantages of stored rollouts, under their own settings and under others."""
+    if not math.isfinite(cut_reward):
+        raise InputError("--cut-reward: must be a finite number")
     from megarl.analysis.replay import replay_rollouts
 
     with contextlib.redirect_stdout(sys.stderr):  # a user's estimator or rule may print
-        result = replay_rollouts(rollouts, overrides or [], keep_rows=json)
-    metrics = result.metrics
+        result = replay_rollouts(rollouts, overrides or [], keep_rows=json, cut_reward=cut_reward)
     if json:
-        print(orjson.dumps({"rows": result.rows, "metrics": metrics}).decode())
-        return
+        whole = {"rows": result.rows, "metrics": result.metrics, "comparison": result.comparison}
+        print(orjson.dumps(whole).decode())
+    else:
+        print("\n".join(_describe(result)))
+
+
+def _describe(result: "Replay") -> Iterator[str]:
+    metrics, comparison = result.metrics, result.comparison
     steps = "1 step" if result.steps == 1 else f"{result.steps} steps"
-    print(f"{metrics['mask/num_valid_samples']} of {metrics['mask/num_samples']} samples train, in {steps}")
-    width = max(map(len, metrics))
-    for name, value in metrics.items():
-        print(f"  {name:<{width}}  {value if isinstance(value, int) else round(value, 4) + 0.0}")
+    yield f"{metrics['mask/num_valid_samples']} of {metrics['mask/num_samples']} samples train, in {steps}"
+    sides = {"what if": comparison["replayed"] | {"metrics": metrics}} if comparison["changed"] else {}
+    sides = {"as stored": comparison["baseline"]} | sides
+
+    def section(title: str, cells: list[dict[str, str]]) -> Iterator[str]:
+        names = dict.fromkeys(name for column in cells for name in column)
+        yield ""
+        yield from table(
+            [title, *sides], [[name, *(column.get(name, "-") for column in cells)] for name in names]
+        )
+
+    yield from section("rows (tokens)", [_losses(side) for side in sides.values()])
+    yield from section("mean advantage (rows)", [_by_length(side) for side in sides.values()])
+    yield from section("metric", [_metrics(side) for side in sides.values()])
+    if comparison["changed"]:
+        rows = comparison["rows"]
+        yield (
+            f"\nadvantages: {rows['sign_changed']} change sign, {rows['became_zero']} become 0, "
+            f"{rows['became_nonzero']} are no longer 0"
+        )
+        if rows["cut"]:
+            yield f"the shorter cap cuts {rows['cut']} rows, which get the reward {comparison['cut_reward']:g}"
+
+
+def _losses(side: dict[str, Any]) -> dict[str, str]:
+    counts = {"trained": side["trained"]} | {f"lost to {name}": c for name, c in side["lost"].items()}
+    counts |= {f"overlap of {name}": count for name, count in side["overlaps"].items()}
+    return {name: f"{count['rows']:,} ({count['tokens']:,})" for name, count in counts.items()}
+
+
+def _by_length(side: dict[str, Any]) -> dict[str, str]:
+    cells = {
+        f"{part['from']} to {part['to']} tokens": f"{part['mean']:+.3f} ({part['rows']:,})"
+        if part["rows"]
+        else "-"
+        for part in side["advantage_by_length"]
+    }
+    correlation = side["length_correlation"]
+    return cells | {"correlation with length": "-" if correlation is None else f"{correlation:+.3f}"}
+
+
+def _metrics(side: dict[str, Any]) -> dict[str, str]:
+    """Less the masks' counts, which have a table of their own."""
+    shown = {name: value for name, value in side["metrics"].items() if not name.startswith("mask/")}
+    return {
+        name: str(value if isinstance(value, int) else round(value, 4) + 0.0) for name, value in shown.items()
+    }

@@ -9,8 +9,7 @@ from typing import Annotated
 
 import typer
 
-Recipe = Annotated[str, typer.Argument(help="A YAML file, or a shipped recipe's name such as cpu/demo.")]
-Overrides = Annotated[list[str] | None, typer.Argument(help="Settings, as key=value.")]
+from megarl.cli.common import AsJson, Overrides, Recipe, default_folder
 
 
 def train(recipe: Recipe, overrides: Overrides = None) -> None:
@@ -18,18 +17,14 @@ def train(recipe: Recipe, overrides: Overrides = None) -> None:
     from megarl.config import load_config
 
     config = load_config(recipe, overrides or [])
-    config.run.dir = config.run.dir or str(Path("runs", Path(recipe).name.removesuffix(".yaml")).absolute())
+    config.run.dir = config.run.dir or default_folder(recipe)
     from megarl.controller import runs
 
     if runs.train(config) < config.run.steps:
         raise typer.Exit(128 + signal.SIGTERM)
 
 
-def evaluate(
-    recipe: Recipe,
-    overrides: Overrides = None,
-    json: Annotated[bool, typer.Option("--json", help="Print the metrics as JSON.")] = False,
-) -> None:
+def evaluate(recipe: Recipe, overrides: Overrides = None, json: AsJson = False) -> None:
     """Score model.path on data.validation, without training."""
     from megarl.config import load_config
 

@@ -25,11 +25,17 @@ from megarl.errors import InputError, RunError, WorkerLost
 log = logging.getLogger(__name__)
 
 
-def train(config: Config) -> int:
-    """Trains, or continues from the newest checkpoint. Returns the last step, an early one after SIGTERM."""
-    display, folder, inputs = Display(), RunFolder(config), read_inputs(config)
+def check(config: Config) -> Inputs:
+    """Refuses all that can be refused before Ray starts."""
+    inputs = read_inputs(config)
     if config.cluster.address is None or config.cluster.gpus_per_node is not None:
         _check_plan(config, inputs)
+    return inputs
+
+
+def train(config: Config) -> int:
+    """Trains, or continues from the newest checkpoint. Returns the last step, an early one after SIGTERM."""
+    display, folder, inputs = Display(), RunFolder(config), check(config)
     with folder.locked():
         attempt = Attempt(config, inputs, folder, display)
         if (step := attempt.progress.step) >= config.run.steps:

@@ -113,6 +113,8 @@ class Episodes:
     def _batch(self, prompt: Prompt, group: int, samples: list[_Sample]) -> Batch:
         transcripts, scores = [sample.transcript for sample in samples], [sample.score for sample in samples]
         names = {name for score in scores for name in score.components}
+        openings = [tuple(transcript.prompt_ids) for transcript in transcripts]
+        texts = {ids: self._chat.decode(list(ids)) for ids in set(openings)}
         batch = Batch(
             group=[group] * len(samples),
             prompt_ids=[transcript.prompt_ids for transcript in transcripts],
@@ -126,6 +128,7 @@ class Episodes:
             mask_sample=[score.mask_sample for score in scores],
             error=[score.error for score in scores],
             loss_multiplier=[0.0 if sample.skipped else prompt.loss_multiplier for sample in samples],
+            prompt_text=[texts[ids] for ids in openings],
             response_text=[sample.text for sample in samples],
             prompt_index=[prompt.index] * len(samples),
             data_source=[prompt.data_source] * len(samples),

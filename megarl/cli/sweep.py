@@ -1,0 +1,47 @@
+"""`megarl sweep`."""
+
+import contextlib
+import signal
+import sys
+from json import dumps
+from typing import Annotated, Any
+
+import typer
+
+from megarl.cli.common import AsJson, Overrides, Recipe, default_folder, table
+
+
+def sweep(
+    recipe: Recipe,
+    overrides: Overrides = None,
+    train: Annotated[bool, typer.Option(help="Without training, only the table so far is printed.")] = True,
+    json: AsJson = False,
+) -> None:
+    """Run a recipe's `sweep:` section, or continue it, and print the mean and spread over its seeds."""
+    from megarl.config.load import read_tree
+    from megarl.config.sweep import read_sweep
+    from megarl.controller.sweep import run_sweep, summarize_sweep
+
+    section, cells = read_sweep(read_tree(recipe, overrides or []), default_folder(recipe))
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            if train and not run_sweep(cells):
+                raise typer.Exit(128 + signal.SIGTERM)
+    finally:  # what has finished is worth seeing, however the rest ended
+        rows = summarize_sweep(section, cells)
+        if json:
+            print(dumps({"rows": rows}))
+        elif not train or any(row["seeds"] for row in rows):
+            names = list(dict.fromkeys(name for row in rows for name in row["metrics"]))
+            lines = [
+                [row["name"], f"{len(row['seeds'])} of {len(section.seeds)}"]
+                + [_cell(row["metrics"].get(name)) for name in names]
+                for row in rows
+            ]
+            print("\n".join(table(["", "seeds", *names], lines)))
+
+
+def _cell(result: dict[str, Any] | None) -> str:
+    if result is None:
+        return "-"
+    return f"{result['mean']:.3f}" + ("" if result["std"] is None else f" +- {result['std']:.3f}")

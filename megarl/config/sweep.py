@@ -1,0 +1,81 @@
+"""The `sweep:` section of a recipe, and the config of each run that it stands for."""
+
+import copy
+import itertools
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, NonNegativeInt, ValidationError
+
+from megarl.config.load import build_config, set_key
+from megarl.config.schema import Config, OneOrMany, Section, Text
+from megarl.errors import InputError, suggest
+
+
+class Sweep(Section):
+    arms: dict[Text, dict[str, Any] | None] = {}
+    """Named sets of settings, by dotted key or in sections."""
+    grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
+    """Values by dotted key. Each arm runs with each combination."""
+    seeds: Annotated[list[NonNegativeInt], OneOrMany, Field(min_length=1)] = [0]
+    final: Annotated[list[Text], OneOrMany] = ["val/reward/mean", "reward/mean"]
+    """Metrics whose last value goes into the table."""
+    mean: Annotated[list[Text], OneOrMany] = []
+    """Metrics whose mean over the steps does."""
+
+
+def read_sweep(tree: dict[str, Any], default_folder: str) -> tuple[Sweep, dict[str, list[Config]]]:
+    """The section, and for each arm and grid point a config a seed. All are checked before any runs."""
+    if "sweep" not in tree:
+        raise InputError("sweep: the recipe has no such section")
+    try:
+        sweep = Sweep.model_validate(tree["sweep"])
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(map(str, ("sweep", *problem["loc"])))
+        if problem["type"] == "extra_forbidden":
+            raise InputError(
+                f"{key}: unknown key{suggest(str(problem['loc'][0]), Sweep.model_fields)}"
+            ) from None
+        raise InputError(f"{key}: {problem['msg'].lower()}") from None
+    if len(set(sweep.seeds)) < len(sweep.seeds):
+        raise InputError("sweep.seeds: a seed stands twice")
+
+    root = Path((tree.get("run") or {}).get("dir") or default_folder)
+    points = [
+        dict(zip(sweep.grid, values, strict=True)) for values in itertools.product(*sweep.grid.values())
+    ]
+    cells: dict[str, list[Config]] = {}
+    folders = set()
+    for (arm, settings), point in itertools.product((sweep.arms or {"": None}).items(), points):
+        name = ",".join([arm] * bool(arm) + [f"{key}={value}" for key, value in point.items()]) or "base"
+        folder = re.sub(r"[^\w.,=+-]+|^\.", "_", name)
+        if folder in folders:
+            raise InputError(f"sweep: two of its settings would share the folder {folder}")
+        folders.add(folder)
+        cells[name] = [
+            _configure(tree, name, _dotted(settings or {}) | point, seed, root / folder)
+            for seed in sweep.seeds
+        ]
+    return sweep, cells
+
+
+def _dotted(settings: dict[str, Any]) -> dict[str, Any]:
+    flat = {}
+    for key, value in settings.items():
+        is_section = key in Config.model_fields and isinstance(value, dict)
+        flat |= {f"{key}.{name}": item for name, item in value.items()} if is_section else {key: value}
+    return flat
+
+
+def _configure(tree: dict[str, Any], name: str, settings: dict[str, Any], seed: int, folder: Path) -> Config:
+    for key in settings.keys() & {"run.seed", "run.dir"}:
+        raise InputError(f"sweep, {name}: {key} is the sweep's to set; list seeds under sweep.seeds")
+    tree = copy.deepcopy(tree)
+    for key, value in (settings | {"run.seed": seed, "run.dir": str(folder / f"seed-{seed}")}).items():
+        set_key(tree, key, value)
+    try:
+        return build_config(tree)
+    except InputError as error:
+        raise InputError(f"sweep, {name}: {error}") from None
