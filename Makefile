@@ -1,7 +1,7 @@
 BIN := .venv/bin
 UV := .tools/bin/uv
 
-.PHONY: install demo test test-quick test-all lint
+.PHONY: install demo test test-quick test-all drill lint
 
 install: .venv/installed
 
@@ -27,7 +27,12 @@ test-quick: install
 test-all: install
 	$(BIN)/pytest -m ''
 
+drill: install
+	$(BIN)/pytest -m slow --verbose -rP tests/workers/test_drill.py
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/hadolint docker/Dockerfile docker/Dockerfile.cpu
+	$(BIN)/shellcheck .ci/run docker/*.sh docker/*.sbatch docker/install/*.sh

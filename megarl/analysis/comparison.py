@@ -26,9 +26,8 @@ class _Side:
 
     def __init__(self) -> None:
         self._rows, self._tokens = Counter[int](), Counter[int]()  # by set of reasons
-        self._by_length = np.zeros(
-            (0, 3)
-        )  # of unmasked rows: count, and sums of advantages and their squares
+        # Of unmasked rows: their count, and the sums of their advantages and of the squares.
+        self._by_length = np.zeros((0, 3))
 
     def add(self, batch: Batch) -> None:
         for reasons, tokens in zip(batch.reasons.tolist(), batch.response_mask.sum().tolist(), strict=True):

@@ -49,7 +49,7 @@ def replay_rollouts(
         own_totals, steps = merge(own_totals, batch_totals(baseline, own)), steps + 1
         if keep_rows:
             rows.update(zip(step.rows, _describe_rows(batch), strict=True))
-    summary = comparison.summary() | {"changed": changed, "cut_reward": cut_reward}
+    summary: dict[str, Any] = comparison.summary() | {"changed": changed, "cut_reward": cut_reward}
     summary["baseline"]["metrics"] = summarize(own_totals)
     return Replay(steps, [rows[place] for place in range(len(rows))], summarize(totals), summary)
 

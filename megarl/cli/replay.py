@@ -63,7 +63,8 @@ def _describe(result: "Replay") -> Iterator[str]:
             f"{rows['became_nonzero']} are no longer 0"
         )
         if rows["cut"]:
-            yield f"the shorter cap cuts {rows['cut']} rows, which get the reward {comparison['cut_reward']:g}"
+            reward = comparison["cut_reward"]
+            yield f"the shorter cap cuts {rows['cut']} rows, which get the reward {reward:g}"
 
 
 def _losses(side: dict[str, Any]) -> dict[str, str]:

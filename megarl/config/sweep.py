@@ -62,7 +62,7 @@ def read_sweep(tree: dict[str, Any], default_folder: str) -> tuple[Sweep, dict[s
 
 
 def _dotted(settings: dict[str, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in settings.items():
         is_section = key in Config.model_fields and isinstance(value, dict)
         flat |= {f"{key}.{name}": item for name, item in value.items()} if is_section else {key: value}

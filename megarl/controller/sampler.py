@@ -45,7 +45,7 @@ class Sampler:
             if inputs.train
             else None
         )
-        self.heal: Callable[[], object] = lambda: engines.replace(engines.lost())  # a weight sync has its own
+        self.heal: Callable[[], object] = self._replace_lost  # a weight sync has its own
         self._ids = itertools.count()
         self._queue: deque[int] = deque()
         slots = [slots[0] for slots in nodes.placement.engines] or [Slot(0, 0)] * len(engines.urls)
@@ -137,6 +137,10 @@ class Sampler:
             if (waited := waited + time.monotonic() - start) > timeout:
                 raise WorkerLost(f"rollout rank {min(by_worker)} took over cluster.timeout, {timeout:g} s")
             self.heal()
+
+    def _replace_lost(self) -> None:
+        if lost := self._engines.lost():
+            self._engines.replace(lost)
 
     def _check_grading(self, batch: Batch) -> None:
         graded = batch.loss_multiplier > 0

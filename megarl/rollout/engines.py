@@ -142,9 +142,8 @@ class Engines:
             own = {"host": address, "port": port, "node_rank": rank, "base_gpu_id": slot.index * on_gpu}
             args = server.server_args(nodes.model_folders[slot.node], common | own)
             env = server.server_env(address, self.key, on_gpu=on_gpu)
-            if (
-                len(parts) == 1
-            ):  # its ranks meet in a file, as torch's TCP store would listen on every address
+            if len(parts) == 1:
+                # Its ranks meet in a file, as torch's TCP store would listen on every address.
                 meeting = nodes.hosts.call_one(slot.node, "scratch_file")
                 env["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{meeting}"
             env = nodes.device_env(slot.node, list(itertools.chain(*nodes.placement.engines))) | env

@@ -6,7 +6,6 @@ from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -97,8 +96,8 @@ def _handle(manifest: Manifest, flat: Tensor) -> str:
     message = {"flattened_tensor": flat, "metadata": metadata}
     if not flat.is_cuda:  # no handle crosses unrelated processes on a CPU, so the bytes go instead
         # Megatron swaps torch's storage loader for its own, whose name SGLang refuses to unpickle.
-        name: dict[str, Any] = {"__module__": "torch.storage", "__qualname__": "_load_from_bytes"}
-        with mock.patch.multiple(torch.storage._load_from_bytes, **name):
-            return base64.b64encode(pickle.dumps(message)).decode()
+        loader = torch.storage._load_from_bytes
+        loader.__module__, loader.__qualname__ = "torch.storage", "_load_from_bytes"
+        return base64.b64encode(pickle.dumps(message)).decode()
     monkey_patch_torch_reductions()  # SGLang's form of a handle, which names the GPU by its UUID
     return MultiprocessingSerializer.serialize(message, output_str=True)

@@ -8,6 +8,7 @@ from megarl.config import load_config
 from megarl.config.resume import MAY_CHANGE
 
 ROOT = Path(__file__).parents[2]
+RECIPES = sorted(path for path in (ROOT / "recipes").rglob("*.yaml") if path.stem != "base")
 
 
 def test_the_configuration_page_is_current():
@@ -26,7 +27,7 @@ def test_links_lead_to_files():
             assert (page.parent / target).exists(), f"{page.name}: {target}"
 
 
-@pytest.mark.parametrize("recipe", sorted((ROOT / "recipes").rglob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
 def test_recipes_load_without_a_warning(recipe, caplog):
     assert load_config(recipe).model.path
     assert caplog.messages == []

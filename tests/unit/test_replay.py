@@ -1,4 +1,5 @@
 import json
+import statistics
 
 import pytest
 import typer
@@ -85,3 +86,48 @@ def test_a_run_replays_exactly_under_its_own_config(tmp_path):
         assert column(invoke(target, "--json"), "advantage") == batch.token_advantages.tolist()
     assert column(invoke(tmp_path, "mask.overlong_filtering=false", "--json"), "sample_mask") == [1, 1, 1]
     assert column(invoke(path.rename(tmp_path / "bare.parquet"), "--json"), "sample_mask") == [1, 1, 1]
+
+
+@pytest.fixture
+def lengths_file(tmp_path):
+    rows = [
+        {"response_ids": [2] * 1, "reward": 1},
+        {"response_ids": [2] * 3, "reward": 0.4},
+        {"response_ids": [2] * 8, "reward": 0, "truncated": True},
+        {"response_ids": [2] * 8, "reward": 0, "truncated": True, "mask_sample": True},
+        {"response_ids": [2] * 8, "reward": 0, "truncated": True},
+        {"response_ids": [2] * 2, "reward": 1, "group": "other"},
+        {"response_ids": [2] * 8, "reward": 0, "group": "other", "truncated": True},
+    ]
+    (tmp_path / "r.jsonl").write_text("\n".join(json.dumps(ROW | row) for row in rows))
+    return tmp_path / "r.jsonl"
+
+
+def test_what_filtering_would_change(lengths_file):
+    result = json.loads(invoke(lengths_file, "mask.overlong_filtering=true", "--json"))
+    before, after = result["comparison"]["baseline"], result["comparison"]["replayed"]
+    assert before["lost"] == {"env": {"rows": 1, "tokens": 8}} and not before["overlaps"]
+    assert after["lost"]["truncated"] == {"rows": 4, "tokens": 32}
+    assert after["overlaps"] == {"env+truncated": {"rows": 1, "tokens": 8}}
+    # 0.4 was above its group's mean of 0.35, and is below 0.7. The other group has one voter left.
+    assert result["comparison"]["rows"] == {
+        "cut": 0,
+        "sign_changed": 1,
+        "became_zero": 4,
+        "became_nonzero": 0,
+    }
+    idle = "advantage/num_groups_without_signal"
+    assert (before["metrics"][idle], result["metrics"][idle]) == (0, 1)
+    means = [part["mean"] for part in after["advantage_by_length"]]
+    assert means == pytest.approx([0.707, 0, -0.707, *[None] * 5], abs=1e-3)
+    advantages = column(invoke(lengths_file, "--json"), "advantage")
+    expected = statistics.correlation([1, 3, 8, 8, 2, 8], advantages[:3] + advantages[4:])
+    assert before["length_correlation"] == pytest.approx(expected)
+
+
+def test_a_shorter_cap_truncates_rows_and_gives_them_the_stated_reward(lengths_file):
+    settings = ["rollout.max_new_tokens=2", "algorithm.estimator=dr_grpo", "--cut-reward=-1"]
+    output = invoke(lengths_file, *settings, "--json")
+    assert column(output, "advantage") == pytest.approx([1.5, -0.5, -0.5, 0, -0.5, 1, -1])
+    assert json.loads(output)["metrics"]["rollout/truncated_fraction"] == pytest.approx(5 / 7)
+    assert "cuts 5 rows, which get the reward -1" in invoke(lengths_file, *settings)

@@ -22,6 +22,9 @@ class SharedGpu:
         self.resident, self.history, self.delivered = {"weights", "kv_cache", "cuda_graph"}, [], []
         self.rounds = iter([[[f"rank{rank}"] for rank in range(4)], [[]] * 4])
 
+    def lost(self):
+        return []
+
     def post(self, path, tags=()):
         self.resident = self.resident - set(tags) if path.startswith("release") else self.resident | set(tags)
         self.history.append(set(self.resident))

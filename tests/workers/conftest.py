@@ -17,6 +17,7 @@ from megarl.config import load_config
 from megarl.controller.trainers import TrainerGroup
 from megarl.rollout.engines import Engines
 from tests import models
+from tests.workers.command import Command
 
 ROOT = Path(__file__).parents[2]
 ON_CPU = ["model.dtype=float32", "cluster.gpus_per_node=0", "cluster.timeout=300"]
@@ -86,6 +87,32 @@ def ranks(_ranks, request):
     yield _ranks
     if request.session.testsfailed > failures:
         _ranks.discard()
+
+
+@pytest.fixture
+def command(tmp_path):
+    started = []
+
+    def start(*overrides, **options):
+        started.append(Command(tmp_path, *ON_CPU, *overrides, **options))
+        return started[-1]
+
+    yield start
+    for each in started:
+        each.process.kill()
+
+
+@pytest.fixture
+def live_run(model_folder, tmp_path):
+    """The settings of a small run with an engine, in which every step changes the weights a lot."""
+    return [
+        f"model.path={model_folder('llama')}",
+        f"data.train={write_prompts(tmp_path / 'prompts.jsonl')}",
+        f"reward.function={ROOT}/tests/workers/plugins.py:flagging_reward",
+        "rollout={prompts_per_step: 2, max_new_tokens: 12}",
+        "actor.lr=3e-3",
+        "algorithm.entropy_coef=0.1",
+    ]
 
 
 def weights_of(trainer):

@@ -36,6 +36,22 @@ class ReusableRank(TrainerWorker):
         tensors = {"weights": weight, "gradients": weight.main_grad, "state": moment}
         return {name: tensor.untyped_storage().nbytes() for name, tensor in tensors.items()}
 
+    def bytes_held(self):
+        """By kind, the storage behind this rank's tensors, each counted once."""
+        weights = [parameter for chunk in self.trainer.chunks for parameter in chunk.parameters()]
+        states = [item for part in self.trainer.optimizer.parts for item in part.optimizer.state.items()]
+        kinds = {
+            "weights": weights,
+            "gradients": [weight.main_grad for weight in weights],
+            "optimizer": [tensor for master, state in states for tensor in (master, *state.values())],
+        }
+        seen, held = set(), dict.fromkeys(kinds, 0)
+        for kind, tensors in kinds.items():
+            for storage in (tensor.untyped_storage() for tensor in tensors):
+                held[kind] += storage.nbytes() * (storage.data_ptr() not in seen)
+                seen.add(storage.data_ptr())
+        return held
+
     def watch_memory(self):
         process = psutil.Process()
         self._readings, self._watching = [process.memory_info().rss], True

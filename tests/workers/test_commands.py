@@ -1,84 +1,21 @@
 """The `megarl` command as a user runs it, with its own Ray, through signals and failures."""
 
-import contextlib
+import os
+import shutil
 import signal
 import subprocess
-import sys
-import time
+from ipaddress import ip_address
 
-import psutil
 import pytest
 import torch
 
 from megarl.batch.files import read_rollouts
 from megarl.config import load_config
 from megarl.controller import runs
-from megarl.errors import InputError
+from megarl.errors import InputError, RunError
 from tests import models
 from tests.workers import plugins
 from tests.workers.conftest import ON_CPU, read_metrics, write_prompts
-
-
-class Command:
-    def __init__(self, folder, *overrides):
-        self.run, self.output = folder / "run", folder / "output.txt"
-        (folder / "recipe.yaml").write_text("")
-        self.seen = set()
-        with self.output.open("w") as output:
-            self.process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-m",
-                    "megarl",
-                    "train",
-                    "recipe.yaml",
-                    f"run.dir={self.run}",
-                    *ON_CPU,
-                    *overrides,
-                ],
-                cwd=folder,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-            )
-
-    def until(self, condition):
-        deadline = time.monotonic() + 400
-        while not condition():
-            assert self.process.poll() is None and time.monotonic() < deadline, self.output.read_text()
-            time.sleep(0.002)
-        self.seen = set(psutil.Process(self.process.pid).children(recursive=True))
-
-    def until_step(self, step):
-        self.until((self.run / "rollouts" / f"step_{step:06}.parquet").exists)
-
-    def end(self, signal_number=None):
-        """The exit status and the output, once no process of the run is left."""
-        if signal_number:
-            self.process.send_signal(signal_number)
-        status = self.process.wait(timeout=400)
-        if signal_number == signal.SIGKILL:  # Ray's agents spend a minute trying to report the death
-            self.seen = {p for p in self.seen if _running(p) and not p.name().endswith("Agent")}
-        psutil.wait_procs(self.seen, timeout=20 if signal_number == signal.SIGKILL else 2)
-        assert not [process for process in self.seen if _running(process)]
-        return status, self.output.read_text()
-
-
-def _running(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-
-
-@pytest.fixture
-def command(tmp_path):
-    started = []
-
-    def start(*overrides):
-        started.append(Command(tmp_path, *overrides))
-        return started[-1]
-
-    yield start
-    for each in started:
-        each.process.kill()
 
 
 def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(
@@ -133,18 +70,50 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(
     assert len(list((killed.run / "rollouts").iterdir())) == 3
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="mounting a small disk needs root")
+def test_a_full_disk_spares_the_last_checkpoint(ray, model_folder, rollout_file, tmp_path):
+    def train(steps):
+        settings = [f"model.path={model_folder('llama')}", f"rollout.from_file={rollout_file}", *ON_CPU]
+        return runs.train(load_config(None, [*settings, f"run.dir={tmp_path}/run", f"run.steps={steps}"]))
+
+    def mount(options):
+        return subprocess.run(["mount", "-t", "tmpfs", "-o", options, "tmpfs", disk]).returncode == 0
+
+    def contents():
+        return {path: path.read_bytes() for path in disk.rglob("*") if path.is_file()}
+
+    (disk := tmp_path / "run" / "checkpoints").mkdir(parents=True)
+    if not mount("size=100m"):
+        pytest.skip("this container may not mount")
+    try:
+        train(1)
+        before = contents()
+        assert mount(f"remount,size={shutil.disk_usage(disk).used * 3 // 2}")
+        with pytest.raises((RunError, OSError), match=r"No space left|disk"):
+            train(2)
+        assert contents() == before
+        assert mount("remount,size=100m") and train(2) == 2
+    finally:
+        subprocess.run(["umount", "--lazy", disk], check=True)
+
+
 def test_colocated_experts_train_until_ctrl_c_and_leave_nothing_behind(command, model_folder, tmp_path):
     run = command(
         f"model.path={model_folder('qwen3_moe')}",
         f"data.train={write_prompts(tmp_path / 'prompts.jsonl')}",
         f"reward.function={plugins.__file__}:flagging_reward",
         "cluster.colocate=true",
+        "cluster.env.HF_TOKEN=hunter2",
         "actor={pp: 2, lr: 1e-2, replay_experts: true}",
         "rollout={prompts_per_step: 2, max_new_tokens: 12, sync_bucket_mb: 0.05}",
     )
     run.until_step(4)
     assert any("sglang" in " ".join(process.cmdline()) for process in run.seen)
+    assert {ip_address(address).is_loopback for address, _ in run.listeners()} == {True}
+    key = run.writers("engine-0")[0].environ()["MEGARL_ENGINE_KEY"]
     status, output = run.end(signal.SIGINT)
+    stored = b"".join(path.read_bytes() for path in run.run.rglob("*") if path.is_file()) + output.encode()
+    assert b"api_key" in stored and key.encode() not in stored and b"hunter2" not in stored
     assert status == 130 and "Traceback" not in output
     # Each step changes the weights a lot, so this shows that each sync arrived whole.
     assert all(m["rollout/logprob_gap"] < 1e-4 for m in read_metrics(run.run))

@@ -1,6 +1,7 @@
 """Real SGLang servers: sampling, weight sync, and whole runs through the controller."""
 
 import asyncio
+import json
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,9 @@ import torch
 
 from megarl.analysis.replay import replay_rollouts
 from megarl.batch.files import read_rollouts
+from megarl.cli.sweep import sweep
 from megarl.config import load_config
+from megarl.config.load import dump_config
 from megarl.controller import runs
 from megarl.data import PromptCursor, load_prompts
 from megarl.errors import InputError, RunError
@@ -252,6 +255,21 @@ def test_ppo_with_an_environment_and_stale_samples_resumes_on_the_same_prompts(c
         assert drawn <= batch.group.min() and batch.group.max() < (
             drawn := drawn + step["rollout/num_groups_sampled"]
         )
+
+
+def test_a_sweep_continues_where_it_stopped(configure, tmp_path, capsys):
+    config = configure(
+        f"reward.function={plugins.__file__}:flagging_reward", "run.steps=1", "checkpoint.every=0"
+    )
+    (recipe := tmp_path / "sweep.yaml").write_text(dump_config(config))
+    sweep(str(recipe), ["sweep.seeds=[0]"])
+    first = read_metrics(tmp_path / "run" / "base" / "seed-0")
+    capsys.readouterr()
+    sweep(str(recipe), ["sweep.seeds=[0,1]"], json=True)
+    runs_metrics = [read_metrics(tmp_path / "run" / "base" / f"seed-{seed}") for seed in (0, 1)]
+    assert runs_metrics[0] == first
+    (row,) = json.loads(capsys.readouterr().out)["rows"]
+    assert row["metrics"]["final reward/mean"]["values"] == [m[-1]["reward/mean"] for m in runs_metrics]
 
 
 def test_eval_scores_without_training_and_stops_on_a_broken_grader(configure):

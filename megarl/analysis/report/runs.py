@@ -90,7 +90,7 @@ def _choose(samples: list[Sample], budget: int) -> list[Sample]:
     by_reasons = defaultdict(list)
     for sample in samples:
         by_reasons[tuple(sample["reasons"])].append(sample)
-    chosen = []
+    chosen: list[Sample] = []
     for sample in filter(None, chain(*zip_longest(*by_reasons.values()))):
         shown = {name: _shorten(value) for name, value in sample.items()}
         if (budget := budget - len(embed(shown))) < 0 and chosen:

@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# Compiles Transformer Engine's torch extension and NVIDIA's Apex into $VIRTUAL_ENV. Needs nvcc, but no GPU.
+set -euo pipefail
+TRANSFORMER_ENGINE=2.21.0
+APEX=10417aceddd7d5d05d7cbf7b0fc2daad1105f8b4 # the `apex` on PyPI is an unrelated package
+
+# Against the cuDNN and NCCL that torch brought, since those are the ones loaded at run time.
+nvidia=$(echo "$VIRTUAL_ENV"/lib/python3*/site-packages/nvidia)
+export CUDNN_PATH=$nvidia/cudnn CPATH=$nvidia/cudnn/include:$nvidia/nccl/include
+install=("$VIRTUAL_ENV/bin/uv" pip install --no-build-isolation --constraints constraints.txt "$@")
+
+"${install[@]}" "transformer-engine[core_cu13,pytorch]==$TRANSFORMER_ENGINE"
+APEX_CPP_EXT=1 APEX_CUDA_EXT=1 "${install[@]}" --no-deps "git+https://github.com/NVIDIA/apex@$APEX"

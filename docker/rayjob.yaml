@@ -1,0 +1,50 @@
+# A job for KubeRay 1.6 or later, on 8 nodes of 8 GPUs: kubectl apply -f docker/rayjob.yaml
+# It needs the image where the cluster can pull it, a ReadWriteMany claim named megarl-workspace with the
+# data, and, for HF_TOKEN and WANDB_API_KEY, a secret named megarl.
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: megarl
+spec:
+  entrypoint: megarl train cluster/llama3.3-70b-grpo cluster.address=auto run.dir=/workspace/runs/llama
+  backoffLimit: 3 # each try gets a new cluster, and continues from the newest checkpoint
+  shutdownAfterJobFinishes: true
+  rayClusterSpec:
+    rayVersion: "2.61.0"
+    authOptions:
+      mode: token
+    headGroupSpec:
+      rayStartParams: &ray
+        disable-usage-stats: "true"
+      template: &node
+        spec:
+          containers:
+            - name: ray
+              image: megarl
+              workingDir: /workspace
+              env:
+                - {name: HF_HOME, value: /workspace/huggingface}
+                - {name: RAY_process_group_cleanup_enabled, value: "true"}
+              envFrom:
+                - secretRef: {name: megarl, optional: true}
+              resources:
+                limits:
+                  nvidia.com/gpu: 8 # for InfiniBand, add the resource that your RDMA plugin offers
+              securityContext:
+                capabilities:
+                  add: [IPC_LOCK]
+              volumeMounts:
+                - {name: workspace, mountPath: /workspace}
+                - {name: shared-memory, mountPath: /dev/shm}
+          volumes:
+            - name: workspace
+              persistentVolumeClaim: {claimName: megarl-workspace}
+            - name: shared-memory
+              emptyDir: {medium: Memory}
+    workerGroupSpecs:
+      - groupName: gpus
+        replicas: 7
+        minReplicas: 7
+        maxReplicas: 7
+        rayStartParams: *ray
+        template: *node

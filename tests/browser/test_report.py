@@ -1,0 +1,131 @@
+"""The report, as headless Chromium shows it."""
+
+import contextlib
+import json
+import random
+import shutil
+import string
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from megarl.algorithms import add_advantages, apply_mask
+from megarl.analysis.loggers import MetricsLog
+from megarl.analysis.metrics import batch_metrics
+from megarl.analysis.report import write_report
+from megarl.batch import Batch
+from megarl.config import load_config
+from megarl.controller.folder import RunFolder
+from megarl.errors import InputError
+
+HOSTILE = (
+    '</script><!--<script>window.hit = 1</script><img src=x onerror="window.hit = 1"> @DATA@ &lt; 漢\u2028'
+)
+
+
+def write_run(folder, *overrides, steps=3, reward=1.0, texts=(HOSTILE, "long", "flagged", "wrong")):
+    config = load_config(None, ["model.path=some/model", f"run.dir={folder}", *overrides])
+    batch = Batch(
+        group=[0] * 4,
+        prompt_ids=[[1]] * 4,
+        response_ids=[[2], [2] * 8, [2] * 2, [2] * 3],
+        reward=[reward, 0, 1, 0],
+        components={"<b>bold</b>": [1.0] * 4},
+        truncated=[0, 1, 0, 0],
+        mask_sample=[0, 0, 1, 0],
+        prompt_text=["What is 1 + 1?"] * 4,
+        response_text=list(texts),
+    )
+    batch, run, log = add_advantages(apply_mask(batch, config), config), RunFolder(config), MetricsLog(config)
+    with run.locked():
+        run.begin_after(0)
+    run.write_rollouts(batch, 1)
+    metrics = batch_metrics(batch, config) | {"time/step": 3, "time/rollout": 2}
+    for step in range(1, steps + 1):
+        log.write(step, metrics)
+        if step > 1:
+            run.write_rollouts(batch, step)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("needs Chromium")
+    with sync_playwright() as playwright:
+        closed = ["--host-resolver-rules=MAP * ~NOTFOUND"]
+        with contextlib.closing(playwright.chromium.launch(executable_path=chromium, args=closed)) as browser:
+            yield browser
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Opens a report. It may raise no error, and ask for nothing but itself."""
+    page, problems, out = browser.new_page(), [], tmp_path / "report.html"
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("console", lambda message: message.type == "error" and problems.append(message.text))
+    page.on("request", lambda request: request.url != out.as_uri() and problems.append(request.url))
+
+    def show(*runs):
+        write_report(runs, out)
+        page.goto(out.as_uri())
+        return page
+
+    yield show
+    assert not problems and page.evaluate("window.hit") is None
+    page.close()
+
+
+def traces(page, title):
+    figure = page.locator("figure").filter(has=page.get_by_text(title, exact=True))
+    assert figure.locator("svg .trace").count()
+    return [trace["y"] for trace in figure.locator(".plot").evaluate("plot => plot.data")]
+
+
+def test_seeds_make_a_band_and_arms_can_be_hidden(show, tmp_path):
+    for seed, reward in enumerate([1, 3, 5]):
+        write_run(tmp_path / "sweep" / "plain" / f"seed-{seed}", f"run.seed={seed}", reward=reward)
+    running = write_run(tmp_path / "<i>other", "mask.overlong_filtering=true", steps=2)
+    with (running / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 3, "rew')
+    page = show(tmp_path / "sweep", running)
+    assert page.locator("#arms span").all_text_contents() == [" sweep/plain (3 seeds)", " <i>other"]
+    assert traces(page, "reward/mean") == [[0.5] * 3, [1.5] * 3, [1] * 3, [0.5] * 2]
+    assert traces(page, "reward/<b>bold</b>") and traces(page, "seconds a step, by phase") == [[2], [2]]
+    page.get_by_label("sweep/plain (3 seeds)").uncheck()
+    assert traces(page, "mask/num_truncated_filtered") == [[1, 1]]
+
+
+def test_samples_are_text_and_filter_by_step_and_reason(show, tmp_path):
+    page = show(write_run(tmp_path / "run", "mask.overlong_filtering=true"))
+    responses = page.locator(".response")
+    assert responses.count() == 12 and responses.all_text_contents().count(HOSTILE) == 3
+    page.select_option("#reason", "truncated")
+    assert responses.all_text_contents() == ["long"] * 3
+    page.select_option("#step", "2")
+    page.select_option("#reason", "env")
+    assert responses.all_text_contents() == ["flagged"]
+
+
+def test_a_bare_file_and_a_run_before_its_first_step(show, tmp_path):
+    rows = [{"group": "q", "prompt_ids": [1], "response_ids": [5, 6], "reward": r} for r in (1, 0, None)]
+    (tmp_path / "bare.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    page = show(tmp_path / "bare.jsonl")
+    assert traces(page, "reward/mean") == [[0.5]]
+    assert page.locator(".response").all_text_contents() == ["5 6"] * 3
+    assert page.locator(".reason").all_text_contents() == ["masked: reward_error"]
+    (tmp_path / "new" / "logs").mkdir(parents=True)
+    assert show(tmp_path / "new").get_by_text("No step has ended yet").is_visible()
+
+
+def test_a_thousand_steps_of_long_texts_stay_under_20_mb(tmp_path):
+    texts = ["".join(random.Random(seed).choices(string.printable + "<漢" * 50, k=9000)) for seed in range(4)]
+    write_report([write_run(tmp_path / "run", steps=1000, texts=texts)], tmp_path / "report.html")
+    assert 10**7 < (tmp_path / "report.html").stat().st_size < 2 * 10**7
+
+
+def test_bad_arguments_are_refused(tmp_path):
+    with pytest.raises(InputError, match="nowhere"):
+        write_report([tmp_path / "nowhere"], tmp_path / "report.html")
+    with pytest.raises(InputError, match="must end in"):
+        write_report([tmp_path], tmp_path / "metrics.jsonl")

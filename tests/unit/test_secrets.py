@@ -1,0 +1,15 @@
+from megarl.config import load_config
+from megarl.config.load import dump_config
+
+
+def test_a_stored_config_has_no_secret_and_keeps_the_rest():
+    settings = [
+        "cluster.env={HF_TOKEN: hunter2, WANDB_API_KEY: hunter2, NCCL_DEBUG: INFO}",
+        "cluster.env.https_proxy=http://me:hunter2@proxy:3128",
+        "rollout.sglang={max_total_tokens: 4096, ssl_keyfile_password: hunter2}",
+        "rollout.environment_args={judge: {api-key: hunter2, answer_key: gold}}",
+    ]
+    config = load_config(None, settings)
+    stored = dump_config(config)
+    assert "hunter2" not in stored and config.cluster.env["HF_TOKEN"] == "hunter2"
+    assert all(kept in stored for kept in ("NCCL_DEBUG: INFO", "max_total_tokens: 4096", "answer_key: gold"))

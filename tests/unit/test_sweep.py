@@ -1,0 +1,71 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from megarl.analysis.loggers import MetricsLog
+from megarl.cli.sweep import sweep
+from megarl.config.load import dump_config, read_tree
+from megarl.config.sweep import read_sweep
+from megarl.errors import InputError
+
+RECIPE = """
+run: {steps: 2}
+sweep:
+  arms:
+    plain:
+    filtered: {mask: {overlong_filtering: true}, reward.overlong_buffer: 4}
+  grid:
+    actor.lr: [1e-5, 2e-5]
+  seeds: [3, 4, 5]
+  final: val/reward/mean
+  mean: reward/mean
+"""
+
+
+@pytest.fixture
+def recipe(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("grid.yaml").write_text(RECIPE)
+    return "grid.yaml"
+
+
+def cells(recipe, *overrides):
+    return read_sweep(read_tree(recipe, overrides), "runs/grid")[1]
+
+
+def test_every_arm_runs_at_every_point_with_every_seed(recipe):
+    configs = [config for seeds in cells(recipe).values() for config in seeds]
+    found = {(c.mask.overlong_filtering, c.reward.overlong_buffer, c.actor.lr, c.run.seed) for c in configs}
+    assert found == {(on, 4 * on, lr, seed) for on in (0, 1) for lr in (1e-5, 2e-5) for seed in (3, 4, 5)}
+    assert len({config.run.dir for config in configs}) == 12
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("sweep.seed=[1]", "sweep.seed: unknown key; did you mean seeds"),
+        ("sweep.seeds=[1,1]", "a seed stands twice"),
+        ("sweep.grid={actor.lrr: [1]}", "plain,actor.lrr=1: actor.lrr: unknown key"),
+        ("sweep.grid={run.seed: [1]}", "list seeds under sweep.seeds"),
+        ("sweep.arms={a/b: {}, a b: {}}", "would share the folder"),
+    ],
+)
+def test_bad_sweeps_are_refused(recipe, override, message):
+    with pytest.raises(InputError, match=message):
+        cells(recipe, override)
+
+
+def test_the_table_covers_finished_runs_of_these_settings_alone(recipe, capsys):
+    for config, rewards in zip(cells(recipe)["plain,actor.lr=1e-05"], ([0, 1], [1, 3], [9]), strict=True):
+        log = MetricsLog(config)
+        for step, reward in enumerate(rewards, 1):
+            log.write(step, {"reward/mean": reward, "val/reward/mean": reward})
+        Path(config.run.dir, "config.yaml").write_text(dump_config(config))
+    sweep(recipe, train=False, json=True)
+    first, *others = json.loads(capsys.readouterr().out)["rows"]
+    assert first["seeds"] == [3, 4] and [row["seeds"] for row in others] == [[]] * 3
+    assert first["metrics"]["final val/reward/mean"] == {"mean": 2, "std": 2**0.5, "values": [1, 3]}
+    assert first["metrics"]["mean reward/mean"]["values"] == [0.5, 2]
+    with pytest.raises(InputError, match=r"algorithm\.kl_coef: is 0\.1"):
+        sweep(recipe, ["algorithm.kl_coef=0.1"], train=False)

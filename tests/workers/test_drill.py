@@ -1,0 +1,79 @@
+"""The fault drill: `make drill`."""
+
+import re
+import signal
+
+import psutil
+import pytest
+
+from megarl.batch.files import read_rollouts
+from megarl.config import load_config
+from megarl.data import PromptCursor, load_prompts
+from tests.workers.command import survivors
+from tests.workers.conftest import read_metrics
+
+pytestmark = pytest.mark.slow
+STEPS = 24
+# The timeout must cover the start of an engine and two ranks on a slow machine.
+SETTINGS = [f"run.steps={STEPS}", "checkpoint.every=4", "actor.pp=2", "cluster.timeout=120"]
+
+
+def check_history(run, settings):
+    """Every step is there once, on the next prompts of the stream, sampled with the weights that it names."""
+    config, metrics = load_config(None, settings), read_metrics(run)
+    stream = PromptCursor(load_prompts(config.data.train, config.data), seed=0, shuffle=True).take(2 * STEPS)
+    trained = [index for step in read_rollouts(run) for index in step.batch.prompt_index[::8].tolist()]
+    assert trained == [prompt.index for prompt in stream]
+    assert [step["step"] for step in metrics] == list(range(1, STEPS + 1))
+    assert all(step["rollout/logprob_gap"] < 1e-3 or step["rollout/staleness"] for step in metrics)
+
+
+@pytest.mark.parametrize(
+    ("victim", "blow", "staleness", "message"),
+    [
+        ("engine-0", signal.SIGKILL, 1, "engine-0 (is dead or hung|exited)"),
+        ("engine-0", signal.SIGSTOP, 0, "engine-0 is dead or hung|did not answer"),
+        ("actor-1", signal.SIGKILL, 1, "actor rank 1 died(.|\n)*restart 1 of 3"),
+        ("actor-1", signal.SIGSTOP, 0, "actor rank 1 did not answer(.|\n)*restart 1 of 3"),
+    ],
+    ids=["kill-engine", "freeze-engine", "kill-rank", "freeze-rank"],
+)
+def test_the_run_outlives_a_worker(command, live_run, victim, blow, staleness, message):
+    run = command(*live_run, *SETTINGS, f"rollout.max_staleness={staleness}", "cluster.engine_timeout=10")
+    run.until_step(3)
+    processes = run.writers(victim)
+    run.until((run.run / "rollouts" / "step_000010.parquet").exists)
+    for process in processes:
+        process.send_signal(blow)
+    run.until_step(STEPS - 2)
+    assert not survivors(processes, 0)
+    status, output = run.end()
+    assert status == 0 and re.search(message, output), output
+    check_history(run.run, live_run)
+
+
+def test_the_run_outlives_its_controller(command, live_run):
+    killed = command(*live_run, *SETTINGS, "rollout.max_staleness=1")
+    killed.until_step(10)
+    killed.end(signal.SIGKILL)
+    resumed = command(*live_run, *SETTINGS, "rollout.max_staleness=1")
+    resumed.until_step(STEPS - 2)
+    status, output = resumed.end()
+    assert status == 0 and "continuing" in output
+    assert not survivors(killed.seen, 90)
+    check_history(resumed.run, live_run)
+
+
+def test_memory_stays_flat_over_200_steps(command, live_run):
+    run = command(*live_run, "run.steps=220", "checkpoint={every: 20, keep_last: 2}", "algorithm.kl_coef=0.1")
+    readings = []
+    for step in (50, 210):
+        run.until_step(step)
+        processes = {"controller": [psutil.Process(run.process.pid)]}
+        processes |= {name: run.writers(name) for name in ("actor-0", "engine-0", "rollout-0", "host-0")}
+        readings.append(
+            {name: sum(p.memory_info().rss for p in own) / 2**20 for name, own in processes.items()}
+        )
+    assert run.end()[0] == 0
+    print({name: f"{before:.0f} to {readings[1][name]:.0f} MiB" for name, before in readings[0].items()})
+    assert readings[1] == pytest.approx(readings[0], rel=0.03, abs=10)

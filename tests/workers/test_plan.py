@@ -1,0 +1,61 @@
+"""The planner against real Megatron: models built on the meta device, and the memory of small ranks."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from megarl.analysis.memory import trainer_memory
+from megarl.training.architecture import read_architecture
+from tests.workers.conftest import ROOT, layout_keys
+
+# As published with the models.
+PARAMETERS = {
+    "llama3.3-70b-grpo": 70_553_706_496,
+    "llama3.3-70b-ppo": 70_553_706_496,
+    "qwen2.5-72b-dapo": 72_706_203_648,
+    "overlong-72b": 72_706_203_648,
+    "qwen3-235b-a22b-grpo": 235_093_634_560,
+    "qwen3-8b-grpo": 8_190_735_360,
+    "qwen2.5-1.5b-grpo": 1_543_714_304,
+}
+SMOLLM2 = 134_515_008
+PLAN_EACH = "import sys; from megarl.cli.plan import plan; [plan(r, [], True, True) for r in sys.argv[1:]]"
+
+
+def test_every_recipe_fits_and_rehearses():
+    recipes = [path for path in sorted((ROOT / "recipes").rglob("*.yaml")) if path.stem != "base"]
+    output = subprocess.check_output([sys.executable, "-c", PLAN_EACH, *recipes], text=True)
+    for recipe, plan in zip(recipes, map(json.loads, output.splitlines()), strict=True):
+        assert plan["fits"] and plan["parameters"] == PARAMETERS.get(recipe.stem, SMOLLM2), recipe.stem
+        assert plan["rehearsed"]["actor"][-1] == plan["roles"]["actor"]["layout"]["pp"] - 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "role", "layout"),
+    [
+        ("llama", "float32", "actor", "dp=2"),
+        ("llama", "bfloat16", "actor", "tp=2 pp=2"),
+        ("qwen2", "bfloat16", "actor", "pp=3 first_stage_layers=1 last_stage_layers=1"),
+        ("qwen3", "bfloat16", "critic", "pp=2 vpp=2 cp=2"),
+        ("qwen3_moe", "bfloat16", "actor", "tp=2 dp=2 ep=2"),
+    ],
+)
+def test_planned_bytes_are_within_2_percent_of_real_ranks(
+    ranks, model_folder, batch, kind, dtype, role, layout
+):
+    folder = model_folder(kind, hidden_size=128, intermediate_size=256, vocab_size=500)
+    settings = [
+        f"model.dtype={dtype}",
+        *layout_keys(layout, role),
+        *["algorithm.estimator=gae"] * (role == "critic"),
+    ]
+    trainer = ranks.start(folder, *settings, role=role)
+    if role == "actor":
+        trainer.update(batch, 1)
+    held = trainer.workers.call("bytes_held")
+    stages = trainer_memory(trainer.config, role, read_architecture(folder), len(held))
+    for rank, real in enumerate(held):
+        stage = stages[rank * len(stages) // len(held)]
+        assert {name: getattr(stage, name) for name in real} == pytest.approx(real, rel=0.02)
