@@ -18,7 +18,11 @@ class Command:
         train = [*launcher, sys.executable, "-m", "megarl", "train", "recipe.yaml", f"run.dir={self.run}"]
         with self.output.open("w") as output:
             self.process = subprocess.Popen(
-                [*train, *overrides], cwd=folder, stdout=output, stderr=subprocess.STDOUT
+                [*train, *overrides],
+                cwd=folder,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
             )
 
     def until(self, condition):

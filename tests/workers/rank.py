@@ -1,5 +1,6 @@
 """A trainer worker that can start again, so that many layouts share the cost of importing Megatron."""
 
+import gc
 import threading
 import time
 
@@ -11,11 +12,17 @@ from megarl.training.mcore.trainer import parallel_state
 
 
 class ReusableRank(TrainerWorker):
+    def __init__(self, gpu):
+        super().__init__(gpu)
+        gc.freeze()  # so that collecting does not walk all that was imported
+
     def reset(self):
         parallel_state.destroy_model_parallel()
         if dist.is_initialized():
             dist.destroy_process_group()
-        self._sender = None
+        self._sender = self.trainer = None
+        gc.collect()  # each process group that is left has a thread that polls
+        print("threads", psutil.Process().num_threads())
 
     def weights(self):
         return {name: tensor.float().numpy().copy() for name, tensor in self.trainer.weights()}
