@@ -32,13 +32,18 @@ def mean(steps: list[dict[str, float]], name: str) -> float:
 
 
 def step() -> None:
+    import torch
+    import trl
     import trl_baseline
 
-    ours = train()[1:]
+    from megarl.training.flops import peak_flops
+
+    dtype = max((torch.float32, torch.bfloat16), key=peak_flops)  # both get this CPU's faster one
+    ours = train(f"model.dtype={str(dtype).removeprefix('torch.')}")[1:]
     phases = ", ".join(f"{name} {mean(ours, f'time/{name}'):.2f}" for name in ("rollout", "actor", "sync"))
-    print(f"step: megarl {mean(ours, 'time/step'):.2f} s ({phases})")
-    theirs = trl_baseline.step_seconds(RECIPE)
-    print(f"step: TRL {theirs:.2f} s; megarl is {theirs / mean(ours, 'time/step'):.2f}x as fast (target 3x)")
+    seconds, theirs = mean(ours, "time/step"), trl_baseline.step_seconds(RECIPE, dtype)
+    print(f"step, in {dtype}: megarl {seconds:.2f} s ({phases}), TRL {trl.__version__} {theirs:.2f} s")
+    print(f"step: {theirs / seconds:.2f}x (target 3x)")
 
 
 def update() -> None:

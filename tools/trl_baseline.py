@@ -16,11 +16,10 @@ import trl
 from megarl.config import load_config
 from megarl.data import PromptCursor, load_prompts
 from megarl.envs.arithmetic import ends_with_answer
-from megarl.training.flops import peak_flops
 
 
-def step_seconds(recipe: str) -> float:
-    """The mean of all steps but the first: in this CPU's faster dtype, with no checkpointing or reference."""
+def step_seconds(recipe: str, dtype: torch.dtype) -> float:
+    """The mean of all steps but the first, with no gradient checkpointing and no reference."""
     config = load_config(recipe)
     rollout = config.rollout
     cursor = PromptCursor(load_prompts(config.data.train, config.data), config.run.seed, config.data.shuffle)
@@ -29,7 +28,6 @@ def step_seconds(recipe: str) -> float:
         for p in cursor.take(rollout.prompts_per_step * config.run.steps)
     ]
     eos = transformers.AutoTokenizer.from_pretrained(config.model.path).eos_token_id
-    dtype = max((torch.float32, torch.bfloat16), key=peak_flops)
     ends = []
 
     def reward(completions: Any, completion_ids: Any, answer: Any, **_: Any) -> list[float]:
@@ -65,5 +63,4 @@ def step_seconds(recipe: str) -> float:
         )
         data = datasets.Dataset.from_list(rows)
         trl.GRPOTrainer(config.model.path, reward, settings, data, callbacks=[Clock()]).train()
-    print(f"step: TRL {trl.__version__} ran in {dtype}")
     return statistics.mean(end - start for start, end in itertools.pairwise(ends))

@@ -22,7 +22,6 @@ class ReusableRank(TrainerWorker):
             dist.destroy_process_group()
         self._sender = self.trainer = None
         gc.collect()  # each process group that is left has a thread that polls
-        print("threads", psutil.Process().num_threads())
 
     def weights(self):
         return {name: tensor.float().numpy().copy() for name, tensor in self.trainer.weights()}
