@@ -1,5 +1,8 @@
 """The gap between the engine's log-probs and the trainer's, over the tokens for which both are known."""
 
+import math
+
+import torch
 from torch import Tensor
 
 from megarl.batch import Batch, Ragged
@@ -19,6 +22,10 @@ def gap_metrics(batch: Batch) -> dict[str, float]:
 
 
 def _sums_and_counts(batch: Batch, trainer_logprobs: Ragged) -> tuple[Tensor, Tensor]:
-    gaps = (batch.logprobs.values - trainer_logprobs.values).abs_()
-    counts = batch.logprobs.like(gaps.isfinite()).sum()
-    return batch.logprobs.like(gaps.nan_to_num_(0, 0, 0)).sum(), counts
+    """Row by row, as a temporary of the batch's size would take gigabytes."""
+    sums, counts = [], []
+    for engine, trainer in zip(batch.logprobs.rows(), trainer_logprobs.rows(), strict=True):
+        gaps = (engine - trainer).abs_()
+        counts.append(int(gaps.lt(math.inf).count_nonzero()))
+        sums.append(float(gaps.nan_to_num_(0, 0, 0).sum(dtype=torch.float64)))
+    return torch.tensor(sums, dtype=torch.float64), torch.tensor(counts, dtype=torch.int64)

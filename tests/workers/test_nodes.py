@@ -81,7 +81,7 @@ def test_a_run_spans_two_nodes_that_strangers_cannot_enter(hosts, command, live_
     finally:
         worker.terminate()
         worker.wait(60)
-    assert not survivors(far, 30)
+    assert not survivors(far, 90)  # Ray's agents spend a minute trying to reach the lost head
     assert status == 143 and "all-reduce: 2 ranks over gloo" in output, output
     metrics = read_metrics(run.run)
     assert all(step["rollout/logprob_gap"] < 1e-3 for step in metrics)
