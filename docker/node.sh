@@ -53,6 +53,7 @@ fi
 # Without this file in its HOME, Ray asks cloud metadata addresses where it runs.
 home=$(mktemp -d)
 echo '{}' >"$home/ray_bootstrap_config.yaml"
+touch "$home/output" # it is read below, perhaps before Ray has opened it
 HOME=$home ray start "${place[@]}" --node-ip-address="$address" --block >"$home/output" 2>&1 &
 ray=$!
 trap 'kill "$ray" 2>/dev/null && wait "$ray" || true; rm -rf "$home"' EXIT
