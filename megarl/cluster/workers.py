@@ -134,6 +134,8 @@ class WorkerGroup:
                 ray.get(call, timeout=0)
             except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as death:
                 how = "ran out of host memory" if "memory" in type(death).__name__.lower() else "died"
+                if "ping timeout" in str(death):  # Ray gives up on a silent process after a minute
+                    how = "did not answer Ray: it is frozen or out of reach"
                 return WorkerLost(f"{self.role} rank {other} {how}. {log_tail(self._logs[other])}")
             except ray.exceptions.RayError:
                 continue
