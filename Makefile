@@ -1,7 +1,7 @@
 BIN := .venv/bin
 UV := .tools/bin/uv
 
-.PHONY: install demo test test-quick test-all drill lint
+.PHONY: install demo test test-quick test-long test-all drill lint
 
 install: .venv/installed
 
@@ -23,6 +23,9 @@ test: install
 
 test-quick: install
 	$(BIN)/pytest tests/unit
+
+test-long: install
+	$(BIN)/pytest -m long
 
 test-all: install
 	$(BIN)/pytest -m ''

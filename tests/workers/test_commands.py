@@ -70,6 +70,7 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(
     assert len(list((killed.run / "rollouts").iterdir())) == 3
 
 
+@pytest.mark.long
 @pytest.mark.skipif(os.geteuid() != 0, reason="mounting a small disk needs root")
 def test_a_full_disk_spares_the_last_checkpoint(ray, model_folder, rollout_file, tmp_path):
     def train(steps):
@@ -97,6 +98,7 @@ def test_a_full_disk_spares_the_last_checkpoint(ray, model_folder, rollout_file,
         subprocess.run(["umount", "--lazy", disk], check=True)
 
 
+@pytest.mark.long
 def test_colocated_experts_train_until_ctrl_c_and_leave_nothing_behind(command, model_folder, tmp_path):
     run = command(
         f"model.path={model_folder('qwen3_moe')}",

@@ -216,6 +216,7 @@ def test_flags_travel_from_the_reward_and_the_engine_to_the_loss(configure, mode
     assert [row["advantage"] for row in replayed] == pytest.approx(advantage.tolist())
 
 
+@pytest.mark.long
 def test_ppo_with_an_environment_and_stale_samples_resumes_on_the_same_prompts(configure, tmp_path):
     settings = [
         f"rollout.environment={plugins.__file__}:Echo",
@@ -257,6 +258,7 @@ def test_ppo_with_an_environment_and_stale_samples_resumes_on_the_same_prompts(c
         )
 
 
+@pytest.mark.long
 def test_a_sweep_continues_where_it_stopped(configure, tmp_path, capsys):
     config = configure(
         f"reward.function={plugins.__file__}:flagging_reward", "run.steps=1", "checkpoint.every=0"
@@ -272,6 +274,7 @@ def test_a_sweep_continues_where_it_stopped(configure, tmp_path, capsys):
     assert row["metrics"]["final reward/mean"]["values"] == [m[-1]["reward/mean"] for m in runs_metrics]
 
 
+@pytest.mark.long
 def test_eval_scores_without_training_and_stops_on_a_broken_grader(configure):
     config = configure(
         f"reward.function={plugins.__file__}:flagging_reward", "validation.samples_per_prompt=4"
@@ -282,6 +285,7 @@ def test_eval_scores_without_training_and_stops_on_a_broken_grader(configure):
         runs.evaluate(configure(f"reward.function={plugins.__file__}:broken_reward"))
 
 
+@pytest.mark.long
 def test_limits_that_the_engine_cannot_hold_are_refused(configure):
     with pytest.raises(InputError, match=r"230 \+ 40 tokens do not fit; the engine's context"):
         runs.evaluate(configure("reward.function=arithmetic", "data.max_prompt_tokens=230"))
