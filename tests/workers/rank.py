@@ -14,12 +14,18 @@ from megarl.training.mcore.trainer import parallel_state
 class ReusableRank(TrainerWorker):
     def __init__(self, gpu):
         super().__init__(gpu)
+        self.trainer = None
         gc.freeze()  # so that collecting does not walk all that was imported
 
     def reset(self):
         parallel_state.destroy_model_parallel()
         if dist.is_initialized():
             dist.destroy_process_group()
+        # An MoE dispatcher keeps its last autograd graph, which leads back to the model where gc cannot see.
+        for chunk in self.trainer.chunks if self.trainer else ():
+            for module in chunk.modules():
+                if hasattr(module, "token_dispatcher"):
+                    vars(module.token_dispatcher).clear()
         self._sender = self.trainer = None
         gc.collect()  # each process group that is left has a thread that polls
 

@@ -43,9 +43,8 @@ def sample(engines, count, max_tokens, temperature=1.0, stop=(), engine=0, promp
         client = Client(engines.urls[engine], engines.key, retry_seconds=0)
         sampling = Sampling(temperature, 1.0, list(stop))
         try:
-            return await asyncio.gather(
-                *(client.generate(sampling, prompt, max_tokens) for _ in range(count))
-            )
+            requests = (client.generate(sampling, prompt, max_tokens) for _ in range(count))
+            return await asyncio.wait_for(asyncio.gather(*requests), 300)  # a client waits for a dead engine
         finally:
             await client.close()
 
@@ -152,9 +151,10 @@ def test_an_exported_mixture_of_experts_loads_in_sglang_and_syncs(ranks, model_f
 @pytest.mark.parametrize(("count", "tp"), [(8, 1), (1, 2)])
 def test_engines_side_by_side_or_with_their_own_tp(ranks, model_folder, tmp_path, count, tp):
     settings = [f"rollout.engines={count}", f"rollout.tp={tp}", "cluster.timeout=900"]
-    with launched_engines(model_folder("qwen2"), tmp_path, *settings) as engines:
+    # On a CPU, SGLang takes Qwen2's head_dim to be hidden / heads, as it is in the released models.
+    with launched_engines(model_folder("qwen2", head_dim=8), tmp_path, *settings) as engines:
         assert len(set(engines.urls)) == count
-        check_sync(ranks, engines, model_folder("qwen2", 1), "pp=2")
+        check_sync(ranks, engines, model_folder("qwen2", 1, head_dim=8), "pp=2")
 
 
 @pytest.fixture
