@@ -70,10 +70,12 @@ class Client:
             finish = meta["finish_reason"]
             aborted = finish["type"] == "abort"
             # The engine looks for stop strings only in what it samples, so one could hide across a seam.
-            unusable = aborted and (not new or sampling.stop or len(tokens + new) >= max_tokens)
+            unusable = aborted and (not new or sampling.stop)
             if unusable or finish.get("matched") == "NaN happened":
                 failures, problem = failures + 1, str(finish)
                 continue
+            if aborted:  # the engine has not checked the last token, which may be the one that ends it
+                new = new[:-1]
             tokens += new
             logprobs += [entry[0] for entry in meta["output_token_logprobs"]][: len(new)]
             versions += [_number(span["version"]) for span in meta["weight_versions"]]

@@ -43,11 +43,17 @@ def generate(script, stop=()):
 
 def test_an_abort_is_continued_and_is_not_a_truncation():
     completion, requests = generate(
-        [reply([5], type="abort"), None, reply([6, 7], "2", type="stop", matched=7)]
+        [reply([5, 9], type="abort"), None, reply([6, 7], "2", type="stop", matched=7)]
     )
     assert requests == [([1], 3), ([1, 5], 2), ([1, 5], 2)]
     assert (completion.token_ids, completion.logprobs) == ([5, 6, 7], [-0.5, -0.6, -0.7])
     assert (completion.truncated, completion.stop_string, completion.weight_version) == (False, None, 1)
+
+
+def test_a_response_never_goes_on_past_an_end_that_an_abort_hid():
+    completion, requests = generate([reply([5, 2], type="abort"), reply([2], type="stop", matched=2)])
+    assert requests == [([1], 3), ([1, 5], 2)]
+    assert (completion.token_ids, completion.logprobs) == ([5, 2], [-0.5, -0.2])
 
 
 def test_with_stop_strings_an_abort_starts_over():
