@@ -1,7 +1,10 @@
 """The `megarl` command."""
 
 import logging
+import os
+import signal
 import sys
+import threading
 
 import typer
 
@@ -31,7 +34,16 @@ class _Warnings(logging.Handler):
         print(f"warning: {record.getMessage()}", file=sys.stderr)
 
 
+def _repeat_lost_interrupt(unraisable: "sys.UnraisableHookArgs") -> None:
+    """Python drops a Ctrl-C that arrives while a finalizer runs."""
+    if unraisable.exc_type is KeyboardInterrupt:
+        threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+    else:
+        sys.__unraisablehook__(unraisable)
+
+
 def main() -> None:
+    sys.unraisablehook = _repeat_lost_interrupt
     log = logging.getLogger("megarl")
     log.handlers, log.propagate = [_Warnings(logging.WARNING)], False
     try:
