@@ -141,7 +141,7 @@ class Engines:
             address = nodes.nodes[slot.node].address
             own = {"host": address, "port": port, "node_rank": rank, "base_gpu_id": slot.index * on_gpu}
             args = server.server_args(nodes.model_folders[slot.node], common | own)
-            env = server.server_env(address, self.key, on_gpu=on_gpu)
+            env = server.server_env(address, self.key, self._config.rollout.tp, on_gpu=on_gpu)
             if len(parts) == 1:
                 # Its ranks meet in a file, as torch's TCP store would listen on every address.
                 meeting = nodes.hosts.call_one(slot.node, "scratch_file")

@@ -1,6 +1,7 @@
 """The command line and environment of an SGLang server, and what it can hold."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -95,11 +96,13 @@ def server_args(folder: Path, options: dict[str, Any]) -> list[str]:
     return args
 
 
-def server_env(address: str, key: str, *, on_gpu: bool) -> dict[str, str]:
+def server_env(address: str, key: str, tp: int, *, on_gpu: bool) -> dict[str, str]:
     env = {
         KEY_VARIABLE: key,
         "SGLANG_HOST_IP": address,  # else it finds its address by way of a public DNS server's
         "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
         "HF_HUB_OFFLINE": "1",  # the model is already on the node
     }
+    if tp > 1 and not on_gpu:  # else it wants a NUMA node for each rank
+        env["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join([f"0-{(os.cpu_count() or 1) - 1}"] * tp)
     return env if on_gpu else env | {"SGLANG_PLATFORM": PLATFORM, "TORCHDYNAMO_DISABLE": "1"}
