@@ -75,8 +75,8 @@ def check_parity(family: str, overrides: list[str]) -> bool:
     shape = SMALL | {"initializer_range": 0.08} | (EXPERTS if "moe" in family else {})
     batch, passed = updates.recorded(2, prompt=70, response=33, vocab=SMALL["vocab_size"]), True
     with tempfile.TemporaryDirectory() as folder:
-        model = random_model(family, shape, Path(folder))
-        model = type(model).from_pretrained(folder, dtype=torch.float32).to(device())
+        # Not reloaded: beside Megatron on a CPU, from_pretrained leaves the rotary frequencies unset.
+        model = random_model(family, shape, Path(folder)).float()
         expected = padded_backward(model, batch, rows_at_once=8)
         norm = float(torch.nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()]))
         with updates.one_rank(Path(folder), *overrides) as trainer:
