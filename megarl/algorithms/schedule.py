@@ -2,7 +2,7 @@
 
 import math
 
-from megarl.config.schema import TrainerConfig
+from megarl.config.trainer import TrainerConfig
 
 
 def learning_rate(trainer: TrainerConfig, step: int, total_steps: int) -> float:

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from megarl.config import Config
-from megarl.config.schema import TrainerConfig
+from megarl.config.trainer import TrainerConfig
 from megarl.rollout.server import server_options
 from megarl.training.architecture import Architecture
 from megarl.training.layout import stage_layers

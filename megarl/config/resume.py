@@ -11,14 +11,15 @@ from megarl.errors import InputError
 # How the work is laid out, which changes no result beyond rounding.
 _LAYOUT = (
     "tp pp vpp cp ep etp dp sequence_parallel first_stage_layers last_stage_layers max_tokens_per_microbatch "
-    "share_prompts recompute optimizer_offload overlap_grad_reduce transformer_engine"
+    "share_prompts recompute recompute_layers optimizer_offload cpu_adam overlap_grad_reduce "
+    "overlap_param_gather deep_ep transformer_engine env"
 )
 # Whole sections, or single keys. The files may move: their contents are checked instead.
 MAY_CHANGE = (
     *["checkpoint", "cluster", "validation", "model.dimensions", "run.dir", "run.steps", "run.loggers"],
     *(f"data.{key}" for key in ("train", "validation", "max_row_bytes")),
     *(f"reward.{key}" for key in ("timeout", "workers", "max_error_fraction")),
-    *(f"rollout.{key}" for key in ("from_file", "engines", "tp", "urls", "sglang", "sync_bucket_mb")),
+    *(f"rollout.{key}" for key in ("from_file", "engines", "tp", "urls", "sglang", "env", "sync_bucket_mb")),
     *(f"{role}.{key}" for role in ("actor", "critic") for key in _LAYOUT.split()),
 )
 

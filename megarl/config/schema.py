@@ -1,53 +1,11 @@
-"""Every config key, with its type, default and meaning."""
+"""Every config key, with its type, default and meaning. The trainers' keys are in `trainer.py`."""
 
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-
-def _listed(value: Any) -> Any:
-    return [] if value is None else value if isinstance(value, list | tuple) else [value]
-
-
-def _absolute(path: str) -> str:
-    return str(Path(path).expanduser().absolute())
-
-
-def _absolute_if_local(path: str) -> str:
-    return _absolute(path) if Path(path).expanduser().exists() else path
-
-
-def _absolute_if_file(spec: str) -> str:
-    source, _, name = spec.rpartition(":")
-    return f"{_absolute(source)}:{name}" if source.endswith(".py") else spec
-
-
-# Paths become absolute here, because workers on other nodes have other working directories.
-Text = Annotated[str, Field(min_length=1)]
-LocalPath = Annotated[Text, AfterValidator(_absolute)]
-PathOrName = Annotated[Text, AfterValidator(_absolute_if_local)]
-Plugin = Annotated[Text, AfterValidator(_absolute_if_file)]
-Fraction = Annotated[float, Field(ge=0, le=1)]
-TopP = Annotated[float, Field(gt=0, le=1)]
-OneOrMany = BeforeValidator(_listed)
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", use_attribute_docstrings=True, coerce_numbers_to_str=True, allow_inf_nan=False
-    )
+from megarl.config.fields import Fraction, LocalPath, OneOrMany, PathOrName, Plugin, Section, Text, TopP
+from megarl.config.trainer import CriticConfig, TrainerConfig
 
 
 class ModelConfig(Section):
@@ -113,6 +71,8 @@ class DataConfig(Section):
     """The prompt's column; found by its usual names if unset. A dot reaches into a nested column."""
     answer_key: Text | None = None
     """The answer's column; found by its usual names if unset."""
+    answers_as_text: bool = True
+    """Hand `ground_truth` to the reward as text. Off, it keeps the type that it was stored with."""
     max_prompt_tokens: PositiveInt | None = None
     """A longer templated prompt is masked. If unset, what the engine holds beside a whole response."""
     chat_template: bool = True
@@ -131,7 +91,11 @@ class DataConfig(Section):
 
 class RewardConfig(Section):
     function: Plugin | None = None
-    """`gsm8k`, `math`, `arithmetic`, `module:name` or `file.py:name`."""
+    """`gsm8k`, `math`, `arithmetic`, `judge`, `module:name` or `file.py:name`."""
+    kwargs: dict[str, Any] = {}
+    """Keyword arguments for the function; for `judge`, its settings."""
+    special_tokens: bool = False
+    """Keep special tokens in the text that rewards and environments see."""
     timeout: PositiveFloat = 30
     """Seconds that one grading, or one environment turn, may take."""
     workers: PositiveInt = 2
@@ -155,6 +119,8 @@ class RolloutConfig(Section):
     """Of sampling, and of the trainer's log-probs."""
     top_p: TopP = 1.0
     """Nucleus sampling. Log-probs are those of the whole distribution."""
+    top_k: PositiveInt | None = None
+    """Sample among so many likeliest tokens, in validation too; among all if unset."""
     stop: Annotated[list[Text], OneOrMany] = []
     """Strings that end a response, or a turn."""
     keep_stop_tokens: bool | None = None
@@ -175,6 +141,8 @@ class RolloutConfig(Section):
     """Running SGLang servers to use instead of launching any. Their weights are replaced."""
     sglang: dict[str, Any] = {}
     """Passed to the SGLang server, such as `{mem_fraction_static: 0.7}`."""
+    env: dict[str, str] = {}
+    """Environment variables for the engines, over those of `cluster.env`."""
     sync_bucket_mb: PositiveFloat = 512
     """The size of a weight-sync message, in MiB. A larger tensor goes alone."""
     from_file: LocalPath | None = None
@@ -183,7 +151,9 @@ class RolloutConfig(Section):
 
 class ValidationConfig(Section):
     every: NonNegativeInt = 0
-    """Steps between validations. There is always one before the first step and after the last."""
+    """Steps between validations. There is always one after the last step."""
+    before_training: bool = True
+    """Validate before the first step too."""
     max_prompts: PositiveInt | None = None
     """Use only the first so many prompts of each data source."""
     samples_per_prompt: PositiveInt = 1
@@ -192,85 +162,6 @@ class ValidationConfig(Section):
     """0 is greedy. If unset, the rollout's."""
     top_p: TopP | None = None
     """If unset, the rollout's."""
-
-
-class TrainerConfig(Section):
-    tp: PositiveInt = 1
-    """Tensor parallelism."""
-    pp: PositiveInt = 1
-    """Pipeline stages."""
-    vpp: PositiveInt = 1
-    """Virtual stages in each pipeline stage."""
-    cp: PositiveInt = 1
-    """Context parallelism."""
-    ep: PositiveInt = 1
-    """Expert parallelism."""
-    etp: PositiveInt = 1
-    """Tensor parallelism inside an expert."""
-    dp: PositiveInt | None = None
-    """Data parallelism. If unset, what the GPUs leave; 1 on CPUs."""
-    sequence_parallel: bool | None = None
-    """Split activations along the sequence between tensor-parallel layers. If unset, on when `tp` > 1."""
-    first_stage_layers: PositiveInt | None = None
-    """Layers in the first pipeline stage, for an uneven split."""
-    last_stage_layers: PositiveInt | None = None
-    """Layers in the last pipeline stage, for an uneven split."""
-    max_tokens_per_microbatch: PositiveInt = 8192
-    """A micro-batch's token budget, before context parallelism splits it. A longer row runs alone."""
-    share_prompts: bool = True
-    """Compute a prompt once for all of its responses in a micro-batch."""
-    minibatches: PositiveInt = 1
-    """Optimizer steps in one pass over a step's batch."""
-    epochs: PositiveInt = 1
-    """Passes over a step's batch."""
-    lr: NonNegativeFloat = 1e-6
-    """The peak learning rate."""
-    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the rate falls after the warm-up."""
-    lr_warmup_steps: NonNegativeInt = 0
-    """Steps over which the rate rises to `lr`."""
-    lr_decay_steps: PositiveInt | None = None
-    """The rate is `min_lr` after this many steps; `run.steps` if unset."""
-    min_lr: NonNegativeFloat = 0.0
-    """Where the decay ends."""
-    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
-    """AdamW's."""
-    weight_decay: NonNegativeFloat = 0.0
-    """AdamW's; norms and biases have none."""
-    max_grad_norm: NonNegativeFloat = 1.0
-    """Gradients are clipped to this norm. 0 is off."""
-    recompute: Literal["none", "attention", "full"] = "none"
-    """Which activations are computed again in the backward pass instead of being kept."""
-    optimizer_offload: bool = False
-    """Keep master weights and Adam's moments in host memory, except during the optimizer step."""
-    overlap_grad_reduce: bool = False
-    """Reduce gradients while the backward pass is still running."""
-    transformer_engine: bool | None = None
-    """Use Transformer Engine's layers. If unset, on where it is installed and there is a GPU."""
-    fp8: bool = False
-    """Run the linear layers in FP8. Needs Transformer Engine."""
-    replay_experts: bool = False
-    """Send each token to the experts that the engine chose for it."""
-    megatron: dict[str, Any] = {}
-    """Fields of Megatron's `TransformerConfig`, `OptimizerConfig` or `DistributedDataParallelConfig`."""
-
-    @property
-    def replica_size(self) -> int:
-        """How many ranks one data-parallel replica has."""
-        return self.tp * self.pp * self.cp
-
-    @property
-    def uses_sequence_parallel(self) -> bool:
-        return self.tp > 1 and self.sequence_parallel is not False
-
-
-class CriticConfig(TrainerConfig):
-    lr: NonNegativeFloat = 1e-5
-    """The peak learning rate."""
-    warmup_steps: NonNegativeInt = 0
-    """For so many steps only the critic trains."""
-    value_clip: PositiveFloat | None = 0.2
-    """How far a value may move from its old one before the loss is clipped."""
 
 
 class AlgorithmConfig(Section):

@@ -18,6 +18,9 @@ def without_secrets(config: Config) -> Config:
     public.cluster.env = _public(config.cluster.env)
     public.rollout.sglang = _public(config.rollout.sglang)
     public.rollout.environment_args = _public(config.rollout.environment_args)
+    public.reward.kwargs = _public(config.reward.kwargs)
+    for section in (public.rollout, public.actor, public.critic):
+        section.env = _public(section.env)
     return public
 
 

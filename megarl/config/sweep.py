@@ -8,8 +8,9 @@ from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, ValidationError
 
+from megarl.config.fields import OneOrMany, Section, Text
 from megarl.config.load import build_config, set_key
-from megarl.config.schema import Config, OneOrMany, Section, Text
+from megarl.config.schema import Config
 from megarl.errors import InputError, suggest
 
 

@@ -53,7 +53,7 @@ class Attempt:
             checkpoints.note_metrics(loop.step, metrics)
             display.step(loop.step, metrics)
 
-        if loop.step == 0:
+        if loop.step == 0 and self._config.validation.before_training:
             display.working_on("validating")
             if metrics := loop.validate():
                 report(metrics)

@@ -1,6 +1,6 @@
 """Checks that a trainer's parallel layout divides its model."""
 
-from megarl.config.schema import TrainerConfig
+from megarl.config.trainer import TrainerConfig
 from megarl.errors import InputError
 from megarl.training.architecture import Architecture
 

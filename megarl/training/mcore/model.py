@@ -9,7 +9,7 @@ from megatron.core.tensor_parallel import set_defaults_if_not_set_tensor_model_p
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 
-from megarl.config.schema import TrainerConfig
+from megarl.config.trainer import TrainerConfig
 from megarl.training.architecture import Architecture
 from megarl.training.mcore.attention import PackedAttention, TransformerEngineAttention
 from megarl.training.mcore.expert_replay import replay_experts_in

@@ -9,7 +9,7 @@ from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer import TransformerConfig
 
-from megarl.config.schema import TrainerConfig
+from megarl.config.trainer import TrainerConfig
 from megarl.errors import InputError, suggest
 from megarl.training.architecture import Architecture
 

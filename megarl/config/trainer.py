@@ -1,0 +1,88 @@
+"""The keys of a model that trains: the sections `actor` and `critic`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from megarl.config.fields import Section
+
+
+class TrainerConfig(Section):
+    tp: PositiveInt = 1
+    """Tensor parallelism."""
+    pp: PositiveInt = 1
+    """Pipeline stages."""
+    vpp: PositiveInt = 1
+    """Virtual stages in each pipeline stage."""
+    cp: PositiveInt = 1
+    """Context parallelism."""
+    ep: PositiveInt = 1
+    """Expert parallelism."""
+    etp: PositiveInt = 1
+    """Tensor parallelism inside an expert."""
+    dp: PositiveInt | None = None
+    """Data parallelism. If unset, what the GPUs leave; 1 on CPUs."""
+    sequence_parallel: bool | None = None
+    """Split activations along the sequence between tensor-parallel layers. If unset, on when `tp` > 1."""
+    first_stage_layers: PositiveInt | None = None
+    """Layers in the first pipeline stage, for an uneven split."""
+    last_stage_layers: PositiveInt | None = None
+    """Layers in the last pipeline stage, for an uneven split."""
+    max_tokens_per_microbatch: PositiveInt = 8192
+    """A micro-batch's token budget, before context parallelism splits it. A longer row runs alone."""
+    share_prompts: bool = True
+    """Compute a prompt once for all of its responses in a micro-batch."""
+    minibatches: PositiveInt = 1
+    """Optimizer steps in one pass over a step's batch."""
+    epochs: PositiveInt = 1
+    """Passes over a step's batch."""
+    lr: NonNegativeFloat = 1e-6
+    """The peak learning rate."""
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls after the warm-up."""
+    lr_warmup_steps: NonNegativeInt = 0
+    """Steps over which the rate rises to `lr`."""
+    lr_decay_steps: PositiveInt | None = None
+    """The rate is `min_lr` after this many steps; `run.steps` if unset."""
+    min_lr: NonNegativeFloat = 0.0
+    """Where the decay ends."""
+    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
+    """AdamW's."""
+    weight_decay: NonNegativeFloat = 0.0
+    """AdamW's; norms and biases have none."""
+    max_grad_norm: NonNegativeFloat = 1.0
+    """Gradients are clipped to this norm. 0 is off."""
+    recompute: Literal["none", "attention", "full"] = "none"
+    """Which activations are computed again in the backward pass instead of being kept."""
+    optimizer_offload: bool = False
+    """Keep master weights and Adam's moments in host memory, except during the optimizer step."""
+    overlap_grad_reduce: bool = False
+    """Reduce gradients while the backward pass is still running."""
+    transformer_engine: bool | None = None
+    """Use Transformer Engine's layers. If unset, on where it is installed and there is a GPU."""
+    fp8: bool = False
+    """Run the linear layers in FP8. Needs Transformer Engine."""
+    replay_experts: bool = False
+    """Send each token to the experts that the engine chose for it."""
+    env: dict[str, str] = {}
+    """Environment variables for this model's ranks, over those of `cluster.env`."""
+    megatron: dict[str, Any] = {}
+    """Fields of Megatron's `TransformerConfig`, `OptimizerConfig` or `DistributedDataParallelConfig`."""
+
+    @property
+    def replica_size(self) -> int:
+        """How many ranks one data-parallel replica has."""
+        return self.tp * self.pp * self.cp
+
+    @property
+    def uses_sequence_parallel(self) -> bool:
+        return self.tp > 1 and self.sequence_parallel is not False
+
+
+class CriticConfig(TrainerConfig):
+    lr: NonNegativeFloat = 1e-5
+    """The peak learning rate."""
+    warmup_steps: NonNegativeInt = 0
+    """For so many steps only the critic trains."""
+    value_clip: PositiveFloat | None = 0.2
+    """How far a value may move from its old one before the loss is clipped."""
