@@ -41,7 +41,6 @@ with socket.socket(type=socket.SOCK_DGRAM) as probe:
 [[ $nodes == 1 || $address != 127.* ]] || refuse "MEGARL_HEAD: $MEGARL_HEAD is a loopback address here"
 
 export RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 RAY_process_group_cleanup_enabled=true
-export XDG_CACHE_HOME=${XDG_CACHE_HOME:-$HOME/.cache}
 [[ $address != 127.* ]] || export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 # binds to loopback alone
 if [[ $role == head ]]; then
     place=(--head --port="$port" --include-dashboard=false)
@@ -49,6 +48,19 @@ if [[ $role == head ]]; then
 else
     place=(--address="$MEGARL_HEAD:$port")
 fi
+
+# Every response in flight holds a socket, and the usual soft limit is 1,024.
+ulimit -S -n "$(ulimit -H -n)"
+
+# Ray gets a throwaway HOME below; workers take this one back. Models and compiled kernels all go
+# into one cache folder, so that a container keeps them with one volume.
+export MEGARL_WORKER_HOME=$HOME
+export XDG_CACHE_HOME=${XDG_CACHE_HOME:-$HOME/.cache}
+export SGLANG_CACHE_DIR=${SGLANG_CACHE_DIR:-$XDG_CACHE_HOME/sglang}
+export SGLANG_JIT_CACHE_DIR=${SGLANG_JIT_CACHE_DIR:-$SGLANG_CACHE_DIR/jit}
+export TRITON_HOME=${TRITON_HOME:-$XDG_CACHE_HOME}
+export TORCHINDUCTOR_CACHE_DIR=${TORCHINDUCTOR_CACHE_DIR:-$XDG_CACHE_HOME/torchinductor}
+export CUDA_CACHE_PATH=${CUDA_CACHE_PATH:-$XDG_CACHE_HOME/cuda}
 
 # Without this file in its HOME, Ray asks cloud metadata addresses where it runs.
 home=$(mktemp -d)
@@ -72,7 +84,7 @@ if [[ $role == worker ]]; then
     exit
 fi
 
-megarl doctor --wait "$patience" cluster.address=auto cluster.nodes="$nodes"
+megarl doctor --quick --wait "$patience" cluster.address=auto cluster.nodes="$nodes"
 "$@" &
 command=$!
 # The command saves and stops on TERM. Ray must outlive it.

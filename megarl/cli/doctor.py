@@ -1,24 +1,51 @@
 """`megarl doctor`."""
 
+import itertools
+import shutil
+import tempfile
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from megarl.cli.common import Overrides
-from megarl.errors import RunError
+from megarl.errors import InputError, RunError
+
+_DEFAULTS = ["cluster.timeout=600"]  # a collective that hangs should not take an hour to say so
 
 
 def doctor(
     overrides: Overrides = None,
     wait: Annotated[float, typer.Option(min=0, help="Seconds to wait for cluster.nodes nodes to join.")] = 0,
+    quick: Annotated[bool, typer.Option("--quick", help="Leave out the checks of the GPU's pieces.")] = False,
+    only: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Run only this check, even on a CPU. Repeatable.")
+    ] = None,
+    deadline: Annotated[float | None, typer.Option(min=1, help="Seconds that each piece may take.")] = None,
 ) -> None:
-    """Check versions, devices, shared memory and a collective, here or on cluster.address."""
-    from megarl.cluster.doctor import examine
+    """Check the nodes, here or on cluster.address, and every piece that needs this host's GPUs."""
     from megarl.config import load_config
+    from megarl.doctor.checks import examine_host, select
+    from megarl.doctor.cluster import examine_cluster
+
+    config, named = load_config(None, [*_DEFAULTS, *(overrides or [])]), select(only or [])
+    if named and (quick or config.cluster.address):
+        raise InputError(
+            "--only: runs its checks on this host, and goes with neither --quick nor cluster.address"
+        )
+    folder = Path(config.run.dir or tempfile.mkdtemp(prefix="megarl-"))
+    parts = []
+    if not named:
+        parts.append(examine_cluster(config, folder / "logs", wait))
+    if not quick and not config.cluster.address:  # a cluster's GPUs are not ours to take unasked
+        parts.append(examine_host(config, named, folder / "logs" / "doctor", deadline))
 
     failed = []
-    for finding in examine(load_config(None, overrides or []), wait):
-        print(f"{'ok' if finding.ok else 'FAILED':<8}{finding.subject}: {finding.detail}", flush=True)
-        failed += [] if finding.ok else [finding.subject]
+    for finding in itertools.chain(*parts):
+        print(finding, flush=True)
+        if finding.failed:
+            failed.append(finding.subject)
     if failed:
         raise RunError(f"these checks failed: {', '.join(failed)}")
+    if not config.run.dir:
+        shutil.rmtree(folder)

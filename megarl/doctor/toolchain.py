@@ -1,0 +1,38 @@
+"""Builds and starts a CUDA program as an engine builds its kernels: with ninja and nvcc."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+from megarl.config import Config
+from megarl.errors import RunError
+
+_SOURCE = """
+#include <cstdio>
+#include <cuda_bf16.h>
+__global__ void clear(__nv_bfloat16 *number) { *number = 0.0f; }
+int main() { int version; cudaRuntimeGetVersion(&version); printf("%d", version); }
+"""
+_BUILD = """
+rule nvcc
+  command = nvcc --cudart=shared $in -o $out
+build program: nvcc program.cu
+"""
+
+
+def compile_and_run(config: Config, folder: Path) -> str:
+    missing = [tool for tool in ("ninja", "nvcc") if shutil.which(tool) is None]
+    if missing:
+        raise RunError(f"not on an engine's PATH: {', '.join(missing)}")
+    (folder / "program.cu").write_text(_SOURCE)
+    (folder / "build.ninja").write_text(_BUILD)
+    _run("ninja", folder)
+    major, minor = divmod(int(_run("./program", folder)) // 10, 100)
+    return f"{shutil.which('nvcc')} builds a program that loads libcudart {major}.{minor}"
+
+
+def _run(program: str, folder: Path) -> str:
+    result = subprocess.run([program], cwd=folder, capture_output=True, text=True, errors="replace")
+    if result.returncode:
+        raise RunError(f"{program} failed: {(result.stdout + result.stderr)[-1000:]}")
+    return result.stdout

@@ -1,0 +1,72 @@
+"""Optional libraries: two updates of a tiny model with one, against the same updates without it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from megarl.config import Config, load_config
+from megarl.doctor import tiny
+from megarl.doctor.finding import require_below
+from megarl.doctor.spawning import in_new_processes
+from megarl.training.device import backend, device
+from megarl.training.results import PassResult
+
+_PORTABLE = ["actor.transformer_engine=false", "actor.megatron.gradient_accumulation_fusion=false"]
+_TRANSFORMER_ENGINE = ["actor.transformer_engine=true"]
+_LR = 1e-4
+
+
+def transformer_engine(config: Config, folder: Path) -> str:
+    return compare(folder, [tiny.DENSE, tiny.EXPERTS], _TRANSFORMER_ENGINE)
+
+
+def fp8(config: Config, folder: Path) -> str:
+    return compare(folder, [tiny.DENSE], [*_TRANSFORMER_ENGINE, "actor.fp8=true"], limit=0.3)
+
+
+def apex(config: Config, folder: Path) -> str:
+    return compare(folder, [tiny.DENSE], ["actor.transformer_engine=false"])
+
+
+def deepep(config: Config, folder: Path) -> str:
+    return compare(folder, [tiny.EXPERTS], ["actor.megatron.moe_token_dispatcher_type=flex"], ranks=2)
+
+
+def compare(
+    folder: Path, shapes: Sequence[dict[str, Any]], settings: list[str], ranks: int = 1, limit: float = 0.05
+) -> str:
+    """`settings` against the portable layers. Several ranks share out the experts."""
+    models = [tiny.save_model(folder / shape["model_type"], shape) for shape in shapes]
+    described, errors = in_new_processes(ranks, _compare_on_rank, ranks, folder, models, settings)
+    return f"{require_below(limit, errors)} ({described})"
+
+
+def _compare_on_rank(
+    rank: int, ranks: int, folder: Path, models: list[Path], settings: list[str]
+) -> tuple[str, dict[str, float]]:
+    torch.get_device_module(device()).set_device(rank)
+    store = dist.FileStore(str(folder / "rendezvous"), ranks)
+    dist.init_process_group(backend(), store=store, rank=rank, world_size=ranks)
+    gaps, norm_errors = [], []
+    for model in models:
+        _, expected = _train(model, [*_PORTABLE, f"actor.ep={ranks}"])
+        described, got = _train(model, [*settings, f"actor.ep={ranks}"])
+        for ours, theirs in zip(got, expected, strict=True):
+            gaps.append(np.abs(ours.outputs[0] - theirs.outputs[0]).mean())
+            norm_errors.append(abs(ours.grad_norm / theirs.grad_norm - 1))
+    dist.destroy_process_group()
+    return described, {"log-probs off by": np.max(gaps), "the gradient norm by": np.max(norm_errors)}
+
+
+def _train(model: Path, settings: list[str]) -> tuple[str, list[PassResult]]:
+    """The second update's log-probs show what the first did to the weights."""
+    from megarl.training.mcore.trainer import Trainer, parallel_state
+
+    trainer = Trainer(load_config(None, settings), "actor", model)
+    described, results = trainer.describe(), [trainer.update([tiny.rollouts()], _LR) for _ in range(2)]
+    parallel_state.destroy_model_parallel()
+    return described, results

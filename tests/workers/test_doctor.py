@@ -1,0 +1,38 @@
+"""The doctor's real checks, on a CPU."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from megarl.cli.main import app
+from megarl.doctor import tiny, updates
+
+
+@pytest.mark.long
+def test_the_checks_pass_on_a_cpu(tmp_path):
+    """`colocated` differs from `nccl` in a setting, and test_commands.py runs that."""
+    names = ["attention", "ipc", "nccl"]
+    if shutil.which("nvcc"):
+        names.insert(0, "toolchain")
+    command = [sys.executable, "-m", "megarl", "doctor", *(f"--only={name}" for name in names)]
+    result = subprocess.run([*command, f"run.dir={tmp_path}"], capture_output=True, text=True)
+    verdicts = [line.split()[:2] for line in result.stdout.splitlines()]
+    assert verdicts == [["ok", f"{name}:"] for name in names], result.stdout + result.stderr
+    assert result.returncode == 0
+
+
+def test_without_a_gpu_the_nodes_are_checked_and_the_rest_is_skipped(ray):
+
+    lines = CliRunner().invoke(app, ["doctor"]).output.splitlines()
+    assert lines[3].startswith("ok      all-reduce: 2 ranks over gloo"), lines
+    assert {line.split()[0] for line in lines[4:]} == {"skipped"}
+
+
+@pytest.mark.slow
+def test_two_ranks_compare_dispatchers_as_for_deepep(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    settings = ["actor.megatron.moe_token_dispatcher_type=alltoall", "actor.recompute=full"]
+    assert "log-probs off by 0," in updates.compare(tmp_path, [tiny.EXPERTS], settings, ranks=2)
