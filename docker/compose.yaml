@@ -30,7 +30,7 @@ x-node: &node
     WANDB_API_KEY:
   volumes:
     - ${WORKSPACE:?give a folder that all nodes share}:/workspace
-    - cache:/root/.cache
+    - cache:/root/.cache # models and compiled kernels
 
 services:
   head:

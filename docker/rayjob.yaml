@@ -24,6 +24,9 @@ spec:
               workingDir: /workspace
               env:
                 - {name: HF_HOME, value: /workspace/huggingface}
+                - {name: TRITON_HOME, value: /root/.cache}
+                - {name: TORCHINDUCTOR_CACHE_DIR, value: /root/.cache/torchinductor}
+                - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
                 - {name: RAY_process_group_cleanup_enabled, value: "true"}
               envFrom:
                 - secretRef: {name: megarl, optional: true}
@@ -35,6 +38,8 @@ spec:
                   add: [IPC_LOCK]
               volumeMounts:
                 - {name: workspace, mountPath: /workspace}
+                # Compiled kernels outlive the pod. A folder a node, as compilers race on shared ones.
+                - {name: workspace, mountPath: /root/.cache, subPathExpr: "cache/$(NODE_NAME)"}
                 - {name: shared-memory, mountPath: /dev/shm}
           volumes:
             - name: workspace

@@ -2,6 +2,7 @@
 #SBATCH --job-name=megarl
 #SBATCH --exclusive
 #SBATCH --ntasks-per-node=1
+#SBATCH --propagate=NONE
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #SBATCH --signal=USR1@1800
@@ -10,13 +11,18 @@
 #
 # Submit it from a folder that all nodes see, with megarl on the PATH or an image for Pyxis in MEGARL_IMAGE.
 # At the signal, which must leave time for a step and a save, the run stops and the job is queued again.
+# --propagate keeps the login node's limits on open files and locked memory out of the job.
 set -uo pipefail
 
 RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
 export RAY_AUTH_TOKEN MEGARL_HEAD=${MEGARL_HEAD:-$SLURMD_NODENAME} MEGARL_NODES=$SLURM_JOB_NUM_NODES
 launch=(srun --cpu-bind=none)
 if [[ ${MEGARL_IMAGE:-} ]]; then
-    launch+=(--container-image="$MEGARL_IMAGE" --container-mounts="$PWD:$PWD" --container-workdir="$PWD")
+    # The cache holds models and compiled kernels, which would otherwise go with the container.
+    export XDG_CACHE_HOME=${XDG_CACHE_HOME:-$HOME/.cache}
+    mkdir -p "$XDG_CACHE_HOME"
+    launch+=(--container-image="$MEGARL_IMAGE" --container-workdir="$PWD")
+    launch+=(--container-mounts="$PWD:$PWD,$XDG_CACHE_HOME:$XDG_CACHE_HOME")
 fi
 
 if ((workers = MEGARL_NODES - 1)); then

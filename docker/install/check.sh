@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# Imports what the image has installed, so that versions that do not go together fail its build.
+# Needs no GPU and no driver. `megarl doctor` goes on from here, on a GPU.
+set -euo pipefail
+
+# The toolkit's stub stands in for the driver's library: it has every symbol, and reports no device.
+stubs=$(mktemp -d)
+trap 'rm -rf "$stubs"' EXIT
+ln -s "${CUDA_HOME:-/usr/local/cuda}/lib64/stubs/libcuda.so" "$stubs/libcuda.so.1"
+export LD_LIBRARY_PATH=$stubs${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+
+# By default, each by its own name: Megatron and `import transformer_engine` hide an ImportError.
+modules=(transformer_engine.pytorch fused_weight_gradient_mlp_cuda amp_C apex.optimizers
+    megarl.cluster.trainer_worker sglang.srt.entrypoints.http_server megarl.controller.runs)
+(($# == 0)) || modules=("$@")
+for module in "${modules[@]}"; do
+    echo "importing $module"
+    # torch first, as in a run: its cuBLAS, not the toolkit's, is then the one that must do.
+    "$VIRTUAL_ENV/bin/python" -P -c "import torch, $module"
+done
