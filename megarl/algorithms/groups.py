@@ -12,6 +12,8 @@ from megarl.errors import suggest
 
 log = logging.getLogger(__name__)
 
+_SQUARABLE = 1e100
+
 
 class Groups:
     """Reduces over the voters of each group, and gives every row its own group's result."""
@@ -36,7 +38,9 @@ class Groups:
         return (shifted - self.sum(shifted) / self.size).where(self.votes, 0)
 
     def standardize(self, values: Tensor) -> Tensor:
-        centered = self.center(values)
+        largest = self.max(values.abs()).double()
+        # Squares that overflow would make the whole group's results 0.
+        centered = self.center(values / (largest / _SQUARABLE).clamp(min=1).to(values.dtype))
         std = (self.sum(centered.square()) / (self.size - 1).clamp(min=1)).sqrt()
         return centered / (std + 1e-6)
 

@@ -39,18 +39,18 @@ def batch_metrics(batch: Batch, config: Config) -> dict[str, float]:
 def validation_metrics(batch: Batch) -> dict[str, float]:
     """Rewards and pass@k over all rows and, if there are several data sources, over each."""
     facts, sources = _outcome_facts(batch), sorted(set(batch.data_source))
-    score = batch.reward
-    for name in ("acc", "accuracy"):
-        if name in batch.components:
-            score = batch.components[name].where(batch.components[name].isfinite(), score)
+    passed = torch.full_like(batch.reward, math.nan)
     subsets = {"val/": torch.ones(len(batch), dtype=torch.bool)}
-    for source in sources if len(sources) > 1 else ():
-        subsets[f"val/{source or 'unnamed'}/"] = torch.tensor([name == source for name in batch.data_source])
+    for source in sources:
+        rows = torch.tensor([name == source for name in batch.data_source])
+        passed[rows] = _passed(batch, rows)
+        if len(sources) > 1:
+            subsets[f"val/{source or 'unnamed'}/"] = rows
     metrics: dict[str, float] = {}
     for prefix, rows in subsets.items():
         totals = _add_up({name: column[rows] for name, column in facts.items()})
         metrics |= _outcome_metrics(totals, prefix, prefix)
-        metrics |= {f"{prefix}pass@{k}": rate for k, rate in _pass_rates(batch.group[rows], score[rows])}
+        metrics |= {f"{prefix}pass@{k}": rate for k, rate in _pass_rates(batch.group[rows], passed[rows])}
     return _finite(metrics)
 
 
@@ -139,11 +139,14 @@ def _token_moments(batch: Batch, config: Config) -> dict[str, Tensor]:
     """For each per-token quantity, its count, sum and sum of squares in each unmasked row: `[B, 3]`."""
     names = ["token_advantages"] if "token_advantages" in batch else []
     for pair in (("returns", "values"), ("old_logprobs", "ref_logprobs")):
-        names += pair if all(name in batch for name in pair) else ()
+        if all(name in batch for name in pair):
+            names += pair
     rows = {name: batch.fields[name].rows() for name in names}
     masks = batch.response_mask.rows()
     moments = {"advantage": torch.zeros(len(batch), 3, dtype=torch.float64)}
-    for i in batch.sample_mask.nonzero().flatten().tolist() if names else ():
+    if not names:
+        return moments
+    for i in batch.sample_mask.nonzero().flatten().tolist():
         sampled = slice(None) if masks[i].count_nonzero() == len(masks[i]) else masks[i].nonzero().flatten()
         row = {name: rows[name][i][sampled].double() for name in names}
         for name, values in _token_quantities(row, config):
@@ -172,17 +175,33 @@ def _mean_and_variance(totals: Totals, name: str) -> tuple[float, float]:
     return float(total / count), float(variance)
 
 
-def _pass_rates(group: Tensor, score: Tensor) -> Iterator[tuple[int, float]]:
-    """The unbiased pass@k, over the prompts with at least k graded samples."""
+def _passed(batch: Batch, rows: Tensor) -> Tensor:
+    """For one source's rows, 1 if right and 0 if wrong; NaN if ungraded, or if nothing says what is right."""
+    reward = batch.reward[rows]
+    accuracy = torch.full_like(reward, math.nan)
+    for name in ("acc", "accuracy"):
+        if name in batch.components:
+            column = batch.components[name][rows]
+            accuracy = column.where(column.isfinite(), accuracy)
+    is_right_or_wrong = set(reward[reward.isfinite()].tolist()) <= {-1, 0, 1}
+    if not accuracy.isfinite().any() and not is_right_or_wrong:
+        return accuracy
+    score = accuracy.where(accuracy.isfinite(), reward)
+    return (score >= 1).double().where(score.isfinite(), math.nan)
+
+
+def _pass_rates(group: Tensor, passed: Tensor) -> Iterator[tuple[int, float]]:
+    """The unbiased pass@k. Every k has the same prompts: one with fewer graded samples draws them all."""
     _, index, sizes = group.unique(return_inverse=True, return_counts=True)
     samples = max(sizes.tolist(), default=0)
     if samples < 2:
         return
-    graded = index[score.isfinite()].bincount(minlength=len(sizes)).tolist()
-    failed = index[score.isfinite() & (score <= 0)].bincount(minlength=len(sizes)).tolist()
+    graded = index[passed.isfinite()].bincount(minlength=len(sizes)).tolist()
+    wrong = index[passed == 0].bincount(minlength=len(sizes)).tolist()
+    prompts = [(n, w) for n, w in zip(graded, wrong, strict=True) if n]
     for k in sorted({2**power for power in range(samples.bit_length())} | {samples}):
-        misses = [math.comb(f, k) / math.comb(n, k) for n, f in zip(graded, failed, strict=True) if n >= k]
-        if misses:
+        if k <= max(graded):
+            misses = [math.comb(w, min(k, n)) / math.comb(n, min(k, n)) for n, w in prompts]
             yield k, 1 - sum(misses) / len(misses)
 
 

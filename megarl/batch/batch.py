@@ -161,6 +161,7 @@ class Batch:
     prompt_text = Text(default="")
     response_text = Text(default="")
     error = Text(default="")  # why the grader or the environment failed
+    info = Text(default="")  # a JSON object: what the grader returned besides numbers
     stored = Objects[tuple[Any, int]]()  # the object in Ray's store that holds the row's tokens, and its row
 
     # From the trainers' forward passes; NaN in the rows and tokens that were not computed.
@@ -180,10 +181,12 @@ class Batch:
     loss_weight = PerSample(torch.float64)  # what each token's loss counts for in its optimizer step
 
     def __init__(self, **fields: Any) -> None:
-        for name in fields.keys() - FIELDS.keys():
-            raise ValueError(f"{name} is not a declared batch field{suggest(name, FIELDS)}")
-        for name in {"group", "prompt_ids", "response_ids", "reward"} - fields.keys():
-            raise ValueError(f"a batch needs {name}")
+        if unknown := sorted(fields.keys() - FIELDS.keys()):
+            raise ValueError(
+                f"{', '.join(unknown)} is not a declared batch field{suggest(unknown[0], FIELDS)}"
+            )
+        if missing := sorted({"group", "prompt_ids", "response_ids", "reward"} - fields.keys()):
+            raise ValueError(f"a batch needs {', '.join(missing)}")
         rows = len(fields["group"])
         self.fields: dict[str, Any] = {}
         for name, field in FIELDS.items():
@@ -217,8 +220,8 @@ class Batch:
     def cat(batches: Sequence["Batch"]) -> "Batch":
         names = batches[0].fields.keys()
         for batch in batches:
-            for name in names ^ batch.fields.keys():
-                raise ValueError(f"only some of the batches have {name}")
+            if uneven := sorted(names ^ batch.fields.keys()):
+                raise ValueError(f"only some of the batches have {', '.join(uneven)}")
         components = {name for batch in batches for name in batch.components}
         padded = [
             batch.fields

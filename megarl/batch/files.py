@@ -47,6 +47,8 @@ def write_rollouts(path: str | Path, batch: Batch, step: int) -> None:
     for name in (*_INPUTS, "sample_mask", "advantage"):
         if name in batch and (name != "components" or batch.components):  # Parquet has no empty struct
             columns[name] = _to_arrow(batch.fields[name])
+    if not any(batch.info):
+        del columns["info"]
     if "reasons" in batch:
         columns["reasons"] = pa.array(reason_names(batch.reasons), pa.list_(pa.string()))
     table = pa.table(columns, metadata={"format_version": str(FORMAT_VERSION)})
@@ -150,8 +152,8 @@ def _clean_row(raw: Any) -> _Row:
     if not isinstance(raw, dict):
         raise InputError("a row is a JSON object")
     check_version(raw.get("format_version"))
-    for name in sorted(raw.keys() - _COLUMNS):
-        raise InputError(f"unknown column {name}{suggest(name, _COLUMNS)}")
+    if unknown := sorted(raw.keys() - _COLUMNS):
+        raise InputError(f"unknown column {', '.join(unknown)}{suggest(unknown[0], _COLUMNS)}")
     cleaned = {name: _clean(name, raw[name]) for name in raw if name in _INPUTS or name == "step"}
     row = {name: value for name, value in cleaned.items() if value is not None}
     for name in _REQUIRED:
@@ -179,6 +181,8 @@ def _clean(name: str, value: Any) -> Any:
         return None
     if isinstance(field, PerName):
         return _components(value)
+    if name == "info" and isinstance(value, dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
     if isinstance(field, Text) or (name == "group" and isinstance(value, str)):
         return str(value)
     return _numbers(name, value, _DTYPES.get(name, np.dtype("int64")), ndim=0).item()
@@ -191,8 +195,8 @@ def _unwrap(value: Any) -> Any:
 def _components(value: Any) -> dict[str, float]:
     if not isinstance(value, dict) or not all(isinstance(key, str) for key in value):
         raise InputError("components must map names to numbers")
-    for name in sorted(value.keys() & {"score", "mean"}):
-        raise InputError(f"components: {name} is a reserved name")
+    if reserved := sorted(value.keys() & {"score", "mean"}):
+        raise InputError(f"components: {reserved[0]} is a reserved name")
     dtype = _DTYPES["components"]
     return {key: _numbers(f"components.{key}", _unwrap(value[key]), dtype, ndim=0).item() for key in value}
 

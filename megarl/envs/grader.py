@@ -13,6 +13,7 @@ import time
 from typing import Any
 
 from megarl.envs import wire
+from megarl.envs.request import Request
 from megarl.envs.score import Score, failure
 from megarl.errors import RunError
 
@@ -23,7 +24,7 @@ _GRACE_SECONDS = 1  # for an async function's process to report a time-out by it
 class Grader:
     """Starts at once, without an event loop. Once dead it stays dead."""
 
-    def __init__(self, spec: str, timeout: float) -> None:
+    def __init__(self, spec: str, kwargs: dict[str, Any], timeout: float) -> None:
         self.alive, self.is_async = True, False
         self._timeout = timeout
         self._timed_out = failure(f"the reward function took more than reward.timeout ({timeout:g} s)")
@@ -45,19 +46,22 @@ class Grader:
                 start_new_session=True,
             )
             _kill_when_closed(lifeline, self._process.pid)
+        # Not on the command line, which other users can read. A death is reported by `started`.
+        with contextlib.suppress(ConnectionError):
+            self._socket.sendall(wire.encode(kwargs))
 
     async def started(self) -> None:
         """Returns once the function is loaded."""
         self._starting = self._starting or asyncio.create_task(self._connect())
         await asyncio.shield(self._starting)
 
-    async def grade(self, arguments: tuple[Any, ...]) -> Score | None:
+    async def grade(self, request: Request) -> Score | None:
         """None if the process died while it held other jobs too, so that any of them may be to blame."""
         await self.started()
         if not self.alive:
             return None
         job = next(self._numbers)
-        self._writer.write(wire.encode((job, arguments)))
+        self._writer.write(wire.encode((job, request)))
         if not self._jobs:
             self._last_progress = time.monotonic()
         result = self._jobs[job] = asyncio.get_running_loop().create_future()

@@ -1,7 +1,7 @@
 """The program of a grader process: `python -m megarl.envs.grader_main SOCKET FUNCTION TIMEOUT`.
 
-It first says whether the function is async, or why it does not load. Then it answers each
-`(job, arguments)` with `(job, score)`.
+It reads the function's `reward.kwargs`, and says whether the function is async, or why it does not load.
+Then it answers each `(job, request)` with `(job, score)`.
 """
 
 import asyncio
@@ -9,10 +9,10 @@ import contextlib
 import inspect
 import socket
 import sys
-from typing import Any
 
 from megarl.envs import wire
 from megarl.envs.loading import Reward, load_reward
+from megarl.envs.request import Request
 from megarl.envs.score import Score, failure, read_result
 from megarl.errors import InputError
 
@@ -21,9 +21,9 @@ def _serve_in_turn(channel: socket.socket, reward: Reward) -> None:
     # No event loop runs here, so the function is free to start its own.
     stream = channel.makefile("rb")
     while True:
-        job, arguments = wire.read(stream)
+        job, request = wire.read(stream)
         try:
-            result = reward(*arguments)
+            result = reward(*request)
             score = read_result(asyncio.run(result) if inspect.iscoroutine(result) else result)
         except BaseException as error:
             score = failure(error)
@@ -33,15 +33,15 @@ def _serve_in_turn(channel: socket.socket, reward: Reward) -> None:
 async def _serve_together(channel: socket.socket, reward: Reward, timeout: float) -> None:
     reader, writer = await asyncio.open_connection(sock=channel)
 
-    async def grade(arguments: tuple[Any, ...]) -> Score:
+    async def grade(request: Request) -> Score:
         try:
-            return read_result(await reward(*arguments))
+            return read_result(await reward(*request))
         except BaseException as error:
             return failure(error)
 
-    async def answer(job: int, arguments: tuple[Any, ...]) -> None:
+    async def answer(job: int, request: Request) -> None:
         # Not `asyncio.timeout`: a retry loop that catches everything would outlive that.
-        grading = asyncio.create_task(grade(arguments))
+        grading = asyncio.create_task(grade(request))
         done, _ = await asyncio.wait([grading], timeout=timeout)
         grading.cancel()
         writer.write(wire.encode((job, grading.result() if done else None)))
@@ -54,8 +54,10 @@ async def _serve_together(channel: socket.socket, reward: Reward, timeout: float
 def main(descriptor: str, spec: str, timeout: str) -> None:
     channel = socket.socket(fileno=int(descriptor))
     channel.set_inheritable(False)  # or a program that the function starts would hide this one's death
+    with channel.makefile("rb") as stream:  # no job follows before the reply, so none is lost in its buffer
+        kwargs = wire.read(stream)
     try:
-        reward = load_reward(spec)
+        reward = load_reward(spec, kwargs)
     except InputError as error:
         channel.sendall(wire.encode(str(error)))
         return

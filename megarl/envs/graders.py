@@ -1,37 +1,49 @@
 """A pool of grader processes."""
 
 import asyncio
+import contextlib
+import functools
 from typing import Any
 
 from megarl.envs.grader import Grader
+from megarl.envs.request import Request
 from megarl.envs.score import Score, failure
 
 _ASYNC_JOBS_PER_PROCESS = 32
 
 
 class Graders:
-    def __init__(self, spec: str, workers: int, timeout: float) -> None:
-        self._spec, self._timeout, self._workers = spec, timeout, workers
-        self._graders = {place: Grader(spec, timeout) for place in range(workers)}
+    def __init__(
+        self,
+        spec: str,
+        workers: int,
+        timeout: float,
+        kwargs: dict[str, Any] | None = None,
+        max_jobs: int | None = None,
+    ) -> None:
+        """`max_jobs` bounds the gradings under way in all processes together."""
+        self._workers = workers
+        self._start = functools.partial(Grader, spec, kwargs or {}, timeout)
+        self._graders = {place: self._start() for place in range(workers)}
+        self._admission = asyncio.Semaphore(max_jobs) if max_jobs else contextlib.nullcontext()
         self._free: asyncio.Queue[int] = asyncio.Queue()  # a place, once for each job that it can take
         self._add_slots(1)
         self._overlapping = False
         self._spare = asyncio.Lock()  # over one more process, at place `workers`, started on demand
 
-    async def grade(
-        self, data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any]
-    ) -> Score:
-        """A failure is in the score. Only a function that does not load raises."""
-        arguments = (data_source, solution_str, ground_truth, extra_info)
-        place = await self._free.get()
-        try:
-            score = await (await self._ready(place)).grade(arguments)
-        finally:
-            self._free.put_nowait(place)
-        if score is None:
-            # Each job of a dead process runs again alone, so that only the guilty one fails.
-            async with self._spare:
-                score = await (await self._ready(self._workers)).grade(arguments)
+    async def grade(self, *fields: Any) -> Score:
+        """Takes a `Request`'s fields. A failure is in the score: only a function that cannot load raises."""
+        request = Request(*fields)
+        async with self._admission:
+            place = await self._free.get()
+            try:
+                score = await (await self._ready(place)).grade(request)
+            finally:
+                self._free.put_nowait(place)
+            if score is None:
+                # Each job of a dead process runs again alone, so that only the guilty one fails.
+                async with self._spare:
+                    score = await (await self._ready(self._workers)).grade(request)
         return score or failure("the reward function's process died")
 
     async def close(self) -> None:
@@ -40,7 +52,7 @@ class Graders:
     async def _ready(self, place: int) -> Grader:
         grader = previous = self._graders.get(place)
         if grader is None or not grader.alive:
-            grader = self._graders[place] = Grader(self._spec, self._timeout)
+            grader = self._graders[place] = self._start()
             if previous:
                 await previous.close()
         await grader.started()

@@ -4,78 +4,110 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from megarl.errors import InputError
+from megarl.envs import slime
+from megarl.envs.request import Context, Request
+from megarl.errors import InputError, suggest
 from megarl.plugins import load_plugin
 
 if TYPE_CHECKING:
-    from megarl.config import Config
     from megarl.envs.environment import Environment
 
-# By import path, so that only grader processes pay for importing math-verify.
-_BUILTINS = {
+# By import path, so that only grader processes pay for importing math-verify or openai.
+BUILTIN_REWARDS = {
     "gsm8k": "megarl.envs.maths:gsm8k",
     "math": "megarl.envs.maths:math",
     "arithmetic": "megarl.envs.arithmetic:arithmetic",
+    "judge": "megarl.envs.judge:Judge",
 }
 _ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 
-def check_plugins(config: Config) -> None:
-    """Raises InputError unless the run has a reward function or an environment that it can call."""
-    function, environment = config.reward.function, config.rollout.environment
-    if not function and not environment:
-        choices = ", ".join(_BUILTINS)
-        raise InputError(
-            f"reward.function: set it ({choices}, module:name or file.py:name), or set rollout.environment"
-        )
-    if function and function not in _BUILTINS:
-        load_reward(function)
-    if environment:
-        load_environment(environment, config.rollout.environment_args)
-
-
-def needs_answer(config: Config) -> bool:
-    """Whether every prompt must have an answer. A user's own code may do without."""
-    return config.reward.function in _BUILTINS
-
-
 @dataclass(frozen=True)
 class Reward:
-    """A reward function, with the way to call it."""
+    """A reward function of any form, called with the fields of a `Request`."""
 
-    function: Callable[..., Any]
-    keywords: list[str] | None  # None: by position
+    call: Callable[[Request], Any]
+    is_async: bool
 
-    @property
-    def is_async(self) -> bool:
-        return any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
-
-    def __call__(self, *arguments: Any) -> Any:
-        if self.keywords is None:
-            return self.function(*arguments)
-        named = dict(zip(_ARGUMENTS, arguments, strict=True))
-        return self.function(**{name: named[name] for name in self.keywords})
+    def __call__(self, *fields: Any) -> Any:
+        return self.call(Request(*fields))
 
 
-def load_reward(spec: str) -> Reward:
-    function = load_plugin("reward.function", _BUILTINS.get(spec, spec), _BUILTINS)
+def load_reward(spec: str, kwargs: Mapping[str, Any] | None = None) -> Reward:
+    kwargs = dict(kwargs or {})
+    function = _import_reward(BUILTIN_REWARDS.get(spec, spec))
+    if spec == "judge":
+        function, kwargs = function(kwargs), {}
+    is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
     signature = _signature("reward.function", function)
+    if _takes_args_and_sample(signature):
+        return Reward(slime.adapt(function, kwargs), is_async)
+    _check_kwargs(spec, signature, kwargs)
+    positional, keywords = _how_to_call(spec, signature, kwargs)
+
+    def call(request: Request) -> Any:
+        values = request._asdict() | {"messages": (request.context or Context()).messages}
+        named = {name: values[name] for name in keywords}
+        return function(*(values[name] for name in positional), **named, **kwargs)
+
+    return Reward(call, is_async)
+
+
+def _import_reward(spec: str) -> Callable[..., Any]:
+    try:
+        return load_plugin("reward.function", spec, BUILTIN_REWARDS)
+    except InputError as error:
+        if not (isinstance(error.__cause__, ModuleNotFoundError) and error.__cause__.name == "slime"):
+            raise
+    slime.provide_sample_type()
+    return load_plugin("reward.function", spec)
+
+
+def _takes_args_and_sample(signature: inspect.Signature) -> bool:
+    names = [name.lstrip("_") for name in signature.parameters]
+    if len(names) < 2 or "solution_str" in names or _refusal(signature, "args", "sample"):
+        return False
+    first = next(iter(signature.parameters.values()))
+    return first.kind is not first.VAR_POSITIONAL and (names[0] == "args" or names[1] == "sample")
+
+
+def _takes_any_keyword(signature: inspect.Signature) -> bool:
+    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+
+
+def _check_kwargs(spec: str, signature: inspect.Signature, kwargs: dict[str, Any]) -> None:
+    if taken := [name for name in kwargs if name in (*_ARGUMENTS, "messages")]:
+        raise InputError(f"reward.kwargs: {', '.join(taken)} comes with each sample, and cannot be set")
+    unknown = [name for name in kwargs if name not in signature.parameters]
+    if unknown and not _takes_any_keyword(signature):
+        hint = suggest(unknown[0], signature.parameters)
+        raise InputError(f"reward.kwargs: {spec} does not take {', '.join(unknown)}{hint}")
+
+
+def _how_to_call(
+    spec: str, signature: inspect.Signature, kwargs: dict[str, Any]
+) -> tuple[list[str], list[str]]:
+    """The arguments that go by position, and those that go by keyword."""
     parameters = signature.parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    keywords = [name for name in _ARGUMENTS if takes_any or name in parameters]
-    if "solution_str" in keywords and not _refusal(signature, **dict.fromkeys(keywords)):
-        return Reward(function, keywords)
+    keywords = [name for name in _ARGUMENTS if _takes_any_keyword(signature) or name in parameters]
+    # Only to those that name it: a function may hand its `**kwargs` on to one that takes just the four.
+    messages = ["messages"] if "messages" in parameters else []
+    if "solution_str" in keywords and not _refusal(signature, **dict.fromkeys(keywords + messages), **kwargs):
+        return [], keywords + messages
     # By position, a known name in another's place would silently get the wrong value.
     misplaced = any(name in _ARGUMENTS and _ARGUMENTS.index(name) != i for i, name in enumerate(parameters))
-    if not misplaced and not _refusal(signature, *_ARGUMENTS):
-        return Reward(function, None)
+    if not misplaced:
+        for extra in (messages, []):
+            if not _refusal(signature, *_ARGUMENTS, **dict.fromkeys(extra), **kwargs):
+                return list(_ARGUMENTS), extra
     raise InputError(
         f"reward.function: {spec} takes ({', '.join(parameters)}), but is called with "
-        f"({', '.join(_ARGUMENTS)}): use those names, or four positional parameters"
+        f"({', '.join([*_ARGUMENTS, *messages, *kwargs])}): use those names, four positional parameters or "
+        "slime's (args, sample), and give any other parameter in reward.kwargs"
     )
 
 

@@ -6,9 +6,12 @@ from typing import Any
 
 from megarl.config.schema import DataConfig
 from megarl.data.prompt import Message
+from megarl.envs.thinking import is_tag
 from megarl.errors import InputError
 
 _MARK = "MEGARL0TURN0MARK"
+_CUT_MARGIN_TOKENS = 64  # far more than cutting a text can add to the count of its start
+_CHARACTERS_PER_TOKEN = 8  # a first guess, generous for most text
 
 
 def check_chat_template(folder: Path, config: DataConfig) -> None:
@@ -33,22 +36,33 @@ class Chat:
         self._config = config
         self._tokenizer = _load_tokenizer(folder)
         self.eos: int | None = self._tokenizer.eos_token_id
+        added = self._tokenizer.added_tokens_decoder.items()
+        self._special_but_no_tag = {i for i, token in added if token.special and not is_tag(token.content)}
 
     def decode(self, ids: list[int], *, special: bool = False) -> str:
         return self._tokenizer.decode(
             ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False
         )
 
-    def prompt(self, messages: list[Message], name: str) -> list[int]:
-        """The tokens after which the model speaks. `name` says which prompt it is, in an error."""
+    def decode_with_tags(self, ids: list[int]) -> str:
+        """Of the special tokens, keeps only those that mark thinking or an answer."""
+        return self.decode([token for token in ids if token not in self._special_but_no_tag], special=True)
+
+    def prompt(self, messages: list[Message], name: str, limit: int | None = None) -> list[int]:
+        """The tokens after which the model speaks; none if they are more than `limit`.
+
+        `name` says which prompt it is, in an error.
+        """
         text = self._render(messages, name)
+        if limit is not None and self._start_exceeds(text, limit):
+            return []
         # A template writes its own BOS, and so does text that was templated beforehand.
         bos = self._tokenizer.bos_token
         has_special = self._config.chat_template or bool(bos and text.startswith(bos))
         ids = self._tokenizer.encode(text, add_special_tokens=not has_special, verbose=False)
         if not ids:
             raise InputError(f"{name} has no tokens")
-        return ids
+        return ids if limit is None or len(ids) <= limit else []
 
     def observation(self, messages: list[Message], end_token: int | None) -> list[int]:
         """The tokens between two turns of the model. `end_token` is the EOS of the first, if it has one."""
@@ -66,6 +80,16 @@ class Chat:
             if not self.decode(ids[:closing], special=True).strip():
                 return ids[closing + 1 :]  # the model has closed its turn itself
         return ids
+
+    def _start_exceeds(self, text: str, limit: int) -> bool:
+        """Finds out that a huge text is too long, in a time that depends only on the limit."""
+        limit += _CUT_MARGIN_TOKENS
+        size = limit * _CHARACTERS_PER_TOKEN
+        while size < len(text):
+            if len(self._tokenizer.encode(text[:size], add_special_tokens=False, verbose=False)) > limit:
+                return True
+            size *= 2
+        return False
 
     def _render(self, messages: list[Message], name: str) -> str:
         try:

@@ -9,7 +9,7 @@ def flagging_reward(data_source, solution_str, ground_truth, extra_info):
     even = bool(numbers) and numbers[0] % 2 == 0
     return {
         "score": sum(numbers) % 7 / 7,
-        "extra_info": {"words": len(numbers)},
+        "extra_info": {"words": len(numbers), "acc": sum(numbers) % 7 > 0},
         "instance_config": {"mask_sample": even},
     }
 

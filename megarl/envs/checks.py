@@ -1,0 +1,58 @@
+"""What can be known about a run's reward and environment before any worker starts."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from megarl.envs.loading import BUILTIN_REWARDS, load_environment, load_reward
+from megarl.errors import InputError
+
+if TYPE_CHECKING:
+    from megarl.config import Config
+    from megarl.data.prompt import Prompt
+
+log = logging.getLogger(__name__)
+
+_ADDED_TO_EXTRA_INFO = ("truncated", "response_tokens")
+
+
+def check_plugins(config: Config) -> None:
+    """Raises InputError unless the run has a reward function or an environment that it can call."""
+    function, kwargs, environment = config.reward.function, config.reward.kwargs, config.rollout.environment
+    if not function and not environment:
+        choices = ", ".join(BUILTIN_REWARDS)
+        raise InputError(
+            f"reward.function: set it ({choices}, module:name or file.py:name), or set rollout.environment"
+        )
+    if function == "judge":
+        from megarl.envs.judge_settings import check_judge
+
+        check_judge(config)
+    elif function and function not in BUILTIN_REWARDS:
+        load_reward(function, kwargs)
+    elif kwargs:
+        taker = f"{function} takes none" if function else "there is no reward.function to take them"
+        raise InputError(f"reward.kwargs: has {', '.join(kwargs)}, but {taker}")
+    if environment:
+        load_environment(environment, config.rollout.environment_args)
+
+
+def needs_answer(config: Config) -> bool:
+    """Whether every prompt must have an answer. A judge, or a user's own code, may do without."""
+    return config.reward.function in BUILTIN_REWARDS and config.reward.function != "judge"
+
+
+def check_prompts(config: Config, prompts: Iterable[Prompt]) -> None:
+    """Warns, once, of the rows' own values that the reward function will not see."""
+    if not config.reward.function:
+        return
+    rows = Counter(name for prompt in prompts for name in _ADDED_TO_EXTRA_INFO if name in prompt.extra_info)
+    if rows:
+        log.warning(
+            "the data has its own %s, which the reward function will not see: megarl puts a fact about "
+            "the response there. Rename it to keep it",
+            " and ".join(f'extra_info["{name}"] ({count} rows)' for name, count in rows.items()),
+        )
