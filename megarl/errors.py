@@ -1,7 +1,11 @@
-"""The two ways in which a command fails."""
+"""The ways in which a command fails."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+_CLOSE = 0.75  # one wrong letter in four
+_HEAD = re.compile(r"[^./]*[./]")
 
 
 class InputError(ValueError):
@@ -17,6 +21,14 @@ class WorkerLost(RunError):
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the nearest known one, if any is near."""
-    nearest = difflib.get_close_matches(name, list(known), n=1)
-    return f"; did you mean {nearest[0]}?" if nearest else ""
+    """The end of a message about an unknown name: the nearest known one, if any is close."""
+    likeness = {other: _likeness(name.lower(), other.lower()) for other in sorted(known)}
+    nearest = max(likeness, key=likeness.__getitem__, default="")
+    return f"; did you mean {nearest}?" if likeness.get(nearest, 0) >= _CLOSE else ""
+
+
+def _likeness(first: str, second: str) -> float:
+    """A section or a folder that both names lie in does not make them alike."""
+    while (head := _HEAD.match(first)) and second.startswith(head[0]):
+        first, second = first[head.end() :], second[head.end() :]
+    return difflib.SequenceMatcher(None, first, second).ratio()

@@ -17,14 +17,16 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-app.command()(runs.train)
-app.command("eval")(runs.evaluate)
+# Unknown flags reach the config, which can answer those of other trainers.
+_WITH_SETTINGS = {"ignore_unknown_options": True}
+app.command(context_settings=_WITH_SETTINGS)(runs.train)
+app.command("eval", context_settings=_WITH_SETTINGS)(runs.evaluate)
 app.command()(runs.export)
 app.command()(replay.replay)
 app.command()(data.data)
-app.command()(sweep.sweep)
+app.command(context_settings=_WITH_SETTINGS)(sweep.sweep)
 app.command()(report.report)
-app.command()(plan.plan)
+app.command(context_settings=_WITH_SETTINGS)(plan.plan)
 app.command()(doctor.doctor)
 
 

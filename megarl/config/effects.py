@@ -24,17 +24,18 @@ def keys_without_effect(config: Config) -> Iterator[tuple[str, str]]:
 def _rules(config: Config) -> Iterator[tuple[object, str, str]]:
     """A condition, the keys or sections that it leaves idle, and the reason."""
     algorithm, rollout, mask = config.algorithm, config.rollout, config.mask
-    launch = "rollout.engines rollout.tp rollout.sglang"
+    launch = "rollout.engines rollout.tp rollout.sglang rollout.env"
     yield (
         rollout.from_file,
-        f"{launch} data validation reward.function reward.timeout reward.workers rollout.prompts_per_step "
-        "rollout.samples_per_prompt rollout.top_p rollout.stop rollout.environment rollout.urls "
-        "algorithm.dynamic_sampling cluster.colocate",
+        f"{launch} data validation reward.function reward.kwargs reward.special_tokens reward.timeout "
+        "reward.workers rollout.prompts_per_step rollout.samples_per_prompt rollout.top_p rollout.top_k "
+        "rollout.stop rollout.environment rollout.urls algorithm.dynamic_sampling cluster.colocate",
         "rollout.from_file is set",
     )
     yield config.cluster.gpus_per_node == 0, "cluster.gpu_memory_gb cluster.check_memory", "there are no GPUs"
     yield rollout.urls, launch, "rollout.urls is set"
     yield not rollout.environment, "rollout.environment_args rollout.max_turns", "there is no environment"
+    yield not config.reward.function, "reward.kwargs", "reward.function is not set"
     yield not rollout.stop, "rollout.keep_stop_tokens", "rollout.stop is empty"
     yield not config.data.validation, "validation", "data.validation is not set"
     yield not config.data.chat_template, "data.chat_template_args", "data.chat_template is off"
@@ -57,6 +58,8 @@ def _rules(config: Config) -> Iterator[tuple[object, str, str]]:
     )
     for role, trainer in config.trainers.items():
         yield trainer.tp == 1 and trainer.sequence_parallel, f"{role}.sequence_parallel", f"{role}.tp is 1"
+        yield trainer.ep == 1, f"{role}.deep_ep", f"{role}.ep is 1"
+        yield trainer.recompute != "layers", f"{role}.recompute_layers", f"{role}.recompute is not layers"
         yield (
             trainer.lr_schedule == "constant",
             f"{role}.min_lr {role}.lr_decay_steps",

@@ -3,27 +3,25 @@
 import logging
 import re
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Union, get_args, get_origin
+from typing import Any
 
-import yaml
 from pydantic import ValidationError
 
 from megarl.config.effects import keys_without_effect
+from megarl.config.epochs import drop_inherited_length, steps_are_open
+from megarl.config.keys import describe, kinds_of, refuse_flags
 from megarl.config.schema import Config
 from megarl.config.secrets import without_secrets
+from megarl.config.syntax import BadYaml, means_unset, read_yaml, write_yaml
 from megarl.errors import InputError, suggest
 
 FORMAT_VERSION = 1
 _PACKAGE = Path(__file__).parent.parent
 # A wheel holds the recipes inside the package, a checkout beside it.
 _RECIPE_FOLDERS = (_PACKAGE / "recipes", _PACKAGE.parent / "recipes")
-_ANNOTATIONS = {
-    f"{section}.{key}": field.annotation
-    for section, section_field in Config.model_fields.items()
-    for key, field in type(section_field.default).model_fields.items()
-}
+_SPELT_LINE_BREAK = re.compile(r"\\n(?![a-z])")  # and not a LaTeX command
 
 log = logging.getLogger(__name__)
 
@@ -33,18 +31,24 @@ def load_config(recipe: str | Path | None = None, overrides: Sequence[str] = ())
     config = build_config(read_tree(recipe, overrides))
     for key, reason in keys_without_effect(config):
         log.warning("%s has no effect: %s", key, reason)
+    _warn_of_spelt_line_breaks(config)
     return config
 
 
 def read_tree(recipe: str | Path | None, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """The settings as nested mappings, not yet checked."""
+    refuse_flags([str(recipe), *overrides])
     tree = _read_recipe(str(recipe), Path()) if recipe else {}
-    for override in overrides:
-        key, equals, text = override.partition("=")
-        if not equals or not key:
-            raise InputError(f"{override!r}: an override is written key=value")
-        set_key(tree, key, _parse_value(key, text))
+    apply_settings(tree, [_parse_override(override) for override in overrides])
     return tree
+
+
+def apply_settings(tree: dict[str, Any], settings: Collection[tuple[str, Any]]) -> None:
+    """Sets dotted keys, in order."""
+    given = [key for key, value in settings if key.startswith("run.") and value is not None]
+    drop_inherited_length(tree, [key.removeprefix("run.") for key in given])
+    for key, value in settings:
+        set_key(tree, key, value)
 
 
 def set_key(tree: dict[str, Any], key: str, value: Any) -> None:
@@ -61,35 +65,15 @@ def build_config(tree: dict[str, Any]) -> Config:
     try:
         return Config.model_validate({section: keys for section, keys in tree.items() if section != "sweep"})
     except ValidationError as error:
-        raise InputError(_describe(error)) from None
+        raise InputError(describe(error)) from None
 
 
 def dump_config(config: Config) -> str:
     """The resolved config as a recipe, less its secrets."""
-    tree = {"format_version": FORMAT_VERSION} | without_secrets(config).model_dump(mode="json")
-    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, where plain YAML lets the later one win in silence."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-class _Dumper(yaml.SafeDumper):
-    """Quotes the text that `_Loader` would take for a number."""
-
-
-# YAML 1.1 takes 1e-5 for text.
-_EXPONENT = ("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789"))
-_Loader.add_implicit_resolver(*_EXPONENT)
-_Dumper.add_implicit_resolver(*_EXPONENT)
+    tree = without_secrets(config).model_dump(mode="json")
+    if steps_are_open(config):
+        del tree["run"]["steps"]
+    return write_yaml({"format_version": FORMAT_VERSION} | tree)
 
 
 def _find_recipe(name: str, beside: Path) -> Path:
@@ -98,7 +82,11 @@ def _find_recipe(name: str, beside: Path) -> Path:
         if path.is_file():
             return path
     names = [str(p.relative_to(f).with_suffix("")) for f in _RECIPE_FOLDERS for p in f.rglob("*.yaml")]
-    raise InputError(f"{beside / name}: no such recipe{suggest(name, names)}")
+    if "=" in name:
+        raise InputError(f"{name}: a recipe comes first, and the settings after it")
+    by_stem = [known for known in names if Path(known).name == Path(shipped).stem]
+    hint = f"; did you mean {by_stem[0]}?" if by_stem else suggest(shipped.removesuffix(".yaml"), names)
+    raise InputError(f"{beside / name}: no such recipe{hint}")
 
 
 def _read_recipe(name: str, beside: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
@@ -106,21 +94,26 @@ def _read_recipe(name: str, beside: Path, children: tuple[Path, ...] = ()) -> di
     if path.resolve() in children:
         raise InputError(f"{path}: the recipe extends itself")
     try:
-        tree = yaml.load(path.read_bytes(), _Loader) or {}
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise InputError(f"{path}:{line}: {error.problem}") from None
-    except (yaml.YAMLError, OSError) as error:
-        raise InputError(f"{path}: cannot be read as UTF-8 YAML: {error}") from None
+        tree = read_yaml(path.read_bytes()) or {}
+    except BadYaml as error:
+        raise InputError(f"{path}:{error.line}: {error}") from None
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}") from None
     if not isinstance(tree, dict):
         raise InputError(f"{path}: a recipe is a mapping of sections, such as `model:` and `run:`")
     if (version := tree.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise InputError(f"{path}: format_version {version} needs a newer megarl")
     parents = tree.pop("extends", None) or []
+    layers = [
+        _read_recipe(str(parent), path.parent, (*children, path.resolve()))
+        for parent in (parents if isinstance(parents, list) else [parents])
+    ]
     merged: dict[str, Any] = {}
-    for parent in parents if isinstance(parents, list) else [parents]:
-        merged = _merge(merged, _read_recipe(str(parent), path.parent, (*children, path.resolve())))
-    return _merge(merged, {section: keys for section, keys in tree.items() if keys is not None})
+    for layer in (*layers, {section: keys for section, keys in tree.items() if keys is not None}):
+        if isinstance(run := layer.get("run"), dict):
+            drop_inherited_length(merged, [key for key, value in run.items() if value is not None])
+        merged = _merge(merged, layer)
+    return merged
 
 
 def _merge(base: dict[str, Any], update: dict[str, Any]) -> dict[str, Any]:
@@ -131,44 +124,44 @@ def _merge(base: dict[str, Any], update: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _kinds(annotation: Any) -> Iterable[Any]:
-    """The plain types that an annotation admits, with those of a list's items."""
-    origin, args = get_origin(annotation), get_args(annotation)
-    if origin is Annotated:
-        return _kinds(args[0])
-    if origin in (Union, types.UnionType, list):
-        return [origin, *(kind for arg in args for kind in _kinds(arg))]
-    return [origin or annotation]
+def _parse_override(override: str) -> tuple[str, Any]:
+    key, equals, text = override.partition("=")
+    key = key.lstrip("+")  # Hydra's mark for a key that the recipe does not have yet
+    if not equals or not key:
+        raise InputError(f"{override!r}: an override is written key=value")
+    return key, _parse_value(key, text)
 
 
 def _parse_value(key: str, text: str) -> Any:
-    kinds = _kinds(str if key.startswith("cluster.env.") else _ANNOTATIONS.get(key))
-    if text.lower() in ("null", "none", "") and (types.NoneType in kinds or list in kinds):
+    kinds = kinds_of(key)
+    if means_unset(key, text) or (not text and kinds & {types.NoneType, list}):
         return None
+    if not kinds and key.partition(".")[0] != "sweep" and key not in Config.model_fields:
+        return text  # the key is refused later, together with all other unknown ones
     # Text stays text: as YAML, `####` is a comment and `Answer: 4` a mapping.
     quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "\"'"
-    if str in kinds and not quoted and not (list in kinds and text.startswith("[")):
+    is_collection = dict in kinds or (list in kinds and text.startswith("["))
+    if str in kinds and not quoted and not is_collection:
         return text
     try:
-        return yaml.load(text, _Loader)
-    except yaml.YAMLError:
-        raise InputError(f"{key}: {text!r} is not a YAML value") from None
+        value = read_yaml(text, key)
+    except BadYaml as error:
+        raise InputError(f"{key}: {text!r} is not a YAML value: {error}") from None
+    if value is None and text:
+        return text  # all of it was taken for a comment
+    if value is None and (Any not in kinds or dict in kinds):  # such as a shell variable that was not set
+        raise InputError(f"{key}: has no value; to unset it, write {key}=null")
+    return value
 
 
-def _describe(error: ValidationError) -> str:
-    problem = error.errors()[0]
-    key = ".".join(str(part) for part in problem["loc"])
-    if problem["type"] == "extra_forbidden":
-        section, _, leaf = key.rpartition(".")
-        if key in _ANNOTATIONS:
-            return f"{key}: write it as `{leaf}` inside the section `{section}`"
-        misplaced = [known for known in _ANNOTATIONS if known.endswith(f".{leaf}")]
-        is_section = key in problem["loc"] and isinstance(problem["input"], dict)
-        candidates = Config.model_fields if is_section else _ANNOTATIONS
-        hint = f"; did you mean {misplaced[0]}?" if len(misplaced) == 1 else suggest(key, candidates)
-        return f"{key}: unknown key{hint}"
-    if not key:
-        return problem["msg"].removeprefix("Value error, ")
-    if problem["type"] == "model_type":
-        return f"{key}: is a section of keys, not {problem['input']!r}"
-    return f"{key}: {problem['msg'][0].lower()}{problem['msg'][1:]}, not {problem['input']!r}"
+def _warn_of_spelt_line_breaks(config: Config) -> None:
+    texts = {
+        "data.system_prompt": [config.data.system_prompt or ""],
+        "data.prompt_suffix": [config.data.prompt_suffix],
+        "rollout.stop": config.rollout.stop,
+    }
+    for key, values in texts.items():
+        if any(_SPELT_LINE_BREAK.search(value) for value in values):
+            log.warning(
+                r"%s holds a backslash and an n; \n is a line break only inside YAML's double quotes", key
+            )

@@ -16,16 +16,19 @@ _LAYOUT = (
 )
 # Whole sections, or single keys. The files may move: their contents are checked instead.
 MAY_CHANGE = (
-    *["checkpoint", "cluster", "validation", "model.dimensions", "run.dir", "run.steps", "run.loggers"],
+    *["checkpoint", "cluster", "validation", "model.dimensions"],
+    *(f"run.{key}" for key in ("dir", "steps", "epochs", "loggers")),
     *(f"data.{key}" for key in ("train", "validation", "max_row_bytes")),
     *(f"reward.{key}" for key in ("timeout", "workers", "max_error_fraction")),
     *(f"rollout.{key}" for key in ("from_file", "engines", "tp", "urls", "sglang", "env", "sync_bucket_mb")),
     *(f"{role}.{key}" for role in ("actor", "critic") for key in _LAYOUT.split()),
 )
+# How a judge is reached, which changes no verdict.
+_JUDGE_ACCESS = ("base_url", "api_key_env", "max_concurrency", "retries")
 
 
 def check_resumable(config: Config, stored: dict[str, Any], checkpoint: Path) -> None:
-    config, before = without_secrets(config), Config.model_validate(stored)
+    config, before = _comparable(config), _comparable(Config.model_validate(stored))
     for key in changed_keys(config, before):
         section, name = key.split(".")
         if key not in MAY_CHANGE and section not in MAY_CHANGE:
@@ -34,3 +37,11 @@ def check_resumable(config: Config, stored: dict[str, Any], checkpoint: Path) ->
                 f"{key}: is {now!r}, but {checkpoint} was trained with {then!r}; "
                 "set it back, or choose another run.dir"
             )
+
+
+def _comparable(config: Config) -> Config:
+    copy = without_secrets(config)
+    if copy.reward.function == "judge":
+        for name in _JUDGE_ACCESS:
+            copy.reward.kwargs.pop(name, None)
+    return copy

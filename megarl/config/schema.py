@@ -22,6 +22,8 @@ class RunConfig(Section):
     """The run folder; `runs/<recipe name>` if unset. Every node must see it."""
     steps: PositiveInt = 100
     """The step at which the run ends."""
+    epochs: PositiveInt | None = None
+    """Passes over `data.train`, from which `steps` then follows."""
     seed: NonNegativeInt = 0
     """Fixes data order and initialisation, and seeds the engines."""
     loggers: Annotated[list[Literal["tensorboard", "wandb"]], OneOrMany] = []
@@ -262,8 +264,13 @@ class Config(Section):
     def _resolve_defaults(self) -> Self:
         if self.rollout.max_staleness and self.algorithm.importance_cap is None:
             self.algorithm.importance_cap = 2.0
+        if self.run.epochs is None:  # otherwise the run's length is known once its data are
+            self.resolve_decay()
+        return self
+
+    def resolve_decay(self) -> None:
+        """Ends with the run each decay that has no length of its own."""
         for trainer in self.trainers.values():
             if trainer.lr_schedule != "constant" and trainer.lr_decay_steps is None:
                 # Stored, so that a longer run cannot bend the schedule.
                 trainer.lr_decay_steps = self.run.steps
-        return self

@@ -5,29 +5,33 @@ from typing import Any
 
 from megarl.config.schema import Config
 
+# In lower case `answer_key` is no secret, but a variable such as WANDB_KEY is.
 _SECRET_NAME = re.compile(
-    r"(^|[_-])(token|secret|password|credentials?|(api|access|auth|engine|private|secret)[_-]?key)$",
-    re.IGNORECASE,
+    r"(?i:(^|[_-])(token|secret|password|credentials?|authorization"
+    r"|(api|access|auth|engine|private|secret)[_-]?key))$|_KEY$"
 )
-_URL_WITH_PASSWORD = re.compile(r"://[^/@\s]*:[^/@\s]+@")
+_URL_WITH_SECRET = re.compile(r"://[^/@\s]*:[^/@\s]+@|://\S*[?&](api[_-]?key|key|(access_)?token)=")
 
 
 def without_secrets(config: Config) -> Config:
     """The config less the entries of its free-form mappings that look like secrets."""
     public = config.model_copy(deep=True)
-    public.cluster.env = _public(config.cluster.env)
     public.rollout.sglang = _public(config.rollout.sglang)
     public.rollout.environment_args = _public(config.rollout.environment_args)
     public.reward.kwargs = _public(config.reward.kwargs)
-    for section in (public.rollout, public.actor, public.critic):
+    for section in (public.cluster, public.rollout, public.actor, public.critic):
         section.env = _public(section.env)
     return public
 
 
-def _public(entries: dict[str, Any]) -> dict[str, Any]:
-    cleaned = {name: _public(value) if isinstance(value, dict) else value for name, value in entries.items()}
+def _public(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_public(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    cleaned = {name: _public(entry) for name, entry in value.items()}
     return {
-        name: value
-        for name, value in cleaned.items()
-        if not _SECRET_NAME.search(str(name)) and not _URL_WITH_PASSWORD.search(str(value))
+        name: entry
+        for name, entry in cleaned.items()
+        if not _SECRET_NAME.search(str(name)) and not _URL_WITH_SECRET.search(str(entry))
     }

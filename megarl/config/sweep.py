@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import Field, NonNegativeInt, ValidationError
 
 from megarl.config.fields import OneOrMany, Section, Text
-from megarl.config.load import build_config, set_key
+from megarl.config.load import apply_settings, build_config
 from megarl.config.schema import Config
 from megarl.errors import InputError, suggest
 
@@ -39,7 +39,7 @@ def read_sweep(tree: dict[str, Any], default_folder: str) -> tuple[Sweep, dict[s
             raise InputError(
                 f"{key}: unknown key{suggest(str(problem['loc'][0]), Sweep.model_fields)}"
             ) from None
-        raise InputError(f"{key}: {problem['msg'].lower()}") from None
+        raise InputError(f"{key}: {problem['msg'].lower().removeprefix('value error, ')}") from None
     if len(set(sweep.seeds)) < len(sweep.seeds):
         raise InputError("sweep.seeds: a seed stands twice")
 
@@ -50,7 +50,7 @@ def read_sweep(tree: dict[str, Any], default_folder: str) -> tuple[Sweep, dict[s
     cells: dict[str, list[Config]] = {}
     folders = set()
     for (arm, settings), point in itertools.product((sweep.arms or {"": None}).items(), points):
-        name = ",".join([arm] * bool(arm) + [f"{key}={value}" for key, value in point.items()]) or "base"
+        name = ",".join(filter(None, [arm, *(f"{key}={value}" for key, value in point.items())])) or "base"
         folder = re.sub(r"[^\w.,=+-]+|^\.", "_", name)
         if folder in folders:
             raise InputError(f"sweep: two of its settings would share the folder {folder}")
@@ -71,11 +71,11 @@ def _dotted(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _configure(tree: dict[str, Any], name: str, settings: dict[str, Any], seed: int, folder: Path) -> Config:
-    for key in settings.keys() & {"run.seed", "run.dir"}:
-        raise InputError(f"sweep, {name}: {key} is the sweep's to set; list seeds under sweep.seeds")
+    if reserved := " and ".join(sorted(settings.keys() & {"run.seed", "run.dir"})):
+        raise InputError(f"sweep, {name}: {reserved} is the sweep's to set; list seeds under sweep.seeds")
     tree = copy.deepcopy(tree)
-    for key, value in (settings | {"run.seed": seed, "run.dir": str(folder / f"seed-{seed}")}).items():
-        set_key(tree, key, value)
+    own = {"run.seed": seed, "run.dir": str(folder / f"seed-{seed}")}
+    apply_settings(tree, (settings | own).items())
     try:
         return build_config(tree)
     except InputError as error:
