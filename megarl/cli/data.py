@@ -1,5 +1,6 @@
 """`megarl data`: the prompts as they are read."""
 
+import hashlib
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -10,6 +11,7 @@ import typer
 
 if TYPE_CHECKING:
     from megarl.data import Prompt
+    from megarl.data.load import PackedPrompts
 
 SHOWN_PROMPTS = 3
 SHOWN_SOURCES = 10
@@ -30,6 +32,8 @@ def data(
     prompts = load_prompts([file], load_config(None, overrides or []).data, key="FILE")
     if json:
         sys.stdout.writelines(_as_json(prompts))
+        for line in _findings(prompts):
+            print(_printable(line), file=sys.stderr)
     else:
         for line in _summary(prompts):
             print(_printable(line))
@@ -44,7 +48,31 @@ def _as_json(prompts: Sequence["Prompt"]) -> Iterator[str]:
     yield "\n]}\n"
 
 
-def _summary(prompts: Sequence["Prompt"]) -> Iterator[str]:
+def _findings(prompts: "PackedPrompts") -> Iterator[str]:
+    (reading,) = prompts.readings
+    answer = f"the answer from {reading.answer_column!r}" if reading.answer_column else "no answer"
+    yield f"columns: the prompt from {reading.prompt_column!r}, {answer}"
+    yield f"duplicates: {_duplicates(prompts)}"
+
+
+def _duplicates(prompts: Sequence["Prompt"]) -> str:
+    first_seen: dict[bytes, int] = {}
+    repeats, conflicts = [], []
+    for prompt in prompts:
+        digest = hashlib.sha256(dumps(prompt.messages, sort_keys=True, default=str).encode()).digest()
+        first = first_seen.setdefault(digest, prompt.index)
+        if first != prompt.index:
+            repeats.append((prompt.index, first))
+            if prompts[first].answer != prompt.answer:
+                conflicts.append((prompt.index, first))
+    if not repeats:
+        return "none"
+    later, earlier = (conflicts or repeats)[0]
+    example = f"prompt {later + 1:,} repeats prompt {earlier + 1:,}"
+    return f"{len(repeats):,} ({len(conflicts):,} with another answer); {example}"
+
+
+def _summary(prompts: "PackedPrompts") -> Iterator[str]:
     sources: Counter[str] = Counter()
     unanswered = masked = 0
     for prompt in prompts:
@@ -54,6 +82,7 @@ def _summary(prompts: Sequence["Prompt"]) -> Iterator[str]:
     yield f"prompts: {len(prompts):,} ({unanswered:,} without an answer, {masked:,} with loss_multiplier 0)"
     counts = ", ".join(f"{name} ({count:,})" for name, count in sources.most_common(SHOWN_SOURCES))
     yield f"data sources: {counts}{', ...' if len(sources) > SHOWN_SOURCES else ''}"
+    yield from _findings(prompts)
     for prompt in prompts[:SHOWN_PROMPTS]:
         yield ""
         for message in prompt.messages:

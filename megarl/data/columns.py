@@ -73,6 +73,7 @@ class RowReader:
     def __init__(self, config: DataConfig, data_source: str, require_answer: bool) -> None:
         self.prompt = Column("prompt", config.prompt_key, PROMPT_NAMES)
         self.answer = Column("answer", config.answer_key, ANSWER_NAMES)
+        self.stored_answer: Any = None  # of the last row, as the file has it
         self._config = config
         self._data_source = data_source
         self._require_answer = require_answer
@@ -87,7 +88,7 @@ class RowReader:
             raise ValueError("both 'instruction' and 'input' hold text; join them, or set data.prompt_key")
         messages = self._decorate(as_messages(prompt))
 
-        answer = self.answer.pop(rest)
+        answer = self.stored_answer = self.answer.pop(rest)
         if self._require_answer and (answer is None or (isinstance(answer, str) and not answer.strip())):
             raise ValueError(self.answer.missing(row))
 
@@ -97,9 +98,10 @@ class RowReader:
             if isinstance(nested := as_object(rest.get(name)), dict):
                 del rest[name]
                 rest |= without_nulls(nested)
+        as_text = self._config.answers_as_text
         return Prompt(
             messages=messages,
-            ground_truth=None if answer is None else as_ground_truth(answer),
+            ground_truth=None if answer is None else as_ground_truth(answer, as_text=as_text),
             data_source=str(data_source) or self._data_source,
             extra_info=without_nulls(rest),
             loss_multiplier=as_multiplier(multiplier),
@@ -114,6 +116,13 @@ class RowReader:
         if self._config.system_prompt and all(message["role"] != "system" for message in messages):
             messages.insert(0, {"role": "system", "content": self._config.system_prompt})
         return messages
+
+
+def count_known_columns(config: DataConfig, cells: list[str]) -> int:
+    """If these cells were a header: 0 without the prompt's column, 1 with it, 2 with the answer's too."""
+    if not _matches((config.prompt_key,) if config.prompt_key else PROMPT_NAMES, tuple(cells)):
+        return 0
+    return 2 if _matches((config.answer_key,) if config.answer_key else ANSWER_NAMES, tuple(cells)) else 1
 
 
 def _pop(row: dict[str, Any], name: str, default: Any) -> Any:

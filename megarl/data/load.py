@@ -1,31 +1,42 @@
 """Sources, read into one data set."""
 
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import overload
 
 from megarl.config.schema import DataConfig
 from megarl.data.columns import RowReader
+from megarl.data.doubts import Doubts
 from megarl.data.prompt import Prompt
+from megarl.data.rows import TOO_DEEP, BadRow
 from megarl.data.sources import Source, open_source
-from megarl.data.text import BadRow
 from megarl.errors import InputError
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How one source was read."""
+
+    source: str
+    prompt_column: str
+    answer_column: str | None
+    answers_made_text: int  # that were stored as numbers or the like
 
 
 def load_prompts(
     sources: Sequence[str], config: DataConfig, *, key: str = "data.train", require_answer: bool = False
-) -> Sequence[Prompt]:
+) -> "PackedPrompts":
     """The prompts of all sources, in order. `key` is the setting that named them, for messages."""
     if not sources:
         raise InputError(f"{key}: no prompts are given; name a file, or a task such as arithmetic:train")
     # Every name is checked before the first file is read, which may take a while.
-    opened = [(spec, open_source(spec, config.max_row_bytes, key)) for spec in sources]
+    opened = [(spec, open_source(spec, config, key)) for spec in sources]
     prompts = PackedPrompts()
     for spec, source in opened:
         before = len(prompts)
         try:
-            for prompt in _read(source, config, require_answer):
-                prompts.append(prompt)
+            prompts.readings.append(_read_into(prompts, spec, source, config, require_answer))
         except BadRow as error:
             raise InputError(f"{spec}, {source.unit} {error.number}: {error}") from None
         if len(prompts) == before:
@@ -33,19 +44,29 @@ def load_prompts(
     return prompts
 
 
-def _read(source: Source, config: DataConfig, require_answer: bool) -> Iterator[Prompt]:
+def _read_into(
+    prompts: "PackedPrompts", spec: str, source: Source, config: DataConfig, require_answer: bool
+) -> Reading:
     if source.generated:  # the keys describe the user's files, which may be mixed with a task
         config = config.model_copy(update={"prompt_key": None, "answer_key": None})
     reader = RowReader(config, source.name, require_answer)
-    first = None
+    doubts = Doubts(spec, source.unit, config.prompt_suffix)
+    first, made_text = None, 0
     for number, row in source.rows:
         first = first or (number, row)
         try:
-            yield reader.read(row)
-        except (ValueError, RecursionError) as error:
+            prompts.append(prompt := reader.read(row))
+        except ValueError as error:
             raise BadRow(number, str(error)) from None
+        except RecursionError:
+            raise BadRow(number, TOO_DEEP) from None
+        doubts.look_at(number, prompt, reader.stored_answer)
+        if isinstance(prompt.ground_truth, str) and not isinstance(reader.stored_answer, str):
+            made_text += 1
     if first and config.answer_key and not reader.answer.found:
         raise BadRow(first[0], reader.answer.missing(first[1]))
+    doubts.warn()
+    return Reading(spec, str(reader.prompt.found), reader.answer.found, made_text)
 
 
 class PackedPrompts(Sequence[Prompt]):
@@ -55,6 +76,7 @@ class PackedPrompts(Sequence[Prompt]):
     """
 
     def __init__(self) -> None:
+        self.readings: list[Reading] = []
         self._rows: list[bytes] = []
 
     def append(self, p: Prompt) -> None:

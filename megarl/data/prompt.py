@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any
 
 type Message = dict[str, Any]
@@ -21,6 +22,16 @@ class Prompt:
         """The ground truth as text: empty if there is none, JSON for a list or a dict."""
         if self.ground_truth is None:
             return ""
-        if isinstance(self.ground_truth, str):
-            return self.ground_truth
-        return json.dumps(self.ground_truth, ensure_ascii=False, default=str)
+        if isinstance(self.ground_truth, list | dict):
+            return json.dumps(self.ground_truth, ensure_ascii=False, default=str)
+        return scalar_text(self.ground_truth)
+
+
+def scalar_text(value: Any) -> str:
+    """One spelling for a value, whichever type a file gave it: 4 and 4.0 are both "4"."""
+    if isinstance(value, bool):
+        return json.dumps(value)
+    if isinstance(value, float | Decimal):
+        text = format(Decimal(str(value)), "f")
+        return text.rstrip("0").removesuffix(".") if "." in text else text
+    return value.decode() if isinstance(value, bytes) else str(value)

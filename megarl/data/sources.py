@@ -1,26 +1,30 @@
 """A source's name, turned into its numbered rows."""
 
+import functools
 import gzip
 import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
+from megarl.config.schema import DataConfig
+from megarl.data.columns import count_known_columns
+from megarl.data.csv_rows import read_csv
+from megarl.data.json_rows import read_json, read_jsonl
+from megarl.data.rows import Rows, check_size
 from megarl.data.tasks import SPLITS, TASKS
-from megarl.data.text import Rows, check_size, read_csv, read_json, read_jsonl
 from megarl.errors import InputError, suggest
 
-_TEXT_READERS = {
-    ".jsonl": read_jsonl,
-    ".ndjson": read_jsonl,
-    ".json": read_json,
-    ".csv": read_csv,
-    ".tsv": read_csv,
-}
+_JSON_READERS = {".jsonl": read_jsonl, ".ndjson": read_jsonl, ".json": read_json}
+_TEXT_SUFFIXES = (*_JSON_READERS, ".csv", ".tsv")
 _GENERATED = [f"{task}:{split}" for task in TASKS for split in SPLITS]
 _HUB = re.compile(r"hf:(?P<name>[^:]+)(:(?P<config>[^:\[]+))?:(?P<split>[^:\[]+(\[.*)?)")
+
+
+class MissingFile(InputError):
+    """A source that may yet be written."""
 
 
 @dataclass(frozen=True)
@@ -31,8 +35,14 @@ class Source:
     generated: bool = False
 
 
-def open_source(spec: str, max_row_bytes: int, key: str) -> Source:
+def needs_download(spec: str) -> bool:
+    match = _HUB.fullmatch(spec)
+    return match is not None and not Path(match["name"]).is_dir()
+
+
+def open_source(spec: str, config: DataConfig, key: str) -> Source:
     """Checks the name at once; nothing is read until the rows are. `key` is the setting that held it."""
+    max_row_bytes = config.max_row_bytes
     if spec in _GENERATED:
         task, _, split = spec.partition(":")
         return Source(task, "row", enumerate(TASKS[task].rows(split), 1), generated=True)
@@ -49,28 +59,30 @@ def open_source(spec: str, max_row_bytes: int, key: str) -> Source:
             raise InputError(f"{key}: {spec} is a folder; list its files, or use hf:{spec}:SPLIT")
         if not path.exists():
             nearby = [str(other) for other in path.parent.glob("*") if other.stem[:1] == path.stem[:1]]
-            raise InputError(f"{key}: {spec}: no such file{suggest(spec, _GENERATED + nearby)}")
+            raise MissingFile(f"{key}: {spec}: no such file{suggest(spec, _GENERATED + nearby)}")
     except OSError as error:
         raise InputError(f"{key}: {spec}: {error.strerror}") from None
     zipped = path.suffix.lower() == ".gz"
     inner = Path(path.stem) if zipped else path
     suffix = inner.suffix.lower()
-    if suffix in _TEXT_READERS:
-        return Source(inner.stem, "line", _read_text(path, suffix, zipped, max_row_bytes))
+    if suffix in _TEXT_SUFFIXES:
+        known = functools.partial(count_known_columns, config)
+        read = _JSON_READERS.get(suffix) or functools.partial(read_csv, name=spec, count_known=known)
+        return Source(inner.stem, "line", _read_text(path, read, zipped, max_row_bytes))
     if suffix == ".parquet" and not zipped:
         return Source(inner.stem, "row", _sized(_read_parquet(path), max_row_bytes))
     raise InputError(
         f"{key}: {spec}: unknown format; the name must end in .parquet,"
-        f" or in one of {', '.join(_TEXT_READERS)}, with or without .gz"
+        f" or in one of {', '.join(_TEXT_SUFFIXES)}, with or without .gz"
     )
 
 
-def _read_text(path: Path, suffix: str, zipped: bool, limit: int) -> Rows:
+def _read_text(path: Path, read: Callable[[TextIO, int], Rows], zipped: bool, limit: int) -> Rows:
     opener: Any = gzip.open if zipped else open
     try:
         # Bad bytes are escaped here and refused by `check_size`, which knows their line.
         with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as stream:
-            yield from _TEXT_READERS[suffix](stream, limit)
+            yield from read(stream, limit)
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path}: cannot be read: {error}") from None
 

@@ -1,6 +1,5 @@
 """One column's value, in the form that training uses, whichever format held it. Faults are ValueErrors."""
 
-import ast
 import json
 import math
 import re
@@ -8,31 +7,38 @@ import reprlib
 from decimal import Decimal
 from typing import Any
 
-from megarl.data.prompt import Message
-from megarl.data.text import Cell
+from megarl.data.literals import parse_literal
+from megarl.data.prompt import Message, scalar_text
+from megarl.data.rows import TOO_DEEP, Cell
 
 _SAVED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 _SAVED_OBJECT = re.compile(r"""\s*\{\s*["'}]""")
 _SAVED_FLOAT = re.compile(r"-?(\d+\.0|\d(\.\d+)?e[-+]\d{2,3})")  # as Python writes them: 4.0, 1e-07
+_SAVED_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")  # not 007
+_MAX_DEPTH = 200  # whatever copies, sends or stores a row must not run out of stack
 
 
-def without_nulls(value: Any) -> Any:
+def without_nulls(value: Any, depth: int = 0) -> Any:
     """Parquet fills with nulls, and pandas with NaN, the keys that JSONL leaves out."""
+    if depth > _MAX_DEPTH:
+        raise ValueError(TOO_DEEP)
     if isinstance(value, dict):
-        return {str(k): without_nulls(v) for k, v in value.items() if v is not None and v == v}
+        return {str(k): without_nulls(v, depth + 1) for k, v in value.items() if v is not None and v == v}
     if isinstance(value, list):
-        return [without_nulls(item) for item in value]
+        return [without_nulls(item, depth + 1) for item in value]
     return str(value) if isinstance(value, Cell) else value
 
 
 def as_object(value: Any) -> Any:
     """A nested column that was saved as text, as a dict again. Anything else as it is."""
-    return _parse(value) if isinstance(value, str) and _SAVED_OBJECT.match(value) else value
+    return parse_literal(value) if isinstance(value, str) and _SAVED_OBJECT.match(value) else value
 
 
 def as_messages(value: Any) -> list[Message]:
     if isinstance(value, str):
-        value = _parse(value) if _SAVED_MESSAGES.match(value) else [{"role": "user", "content": value}]
+        value = parse_literal(value) if _SAVED_MESSAGES.match(value) else [{"role": "user", "content": value}]
+    if isinstance(value, dict) and "0" in value:
+        raise ValueError("the file holds columns, not rows; save it with pandas' orient='records'")
     if not isinstance(value, list):
         raise ValueError(f"a prompt is text or a list of messages, not {reprlib.repr(value)}")
     messages = [_message(item) for item in value]
@@ -43,17 +49,15 @@ def as_messages(value: Any) -> list[Message]:
     return messages
 
 
-def as_ground_truth(value: Any) -> Any:
-    if isinstance(value, Cell) and _SAVED_FLOAT.fullmatch(value):
-        value = Decimal(value)
+def as_ground_truth(value: Any, *, as_text: bool) -> Any:
     if isinstance(value, list | dict):
         return without_nulls(value)
-    if isinstance(value, bool):
-        return json.dumps(value)
-    if isinstance(value, float | Decimal):
-        text = format(Decimal(str(value)), "f")
-        return text.rstrip("0").removesuffix(".") if "." in text else text
-    return value.decode() if isinstance(value, bytes) else str(value)
+    if not as_text:  # CSV stores no types, so a cell is what it reads as
+        is_number = isinstance(value, Cell) and _SAVED_NUMBER.fullmatch(value)
+        return json.loads(value) if is_number else without_nulls(value)
+    if isinstance(value, Cell) and _SAVED_FLOAT.fullmatch(value):
+        value = Decimal(value)
+    return scalar_text(value)
 
 
 def as_multiplier(value: Any) -> float:
@@ -62,7 +66,8 @@ def as_multiplier(value: Any) -> float:
     except (TypeError, ValueError, OverflowError):
         number = math.nan
     if not 0 <= number < math.inf:
-        raise ValueError(f"loss_multiplier must be a number, 0 or more, not {reprlib.repr(value)}")
+        cure = "; write a decimal point" if isinstance(value, str) and "," in value else ""
+        raise ValueError(f"loss_multiplier must be a number, 0 or more, not {reprlib.repr(value)}{cure}")
     return number
 
 
@@ -81,14 +86,3 @@ def _message(item: Any) -> Message:
         raise ValueError(f"the prompt holds half of a character, {content[error.start]!r}") from None
     message["content"] = content
     return message
-
-
-def _parse(text: str) -> Any:
-    """JSON, or the Python literal that pandas writes into a CSV cell."""
-    try:
-        return json.loads(text)
-    except ValueError:
-        try:
-            return ast.literal_eval(text.strip())
-        except (ValueError, SyntaxError, TypeError):
-            raise ValueError(f"{reprlib.repr(text)} starts as JSON but is broken") from None

@@ -33,3 +33,16 @@ def test_reading_prompts_imports_nothing_heavy():
         "assert not {'torch', 'transformers', 'datasets', 'ray'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+def test_columns_and_duplicates_are_reported(tmp_path, capsys):
+    path = tmp_path / "a.csv"
+    path.write_text("problem,solution,answer\na,x,1\nb,x,2\na,y,1\nb,x,3\n")
+    findings = (
+        "columns: the prompt from 'problem', the answer from 'answer'\n"
+        "duplicates: 2 (1 with another answer); prompt 4 repeats prompt 2\n"
+    )
+    data(str(path))
+    assert findings in capsys.readouterr().out
+    data(str(path), json=True)
+    assert capsys.readouterr().err == findings

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from megarl.config.schema import DataConfig
-from megarl.data import Prompt, load_prompts
+from megarl.data import Prompt, fingerprint, load_prompts
 from megarl.errors import InputError
 
 GSM8K = Path(__file__).parents[2] / "../shared/data/gsm8k/test.jsonl"
@@ -82,6 +82,98 @@ def test_a_spreadsheets_csv(load):
         (user("One, two?"), "007", {}),
         (user("[1, 2]"), "4", {}),
     ]
+
+
+@pytest.mark.parametrize("separator", ",;\t|")
+@pytest.mark.parametrize(
+    "above",
+    ["sep=,\n", "My sums, v2\n\n", "Sums,,\n,,\n", "# by me\n# today\n", "Task,Gold,\n", "Question\n"],
+)
+def test_lines_above_the_header(load, caplog, above, separator):
+    table = "question,answer,topic\nq,4,sums\n".replace(",", separator)
+    text = above.replace(",", separator) + table
+    assert load(text, "set.csv") == [Prompt(user("q"), "4", "set", {"topic": "sums"}, 1.0, 0)]
+    assert len(caplog.messages) == (0 if above.startswith("sep=") else 1)
+    with pytest.raises(InputError, match=f"line {text.count(chr(10)) + 1}: 1 cells"):
+        load(text + "x\n", "set.csv")
+
+
+@pytest.mark.parametrize("text", ["q,kind\na,text\nb,code\n", ",q,kind\n0,a,text\n1,b,code\n"])
+def test_a_row_of_data_is_not_taken_for_the_header(load, text):
+    with pytest.raises(InputError, match="the columns are 'q', 'kind'"):
+        load(text, "set.csv")
+
+
+def test_json_in_a_jsonl_file(load):
+    indented = "\n".join(json.dumps(row, indent=2) for row in ROWS)
+    joined = "".join("\ufeff" + json.dumps(row) + "\n" for row in ROWS)
+    for text in (json.dumps(ROWS), "\ufeff\n" + render(ROWS, ".json"), indented, joined):
+        assert load(text) == load(gzip.compress(text.encode()), "set.jsonl.gz") == EXPECTED
+
+
+@pytest.mark.parametrize("content", ["a", "it's \"}\n {\" or '} {' array([1]) \\" * 9])
+def test_parquet_by_way_of_pandas_and_csv(load, tmp_path, content):
+    import pandas
+
+    row = {
+        "prompt": [{"role": "system", "content": "s"}, *user(content)],
+        "reward_model": {"ground_truth": ["4", "5"] * 30},
+        "extra_info": {"grid": [[1], [2, 3]], "weights": [1.5, 2.0], "tools": [{"a": 1}, {"a": 2}]},
+    }
+    expected = load([row], "set.parquet")
+    assert load(pandas.read_parquet(tmp_path / "set.parquet").to_csv(), "set.csv") == expected
+    load([row | {"extra_info": {"ids": list(range(2000))}}], "set.parquet")
+    with pytest.raises(InputError, match="NumPy shortened a list"):
+        load(pandas.read_parquet(tmp_path / "set.parquet").to_csv(), "set.csv")
+
+
+@pytest.mark.parametrize("depth", [250, 900, 100_000])
+@pytest.mark.parametrize("column", ["answer", "other"])
+def test_deep_rows_are_refused_with_their_line(load, column, depth):
+    text = GOOD + f'{{"prompt": "q", "{column}": {"[" * depth}{"]" * depth}}}'
+    for name in ("a.jsonl", "a.json"):
+        with pytest.raises(InputError, match="line 2: the row is nested too deeply"):
+            load(text, name)
+
+
+def test_answers_can_keep_their_stored_type(load):
+    stored = [6, 4.0, False, "6", ["a"]]
+    prompts = load([{"prompt": "q", "answer": value} for value in stored], answers_as_text=False)
+    assert [repr(p.ground_truth) for p in prompts] == list(map(repr, stored))
+    assert [p.answer for p in prompts] == ["6", "4", "false", "6", '["a"]']
+    prompts = load("prompt,answer\nq,6\nq,-0.5\nq,007\nq,1/2\n", "a.csv", answers_as_text=False)
+    assert [repr(p.ground_truth) for p in prompts] == ["6", "-0.5", "'007'", "'1/2'"]
+
+
+@pytest.mark.parametrize(
+    ("row", "doubt"),
+    [
+        ("Total;12", "a row of totals"),
+        ("q;#DIV/0!", "a spreadsheet's error"),
+        ("q;1.234,5", "decimal comma"),
+        ("q;(7)", "accountants"),
+        ("q;1.23E+15", "rounded"),
+        ("q;2-Jan", "a date"),
+        ("q;['4' '5']", "a list"),
+        ("Use \boxed{};1", "backslash was not doubled"),
+    ],
+)
+def test_doubtful_values_are_kept_with_one_warning(load, caplog, row, doubt):
+    prompts = load(f"prompt;answer\nq;1,000\n{row}\n{row}\n", "a.csv")
+    assert prompts[-1].answer == row.split(";")[1]
+    (warning,) = caplog.messages
+    assert "a.csv, line 3: " in warning and doubt in warning and "(2 in all)" in warning
+
+
+def test_the_fingerprint_is_that_of_the_release(load):
+    """The hash was computed by commit 7f0e9f5. A checkpoint resumes only if it stays."""
+    rows = [
+        {"prompt": "q", "answer": 6, "a": {"b": [1, None]}},
+        {"prompt": "r", "answer": 1e-7},
+        {"prompt": "s", "answer": [True]},
+    ]
+    prompts = load(rows) + load("prompt,answer\nq,4.0\nr,4E+00\ns,['4' '5']\nTotal,n/a\n", "a.csv")
+    assert fingerprint(prompts) == "6e2a380084a8891aa555e3f523b0af714f8dc00a1e285ff3ae8c6a895279bda6"
 
 
 def test_a_typed_csv(load):
@@ -171,6 +263,15 @@ def test_system_prompt_and_suffix(load):
         ("a.jsonl", '{"prompt": "q", "loss_multiplier": -1}', "line 1: loss_multiplier must be"),
         ("a.jsonl", GOOD + "[1]", "line 2: a row must be an object"),
         ("a.jsonl", GOOD.encode() + b'{"prompt": "caf\xe9"}', "line 2: not UTF-8"),
+        ("a.jsonl", "```json\n" + GOOD, "Markdown code fence"),
+        ("a.jsonl", "// mine\n" + GOOD, "JSON has no comments"),
+        ("a.jsonl", '{"prompt": "q"},\n', "no comma after the last item"),
+        ("a.jsonl", "{'prompt': 'q'}", "Python's notation"),
+        ("a.jsonl", r'{"prompt": "\sqrt{2}"}', "must be doubled"),
+        ("a.jsonl", r'{"prompt": "\underline{2}"}', "must be doubled"),
+        ("a.json", '{"prompt": {"0": "q"}}', "orient='records'"),
+        ("a.csv", "```csv\nprompt\nq\n```", "line 1: this line is a Markdown code fence"),
+        ("a.csv", "My sums\nq,a\nx,1\n", "line 1 is taken for it; delete a title, or set data.prompt_key"),
         ("a.jsonl", "\n", "a.jsonl holds no prompts"),
         ("a.json", f"[\n{GOOD},\n{{}}]", "a.json, line 4: no prompt"),
         ("a.json", f"[\n{GOOD}{GOOD}]", "line 3: broken JSON"),

@@ -1,0 +1,45 @@
+"""A nested value that was saved as text: JSON, or what pandas writes into a CSV cell."""
+
+import ast
+import json
+import math
+import re
+import reprlib
+from typing import Any
+
+# A string, to be passed over; or the gap that NumPy prints between two dicts, where a list has a comma.
+_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|(?<=\})\s+(?=\{)""")
+_NUMPY_CALL = re.compile(r"array|np\.(str_|bool_?|u?int\d+|float\d+)")
+
+
+class _WithoutNumpy(ast.NodeTransformer):
+    """Lists that pandas has read from Parquet are arrays, and print as `array([1, nan], dtype=...)`."""
+
+    def visit_Call(self, node: ast.Call) -> Any:
+        is_numpy = len(node.args) == 1 and _NUMPY_CALL.fullmatch(ast.unparse(node.func))
+        return self.visit(node.args[0]) if is_numpy else node
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        return ast.Constant(getattr(math, node.id)) if node.id in ("nan", "inf") else node
+
+    def visit_Constant(self, node: ast.Constant) -> ast.AST:
+        if node.value is Ellipsis:
+            raise _Shortened("NumPy shortened a list with '...' when the file was saved; save it as Parquet")
+        return node
+
+
+class _Shortened(ValueError):
+    pass
+
+
+def parse_literal(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        source = _STRING_OR_GAP.sub(lambda match: match[1] or ", ", text.strip())
+    try:
+        return ast.literal_eval(_WithoutNumpy().visit(ast.parse(source, mode="eval")))
+    except _Shortened:
+        raise
+    except (ValueError, SyntaxError, TypeError, MemoryError):
+        raise ValueError(f"{reprlib.repr(text)} starts as JSON but is broken") from None
