@@ -20,9 +20,11 @@ def sweep(
     """Run a recipe's `sweep:` section, or continue it, and print the mean and spread over its seeds."""
     from megarl.config.load import read_tree
     from megarl.config.sweep import read_sweep
+    from megarl.controller.prompts import resolve_lengths
     from megarl.controller.sweep import run_sweep, summarize_sweep
 
     section, cells = read_sweep(read_tree(recipe, overrides or []), default_folder(recipe))
+    resolve_lengths(config for configs in cells.values() for config in configs)
     try:
         with contextlib.redirect_stdout(sys.stderr):
             if train and not run_sweep(cells):

@@ -13,6 +13,7 @@ from megarl.batch.files import write_rollouts
 from megarl.config import Config
 from megarl.config.load import dump_config
 from megarl.errors import InputError
+from megarl.writing import write_whole, writing
 
 
 def step_name(step: int) -> str:
@@ -56,22 +57,23 @@ class RunFolder:
                 shutil.copy(path, aside)
             for path in later:
                 path.rename(aside / path.name)
-        partial = self.path / ".config.partial"  # so that a full disk cannot empty the old one
-        partial.write_text(dump_config(self._config), encoding="utf-8")
-        partial.replace(config)
+        write_whole(config, dump_config(self._config).encode())
         return aside
 
     def write_rollouts(self, batch: Batch, step: int) -> None:
         keep = self._config.checkpoint.keep_rollouts
         if keep != 0:
-            write_rollouts(self.rollouts / f"{step_name(step)}.parquet", batch, step)
-        for path in self._rollout_files() if keep is not None else ():
-            if step_of(path) <= step - (keep or 0):
-                path.unlink()
+            path = self.rollouts / f"{step_name(step)}.parquet"
+            with writing(path):
+                write_rollouts(path, batch, step)
+        if keep is not None:
+            for path in self._rollout_files():
+                if step_of(path) <= step - keep:
+                    path.unlink()
 
     def write_timeline(self, trace: str, step: int) -> None:
         (self.logs / "timelines").mkdir(exist_ok=True)
-        (self.logs / "timelines" / f"{step_name(step)}.json").write_text(trace)
+        write_whole(self.logs / "timelines" / f"{step_name(step)}.json", trace.encode())
 
     def _rollout_files(self) -> list[Path]:
         return list(self.rollouts.glob("step_*[0-9].parquet"))

@@ -1,6 +1,7 @@
 """Reads and checks everything that a run needs, before any worker starts."""
 
 import hashlib
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,7 +15,9 @@ from megarl.analysis.loggers import check_loggers
 from megarl.batch import Batch
 from megarl.batch.files import read_rollouts
 from megarl.config import Config
-from megarl.data import Prompt, fingerprint, load_prompts
+from megarl.config.epochs import resolve_epochs
+from megarl.controller.prompts import read_prompts, warn_of_changed_answers
+from megarl.data import Prompt, fingerprint
 from megarl.errors import InputError
 from megarl.rollout.chat import check_chat_template
 from megarl.rollout.server import check_engine
@@ -45,6 +48,7 @@ class Inputs:
 
 
 def read_inputs(config: Config, *, train: bool = True) -> Inputs:
+    """Under `run.epochs`, this also sets the config's `run.steps`."""
     if config.model.path is None:
         raise InputError("model.path: is required")
     folder = model_folder(config.model.path, weights=False)
@@ -57,6 +61,7 @@ def read_inputs(config: Config, *, train: bool = True) -> Inputs:
         algorithms.check_plugins(config)
         check_loggers(config)
         if config.rollout.from_file:
+            resolve_epochs(config, prompts=0)
             return Inputs(folder, model, recorded=_read_recorded(config, model))
 
     key, sources = ("data.train", config.data.train) if train else ("data.validation", config.data.validation)
@@ -66,12 +71,13 @@ def read_inputs(config: Config, *, train: bool = True) -> Inputs:
     check_chat_template(folder, config.data)
     check_engine(config, model)
 
-    def load(key: str, sources: list[str]) -> Sequence[Prompt]:
-        needs_answer = envs.needs_answer(config)
-        return load_prompts(sources, config.data, key=key, require_answer=needs_answer) if sources else ()
-
-    validation = _first_of_each_source(load("data.validation", config.data.validation), config)
-    return Inputs(folder, model, load("data.train", config.data.train) if train else (), validation)
+    validation = read_prompts(config, "data.validation", config.data.validation)
+    training = read_prompts(config, "data.train", config.data.train if train else [])
+    warn_of_changed_answers(config, [*training.readings, *validation.readings])
+    envs.check_prompts(config, itertools.chain(training, validation))
+    if train:
+        resolve_epochs(config, len(training))
+    return Inputs(folder, model, training, _first_of_each_source(validation, config))
 
 
 def _first_of_each_source(prompts: Sequence[Prompt], config: Config) -> Sequence[Prompt]:

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 
 from megarl.analysis.plan import check_plan
 from megarl.cluster.nodes import count_gpus_per_node
@@ -21,6 +22,7 @@ from megarl.controller.folder import RunFolder, step_of
 from megarl.controller.inputs import Inputs, read_inputs
 from megarl.controller.roles import Roles
 from megarl.errors import InputError, RunError, WorkerLost
+from megarl.writing import writing
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +41,8 @@ def train(config: Config) -> int:
     with folder.locked():
         attempt = Attempt(config, inputs, folder, display)
         if (step := attempt.progress.step) >= config.run.steps:
-            display.status(f"{folder.path} is already at step {step}; raise run.steps to go on")
+            length = "run.epochs" if config.run.epochs else "run.steps"
+            display.status(f"{folder.path} is already at step {step}; raise {length} to go on")
             return step
         display.status(f"continuing {folder.path} after step {step}" if step else f"run folder {folder.path}")
         with _cluster(config, display):
@@ -90,9 +93,12 @@ def export(run: Path, out: Path, step: int | None = None, shard_bytes: int = 5 *
     checkpoint = checkpoints[max(checkpoints) if step is None else step]
     read_state(checkpoint)
     out.absolute().parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out.absolute().parent, prefix=".export-") as scratch:
+    with writing(out), tempfile.TemporaryDirectory(dir=out.absolute().parent, prefix=".export-") as scratch:
         partial = shutil.copytree(checkpoint / MODEL_FILES, Path(scratch) / "model")
-        export_weights(checkpoint / "actor", partial, shard_bytes)
+        try:
+            export_weights(checkpoint / "actor", partial, shard_bytes)
+        except SafetensorError as error:  # its report of a full disk
+            raise RunError(f"{out}: cannot be written: {error}") from None
         partial.rename(out.absolute())
     return checkpoint
 

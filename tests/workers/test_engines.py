@@ -260,12 +260,13 @@ def test_ppo_with_an_environment_and_stale_samples_resumes_on_the_same_prompts(c
 
 @pytest.mark.long
 def test_a_sweep_continues_where_it_stopped(configure, tmp_path, capsys):
-    config = configure(
-        f"reward.function={plugins.__file__}:flagging_reward", "run.steps=1", "checkpoint.every=0"
-    )
+    one_epoch = ["run.epochs=1", "rollout.prompts_per_step=8", "rollout.samples_per_prompt=2"]
+    settings = [*one_epoch, "validation.before_training=false", "checkpoint.every=0"]
+    config = configure(f"reward.function={plugins.__file__}:flagging_reward", *settings)
     (recipe := tmp_path / "sweep.yaml").write_text(dump_config(config))
     sweep(str(recipe), ["sweep.seeds=[0]"])
     first = read_metrics(tmp_path / "run" / "base" / "seed-0")
+    assert [(m["step"], "val/reward/mean" in m) for m in first] == [(1, False), (2, True)]  # 12 prompts
     capsys.readouterr()
     sweep(str(recipe), ["sweep.seeds=[0,1]"], json=True)
     runs_metrics = [read_metrics(tmp_path / "run" / "base" / f"seed-{seed}") for seed in (0, 1)]

@@ -14,6 +14,7 @@ from plotly.offline import get_plotlyjs
 
 from megarl.analysis.report.runs import Run, embed, read_run
 from megarl.errors import InputError
+from megarl.writing import write_whole
 
 _SAMPLE_BYTES = 9_000_000  # for all runs together; Plotly takes 5 MB more
 _LENGTH_BINS = 32
@@ -59,7 +60,7 @@ def write_report(paths: Sequence[Path], out: Path) -> None:
         b"SCRIPT": (own / "page.js").read_bytes(),
     }
     out.parent.mkdir(parents=True, exist_ok=True)
-    out.write_bytes(re.sub(rb"@([A-Z]+)@", lambda mark: parts[mark[1]], (own / "page.html").read_bytes()))
+    write_whole(out, re.sub(rb"@([A-Z]+)@", lambda mark: parts[mark[1]], (own / "page.html").read_bytes()))
 
 
 def _settings(run: Run) -> str:

@@ -1,0 +1,49 @@
+"""What a run, and `megarl plan`, say of a config's data."""
+
+import pytest
+
+from megarl.config import load_config
+from megarl.controller.prompts import check_data
+from megarl.errors import InputError
+
+
+@pytest.fixture
+def numbers(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"prompt": "q", "answer": 6}\n{"prompt": "r", "answer": 7}\n')
+    return tmp_path / "a.jsonl"
+
+
+def test_the_check_counts_prompts_and_steps():
+    assert check_data(load_config("cpu/demo", ["run.epochs=2"])) == [
+        "data.train: 61 prompts",
+        "run.epochs=2: the run ends at step 31",
+        "data.validation: 20 prompts",
+    ]
+
+
+def test_absent_data_are_mentioned_and_bad_data_refused(numbers, tmp_path, monkeypatch):
+    monkeypatch.setattr("megarl.data.sources._read_hub", lambda *_: pytest.fail("it would download"))
+    sources = f"data.train=[{tmp_path}/later.jsonl, 'hf:some/set:train', {numbers}]"
+    config = load_config("cpu/demo", [sources, "run.epochs=1", "data.validation=null"])
+    missing, hub, counted = check_data(config)
+    assert "later.jsonl: no such file" in missing and "not checked" in hub
+    assert counted == "data.train: 2 prompts in the other sources"
+    numbers.write_text('{"prompt": "q"}')
+    with pytest.raises(InputError, match=r"a\.jsonl, line 1: no answer"):
+        check_data(config)
+
+
+@pytest.mark.parametrize(
+    ("settings", "warnings"),
+    [
+        ("reward.function=mine.py:f", 1),
+        ("rollout.environment=mine:Env", 1),
+        ("reward.function=math", 0),
+        ("reward.function=mine.py:f data.answers_as_text=false", 0),
+        ("reward.function=mine.py:f data.answers_as_text=true", 0),
+        ("reward.function=mine.py:f data.train=arithmetic:train data.validation=null", 0),
+    ],
+)
+def test_numbers_that_reach_a_users_reward_as_text_draw_one_warning(numbers, caplog, settings, warnings):
+    check_data(load_config(None, [f"data.train={numbers}", f"data.validation={numbers}", *settings.split()]))
+    assert ["data.answers_as_text=false" in message for message in caplog.messages] == [True] * warnings
