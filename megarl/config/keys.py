@@ -77,7 +77,8 @@ def _hint(key: str, path: list[str]) -> str:
         return _moved(key) or suggest(key, Config.model_fields)
     if path[0] == "validation" and len(namesakes) == 1 and namesakes[0].startswith(("rollout.", "reward.")):
         return f"; validation has none of its own, and shares {namesakes[0]} with training"
-    own = [known for known in KINDS if known.startswith(f"{path[0]}.")]
+    opposites = (key.replace("min_", "max_"), key.replace("max_", "min_"))
+    own = [known for known in KINDS if known.startswith(f"{path[0]}.") and known not in opposites]
     return suggest(".".join(path), own) or _moved(path[-1])
 
 

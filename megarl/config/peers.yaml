@@ -348,7 +348,7 @@ Memory and kernels:
       actor.megatron.override_transformer_config.* actor.megatron.override_ddp_config.*
       actor.optim.override_optimizer_config.*
     nemo: policy.megatron_cfg.distributed_data_parallel_config.*
-    note: Most fusions are already on where their kernels exist.
+    note: It takes the fields of Megatron's own configs. Start without them, as megarl chooses fusions itself.
 
 Optimizer:
   - ours: actor.lr

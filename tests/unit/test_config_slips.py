@@ -162,7 +162,13 @@ def test_any_text_survives_being_stored(recipe):
 
 @pytest.mark.parametrize(
     "key",
-    ["actor.lora_rank", "validation.max_new_tokens", "validation.top_k", "actor.value_clip", "model.foo"],
+    [
+        "actor.lora_rank",
+        "validation.max_new_tokens",
+        "validation.top_k",
+        "actor.value_clip",
+        "rollout.min_new_tokens",
+    ],
 )
 def test_no_hint_is_given_for_an_unrelated_key(key):
     with pytest.raises(InputError, match=f"{key}: unknown key") as error:
