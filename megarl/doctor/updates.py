@@ -17,6 +17,8 @@ from megarl.training.results import PassResult
 
 _PORTABLE = ["actor.transformer_engine=false", "actor.megatron.gradient_accumulation_fusion=false"]
 _TRANSFORMER_ENGINE = ["actor.transformer_engine=true"]
+_APEX = ["actor.transformer_engine=false", "actor.megatron.gradient_accumulation_fusion=true"]
+_DEEPEP = [*_PORTABLE, "actor.megatron.moe_token_dispatcher_type=flex"]
 _LR = 1e-4
 
 
@@ -29,11 +31,11 @@ def fp8(config: Config, folder: Path) -> str:
 
 
 def apex(config: Config, folder: Path) -> str:
-    return compare(folder, [tiny.DENSE], ["actor.transformer_engine=false"])
+    return compare(folder, [tiny.DENSE], _APEX)
 
 
 def deepep(config: Config, folder: Path) -> str:
-    return compare(folder, [tiny.EXPERTS], ["actor.megatron.moe_token_dispatcher_type=flex"], ranks=2)
+    return compare(folder, [tiny.EXPERTS], _DEEPEP, ranks=2)
 
 
 def compare(
