@@ -54,7 +54,7 @@ ulimit -S -n "$(ulimit -H -n)"
 
 # Ray gets a throwaway HOME below; workers take this one back. Models and compiled kernels all go
 # into one cache folder, so that a container keeps them with one volume.
-export MEGARL_WORKER_HOME=$HOME
+export MEGARL_HOME=$HOME
 export XDG_CACHE_HOME=${XDG_CACHE_HOME:-$HOME/.cache}
 export SGLANG_CACHE_DIR=${SGLANG_CACHE_DIR:-$XDG_CACHE_HOME/sglang}
 export SGLANG_JIT_CACHE_DIR=${SGLANG_JIT_CACHE_DIR:-$SGLANG_CACHE_DIR/jit}
