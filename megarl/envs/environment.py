@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 class Turn:
     """What the model said."""
 
-    text: str  # without special tokens, and up to the stop string
+    text: str  # up to the stop string; with special tokens only under reward.special_tokens
     stop_string: str | None = None  # the one that ended the turn, if one did
     truncated: bool = False  # the response ran out of tokens in this turn
     last: bool = False  # a limit is reached: no observation will be shown

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -203,6 +204,27 @@ def test_nothing_is_generated_for_a_masked_prompt(play, case):
     assert batch.loss_multiplier.tolist() == [0, 0] and numbers(batch.reward) == [None, None]
     assert batch.response_ids.tolist() == batch.routed_experts.tolist() == [[], []]
     assert batch.error == ["", ""] and not play.requests
+
+
+@pytest.mark.parametrize("game", [None, {}])
+def test_a_huge_prompt_is_neither_tokenised_whole_nor_kept(play, monkeypatch, game):
+    from transformers import TokenizersBackend
+
+    encode, sizes = TokenizersBackend.encode, []
+
+    def noting_size(self, text, **options):
+        sizes.append(len(text))
+        return encode(self, text, **options)
+
+    monkeypatch.setattr(TokenizersBackend, "encode", noting_size)
+    batch = play(samples=16, prompt=ask("word " * 300_000), game=game)
+    assert batch.loss_multiplier.tolist() == [0] * 16 and batch.prompt_text[0].startswith("word word")
+    assert max(sizes) < 2000 and len(pickle.dumps(batch)) < 10_000
+
+
+def test_a_long_text_of_few_tokens_is_sampled(play):
+    batch = play(say("</s>"), prompt=ask("<assistant>" * 995), limit=999)
+    assert batch.prompt_ids.lengths.tolist() == [999]
 
 
 def test_a_prompt_on_the_limit_is_sampled(play):

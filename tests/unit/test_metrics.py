@@ -1,4 +1,6 @@
+import itertools
 import math
+import random
 import statistics
 
 import pytest
@@ -114,6 +116,42 @@ def test_validation_by_source():
     }
     assert {name: metrics[name] for name in expected} == pytest.approx(expected)
     assert "val/b/reward/accuracy" not in metrics and "val/b/pass@6" not in metrics
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_pass_at_k_never_falls_when_gradings_fail(seed):
+    rewards = random.Random(seed).choices([1, 0, 0, NAN], k=24)
+    metrics = validation_metrics(make(rewards, group=[row // 4 for row in range(24)]))
+    rates = [rate for name, rate in metrics.items() if "pass@" in name]
+    graded = [[reward for reward in rewards[i : i + 4] if reward == reward] for i in range(0, 24, 4)]
+    pairs = [list(itertools.combinations(group, min(2, len(group)))) for group in graded if group]
+    assert rates == sorted(rates)
+    assert rates[1] == pytest.approx(statistics.mean(statistics.mean(map(max, draws)) for draws in pairs))
+
+
+@pytest.mark.parametrize(
+    ("rewards", "components", "rate"),
+    [
+        ([0.1, 0], {}, None),
+        ([1, 0.9], {}, None),
+        ([1, -1], {}, 0.5),
+        ([0.1, 0.9], {"acc": [0, 1]}, 0.5),
+        ([0.1, 0.9], {"accuracy": [0.1, NAN]}, 0),
+    ],
+)
+def test_pass_at_k_needs_a_notion_of_right(rewards, components, rate):
+    assert validation_metrics(make(rewards, components=components)).get("val/pass@1") == rate
+
+
+def test_a_source_without_a_notion_of_right_stays_out_of_pass_at_k():
+    metrics = validation_metrics(make([1, 0, 1, 0.9], group=[0, 0, 1, 1], data_source=list("aabb")))
+    assert metrics["val/pass@1"] == metrics["val/a/pass@1"] == 0.5 and "val/b/pass@1" not in metrics
+
+
+def test_a_huge_component_does_not_silence_its_group():
+    batch = make([0, 0], components={"size": [1e200, 0]})
+    metrics = measure(batch, algorithm={"estimator": "gdpo", "component_weights": {"size": 1}})
+    assert metrics["advantage/std"] == pytest.approx(1)
 
 
 def test_validation_of_one_source_and_one_sample():

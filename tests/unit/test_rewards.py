@@ -1,5 +1,6 @@
 import json
 import math
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 
 from megarl.config import Config
 from megarl.envs import check_plugins, needs_answer
+from megarl.envs.info import MAX_INFO_BYTES, info_text
 from megarl.envs.loading import load_reward
 from megarl.envs.score import Score, failure, read_result
 from megarl.errors import InputError
@@ -54,11 +56,39 @@ def test_return_forms(result, expected):
         ({"reward": 1}, "no 'score'"),
         ({"score": 1, "mean": 2}, "'mean' is reserved"),
         ({"score": 1, "extra_info": {"score": 2}}, "'score' is reserved"),
+        ({"score": 1, "mask_sample": "False"}, "mask_sample is 'False'"),
+        ({"score": 1, "instance_config": {"mask_sample": [0]}}, "mask_sample is [0]"),
+        ({"score": 1, "mask_sample": math.nan}, "mask_sample is nan"),
+        (1e200, "too large"),
+        (-1e39, "too large"),
+        (10**400, "not a finite number"),
     ],
 )
 def test_a_bad_result_is_an_error_and_not_a_zero(result, error):
     score = read_result(result)
     assert math.isnan(score.reward) and not score.components and error in score.error
+    assert not score.mask_sample and len(score.error) < 200
+
+
+def test_a_huge_result_is_a_short_error():
+    keys = dict.fromkeys(range(10**5), 1)
+    for result in (keys, keys | {"score": 1}, list(keys)):
+        assert 0 < len(read_result(result).error) < 200
+
+
+def test_info_holds_what_is_no_number():
+    result = {"score": 1, "acc": 1, "pred": "12", "none": None, "extra_info": {"steps": np.arange(2)}}
+    assert read_result(result).info == {"steps": [0, 1], "pred": "12", "none": None}
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_info_is_json_within_its_size_and_keeps_small_entries_whole(seed):
+    rng, loop = random.Random(seed), []
+    loop.append(loop)
+    values = ["答\0\ud800" * 9000, ["x"] * 9000, loop, {(1, 2): math.nan}, b"\xff", object(), "y" * 3000]
+    extras = {str(n) * rng.choice([1, 500]): rng.choice(values) for n in range(rng.choice([1, 3, 50]))}
+    text = info_text(read_result({"score": 1, "pred": "12"} | extras).info)
+    assert len(text.encode()) <= MAX_INFO_BYTES and json.loads(text)["pred"] == "12"
 
 
 def test_a_long_error_keeps_its_type():
@@ -179,4 +209,4 @@ def test_gsm8k_agrees_with_its_authors_labels(stride):
         if isinstance(attempt, dict)
     ]
     print(f"{sum(agreed)} of {len(agreed)} agree")
-    assert len(agreed) >= 5276 / stride and sum(agreed) >= 0.999 * len(agreed)
+    assert len(agreed) >= 5276 / stride and all(agreed)

@@ -30,6 +30,7 @@ FULL = Batch(
     data_source=["a", "b", ""],
     response_text=["答案", "", "x\ny"],
     error=["", "", "boom"],
+    info=['{"pred": "答"}', "", ""],
     old_logprobs=[[-0.3, math.nan, -0.2], [], [math.nan]],
     ref_logprobs=[[-0.4, math.nan, -0.2], [], [math.nan]],
     values=[[0.7, math.nan, 0.2], [], [math.nan]],
@@ -185,3 +186,11 @@ def test_bad_parquet(tmp_path, version, message):
     pq.write_table(table, tmp_path / "r.parquet")
     with pytest.raises(InputError, match=message):
         list(read_rollouts(tmp_path / "r.parquet"))
+
+
+def test_info_is_an_optional_column_and_may_be_an_object(tmp_path):
+    write_rollouts(tmp_path / "plain.parquet", FULL.replace(info=[""] * 3), 1)
+    assert "info" not in pq.read_schema(tmp_path / "plain.parquet").names
+    assert next(read_rollouts(tmp_path / "plain.parquet")).batch.info == [""] * 3
+    (tmp_path / "rows.jsonl").write_text(json.dumps(ROW | {"info": {"pred": "12"}}))
+    assert next(read_rollouts(tmp_path / "rows.jsonl")).batch.info == ['{"pred": "12"}']
