@@ -102,7 +102,7 @@ def _final_lines(text: str) -> list[Span]:
 def _boxes(text: str) -> list[Span] | None:
     """The boxes that offer an answer, in order. None if the last one is never closed."""
     openings = list(_BOX.finditer(text))[-_MAX_MARKS:]
-    boxes = []
+    boxes: list[Span] = []
     for opening in openings:
         if opening["bare"]:
             box = Span(*opening.span(), opening["bare"].removesuffix("\\)").rstrip(".,"))

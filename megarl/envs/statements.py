@@ -38,14 +38,16 @@ def stated_answer(text: str, *, truncated: bool, overruling: bool) -> list[str] 
         if truncated and sentence.end("body") == len(text):
             break
         is_plain = is_just_a_value(sentence["body"])
-        corrects = (overruling or found) and is_plain and RETRACTION.search(text, since, statement.end())
+        is_final = bool(statement["final"])
+        follows_retraction = bool(RETRACTION.search(text, since, statement.end()))
+        corrects = (overruling or found is not None) and is_plain and follows_retraction
         if statement["restated"]:
             counts = corrects
         elif overruling:
-            counts = corrects or (statement["final"] and is_plain)
+            counts = corrects or (is_final and is_plain)
         else:
             counts = True
-        if counts and (parts := _value(sentence, is_final=bool(statement["final"]))):
+        if counts and (parts := _value(sentence, is_final=is_final)):
             found, since = parts, sentence.end("body")
     return found
 
