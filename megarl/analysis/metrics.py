@@ -70,7 +70,7 @@ def batch_totals(batch: Batch, config: Config) -> Totals:
     _, group, size = batch.group.unique(return_inverse=True, return_counts=True)
     signal = group[facts["advantage.squares"] > 0]
     facts["group_share"] = 1 / size[group].double()
-    facts["idle_group_share"] = facts["group_share"] * ~torch.isin(group, signal)
+    facts["idle_group_share"] = facts["group_share"].where(~torch.isin(group, signal), 0)
     return _add_up(facts)
 
 

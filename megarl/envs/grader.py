@@ -65,7 +65,7 @@ class Grader:
         if not self._jobs:
             self._last_progress = time.monotonic()
         result = self._jobs[job] = asyncio.get_running_loop().create_future()
-        patience = self._timeout + _GRACE_SECONDS * self.is_async
+        patience = self._timeout + (_GRACE_SECONDS if self.is_async else 0)
         try:
             while not result.done():
                 await asyncio.wait([result], timeout=self._last_progress + patience - time.monotonic())
