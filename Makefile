@@ -1,7 +1,8 @@
 BIN := .venv/bin
 UV := .tools/bin/uv
+TRANSFORMER_ENGINE := .venv/transformer-engine
 
-.PHONY: install demo test test-quick test-long test-all drill lint
+.PHONY: install demo test test-quick test-long test-all drill gpu-lines lint
 
 install: .venv/installed
 
@@ -15,23 +16,33 @@ $(UV):
 	$(UV) pip install --python .venv --compile-bytecode --constraints constraints.txt --editable '.[dev]'
 	touch $@
 
+# For the tests alone, in a folder that is not on the path: without its compiled extension, nothing else can use it.
+$(TRANSFORMER_ENGINE): .venv/installed
+	$(UV) pip install --python .venv --compile-bytecode --constraints constraints.txt --no-deps --target $@ \
+		transformer-engine transformer-engine-cu13 nvdlfw-inspect onnx onnx-ir onnxscript lazy-importer importlib-metadata zipp
+	touch $@
+
 demo: install
 	$(BIN)/megarl train recipes/cpu/demo.yaml run.dir=runs/demo-$$(date +%Y%m%d-%H%M%S)
 
-test: install
+test: $(TRANSFORMER_ENGINE)
 	$(BIN)/pytest
 
 test-quick: install
 	$(BIN)/pytest tests/unit
 
-test-long: install
+test-long: $(TRANSFORMER_ENGINE)
 	$(BIN)/pytest -m long
 
-test-all: install
+test-all: $(TRANSFORMER_ENGINE)
 	$(BIN)/pytest -m ''
 
 drill: install
 	$(BIN)/pytest -m slow --verbose -rP tests/workers/test_drill.py
+
+gpu-lines: $(TRANSFORMER_ENGINE)
+	rm -rf .coverage
+	$(BIN)/python tools/gpu_lines.py run
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,21 +1,22 @@
 """Whether a layout divides its model and fits its GPUs, and which layouts would."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from megarl.analysis.memory import Engine, Stage, engine_memory, longest_row, trainer_memory
+from megarl.analysis.memory import GIB, USABLE, Engine, Stage, engine_memory, longest_row, trainer_memory
+from megarl.analysis.recomputation import settle_recomputation
 from megarl.cluster.placement import Placement, place
 from megarl.config import Config
+from megarl.config.trainer import TrainerConfig
 from megarl.errors import InputError
 from megarl.rollout.server import check_engine
 from megarl.training.architecture import Architecture
 from megarl.training.layout import check_layout
 
-GIB = 2**30
-USABLE = 0.9  # of a GPU's memory; the rest is for CUDA's context, NCCL's buffers and fragmentation
 _SUGGESTIONS = 3
 
 type _Change = dict[str, Any]  # by dotted key
@@ -27,7 +28,21 @@ class Plan:
     problems: list[str] = field(default_factory=list)  # each starts with a key or a role
     placement: Placement | None = None
     stages: dict[str, list[Stage]] = field(default_factory=dict)  # by role
+    layouts: dict[str, TrainerConfig] = field(default_factory=dict)  # likewise, with `recompute` settled
     engine: Engine | None = None
+
+    def host_bytes(self) -> dict[str, int]:
+        """Of the node that needs most: what its ranks keep there, and what a checkpoint adds."""
+        kept, checkpoint = Counter[int](), Counter[int]()
+        for role, stages in self.stages.items():
+            assert self.placement
+            slots = self.placement.trainers[role]
+            for rank, slot in enumerate(slots):
+                stage = stages[rank * len(stages) // len(slots)]
+                kept[slot.node] += stage.host
+                checkpoint[slot.node] += stage.checkpoint
+        node = max(kept, key=lambda node: kept[node] + checkpoint[node], default=0)
+        return {"kept": kept[node], "checkpoint": checkpoint[node]}
 
 
 class Planner:
@@ -49,7 +64,13 @@ class Planner:
         if plan.problems or plan.placement is None:
             return plan
         for role, slots in plan.placement.trainers.items():
-            plan.stages[role] = trainer_memory(config, role, self._model, len(slots))
+            settled = settle_recomputation(config, role, self._model, len(slots), self._memory)
+            plan.layouts[role] = settled.trainers[role]
+            plan.stages[role] = trainer_memory(settled, role, self._model, len(slots))
+        has, needs = config.cluster.host_memory_gb, sum(plan.host_bytes().values()) / GIB
+        if has and config.cluster.check_memory and needs > USABLE * has:
+            usable = f"{USABLE * has:.0f} GiB are usable"
+            plan.problems.append(f"cluster.host_memory_gb: a node needs {needs:.0f} GiB, and {usable}")
         if self._memory:
             if plan.placement.engines:
                 plan.engine = engine_memory(config, self._model, self._parameters, self._memory)
@@ -82,7 +103,7 @@ class Planner:
         own, model = config.trainers[roles[0]], self._model
         experts = [2**power for power in range(model.experts.bit_length())] or [1]
         for tp, pp, cp, ep, recompute in itertools.product(
-            (1, 2, 4, 8), sorted({own.pp, 1, 2, 4, 8, 16}), (1, 2, 4), experts, (own.recompute, "full")
+            (1, 2, 4, 8), sorted({own.pp, 1, 2, 4, 8, 16}), (1, 2, 4), experts, (own.recompute, "auto")
         ):
             first, last = _end_layers(model.layers, pp)
             layout: _Change = {"tp": tp, "pp": pp, "cp": cp, "ep": ep, "etp": 1, "vpp": 1, "dp": None}
@@ -94,7 +115,7 @@ def check_plan(config: Config, model: Architecture, gpus_per_node: int, gpu_memo
     planner = Planner(model, gpus_per_node, gpu_memory_gb)
     if problems := (plan := planner.plan(config)).problems:
         advice = "".join(f". This would work: {way}" for way in planner.suggest(config, problems)[:1])
-        way_out = ". cluster.check_memory=false overrules the estimate" * bool(plan.stages)
+        way_out = ". cluster.check_memory=false overrules the estimate" if plan.stages else ""
         raise InputError(problems[0] + advice + way_out)
 
 

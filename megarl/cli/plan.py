@@ -39,6 +39,7 @@ def plan(
     from megarl import algorithms, envs
     from megarl.analysis.plan import Planner
     from megarl.config import load_config
+    from megarl.controller.prompts import check_data
 
     config = load_config(recipe, overrides or [])
     cluster = config.cluster
@@ -49,6 +50,8 @@ def plan(
         algorithms.check_plugins(config)
         if config.reward.function or config.rollout.environment:
             envs.check_plugins(config)
+        data = check_data(config)
+        _check_megatron_keys(config, model, on_gpus=gpus > 0)
         planner = Planner(model, gpus, memory)
         result = planner.plan(config)
         summary = {
@@ -58,6 +61,8 @@ def plan(
             "suggestions": planner.suggest(config, result.problems) if result.problems else [],
             "cluster": {"nodes": cluster.nodes, "gpus_per_node": gpus, "gpu_memory_gb": memory},
             "roles": _roles(config, result),
+            "host_memory": result.host_bytes(),
+            "data": data,
             "rehearsed": _rehearse(config, model, result) if rehearse else {},
         }
     print(dumps(summary) if json else "\n".join(_describe(summary)))
@@ -76,6 +81,16 @@ def _architecture(config: "Config") -> "Architecture":
     return read_architecture(model_folder(path, weights=False))
 
 
+def _check_megatron_keys(config: "Config", model: "Architecture", *, on_gpus: bool) -> None:
+    roles = [role for role, trainer in config.trainers.items() if trainer.megatron]
+    if roles:  # only then, as Megatron takes seconds to import
+        with warnings.catch_warnings(action="ignore"):  # it misses the libraries of a GPU
+            from megarl.training.mcore.rehearsal import check_settings
+
+            for role in roles:
+                check_settings(config, role, model, on_gpus=on_gpus)
+
+
 def _roles(config: "Config", plan: "Plan") -> dict[str, Any]:
     def where(slots: Sequence["Slot"]) -> dict[str, Any]:
         return {"ranks": len(slots), "nodes": sorted({slot.node for slot in slots})}
@@ -84,10 +99,12 @@ def _roles(config: "Config", plan: "Plan") -> dict[str, Any]:
     if plan.placement is None:
         return roles
     for role, slots in plan.placement.trainers.items():
-        trainer = config.trainers[role]
+        trainer = plan.layouts.get(role, config.trainers[role])
         layout = {key: getattr(trainer, key) for key in ("tp", "pp", "vpp", "cp", "ep", "etp")}
         roles[role] = where(slots) | {
             "layout": layout | {"dp": len(slots) // trainer.replica_size},
+            "recompute": trainer.recompute,
+            "recompute_layers": trainer.recompute_layers if trainer.recompute == "layers" else None,
             "stages": [dataclasses.asdict(stage) for stage in plan.stages.get(role, ())],
         }
     if engines := plan.placement.engines:
@@ -120,6 +137,9 @@ def _describe(summary: dict[str, Any]) -> Iterator[str]:
         layout = " ".join(f"{key}={size}" for key, size in role["layout"].items() if size > 1 or key == "tp")
         first, last = role["nodes"][0], role["nodes"][-1]
         place = f"node {first}" if first == last else f"nodes {first} to {last}"
+        for key in ("recompute", "recompute_layers"):
+            if role.get(key) not in (None, "none"):
+                layout += f" {key}={role[key]}"
         yield f"\n{name}: {role['ranks']} rank(s) on {place}, {layout}"
         if rows := [
             [f"stage {index}", str(stage["layers"]), *(f"{stage[key] / 2**30:.1f}" for key in _BYTES)]
@@ -130,6 +150,10 @@ def _describe(summary: dict[str, Any]) -> Iterator[str]:
             weights, cache, tokens = role["weights"] / 2**30, role["kv_cache"] / 2**30, role["kv_tokens"]
             yield f"  weights {weights:.1f} GiB a rank, KV cache {cache:.1f} GiB: {tokens:,} tokens"
     yield ""
+    kept, checkpoint = (size / 2**30 for size in summary["host_memory"].values())
+    if checkpoint:
+        yield f"host memory of a node: {kept:.1f} GiB, and {checkpoint:.1f} GiB more to save or resume"
+    yield from summary["data"]
     for role, stages in summary["rehearsed"].items():
         yield f"rehearsed the {role}'s stages {stages}: names, shapes and counts agree"
     yield "fits" if summary["fits"] else "does not fit:"

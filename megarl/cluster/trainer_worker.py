@@ -1,18 +1,20 @@
 """The object that a trainer rank's worker hosts: its process group, its trainer and its weight sender."""
 
-import gc
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from megarl.analysis.memory import GIB
+from megarl.analysis.recomputation import settle_recomputation
 from megarl.cluster.rank import Rank
 from megarl.cluster.store import fetch_rows
 from megarl.config import Config
 from megarl.sync.buckets import buckets
 from megarl.sync.senders import BroadcastSender, HandleSender
-from megarl.training.device import backend, device
+from megarl.training.architecture import read_architecture
+from megarl.training.device import backend, smallest_gpu_bytes
 from megarl.training.mcore.trainer import Trainer
 from megarl.training.results import PassResult
 
@@ -28,6 +30,10 @@ class TrainerWorker(Rank):
     ) -> str:
         self._config = config
         self.join(rank, ranks, at, config.cluster.timeout)
+        gpu_bytes = smallest_gpu_bytes()
+        if gpu_bytes and config.cluster.gpu_memory_gb:
+            gpu_bytes = min(gpu_bytes, config.cluster.gpu_memory_gb * GIB)
+        config = settle_recomputation(config, role, read_architecture(folder), ranks, gpu_bytes)
         self.trainer = Trainer(config, role, folder)
         return self.trainer.describe()
 
@@ -41,17 +47,10 @@ class TrainerWorker(Rank):
         return getattr(self.trainer.checkpointer, method)(*args)
 
     def offload(self, weights_too: bool) -> None:
-        optimizer = self.trainer.optimizer
-        for memory in (optimizer.gradients, optimizer.state, *[optimizer.weights] * weights_too):
-            memory.park()
-        if device().type == "cuda":
-            gc.collect()
-            torch.cuda.ipc_collect()
-            torch.cuda.empty_cache()
+        self.trainer.offload(weights=weights_too)
 
     def wake(self) -> None:
-        """Gradients and the optimizer's state come back when they are needed."""
-        self.trainer.optimizer.weights.restore()
+        self.trainer.wake()
 
     def open_broadcast(self, name: str, world_size: int) -> tuple[str, int, str]:
         address, port = self.open_store()

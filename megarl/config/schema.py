@@ -50,6 +50,8 @@ class ClusterConfig(Section):
     """GPUs taken on each node; all if unset. 0 runs on CPUs."""
     gpu_memory_gb: PositiveFloat | None = None
     """Each GPU's memory, in GiB. If unset, `plan` assumes 80, and `train` asks this host's GPUs."""
+    host_memory_gb: PositiveFloat | None = None
+    """Each node's own memory, in GiB. If unset, `plan` shows what a node needs, and checks nothing."""
     check_memory: bool = True
     """Refuse to train a layout that `megarl plan` does not expect to fit."""
     colocate: bool = False

@@ -52,12 +52,20 @@ class TrainerConfig(Section):
     """AdamW's; norms and biases have none."""
     max_grad_norm: NonNegativeFloat = 1.0
     """Gradients are clipped to this norm. 0 is off."""
-    recompute: Literal["none", "attention", "full"] = "none"
-    """Which activations are computed again in the backward pass instead of being kept."""
+    recompute: Literal["none", "attention", "selective", "layers", "full", "auto"] = "none"
+    """Which activations are computed again in the backward pass. `auto` takes the cheapest that fits."""
+    recompute_layers: PositiveInt = 1
+    """With `recompute=layers`, how many of each stage's layers are; with `vpp`, of each virtual stage's."""
     optimizer_offload: bool = False
     """Keep master weights and Adam's moments in host memory, except during the optimizer step."""
+    cpu_adam: bool = False
+    """Keep master weights and Adam's moments in host memory, and take the optimizer step there."""
     overlap_grad_reduce: bool = False
     """Reduce gradients while the backward pass is still running."""
+    overlap_param_gather: bool = False
+    """Gather updated weights during the next mini-batch's forward pass. Implies `overlap_grad_reduce`."""
+    deep_ep: bool = False
+    """Send tokens to their experts with DeepEP, which pays where `ep` spans nodes."""
     transformer_engine: bool | None = None
     """Use Transformer Engine's layers. If unset, on where it is installed and there is a GPU."""
     fp8: bool = False

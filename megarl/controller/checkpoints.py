@@ -19,7 +19,7 @@ from megarl.training.huggingface import SMALL_FILES
 if TYPE_CHECKING:
     from megarl.controller.trainers import TrainerGroup
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MODEL_FILES = "huggingface"
 _STATE = "state.json"
 

@@ -18,7 +18,7 @@ from megarl.training.results import PassResult
 _PORTABLE = ["actor.transformer_engine=false", "actor.megatron.gradient_accumulation_fusion=false"]
 _TRANSFORMER_ENGINE = ["actor.transformer_engine=true"]
 _APEX = ["actor.transformer_engine=false", "actor.megatron.gradient_accumulation_fusion=true"]
-_DEEPEP = [*_PORTABLE, "actor.megatron.moe_token_dispatcher_type=flex"]
+_DEEPEP = [*_PORTABLE, "actor.deep_ep=true"]
 _LR = 1e-4
 
 

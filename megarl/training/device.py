@@ -1,24 +1,50 @@
 """The device of this rank, and moving tensors off it."""
 
+import gc
 from collections.abc import Iterable
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 
+def on_gpu() -> bool:
+    return torch.cuda.is_available()
+
+
 def device() -> torch.device:
-    on_gpu = torch.cuda.is_available()
-    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu() else torch.device("cpu")
 
 
 def backend() -> str:
-    return "nccl" if torch.cuda.is_available() else "gloo"
+    return "nccl" if on_gpu() else "gloo"
+
+
+def smallest_gpu_bytes() -> float | None:
+    """Of all ranks, each of which must call this."""
+    own = torch.cuda.get_device_properties(device()).total_memory if on_gpu() else 0
+    size = torch.tensor(own, device=device())
+    dist.all_reduce(size, dist.ReduceOp.MIN)
+    return int(size) or None
+
+
+def to_device(tensor: Tensor) -> Tensor:
+    """Queues the copy behind the device's work, where a plain `to` would wait for all of that."""
+    return tensor.pin_memory().to(device(), non_blocking=True) if on_gpu() else tensor
 
 
 def synchronize() -> None:
     """Waits for the work that this thread has queued."""
-    if torch.cuda.is_available():
+    if on_gpu():
         torch.cuda.current_stream().synchronize()
+
+
+def release_cache() -> None:
+    """Gives the memory that torch holds for later back to the GPU, where an engine can take it."""
+    if on_gpu():
+        gc.collect()
+        torch.cuda.ipc_collect()
+        torch.cuda.empty_cache()
 
 
 class Parking:
@@ -35,12 +61,10 @@ class Parking:
         if self.parked:
             return
         if self._keep_contents:
-            pinned = torch.cuda.is_available()
-            self._copies = self._copies or [
-                torch.empty(size, dtype=torch.uint8, pin_memory=pinned) for _, size in self._storages
-            ]
-            for (storage, _), copy in zip(self._storages, self._copies, strict=True):
-                copy.untyped_storage().copy_(storage)
+            pieces = self._pieces()
+            if not self._copies:
+                self._copies = [torch.empty(len(p), dtype=torch.uint8, pin_memory=on_gpu()) for p in pieces]
+            _copy_all(self._copies, pieces)
         for storage, _ in self._storages:
             storage.resize_(0)
         self.parked = True
@@ -48,8 +72,23 @@ class Parking:
     def restore(self) -> None:
         if not self.parked:
             return
-        for index, (storage, size) in enumerate(self._storages):
+        for storage, size in self._storages:
             storage.resize_(size)
-            if self._keep_contents:
-                storage.copy_(self._copies[index].untyped_storage())
+        if self._keep_contents:
+            _copy_all(self._pieces(), self._copies)
         self.parked = False
+
+    def _pieces(self) -> list[Tensor]:
+        """The bytes, cut into powers of two: torch rounds any other pinned allocation up to the next one."""
+        pieces: list[Tensor] = []
+        for storage, size in self._storages:
+            whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+            powers = [2**bit for bit in reversed(range(size.bit_length())) if size & 2**bit]
+            pieces += whole.split(powers) if size else []
+        return pieces
+
+
+def _copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source, non_blocking=True)
+    synchronize()

@@ -6,30 +6,42 @@ import torch
 
 from megarl.batch.packing import Packed
 from megarl.training.architecture import Architecture
-from megarl.training.device import device, synchronize
+from megarl.training.device import device, on_gpu, synchronize
 
 # Dense bfloat16 TFLOP/s by NVIDIA's data sheets. The first name that the GPU's contains counts.
-_PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312}
+_PEAKS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H100": 989,
+    "H200 NVL": 835,
+    "H200": 989,
+    "A100": 312,
+    "B200": 2250,
+}
+
+
+def layer_products(model: Architecture) -> int:
+    """How many weights of a layer each token is multiplied with."""
+    projections = 2 * (model.heads + model.kv_heads) * model.head_dim * model.hidden
+    return projections + (3 * model.ffn * (model.top_k or 1) + model.experts) * model.hidden
 
 
 def forward_flops(packed: Packed, model: Architecture, *, critic: bool) -> float:
     """Matrix products only. A backward pass takes twice as many; recomputation is not counted."""
-    projections = 2 * (model.heads + model.kv_heads) * model.head_dim * model.hidden
-    mlp = (3 * model.ffn * (model.top_k or 1) + model.experts) * model.hidden
     pairs = sum(
         q * k - q * (q - 1) // 2 for q, k in zip(packed.query_lengths, packed.key_lengths, strict=True)
     )
-    layer = len(packed.tokens) * (projections + mlp) + 2 * pairs * model.heads * model.head_dim
+    layer = len(packed.tokens) * layer_products(model) + 2 * pairs * model.heads * model.head_dim
     return 2.0 * (model.layers * layer + len(packed.reads) * model.hidden * (1 if critic else model.vocab))
 
 
 def peak_flops(dtype: torch.dtype) -> float:
     """The data sheet's figure, or else the best rate of a large matrix product."""
-    on_gpu = torch.cuda.is_available()
-    for name, teraflops in _PEAKS.items() if on_gpu and dtype == torch.bfloat16 else ():
-        if name in torch.cuda.get_device_name():
+    gpu = torch.cuda.get_device_name() if on_gpu() else ""
+    for name, teraflops in _PEAKS.items():
+        if name in gpu and dtype == torch.bfloat16:
             return teraflops * 1e12
-    size = 8192 if on_gpu else 512
+    size = 8192 if gpu else 512
     matrix, times = torch.full((size, size), 0.5, dtype=dtype, device=device()), []
     for _ in range(3):
         start = time.perf_counter()

@@ -18,11 +18,13 @@ def check_layout(role: str, trainer: TrainerConfig, model: Architecture) -> None
     if model.experts:
         must_divide("ep", model.experts, "experts of the model")
         must_divide("etp", model.ffn, "hidden units of an expert")
+        if trainer.deep_ep and trainer.ep * trainer.etp == 1:
+            raise InputError(f"{role}.deep_ep: needs {role}.ep of 2 or more")
         if trainer.tp > 1 and not trainer.uses_sequence_parallel:
             raise InputError(f"{role}.sequence_parallel: a mixture of experts needs it when tp > 1")
     else:
         must_divide("tp", model.ffn, "hidden units of the model's MLP")
-        for key in ("ep", "etp", "replay_experts"):
+        for key in ("ep", "etp", "replay_experts", "deep_ep"):
             if getattr(trainer, key) != getattr(TrainerConfig(), key):
                 raise InputError(f"{role}.{key}: the model has no experts")
     for key in ("vpp", "first_stage_layers", "last_stage_layers"):
@@ -34,9 +36,8 @@ def check_layout(role: str, trainer: TrainerConfig, model: Architecture) -> None
 
 def stage_layers(role: str, trainer: TrainerConfig, layers: int) -> list[int]:
     """How many layers each pipeline stage has."""
-    first, last = (
-        [count] if count else [] for count in (trainer.first_stage_layers, trainer.last_stage_layers)
-    )
+    first = [trainer.first_stage_layers] if trainer.first_stage_layers else []
+    last = [trainer.last_stage_layers] if trainer.last_stage_layers else []
     ends = first + last
     stages, left = trainer.pp - len(ends), layers - sum(ends)
     if stages == left == 0:

@@ -25,8 +25,9 @@ validation:
   samples_per_prompt: 16
 actor:
   lr: 1e-6
-  max_tokens_per_microbatch: 16384
-  recompute: full
+  max_tokens_per_microbatch: 10240 # the longest row; more would need more recomputation
+  recompute: auto
+  overlap_grad_reduce: true
 algorithm:
   importance_cap: 2 # in bfloat16, engine and trainer differ even on the same weights
 mask:

@@ -21,3 +21,5 @@ rollout:
 actor:
   tp: 4
   pp: 4
+  vpp: 2
+  optimizer_offload: true # its place holds activations that would else be computed twice

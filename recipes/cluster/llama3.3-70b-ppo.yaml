@@ -10,7 +10,10 @@ algorithm:
 critic:
   tp: 4
   pp: 4
+  vpp: 2
+  optimizer_offload: true
   lr: 5e-6
   warmup_steps: 10
-  max_tokens_per_microbatch: 16384
-  recompute: full
+  max_tokens_per_microbatch: 10240
+  recompute: auto
+  overlap_grad_reduce: true

@@ -22,4 +22,4 @@ rollout:
   samples_per_prompt: 8
   max_new_tokens: 2048
 actor:
-  max_tokens_per_microbatch: 8192
+  max_tokens_per_microbatch: 4096

@@ -27,9 +27,11 @@ rollout:
 actor:
   tp: 8
   pp: 4
+  vpp: 2
   minibatches: 8
+  overlap_param_gather: true # between mini-batches; after the last, the weight sync needs the weights at once
   lr_warmup_steps: 20
-  max_tokens_per_microbatch: 32768
+  max_tokens_per_microbatch: 22528
 algorithm:
   clip_high: 0.28
   dynamic_sampling: true

@@ -28,5 +28,8 @@ actor:
   cp: 2
   ep: 16
   etp: 1
-  first_stage_layers: 11
-  last_stage_layers: 11
+  deep_ep: true # the experts of a stage span two nodes
+  vpp: 2
+  first_stage_layers: 12
+  last_stage_layers: 10
+  cpu_adam: true

@@ -9,7 +9,6 @@ import pytest
 from megarl.config import load_config
 from megarl.config.keys import kinds_of
 from megarl.config.peers import advice_for, read_table
-from megarl.config.resume import MAY_CHANGE
 from megarl.errors import InputError
 
 ROWS = [row for rows in read_table().values() for row in rows]
@@ -62,7 +61,7 @@ def test_the_page_is_current():
 
 def test_our_keys_exist_and_each_of_theirs_has_one_row():
     ours = [key.partition("=")[0] for row in ROWS for key in row.ours]
-    assert [key for key in ours if not kinds_of(key) and key not in MAY_CHANGE] == []
+    assert [key for key in ours if not kinds_of(key)] == []
     assert all(row.ours or row.note for row in ROWS)
     rows_of = Counter(name for row in ROWS for name in {n for names in row.theirs.values() for n in names})
     assert [name for name, count in rows_of.items() if count > 1] == []

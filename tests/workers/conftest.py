@@ -54,16 +54,19 @@ def batch(rollout_file):
 class Ranks:
     """Four Megatron ranks. After a failure, which may leave some in a collective, they are replaced."""
 
-    def __init__(self, logs):
-        self._logs, self._pool = logs, None
+    def __init__(self, logs, rank_class="tests.workers.rank:ReusableRank"):
+        self._logs, self._rank_class, self._pool = logs, rank_class, None
 
-    def start(self, folder, *overrides, role="actor"):
-        config = load_config(None, [f"model.path={folder}", *ON_CPU, *overrides])
+    def pool(self):
         if self._pool is None:
             env = {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "", "MALLOC_MMAP_THRESHOLD_": "65536"}
             self._pool = WorkerGroup("rank", [{"runtime_env": {"env_vars": env}}] * 4, self._logs, 120)
-            self._pool.call("tests.workers.rank:ReusableRank", 0)
-        self._pool.call("reset")
+            self._pool.call(self._rank_class, 0)
+        return self._pool
+
+    def start(self, folder, *overrides, role="actor"):
+        config = load_config(None, [f"model.path={folder}", *ON_CPU, *overrides])
+        self.pool().call("reset")
         layout, workers = config.trainers[role], copy.copy(self._pool)
         workers._actors = workers._actors[: layout.replica_size * (layout.dp or 1)]
         trainer = TrainerGroup(config, role, workers)
@@ -83,10 +86,14 @@ def _ranks(ray, tmp_path_factory):
 
 @pytest.fixture
 def ranks(_ranks, request):
+    yield from discarded_on_failure(_ranks, request)
+
+
+def discarded_on_failure(ranks, request):
     failures = request.session.testsfailed
-    yield _ranks
+    yield ranks
     if request.session.testsfailed > failures:
-        _ranks.discard()
+        ranks.discard()
 
 
 @pytest.fixture

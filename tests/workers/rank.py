@@ -1,10 +1,13 @@
 """A trainer worker that can start again, so that many layouts share the cost of importing Megatron."""
 
+import contextlib
 import gc
 import threading
 import time
+from unittest import mock
 
 import psutil
+import torch
 import torch.distributed as dist
 
 from megarl.cluster.trainer_worker import TrainerWorker
@@ -63,6 +66,25 @@ class ReusableRank(TrainerWorker):
                 held[kind] += storage.nbytes() * (storage.data_ptr() not in seen)
                 seen.add(storage.data_ptr())
         return held
+
+    def bytes_read(self):
+        return psutil.Process().io_counters().read_chars
+
+    def forbid_cuda_in_other_threads(self):
+        """Tells other threads that there is a GPU, on which they cannot open a stream."""
+        main, stream = threading.current_thread(), torch.cuda.current_stream
+
+        def current_stream(device=None):
+            assert threading.current_thread() is main, "this would open a context on GPU 0"
+            return stream(device)
+
+        self._patches = contextlib.ExitStack()
+        is_available = mock.patch("torch.cuda.is_available", lambda: threading.current_thread() is not main)
+        self._patches.enter_context(is_available)
+        self._patches.enter_context(mock.patch("torch.cuda.current_stream", current_stream))
+
+    def undo_patches(self):
+        self._patches.close()
 
     def watch_memory(self):
         process = psutil.Process()

@@ -25,7 +25,8 @@ DENSE_LAYOUTS = [
     f"tp=2 pp=2 vpp=2 {SMALL}",
     "tp=2 cp=2 recompute=attention",
     f"pp=2 cp=2 recompute=full {SMALL}",
-    "pp=2 vpp=2 cp=2",
+    "pp=2 vpp=2 cp=2 recompute=layers",
+    "tp=2 dp=2 recompute=selective overlap_param_gather=true",
     f"dp=2 pp=2 vpp=2 overlap_grad_reduce=true optimizer_offload=true {SMALL}",
 ]
 EXPERT_LAYOUTS = [
@@ -117,6 +118,7 @@ def expected_training(folder, batch):
         "tp=2 sequence_parallel=false",
         f"pp=2 {SMALL}",
         "dp=2",
+        "dp=2 pp=2 vpp=2 overlap_param_gather=true megatron.bucket_size=2000",
         f"tp=2 pp=2 sequence_parallel=true {SMALL}",
     ],
 )

@@ -1,17 +1,13 @@
 """The critic, the reference, mini-batches, expert replay and checkpoints, on real Megatron ranks."""
 
-import json
 import math
-import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from megarl.algorithms import add_advantages
 from megarl.controller.timing import Work
 from megarl.errors import InputError
-from megarl.training.export import export_weights
 from tests import models
 from tests.workers.conftest import layout_keys, weights_of
 from tests.workers.test_parity import PLAIN_DESCENT, SMALL
@@ -162,77 +158,24 @@ def test_offloading_frees_everything_and_changes_nothing(ranks, model_folder, ba
     torch.testing.assert_close(*results, atol=0, rtol=0)
 
 
-def test_megatron_keys_are_checked(ranks, model_folder):
-    with pytest.raises(
-        InputError, match=r"actor\.megatron\.adam_epsilon: unknown key; did you mean adam_eps"
-    ):
-        ranks.start(model_folder("llama"), "actor.megatron.adam_epsilon=1")
-    with pytest.raises(InputError, match=r"actor\.megatron\.num_layers: follows from the model"):
-        ranks.start(model_folder("llama"), "actor.megatron.num_layers=1")
-
-
-def save(trainer, folder, meanwhile=lambda: None):
-    folder.mkdir()
-    trainer.workers.call("checkpoint", "begin_save", folder)
-    meanwhile()
-    trainer.workers.call("checkpoint", "finish_save")
-
-
 @pytest.mark.parametrize(
-    ("kind", "saved_as", "resumed_as", "steps_before"),
+    ("setting", "problem"),
     [
-        ("llama", "tp=2", "pp=2", 2),
-        ("qwen2", "pp=2 vpp=2 dp=2 optimizer_offload=true", "tp=2 cp=2 optimizer_offload=true", 2),
-        ("qwen3_moe", "dp=2 ep=2 pp=2", "tp=2 etp=2", 2),
-        ("qwen3_moe", "", "tp=2 dp=2 ep=2", 0),
+        ("megatron.adam_epsilon=1", r"actor\.megatron\.adam_epsilon: unknown key; did you mean adam_eps"),
+        ("megatron.num_layers=1", r"actor\.megatron\.num_layers: follows from the model"),
+        ("megatron.optimizer_cpu_offload=true", r"set actor\.cpu_adam instead"),
+        ("megatron.use_megatron_fsdp=true", "is not supported"),
+        ("megatron.bias_activation_fusion=fasle", "must be true or false"),
+        ("megatron.adam_eps=small", "must be a number"),
+        ("megatron.moe_token_dispatcher_type=deepep", "must be one of allgather, alltoall, flex"),
+        ("megatron.exp_avg_dtype=fp8", "must be fp32, bf16 or fp16"),
+        ("megatron.exp_avg_dtype=bf16", "Megatron refuses these settings: exp_avg_dtype can only be fp32"),
+        ("megatron.use_precision_aware_optimizer=true", "needs Transformer Engine"),
+        ("megatron.gradient_accumulation_fusion=true", "or Apex"),
+        ("transformer_engine=true", "not installed, or there is no GPU"),
+        ("fp8=true", "needs Transformer Engine"),
     ],
 )
-def test_a_checkpoint_resumes_in_another_layout_and_exports(
-    ranks, model_folder, batch, tmp_path, kind, saved_as, resumed_as, steps_before
-):
-    adam = "lr=2e-3 megatron.adam_eps=1e-5"
-    actor = ranks.start(model_folder(kind), *layout_keys(f"{saved_as} {adam}"))
-    for step in range(steps_before):
-        actor.update(batch, step + 1)
-    saved = weights_of(actor)
-    save(actor, tmp_path / "actor", meanwhile=lambda: [actor.update(batch, step) for step in (3, 4)])
-    unbroken = weights_of(actor)
-
-    actor = ranks.start(model_folder(kind, seed=1), *layout_keys(f"{resumed_as} {adam}"))
-    actor.workers.call("checkpoint", "load", tmp_path / "actor")
-    torch.testing.assert_close(weights_of(actor), saved, atol=0, rtol=0)
-    for step in (3, 4):
-        actor.update(batch, step)
-    torch.testing.assert_close(weights_of(actor), unbroken, atol=2e-5, rtol=0)
-
-    out = shutil.copytree(
-        model_folder(kind), tmp_path / "out", ignore=shutil.ignore_patterns("*.safetensors")
-    )
-    export_weights(tmp_path / "actor", out, shard_bytes=40_000)
-    torch.testing.assert_close(models.stored_tensors(models.load_model(out)), saved, atol=0, rtol=0)
-    files = set(json.loads((out / "model.safetensors.index.json").read_text())["weight_map"].values())
-    assert len(files) > 2
-    assert all(sum(t.nbytes for t in load_file(out / file).values()) <= 40_000 for file in files)
-
-
-def test_a_bfloat16_critic_resumes_exactly(ranks, model_folder, batch, tmp_path):
-    def start():
-        settings = [
-            "model.dtype=bfloat16",
-            "algorithm.estimator=gae",
-            *layout_keys("tp=2 dp=2 lr=1e-3", "critic"),
-        ]
-        return ranks.start(model_folder("llama"), *settings, role="critic")
-
-    def train(critic):
-        for step in (1, 2):
-            values = critic.values(batch, everything(batch))[0]
-            critic.update(add_advantages(batch.replace(values=values), critic.config), step)
-        return critic.workers.call("local_parameters")
-
-    critic = start()
-    train(critic)
-    save(critic, tmp_path / "critic")
-    unbroken, critic = train(critic), start()
-    critic.workers.call("checkpoint", "load", tmp_path / "critic")
-    torch.testing.assert_close(train(critic), unbroken, atol=0, rtol=0)
+def test_settings_are_checked(ranks, model_folder, setting, problem):
+    with pytest.raises(InputError, match=problem):
+        ranks.start(model_folder("llama"), f"actor.{setting}")

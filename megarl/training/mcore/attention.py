@@ -15,7 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from megarl.batch.packing import Packed
 from megarl.training.architecture import Architecture
-from megarl.training.device import device
+from megarl.training.device import to_device
 
 
 @dataclass(kw_only=True)
@@ -30,13 +30,13 @@ class Stream(PackedSeqParams):
 
 def describe_stream(packed: Packed, model: Architecture, dtype: torch.dtype) -> Stream:
     def bounds(lengths: list[int]) -> Tensor:
-        return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device())
+        return to_device(torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32))
 
     # GPTModel derives positions from sequence bounds, which a shared prompt breaks; so RoPE is applied here.
-    angles = torch.outer(packed.positions.float(), _frequencies(model)).to(device())[:, None]
+    angles = torch.outer(to_device(packed.positions).float(), to_device(_frequencies(model)))[:, None]
     stream = Stream(
         packed=packed,
-        keys=None if packed.keys is None else packed.keys.to(device()),
+        keys=None if packed.keys is None else to_device(packed.keys),
         cos=angles.cos().to(dtype),
         sin=angles.sin().to(dtype),
     )
@@ -79,7 +79,7 @@ class PackedAttention(torch.nn.Module):
         return self.attend(query, key.contiguous(), value.contiguous(), stream)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, stream: Stream) -> Tensor:
-        fused = query.is_cuda and query.dtype == torch.bfloat16
+        fused = not query.is_cpu and query.dtype == torch.bfloat16
         return (flash_attention if fused else attention_by_run)(query, key, value, stream)
 
 
@@ -97,6 +97,8 @@ class TransformerEngineAttention(PackedAttention):
         )
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, stream: Stream) -> Tensor:
+        if query.dtype == torch.float32:  # it has no kernel for that, and would pad and hold all scores
+            return attention_by_run(query, key, value, stream)
         return self.kernel(
             query,
             key,

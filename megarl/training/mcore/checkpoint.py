@@ -1,73 +1,117 @@
-"""Saves and loads a model and its optimizer with Megatron's distributed checkpoints."""
+"""Saves and loads a model and its optimizer. Each rank writes and reads only the share that it optimizes.
 
-import dataclasses
-import queue
+Megatron's own formats either gather the optimizer's state on one replica, or tie it to one layout. Here a
+share is stored as blocks of the whole tensors, under the keys of Megatron's fully reshardable format.
+"""
+
+import math
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from megatron.core import dist_checkpointing
-from megatron.core.dist_checkpointing.strategies import filesystem_async
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.models.gpt import GPTModel
+from torch import Tensor
 
-from megarl.training.mcore.optimizer import Optimizer
-from megarl.training.mcore.weights import sharded_parameters
+from megarl.training.blocks import Block, boxes, read_blocks, write_blocks
+from megarl.training.families import EMBEDDING, OUTPUT
+from megarl.training.mcore.optimizer import STATE_NAMES, Optimizer, Share
+from megarl.training.mcore.weights import shards_by_parameter
 
-# One data-parallel rank, not each, assembles the optimizer's state in host memory.
-_METADATA = {"distrib_optim_fully_reshardable_mem_efficient": True}
+_UPDATES = "updates"
 
 
 class Checkpointer:
     """Stores tensors and an update count alone, so that layout, layer spec and Adam's kind may all change."""
 
-    def __init__(self, chunks: list[GPTModel], optimizer: Optimizer) -> None:
-        self._chunks, self._optimizer = chunks, optimizer
-        # A thread writes, where Megatron would fork a process that is full of other threads' locks.
-        # So its results need no queue between processes, which would cost each rank another one.
+    def __init__(self, chunks: list[GPTModel], optimizer: Optimizer, vocab: int, timeout: float) -> None:
+        self._optimizer, self._vocab = optimizer, vocab
+        self._shards = {key: own for chunk in chunks for key, own in shards_by_parameter(chunk).items()}
+        # The writer's collectives run beside those of training, so they need a group of their own.
+        self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
         self._writer = ThreadPoolExecutor(1)
-        filesystem_async._results_queue = queue.Queue()
-        self._pending: tuple[Any, Future[None]] | None = None
-
-    def _state(self, *, loading: bool) -> dict[str, Any]:
-        model = {str(index): sharded_parameters(chunk) for index, chunk in enumerate(self._chunks)}
-        parts = [
-            part.sharded_param_state_fully_reshardable(model, loading, _METADATA)
-            for part in self._optimizer.parts
-        ]
-        return {"model": model, "optimizer": {index: part for index, part in enumerate(parts) if part}}
+        self._writing: Future[None] | None = None
 
     def begin_save(self, folder: Path) -> None:
-        """Copies the state to the host, and writes it while training goes on."""
+        """Copies this rank's share to the host, and writes it while training goes on."""
+        blocks = [_count(self._optimizer.updates)] if dist.get_rank() == 0 else []
         with self._optimizer.state_on_device():
-            state = self._state(loading=False)
-        for shards in state["model"].values():
-            for name, shard in shards.items():
-                shards[name] = dataclasses.replace(shard, data=shard.data.detach().to("cpu", copy=True))
-        state["updates"] = self._optimizer.updates
-        request = dist_checkpointing.save(state, str(folder), async_sharded_save=True, async_strategy="mcore")
+            for share in filter(self._is_original, self._optimizer.shares()):
+                for block in self._blocks(share, share.weights, share.state()):
+                    blocks.append(replace(block, data=block.data.detach().to("cpu", copy=True)))
 
         def write() -> None:
-            if request.async_fn:  # a rank that holds only replicas has nothing to write
-                rank, _, results = request.async_fn_args
-                request.async_fn(rank, request.preload_fn(), results, **request.async_fn_kwargs)
+            try:
+                write_blocks(blocks, folder, self._group)
+            finally:
+                blocks.clear()
 
-        self._pending = request, self._writer.submit(write)
+        self._writing = self._writer.submit(write)
 
     def is_written(self) -> bool:
-        return self._pending is None or self._pending[1].done()
+        return self._writing is None or self._writing.done()
 
     def finish_save(self) -> None:
-        assert self._pending
-        (request, written), self._pending = self._pending, None
-        written.result()
-        for finalize in request.finalize_fns:
-            finalize()
+        assert self._writing
+        writing, self._writing = self._writing, None
+        writing.result()
 
     def load(self, folder: Path) -> None:
+        shares = list(self._optimizer.shares())
+        # Zeros, since no block covers the vocabulary's padding.
+        states = [{name: torch.zeros(len(share.weights)) for name in STATE_NAMES} for share in shares]
+        blocks: list[Block] = []
+        for share, state in zip(shares, states, strict=True):
+            blocks += self._blocks(share, share.weights, state)
+        read_blocks(blocks, folder)
         with self._optimizer.state_on_device():
-            state = dist_checkpointing.load(self._state(loading=True), str(folder))
-            for index, chunk in enumerate(self._chunks):
-                chunk.load_state_dict(state["model"][str(index)], strict=False)  # strict wants _extra_state
-            for index, part in enumerate(self._optimizer.parts):
-                self._optimizer.load_part(part, state["optimizer"][index])
-        self._optimizer.set_updates(state["updates"])
+            for share, state in zip(shares, states, strict=True):
+                share.set_state(state)
+        self._optimizer.gather_weights()
+        self._optimizer.set_updates(_read_updates(folder))
+
+    def _is_original(self, share: Share) -> bool:
+        """False for a copy: a norm on another tensor-parallel rank, or the last stage's tied embedding."""
+        *model_parallel, _ = self._shards[id(share.parameter)][0].replica_id
+        return not any(model_parallel) and not share.is_replica
+
+    def _blocks(self, share: Share, weights: Tensor, state: dict[str, Tensor]) -> Iterator[Block]:
+        """Views of these flat tensors, each of which has an element for each of the share's."""
+        by_prefix = {"": weights} | {f"optimizer.state.{name}.": state[name] for name in STATE_NAMES}
+        start = share.start  # within the shard; a gated MLP's parameter is two of them, one after the other
+        for shard in self._shards[id(share.parameter)]:
+            shape, real_elements = self._without_padding(shard)
+            first, stop = max(0, start), min(real_elements, start + len(weights))
+            place = first - start
+            for offset, sizes in boxes(shard.local_shape, first, stop):
+                offset = tuple(map(sum, zip(offset, shard.global_offset, strict=True)))
+                for prefix, flat in by_prefix.items():
+                    data = flat[place : place + math.prod(sizes)].view(sizes)
+                    yield Block(prefix + shard.key, shape, offset, data)
+                place += math.prod(sizes)
+            start -= math.prod(shard.local_shape)
+
+    def _without_padding(self, shard: ShardedTensor) -> tuple[tuple[int, ...], int]:
+        """The whole tensor's shape, and how many elements of the shard lie within it."""
+        rows, *others = shard.global_shape
+        if shard.key in (EMBEDDING, OUTPUT):
+            rows = min(rows, self._vocab)
+        own_rows = min(shard.local_shape[0], rows - shard.global_offset[0])
+        return (rows, *others), own_rows * math.prod(shard.local_shape[1:])
+
+
+def _count(updates: int) -> Block:
+    return Block(_UPDATES, (1,), (0,), torch.tensor([updates]))
+
+
+def _read_updates(folder: Path) -> int:
+    if _UPDATES not in dcp.FileSystemReader(folder).read_metadata().state_dict_metadata:  # version 1
+        return dist_checkpointing.load_common_state_dict(str(folder))[_UPDATES]
+    read_blocks([count := _count(0)], folder)
+    return int(count.data)

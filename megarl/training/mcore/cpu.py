@@ -5,14 +5,20 @@ This changes torch for the whole process, so only trainer ranks import it.
 
 import functools
 import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-_GPU_LIBRARIES = ("cutlass", "deep_ep", "flash_attn", "flash_mla", "flashinfer", "quack")
+from megarl.training.mcore.optional import hide
+
+# Megatron tries these if they are installed. They take seconds to import, raise without libcuda, or put
+# kernels for a GPU in the place of its own.
+_GPU_LIBRARIES = (
+    *("cutlass", "deep_ep", "flash_attn", "flash_mla", "flashinfer", "quack"),  # SGLang's
+    *("amp_C", "apex", "fused_weight_gradient_mlp_cuda", "transformer_engine"),  # the image's
+)
 
 
 class _Stream(torch.cpu.Stream):
@@ -22,6 +28,9 @@ class _Stream(torch.cpu.Stream):
         return self
 
     def synchronize(self) -> None:
+        pass
+
+    def wait(self, stream: Any = None) -> None:
         pass
 
 
@@ -74,8 +83,8 @@ def _override(owner: Any, **attributes: Any) -> None:
 
 def redirect_cuda_to_cpu() -> None:
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Megatron's small fusions would compile for every length
-    # SGLang installs these and Megatron tries them. They take seconds to import, or raise without libcuda.
-    sys.modules.update(dict.fromkeys(_GPU_LIBRARIES))  # type: ignore[arg-type]
+    for library in _GPU_LIBRARIES:
+        hide(library)
     stream, tensor_type, all_to_all = _Stream(), torch.Tensor.type, dist.all_to_all_single
 
     def type_as_on_gpu(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:

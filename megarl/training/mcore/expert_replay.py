@@ -8,6 +8,8 @@ from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
 from torch import Tensor
 
+from megarl.training.device import to_device
+
 
 class _Replay:
     """Stands where a Megatron router looks for its `RouterReplay`.
@@ -29,7 +31,7 @@ class _Replay:
     def get_replay_topk(
         self, scores: Tensor, top_k: int, groups: Any, group_top_k: Any, choose: Callable[..., Any]
     ) -> tuple[Tensor, Tensor]:
-        chosen = self.chosen.to(scores.device, torch.int64)
+        chosen = to_device(self.chosen.contiguous()).long()
         experts = torch.where(chosen < 0, choose(scores, top_k, groups, group_top_k)[1], chosen)
         return scores.gather(1, experts), experts
 

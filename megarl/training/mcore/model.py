@@ -1,5 +1,7 @@
 """Builds this rank's chunks of a Megatron `GPTModel`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -32,6 +34,7 @@ def form_groups(layout: TrainerConfig, **options: Any) -> None:
         context_parallel_size=layout.cp,
         expert_model_parallel_size=layout.ep,
         expert_tensor_parallel_size=layout.etp,
+        create_gloo_process_groups=False,  # only Megatron's own checkpoints use them
         **options,
     )
 
@@ -43,17 +46,21 @@ def build_chunks(settings: Settings, model: Architecture, *, critic: bool, repla
     chunks = []
     for stage in range(virtual_stages) if virtual_stages else [None]:
         layers = [_layer_spec(settings, model)] * get_num_layers_to_build(config, stage)
-        chunk = GPTModel(
-            config,
-            TransformerBlockSubmodules(layer_specs=layers, layer_norm=RMSNorm),
-            vocab_size=model.padded_vocab(config.tensor_model_parallel_size),
-            max_sequence_length=model.max_positions,
-            pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
-            post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
-            share_embeddings_and_output_weights=model.tied and not critic,
-            position_embedding_type="none",  # PackedAttention applies RoPE
-            vp_stage=stage,
-        )
+        with _without_need_of_apex(settings):
+            chunk = GPTModel(
+                config,
+                TransformerBlockSubmodules(layer_specs=layers, layer_norm=RMSNorm),
+                vocab_size=model.padded_vocab(config.tensor_model_parallel_size),
+                max_sequence_length=model.max_positions,
+                pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
+                post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
+                share_embeddings_and_output_weights=model.tied and not critic,
+                position_embedding_type="none",  # PackedAttention applies RoPE
+                vp_stage=stage,
+            )
+        for module in chunk.modules():
+            if hasattr(module, "fuse_wgrad_accumulation"):  # one of Transformer Engine's
+                module.fuse_wgrad_accumulation = config.gradient_accumulation_fusion
         if critic and chunk.post_process:
             # Whole on every tensor-parallel rank, and zero: an untrained critic adds no noise.
             chunk.output_layer = torch.nn.Linear(model.hidden, 1, dtype=config.params_dtype)
@@ -65,6 +72,22 @@ def build_chunks(settings: Settings, model: Architecture, *, critic: bool, repla
             replay_experts_in(chunk)
         chunks.append(chunk)
     return chunks
+
+
+def drop_fp8_weights(chunk: torch.nn.Module) -> None:
+    """Transformer Engine keeps FP8 copies of the weights from a pass's first micro-batch on."""
+    for module in chunk.modules():
+        getattr(module, "_fp8_workspaces", {}).clear()
+
+
+@contextmanager
+def _without_need_of_apex(settings: Settings) -> Iterator[None]:
+    """Megatron's output layer, which is never called, refuses fused gradient accumulation without Apex."""
+    config = settings.transformer
+    fused = config.gradient_accumulation_fusion
+    config.gradient_accumulation_fusion = fused and not settings.transformer_engine
+    yield
+    config.gradient_accumulation_fusion = fused
 
 
 def _layer_spec(settings: Settings, model: Architecture) -> Any:

@@ -3,15 +3,49 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from megatron.core.distributed import DistributedDataParallel, finalize_model_grads
 from megatron.core.models.gpt import GPTModel
 from megatron.core.optimizer import get_megatron_optimizer
+from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
+from torch import Tensor
 
-from megarl.training.device import Parking, device
+from megarl.training.device import Parking
 from megarl.training.mcore.settings import Settings
+
+STATE_NAMES = ("param", "exp_avg", "exp_avg_sq")  # the master weights, and Adam's moments
+
+
+@dataclass(frozen=True)
+class Share:
+    """The run of a flattened parameter that this rank optimizes."""
+
+    part: Any  # Megatron's `DistributedOptimizer`
+    parameter: torch.nn.Parameter
+    start: int
+    stop: int
+
+    @property
+    def weights(self) -> Tensor:
+        return self.parameter.detach().view(-1)[self.start : self.stop]
+
+    @property
+    def is_replica(self) -> bool:
+        """With several optimizer instances, each holds all shares."""
+        return self.part.distributed_optimizer_instance_id != 0
+
+    def state(self) -> dict[str, Tensor]:
+        """In float32, whatever the optimizer keeps."""
+        tensors = self.part._get_main_param_and_optimizer_states(self.parameter)
+        return {name: tensors[name] for name in STATE_NAMES}
+
+    @torch.no_grad()
+    def set_state(self, state: dict[str, Tensor]) -> None:
+        own = {name: tensor.copy_(state[name]) for name, tensor in self.state().items()}
+        self.part._set_main_param_and_optimizer_states(self.parameter, own)  # narrower types gave copies
 
 
 class Optimizer:
@@ -23,45 +57,52 @@ class Optimizer:
         if settings.ddp.overlap_grad_reduce:
             pauses = [chunk.no_sync for chunk in self.chunks]
             config.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
-        self._megatron = get_megatron_optimizer(settings.optimizer, self.chunks)
+        self._megatron = get_megatron_optimizer(
+            settings.optimizer, self.chunks, use_gloo_process_groups=False
+        )
         # Dense and expert parameters each have a part.
         self.parts = [part for part in self._megatron.chained_optimizers if not part.is_stub_optimizer]
-        self.name = type(self.parts[0].optimizer).__module__.split(".")[0]
+        self.name = _name(self.parts[0].optimizer)
         self.updates = 0
 
         # Made now, not at the first step: a model that has not stepped yet must save and load too.
         for part in self.parts:
-            part.init_state_fn(part.optimizer, settings.optimizer)
+            _create_state(part.optimizer)
         self.set_updates(0)
         for group in self._megatron.param_groups:  # left to Megatron's scheduler, which is not used
             group["weight_decay"] = settings.optimizer.weight_decay * group["wd_mult"]
         weights = [parameter for chunk in chunks for parameter in chunk.parameters()]
         self.weights = Parking(weights)
         self.gradients = Parking([weight.main_grad for weight in weights], keep_contents=False)
+        # Without master weights, what Adam updates are the model's own.
+        models_own = {weight.untyped_storage().data_ptr() for weight in weights}
         self.state = Parking(
             tensor
             for part in self.parts
-            for master, state in part.optimizer.state.items()
-            # In float32 the master weights are the model's own.
-            for tensor in [state["exp_avg"], state["exp_avg_sq"], *[master] * config.bf16]
+            for tensor in _device_state(part.optimizer)
+            if tensor.untyped_storage().data_ptr() not in models_own
         )
         self._offload, self._max_norm = offload, settings.optimizer.clip_grad
+        self._gathers_late, self._ungathered = settings.ddp.overlap_param_gather, False
         if offload:
             self.state.park()
+
+    def shares(self) -> Iterator[Share]:
+        for part in self.parts:
+            for parameter in part.model_param_gbuf_map:
+                own = part._get_model_param_range_map(parameter)["param"]
+                yield Share(part, parameter, own.start, own.end)
 
     def set_updates(self, updates: int) -> None:
         """Sets the step count of Adam's bias correction, which torch keeps by parameter, others by group."""
         self.updates = updates
         for part in self.parts:
             for group in part.optimizer.param_groups:
-                group |= {"fused": True} if self.name == "torch" else {"step": updates}
-            for state in part.optimizer.state.values() if self.name == "torch" else ():
-                state["step"] = torch.tensor(float(updates), device=device())
-
-    def load_part(self, part: Any, state: dict[int, Any]) -> None:
-        for own in part.optimizer.state.values():
-            own.pop("step", None)  # Megatron would look for it among the sharded tensors
-        part.load_parameter_state_from_fully_reshardable(state)
+                group["step"] = updates
+            for adam in _adams(part.optimizer):
+                if isinstance(adam, torch.optim.AdamW):
+                    for master, state in adam.state.items():
+                        state["step"] = torch.tensor(float(updates), device=master.device)
 
     @contextmanager
     def state_on_device(self) -> Iterator[None]:
@@ -84,11 +125,55 @@ class Optimizer:
         norm = float(self._megatron.get_grad_norm())
         if math.isfinite(norm):  # Megatron's own `step` would apply NaN
             if 0 < self._max_norm < norm:
-                gradients = [master.grad for master in self._megatron.get_parameters()]
+                masters = self._megatron.get_parameters()
+                gradients = [getattr(master, "decoupled_grad", master.grad) for master in masters]
                 torch._foreach_mul_(gradients, self._max_norm / (norm + 1e-6))
             for group in self._megatron.param_groups:
                 group["lr"] = lr
             self.updates += self._megatron.step_with_ready_grads()
+            self._ungathered = self._gathers_late
         if self._offload:
             self.state.park()
         return norm
+
+    def finish_step(self) -> None:
+        """With overlapped gathering, only the next update's forward pass would fetch the others' shares."""
+        if self._ungathered:
+            self.gather_weights()
+
+    def gather_weights(self) -> None:
+        for chunk in self.chunks:
+            chunk.start_param_sync(force_sync=True)
+        self._ungathered = False
+
+
+def _adams(optimizer: Any) -> list[Any]:
+    """Megatron's CPU Adam is several: those on the host, and one for what stays on the device."""
+    return optimizer.sub_optimizers if isinstance(optimizer, HybridDeviceOptimizer) else [optimizer]
+
+
+def _name(optimizer: Any) -> str:
+    return "CPU" if isinstance(optimizer, HybridDeviceOptimizer) else type(optimizer).__module__.split(".")[0]
+
+
+def _create_state(optimizer: Any) -> None:
+    for adam in _adams(optimizer):
+        for group in adam.param_groups:
+            if isinstance(adam, torch.optim.AdamW):
+                group["fused"] = True
+            for master in group["params"]:
+                if hasattr(adam, "initialize_state"):  # Transformer Engine's, which knows the moments' types
+                    adam.initialize_state(master, store_param_remainders=False)
+                else:
+                    adam.state[master] = {name: torch.zeros_like(master) for name in STATE_NAMES[1:]}
+    if isinstance(optimizer, HybridDeviceOptimizer):
+        optimizer._sync_sub_optimizers_state_to_hdo()
+
+
+def _device_state(optimizer: Any) -> Iterator[Tensor]:
+    adam = optimizer.gpu_optimizer if isinstance(optimizer, HybridDeviceOptimizer) else optimizer
+    if adam is None:
+        return
+    for master, state in adam.state.items():
+        yield master
+        yield from (tensor for name, tensor in state.items() if name != "step")

@@ -14,10 +14,11 @@ from megarl.errors import RunError
 from megarl.training.architecture import Architecture
 from megarl.training.families import EMBEDDING, OUTPUT
 from megarl.training.mcore.model import build_chunks, form_groups
-from megarl.training.mcore.settings import Settings
+from megarl.training.mcore.settings import Platform, RefusedByMegatron, Settings, find_platform
 from megarl.training.mcore.weights import shards
 
 _LAYER_AND_EXPERT = re.compile(r"\.(\d+)\.")
+_NAMES_TRANSFORMER_ENGINE = re.compile(r"\bTE\b|(?i:transformer.?engine)")
 
 
 class _OnMeta(TorchFunctionMode):
@@ -28,17 +29,32 @@ class _OnMeta(TorchFunctionMode):
         return func(*args, **(kwargs or {}) | ({"device": "meta"} if allocates else {}))
 
 
+def check_settings(config: Config, role: str, model: Architecture, *, on_gpus: bool) -> None:
+    """Has Megatron check the role's settings, as far as it can in a process without a GPU's libraries."""
+    layout = config.trainers[role]
+    platform = Platform(gpu=on_gpus, transformer_engine=on_gpus, apex=on_gpus, deep_ep_problem=None)
+    if on_gpus and model.experts:  # megarl's default, for which Megatron would look for the kernels now
+        layout = layout.model_copy(update={"megatron": {"moe_permute_fusion": False} | layout.megatron})
+    try:
+        Settings(role, layout, model, getattr(torch, config.model.dtype), platform)
+    except RefusedByMegatron as refusal:
+        if not (on_gpus and _NAMES_TRANSFORMER_ENGINE.search(str(refusal))):
+            raise
+
+
 def rehearse(config: Config, role: str, model: Architecture, ranks: int, stage: int) -> int:
     """The parameters of the stage's last rank, after checking their names and shapes against the mapping."""
     # Checkpoint keys and shapes are the same under Transformer Engine, which needs a GPU.
-    layout = config.trainers[role].model_copy(update={"transformer_engine": False, "fp8": False})
-    settings = Settings(role, layout, model, getattr(torch, config.model.dtype))
+    layout = config.trainers[role].model_copy(
+        update={"transformer_engine": False, "fp8": False, "megatron": {}}
+    )
+    settings = Settings(role, layout, model, getattr(torch, config.model.dtype), find_platform())
     settings.transformer.perform_initialization = False
     settings.transformer.init_model_with_meta_device = True
     rank = (stage + 1) * ranks // layout.pp - 1
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
     try:
-        form_groups(layout, create_gloo_process_groups=False)
+        form_groups(layout)
         with _OnMeta():
             chunks = build_chunks(settings, model, critic=role == "critic", replay=layout.replay_experts)
         found = {shard.key: tuple(shard.global_shape) for chunk in chunks for shard in shards(chunk)}

@@ -1,75 +1,83 @@
 """Turns a trainer's config and its model's dimensions into Megatron's three configs."""
 
 import dataclasses
-import importlib.util
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from megatron.core.distributed import DistributedDataParallelConfig
-from megatron.core.optimizer import OptimizerConfig
-from megatron.core.transformer import TransformerConfig
+from megatron.core.extensions.transformer_engine import HAVE_TE
+from megatron.core.tensor_parallel import layers
 
 from megarl.config.trainer import TrainerConfig
-from megarl.errors import InputError, suggest
+from megarl.errors import InputError
 from megarl.training.architecture import Architecture
-
-_CLASSES = (TransformerConfig, OptimizerConfig, DistributedDataParallelConfig)
-# These change the optimizer step, or move the weights and moments that sync and checkpoints read.
-_UNSUPPORTED = {
-    "fp8_param",
-    "fp8_param_gather",
-    "grad_norm_skip_threshold",
-    "optimizer",
-    "optimizer_cpu_offload",
-    "overlap_param_gather",
-    "use_megatron_fsdp",
-    "use_precision_aware_optimizer",
-}
+from megarl.training.device import on_gpu
+from megarl.training.mcore import DEEP_EP_PROBLEM
+from megarl.training.mcore.passthrough import CONFIG_CLASSES, read_passthrough
 
 
-def _installed(module: str) -> bool:
-    return torch.cuda.is_available() and importlib.util.find_spec(module) is not None
+class RefusedByMegatron(InputError):
+    """As opposed to by megarl."""
+
+
+@dataclass(frozen=True)
+class Platform:
+    """What a rank has to work with."""
+
+    gpu: bool
+    transformer_engine: bool
+    apex: bool
+    deep_ep_problem: str | None
+
+
+def find_platform() -> Platform:
+    return Platform(on_gpu(), HAVE_TE, layers._grad_accum_fusion_available, DEEP_EP_PROBLEM)
 
 
 class Settings:
-    def __init__(self, role: str, trainer: TrainerConfig, model: Architecture, dtype: torch.dtype) -> None:
-        available = _installed("transformer_engine")
-        if trainer.transformer_engine and not available:
-            raise InputError(f"{role}.transformer_engine: it is not installed, or there is no GPU")
-        self.transformer_engine = available and trainer.transformer_engine is not False
-        if trainer.fp8 and not self.transformer_engine:
-            raise InputError(f"{role}.fp8: needs Transformer Engine and a GPU")
-
+    def __init__(
+        self, role: str, trainer: TrainerConfig, model: Architecture, dtype: torch.dtype, platform: Platform
+    ) -> None:
+        self._trainer, self._model, self._platform = trainer, model, platform
+        self.transformer_engine = platform.transformer_engine and trainer.transformer_engine is not False
         fixed = _model_fields(model, dtype) | _layout_fields(trainer) | _optimizer_fields(trainer)
-        names = [{field.name for field in dataclasses.fields(kind)} for kind in _CLASSES]
-        known = set().union(*names)
-        for key in trainer.megatron:
-            if key not in known:
-                raise InputError(f"{role}.megatron.{key}: unknown key{suggest(key, known)}")
-            if key in fixed:
-                raise InputError(f"{role}.megatron.{key}: follows from the model or from megarl's own keys")
-            if key in _UNSUPPORTED:
-                raise InputError(f"{role}.megatron.{key}: is not supported")
-        fields = fixed | self._defaults(trainer, model) | trainer.megatron
+        fields = fixed | self._defaults() | read_passthrough(role, trainer.megatron, fixed)
+        if problem := self._what_is_missing(fields):
+            raise InputError(f"{role}.{problem}")
         try:
-            self.transformer, self.optimizer, self.ddp = (
-                kind(**{name: fields[name] for name in own & fields.keys()})
-                for kind, own in zip(_CLASSES, names, strict=True)
-            )
-        except (AssertionError, ValueError) as error:
-            raise InputError(f"{role}: Megatron refuses these settings: {error}") from None
+            self.transformer, self.optimizer, self.ddp = (_build(kind, fields) for kind in CONFIG_CLASSES)
+            self.optimizer.validate()
+        except (AssertionError, ImportError, RuntimeError, TypeError, ValueError) as error:
+            raise RefusedByMegatron(f"{role}: Megatron refuses these settings: {error}") from None
 
-    def _defaults(self, trainer: TrainerConfig, model: Architecture) -> dict[str, Any]:
+    def _what_is_missing(self, fields: dict[str, Any]) -> str | None:
+        trainer, platform = self._trainer, self._platform
+        if trainer.transformer_engine and not platform.transformer_engine:
+            return "transformer_engine: it is not installed, or there is no GPU"
+        if trainer.fp8 and not self.transformer_engine:
+            return "fp8: needs Transformer Engine and a GPU"
+        if trainer.deep_ep and platform.gpu and platform.deep_ep_problem:
+            return f"deep_ep: DeepEP cannot be imported: {platform.deep_ep_problem}"
+        if fields["gradient_accumulation_fusion"] and not (self.transformer_engine or platform.apex):
+            return "megatron.gradient_accumulation_fusion: needs Transformer Engine's layers, or Apex"
+        if fields.get("use_precision_aware_optimizer") and not fields.get("optimizer_cpu_offload"):
+            if not platform.transformer_engine:
+                return "megatron.use_precision_aware_optimizer: needs Transformer Engine and a GPU"
+            if not fields["bf16"]:
+                return "megatron.use_precision_aware_optimizer: needs model.dtype=bfloat16"
+        return None
+
+    def _defaults(self) -> dict[str, Any]:
         """What `megatron:` may override."""
+        trainer, platform = self._trainer, self._platform
         fields: dict[str, Any] = {
-            "bias_activation_fusion": torch.cuda.is_available(),
+            "bias_activation_fusion": platform.gpu,
             "deallocate_pipeline_outputs": True,
-            "gradient_accumulation_fusion": self.transformer_engine
-            or _installed("fused_weight_gradient_mlp_cuda"),  # Apex's
+            "gradient_accumulation_fusion": self.transformer_engine or platform.apex,
             "hidden_dropout": 0.0,
-            "moe_token_dispatcher_type": "alltoall",
+            "moe_token_dispatcher_type": "flex" if trainer.deep_ep and platform.gpu else "alltoall",
         }
-        if model.experts:
+        if self._model.experts:
             fields |= {
                 "moe_aux_loss_coeff": 0.0,
                 "moe_grouped_gemm": self.transformer_engine,
@@ -79,15 +87,39 @@ class Settings:
             }
         if trainer.fp8:  # a recipe without a scaling history, so that checkpoints need none
             fields |= {"fp8": "hybrid", "fp8_recipe": "tensorwise"}
-        if trainer.recompute == "full":
+        if trainer.cpu_adam and platform.gpu:
             fields |= {
-                "recompute_granularity": "full",
-                "recompute_method": "uniform",
-                "recompute_num_layers": 1,
+                "optimizer_cpu_offload": True,
+                "optimizer_offload_fraction": 1.0,
+                "overlap_cpu_optimizer_d2h_h2d": True,
+                "use_precision_aware_optimizer": True,
             }
-        if trainer.recompute == "attention":
-            fields |= {"recompute_granularity": "selective", "recompute_modules": ["core_attn"]}
-        return fields
+        grouped = trainer.megatron.get("moe_grouped_gemm", fields.get("moe_grouped_gemm", False))
+        return fields | _recompute_fields(trainer, grouped_experts=grouped)
+
+
+def _build(kind: Any, fields: dict[str, Any]) -> Any:
+    names = {field.name for field in dataclasses.fields(kind)}
+    return kind(**{name: value for name, value in fields.items() if name in names})
+
+
+def _recompute_fields(trainer: TrainerConfig, *, grouped_experts: bool) -> dict[str, Any]:
+    match trainer.recompute:
+        case "attention":
+            return {"recompute_granularity": "selective", "recompute_modules": ["core_attn"]}
+        case "selective":
+            modules = ["core_attn", "layernorm", "moe_act"] if grouped_experts else ["core_attn", "layernorm"]
+            return {"recompute_granularity": "selective", "recompute_modules": modules}
+        case "layers":
+            count = trainer.recompute_layers
+            return {
+                "recompute_granularity": "full",
+                "recompute_method": "block",
+                "recompute_num_layers": count,
+            }
+        case "full":
+            return {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    return {}  # `auto` is left only where there is no GPU to fit
 
 
 def _model_fields(model: Architecture, dtype: torch.dtype) -> dict[str, Any]:
@@ -150,7 +182,9 @@ def _optimizer_fields(trainer: TrainerConfig) -> dict[str, Any]:
         "clip_grad": trainer.max_grad_norm,
         "use_distributed_optimizer": True,
         "grad_reduce_in_fp32": True,
-        "overlap_grad_reduce": trainer.overlap_grad_reduce,
+        "overlap_grad_reduce": trainer.overlap_grad_reduce or trainer.overlap_param_gather,
+        "overlap_param_gather": trainer.overlap_param_gather,
+        "store_param_remainders": False,  # master weights that any Adam can resume from
         # Megatron then sums gradients and never averages: the rows' loss weights hold the denominator.
         "calculate_per_token_loss": True,
     }

@@ -11,6 +11,7 @@ import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.utils import ensure_params_ready
 from torch import Tensor
 
 from megarl.algorithms import actor_loss, critic_loss
@@ -18,14 +19,14 @@ from megarl.batch import Batch
 from megarl.batch.packing import Packed, pack
 from megarl.config import Config
 from megarl.training.architecture import read_architecture
-from megarl.training.device import Parking, device, synchronize
+from megarl.training.device import Parking, device, release_cache, synchronize, to_device
 from megarl.training.flops import forward_flops, peak_flops
 from megarl.training.logprobs import logprobs_and_entropy
 from megarl.training.mcore.attention import describe_stream
 from megarl.training.mcore.checkpoint import Checkpointer
-from megarl.training.mcore.model import build_chunks, form_groups
+from megarl.training.mcore.model import build_chunks, drop_fp8_weights, form_groups
 from megarl.training.mcore.optimizer import Optimizer
-from megarl.training.mcore.settings import Settings
+from megarl.training.mcore.settings import Settings, find_platform
 from megarl.training.mcore.weights import gather_weights, load_weights
 from megarl.training.results import PassResult
 
@@ -35,7 +36,7 @@ class Trainer:
         self.config, self.layout, self.is_critic = config, config.trainers[role], role == "critic"
         self.model = read_architecture(folder)
         self.dtype = getattr(torch, config.model.dtype)
-        self.settings = Settings(role, self.layout, self.model, self.dtype)
+        self.settings = Settings(role, self.layout, self.model, self.dtype, find_platform())
         form_groups(self.layout, distributed_timeout_minutes=int(config.cluster.timeout / 60) + 2)
         self._seed(0)
         self._peaks: list[float] = []
@@ -46,19 +47,29 @@ class Trainer:
         self._reference_weights.park()
         self.chunks = self._load(folder)
         self.optimizer = Optimizer(self.settings, self.chunks, offload=self.layout.optimizer_offload)
-        self.checkpointer = Checkpointer(self.chunks, self.optimizer)
+        self.checkpointer = Checkpointer(
+            self.chunks, self.optimizer, self.model.vocab, config.cluster.timeout
+        )
 
     def describe(self) -> str:
         layers = "Transformer Engine" if self.settings.transformer_engine else "portable"
-        fused = ", fused gradient accumulation" * self.settings.transformer.gradient_accumulation_fusion
-        return (
-            f"{device().type}, {layers} layers{', FP8' * self.layout.fp8}, {self.optimizer.name} AdamW{fused}"
-        )
+        recompute = self.layout.recompute
+        if recompute == "layers":
+            recompute = f"{self.layout.recompute_layers}-layer"
+        extras = {
+            "FP8": self.layout.fp8,
+            "fused gradient accumulation": self.settings.transformer.gradient_accumulation_fusion,
+            "DeepEP": self.settings.transformer.moe_token_dispatcher_type == "flex",
+            f"{recompute} recomputation": recompute not in ("none", "auto"),
+        }
+        basics = [device().type, f"{layers} layers", f"{self.optimizer.name} AdamW"]
+        return ", ".join(basics + [name for name, used in extras.items() if used])
 
     @torch.no_grad()
     def infer(self, microbatches: Sequence[Batch], reference: bool = False) -> PassResult:
         """Log-probs, or a critic's values."""
         if not reference:
+            self.optimizer.finish_step()
             return self._run(self.chunks, microbatches, train=False)
         self._reference_weights.restore()
         result = self._run(self._reference, microbatches, train=False)
@@ -76,7 +87,20 @@ class Trainer:
         return result
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
+        self.optimizer.finish_step()
         return gather_weights(self.chunks, self.model)
+
+    def offload(self, *, weights: bool) -> None:
+        """Frees the device of gradients and the optimizer's state, which come back when they are needed."""
+        self.optimizer.finish_step()
+        self.optimizer.gradients.park()
+        self.optimizer.state.park()
+        if weights:
+            self.optimizer.weights.park()
+        release_cache()
+
+    def wake(self) -> None:
+        self.optimizer.weights.restore()
 
     def _seed(self, updates: int) -> None:
         # Random state follows from the update count, so a checkpoint restores it under any layout.
@@ -110,7 +134,7 @@ class Trainer:
         def forward(items: Iterator[tuple[Batch, Packed]], chunk: Any) -> tuple[Tensor, Callable[..., Any]]:
             batch, packed = next(items)
             output = chunk(
-                packed.tokens.to(device())[None],
+                to_device(packed.tokens)[None],
                 position_ids=None,
                 attention_mask=None,
                 packed_seq_params=describe_stream(packed, self.model, self.dtype),
@@ -129,6 +153,8 @@ class Trainer:
             micro_batch_size=1,
             forward_only=not train,
         )
+        for chunk in chunks:
+            drop_fp8_weights(chunk)
         # The last stage has the reports, and its tensor- and context-parallel ranks all have the same.
         if parallel_state.get_tensor_and_context_parallel_rank() == 0:
             totals = Counter[str]()
@@ -140,15 +166,15 @@ class Trainer:
         return result
 
     def _pack(self, batch: Batch, *, read_end: bool) -> Packed:
+        split_among = self.layout.tp if self.layout.uses_sequence_parallel else 1
         return pack(
             batch,
             share_prompts=self.layout.share_prompts,
             cp_size=self.layout.cp,
             cp_rank=parallel_state.get_context_parallel_rank(),
-            multiple=(self.layout.tp if self.layout.uses_sequence_parallel else 1)
-            * (16 if self.layout.fp8 else 1),
+            multiple=split_among * 16 if self.layout.fp8 else split_among,
             read_end=read_end,
-            expert_width=self.model.layers * self.model.top_k * self.layout.replay_experts,
+            expert_width=self.model.layers * self.model.top_k if self.layout.replay_experts else 0,
         )
 
     def _head(
@@ -158,22 +184,22 @@ class Trainer:
         tp_group = parallel_state.get_tensor_model_parallel_group()
         # Each rank's vocabulary slice gives a share of the gradient; each rank's value head the whole.
         hidden = hidden_states[:, 0]
+        weight = output_layer.weight if output_weight is None else output_weight
+        ensure_params_ready([weight, *output_layer.parameters()])  # as calling the layer would
         if self.layout.uses_sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(
                 hidden, tensor_parallel_output_grad=not self.is_critic, group=tp_group
             )
         elif not self.is_critic:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, tp_group)
-        hidden = hidden.index_select(0, packed.reads.to(device()))
+        hidden = hidden.index_select(0, to_device(packed.reads))
         if self.is_critic:
-            own = torch.nn.functional.linear(
-                hidden.float(), output_layer.weight.float(), output_layer.bias.float()
-            )
+            own = torch.nn.functional.linear(hidden.float(), weight.float(), output_layer.bias.float())
         else:
             both = logprobs_and_entropy(
                 hidden,
-                output_layer.weight if output_weight is None else output_weight,
-                packed.targets.to(device()),
+                weight,
+                to_device(packed.targets),
                 temperature=self.config.rollout.temperature,
                 vocab=self.model.vocab,
                 group=tp_group,
@@ -183,7 +209,7 @@ class Trainer:
             )
         # Every context-parallel rank gets all outputs and computes the whole loss, so that losses over
         # whole sequences need no special case. The gradient flows back through its own tokens alone.
-        outputs = own.new_zeros(packed.outputs, own.shape[1]).index_copy(0, packed.owned.to(device()), own)
+        outputs = own.new_zeros(packed.outputs, own.shape[1]).index_copy(0, to_device(packed.owned), own)
         cp_group = parallel_state.get_context_parallel_group()
         return tensor_parallel.reduce_from_tensor_model_parallel_region(outputs, cp_group)
 

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,17 +19,20 @@ from megarl.training.huggingface import locate_weights, read_part, to_huggingfac
 _EXPERT = re.compile(r"(?<=\.experts\.experts\.)\d+")
 
 
-def sharded_parameters(chunk: GPTModel) -> dict[str, Any]:
-    """The chunk's parameters as Megatron describes them for a checkpoint, with a key a layer and expert."""
+def shards_by_parameter(chunk: GPTModel) -> dict[int, list[ShardedTensor]]:
+    """By a parameter's `id`, views of it that are each a block of one of a checkpoint's whole tensors."""
     group = parallel_state.get_data_parallel_group(with_context_parallel=True)
     state = chunk.sharded_state_dict(metadata={"singleton_local_shards": True, "dp_cp_group": group})
-    return {name: entry for name, entry in state.items() if "_extra_state" not in name}
+    return {
+        id(entry.data): entry.build() if isinstance(entry, ShardedTensorFactory) else [entry]
+        for name, entry in state.items()
+        if "_extra_state" not in name
+    }
 
 
 def shards(chunk: GPTModel) -> Iterator[ShardedTensor]:
-    """Views of the parameters, each a block of one whole tensor."""
-    for entry in sharded_parameters(chunk).values():
-        yield from entry.build() if isinstance(entry, ShardedTensorFactory) else [entry]
+    for of_parameter in shards_by_parameter(chunk).values():
+        yield from of_parameter
 
 
 @torch.no_grad()

@@ -1,0 +1,128 @@
+"""Writes and reads rectangular blocks of large tensors, in the format of torch's distributed checkpoints.
+
+The format knows each tensor by its whole shape, so other blocks can be read than were written.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from megarl.errors import InputError, RunError
+
+type Box = tuple[tuple[int, ...], tuple[int, ...]]  # an offset and a shape
+
+
+@dataclass(frozen=True)
+class Block:
+    key: str
+    whole_shape: tuple[int, ...]
+    offset: tuple[int, ...]
+    data: Tensor
+
+    @property
+    def chunk(self) -> ChunkStorageMetadata:
+        return ChunkStorageMetadata(torch.Size(self.offset), self.data.shape)
+
+
+def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
+    """The elements from `start` to `stop` of a flattened tensor, as few boxes, in that order."""
+    if start >= stop:
+        return
+    if len(shape) == 1:
+        yield (start,), (stop - start,)
+        return
+    width = math.prod(shape[1:])
+    while start < stop:
+        row, column = divmod(start, width)
+        whole_rows = 0 if column else (stop - start) // width
+        if whole_rows:
+            yield (row, *[0] * len(shape[1:])), (whole_rows, *shape[1:])
+            start += whole_rows * width
+        else:
+            end = min(width, column + stop - start)
+            for offset, sizes in boxes(shape[1:], column, end):
+                yield (row, *offset), (1, *sizes)
+            start += end - column
+
+
+def write_blocks(blocks: Sequence[Block], folder: Path, group: dist.ProcessGroup) -> None:
+    """All ranks of the group call this. Together, their blocks must cover each tensor exactly once."""
+    # Copying ahead would use CUDA, and in a new thread that opens a context on GPU 0.
+    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
+    with _plain_errors(f"cannot write {folder}"):
+        dcp.save({}, storage_writer=writer, planner=_Writing(blocks), process_group=group)
+
+
+def read_blocks(blocks: Sequence[Block], folder: Path) -> None:
+    """Fills the blocks, reading only the stored ones that overlap them. Involves no other rank."""
+    with _plain_errors(f"cannot read {folder}"):
+        dcp.load({}, storage_reader=dcp.FileSystemReader(folder), planner=_Reading(blocks), no_dist=True)
+
+
+@contextmanager
+def _plain_errors(action: str) -> Iterator[None]:
+    """Torch wraps every rank's traceback in an error that `except Exception` does not catch."""
+    try:
+        yield
+    except dcp.CheckpointException as failure:
+        error = next(iter(failure.failures.values()))[0]
+        if isinstance(error, InputError):
+            raise InputError(f"{action}: {error}") from None
+        # Torch's own writer hides the system's error behind one about a position in the file.
+        cause = "the disk may be full" if "unexpected pos" in str(error) else error
+        raise RunError(f"{action}: {cause}") from failure
+
+
+class _Writing(dcp.DefaultSavePlanner):
+    def __init__(self, blocks: Sequence[Block]) -> None:
+        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
+        self._blocks = {MetadataIndex(block.key, block.offset): block for block in blocks}
+
+    def create_local_plan(self) -> dcp.SavePlan:
+        items = []
+        for index, block in self._blocks.items():
+            properties = TensorProperties(dtype=block.data.dtype)
+            description = TensorWriteData(block.chunk, properties, torch.Size(block.whole_shape))
+            items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=description))
+        self.plan = dcp.SavePlan(items)
+        return self.plan
+
+    def lookup_object(self, index: MetadataIndex) -> Tensor:
+        return self._blocks[index].data
+
+
+class _Reading(dcp.DefaultLoadPlanner):
+    def __init__(self, blocks: Sequence[Block]) -> None:
+        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
+        self._blocks: dict[str, list[Block]] = defaultdict(list)
+        for block in blocks:
+            self._blocks[block.key].append(block)
+
+    def create_local_plan(self) -> dcp.LoadPlan:
+        assert self.metadata
+        items = []
+        for key, blocks in self._blocks.items():
+            stored = self.metadata.state_dict_metadata.get(key)
+            if not isinstance(stored, dcp.TensorStorageMetadata):
+                raise InputError(f"it lacks {key}, so it is of another model")
+            shape = blocks[0].whole_shape
+            # Version 1 also stored the rows that pad the vocabulary.
+            if stored.size[0] < shape[0] or tuple(stored.size[1:]) != shape[1:]:
+                raise InputError(f"its {key} has the shape {tuple(stored.size)}, and the model's {shape}")
+            items += create_read_items_for_chunk_list(key, stored, [block.chunk for block in blocks])
+        return dcp.LoadPlan(items)
+
+    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
+        assert index.index is not None
+        return self._blocks[index.fqn][index.index].data

@@ -1,0 +1,45 @@
+"""The log-prob head's two passes over a `[tokens, columns]` slice of logits. Both may overwrite it.
+
+A target is a column of the slice, or out of its range if the token is in another.
+"""
+
+import torch
+from torch import Tensor
+
+SLICE_LOGITS = 2**25  # computed at a time: 128 MiB in float32
+
+
+def summarise(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    """With z = logits / temperature and d = z - max z: max z, sum exp(d), sum d exp(d), the target's z."""
+    scaled = logits.float().div_(temperature)
+    columns, inside = _clamp(targets, logits)
+    chosen = scaled.gather(1, columns)[:, 0].where(inside, 0)
+    peak = scaled.amax(dim=1)
+    exponentials = scaled.sub_(peak[:, None]).exp()
+    mass = exponentials.sum(dim=1)
+    return torch.stack([peak, mass, exponentials.mul_(scaled).sum(dim=1), chosen])
+
+
+def differentiate(
+    logits: Tensor,
+    targets: Tensor,
+    temperature: float,
+    normaliser: Tensor,
+    entropy: Tensor,
+    d_logprobs: Tensor,
+    d_entropy: Tensor | None,
+) -> Tensor:
+    """The logits' gradient: (d_logprob (one_hot - p) - d_entropy p (log p + entropy)) / temperature."""
+    logprobs = logits.float().div_(temperature).sub_(normaliser[:, None])
+    factor = d_logprobs[:, None]
+    if d_entropy is not None:
+        factor = (logprobs + entropy[:, None]).mul_(d_entropy[:, None]).add_(factor)
+    gradient = logprobs.exp_().mul_(factor).neg_()
+    columns, inside = _clamp(targets, logits)
+    gradient.scatter_add_(1, columns, d_logprobs.where(inside, 0)[:, None])
+    return gradient.div_(temperature).to(logits.dtype)
+
+
+def _clamp(targets: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+    columns = targets.clamp(0, logits.shape[1] - 1)
+    return columns[:, None], columns == targets

@@ -1,0 +1,91 @@
+"""`logits_torch` in Triton: each pass reads the logits once, and keeps its temporaries in registers."""
+
+# Triton takes an annotation for the argument's type on the device, so only constants have one.
+# mypy: allow-untyped-defs
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+SLICE_LOGITS = 2**28  # computed at a time: 512 MiB in bfloat16
+BLOCK, WARPS = 4096, 8
+
+
+def summarise(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    tokens, columns = logits.shape
+    summary = logits.new_empty(4, tokens, dtype=torch.float32)
+    summarise_kernel[(tokens,)](
+        logits, targets, summary, tokens, columns, 1 / temperature, BLOCK=BLOCK, num_warps=WARPS
+    )
+    return summary
+
+
+def differentiate(
+    logits: Tensor,
+    targets: Tensor,
+    temperature: float,
+    normaliser: Tensor,
+    entropy: Tensor,
+    d_logprobs: Tensor,
+    d_entropy: Tensor | None,
+) -> Tensor:
+    tokens, columns = logits.shape
+    d_entropy = torch.zeros_like(entropy) if d_entropy is None else d_entropy
+    differentiate_kernel[(tokens, triton.cdiv(columns, BLOCK))](
+        logits,
+        targets,
+        normaliser,
+        entropy,
+        d_logprobs,
+        d_entropy,
+        columns,
+        1 / temperature,
+        BLOCK=BLOCK,
+        num_warps=WARPS,
+    )
+    return logits
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def summarise_kernel(logits, targets, summary, tokens, columns, scale, BLOCK: tl.constexpr):
+    """A program a token. Its sums are kept relative to the largest logit so far."""
+    token = tl.program_id(0)
+    row = logits + token.to(tl.int64) * columns
+    peak = tl.load(row).to(tl.float32) * scale
+    mass = tl.zeros((), tl.float32)
+    moment = tl.zeros((), tl.float32)
+    for start in range(0, columns, BLOCK):
+        places = start + tl.arange(0, BLOCK)
+        inside = places < columns
+        scaled = tl.load(row + places, mask=inside, other=0).to(tl.float32) * scale
+        new_peak = tl.maximum(peak, tl.max(tl.where(inside, scaled, peak)))
+        below = tl.where(inside, scaled - new_peak, 0.0)
+        exponentials = tl.where(inside, tl.exp(below), 0.0)
+        shift = peak - new_peak
+        moment = (moment + mass * shift) * tl.exp(shift) + tl.sum(exponentials * below)
+        mass = mass * tl.exp(shift) + tl.sum(exponentials)
+        peak = new_peak
+    target = tl.load(targets + token)
+    chosen = tl.load(row + target, mask=(target >= 0) & (target < columns), other=0).to(tl.float32) * scale
+    tl.store(summary + token, peak)
+    tl.store(summary + tokens + token, mass)
+    tl.store(summary + 2 * tokens + token, moment)
+    tl.store(summary + 3 * tokens + token, chosen)
+
+
+@triton.jit
+def differentiate_kernel(
+    logits, targets, normaliser, entropy, d_logprobs, d_entropy, columns, scale, BLOCK: tl.constexpr
+):
+    """A program for each block of a token's logits, which it replaces by their gradient."""
+    token = tl.program_id(0)
+    places = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = places < columns
+    block = logits + token.to(tl.int64) * columns + places
+    scaled = tl.load(block, mask=inside, other=0).to(tl.float32) * scale
+    logprobs = tl.where(inside, scaled - tl.load(normaliser + token), 0.0)
+    d_logprob = tl.load(d_logprobs + token)
+    factor = d_logprob + tl.load(d_entropy + token) * (logprobs + tl.load(entropy + token))
+    gradient = tl.where(places == tl.load(targets + token), d_logprob, 0.0) - tl.exp(logprobs) * factor
+    tl.store(block, (gradient * scale).to(logits.dtype.element_ty), mask=inside)

@@ -1,0 +1,211 @@
+"""The trainer as a GPU runs it, against transformers, on Megatron and Transformer Engine's real Python.
+
+Compiled kernels are replaced by torch, and Triton's are interpreted: see `tests/transformer_engine_on_cpu`.
+"""
+
+import ast
+import importlib.util
+import inspect
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from megarl.algorithms import add_advantages, apply_mask
+from megarl.analysis.memory import kept_per_token
+from megarl.batch import Batch
+from megarl.errors import InputError
+from megarl.training.architecture import read_architecture
+from tests.transformer_engine_on_cpu import INSTALLED_AT, deep_ep
+from tests.workers.conftest import Ranks, discarded_on_failure, layout_keys, weights_of
+from tests.workers.test_checkpoints import save
+from tests.workers.test_parity import (
+    PLAIN_DESCENT,
+    SMALL,
+    TEMPERATURE,
+    check_gradient,
+    expected_gradient,
+    expected_training,
+)
+
+PRECISION_AWARE = "megatron.use_precision_aware_optimizer=true"
+
+
+@pytest.fixture(scope="module")
+def _gpu_ranks(ray, tmp_path_factory):
+    ranks = Ranks(tmp_path_factory.mktemp("logs"), "tests.workers.gpu_rank:GpuRank")
+    yield ranks
+    ranks.discard()
+
+
+@pytest.fixture
+def gpu_ranks(_gpu_ranks, request):
+    _gpu_ranks.pool().call("set_apex", False)
+    yield from discarded_on_failure(_gpu_ranks, request)
+
+
+def kernels_called(ranks):
+    return set(ranks.pool().call_one(0, "kernel_calls"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout", "apex"),
+    [
+        ("llama", "", False),
+        ("llama3", "overlap_grad_reduce=true", True),
+        ("qwen2", f"tp=2 pp=2 vpp=2 {SMALL}", False),
+        ("qwen3", f"tp=2 cp=2 recompute=selective {SMALL}", True),
+        ("llama", f"pp=2 dp=2 recompute=layers overlap_param_gather=true {SMALL}", False),
+        ("qwen3_moe", "tp=2 ep=2 recompute=selective", False),
+        ("qwen3_moe", "pp=2 cp=2 ep=2 recompute=full", True),
+    ],
+)
+def test_transformer_engine_gives_the_gradient_of_transformers(
+    gpu_ranks, model_folder, batch, kind, layout, apex
+):
+    gpu_ranks.pool().call("set_apex", apex)
+    check_gradient(gpu_ranks, model_folder(kind), batch, layout, entropy_coef=0.1)
+    expected = {"generic_gemm", "rmsnorm_bwd", "multi_tensor_adam"}
+    assert kernels_called(gpu_ranks) >= expected | ({"te_general_grouped_gemm"} if "moe" in kind else set())
+
+
+@pytest.mark.parametrize("apex", [False, True])
+def test_the_portable_layers_use_apex_if_it_is_there(gpu_ranks, model_folder, batch, apex):
+    gpu_ranks.pool().call("set_apex", apex)
+    check_gradient(gpu_ranks, model_folder("llama"), batch, f"transformer_engine=false tp=2 {SMALL}")
+    assert kernels_called(gpu_ranks) & {"generic_gemm", "wgrad_gemm_accum_fp32"} == (
+        {"wgrad_gemm_accum_fp32"} if apex else set()
+    )
+
+
+@pytest.mark.parametrize("layout", ["", "tp=2 cp=2 recompute=attention"])
+def test_its_fused_attention_agrees_as_far_as_bfloat16_can(gpu_ranks, model_folder, batch, layout):
+    folder = model_folder("qwen2")
+    logprobs, _, _, gradient = expected_gradient(folder, batch, 0.0)
+    settings = ["model.dtype=bfloat16", f"rollout.temperature={TEMPERATURE}"]
+    actor = gpu_ranks.start(folder, *settings, *layout_keys(f"{layout} {PLAIN_DESCENT}"))
+    ours = actor.logprobs(batch, torch.ones(len(batch), dtype=torch.bool)).values[batch.response_mask.values]
+    assert (ours - logprobs).abs().mean() < 0.03
+    before = weights_of(actor)
+    actor.update(batch, 1)
+    after = weights_of(actor)
+    for name in (name for name in gradient if name.endswith("proj.weight")):
+        assert (before[name] - after[name] - gradient[name]).norm() < 0.15 * gradient[name].norm(), name
+    assert kernels_called(gpu_ranks) >= {"fused_attn_fwd", "fused_attn_bwd"}
+
+
+@pytest.mark.parametrize("rows", [range(13), [0]])  # one row leaves a rank with an empty micro-batch
+def test_deep_ep_gives_the_gradient_of_transformers(gpu_ranks, model_folder, batch, rows):
+    check_gradient(gpu_ranks, model_folder("qwen3_moe"), batch.select(rows), "dp=2 ep=2 deep_ep=true")
+    assert "deep_ep_dispatch" in kernels_called(gpu_ranks)
+
+
+def test_the_installed_deep_ep_has_what_stands_in_for_it():
+    """It cannot be imported without a driver, so its source is read."""
+    folder = Path(importlib.util.find_spec("deep_ep").origin).parent
+    package = ast.walk(ast.parse((folder / "__init__.py").read_text()))
+    exported = {name.name for node in package if isinstance(node, ast.ImportFrom) for name in node.names}
+    assert exported >= {"Buffer", "EventHandle", "EventOverlap"}
+    source = ast.walk(ast.parse((folder / "buffers" / "legacy.py").read_text()))
+    real = {
+        node.name: [arg.arg for arg in node.args.args] for node in source if isinstance(node, ast.FunctionDef)
+    }
+    for name in ("__init__", "get_dispatch_layout", "dispatch", "combine", "set_num_sms"):
+        assert set(inspect.signature(getattr(deep_ep.Buffer, name)).parameters) <= set(real[name]), name
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "dp=2 optimizer_offload=true",
+        "tp=2 dp=2 cpu_adam=true",
+        "cpu_adam=true megatron.optimizer_offload_fraction=0.5 optimizer_offload=true",
+    ],
+)
+def test_every_adam_takes_the_steps_of_torchs(gpu_ranks, model_folder, batch, layout):
+    history, weights = expected_training(model_folder("llama"), batch)
+    settings = layout_keys(f"{layout} lr=2e-3 weight_decay=0.1 megatron.adam_eps=1e-6")
+    actor = gpu_ranks.start(model_folder("llama"), *settings)
+    steps = [actor.update(batch, step).metrics for step in (1, 2, 3)]
+    ours = [metrics[name] for metrics in steps for name in ("actor/loss", "actor/grad_norm")]
+    assert ours == pytest.approx(history, abs=5e-5)
+    torch.testing.assert_close(weights_of(actor), weights, atol=5e-5, rtol=0)
+    assert ("multi_tensor_adam" in kernels_called(gpu_ranks)) == (not layout.endswith("cpu_adam=true"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "first", "second"),
+    [
+        ("qwen3_moe", "float32", "tp=2 ep=2", "transformer_engine=false pp=2"),
+        ("qwen2", "float32", "transformer_engine=false dp=2", "tp=2 cpu_adam=true"),
+        ("llama", "bfloat16", "cpu_adam=true", PRECISION_AWARE),
+        ("llama", "bfloat16", f"{PRECISION_AWARE} megatron.exp_avg_dtype=bf16", "optimizer_offload=true"),
+    ],
+)
+def test_checkpoints_move_between_layer_specs_and_adams(
+    gpu_ranks, model_folder, batch, tmp_path, kind, dtype, first, second
+):
+    def start(layout, seed):
+        settings = layout_keys(f"{layout} lr=2e-3 megatron.adam_eps=1e-5")
+        return gpu_ranks.start(model_folder(kind, seed=seed), f"model.dtype={dtype}", *settings)
+
+    actor = start(first, seed=0)
+    actor.update(batch, 1)
+    saved = weights_of(actor)
+    save(actor, tmp_path / "actor", meanwhile=lambda: actor.update(batch, 2))
+    unbroken = weights_of(actor)
+
+    actor = start(second, seed=1)
+    actor.workers.call("checkpoint", "load", tmp_path / "actor")
+    torch.testing.assert_close(weights_of(actor), saved, atol=0, rtol=0)
+    actor.update(batch, 2)
+    # On average: in bfloat16, a difference in the last digit of a master weight can round either way.
+    for name, weight in weights_of(actor).items():
+        assert (weight - unbroken[name]).abs().mean() <= 0.02 * (unbroken[name] - saved[name]).abs().mean(), (
+            name
+        )
+
+
+def test_fp8_copies_of_the_weights_do_not_outlive_a_pass(gpu_ranks, model_folder, batch):
+    actor = gpu_ranks.start(model_folder("llama"))
+    actor.workers.call("fill_fp8_caches")
+    actor.update(batch, 1)
+    assert set(actor.workers.call_one(0, "fp8_caches")) == {0}
+
+
+def test_precision_aware_adam_needs_master_weights(gpu_ranks, model_folder):
+    with pytest.raises(InputError, match=r"needs model\.dtype=bfloat16"):
+        gpu_ranks.start(model_folder("llama"), f"actor.{PRECISION_AWARE}")
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout"),
+    [
+        ("qwen3", ""),
+        ("qwen3", "tp=2 recompute=layers recompute_layers=2"),
+        ("llama", "transformer_engine=false"),
+        ("qwen3_moe", "transformer_engine=true"),
+        ("qwen3_moe", "transformer_engine=true recompute=selective"),
+    ],
+)
+def test_planned_activations_cover_what_a_forward_pass_keeps(gpu_ranks, model_folder, kind, layout):
+    shape = {"hidden_size": 128, "intermediate_size": 384, "num_attention_heads": 8}
+    folder = model_folder(kind, **shape, **({"moe_intermediate_size": 192} if "moe" in kind else {}))
+    actor = gpu_ranks.start(folder, "model.dtype=bfloat16", *layout_keys(layout))
+    rows = Batch(group=[0, 0], prompt_ids=[[3], [4]], response_ids=[[5] * 16] * 2, reward=[0, 1])
+    actor.workers.call("watch_activations")
+    actor.update(add_advantages(apply_mask(rows, actor.config), actor.config), 1)
+    kept = actor.workers.call_one(0, "kept_activations")[0] / 32 / 2
+    planned = kept_per_token(actor.layout, read_architecture(folder), layers=4)
+    print(f"planned {planned}, kept {kept}")
+    assert 0.85 * kept < planned < 1.3 * kept
+
+
+def test_its_core_library_loads_against_the_pinned_cublas():
+    """Version 2.21.0 does not."""
+    env = os.environ | {"PYTHONPATH": str(INSTALLED_AT)}
+    script = "import torch, transformer_engine.common as core; assert core._TE_LIB_CTYPES.nvte_cublas_gemm"
+    subprocess.run([sys.executable, "-c", script], env=env, check=True)

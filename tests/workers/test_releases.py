@@ -1,0 +1,83 @@
+"""What each release stored still opens, and its runs go on as they would have.
+
+`tests/releases/write.py` wrote the files.
+"""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from megarl.algorithms import add_advantages, apply_mask
+from megarl.analysis.loggers import read_metrics
+from megarl.batch.files import read_rollouts
+from megarl.config import load_config
+from megarl.controller.checkpoints import Checkpoints
+from megarl.controller.inputs import read_inputs
+from megarl.controller.runs import export, train
+from tests import models
+from tests.workers.conftest import ROOT, layout_keys, weights_of
+
+WRITTEN_AT = "/tmp/megarl-release"
+COMPARED = ("actor/loss", "actor/grad_norm", "critic/loss", "critic/grad_norm")
+
+
+@pytest.fixture(params=["0.1.0"])
+def release(request, tmp_path):
+    """A copy, in which the paths lead to the copy."""
+    folder = shutil.copytree(ROOT / "tests" / "releases" / request.param, tmp_path / "release")
+    for path in [*folder.rglob("config.yaml"), *folder.rglob("state.json")]:
+        path.write_text(path.read_text().replace(WRITTEN_AT, str(folder)))
+    return folder
+
+
+def compared(metrics):
+    return {name: metrics[name] for name in COMPARED if name in metrics}
+
+
+@pytest.mark.parametrize("run", ["ppo", "moe", "live"])
+def test_a_run_opens_whole_and_may_resume(release, run):
+    config = load_config(release / run / "config.yaml")
+    inputs = read_inputs(config)
+    progress, _ = Checkpoints(config, release / run, inputs.model_files, inputs.fingerprint).resume_point()
+    assert (progress.step, progress.prompts) == (2, 4 if run == "live" else 0)
+    files = sorted((release / run / "rollouts").iterdir())
+    for path, metrics in zip(files, read_metrics(release / run), strict=True):
+        batch = apply_mask(next(read_rollouts(path)).batch, config)
+        assert int((batch.sample_mask > 0).sum()) == metrics["mask/num_valid_samples"]
+
+
+@pytest.mark.parametrize(
+    ("run", "model", "layout", "tolerance"),
+    [("moe", "experts", "tp=2 ep=2 pp=2", 1e-4), ("live", "dense", "dp=2", 0.02)],
+)
+def test_a_checkpoint_exports_and_trains_on_in_another_layout(
+    ranks, release, tmp_path, run, model, layout, tolerance
+):
+    config = load_config(release / run / "config.yaml")
+    actor = ranks.start(
+        release / model, f"model.dtype={config.model.dtype}", *layout_keys(f"{layout} lr=3e-3")
+    )
+    actor.workers.call("checkpoint", "load", export(release / run, tmp_path / "export") / "actor")
+    exported = models.stored_tensors(models.load_model(tmp_path / "export"))
+    torch.testing.assert_close(weights_of(actor), exported, atol=0, rtol=0)
+    for then in read_metrics(release / run)[2:]:  # the second step shows Adam's state
+        stored = next(read_rollouts(release / run / "rollouts" / f"step_{then['step']:06}.parquet")).batch
+        fields = {name: value for name, value in stored.fields.items() if name != "old_logprobs"}
+        batch = add_advantages(apply_mask(type(stored)(**fields), config), config)
+        assert compared(actor.update(batch, then["step"]).metrics) == pytest.approx(
+            compared(then), rel=tolerance
+        )
+
+
+@pytest.mark.long
+def test_a_whole_run_resumes_with_its_critic(ray, release):
+    then = read_metrics(release / "ppo")
+    assert train(load_config(release / "ppo" / "config.yaml", ["actor.tp=1"])) == 4
+    now = read_metrics(release / "ppo")
+    assert now[:2] == then[:2]
+    for step in (2, 3):
+        assert compared(now[step]) == pytest.approx(compared(then[step]), rel=1e-4)
+    state = json.loads((release / "ppo/checkpoints/step_000004/state.json").read_text())
+    assert state["progress"]["weight_version"] == 4
