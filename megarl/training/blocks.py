@@ -4,6 +4,7 @@ The format knows each tensor by its whole shape, so other blocks can be read tha
 """
 
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -66,7 +67,8 @@ def write_blocks(blocks: Sequence[Block], folder: Path, group: dist.ProcessGroup
 
 def read_blocks(blocks: Sequence[Block], folder: Path) -> None:
     """Fills the blocks, reading only the stored ones that overlap them. Involves no other rank."""
-    with _plain_errors(f"cannot read {folder}"):
+    with _plain_errors(f"cannot read {folder}"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
         dcp.load({}, storage_reader=dcp.FileSystemReader(folder), planner=_Reading(blocks), no_dist=True)
 
 

@@ -16,7 +16,7 @@ from megarl.training.mcore.optional import hide
 # Megatron tries these if they are installed. They take seconds to import, raise without libcuda, or put
 # kernels for a GPU in the place of its own.
 _GPU_LIBRARIES = (
-    *("cutlass", "deep_ep", "flash_attn", "flash_mla", "flashinfer", "quack"),  # SGLang's
+    *("cutlass", "deep_ep", "flash_attn", "flashinfer", "quack"),  # SGLang's
     *("amp_C", "apex", "fused_weight_gradient_mlp_cuda", "transformer_engine"),  # the image's
 )
 

@@ -1,0 +1,108 @@
+"""Runs the trainer's forward pass and losses with torch's fake CUDA tensors: `python -m ... MODEL_FOLDER...`.
+
+They have no values, and so raise an error where devices are mixed or the host would wait for a value. There
+is no CPU redirect here. A backward pass needs a real device, so FlashAttention's runs on meta tensors.
+"""
+
+import sys
+import types
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.overrides import TorchFunctionMode
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._pytree import tree_leaves
+
+from megarl.algorithms import add_advantages, apply_mask, loss_weights
+from megarl.batch import Batch
+from megarl.batch.packing import pack
+from megarl.config import load_config
+from megarl.training import device
+from megarl.training.kernels import logits_triton
+
+FAKE = FakeTensorMode(allow_non_fake_inputs=True)
+ROWS = Batch(group=[0, 0], prompt_ids=[[3, 4, 5]] * 2, response_ids=[[6, 7], [8, 9, 10]], reward=[0, 1])
+
+
+class OnlyCudaIsFake(TorchFunctionMode):
+    """What stays on the CPU keeps its values, as packing and the losses' indices need."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        leaves = tree_leaves((args, kwargs))
+        if func is torch.Tensor.pin_memory:
+            return args[0]
+        if func is torch.Tensor.numpy and isinstance(args[0], FakeTensor):
+            return torch.zeros(args[0].shape).numpy()
+        if any(isinstance(leaf, FakeTensor) or _names_cuda(leaf) for leaf in leaves):
+            with FAKE:
+                return func(*args, **kwargs)
+        return func(*args, **kwargs)
+
+
+def _names_cuda(value):
+    return isinstance(value, str | torch.device) and str(value).startswith("cuda")
+
+
+class Launch:
+    def __getitem__(self, grid):
+        def check(*args, **options):
+            assert all(arg.is_cuda and arg.is_contiguous() for arg in args if torch.is_tensor(arg))
+
+        return check
+
+
+def check_forward(folder, role, *settings):
+    config = load_config(
+        None, ["algorithm.importance_cap=2", f"{role}.megatron.perform_initialization=false", *settings]
+    )
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=config.trainers[role].replica_size)
+    rows = add_advantages(apply_mask(ROWS, config).replace(values=ROWS.logprobs.like(torch.zeros(5))), config)
+    rows = rows.replace(loss_weight=loss_weights(rows, config))
+    with OnlyCudaIsFake(), torch.no_grad():
+        trainer = trainer_module.Trainer(config, role, folder)
+        assert all(parameter.is_cuda for parameter in trainer.chunks[0].parameters())
+        with mock.patch.object(FakeTensor, "__float__", lambda _: 0.0):
+            assert len(trainer.infer([rows]).outputs[0]) >= 5
+        loss, *_ = trainer._loss(rows, True, torch.zeros(5, 2, device="cuda"))
+        assert loss.is_cuda
+        assert all(tensor.is_cuda for _, tensor in trainer.weights())
+    trainer_module.parallel_state.destroy_model_parallel()
+    dist.destroy_process_group()
+    return trainer.model
+
+
+def check_flash_attention_backward(model):
+    from megarl.training.mcore import attention
+
+    with mock.patch.object(attention, "to_device", lambda tensor: tensor.to("meta")):
+        stream = attention.describe_stream(pack(ROWS, share_prompts=True), model, torch.bfloat16)
+    queries, keys = len(stream.packed.tokens), len(stream.keys)
+    shapes = [(queries, 4, 16), (keys, 2, 16), (keys, 2, 16)]
+    heads = [torch.empty(shape, dtype=torch.bfloat16, device="meta", requires_grad=True) for shape in shapes]
+    gradients = torch.autograd.grad(attention.flash_attention(*heads, stream).sum(), heads)
+    assert [gradient.shape for gradient in gradients] == shapes
+
+
+device.on_gpu = lambda: True
+torch.cuda.current_device = lambda: 0
+torch.cuda.current_stream = lambda: types.SimpleNamespace(synchronize=lambda: None)
+logits_triton.summarise_kernel = Launch()
+
+from megarl.training.mcore import DEEP_EP_PROBLEM  # noqa: E402
+from megarl.training.mcore import trainer as trainer_module  # noqa: E402
+
+assert DEEP_EP_PROBLEM, "without a driver it cannot be imported, and Megatron must import all the same"
+torch.cuda.current_device = lambda: "cuda:0"
+device.device = trainer_module.device = lambda: torch.device("cuda:0")
+trainer_module.Optimizer = trainer_module.Checkpointer = mock.Mock()
+trainer_module.peak_flops = lambda dtype: 1.0
+trainer_module.Trainer._seed = lambda *_: None  # there is no generator of random numbers to seed
+
+for folder in map(Path, sys.argv[1:]):
+    check_forward(folder, "actor")
+    check_forward(folder, "actor", "actor.tp=2", "actor.cp=2")
+    check_flash_attention_backward(check_forward(folder, "critic", "algorithm.estimator=gae"))
