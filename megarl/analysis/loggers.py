@@ -50,11 +50,11 @@ class MetricsLog:
         if self._wandb:
             self._wandb.log({"step": step} | finite)
 
-    def close(self) -> None:
+    def close(self, *, finished: bool = True) -> None:
         if self._tensorboard:
             self._tensorboard.close()
         if self._wandb:
-            self._wandb.finish()
+            self._wandb.finish(exit_code=0 if finished else 1)
         self._tensorboard = self._wandb = None
 
     def _start(self, step: int) -> None:
@@ -69,7 +69,9 @@ class MetricsLog:
 def read_metrics(run: Path) -> list[dict[str, float]]:
     """A run's lines so far, less one that is still being written."""
     path, steps = run / "metrics.jsonl", []
-    for number, line in enumerate(path.read_bytes().splitlines(keepends=True) if path.exists() else (), 1):
+    if not path.exists():
+        return []
+    for number, line in enumerate(path.read_bytes().splitlines(keepends=True), 1):
         try:
             step = json.loads(line) if line.strip() else None
             if step is not None and "step" not in step:

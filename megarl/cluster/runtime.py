@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,7 +14,8 @@ import psutil
 
 from megarl.errors import InputError, RunError
 
-_OBJECT_STORE_SHARE = 0.1  # of the host's memory; only token ids and numbers a token go through it
+_OBJECT_STORE_SHARE = 0.1  # of the memory; only token ids and numbers a token go through it
+_SMALL_OBJECT_STORE = 2**30  # if /dev/shm cannot even hold this, Ray keeps the store on disk
 
 
 @contextmanager
@@ -32,30 +34,53 @@ def ray_session(address: str | None) -> Iterator[None]:
         yield
         return
     options: dict[str, object] = {"log_to_driver": False, "logging_level": logging.ERROR}
-    others = set(psutil.Process().children(recursive=True))
     with tempfile.TemporaryDirectory(prefix="megarl-ray-") as home:
+        others, of_ray = set(psutil.Process().children()), set[psutil.Process]()
         try:
-            if address is None:
-                _start_private(Path(home), options)
-            else:
-                try:
-                    ray.init(address, **options)
-                except ray.exceptions.AuthenticationError:
-                    raise InputError(
-                        f"cluster.address: to join {address}, set RAY_AUTH_TOKEN to that cluster's token; "
-                        "or RAY_AUTH_MODE=disabled, if it has none"
-                    ) from None
-                except ConnectionError as error:
-                    raise RunError(f"cluster.address: cannot join {address}: {error}") from None
+            try:
+                if address is None:
+                    _start_private(Path(home), options)
+                else:
+                    _join(address, options)
+            finally:
+                # Children that come later, such as W&B's helper, are not Ray's and must outlive it.
+                of_ray = set(psutil.Process().children()) - others
             yield
         finally:
-            started = set(psutil.Process().children(recursive=True)) - others
+            started = _with_descendants(of_ray)
             ray.shutdown()
             _kill(started)
 
 
+def own_address() -> str:
+    """At which the running Ray knows this host."""
+    import ray
+
+    return ray.util.get_node_ip_address()
+
+
+def object_store_bytes(memory: int, shared_memory: int) -> int:
+    """Leaves half of /dev/shm to NCCL and the engines."""
+    return min(int(memory * _OBJECT_STORE_SHARE), max(shared_memory // 2, _SMALL_OBJECT_STORE))
+
+
+def _join(address: str, options: dict[str, object]) -> None:
+    import ray
+
+    try:
+        ray.init(address, **options)
+    except ray.exceptions.AuthenticationError:
+        raise InputError(
+            f"cluster.address: to join {address}, set RAY_AUTH_TOKEN to that cluster's token; "
+            "or RAY_AUTH_MODE=disabled, if it has none"
+        ) from None
+    except ConnectionError as error:
+        raise RunError(f"cluster.address: cannot join {address}: {error}") from None
+
+
 def _start_private(home: Path, options: dict[str, object]) -> None:
     import ray
+    from ray._common.utils import get_system_memory  # within a cgroup's limit
     from ray._private import ray_constants
 
     if ray_constants.ENABLE_RAY_CLUSTER:
@@ -69,9 +94,17 @@ def _start_private(home: Path, options: dict[str, object]) -> None:
             "local",
             include_dashboard=False,
             runtime_env=workers,
-            object_store_memory=int(psutil.virtual_memory().total * _OBJECT_STORE_SHARE),
+            object_store_memory=object_store_bytes(get_system_memory(), shutil.disk_usage("/dev/shm").free),
             **options,
         )
+
+
+def _with_descendants(processes: set[psutil.Process]) -> set[psutil.Process]:
+    family = set(processes)
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            family.update(process.children(recursive=True))
+    return family
 
 
 def _kill(processes: set[psutil.Process]) -> None:

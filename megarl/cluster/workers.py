@@ -3,6 +3,7 @@
 import faulthandler
 import os
 import pkgutil
+import resource
 import sys
 import threading
 import time
@@ -17,6 +18,7 @@ from megarl.errors import InputError, RunError, WorkerLost
 _GRACE = 1.0  # seconds in which the cause of a failure may surface behind its effects
 # Torch's errors for a failed link or device.
 _HARDWARE_ERRORS = ("AcceleratorError", "DistBackendError", "DistNetworkError", "DistStoreError")
+_MAX_OPEN_FILES = 2**20  # a container's hard limit may be a billion, and some programs close each in turn
 
 
 def log_tail(path: Path, lines: int = 15) -> str:
@@ -29,6 +31,15 @@ def log_tail(path: Path, lines: int = 15) -> str:
     return "\n".join([f"The end of {path}:", *(f"  {line[:300]}" for line in tail)])
 
 
+def _settle_in() -> None:
+    """Undoes what a worker, and each engine that it starts, would inherit from the way Ray was started."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MAX_OPEN_FILES)), hard))
+    # Ray runs under a throwaway HOME, where compiled kernels would be lost with each job.
+    if home := os.environ.get("MEGARL_HOME"):
+        os.environ["HOME"] = home
+
+
 class _Worker:
     """The Ray actor."""
 
@@ -38,6 +49,7 @@ class _Worker:
         for descriptor in (1, 2):
             os.dup2(sys.stdout.fileno(), descriptor)
         faulthandler.enable()
+        _settle_in()
         threading.Thread(target=self._beat, args=(log,), daemon=True).start()
         self._hosted: Any = None
 
@@ -111,11 +123,14 @@ class WorkerGroup:
         for actor in self._actors:
             ray.kill(actor)
 
+    def log_tail(self, rank: int) -> str:
+        return log_tail(self._logs[rank])
+
     def _hang(self, ranks: list[int]) -> RunError:
         rank = min(
             ranks, key=lambda rank: self._logs[rank].stat().st_mtime if self._logs[rank].exists() else 0
         )
-        waiting = f" ({len(ranks) - 1} more did not either)" * (len(ranks) > 1)
+        waiting = f" ({len(ranks) - 1} more did not either)" if len(ranks) > 1 else ""
         return WorkerLost(
             f"{self.role} rank {rank} did not answer within cluster.timeout, {self._timeout:g} s{waiting}. "
             + log_tail(self._logs[rank])

@@ -4,7 +4,7 @@ import logging
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 
 from megarl.analysis.loggers import MetricsLog
 from megarl.analysis.warnings import Watch
@@ -32,7 +32,8 @@ class Attempt:
         config, folder, display, step = self._config, self._folder, self._display, self.progress.step
         with ExitStack() as stack:
             stack.callback(self._checkpoints.discard_partial)  # it may be what has filled the disk
-            metrics_log = stack.enter_context(closing(MetricsLog(config)))
+            metrics_log = MetricsLog(config)
+            stack.push(lambda error, *_: metrics_log.close(finished=error is None and self._reached_end))
             roles = Roles(config, self._inputs, stack, display.status)
             roles.start(folder.logs, self.progress, self._checkpoint)
             for role, backend in roles.backends.items():
@@ -43,6 +44,10 @@ class Attempt:
             stack.enter_context(_stopping_on_sigterm(self.loop))
             self._train(self.loop, metrics_log)
         return self.loop.step
+
+    @property
+    def _reached_end(self) -> bool:
+        return self.loop is not None and self.loop.step >= self._config.run.steps
 
     def _train(self, loop: Loop, metrics_log: MetricsLog) -> None:
         display, checkpoints, steps = self._display, self._checkpoints, self._config.run.steps

@@ -1,14 +1,72 @@
+import subprocess
 import sys
+
+import pytest
 
 from megarl.analysis.loggers import MetricsLog
 from megarl.config import Config
 
+# As a sweep does: two runs in one process, each with a Ray of its own. The first one crashes.
+TWO_RUNS = """
+import sys
+from contextlib import suppress
+from types import SimpleNamespace
 
-def test_offline_run_resumes_and_holds_no_secrets(tmp_path, monkeypatch):
+from megarl.cluster.runtime import ray_session
+from megarl.config import Config
+from megarl.controller import attempt
+
+
+def start(self, *args):
+    if "crashed" in self._config.run.dir:
+        raise ZeroDivisionError
+
+
+attempt.Roles.start = start
+attempt.Loop = lambda config, *args: SimpleNamespace(step=config.run.steps)
+attempt.Checkpoints = lambda *args: SimpleNamespace(
+    resume_point=lambda: (SimpleNamespace(step=0), None),
+    discard_partial=lambda: None,
+    commit=lambda wait: None,
+)
+inputs = SimpleNamespace(model_files=None, fingerprint="", recorded=None)
+folder = SimpleNamespace(path=None, logs=None, begin_after=lambda step: None)
+for name in ("crashed", "finished"):
+    config = Config(run={"dir": f"{sys.argv[1]}/{name}", "loggers": "wandb"})
+    with suppress(ZeroDivisionError), ray_session(None):
+        attempt.Attempt(config, inputs, folder, attempt.Display()).run()
+"""
+
+
+@pytest.fixture(autouse=True)
+def offline(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path / "home"))
+
+
+def exit_code(run):
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    # A file is a header of 7 bytes and then records, each after its checksum, length and kind.
+    content, at = next(run.glob("logs/wandb/offline-run-*/*.wandb")).read_bytes(), 7
+    while True:
+        length = int.from_bytes(content[at + 4 : at + 6], "little")
+        record = Record.FromString(content[at + 7 : at + 7 + length])
+        if record.HasField("exit"):
+            return record.exit.exit_code
+        at += 7 + length
+
+
+@pytest.mark.long
+def test_wandb_outlives_ray_and_tells_a_crash_from_an_end(tmp_path):
+    result = subprocess.run([sys.executable, "-c", TWO_RUNS, tmp_path], capture_output=True, text=True)
+    assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
+    assert [exit_code(tmp_path / name) for name in ("crashed", "finished")] == [1, 0]
+
+
+def test_offline_run_resumes_and_holds_no_secrets(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["megarl", "cluster.env.HF_TOKEN=hush-hush"])
     import wandb
 
