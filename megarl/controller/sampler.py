@@ -80,7 +80,7 @@ class Sampler:
     def validate(self) -> dict[str, float]:
         rollout, validation = self._config.rollout, self._config.validation
         temperature = rollout.temperature if validation.temperature is None else validation.temperature
-        sampling = Sampling(temperature, validation.top_p or rollout.top_p, rollout.stop)
+        sampling = Sampling(temperature, validation.top_p or rollout.top_p, rollout.stop, top_k=rollout.top_k)
         prompts = [dataclasses.replace(prompt, loss_multiplier=1.0) for prompt in self._inputs.validation]
         batch = self._collect(self._submit(prompts, validation.samples_per_prompt, sampling))
         self._check_grading(batch)
@@ -92,7 +92,7 @@ class Sampler:
         assert self._cursor
         rollout = self._config.rollout
         sampling = Sampling(
-            rollout.temperature, rollout.top_p, rollout.stop, self._config.actor.replay_experts
+            rollout.temperature, rollout.top_p, rollout.stop, self._config.actor.replay_experts, rollout.top_k
         )
 
         def fill(size: int) -> None:
@@ -135,7 +135,11 @@ class Sampler:
                 self._engines.replacements = 0
                 return get_groups([groups[job] for job in ids])
             if (waited := waited + time.monotonic() - start) > timeout:
-                raise WorkerLost(f"rollout rank {min(by_worker)} took over cluster.timeout, {timeout:g} s")
+                rank = min(by_worker)
+                raise WorkerLost(
+                    f"rollout rank {rank} took over cluster.timeout, {timeout:g} s. "
+                    + self._workers.log_tail(rank)
+                )
             self.heal()
 
     def _replace_lost(self) -> None:

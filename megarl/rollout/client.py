@@ -1,19 +1,24 @@
 """Asks one SGLang server for completions, and lets only finished ones through."""
 
 import asyncio
-import base64
+import errno
+import logging
+import resource
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
-import numpy as np
 import orjson
 
 from megarl.errors import RunError
 from megarl.rollout.completion import Completion, Generate
+from megarl.rollout.response import Response
 
-_ATTEMPTS = 4
+log = logging.getLogger(__name__)
+
+_ATTEMPTS = 4  # in a row that bring no token
+_MAX_CONNECTIONS = 16384  # each takes a port, of which Linux hands out 28,000
 
 
 @dataclass(frozen=True)
@@ -22,13 +27,21 @@ class Sampling:
     top_p: float
     stop: list[str]
     routed_experts: bool = False
+    top_k: int | None = None
+
+
+class _Failed(Exception):
+    """A request that may go better the next time."""
 
 
 class Client:
     def __init__(self, url: str, key: str, retry_seconds: float = 0.5) -> None:
         self.url, self._retry_seconds = url, retry_seconds
-        # No limits here: the engine queues requests, and the controller keeps the deadline.
-        connector = aiohttp.TCPConnector(limit=0, force_close=True)
+        self._unreachable = False
+        # Requests wait here for a connection rather than use up the files that the graders need too.
+        files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        connector = aiohttp.TCPConnector(limit=min(files // 2, _MAX_CONNECTIONS), force_close=True)
+        # No time limit: the engine queues requests, and the controller keeps the deadline.
         self._session = aiohttp.ClientSession(
             connector=connector, timeout=aiohttp.ClientTimeout(), headers={"Authorization": f"Bearer {key}"}
         )
@@ -51,52 +64,71 @@ class Client:
 
     async def generate(self, sampling: Sampling, input_ids: list[int], max_tokens: int) -> Completion:
         """An aborted response is continued from its tokens; a broken one is sampled again."""
-        tokens: list[int] = []
-        logprobs: list[float] = []
-        versions: list[int] = []
-        failures, problem = 0, ""
-        while failures < _ATTEMPTS:
+        response, failures, version = Response(len(input_ids)), 0, None
+        while True:
             await asyncio.sleep(self._retry_seconds * failures)
             try:
-                reply = await self._post(sampling, input_ids + tokens, max_tokens - len(tokens))
-            except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError):
-                # The engine is gone. The controller replaces it and sets `url`, or ends the run.
-                await asyncio.sleep(4 * self._retry_seconds)
-                continue
-            except (aiohttp.ClientError, orjson.JSONDecodeError) as error:
-                failures, problem = failures + 1, f"{type(error).__name__}: {error}"
-                continue
-            meta, new = reply["meta_info"], reply["output_ids"]
-            finish = meta["finish_reason"]
-            aborted = finish["type"] == "abort"
-            # The engine looks for stop strings only in what it samples, so one could hide across a seam.
-            unusable = aborted and (not new or sampling.stop)
-            if unusable or finish.get("matched") == "NaN happened":
-                failures, problem = failures + 1, str(finish)
-                continue
-            if aborted:  # the engine has not checked the last token, which may be the one that ends it
-                new = new[:-1]
-            tokens += new
-            logprobs += [entry[0] for entry in meta["output_token_logprobs"]][: len(new)]
-            versions += [_number(span["version"]) for span in meta["weight_versions"]]
-            if aborted:
-                continue
-            if finish["type"] == "length" and len(tokens) < max_tokens:
-                raise RunError(
-                    f"the engine at {self.url} cut a response at {len(tokens)} of {max_tokens} tokens, "
-                    "for lack of room; lower rollout.max_new_tokens or data.max_prompt_tokens"
+                reply = await self._sample(
+                    sampling, input_ids + response.tokens, max_tokens - len(response.tokens)
                 )
-            if None in logprobs:  # how JSON carries NaN
-                raise RunError(f"the engine at {self.url} gave log-probs that are not finite")
-            experts = None
-            if sampling.routed_experts:
-                flat = np.frombuffer(base64.b64decode(meta["routed_experts"]), np.int32)
-                experts = flat.reshape(len(input_ids) + len(tokens) - 1, -1)
-            stop_string = finish["matched"] if isinstance(finish.get("matched"), str) else None
-            return Completion(
-                tokens, logprobs, finish["type"] == "length", stop_string, min(versions), experts
+                new, finish = reply["output_ids"], reply["meta_info"]["finish_reason"]
+                previous, version = version, reply["meta_info"].get("weight_version")
+                if not new and finish["type"] == "abort":
+                    if previous in (None, version):  # else a sync came between, and it is only queueing
+                        raise _Failed(finish)
+                    continue
+                hidden_stop = await self._stop_across_seam(response.tokens, new, sampling.stop)
+            except _Failed as error:
+                if (failures := failures + 1) == _ATTEMPTS:
+                    raise RunError(
+                        f"the engine at {self.url} failed a request {_ATTEMPTS} times, last with {error}"
+                    ) from None
+                continue
+            if hidden_stop:
+                count, stop_string = hidden_stop
+                response.extend(reply, count)
+                return self._checked(response.finish(truncated=False, stop_string=stop_string), sampling)
+            if finish["type"] != "abort":
+                break
+            # The engine has not checked the last token, which may be the one that ends the response.
+            response.extend(reply, len(new) - 1)
+            failures = 0
+        response.extend(reply, len(new))
+        truncated = finish["type"] == "length"
+        if truncated and len(response.tokens) < max_tokens:
+            raise RunError(
+                f"the engine at {self.url} cut a response at {len(response.tokens)} of {max_tokens} tokens, "
+                "for lack of room; lower rollout.max_new_tokens or data.max_prompt_tokens"
             )
-        raise RunError(f"the engine at {self.url} failed a request {_ATTEMPTS} times, last with {problem}")
+        matched = finish["matched"] if isinstance(finish.get("matched"), str) else None
+        return self._checked(response.finish(truncated=truncated, stop_string=matched), sampling)
+
+    def _checked(self, completion: Completion, sampling: Sampling) -> Completion:
+        experts = completion.routed_experts
+        if sampling.routed_experts and (experts is None or not (experts > 0).any()):
+            raise RunError(
+                f"actor.replay_experts: the engine at {self.url} records no experts. It needs "
+                "enable_return_routed_experts, and a moe_runner_backend that tells them, such as triton"
+            )
+        return completion
+
+    async def _stop_across_seam(
+        self, old: list[int], new: list[int], stops: list[str]
+    ) -> tuple[int, str] | None:
+        """The engine looks for stop strings only in what it samples, and misses one that began before.
+
+        Returns how many of the new tokens it takes to complete one, and which.
+        """
+        if not (old and new and stops):
+            return None
+        reach = max(len(stop.encode()) for stop in stops)  # a token has at least one byte
+        windows = [old[-reach:] + new[:count] for count in range(1, min(reach, len(new)) + 1)]
+        reply = await self._post("v1/detokenize", {"tokens": windows, "skip_special_tokens": False})
+        for count, text in enumerate(reply["text"], 1):
+            for stop in stops:
+                if stop in text:
+                    return count, stop
+        return None
 
     async def _prefill(self, input_ids: list[int]) -> None:
         body = {"input_ids": input_ids, "sampling_params": {"max_new_tokens": 0}}
@@ -104,12 +136,13 @@ class Client:
             async with self._session.post(f"{self.url}/generate", json=body) as reply:
                 await reply.read()
 
-    async def _post(self, sampling: Sampling, input_ids: list[int], max_tokens: int) -> Any:
+    async def _sample(self, sampling: Sampling, input_ids: list[int], max_tokens: int) -> Any:
         # No seed: with one, a group's samples would all be the same.
         parameters = {
             "max_new_tokens": max_tokens,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
+            "top_k": sampling.top_k or -1,
             "stop": sampling.stop,
         }
         body = {
@@ -118,11 +151,30 @@ class Client:
             "return_logprob": True,
             "return_routed_experts": sampling.routed_experts,
         }
-        async with self._session.post(f"{self.url}/generate", json=body) as reply:
-            if not reply.ok:
-                raise aiohttp.ClientError(f"status {reply.status}: {(await reply.text())[:500]}")
-            return orjson.loads(await reply.read())
+        reply = await self._post("generate", body)
+        meta = reply["meta_info"]
+        if meta["finish_reason"].get("matched") == "NaN happened":
+            raise _Failed(meta["finish_reason"])
+        # A GPU's sampler picks a valid token from NaN, and JSON carries its log-prob as null.
+        if any(entry[0] is None for entry in meta.get("output_token_logprobs", ())):
+            raise _Failed("log-probs that are not finite")
+        return reply
 
-
-def _number(version: str) -> int:
-    return int(version) if version.isdigit() else 0  # a server starts as "default"
+    async def _post(self, path: str, body: dict[str, Any]) -> Any:
+        """Waits for an engine that is gone: the controller replaces it and sets `url`, or ends the run."""
+        while True:
+            try:
+                async with self._session.post(f"{self.url}/{path}", json=body) as reply:
+                    self._unreachable = False
+                    if not reply.ok:
+                        raise _Failed(f"status {reply.status}: {(await reply.text())[:500]}")
+                    return orjson.loads(await reply.read())
+            except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError) as error:
+                if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+                    raise _Failed("too many open files in the rollout worker; raise `ulimit -Hn`") from None
+                if not self._unreachable:
+                    log.warning("waiting for the engine at %s: %s", self.url, error)
+                self._unreachable = True
+                await asyncio.sleep(4 * self._retry_seconds)
+            except (aiohttp.ClientError, orjson.JSONDecodeError) as error:
+                raise _Failed(f"{type(error).__name__}: {error}") from None

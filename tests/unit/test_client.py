@@ -1,7 +1,13 @@
 """Replies that a real engine gives too rarely to provoke, played back from a script."""
 
 import asyncio
+import base64
+import os
+import resource
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 
+import numpy as np
+import psutil
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
@@ -10,17 +16,21 @@ from megarl.errors import RunError
 from megarl.rollout.client import Client, Sampling
 
 
-def reply(ids, version="1", **finish):
+def reply(ids, version="1", experts=None, **finish):
     meta = {
         "finish_reason": finish,
         "output_token_logprobs": [[-token / 10, token, None] for token in ids],
+        "weight_version": version,
         "weight_versions": [{"version": version}],
     }
+    if experts:
+        meta["routed_experts"] = base64.b64encode(np.array(experts, np.int32).tobytes()).decode()
     return {"output_ids": ids, "meta_info": meta}
 
 
-def generate(script, stop=()):
-    requests = []
+@asynccontextmanager
+async def scripted_engine(script, requests):
+    """Its token 0 is "a", 1 is "b", and so on."""
 
     async def handle(request):
         body = await request.json()
@@ -28,15 +38,26 @@ def generate(script, stop=()):
         answer = script[min(len(requests), len(script)) - 1]
         return web.json_response(answer) if answer else web.Response(status=503, text="busy")
 
+    async def detokenize(request):
+        rows = (await request.json())["tokens"]
+        return web.json_response({"text": ["".join(chr(ord("a") + token) for token in row) for row in rows]})
+
+    app = web.Application()
+    app.add_routes([web.post("/generate", handle), web.post("/v1/detokenize", detokenize)])
+    async with Server(app, host="127.0.0.1") as server:
+        client = Client(f"http://127.0.0.1:{server.port}", "key", retry_seconds=0)
+        try:
+            yield client
+        finally:
+            await client.close()
+
+
+def generate(script, stop=(), cap=3, experts=False):
+    requests = []
+
     async def run():
-        app = web.Application()
-        app.router.add_post("/generate", handle)
-        async with Server(app, host="127.0.0.1") as server:
-            client = Client(f"http://127.0.0.1:{server.port}", "key", retry_seconds=0)
-            try:
-                return await client.generate(Sampling(1.0, 1.0, list(stop)), [1], 3)
-            finally:
-                await client.close()
+        async with scripted_engine(script, requests) as client:
+            return await client.generate(Sampling(1.0, 1.0, list(stop), experts), [1], cap)
 
     return asyncio.run(run()), requests
 
@@ -56,13 +77,72 @@ def test_a_response_never_goes_on_past_an_end_that_an_abort_hid():
     assert (completion.token_ids, completion.logprobs) == ([5, 2], [-0.5, -0.2])
 
 
-def test_with_stop_strings_an_abort_starts_over():
-    completion, _ = generate([reply([5], type="abort"), reply([6], type="stop", matched="x")], stop=["x"])
-    assert (completion.token_ids, completion.stop_string) == ([6], "x")
+def test_with_stop_strings_a_response_survives_any_number_of_aborts():
+    script = [reply([token, 9], type="abort") for token in range(6)]
+    completion, _ = generate([*script, reply([23], type="stop", matched="x")], stop=["x"], cap=9)
+    assert (completion.token_ids, completion.stop_string) == ([0, 1, 2, 3, 4, 5, 23], "x")
 
 
-def test_an_invalid_token_is_sampled_again_and_then_reported():
-    broken = reply([5, 2], type="stop", matched="NaN happened")
-    assert generate([broken, reply([6, 2], type="stop", matched=2)])[0].token_ids == [6, 2]
-    with pytest.raises(RunError, match=r"4 times, last with .*NaN happened"):
-        generate([broken])
+@pytest.mark.parametrize("ending", ["abort", "length", "stop"])
+def test_a_stop_string_that_spans_aborts_ends_the_response(ending):
+    script = [reply([5, 0, 9], type="abort"), reply([1, 9], type="abort"), reply([2, 3, 4], type=ending)]
+    completion, _ = generate(script, stop=["zz", "abcd"], cap=6)
+    assert (completion.token_ids, len(completion.logprobs)) == ([5, 0, 1, 2, 3], 5)
+    assert (completion.stop_string, completion.truncated) == ("abcd", False)
+
+
+def test_a_request_may_queue_through_many_syncs_but_is_not_aborted_for_ever():
+    queued = [reply([], str(version), type="abort") for version in range(8)]
+    completion, _ = generate([*queued, reply([2], "8", type="stop", matched=2)])
+    assert (completion.token_ids, completion.weight_version) == ([2], 8)
+    with pytest.raises(RunError, match=r"4 times, last with .*abort"):
+        generate(queued[:1])
+
+
+def test_an_invalid_token_or_log_prob_is_sampled_again_and_then_reported():
+    invalid, not_finite = reply([5, 2], type="stop", matched="NaN happened"), reply([5, 2], type="stop")
+    not_finite["meta_info"]["output_token_logprobs"][0][0] = None
+    for broken, message in ((invalid, "NaN happened"), (not_finite, "not finite")):
+        assert generate([broken, reply([6, 2], type="stop", matched=2)])[0].token_ids == [6, 2]
+        with pytest.raises(RunError, match=f"4 times, last with .*{message}"):
+            generate([broken])
+
+
+def test_each_token_keeps_the_experts_that_it_was_sampled_with():
+    script = [
+        reply([5, 6, 9], type="abort", experts=[[1, 2]] * 3),
+        reply([7, 9], type="abort"),  # as for a request that is waiting in the queue
+        reply([8, 2], "2", type="stop", experts=[[3, 4]] * 5),
+    ]
+    completion, _ = generate(script, cap=9, experts=True)
+    assert completion.token_ids == [5, 6, 7, 8, 2]
+    assert completion.routed_experts.tolist() == [[1, 2], [1, 2], [-1, -1], [3, 4], [3, 4]]
+
+
+@pytest.mark.parametrize("experts", [None, [[0, 0]] * 2])
+def test_an_engine_that_records_no_experts_is_reported(experts):
+    with pytest.raises(RunError, match="records no experts"):
+        generate([reply([5, 2], type="stop", experts=experts)], experts=True)
+
+
+@contextmanager
+def open_file_limit(limit):
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
+
+
+def test_running_out_of_files_is_reported_instead_of_retried_for_ever():
+    async def run():
+        async with scripted_engine([reply([2], type="stop")], []) as client:
+            with open_file_limit(psutil.Process().num_fds() + 50), ExitStack() as files:
+                with suppress(OSError):
+                    while True:
+                        files.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+                await asyncio.wait_for(client.generate(Sampling(1.0, 1.0, []), [1], 3), 60)
+
+    with pytest.raises(RunError, match="too many open files"):
+        asyncio.run(run())
