@@ -13,6 +13,10 @@ from pathlib import Path
 
 import psutil
 
+from megarl.cluster.download import Download, Fetched
+from megarl.cluster.variables import role_env
+from megarl.config import Config
+
 # Below the ports that the kernel hands to outgoing connections, which could take one before its engine does.
 _PORTS = range(20000, 32000)
 
@@ -45,12 +49,14 @@ class Host:
     def describe(self) -> Node:
         return self._node
 
-    def fetch_model(self, path: str) -> Path:
-        if Path(path).is_dir():
-            return Path(path)
-        from megarl.training.huggingface import model_folder
+    def role_env(self, config: Config, role: str) -> dict[str, str]:
+        return role_env(config, role, os.environ, on_gpu=bool(self._node.gpus))
 
-        return model_folder(path, weights=True)
+    def begin_download(self, path: str, weights: bool) -> None:
+        self._download = Download(path, weights)
+
+    def wait_for_download(self, seconds: float) -> Fetched:
+        return self._download.wait(seconds)
 
     def free_port(self) -> int:
         """One that nothing listens on, and that this host has not given out before."""

@@ -1,20 +1,19 @@
 """Reserves a run's nodes, and starts worker groups on them."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from megarl.cluster.download import fetch_model
 from megarl.cluster.host import Node
 from megarl.cluster.placement import Placement, Slot
 from megarl.cluster.workers import WorkerGroup
 from megarl.config import Config
 from megarl.errors import InputError
+from megarl.rollout.server import can_start_empty
 
 _RESERVATION_SECONDS = 30  # for the GPUs of a run that has just ended to come free
-# Torch caches no CPU memory, so glibc must: else every step faults its activations in anew.
-_MALLOC = {"hugetlb": 1, "mmap_threshold": 2**25, "trim_threshold": 2**31}
-_CPU_ALLOCATOR = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{key}={value}" for key, value in _MALLOC.items())}
 
 
 def count_gpus_per_node(config: Config) -> int:
@@ -60,22 +59,29 @@ class Nodes:
         self.hosts = self._group("host", specs)
         self.nodes: list[Node] = []
         self.model_folders: list[Path] = []
+        # Then they read no weights, and wait for the actor's.
+        self.engines_start_empty = "actor" in placement.trainers and can_start_empty(config)
+        self._role_envs: dict[str, list[dict[str, str]]] = {}  # by role, for each node
 
-    def start(self) -> None:
+    def start(self, status: Callable[[str], None] = lambda _: None) -> None:
         self.hosts.call("megarl.cluster.host:Host")
         self.nodes = self.hosts.call("describe")
-        if self._config.model.path:
-            self.model_folders = self.hosts.call("fetch_model", self._config.model.path)
+        if path := self._config.model.path:
+            training = {slot.node for slots in self.placement.trainers.values() for slot in slots}
+            weights = [node in training or not self.engines_start_empty for node in range(len(self.nodes))]
+            self.model_folders = fetch_model(self.hosts, path, weights, self._config.cluster.timeout, status)
 
     def workers(self, role: str, slots: Sequence[Slot], *, compute: bool) -> WorkerGroup:
         """A worker at each slot. Those that compute see all of their node's GPUs, as NCCL needs."""
         idle = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-        envs = [self.device_env(slot.node, slots) if compute else idle for slot in slots]
+        envs = [self.device_env(role, slot.node, slots) if compute else idle for slot in slots]
         specs = [self._options(slot.node, env) for slot, env in zip(slots, envs, strict=True)]
         return self._group(role, specs)
 
-    def device_env(self, node: int, role_slots: Sequence[Slot]) -> dict[str, str]:
+    def device_env(self, role: str, node: int, role_slots: Sequence[Slot]) -> dict[str, str]:
         """A role's processes divide the cores, as roles take turns; all do if they run side by side."""
+        if role not in self._role_envs:
+            self._role_envs[role] = self.hosts.call("role_env", self._config, role)
         sharing = sum(slot.node == node for slot in role_slots)
         if self._config.rollout.max_staleness:
             sharing *= 2
@@ -83,8 +89,7 @@ class Nodes:
             "CUDA_VISIBLE_DEVICES": ",".join(self.nodes[node].gpus),
             "OMP_NUM_THREADS": str(max(1, self.nodes[node].cores // sharing)),
             **self.nodes[node].network,
-            **({} if self.placement.gpus_per_node else _CPU_ALLOCATOR),
-        } | self._config.cluster.env
+        } | self._role_envs[role][node]
 
     def stop(self) -> None:
         import ray

@@ -22,8 +22,10 @@ class Placement:
     engines: list[list[Slot]]  # a slot for each tensor-parallel rank
 
     def gpus_on(self, node: int) -> int:
+        if not self.gpus_per_node:
+            return 0
         slots = itertools.chain(*self.trainers.values(), *self.engines)
-        return self.gpus_per_node and max((slot.index + 1 for slot in slots if slot.node == node), default=0)
+        return max((slot.index + 1 for slot in slots if slot.node == node), default=0)
 
 
 def place(config: Config, gpus_per_node: int, *, train: bool = True) -> Placement:
@@ -47,9 +49,9 @@ def place(config: Config, gpus_per_node: int, *, train: bool = True) -> Placemen
         taken += count
         return [Slot(*divmod(slot, per_node)) for slot in range(taken - count, taken)]
 
-    for role, trainer in config.trainers.items() if train and gpus_per_node else ():
-        if trainer.tp > per_node:
-            raise InputError(f"{role}.tp: {trainer.tp} is more than the {per_node} GPUs of a node")
+    for role in ranks:
+        if gpus_per_node and (tp := config.trainers[role].tp) > per_node:
+            raise InputError(f"{role}.tp: {tp} is more than the {per_node} GPUs of a node")
     trainers = {role: take(count, config.trainers[role].tp, f"{role}.tp") for role, count in ranks.items()}
     needed = taken
     if colocated:
@@ -63,7 +65,7 @@ def place(config: Config, gpus_per_node: int, *, train: bool = True) -> Placemen
         roles = ", ".join(
             f"{role} {count}" for role, count in (ranks | {"engines": own_gpus}).items() if count
         )
-        hint = "; cluster.colocate=true lets the engines share the actor's" * bool(own_gpus and train)
+        hint = "; cluster.colocate=true lets the engines share the actor's" if own_gpus and train else ""
         raise InputError(
             f"cluster.nodes x cluster.gpus_per_node is {cluster.nodes} x {per_node}, "
             f"but the layout needs {max(needed, taken)} GPUs ({roles}){hint}"

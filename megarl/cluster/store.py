@@ -13,7 +13,7 @@ from megarl.batch import Batch, Ragged
 from megarl.batch.batch import FIELDS, from_arrays, to_arrays
 
 _TOKENS = ("prompt_ids", "response_ids", "response_mask", "logprobs", "routed_experts")
-_CONTROLLERS_OWN = ("components", "data_source", "prompt_text", "response_text", "error")
+_CONTROLLERS_OWN = ("components", "data_source", "prompt_text", "response_text", "error", "info")
 
 
 def put_groups(groups: Sequence[Batch]) -> list[Any]:

@@ -57,8 +57,8 @@ class TrainerWorker(Rank):
         self._sender = BroadcastSender(self._store, name, world_size, self._config.cluster.timeout)
         return address, port, backend()
 
-    def open_handles(self) -> None:
-        self._sender = HandleSender(self.trainer.chunks[0].pg_collection.pp)
+    def open_handles(self, has_engine: bool) -> None:
+        self._sender = HandleSender(self.trainer.chunks[0].pg_collection.pp, has_engine=has_engine)
 
     def begin_sync(self) -> None:
         self._buckets = buckets(self.trainer.weights(), int(self._config.rollout.sync_bucket_mb * 2**20))

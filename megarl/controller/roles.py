@@ -7,6 +7,7 @@ from pathlib import Path
 from megarl.batch import Batch
 from megarl.cluster.nodes import Nodes, count_gpus_per_node
 from megarl.cluster.placement import place
+from megarl.cluster.runtime import own_address
 from megarl.cluster.store import ensure_stored
 from megarl.config import Config
 from megarl.controller.checkpoints import Progress
@@ -14,7 +15,7 @@ from megarl.controller.inputs import Inputs
 from megarl.controller.sampler import Sampler
 from megarl.controller.trainers import TrainerGroup
 from megarl.errors import WorkerLost
-from megarl.rollout.engines import Engines
+from megarl.rollout.engines import Engines, check_within_reach
 from megarl.sync.coordinator import ColocatedSync, WeightSync
 
 
@@ -42,10 +43,12 @@ class Roles:
     def start(self, logs: Path, progress: Progress, checkpoint: Path | None, *, train: bool = True) -> None:
         config, stack = self._config, self._stack
         placement = place(config, count_gpus_per_node(config), train=train)
+        if train and self._recorded is None:
+            check_within_reach(config.rollout.urls, own_address())
         nodes = Nodes(config, placement, logs)
         stack.callback(nodes.stop)
         self._status("fetching the model")
-        nodes.start()
+        nodes.start(self._status)
 
         engines = None
         if self._recorded is None:

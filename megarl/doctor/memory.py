@@ -10,7 +10,7 @@ from megarl.config import Config
 from megarl.doctor.spawning import in_new_processes
 from megarl.errors import RunError
 from megarl.sync.buckets import flatten
-from megarl.sync.senders import _handle as make_handle
+from megarl.sync.senders import make_handle
 from megarl.training.device import device, synchronize
 
 _PAUSED_BYTES = 2**28

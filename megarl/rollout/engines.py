@@ -1,15 +1,19 @@
 """The controller's side of the SGLang servers: launching, health checks and control requests."""
 
+import ipaddress
 import itertools
 import logging
 import os
 import secrets
+import socket
 import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
+from urllib.parse import urlsplit
 
+import psutil
 import requests
 
 from megarl.cluster.nodes import Nodes
@@ -22,6 +26,27 @@ from megarl.rollout.launcher import KEY_VARIABLE
 log = logging.getLogger(__name__)
 
 
+def check_within_reach(urls: Sequence[str], own_address: str) -> None:
+    """For a sync the engines connect to the actor, which those of other hosts cannot do on loopback."""
+    if not urls or not ipaddress.ip_address(own_address).is_loopback:
+        return
+    own = {entry.address for entries in psutil.net_if_addrs().values() for entry in entries}
+    for url in urls:
+        try:
+            found = {str(info[4][0]) for info in socket.getaddrinfo(urlsplit(_full_url(url)).hostname, None)}
+        except (OSError, ValueError) as error:
+            raise InputError(f"rollout.urls: cannot find the host of {url}: {error}") from None
+        if not any(address in own or ipaddress.ip_address(address).is_loopback for address in found):
+            raise InputError(
+                f"rollout.urls: {url} is on another host, and cannot fetch weights from a run that listens "
+                "on loopback alone; start the run under `megarl-node head`, with cluster.address=auto"
+            )
+
+
+def _full_url(url: str) -> str:
+    return (url if "://" in url else f"http://{url}").rstrip("/")
+
+
 class Engines:
     def __init__(self, config: Config, nodes: Nodes, first_step: int) -> None:
         """Launches the servers, unless the config names running ones. Does not wait for them."""
@@ -30,12 +55,13 @@ class Engines:
         # Each launch, also in a resumed run, samples from a stream of its own.
         self._seeds = (hash((config.run.seed, launch, first_step)) % 2**31 for launch in itertools.count())
         self._processes: dict[int, list[str]] = {}  # by engine, a name for each of its nodes
-        self.urls = [(url if "://" in url else f"http://{url}").rstrip("/") for url in config.rollout.urls]
+        self.urls = [_full_url(url) for url in config.rollout.urls]
         self.urls += [self._launch(index) for index in range(len(nodes.placement.engines))]
         self._pool = ThreadPoolExecutor(len(self.urls))
         self.sizes: list[int] = []  # of each engine's tensor-parallel group
         self.capacity = 0  # the most tokens, prompt and response, that every engine grants a request
         self.replacements = 0  # since rollouts last came through
+        self.record_experts = config.actor.replay_experts
 
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + self._config.cluster.timeout
@@ -49,17 +75,28 @@ class Engines:
                     raise WorkerLost(f"{name} did not start within cluster.timeout. {self._tail(name)}")
                 time.sleep(0.5)
         infos = [self._request("GET", url, "server_info").json() for url in self.urls]
+        if self._config.rollout.urls and self._nodes.placement.trainers:
+            for url, info in zip(self.urls, infos, strict=True):
+                self._check_given(url, info)
         self.sizes = [info["tp_size"] for info in infos]
-        # SGLang reports 4 less than it grants, and its cache wants a page to spare.
         self.capacity = min(
-            min(info["max_req_input_len"] + 4, info["max_total_num_tokens"] - 2 * info["page_size"] - 1)
+            # SGLang reports 4 less than it grants.
+            min(
+                info["max_req_input_len"] + 4,
+                server.cache_capacity(info["max_total_num_tokens"], info["page_size"]),
+            )
             for info in infos
         )
 
     def check_alive(self) -> None:
-        for exited in self._nodes.hosts.call("exited") if self._processes else ():
-            for name, status in exited.items():
-                raise WorkerLost(f"{name} exited with status {status}. {self._tail(name)}")
+        if not self._processes:
+            return
+        exited = {
+            name: status for of_host in self._nodes.hosts.call("exited") for name, status in of_host.items()
+        }
+        if exited:
+            name = next(iter(exited))
+            raise WorkerLost(f"{name} exited with status {exited[name]}. {self._tail(name)}")
 
     def lost(self) -> list[int]:
         """The engines that are dead or hung, if they may be replaced."""
@@ -97,9 +134,20 @@ class Engines:
         with suppress(RunError):  # a dead host has taken its engines with it
             self._nodes.hosts.call("kill", list(itertools.chain(*self._processes.values())))
 
+    def _check_given(self, url: str, info: dict[str, Any]) -> None:
+        """Refuses a server of `rollout.urls` that a run cannot train with."""
+        if info["dp_size"] > 1 or info["pp_size"] > 1:
+            raise InputError(f"rollout.urls: the engine at {url} must have a dp_size and a pp_size of 1")
+        if self.record_experts and not info["enable_return_routed_experts"]:
+            raise InputError(
+                f"actor.replay_experts: the engine at {url} needs --enable-return-routed-experts"
+            )
+
     def _request(self, method: str, url: str, path: str, body: Any = None) -> requests.Response:
         cluster, headers = self._config.cluster, {"Authorization": f"Bearer {self.key}"}
-        timeout = cluster.engine_timeout if method == "GET" else cluster.timeout
+        # A server of `rollout.urls` that cannot reach the actor would keep trying for half an hour.
+        is_quick = method == "GET" or (path == "init_weights_update_group" and self._config.rollout.urls)
+        timeout = cluster.engine_timeout if is_quick else cluster.timeout
         with requests.Session() as session:
             session.trust_env = False  # engines are never behind the user's proxy
             try:
@@ -129,6 +177,8 @@ class Engines:
         head = nodes.nodes[parts[0].node].address
         ports = [nodes.hosts.call_one(slot.node, "free_port") for slot in parts]
         common = {"random_seed": next(self._seeds)} | server.server_options(self._config, on_gpu=on_gpu)
+        if nodes.engines_start_empty:
+            common["load_format"] = "dummy"
         common["nccl_port"] = nodes.hosts.call_one(parts[0].node, "free_port")
         if len(parts) > 1:
             rendezvous = nodes.hosts.call_one(parts[0].node, "free_port")
@@ -139,14 +189,21 @@ class Engines:
         ]
         for rank, (slot, port, name) in enumerate(zip(parts, ports, self._processes[index], strict=True)):
             address = nodes.nodes[slot.node].address
-            own = {"host": address, "port": port, "node_rank": rank, "base_gpu_id": slot.index * on_gpu}
+            own = {
+                "host": address,
+                "port": port,
+                "node_rank": rank,
+                "base_gpu_id": slot.index if on_gpu else 0,
+            }
             args = server.server_args(nodes.model_folders[slot.node], common | own)
-            env = server.server_env(address, self.key, self._config.rollout.tp, on_gpu=on_gpu)
+            env = server.server_env(self._config, address, self.key, on_gpu=on_gpu)
             if len(parts) == 1:
                 # Its ranks meet in a file, as torch's TCP store would listen on every address.
                 meeting = nodes.hosts.call_one(slot.node, "scratch_file")
                 env["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{meeting}"
-            env = nodes.device_env(slot.node, list(itertools.chain(*nodes.placement.engines))) | env
+            env = (
+                nodes.device_env("rollout", slot.node, list(itertools.chain(*nodes.placement.engines))) | env
+            )
             log_file = nodes.logs / f"{name}.log"
             nodes.hosts.call_one(slot.node, "launch", name, server.MODULE, args, env, log_file)
         return f"http://{head}:{ports[0]}"

@@ -1,32 +1,20 @@
 """The command line and environment of an SGLang server, and what it can hold."""
 
-import json
 import os
 from pathlib import Path
 from typing import Any
 
+from megarl.cluster.variables import check_variables
 from megarl.config import Config
 from megarl.errors import InputError
 from megarl.rollout.cpu import PLATFORM
 from megarl.rollout.launcher import KEY_VARIABLE
+from megarl.rollout.options import as_arguments, check_options, users_options
 from megarl.training.architecture import Architecture
 
 MODULE = "megarl.rollout.launcher"
 # SGLang keeps this many of its context's tokens from a request's prompt and response.
 _RESERVED_TOKENS = 2
-# Where each option that megarl sets comes from.
-_OURS = {
-    "model_path": "model.path",
-    "dtype": "model.dtype",
-    "tp": "rollout.tp",
-    "tp_size": "rollout.tp",
-    "tensor_parallel_size": "rollout.tp",
-    "dp_size": "rollout.engines",
-    **dict.fromkeys(("api_key", "admin_api_key"), f"the environment variable {KEY_VARIABLE}"),
-    **dict.fromkeys(
-        ("host", "port", "base_gpu_id", "nnodes", "node_rank", "dist_init_addr"), "the placement"
-    ),
-}
 _ON_CPU = {
     "device": "cpu",
     "attention_backend": "torch_native",
@@ -35,28 +23,80 @@ _ON_CPU = {
     "disable_overlap_schedule": True,
     "sleep_on_idle": True,  # else the scheduler spins on a core
 }
+_COLOCATED = {
+    "enable_memory_saver": True,
+    "mem_fraction_static": 0.6,  # leaves room for the actor's weights during a sync
+    "disable_prefill_cuda_graph": True,  # the memory saver cannot free these graphs
+}
+# These choose the experts inside one kernel, and so record none.
+_OPAQUE_MOE_BACKENDS = ("flashinfer_trtllm", "experimental_sgl_trtllm", "flashinfer_mxfp4", "triton_kernel")
+# The starts of the options under which an engine may hold tensors that no sync sends.
+_LOADING_OPTIONS = ("load_", "model_", "json_model", "quantiz", "torchao", "speculative", "weight_cache")
 
 
 def server_options(config: Config, *, on_gpu: bool) -> dict[str, Any]:
     """What all of a run's servers have in common."""
-    users = {key.lstrip("-").replace("-", "_"): value for key, value in config.rollout.sglang.items()}
-    for key in users.keys() & _OURS.keys():
-        raise InputError(f"rollout.sglang.{key}: follows from {_OURS[key]}")
+    users = users_options(config)
     options: dict[str, Any] = {
         "dtype": config.model.dtype,
         "tp_size": config.rollout.tp,
         "skip_server_warmup": True,
         "log_level_http": "warning",
         "enable_return_routed_experts": config.actor.replay_experts,
-        "enable_memory_saver": on_gpu and config.cluster.colocate,
     }
-    if on_gpu and config.cluster.colocate:  # leaves room for the actor's weights during a sync
-        options["mem_fraction_static"] = 0.6
-    return options | ({} if on_gpu else _ON_CPU) | users
+    if not on_gpu:
+        return options | _ON_CPU | users
+    if config.cluster.colocate:
+        options |= _COLOCATED
+    if config.actor.replay_experts and users.get("moe_a2a_backend", "none") == "none":
+        options["moe_runner_backend"] = (
+            "triton"  # SGLang's choice on Hopper; on Blackwell it is an opaque one
+        )
+    return options | users
+
+
+def frees_graphs(config: Config) -> bool:
+    """Whether engines on GPUs also free their CUDA graphs while the actor trains."""
+    options = server_options(config, on_gpu=True)
+    breakable = options.get("debug_cuda_graph") or any(
+        "breakable" in str(value) for key, value in options.items() if key.startswith("cuda_graph")
+    )
+    return bool(
+        options.get("enable_memory_saver") and options.get("disable_prefill_cuda_graph") and not breakable
+    )
+
+
+def can_start_empty(config: Config) -> bool:
+    """Whether a sync replaces every tensor that an engine would read from disk."""
+    return not any(key.startswith(_LOADING_OPTIONS) for key in users_options(config))
+
+
+def server_args(folder: Path, options: dict[str, Any]) -> list[str]:
+    return [f"--model-path={folder}", *as_arguments(options)]
+
+
+def server_env(config: Config, address: str, key: str, *, on_gpu: bool) -> dict[str, str]:
+    """SGLang's own variables."""
+    env = {
+        KEY_VARIABLE: key,
+        "SGLANG_HOST_IP": address,  # else it finds its address by way of a public DNS server's
+        "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
+        "HF_HUB_OFFLINE": "1",  # the model is already on the node
+    }
+    if not on_gpu:
+        env |= {"SGLANG_PLATFORM": PLATFORM, "TORCHDYNAMO_DISABLE": "1"}
+        if config.rollout.tp > 1:  # else it wants a NUMA node for each rank
+            all_cores = f"0-{(os.cpu_count() or 1) - 1}"
+            env["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join([all_cores] * config.rollout.tp)
+    elif frees_graphs(config):
+        env["SGLANG_MEMORY_SAVER_CUDA_GRAPH"] = "1"
+    return env
 
 
 def check_engine(config: Config, model: Architecture) -> None:
-    """Refuses engines that do not divide the model, or cannot hold a prompt with its response."""
+    """Refuses engines that would not start, or cannot hold a prompt with its response."""
+    check_options(config)
+    check_variables(config)
     options, tp = server_options(config, on_gpu=True), config.rollout.tp
     if model.heads % tp:
         raise InputError(f"rollout.tp: {tp} does not divide the {model.heads} attention heads of the model")
@@ -64,45 +104,47 @@ def check_engine(config: Config, model: Architecture) -> None:
         raise InputError(
             f"rollout.tp: {tp} and the {model.kv_heads} key-value heads do not divide each other"
         )
-    if model.ffn * int(options.get("ep_size", 1)) % tp:
+    if model.ffn * int(options.get("ep_size") or 1) % tp:
         raise InputError(f"rollout.tp: {tp} does not divide the {model.ffn} hidden units of the model's MLP")
-    context, limited_by = model.context
-    prompt_limit(config, context - _RESERVED_TOKENS, f"the model's {limited_by}")
-    for name in {"context_length", "max_total_tokens"} & options.keys():
-        prompt_limit(config, int(options[name]) - _RESERVED_TOKENS, f"rollout.sglang.{name}")
+    if config.actor.replay_experts and (backend := options.get("moe_runner_backend")) in _OPAQUE_MOE_BACKENDS:
+        raise InputError(
+            f"rollout.sglang.moe_runner_backend: {backend} records no experts for actor.replay_experts; "
+            "triton and flashinfer_trtllm_routed do"
+        )
+    prompt_limit(config, *_stated_capacity(options, model))
+
+
+def _stated_capacity(options: dict[str, Any], model: Architecture) -> tuple[int, str]:
+    """The tightest of the limits on a prompt with its response, and its name."""
+    context, field = model.context
+    limits = {f"the model's {field}": context - _RESERVED_TOKENS}
+    # SGLang also reads sizes such as `32k`. Those are checked once the engine has started.
+    if isinstance(length := options.get("context_length"), int):
+        limits["rollout.sglang.context_length"] = length - _RESERVED_TOKENS
+    if isinstance(cache := options.get("max_total_tokens"), int):
+        limits["rollout.sglang.max_total_tokens"] = cache_capacity(cache, int(options.get("page_size") or 1))
+    return min((capacity, name) for name, capacity in limits.items())
+
+
+def cache_capacity(tokens: int, page_size: int) -> int:
+    """The longest request that a cache always takes. It rounds a prompt up to pages, and spares one."""
+    return tokens - 2 * page_size
 
 
 def prompt_limit(config: Config, capacity: int, limited_by: str) -> int:
     """The longest prompt that is sampled. The engine's own limit must never decide what is truncated."""
     response, prompt = config.rollout.max_new_tokens, config.data.max_prompt_tokens
     if response + (prompt or 1) > capacity:
-        keys = "data.max_prompt_tokens + " * bool(prompt) + "rollout.max_new_tokens"
-        asked = f"{prompt} + {response}" if prompt else response
-        raise InputError(f"{keys}: {asked} tokens do not fit; {limited_by} allows {capacity} with the prompt")
+        raise InputError(_too_long(prompt, response, capacity, limited_by))
     # The engine also wants a few tokens to spare after a prompt, however short the response.
     return min(prompt or capacity, capacity - max(response, 5))
 
 
-def server_args(folder: Path, options: dict[str, Any]) -> list[str]:
-    args = [f"--model-path={folder}"]
-    for key, value in options.items():
-        flag = "--" + key.replace("_", "-")
-        if value is True:
-            args.append(flag)
-        elif isinstance(value, list):
-            args += [flag, *map(str, value)]
-        elif value is not False and value is not None:
-            args.append(f"{flag}={json.dumps(value) if isinstance(value, dict) else value}")
-    return args
-
-
-def server_env(address: str, key: str, tp: int, *, on_gpu: bool) -> dict[str, str]:
-    env = {
-        KEY_VARIABLE: key,
-        "SGLANG_HOST_IP": address,  # else it finds its address by way of a public DNS server's
-        "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
-        "HF_HUB_OFFLINE": "1",  # the model is already on the node
-    }
-    if tp > 1 and not on_gpu:  # else it wants a NUMA node for each rank
-        env["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join([f"0-{(os.cpu_count() or 1) - 1}"] * tp)
-    return env if on_gpu else env | {"SGLANG_PLATFORM": PLATFORM, "TORCHDYNAMO_DISABLE": "1"}
+def _too_long(prompt: int | None, response: int, capacity: int, limited_by: str) -> str:
+    allows = f"tokens do not fit; {limited_by} allows {capacity} with the prompt"
+    if prompt is None:
+        return f"rollout.max_new_tokens: {response} {allows}; lower it by as much as your prompts need"
+    room = {"data.max_prompt_tokens": capacity - response, "rollout.max_new_tokens": capacity - prompt}
+    cure = " or ".join(f"{key}={tokens}" for key, tokens in room.items() if tokens > 0)
+    problem = f"data.max_prompt_tokens + rollout.max_new_tokens: {prompt} + {response} {allows}"
+    return f"{problem}; {cure} fits" if cure else problem

@@ -7,7 +7,7 @@ from typing import Any
 
 from megarl.cluster.placement import Placement
 from megarl.cluster.workers import WorkerGroup
-from megarl.errors import RunError
+from megarl.errors import RunError, WorkerLost
 from megarl.rollout.engines import Engines
 
 _WEIGHTS, _CACHE = ["weights"], ["kv_cache", "cuda_graph"]
@@ -30,7 +30,10 @@ class WeightSync:
             address, port, backend = self._actor.call_one(rank, "open_broadcast", name, offsets[-1])
             group = {"master_address": address, "master_port": port, "group_name": name, "backend": backend}
             bodies = [group | {"world_size": offsets[-1], "rank_offset": offset} for offset in offsets[:-1]]
-            engines.post_each("init_weights_update_group", bodies)
+            try:
+                engines.post_each("init_weights_update_group", bodies)
+            except WorkerLost as error:
+                raise WorkerLost(f"{error}. It was to reach the actor at {address}:{port}") from None
             self._groups[rank] = name
 
     def yield_to_trainer(self) -> None:
@@ -51,9 +54,10 @@ class WeightSync:
 
     def disconnect(self) -> None:
         """Leaves engines that outlive the run fit for the next one."""
-        for path in ("end_weight_update", "continue_generation") if self._paused else ():
-            with suppress(RunError):
-                self._engines.post(path)
+        if self._paused:
+            for path in ("end_weight_update", "continue_generation"):
+                with suppress(RunError):
+                    self._engines.post(path)
         for name in self._groups.values():
             with suppress(RunError):
                 self._engines.post("destroy_weights_update_group", group_name=name)
@@ -65,8 +69,11 @@ class WeightSync:
     def _push(self, changed: bool) -> None:
         if not changed:
             return
-        # Retracted requests keep their tokens, and go on from them under the new weights.
         self._paused = True
+        if self._engines.record_experts:
+            # An abort hands over the experts that were chosen so far, which a retraction would choose anew.
+            self._engines.post("pause_generation", mode="abort")
+        # Retracted requests keep their tokens, and go on from them under the new weights.
         self._engines.post("pause_generation", mode="retract")
         self._engines.post("flush_cache")
         self._engines.post("begin_weight_update")
@@ -102,7 +109,9 @@ class ColocatedSync(WeightSync):
         engines.post("release_memory_occupation", tags=_WEIGHTS + _CACHE)
 
     def connect(self) -> None:
-        self._actor.call("open_handles")
+        taken = set(itertools.chain(*self._placement.engines))
+        has_engine = {rank: (slot in taken,) for rank, slot in enumerate(self._placement.trainers["actor"])}
+        self._actor.wait(self._actor.submit("open_handles", has_engine))
 
     def yield_to_trainer(self) -> None:
         self.release(self._engines)
@@ -126,7 +135,7 @@ class ColocatedSync(WeightSync):
 
     def _deliver(self, messages: list[list[Any]], options: dict[str, Any]) -> None:
         handles = dict(zip(self._placement.trainers["actor"], messages, strict=True))
-        for stage in range(len(messages[0])):
+        for stage in range(len(handles[self._placement.engines[0][0]])):
             bodies = [
                 options | {"serialized_named_tensors": [handles[slot][stage] for slot in slots]}
                 for slots in self._placement.engines

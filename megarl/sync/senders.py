@@ -60,10 +60,11 @@ class HandleSender:
     """For engines on the trainer's own GPUs, where NCCL refuses a second rank. Every rank has one.
 
     Each rank gets every stage's bucket onto its GPU and gives the engine rank there a CUDA IPC handle.
+    Where there is no engine it makes none: torch keeps a tensor until its handle has been opened and closed.
     """
 
-    def __init__(self, pipeline: dist.ProcessGroup) -> None:
-        self._pipeline = pipeline
+    def __init__(self, pipeline: dist.ProcessGroup, *, has_engine: bool) -> None:
+        self._pipeline, self._has_engine = pipeline, has_engine
         self._lent: deque[list[Tensor]] = deque(maxlen=2)  # the engines read these until two rounds later
 
     def send(self, bucket: dict[str, Tensor] | None) -> list[str]:
@@ -74,20 +75,31 @@ class HandleSender:
         handles = []
         for stage, entry in enumerate(stages):
             if entry:
-                flat = torch.empty(entry[1], dtype=torch.uint8, device=device())
+                flat = shareable_buffer(entry[1])
                 if own is not None and stage == self._pipeline.rank():
                     flat.copy_(own)
                 dist.broadcast(flat, group=self._pipeline, group_src=stage)
                 synchronize()
-                self._lent[-1].append(flat)
-                handles.append(_handle(entry[0], flat))
+                if self._has_engine:
+                    self._lent[-1].append(flat)
+                    handles.append(make_handle(entry[0], flat))
         return handles
 
     def finish(self) -> None:
         self._lent.clear()
 
 
-def _handle(manifest: Manifest, flat: Tensor) -> str:
+def shareable_buffer(size: int) -> Tensor:
+    """Bytes outside expandable segments: opening those needs a right to trace, which containers lack."""
+    settings = torch._C._accelerator_getAllocatorSettings()
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+    try:
+        return torch.empty(size, dtype=torch.uint8, device=device())
+    finally:
+        torch._C._accelerator_setAllocatorSettings(settings)
+
+
+def make_handle(manifest: Manifest, flat: Tensor) -> str:
     from sglang.srt.utils.common import MultiprocessingSerializer
     from sglang.srt.utils.patch_torch import monkey_patch_torch_reductions
     from sglang.srt.weight_sync.tensor_bucket import FlattenedTensorBucket

@@ -25,16 +25,17 @@ SMALL_FILES = (
 _WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 
 
-def model_folder(path: str, *, weights: bool) -> Path:
+def model_folder(path: str, *, weights: bool, progress_bar: type | None = None) -> Path:
     """The local folder of a model, fetched first if `path` is a hub name."""
     if Path(path).is_dir():
         return Path(path)
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
+    wanted = [*SMALL_FILES, *_WEIGHT_FILES] if weights else list(SMALL_FILES)
     try:
         with disable_progress_bars():
-            return Path(snapshot_download(path, allow_patterns=[*SMALL_FILES, *(_WEIGHT_FILES * weights)]))
+            return Path(snapshot_download(path, allow_patterns=wanted, tqdm_class=progress_bar))
     except Exception as error:
         cause = str(error).strip().splitlines()[0]
         raise InputError(f"model.path: {path} is no folder, and the hub cannot give it: {cause}") from None

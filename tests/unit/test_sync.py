@@ -1,7 +1,9 @@
 import torch
+import torch.distributed as dist
 
 from megarl.cluster.placement import place
 from megarl.config import load_config
+from megarl.sync import senders
 from megarl.sync.buckets import buckets, flatten
 from megarl.sync.coordinator import ColocatedSync
 
@@ -44,6 +46,39 @@ class SharedGpu:
 
     def wait(self, messages):
         return messages
+
+
+def test_only_ranks_under_an_engine_lend_their_weights(monkeypatch):
+    """A handle that nobody opens would keep its bucket on the GPU for good."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    gpu, made = SharedGpu(), []
+    gpu.submit = lambda method, args: made.append(args)
+    config = load_config(None, ["cluster.colocate=true", "rollout.tp=2"])
+    ColocatedSync(gpu, gpu, place(config, 8), stages=1).connect()
+    assert made.pop() == {rank: (rank < 2,) for rank in range(8)}
+
+    monkeypatch.setattr(senders, "make_handle", lambda manifest, flat: made.append(flat) or "handle")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        for has_engine, handles in ((False, []), (True, ["handle"])):
+            sender = senders.HandleSender(dist.group.WORLD, has_engine=has_engine)
+            assert sender.send({"a": torch.ones(2)}) == handles
+            assert [flat.view(torch.float32).tolist() for flat in made] == [[1, 1]] * len(handles)
+    finally:
+        dist.destroy_process_group()
+
+
+def test_lent_buffers_alone_are_outside_expandable_segments(monkeypatch):
+    read, write = torch._C._accelerator_getAllocatorSettings, torch._C._accelerator_setAllocatorSettings
+    before = read()
+    monkeypatch.setattr(torch, "empty", lambda *args, **kwargs: read())
+    write("expandable_segments:True,max_split_size_mb:64")
+    try:
+        assert senders.shareable_buffer(8) == "expandable_segments:False"
+        assert read() == "expandable_segments:True,max_split_size_mb:64"
+    finally:
+        write("expandable_segments:False")
+        write(before)
 
 
 def test_colocated_roles_take_turns_and_each_engine_rank_gets_its_own_gpus_handle():

@@ -38,10 +38,10 @@ def engines(ray, model_folder, tmp_path_factory):
         yield engines
 
 
-def sample(engines, count, max_tokens, temperature=1.0, stop=(), engine=0, prompt=PROMPT):
+def sample(engines, count, max_tokens, temperature=1.0, stop=(), engine=0, prompt=PROMPT, **options):
     async def run():
         client = Client(engines.urls[engine], engines.key, retry_seconds=0)
-        sampling = Sampling(temperature, 1.0, list(stop))
+        sampling = Sampling(temperature, 1.0, list(stop), **options)
         try:
             requests = (client.generate(sampling, prompt, max_tokens) for _ in range(count))
             return await asyncio.wait_for(asyncio.gather(*requests), 300)  # a client waits for a dead engine
@@ -69,6 +69,30 @@ def test_completions_are_what_the_model_gives(engines, model_folder):
         assert len(completion.token_ids) == 30 or not completion.truncated
     long = [tuple(c.token_ids) for c in completions if len(c.token_ids) > 8]
     assert len(set(long)) == len(long) > 8
+
+
+@torch.no_grad()
+def test_top_k_limits_the_choice_and_leaves_the_log_probs_whole(engines, model_folder):
+    folder = model_folder("llama", **DENSE)
+    completions, model = sample(engines, 16, 12, temperature=3, top_k=3), models.load_model(folder)
+    places = set()
+    for completion in completions:
+        everything = models.distributions(model, PROMPT, completion.token_ids)
+        chosen = everything.gather(1, torch.tensor(completion.token_ids)[:, None])
+        places |= set((everything > chosen).sum(1).tolist())
+    assert places == {0, 1, 2}
+    assert torch.cat(gaps(completions, folder, 3)).max() < 1e-3
+
+
+def test_the_engine_decodes_a_stop_string_across_a_seam(engines):
+    async def find():
+        client = Client(engines.urls[0], engines.key)
+        try:
+            return await client._stop_across_seam([8, 9], [1, 10, 11], ["w9 <s> w10"])
+        finally:
+            await client.close()
+
+    assert asyncio.run(find()) == (2, "w9 <s> w10")
 
 
 def test_a_stop_string_ends_a_completion_and_keeps_its_tokens(engines):
@@ -141,10 +165,40 @@ def test_an_exported_mixture_of_experts_loads_in_sglang_and_syncs(ranks, model_f
     save(ranks.start(folder, *layout_keys("tp=2 ep=2")), tmp_path / "actor")
     out = shutil.copytree(folder, tmp_path / "out", ignore=shutil.ignore_patterns("*.safetensors"))
     export_weights(tmp_path / "actor", out, shard_bytes=10**7)
-    with launched_engines(out, tmp_path) as engines:
+    with launched_engines(out, tmp_path, "actor.replay_experts=true") as engines:
         assert torch.cat(gaps(sample(engines, 8, 16), folder)).max() < 1e-3
         check_sync(ranks, engines, model_folder("qwen3_moe", 1, **MOE), "pp=2 dp=2 ep=2")
         check_sync(ranks, engines, model_folder("qwen3_moe", 2, **MOE), "tp=2 etp=2")
+        check_experts_across_a_sync(ranks, engines, model_folder("qwen3_moe", 3, **MOE))
+
+
+def check_experts_across_a_sync(ranks, engines, folder):
+    """The prompt was routed under the old weights, whatever the new ones make of it."""
+
+    def route(count, max_tokens):
+        return sample(engines, count, max_tokens, routed_experts=True)
+
+    sync = WeightSync(ranks.start(folder).workers, engines, None, 1)
+    sync.connect()
+    before = route(1, 1)[0].routed_experts
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(route, 10, 60)
+        while not running.done() and not is_decoding(engines):
+            time.sleep(0.01)
+        sync.push(8)
+    sync.disconnect()
+    assert (route(1, 1)[0].routed_experts != before).any()
+    completions = [c for c in running.result() if c.weight_version == 7]
+    old_model = [c for c in completions if (c.routed_experts[: len(PROMPT)] == before).all()]
+    assert len(old_model) == len(completions)
+    assert all(len(c.routed_experts) == len(PROMPT) + len(c.token_ids) - 1 for c in completions)
+    # Some did go on under the new weights.
+    assert any(gap[0] > 1e-3 > gap[-1] for gap in gaps(completions, folder))
+
+
+def is_decoding(engines):
+    loads = engines._request("GET", engines.urls[0], "v1/loads").json()["loads"]
+    return loads[0]["num_used_tokens"] > 10 * (len(PROMPT) + 1)
 
 
 @pytest.mark.slow
@@ -155,6 +209,15 @@ def test_engines_side_by_side_or_with_their_own_tp(ranks, model_folder, tmp_path
     with launched_engines(model_folder("qwen2", head_dim=8), tmp_path, *settings) as engines:
         assert len(set(engines.urls)) == count
         check_sync(ranks, engines, model_folder("qwen2", 1, head_dim=8), "pp=2")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["llama", "llama3", "mistral", "qwen2", "qwen3"])
+def test_an_engine_without_weights_gets_all_that_it_needs_from_a_sync(ranks, model_folder, tmp_path, kind):
+    folder = model_folder(kind, head_dim=8)
+    bare = shutil.copytree(folder, tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
+    with launched_engines(bare, tmp_path, "rollout.sglang.load_format=dummy") as engines:
+        check_sync(ranks, engines, folder, "")
 
 
 @pytest.fixture

@@ -1,0 +1,132 @@
+"""`rollout.sglang`: which options a user may set, their form on a command line, and SGLang's verdict.
+
+`python -m megarl.rollout.options` gives that verdict on the JSON of its standard input.
+"""
+
+import argparse
+import functools
+import json
+import subprocess
+import sys
+from typing import Any
+
+from megarl.config import Config
+from megarl.errors import InputError, RunError, suggest
+from megarl.rollout.launcher import KEY_VARIABLE
+
+# Where each option that megarl decides comes from, under all of its names.
+_OURS = {
+    "model_path": "model.path",
+    "dtype": "model.dtype",
+    **dict.fromkeys(("tp_size", "tensor_parallel_size"), "rollout.tp"),
+    **dict.fromkeys(("dp_size", "data_parallel_size"), "rollout.engines"),
+    **dict.fromkeys(("pp_size", "pipeline_parallel_size"), "rollout.tp, which is all of an engine's GPUs"),
+    **dict.fromkeys(("api_key", "admin_api_key"), f"the environment variable {KEY_VARIABLE}"),
+    **dict.fromkeys(("host", "port", "nnodes", "node_rank", "dist_init_addr"), "the placement"),
+    **dict.fromkeys(("nccl_init_addr", "base_gpu_id", "gpu_id_step", "use_ray"), "the placement"),
+    "config": "rollout.sglang, which takes that file's options",
+}
+# Values that say what megarl does anyway.
+_HARMLESS = {
+    **dict.fromkeys(("dp_size", "data_parallel_size", "pp_size", "pipeline_parallel_size", "gpu_id_step"), 1),
+    "use_ray": False,
+}
+# The switches that SGLang may turn on by itself. Each has a `--no-` form; any other is off if left out.
+NEGATABLE = frozenset(
+    {
+        "dcp_replicate_q_proj",
+        "dllm_fdfo",
+        "enable_decoder_swa_bounded_replay",
+        "enable_dsa_fused_indexer",
+        "enable_fused_qk_norm_rope",
+        "enable_tf32_matmul",
+        "enable_tp_lm_head_all_to_all",
+        "experts_shared_outer_loras",
+        "lora_strict_loading",
+        "mm_enable_dp_encoder",
+        "ple_offload_embedding",
+        "speculative_enable_w4a4_mxfp4_megamoe",
+    }
+)
+
+
+def users_options(config: Config) -> dict[str, Any]:
+    """`rollout.sglang`, spelt with underscores. An option that megarl decides is refused."""
+    options = {key.lstrip("-").replace("-", "_"): value for key, value in config.rollout.sglang.items()}
+    for key, value in options.items():
+        for name, source in _OURS.items():
+            harmless = name in _HARMLESS and value in (None, _HARMLESS[name])
+            # SGLang takes the start of an option's name for the whole, as in `dp`.
+            if name.startswith(key) and not harmless:
+                raise InputError(f"rollout.sglang.{key}: follows from {source}")
+    return options
+
+
+def as_arguments(options: dict[str, Any]) -> list[str]:
+    args = []
+    for key, value in options.items():
+        name = key.replace("_", "-")
+        if value is True:
+            args.append(f"--{name}")
+        elif value is False:
+            if key in NEGATABLE:
+                args.append(f"--no-{name}")
+        elif isinstance(value, list):
+            args += [f"--{name}", *map(str, value)]
+        elif value is not None:
+            args.append(f"--{name}={json.dumps(value) if isinstance(value, dict) else value}")
+    return args
+
+
+def check_options(config: Config) -> None:
+    """Refuses the keys and values that SGLang's own parser would. With none, SGLang is not imported."""
+    options = users_options(config)
+    if options and (problem := _ask_sglang(json.dumps(options))):
+        raise InputError(problem)
+
+
+@functools.cache
+def _ask_sglang(options: str) -> str:
+    # In a process of its own, as the import changes the logging and the environment, and may open a GPU.
+    result = subprocess.run([sys.executable, "-m", __name__], input=options, capture_output=True, text=True)
+    if result.returncode:
+        raise RunError(f"rollout.sglang: SGLang's parser does not load:\n{result.stderr[-2000:]}")
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def sglang_parser() -> argparse.ArgumentParser:
+    from sglang.srt.server_args import ServerArgs
+
+    parser = argparse.ArgumentParser(add_help=False)
+    ServerArgs.add_cli_args(parser)
+    return parser
+
+
+def find_problem(options: dict[str, Any], parser: argparse.ArgumentParser) -> str:
+    """What is wrong with the first option that is wrong; else the empty string."""
+
+    def refuse(message: str) -> None:
+        raise ValueError(message)
+
+    parser.error = refuse  # type: ignore[assignment]
+    flags = parser._option_string_actions
+    actions = {flag.lstrip("-").replace("-", "_"): action for flag, action in flags.items()}
+    for key, value in options.items():
+        meant = [key] if key in actions else [name for name in actions if name.startswith(key)]
+        if len(meant) != 1:
+            return f"rollout.sglang.{key}: SGLang has no such option{suggest(key, actions)}"
+        is_switch = actions[meant[0]].nargs == 0
+        if value is not None and is_switch != isinstance(value, bool):
+            wanted = "true or false" if is_switch else "a value"
+            return f"rollout.sglang.{key}: takes {wanted}, not {json.dumps(value)}"
+        if value is False and meant[0] in NEGATABLE - {key}:
+            return f"rollout.sglang.{key}: to turn it off, write out {meant[0]}"
+        try:
+            parser.parse_args(["--model-path=model", *as_arguments({key: value})])
+        except ValueError as error:
+            return f"rollout.sglang.{key}: {error}"
+    return ""
+
+
+if __name__ == "__main__":
+    print(json.dumps(find_problem(json.load(sys.stdin), sglang_parser())))

@@ -1,0 +1,98 @@
+"""What an engine is told, and what is refused before one starts."""
+
+import socket
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from megarl.config import load_config
+from megarl.errors import InputError
+from megarl.rollout import server
+from megarl.rollout.engines import check_within_reach
+from megarl.training.architecture import parse_architecture
+from tests.models import SHAPE
+
+VERLS_LENGTHS = ["data.max_prompt_tokens=2048", "rollout.max_new_tokens=8192"]
+
+
+@pytest.fixture(autouse=True)
+def without_sglangs_parser(monkeypatch):
+    monkeypatch.setattr(server, "check_options", lambda config: None)
+
+
+def configured(*overrides):
+    return load_config(None, list(overrides))
+
+
+def check(*overrides, positions=32768):
+    model = parse_architecture(SHAPE | {"model_type": "llama", "max_position_embeddings": positions}, "")
+    server.check_engine(configured(*overrides), model)
+
+
+@pytest.mark.parametrize(
+    ("positions", "limits"),
+    [
+        (10240, "{}"),
+        (32768, "{context_length: 10240}"),
+        (32768, "{max_total_tokens: 10240}"),
+        (10240, "{context_length: 10000, max_total_tokens: 10000, page_size: 64}"),
+    ],
+)
+def test_lengths_that_do_not_fit_get_one_message_whose_values_do(positions, limits):
+    settings = [*VERLS_LENGTHS, f"rollout.sglang={limits}"]
+    with pytest.raises(InputError, match=r"2048 \+ 8192 tokens do not fit") as refusal:
+        check(*settings, positions=positions)
+    cures = [word for word in str(refusal.value).split() if "=" in word]
+    assert len(cures) == 2
+    for cure in cures:
+        check(*settings, cure, positions=positions)
+        key, value = cure.split("=")
+        with pytest.raises(InputError):
+            check(*settings, f"{key}={int(value) + 1}", positions=positions)
+
+
+def test_a_backend_that_records_no_experts_is_refused_with_replay():
+    check("rollout.sglang.moe_runner_backend=flashinfer_trtllm")
+    with pytest.raises(InputError, match="flashinfer_trtllm records no experts"):
+        check("rollout.sglang.moe_runner_backend=flashinfer_trtllm", "actor.replay_experts=true")
+
+
+@pytest.mark.parametrize(
+    ("options", "freed"),
+    [
+        ("{}", True),
+        ("{cuda_graph_backend_prefill: breakable}", False),
+        ("{cuda_graph_config: {decode: {backend: breakable}}}", False),
+        ("{disable_prefill_cuda_graph: false}", False),
+    ],
+)
+def test_graphs_are_freed_only_where_sglang_can(options, freed):
+    config = configured("cluster.colocate=true", f"rollout.sglang={options}")
+    assert ("SGLANG_MEMORY_SAVER_CUDA_GRAPH" in server.server_env(config, "", "", on_gpu=True)) == freed
+    assert not server.frees_graphs(configured(f"rollout.sglang={options}"))
+
+
+def test_an_engine_reads_its_weights_where_a_sync_may_not_bring_them_all():
+    assert server.can_start_empty(configured("rollout.sglang.page_size=16"))
+    for option in ("quantization=fp8", "speculative-algorithm=EAGLE", "load_format=auto"):
+        assert not server.can_start_empty(configured(f"rollout.sglang.{option}"))
+
+
+def test_engines_of_other_hosts_are_refused_where_the_run_listens_on_loopback(monkeypatch):
+    """Names and interfaces are made up here, and nothing is connected to."""
+    names = {"localhost": "127.0.0.1", "here": "192.0.2.1", "there": "192.0.2.2"}
+
+    def resolve(host, port):
+        if host not in names:
+            raise socket.gaierror("unknown")
+        return [(None, None, None, None, (names[host], 0))]
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: {"eth0": [SimpleNamespace(address=names["here"])]})
+    check_within_reach(["localhost:1", "http://here:2/"], "127.0.0.1")
+    check_within_reach(["there:1"], names["here"])
+    with pytest.raises(InputError, match=r"there:1 is on another host.*megarl-node head"):
+        check_within_reach(["here:1", "there:1"], "127.0.0.1")
+    with pytest.raises(InputError, match="cannot find the host of typo:1"):
+        check_within_reach(["typo:1"], "127.0.0.1")
