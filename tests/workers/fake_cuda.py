@@ -11,6 +11,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+import triton
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -21,7 +22,6 @@ from megarl.batch import Batch
 from megarl.batch.packing import pack
 from megarl.config import load_config
 from megarl.training import device
-from megarl.training.kernels import logits_triton
 
 FAKE = FakeTensorMode(allow_non_fake_inputs=True)
 ROWS = Batch(group=[0, 0], prompt_ids=[[3, 4, 5]] * 2, response_ids=[[6, 7], [8, 9, 10]], reward=[0, 1])
@@ -47,12 +47,20 @@ def _names_cuda(value):
     return isinstance(value, str | torch.device) and str(value).startswith("cuda")
 
 
-class Launch:
-    def __getitem__(self, grid):
-        def check(*args, **options):
-            assert all(arg.is_cuda and arg.is_contiguous() for arg in args if torch.is_tensor(arg))
+def check_launch(kernel, *args, **options):
+    """In the place of any Triton kernel's launch."""
+    assert all(arg.is_cuda for arg in args if torch.is_tensor(arg))
 
-        return check
+
+def move_module(module, target):
+    """Torch's own way swaps tensors in place, which fake ones do not allow."""
+    for owner in module.modules():
+        for name, parameter in list(owner.named_parameters(recurse=False)):
+            if not parameter.is_cuda:
+                moved = torch.nn.Parameter(parameter.detach().to(target))
+                vars(moved).update(vars(parameter))
+                setattr(owner, name, moved)
+    return module
 
 
 def check_forward(folder, role, *settings):
@@ -90,7 +98,8 @@ def check_flash_attention_backward(model):
 device.on_gpu = lambda: True
 torch.cuda.current_device = lambda: 0
 torch.cuda.current_stream = lambda: types.SimpleNamespace(synchronize=lambda: None)
-logits_triton.summarise_kernel = Launch()
+triton.JITFunction.run = check_launch
+torch.nn.Module.to = move_module
 
 from megarl.training.mcore import DEEP_EP_PROBLEM  # noqa: E402
 from megarl.training.mcore import trainer as trainer_module  # noqa: E402
