@@ -23,7 +23,7 @@ from megarl.training.export import export_weights
 from tests import models
 from tests.workers import plugins
 from tests.workers.conftest import ON_CPU, launched_engines, layout_keys, read_metrics, write_prompts
-from tests.workers.test_trainer import save
+from tests.workers.test_checkpoints import save
 
 PROMPT = [1, 9, 12, 30, 7, 22, 3]
 # About 25 MB each, in tensors of at most 1 MiB.
@@ -345,8 +345,23 @@ def test_eval_scores_without_training_and_stops_on_a_broken_grader(configure):
     )
     metrics = runs.evaluate(config)
     assert 0 < metrics["val/reward/mean"] < metrics["val/pass@1"] <= metrics["val/pass@4"]
+    greedy = runs.evaluate(
+        config.model_copy(update={"rollout": config.rollout.model_copy(update={"top_k": 1})})
+    )
+    assert greedy["val/pass@1"] == pytest.approx(greedy["val/pass@4"])  # all four samples are the same
     with pytest.raises(RunError, match=r"12 of 12 gradings failed(.|\n)*no such judge"):
         runs.evaluate(configure(f"reward.function={plugins.__file__}:broken_reward"))
+
+
+@pytest.mark.parametrize(
+    ("info", "message"),
+    [({"dp_size": 2}, "a dp_size and a pp_size of 1"), ({}, "needs --enable-return-routed-experts")],
+)
+def test_a_given_engine_that_cannot_be_trained_with_is_refused(engines, monkeypatch, info, message):
+    monkeypatch.setattr(engines, "record_experts", True)
+    real = engines._request("GET", engines.urls[0], "server_info").json()
+    with pytest.raises(InputError, match=message):
+        engines._check_given(engines.urls[0], real | info)
 
 
 @pytest.mark.long
