@@ -21,7 +21,11 @@ def _hide_in_logs(key: str) -> None:
     logging.setLogRecordFactory(make_clean_record)
 
 
+if __name__ in ("__main__", "__mp_main__"):  # the latter in each process that SGLang spawns
+    # SGLang's debugging tools import Megatron if they can, and fail with any library that it fails to load.
+    sys.modules["megatron"] = None  # type: ignore[assignment]
+
 if __name__ == "__main__":
     _hide_in_logs(os.environ[KEY_VARIABLE])
     sys.argv.append(f"--api-key={os.environ.pop(KEY_VARIABLE)}")
-    runpy.run_module("sglang.launch_server", run_name="__main__", alter_sys=True)
+    runpy.run_module("sglang.launch_server", run_name="__main__")
