@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from megarl.config import Config
 from megarl.doctor.finding import Finding
 from megarl.doctor.isolation import Check, run_alone
@@ -16,7 +18,7 @@ CHECKS = (
     Check(
         "toolchain",
         "megarl.doctor.toolchain:compile_and_run",
-        role="engine",
+        role="rollout",
         cure="install g++ and the CUDA toolkit of torch's major version, and point CUDA_HOME at it",
     ),
     Check(
@@ -52,27 +54,31 @@ CHECKS = (
         cure="build Apex again for this torch and GPU, or uninstall it: nothing requires it",
     ),
     Check(
+        "cpu-adam",
+        "megarl.doctor.updates:cpu_adam",
+        on_cpu=False,
+        cure="it pins host memory, so raise `ulimit -l`; or use actor.optimizer_offload in place of cpu_adam",
+    ),
+    Check(
         "deepep",
         "megarl.doctor.updates:deepep",
         module="deep_ep",
         gpus=2,
         capability=(9, 0),
         on_cpu=False,
-        cure="it needs NVLink and a CUDA toolkit; or set actor.megatron.moe_token_dispatcher_type=alltoall",
+        cure="it needs NVLink and a CUDA toolkit; or leave actor.deep_ep off",
     ),
     Check(
         "ipc",
         "megarl.doctor.memory:share_between_processes",
-        cure="start the container with --ipc=host, and take expandable_segments out of "
-        "PYTORCH_CUDA_ALLOC_CONF; or leave cluster.colocate off",
+        cure="start the container with --ipc=host; or leave cluster.colocate off",
     ),
     Check(
         "memory-saver",
         "megarl.doctor.memory:memory_saver",
-        role="engine",
+        role="rollout",
         on_cpu=False,
-        cure="cure toolchain first, and take expandable_segments out of PYTORCH_CUDA_ALLOC_CONF; "
-        "or leave cluster.colocate off",
+        cure="cure toolchain first, and run this on an idle GPU; or leave cluster.colocate off",
     ),
     Check(
         "nccl",
@@ -100,8 +106,6 @@ class Hardware:
 
 
 def find_hardware() -> Hardware:
-    import torch
-
     if torch.cuda.is_available():
         return Hardware(torch.cuda.device_count(), torch.cuda.get_device_capability(0))
     return Hardware(0, (0, 0))

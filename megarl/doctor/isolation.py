@@ -13,6 +13,7 @@ from typing import Literal
 
 import psutil
 
+from megarl.cluster.variables import role_env
 from megarl.cluster.workers import log_tail
 from megarl.config import Config
 from megarl.doctor.finding import Finding
@@ -26,7 +27,7 @@ class Check:
     # The import path of a function of the config and a folder. It returns what it measured, or raises.
     function: str
     cure: str
-    role: Literal["trainer", "engine", "controller"] = "trainer"  # whose variables its process gets
+    role: Literal["actor", "rollout", "controller"] = "actor"  # whose variables its process gets
     module: str | None = None  # the optional library that it checks
     gpus: int = 1
     capability: tuple[int, int] = (0, 0)
@@ -73,8 +74,10 @@ def run_alone(check: Check, config: Config, folder: Path, seconds: float) -> Fin
 def _variables(check: Check, config: Config) -> dict[str, str]:
     if check.role == "controller":
         return {}
-    own = config.actor.env if check.role == "trainer" else config.rollout.env
-    return config.cluster.env | own | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    colocated = config.model_copy(deep=True)
+    colocated.cluster.colocate = True  # which is when an engine has the memory saver
+    own = role_env(colocated, check.role, os.environ, on_gpu=True)
+    return own | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:

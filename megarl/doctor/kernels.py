@@ -1,5 +1,6 @@
 """The trainer's two kernels, in bfloat16, against plain torch in float64."""
 
+import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from megarl.config import Config
 from megarl.doctor import tiny
 from megarl.doctor.finding import require_below
 from megarl.training.architecture import parse_architecture
-from megarl.training.device import device
+from megarl.training.device import device, on_gpu
 from megarl.training.logprobs import logprobs_and_entropy
 
 _MAX_ERROR = 0.02  # bfloat16 rounds by up to 0.004
@@ -40,7 +41,7 @@ def packed_attention(config: Config, folder: Path) -> str:
     model = parse_architecture(tiny.DENSE, "the doctor's model")
     packed = pack(tiny.rollouts(), share_prompts=True)  # so that runs have more keys than queries
     stream = attention.describe_stream(packed, model, torch.bfloat16)
-    kernel = attention.flash_attention if torch.cuda.is_available() else attention.attention_by_run
+    kernel = attention.flash_attention if on_gpu() else attention.attention_by_run
     queries = torch.randn(sum(packed.query_lengths), model.heads, model.head_dim)
     keys, values = torch.randn(2, sum(packed.key_lengths), model.kv_heads, model.head_dim)
 
@@ -52,7 +53,7 @@ def packed_attention(config: Config, folder: Path) -> str:
         weights = scores.masked_fill(~visible.to(device()), -torch.inf).softmax(2)
         return torch.einsum("hqk,khd->qhd", weights, value)
 
-    return compare(lambda *heads: kernel(*heads, stream), plain, [queries, keys, values])
+    return compare(functools.partial(kernel, stream=stream), plain, [queries, keys, values])
 
 
 def compare(kernel: Callable[..., Tensor], plain: Callable[..., Tensor], inputs: Sequence[Tensor]) -> str:

@@ -10,7 +10,7 @@ from megarl.config import Config
 from megarl.doctor.spawning import in_new_processes
 from megarl.errors import RunError
 from megarl.sync.buckets import flatten
-from megarl.sync.senders import make_handle
+from megarl.sync.senders import make_handle, shareable_buffer
 from megarl.training.device import device, synchronize
 
 _PAUSED_BYTES = 2**28
@@ -18,6 +18,7 @@ _PAUSED_BYTES = 2**28
 
 def share_between_processes(config: Config, folder: Path) -> str:
     manifest, flat = flatten(_weights())
+    flat = shareable_buffer(len(flat)).copy_(flat)
     synchronize()
     if not in_new_processes(1, _arrives_whole, make_handle(manifest, flat)):
         raise RunError("wrong result: the second process read other weights than the first holds")

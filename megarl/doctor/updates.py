@@ -1,4 +1,4 @@
-"""Optional libraries: two updates of a tiny model with one, against the same updates without it."""
+"""Optional parts of the trainer: two updates of a tiny model with one, against the same without it."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -32,6 +32,10 @@ def fp8(config: Config, folder: Path) -> str:
 
 def apex(config: Config, folder: Path) -> str:
     return compare(folder, [tiny.DENSE], _APEX)
+
+
+def cpu_adam(config: Config, folder: Path) -> str:
+    return compare(folder, [tiny.DENSE], [*_PORTABLE, "actor.cpu_adam=true"])
 
 
 def deepep(config: Config, folder: Path) -> str:

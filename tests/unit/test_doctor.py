@@ -1,4 +1,5 @@
 import contextlib
+import math
 import os
 import pkgutil
 import resource
@@ -16,7 +17,8 @@ from megarl.doctor import checks, cluster, kernels, memory, probe, runs, toolcha
 from megarl.doctor.checks import CHECKS, Hardware, why_skipped
 from megarl.doctor.finding import Finding
 from megarl.doctor.isolation import Check, run_alone
-from megarl.errors import InputError, RunError
+from megarl.doctor.spawning import in_new_processes
+from megarl.errors import InputError, RunError, WorkerLost
 from tests.workers.command import survivors
 
 ROOT = Path(__file__).parents[2]
@@ -32,7 +34,7 @@ def _for_children(monkeypatch):
     resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
 
 
-@pytest.mark.parametrize(("role", "colour"), [("trainer", "red"), ("engine", "blue")])
+@pytest.mark.parametrize(("role", "colour"), [("actor", "red"), ("rollout", "blue")])
 def test_a_check_gets_the_config_and_its_roles_variables(tmp_path, role, colour):
     config = load_config(None, ["run.steps=7", "cluster.env.COLOUR=red", "rollout.env.COLOUR=blue"])
     finding = run_alone(scripted("passes", role=role), config, tmp_path, 60)
@@ -70,7 +72,7 @@ def test_a_hang_is_located_and_leaves_no_process(tmp_path):
         (
             Hardware(1, (8, 0)),
             True,
-            "toolchain logprobs attention transformer-engine ipc memory-saver colocated",
+            "toolchain logprobs attention transformer-engine cpu-adam ipc memory-saver colocated",
         ),
         (Hardware(8, (9, 0)), False, " ".join(check.name for check in CHECKS if check.name != "apex")),
     ],
@@ -156,13 +158,31 @@ def test_a_memory_saver_must_free_memory(monkeypatch, freed):
 
 def test_a_missing_or_failing_tool_is_named(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(RunError, match="PATH: ninja, nvcc"):
+    monkeypatch.delenv("CUDA_HOME", raising=False)
+    with pytest.raises(RunError, match="not find ninja, nvcc"):
         toolchain.compile_and_run(None, tmp_path)
     for tool in ("ninja", "nvcc"):
         (tmp_path / tool).write_text("#!/bin/sh\necho no host compiler; exit 1")
         (tmp_path / tool).chmod(0o755)
     with pytest.raises(RunError, match="ninja failed: no host compiler"):
         toolchain.compile_and_run(None, tmp_path)
+
+
+def test_an_error_in_a_further_process_comes_back_as_its_last_line():
+    with pytest.raises(RunError, match=r"^ValueError: math domain error$"):
+        in_new_processes(1, math.log)  # of the rank, 0
+
+
+def test_a_cluster_that_fails_is_a_verdict_too(monkeypatch, tmp_path):
+    def lose_a_rank():
+        raise WorkerLost("doctor rank 1 died")
+
+    nodes = types.SimpleNamespace(start=lose_a_rank, stop=lambda: None)
+    monkeypatch.setattr(cluster, "ray_session", contextlib.nullcontext)
+    monkeypatch.setattr(cluster, "gpu_counts", lambda: [0])
+    monkeypatch.setattr(cluster, "Nodes", lambda *_: nodes)
+    (finding,) = cluster.examine_cluster(load_config(None, []), tmp_path, 0)
+    assert finding.failed and finding.detail == "doctor rank 1 died"
 
 
 def test_gpus_that_torch_cannot_use_are_a_failure(monkeypatch):

@@ -8,7 +8,8 @@ import pytest
 from typer.testing import CliRunner
 
 from megarl.cli.main import app
-from megarl.doctor import tiny, updates
+from tests.transformer_engine_on_cpu import INSTALLED_AT
+from tests.workers.conftest import ROOT
 
 
 @pytest.mark.long
@@ -31,8 +32,16 @@ def test_without_a_gpu_the_nodes_are_checked_and_the_rest_is_skipped(ray):
     assert {line.split()[0] for line in lines[4:]} == {"skipped"}
 
 
-@pytest.mark.slow
-def test_two_ranks_compare_dispatchers_as_for_deepep(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    settings = ["actor.megatron.moe_token_dispatcher_type=alltoall", "actor.recompute=full"]
-    assert "log-probs off by 0," in updates.compare(tmp_path, [tiny.EXPERTS], settings, ranks=2)
+@pytest.mark.skipif(not INSTALLED_AT.exists(), reason="`make test` installs Transformer Engine")
+@pytest.mark.parametrize(
+    ("names", "verdicts"),
+    [
+        ("transformer_engine apex cpu_adam idle_adam", "ok ok ok FAILED"),
+        pytest.param("deepep", "ok", marks=pytest.mark.slow),
+    ],
+)
+def test_the_optional_libraries_checks_with_torch_for_their_kernels(tmp_path, names, verdicts):
+    command = [sys.executable, "-m", "tests.workers.doctor_without_kernels", tmp_path, *names.split()]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    print(result.stdout)
+    assert [line.split()[0] for line in result.stdout.splitlines()] == verdicts.split(), result.stderr

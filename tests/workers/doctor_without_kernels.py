@@ -1,0 +1,37 @@
+"""`python -m ... FOLDER NAME...`: checks of `megarl.doctor.updates`, with torch for the compiled kernels."""
+
+import os
+import sys
+from pathlib import Path
+from unittest import mock
+
+from tests import transformer_engine_on_cpu
+
+transformer_engine_on_cpu.activate()  # also in spawned ranks, which import this module again
+transformer_engine_on_cpu.set_apex(True)
+
+from megarl.doctor import spawning, updates  # noqa: E402
+from megarl.errors import RunError  # noqa: E402
+
+
+def one_rank_in_place(count, function, *args):
+    """Saves importing everything again for each check."""
+    return function(0, *args) if count == 1 else spawning.in_new_processes(count, function, *args)
+
+
+def idle_adam(config, folder):
+    """The gradients are right, and only the second update can show that the step was not taken."""
+    step = "megatron.core.optimizer.cpu_offloading.HybridDeviceOptimizer.step"
+    with mock.patch(step, lambda *_: None):
+        return updates.cpu_adam(config, folder)
+
+
+if __name__ == "__main__":
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    updates.in_new_processes = one_rank_in_place
+    for name in sys.argv[2:]:
+        check = idle_adam if name == "idle_adam" else getattr(updates, name)
+        try:
+            print("ok", name, check(None, Path(sys.argv[1], name)))
+        except RunError as error:
+            print("FAILED", name, error)
