@@ -45,7 +45,7 @@ def save_model(folder: Path, shape: dict[str, Any]) -> Path:
     return folder
 
 
-def rollouts() -> "Batch":
+def rollouts(prompt: int = 70, response: int = 33) -> "Batch":
     """Two groups of four, ready for an update."""
     import torch
 
@@ -56,8 +56,8 @@ def rollouts() -> "Batch":
     random, config = torch.Generator().manual_seed(0), load_config(None, [])
     batch = Batch(
         group=torch.arange(8) // 4,
-        prompt_ids=torch.randint(VOCAB, (2, 70), generator=random).repeat_interleave(4, 0),
-        response_ids=torch.randint(VOCAB, (8, 33), generator=random),
+        prompt_ids=torch.randint(VOCAB, (2, prompt), generator=random).repeat_interleave(4, 0),
+        response_ids=torch.randint(VOCAB, (8, response), generator=random),
         reward=torch.rand(8, generator=random),
     )
     batch = add_advantages(apply_mask(batch, config), config)

@@ -1,5 +1,6 @@
 """`python -m ... FOLDER NAME...`: checks of `megarl.doctor.updates`, with torch for the compiled kernels."""
 
+import functools
 import os
 import sys
 from pathlib import Path
@@ -10,8 +11,11 @@ from tests import transformer_engine_on_cpu
 transformer_engine_on_cpu.activate()  # also in spawned ranks, which import this module again
 transformer_engine_on_cpu.set_apex(True)
 
-from megarl.doctor import spawning, updates  # noqa: E402
+from megarl.doctor import spawning, tiny, updates  # noqa: E402
 from megarl.errors import RunError  # noqa: E402
+
+# Under Triton's interpreter, Transformer Engine's permutation takes its time over each token.
+tiny.rollouts = functools.partial(tiny.rollouts, prompt=2, response=2)
 
 
 def one_rank_in_place(count, function, *args):
