@@ -42,6 +42,6 @@ def test_without_a_gpu_the_nodes_are_checked_and_the_rest_is_skipped(ray):
 )
 def test_the_optional_libraries_checks_with_torch_for_their_kernels(tmp_path, names, verdicts):
     command = [sys.executable, "-m", "tests.workers.doctor_without_kernels", tmp_path, *names.split()]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=400)
     print(result.stdout)
     assert [line.split()[0] for line in result.stdout.splitlines()] == verdicts.split(), result.stderr
