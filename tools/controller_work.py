@@ -5,12 +5,12 @@ import time
 import torch
 
 from megarl.algorithms import add_advantages, apply_mask, has_gradient, loss_weights
-from megarl.analysis.gap import gap_metrics, row_gaps
-from megarl.analysis.metrics import batch_metrics
 from megarl.batch import Batch, Ragged
 from megarl.batch.partition import partition
 from megarl.cluster.store import describe_rows
 from megarl.config import load_config
+from megarl.metrics.batches import batch_metrics
+from megarl.metrics.gap import gap_metrics, row_gaps
 
 LONGEST, PROMPT, SAMPLES, REPLICAS = 16384, 512, 16, 32
 

@@ -16,9 +16,9 @@ from megarl.cli.common import AsJson, Overrides, Recipe, table
 from megarl.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from megarl.analysis.plan import Plan
     from megarl.cluster.placement import Slot
     from megarl.config import Config
+    from megarl.planning.plan import Plan
     from megarl.training.architecture import Architecture
 
 _ASSUMED_GPUS, _ASSUMED_MEMORY_GB = 8, 80
@@ -37,9 +37,9 @@ def plan(
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     logging.getLogger("torch.utils.cpp_extension").disabled = True  # it would warn of just that
     from megarl import algorithms, envs
-    from megarl.analysis.plan import Planner
     from megarl.config import load_config
     from megarl.controller.prompts import check_data
+    from megarl.planning.plan import Planner
 
     config = load_config(recipe, overrides or [])
     cluster = config.cluster

@@ -14,7 +14,7 @@ from megarl.cli.common import AsJson, Overrides, table
 from megarl.errors import InputError
 
 if TYPE_CHECKING:
-    from megarl.analysis.replay import Replay
+    from megarl.lab.replay import Replay
 
 
 def replay(
@@ -28,7 +28,7 @@ def replay(
     """Compute the masks and advantages of stored rollouts, under their own settings and under others."""
     if not math.isfinite(cut_reward):
         raise InputError("--cut-reward: must be a finite number")
-    from megarl.analysis.replay import replay_rollouts
+    from megarl.lab.replay import replay_rollouts
 
     with contextlib.redirect_stdout(sys.stderr):  # a user's estimator or rule may print
         result = replay_rollouts(rollouts, overrides or [], keep_rows=json, cut_reward=cut_reward)

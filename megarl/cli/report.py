@@ -11,7 +11,7 @@ def report(
     out: Annotated[Path, typer.Option(help="The HTML file to write.")],
 ) -> None:
     """Compare runs on one page that works offline."""
-    from megarl.analysis.report import write_report
+    from megarl.lab.report import write_report
 
     write_report(runs, out)
     print(f"wrote {out} ({out.stat().st_size / 1e6:.1f} MB)")

@@ -1,16 +1,9 @@
-"""Fetches the model to every node, for as long as bytes keep arriving."""
+"""One node's download of the model."""
 
-import time
-from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-from megarl.cluster.workers import WorkerGroup
-from megarl.errors import RunError
-
-_REPORT_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
@@ -20,7 +13,7 @@ class Fetched:
 
 
 class Download:
-    """One node's, on a thread of its host."""
+    """It runs on a thread of the node's host."""
 
     def __init__(self, path: str, weights: bool) -> None:
         self._bars: list[Any] = []
@@ -50,24 +43,3 @@ class Download:
                 """The controller does."""
 
         return model_folder(path, weights=weights, progress_bar=Bar)
-
-
-def fetch_model(
-    hosts: WorkerGroup, path: str, weights: Sequence[bool], patience: float, status: Callable[[str], None]
-) -> list[Path]:
-    """Each host's folder, with weights where `weights` says so. Gives up after `patience` idle seconds."""
-    hosts.wait(hosts.submit("begin_download", {node: (path, wanted) for node, wanted in enumerate(weights)}))
-    total, last_progress = 0, time.monotonic()
-    while True:
-        nodes: list[Fetched] = hosts.call("wait_for_download", min(_REPORT_SECONDS, patience / 2))
-        folders = [node.folder for node in nodes if node.folder]
-        if len(folders) == len(nodes):
-            return folders
-        # All nodes together, since those that share a cache wait for the one that is downloading.
-        if (size := sum(node.size for node in nodes)) > total:
-            total, last_progress = size, time.monotonic()
-        elif time.monotonic() - last_progress > patience:
-            raise RunError(f"model.path: nothing of {path} has arrived for cluster.timeout, {patience:g} s")
-        status(
-            f"fetching the model: {total / 1e9:.1f} GB so far; {len(folders)} of {len(nodes)} nodes have it"
-        )

@@ -5,13 +5,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from megarl.cluster.download import fetch_model
-from megarl.cluster.host import Node
+from megarl.cluster.fetching import fetch_model
+from megarl.cluster.host import Host, Node
 from megarl.cluster.placement import Placement, Slot
 from megarl.cluster.workers import WorkerGroup
 from megarl.config import Config
 from megarl.errors import InputError
-from megarl.rollout.server import can_start_empty
 
 _RESERVATION_SECONDS = 30  # for the GPUs of a run that has just ended to come free
 
@@ -41,11 +40,13 @@ def gpu_counts() -> list[int]:
 class Nodes:
     """A placement group with a bundle a node. Its host holds the GPUs; workers pick theirs by slot."""
 
-    def __init__(self, config: Config, placement: Placement, logs: Path) -> None:
+    def __init__(
+        self, config: Config, placement: Placement, logs: Path, *, engines_start_empty: bool = False
+    ) -> None:
         import ray
 
         self.placement, self.logs, self._config = placement, logs, config
-        self._groups: list[WorkerGroup] = []
+        self._groups: list[WorkerGroup[Any]] = []
         gpus = [placement.gpus_on(node) for node in range(placement.nodes)]
         bundles = [{"CPU": 0.01} | ({"GPU": count} if count else {}) for count in gpus]
         needs, present = f"cluster.nodes: the run needs {len(gpus)} nodes and {sum(gpus)} GPUs", gpu_counts()
@@ -56,22 +57,22 @@ class Nodes:
             ray.util.remove_placement_group(self._reservation)
             raise InputError(f"{needs}, and only {ray.available_resources().get('GPU', 0):g} GPUs are free")
         specs = [self._options(node, {}) | {"num_gpus": count} for node, count in enumerate(gpus)]
-        self.hosts = self._group("host", specs)
+        self.hosts: WorkerGroup[Host] = self._group("host", specs)
         self.nodes: list[Node] = []
         self.model_folders: list[Path] = []
         # Then they read no weights, and wait for the actor's.
-        self.engines_start_empty = "actor" in placement.trainers and can_start_empty(config)
+        self.engines_start_empty = engines_start_empty
         self._role_envs: dict[str, list[dict[str, str]]] = {}  # by role, for each node
 
     def start(self, status: Callable[[str], None] = lambda _: None) -> None:
-        self.hosts.call("megarl.cluster.host:Host")
-        self.nodes = self.hosts.call("describe")
+        self.hosts.wait([self.hosts.build(node, Host) for node in range(len(self.hosts))])
+        self.nodes = self.hosts.call(Host.describe)
         if path := self._config.model.path:
             training = {slot.node for slots in self.placement.trainers.values() for slot in slots}
             weights = [node in training or not self.engines_start_empty for node in range(len(self.nodes))]
             self.model_folders = fetch_model(self.hosts, path, weights, self._config.cluster.timeout, status)
 
-    def workers(self, role: str, slots: Sequence[Slot], *, compute: bool) -> WorkerGroup:
+    def workers(self, role: str, slots: Sequence[Slot], *, compute: bool) -> WorkerGroup[Any]:
         """A worker at each slot. Those that compute see all of their node's GPUs, as NCCL needs."""
         idle = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
         envs = [self.device_env(role, slot.node, slots) if compute else idle for slot in slots]
@@ -81,7 +82,7 @@ class Nodes:
     def device_env(self, role: str, node: int, role_slots: Sequence[Slot]) -> dict[str, str]:
         """A role's processes divide the cores, as roles take turns; all do if they run side by side."""
         if role not in self._role_envs:
-            self._role_envs[role] = self.hosts.call("role_env", self._config, role)
+            self._role_envs[role] = self.hosts.call(Host.role_env, self._config, role)
         sharing = sum(slot.node == node for slot in role_slots)
         if self._config.rollout.max_staleness:
             sharing *= 2
@@ -98,7 +99,7 @@ class Nodes:
             group.stop()
         ray.util.remove_placement_group(self._reservation)
 
-    def _group(self, role: str, specs: list[dict[str, Any]]) -> WorkerGroup:
+    def _group(self, role: str, specs: list[dict[str, Any]]) -> WorkerGroup[Any]:
         self._groups.append(WorkerGroup(role, specs, self.logs, self._config.cluster.timeout))
         return self._groups[-1]
 

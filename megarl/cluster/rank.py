@@ -3,7 +3,6 @@
 import socket
 from datetime import timedelta
 
-import ray
 import torch
 import torch.distributed as dist
 
@@ -17,6 +16,8 @@ class Rank:
 
     def open_store(self) -> tuple[str, int]:
         """A rendezvous on a port that is ours from the start, and on the node's own address alone."""
+        import ray
+
         address = ray.util.get_node_ip_address()
         listener = socket.create_server((address, 0), backlog=socket.SOMAXCONN)
         port = listener.getsockname()[1]

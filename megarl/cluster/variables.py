@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from megarl.cluster.toolkit import toolkit_env
 from megarl.config import Config
 from megarl.errors import InputError
-from megarl.rollout.options import users_options
 
 # Torch caches no CPU memory, so glibc must: else every step faults its activations in anew.
 _MALLOC = {"hugetlb": 1, "mmap_threshold": 2**25, "trim_threshold": 2**31}
@@ -63,7 +62,7 @@ def _own_env(config: Config, role: str) -> dict[str, str]:
 
 def _nccl_defaults(config: Config) -> dict[str, str]:
     """What SGLang would set for itself. All ranks of a communicator must agree on these."""
-    options = users_options(config)
+    options = config.rollout.sglang_options
     symmetric = options.get("enable_symm_mem")
     return {
         "NCCL_CUMEM_ENABLE": "1" if symmetric else "0",

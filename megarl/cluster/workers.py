@@ -2,16 +2,16 @@
 
 import faulthandler
 import os
-import pkgutil
 import resource
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate
 
 from megarl.errors import InputError, RunError, WorkerLost
 
@@ -61,18 +61,35 @@ class _Worker:
                 os.utime(log)
             time.sleep(1)
 
-    def call(self, method: str, *args: Any) -> Any:
-        """Calls the hosted object's method. An import path instead builds the object."""
-        try:
-            if ":" not in method:
-                return getattr(self._hosted, method)(*args)
-            self._hosted = pkgutil.resolve_name(method)(*args)
-        except BaseException:
-            traceback.print_exc()
-            raise
+    def build(self, kind: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        with _logging_errors():
+            self._hosted = kind(*args, **kwargs)
+
+    def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        with _logging_errors():
+            return getattr(self._hosted, method)(*args, **kwargs)
 
 
-class WorkerGroup:
+@contextmanager
+def _logging_errors() -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        traceback.print_exc()
+        raise
+
+
+@dataclass(frozen=True)
+class Call[R]:
+    """One that a worker has been given, and that will return an `R`."""
+
+    rank: int
+    reference: Any  # Ray's
+
+
+class WorkerGroup[T]:
+    """Workers that each host a `T`. A call names the method itself, as in `group.call(Host.describe)`."""
+
     def __init__(self, role: str, specs: Sequence[dict[str, Any]], logs: Path, timeout: float) -> None:
         """Starts a worker for each of `specs`, which are Ray's actor options."""
         import ray
@@ -88,34 +105,47 @@ class WorkerGroup:
     def __len__(self) -> int:
         return len(self._actors)
 
-    def submit(self, method: str, args_by_rank: Mapping[int, Sequence[Any]]) -> dict[int, Any]:
-        """Starts a call on some ranks, each with its own arguments."""
-        return {rank: self._actors[rank].call.remote(method, *args) for rank, args in args_by_rank.items()}
+    def build[**P](
+        self, rank: int, kind: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Call[None]:
+        """Starts making the object that this rank hosts."""
+        return Call(rank, self._actors[rank].build.remote(kind, *args, **kwargs))
 
-    def submit_all(self, method: str, *args: Any) -> dict[int, Any]:
-        return self.submit(method, dict.fromkeys(range(len(self)), args))
+    def submit[**P, R](
+        self, rank: int, method: Callable[Concatenate[T, P], R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Call[R]:
+        return Call(rank, self._actors[rank].call.remote(method.__name__, *args, **kwargs))
 
-    def call(self, method: str, *args: Any) -> list[Any]:
-        return self.wait(self.submit_all(method, *args))
+    def submit_all[**P, R](
+        self, method: Callable[Concatenate[T, P], R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> list[Call[R]]:
+        return [self.submit(rank, method, *args, **kwargs) for rank in range(len(self))]
 
-    def call_one(self, rank: int, method: str, *args: Any) -> Any:
-        return self.wait(self.submit(method, {rank: args}))[0]
+    def call[**P, R](
+        self, method: Callable[Concatenate[T, P], R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> list[R]:
+        return self.wait(self.submit_all(method, *args, **kwargs))
 
-    def wait(self, calls: Mapping[int, Any]) -> list[Any]:
+    def call_one[**P, R](
+        self, rank: int, method: Callable[Concatenate[T, P], R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> R:
+        return self.wait([self.submit(rank, method, *args, **kwargs)])[0]
+
+    def wait[R](self, calls: Sequence[Call[R]]) -> list[R]:
         """The results, in the order of `calls`. Raises as soon as one rank fails."""
         import ray
 
-        deadline, pending = time.monotonic() + self._timeout, list(calls.values())
+        deadline, pending = time.monotonic() + self._timeout, [call.reference for call in calls]
         results = {}
         while pending:
             done, pending = ray.wait(pending, timeout=max(0, deadline - time.monotonic()))
             if not done:
-                raise self._hang([rank for rank, call in calls.items() if call not in results])
+                raise self._hang([call.rank for call in calls if call.reference not in results])
             try:
                 results[done[0]] = ray.get(done[0])
             except ray.exceptions.RayError as error:
                 raise self._failure(calls, done[0], error) from None
-        return [results[call] for call in calls.values()]
+        return [results[call.reference] for call in calls]
 
     def stop(self) -> None:
         import ray
@@ -136,22 +166,22 @@ class WorkerGroup:
             + log_tail(self._logs[rank])
         )
 
-    def _failure(self, calls: Mapping[int, Any], first: Any, error: Any) -> Exception:
+    def _failure(self, calls: Sequence[Call[Any]], first: Any, error: Any) -> Exception:
         import ray
 
-        rank = next(rank for rank, call in calls.items() if call == first)
+        rank = next(call.rank for call in calls if call.reference == first)
         if isinstance(cause := getattr(error, "cause", error), InputError):
             return InputError(str(cause))
         # When a rank dies its peers lose their connections, and may say so first.
-        ray.wait(list(calls.values()), num_returns=len(calls), timeout=_GRACE)
-        for other, call in calls.items():
+        ray.wait([call.reference for call in calls], num_returns=len(calls), timeout=_GRACE)
+        for other in calls:
             try:
-                ray.get(call, timeout=0)
+                ray.get(other.reference, timeout=0)
             except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as death:
                 how = "ran out of host memory" if "memory" in type(death).__name__.lower() else "died"
                 if "ping timeout" in str(death):  # Ray gives up on a silent process after a minute
                     how = "did not answer Ray: it is frozen or out of reach"
-                return WorkerLost(f"{self.role} rank {other} {how}. {log_tail(self._logs[other])}")
+                return WorkerLost(f"{self.role} rank {other.rank} {how}. {self.log_tail(other.rank)}")
             except ray.exceptions.RayError:
                 continue
         what = str(cause) if isinstance(cause, RunError) else f"{type(cause).__name__}: {cause}"

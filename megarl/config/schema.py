@@ -152,6 +152,11 @@ class RolloutConfig(Section):
     from_file: LocalPath | None = None
     """Train on this rollout file, whole, at every step. Needs no data, reward or engine."""
 
+    @property
+    def sglang_options(self) -> dict[str, Any]:
+        """`sglang`, spelt with underscores."""
+        return {key.lstrip("-").replace("-", "_"): value for key, value in self.sglang.items()}
+
 
 class ValidationConfig(Section):
     every: NonNegativeInt = 0

@@ -6,8 +6,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from megarl.analysis.loggers import MetricsLog
-from megarl.analysis.warnings import Watch
 from megarl.config import Config
 from megarl.controller.checkpoints import Checkpoints
 from megarl.controller.display import Display
@@ -15,6 +13,8 @@ from megarl.controller.folder import RunFolder
 from megarl.controller.inputs import Inputs
 from megarl.controller.loop import Loop
 from megarl.controller.roles import Roles
+from megarl.metrics.loggers import MetricsLog
+from megarl.metrics.warnings import Watch
 
 log = logging.getLogger(__name__)
 

@@ -15,6 +15,7 @@ from megarl.config.secrets import without_secrets
 from megarl.controller.folder import step_name, step_of
 from megarl.errors import InputError
 from megarl.training.huggingface import SMALL_FILES
+from megarl.workers.trainer import TrainerWorker
 
 if TYPE_CHECKING:
     from megarl.controller.trainers import TrainerGroup
@@ -76,7 +77,7 @@ class Checkpoints:
             shutil.copyfile(file, folder / MODEL_FILES / file.name)
         for trainer in trainers:
             (folder / trainer.role).mkdir()
-            trainer.workers.call("checkpoint", "begin_save", folder / trainer.role)
+            trainer.workers.call(TrainerWorker.begin_save, folder / trainer.role)
         self._writing, self._metrics = (progress, trainers), {}
 
     def discard_partial(self) -> None:
@@ -92,11 +93,11 @@ class Checkpoints:
         if self._writing is None:
             return
         progress, trainers = self._writing
-        if not wait and not all(all(t.workers.call("checkpoint", "is_written")) for t in trainers):
+        if not wait and not all(all(t.workers.call(TrainerWorker.is_written)) for t in trainers):
             return
         self._writing = None
         for trainer in trainers:
-            trainer.workers.call("checkpoint", "finish_save")
+            trainer.workers.call(TrainerWorker.finish_save)
         folder = self._partial(progress)
         state = {
             "format_version": FORMAT_VERSION,

@@ -11,16 +11,16 @@ from pathlib import Path
 import torch
 
 from megarl import algorithms, envs
-from megarl.analysis.loggers import check_loggers
 from megarl.batch import Batch
 from megarl.batch.files import read_rollouts
 from megarl.config import Config
 from megarl.config.epochs import resolve_epochs
 from megarl.controller.prompts import read_prompts, warn_of_changed_answers
 from megarl.data import Prompt, fingerprint
+from megarl.engines.server import check_engine
+from megarl.episodes.chat import check_chat_template
 from megarl.errors import InputError
-from megarl.rollout.chat import check_chat_template
-from megarl.rollout.server import check_engine
+from megarl.metrics.loggers import check_loggers
 from megarl.training.architecture import Architecture, read_architecture
 from megarl.training.huggingface import locate_weights, model_folder
 from megarl.training.layout import check_layout

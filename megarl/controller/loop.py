@@ -6,8 +6,6 @@ import math
 import torch
 
 from megarl.algorithms import add_advantages, apply_mask, has_gradient
-from megarl.analysis.gap import gap_metrics, row_gaps
-from megarl.analysis.metrics import batch_metrics
 from megarl.batch import Batch
 from megarl.config import Config
 from megarl.controller.checkpoints import Checkpoints, Progress
@@ -15,6 +13,8 @@ from megarl.controller.folder import RunFolder
 from megarl.controller.roles import Roles
 from megarl.controller.timing import Timer, Work, timeline
 from megarl.errors import RunError
+from megarl.metrics.batches import batch_metrics
+from megarl.metrics.gap import gap_metrics, row_gaps
 
 log = logging.getLogger(__name__)
 

@@ -14,9 +14,11 @@ from megarl.controller.checkpoints import Progress
 from megarl.controller.inputs import Inputs
 from megarl.controller.sampler import Sampler
 from megarl.controller.trainers import TrainerGroup
+from megarl.engines.fleet import Engines, check_within_reach
+from megarl.engines.server import can_start_empty
 from megarl.errors import WorkerLost
-from megarl.rollout.engines import Engines, check_within_reach
 from megarl.sync.coordinator import ColocatedSync, WeightSync
+from megarl.workers.trainer import TrainerWorker
 
 
 class Roles:
@@ -45,7 +47,7 @@ class Roles:
         placement = place(config, count_gpus_per_node(config), train=train)
         if train and self._recorded is None:
             check_within_reach(config.rollout.urls, own_address())
-        nodes = Nodes(config, placement, logs)
+        nodes = Nodes(config, placement, logs, engines_start_empty=train and can_start_empty(config))
         stack.callback(nodes.stop)
         self._status("fetching the model")
         nodes.start(self._status)
@@ -62,10 +64,10 @@ class Roles:
             for role, slots in placement.trainers.items()
         ]
         imports = [
-            trainer.workers.submit(
-                "megarl.cluster.trainer_worker:TrainerWorker",
-                {rank: (slot.index,) for rank, slot in enumerate(placement.trainers[trainer.role])},
-            )
+            [
+                trainer.workers.build(rank, TrainerWorker, slot.index)
+                for rank, slot in enumerate(placement.trainers[trainer.role])
+            ]
             for trainer in self.trainers
         ]
         if self.sampler and engines and train and config.cluster.colocate:
@@ -78,7 +80,7 @@ class Roles:
             self.backends[trainer.role] = trainer.start([nodes.model_folders[slot.node] for slot in slots])
             if checkpoint:
                 self._status(f"loading the {trainer.role} from {checkpoint}")
-                trainer.workers.call("checkpoint", "load", checkpoint / trainer.role)
+                trainer.workers.call(TrainerWorker.load, checkpoint / trainer.role)
         if not (self.sampler and engines):
             return
         if not (train and config.cluster.colocate):

@@ -10,7 +10,6 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 
-from megarl.analysis.plan import check_plan
 from megarl.cluster.nodes import count_gpus_per_node
 from megarl.cluster.placement import place
 from megarl.cluster.runtime import ray_session
@@ -22,6 +21,7 @@ from megarl.controller.folder import RunFolder, step_of
 from megarl.controller.inputs import Inputs, read_inputs
 from megarl.controller.roles import Roles
 from megarl.errors import InputError, RunError, WorkerLost
+from megarl.planning.plan import check_plan
 from megarl.writing import writing
 
 log = logging.getLogger(__name__)

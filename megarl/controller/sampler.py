@@ -11,19 +11,20 @@ from collections.abc import Callable, Sequence
 import torch
 
 from megarl.algorithms import apply_mask, informative_groups
-from megarl.analysis.metrics import reward_metrics, validation_metrics
 from megarl.batch import Batch
 from megarl.cluster.nodes import Nodes
 from megarl.cluster.placement import Slot
 from megarl.cluster.store import get_groups
+from megarl.cluster.workers import WorkerGroup
 from megarl.config import Config
 from megarl.controller.inputs import Inputs
 from megarl.data import Prompt, PromptCursor
+from megarl.engines.client import Sampling
+from megarl.engines.fleet import Engines
+from megarl.engines.server import prompt_limit
 from megarl.errors import RunError, WorkerLost
-from megarl.rollout.client import Sampling
-from megarl.rollout.engines import Engines
-from megarl.rollout.server import prompt_limit
-from megarl.rollout.worker import Job
+from megarl.metrics.batches import reward_metrics, validation_metrics
+from megarl.workers.rollout import Job, RolloutWorker
 
 log = logging.getLogger(__name__)
 
@@ -49,16 +50,18 @@ class Sampler:
         self._ids = itertools.count()
         self._queue: deque[int] = deque()
         slots = [slots[0] for slots in nodes.placement.engines] or [Slot(0, 0)] * len(engines.urls)
-        self._workers = nodes.workers("rollout", slots, compute=False)
+        self._workers: WorkerGroup[RolloutWorker] = nodes.workers("rollout", slots, compute=False)
         folders = [nodes.model_folders[slot.node] for slot in slots]
-        args = {i: (config, folders[i], url, engines.key) for i, url in enumerate(engines.urls)}
-        self._starting = self._workers.submit("megarl.rollout.worker:RolloutWorker", args)
+        self._starting = [
+            self._workers.build(rank, RolloutWorker, config, folders[rank], url, engines.key)
+            for rank, url in enumerate(engines.urls)
+        ]
 
     def wait_until_ready(self) -> None:
         self._workers.wait(self._starting)
         self._engines.wait_until_ready()
         limit = prompt_limit(self._config, self._engines.capacity, "the engine's context and cache")
-        self._workers.call("limit_prompts", limit)
+        self._workers.call(RolloutWorker.limit_prompts, limit)
 
     def sample(self, step: int) -> tuple[Batch, dict[str, float]]:
         """The step's batch, and reward metrics over all that was sampled for it."""
@@ -114,7 +117,9 @@ class Sampler:
         by_worker = defaultdict(list)
         for job in jobs:
             by_worker[job.id % len(self._workers)].append(job)
-        self._workers.wait(self._workers.submit("submit", {rank: (own,) for rank, own in by_worker.items()}))
+        self._workers.wait(
+            [self._workers.submit(rank, RolloutWorker.submit, own) for rank, own in by_worker.items()]
+        )
         return [job.id for job in jobs]
 
     def _collect(self, ids: list[int]) -> Batch:
@@ -125,10 +130,11 @@ class Sampler:
         waited, timeout = 0.0, self._config.cluster.timeout
         while True:
             start, urls = time.monotonic(), self._engines.urls
-            args = {rank: (own, urls[rank], _HEALTH_CHECK_SECONDS) for rank, own in by_worker.items()}
-            for rank, done in zip(
-                args, self._workers.wait(self._workers.submit("collect", args)), strict=True
-            ):
+            calls = [
+                self._workers.submit(rank, RolloutWorker.collect, own, urls[rank], _HEALTH_CHECK_SECONDS)
+                for rank, own in by_worker.items()
+            ]
+            for rank, done in zip(list(by_worker), self._workers.wait(calls), strict=True):
                 if done is not None:
                     groups.update(zip(by_worker.pop(rank), done, strict=True))
             if not by_worker:

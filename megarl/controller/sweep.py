@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from megarl.analysis.loggers import read_metrics
 from megarl.config import Config
 from megarl.config.effects import keys_without_effect
 from megarl.config.load import read_tree
 from megarl.config.resume import check_resumable
 from megarl.config.sweep import Sweep
 from megarl.errors import RunError
+from megarl.metrics.loggers import read_metrics
 
 log = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from megarl.cluster.workers import WorkerGroup
 from megarl.config import Config
 from megarl.controller.timing import Work
 from megarl.training.results import PassResult
+from megarl.workers.trainer import TrainerWorker
 
 
 @dataclass
@@ -30,16 +31,19 @@ class Update:
 
 
 class TrainerGroup:
-    def __init__(self, config: Config, role: str, workers: WorkerGroup) -> None:
+    def __init__(self, config: Config, role: str, workers: WorkerGroup[TrainerWorker]) -> None:
         self.config, self.role, self.workers = config, role, workers
         self.layout = config.trainers[role]
         self.work = Work(role)
 
     def start(self, folders: Sequence[Path]) -> str:
         """Builds the model, each rank from its folder. Returns what it runs on."""
-        at, ranks = self.workers.call_one(0, "open_store"), len(self.workers)
-        args = {rank: (self.config, self.role, folders[rank], rank, ranks, at) for rank in range(ranks)}
-        return self.workers.wait(self.workers.submit("start", args))[0]
+        at, ranks = self.workers.call_one(0, TrainerWorker.open_store), len(self.workers)
+        calls = [
+            self.workers.submit(rank, TrainerWorker.start, self.config, self.role, folder, rank, ranks, at)
+            for rank, folder in enumerate(folders)
+        ]
+        return self.workers.wait(calls)[0]
 
     @property
     def steps_once(self) -> bool:
@@ -59,7 +63,7 @@ class TrainerGroup:
         norms, tokens, non_finite = list[float](), 0, 0
         self.work.offer(batch, self.layout.epochs)
         for rows, weights in self._optimizer_batches(batch, step):
-            plan, results = self._run("update", batch.replace(loss_weight=weights), rows, lr)
+            plan, results = self._run(TrainerWorker.update, batch.replace(loss_weight=weights), rows, lr)
             if not math.isfinite(results[0].grad_norm):
                 non_finite += 1
                 continue
@@ -99,11 +103,11 @@ class TrainerGroup:
     def _infer(self, batch: Batch, rows: Tensor, reference: bool) -> tuple[Ragged, Tensor]:
         self.work.offer(batch)
         rows = rows & (batch.response_mask.sum() > 0)
-        plan, results = self._run("infer", batch, rows, reference) if rows.any() else ([], [])
+        plan, results = self._run(TrainerWorker.infer, batch, rows, reference) if rows.any() else ([], [])
         return _scatter(batch, plan, results)
 
-    def _run(
-        self, method: str, batch: Batch, rows: Tensor, arg: Any
+    def _run[A](
+        self, method: Callable[[TrainerWorker, Any, A], PassResult], batch: Batch, rows: Tensor, arg: A
     ) -> tuple[list[Tensor], list[PassResult]]:
         """Gives every micro-batch's rows, and each data-parallel replica's result, in one order."""
         import ray
@@ -123,9 +127,10 @@ class TrainerGroup:
         shards = [ray.put([describe_rows(batch, part) for part in parts]) for parts in indices]
         # Megatron orders ranks by tensor, context, data and then pipeline parallelism.
         block = layout.tp * layout.cp
-        args = {rank: (shards[rank // block % replicas], arg) for rank in range(len(self.workers))}
-        results = self.workers.wait(self.workers.submit(method, args))[-replicas * block :: block]
-        self.work.add(method, results)
+        ranks = range(len(self.workers))
+        calls = [self.workers.submit(rank, method, shards[rank // block % replicas], arg) for rank in ranks]
+        results = self.workers.wait(calls)[-replicas * block :: block]
+        self.work.add(method.__name__, results)
         return [part for parts in indices for part in parts], results
 
 

@@ -8,8 +8,10 @@ from pathlib import Path
 from megarl.cluster.nodes import Nodes, count_gpus_per_node, gpu_counts
 from megarl.cluster.placement import Placement, Slot
 from megarl.cluster.runtime import ray_session
+from megarl.cluster.workers import WorkerGroup
 from megarl.config import Config
 from megarl.doctor.finding import Finding
+from megarl.doctor.probe import Probe
 from megarl.errors import RunError
 
 _NETWORK_CURE = "name a network that all nodes share in NCCL_SOCKET_IFNAME; NCCL_DEBUG=INFO logs more"
@@ -36,15 +38,15 @@ def examine_cluster(config: Config, logs: Path, wait_seconds: float) -> Iterator
 
 def _examine(nodes: Nodes, slots: list[Slot], seconds: float) -> Iterator[Finding]:
     nodes.start()
-    ranks = nodes.workers("doctor", slots, compute=True)
-    ranks.wait(ranks.submit("megarl.doctor.probe:Probe", {r: (slot.index,) for r, slot in enumerate(slots)}))
-    first_of_each_node = {rank: () for rank, slot in enumerate(slots) if slot.index == 0}
-    reports = ranks.wait(ranks.submit("inspect", first_of_each_node))
+    ranks: WorkerGroup[Probe] = nodes.workers("doctor", slots, compute=True)
+    ranks.wait([ranks.build(rank, Probe, slot.index) for rank, slot in enumerate(slots)])
+    first_of_each_node = [rank for rank, slot in enumerate(slots) if slot.index == 0]
+    reports = ranks.wait([ranks.submit(rank, Probe.inspect) for rank in first_of_each_node])
     for node, (_, findings) in zip(nodes.nodes, reports, strict=True):
         for finding in findings:
             yield replace(finding, subject=f"{node.address} {finding.subject}")
     if len({versions for versions, _ in reports}) > 1:
         yield Finding("FAILED", "versions", "differ between the nodes", "give all nodes the same image")
-    store, size = ranks.call_one(0, "open_store"), len(slots)
-    ranks.wait(ranks.submit("join", {rank: (rank, size, store, seconds) for rank in range(size)}))
-    yield max(ranks.call("all_reduce"), key=lambda finding: finding.failed)
+    store, size = ranks.call_one(0, Probe.open_store), len(slots)
+    ranks.wait([ranks.submit(rank, Probe.join, rank, size, store, seconds) for rank in range(size)])
+    yield max(ranks.call(Probe.all_reduce), key=lambda finding: finding.failed)

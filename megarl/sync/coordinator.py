@@ -7,8 +7,9 @@ from typing import Any
 
 from megarl.cluster.placement import Placement
 from megarl.cluster.workers import WorkerGroup
+from megarl.engines.fleet import Engines
 from megarl.errors import RunError, WorkerLost
-from megarl.rollout.engines import Engines
+from megarl.sync.rank import SendingRank
 
 _WEIGHTS, _CACHE = ["weights"], ["kv_cache", "cuda_graph"]
 
@@ -16,7 +17,9 @@ _WEIGHTS, _CACHE = ["weights"], ["kv_cache", "cuda_graph"]
 class WeightSync:
     """Engines on devices of their own: each pipeline stage broadcasts over its own process group."""
 
-    def __init__(self, actor: WorkerGroup, engines: Engines, placement: Placement, stages: int) -> None:
+    def __init__(
+        self, actor: WorkerGroup[SendingRank], engines: Engines, placement: Placement, stages: int
+    ) -> None:
         self._actor, self._engines, self._placement, self._stages = actor, engines, placement, stages
         self._groups: dict[int, str] = {}  # by sending rank
         self._paused = False
@@ -27,7 +30,7 @@ class WeightSync:
         offsets = list(itertools.accumulate(engines.sizes, initial=1))
         for rank in range(0, len(self._actor), len(self._actor) // self._stages):
             name = f"megarl-{run}-{rank}"
-            address, port, backend = self._actor.call_one(rank, "open_broadcast", name, offsets[-1])
+            address, port, backend = self._actor.call_one(rank, SendingRank.open_broadcast, name, offsets[-1])
             group = {"master_address": address, "master_port": port, "group_name": name, "backend": backend}
             bodies = [group | {"world_size": offsets[-1], "rank_offset": offset} for offset in offsets[:-1]]
             try:
@@ -86,12 +89,12 @@ class WeightSync:
         """In each round all stages gather a bucket side by side, while the engines take the last round's."""
         version = str(self._version)
         options = {"load_format": "flattened_bucket", "flush_cache": False, "weight_version": version}
-        self._actor.call("begin_sync")
-        gathering = self._actor.submit_all("send_bucket")
+        self._actor.call(SendingRank.begin_sync)
+        gathering = self._actor.submit_all(SendingRank.send_bucket)
         while any(messages := self._actor.wait(gathering)):
-            gathering = self._actor.submit_all("send_bucket")
+            gathering = self._actor.submit_all(SendingRank.send_bucket)
             self._deliver(messages, options)
-        self._actor.call("finish_sync")
+        self._actor.call(SendingRank.finish_sync)
 
     def _deliver(self, messages: list[list[Any]], options: dict[str, Any]) -> None:
         # In one order for all engines: each receives one broadcast at a time, and two orders would deadlock.
@@ -110,27 +113,30 @@ class ColocatedSync(WeightSync):
 
     def connect(self) -> None:
         taken = set(itertools.chain(*self._placement.engines))
-        has_engine = {rank: (slot in taken,) for rank, slot in enumerate(self._placement.trainers["actor"])}
-        self._actor.wait(self._actor.submit("open_handles", has_engine))
+        calls = [
+            self._actor.submit(rank, SendingRank.open_handles, has_engine=slot in taken)
+            for rank, slot in enumerate(self._placement.trainers["actor"])
+        ]
+        self._actor.wait(calls)
 
     def yield_to_trainer(self) -> None:
         self.release(self._engines)
-        self._actor.call("wake")
+        self._actor.call(SendingRank.wake)
 
     def _replace(self, lost: list[int]) -> None:
         # All of them, so that all are in one state; on empty GPUs, as they size their caches by what is free.
-        self._actor.call("offload", True)
+        self._actor.call(SendingRank.offload, weights=True)
         self._engines.replace(range(len(self._engines.urls)))
         self.yield_to_trainer()
 
     def _push(self, changed: bool) -> None:
         # Changed or not: the engines dropped their weights.
-        self._actor.call("offload", False)
+        self._actor.call(SendingRank.offload, weights=False)
         self._engines.post("resume_memory_occupation", tags=_WEIGHTS)
         self._engines.post("begin_weight_update")
         self._send()
         self._engines.post("end_weight_update")
-        self._actor.call("offload", True)
+        self._actor.call(SendingRank.offload, weights=True)
         self._engines.post("resume_memory_occupation", tags=_CACHE)
 
     def _deliver(self, messages: list[list[Any]], options: dict[str, Any]) -> None:

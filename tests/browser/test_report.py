@@ -10,13 +10,13 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from megarl.algorithms import add_advantages, apply_mask
-from megarl.analysis.loggers import MetricsLog
-from megarl.analysis.metrics import batch_metrics
-from megarl.analysis.report import write_report
 from megarl.batch import Batch
 from megarl.config import load_config
 from megarl.controller.folder import RunFolder
 from megarl.errors import InputError
+from megarl.lab.report import write_report
+from megarl.metrics.batches import batch_metrics
+from megarl.metrics.loggers import MetricsLog
 
 HOSTILE = (
     '</script><!--<script>window.hit = 1</script><img src=x onerror="window.hit = 1"> @DATA@ &lt; 漢\u2028'

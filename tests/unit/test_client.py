@@ -12,8 +12,8 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
+from megarl.engines.client import Client, Sampling
 from megarl.errors import RunError
-from megarl.rollout.client import Client, Sampling
 
 
 def reply(ids, version="1", experts=None, **finish):

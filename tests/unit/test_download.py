@@ -5,8 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from megarl.cluster import download
-from megarl.cluster.download import Download, Fetched, fetch_model
+from megarl.cluster import fetching
+from megarl.cluster.download import Download, Fetched
+from megarl.cluster.fetching import fetch_model
 from megarl.errors import InputError, RunError
 
 
@@ -19,7 +20,7 @@ def fetch(monkeypatch, sizes):
         clock.now += 60
         return next(looks)
 
-    monkeypatch.setattr(download, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(fetching, "time", SimpleNamespace(monotonic=lambda: clock.now))
     hosts = SimpleNamespace(submit=lambda *_: None, wait=lambda _: None, call=look)
     return fetch_model(hosts, "a/b", [True, True], 100, lines.append), lines
 

@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from megarl.analysis.loggers import MetricsLog, check_loggers
 from megarl.config import Config
 from megarl.errors import InputError
+from megarl.metrics.loggers import MetricsLog, check_loggers
 
 
 def lines(folder):

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from megarl.algorithms import add_advantages, apply_mask
-from megarl.analysis.metrics import batch_metrics, reward_metrics, validation_metrics
 from megarl.batch import Batch, Ragged
 from megarl.config import Config
+from megarl.metrics.batches import batch_metrics, reward_metrics, validation_metrics
 
 NAN = math.nan
 

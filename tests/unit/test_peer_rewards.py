@@ -8,10 +8,10 @@ from tokenizers import Tokenizer
 
 from megarl.config import Config
 from megarl.data.prompt import Prompt
+from megarl.engines.completion import Completion
 from megarl.envs import check_plugins, check_prompts
+from megarl.episodes.episode import Episodes
 from megarl.errors import InputError
-from megarl.rollout.completion import Completion
-from megarl.rollout.episode import Episodes
 from tests.unit.test_episode import TEMPLATE, numbers, save_tokenizer
 
 QUESTION = [{"role": "user", "content": "q"}]

@@ -141,7 +141,7 @@ def test_only_built_ins_need_an_answer():
 
 def test_checks_and_graders_import_nothing_heavy():
     code = (
-        "import sys, megarl.envs.grader_main, megarl.envs.calculator, megarl.rollout.chat\n"
+        "import sys, megarl.envs.grader_main, megarl.envs.calculator, megarl.episodes.chat\n"
         "megarl.envs.check_plugins(megarl.config.Config(reward={'function': 'gsm8k'}))\n"
         "print({'torch', 'transformers', 'sympy'} & sys.modules.keys())"
     )

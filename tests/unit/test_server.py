@@ -7,9 +7,9 @@ import psutil
 import pytest
 
 from megarl.config import load_config
+from megarl.engines import server
+from megarl.engines.fleet import check_within_reach
 from megarl.errors import InputError
-from megarl.rollout import server
-from megarl.rollout.engines import check_within_reach
 from megarl.training.architecture import parse_architecture
 from tests.models import SHAPE
 

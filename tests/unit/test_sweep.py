@@ -3,11 +3,11 @@ from pathlib import Path
 
 import pytest
 
-from megarl.analysis.loggers import MetricsLog
 from megarl.cli.sweep import sweep
 from megarl.config.load import dump_config, read_tree
 from megarl.config.sweep import read_sweep
 from megarl.errors import InputError
+from megarl.metrics.loggers import MetricsLog
 
 RECIPE = """
 run: {steps: 2}

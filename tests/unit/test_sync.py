@@ -31,11 +31,11 @@ class SharedGpu:
         self.resident = self.resident - set(tags) if path.startswith("release") else self.resident | set(tags)
         self.history.append(set(self.resident))
 
-    def call(self, method, weights_too=False):
-        if method == "wake":
+    def call(self, method, weights=False):
+        if method.__name__ == "wake":
             self.resident |= {"actor", "optimizer"}
-        if method == "offload":
-            self.resident -= {"optimizer", "actor"} if weights_too else {"optimizer"}
+        if method.__name__ == "offload":
+            self.resident -= {"optimizer", "actor"} if weights else {"optimizer"}
         self.history.append(set(self.resident))
 
     def post_each(self, path, bodies):
@@ -52,10 +52,11 @@ def test_only_ranks_under_an_engine_lend_their_weights(monkeypatch):
     """A handle that nobody opens would keep its bucket on the GPU for good."""
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     gpu, made = SharedGpu(), []
-    gpu.submit = lambda method, args: made.append(args)
+    gpu.submit = lambda rank, method, has_engine: made.append(has_engine)
     config = load_config(None, ["cluster.colocate=true", "rollout.tp=2"])
     ColocatedSync(gpu, gpu, place(config, 8), stages=1).connect()
-    assert made.pop() == {rank: (rank < 2,) for rank in range(8)}
+    assert made == [rank < 2 for rank in range(8)]
+    made.clear()
 
     monkeypatch.setattr(senders, "make_handle", lambda manifest, flat: made.append(flat) or "handle")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)

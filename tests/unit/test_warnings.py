@@ -1,7 +1,7 @@
 import pytest
 
-from megarl.analysis.warnings import Watch
 from megarl.config import load_config
+from megarl.metrics.warnings import Watch
 
 HEALTHY = {
     "mask/num_samples": 64,

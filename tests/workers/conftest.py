@@ -2,7 +2,9 @@ import contextlib
 import copy
 import functools
 import json
+import pkgutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,7 +17,7 @@ from megarl.cluster.runtime import ray_session
 from megarl.cluster.workers import WorkerGroup
 from megarl.config import load_config
 from megarl.controller.trainers import TrainerGroup
-from megarl.rollout.engines import Engines
+from megarl.engines.fleet import Engines
 from tests import models
 from tests.workers.command import Command
 
@@ -51,6 +53,17 @@ def batch(rollout_file):
     return add_advantages(apply_mask(next(read_rollouts(rollout_file)).batch, config), config)
 
 
+class NamingGroup(WorkerGroup):
+    """Takes methods by name too: importing the tests' own ranks would bring Megatron into this process."""
+
+    def submit(self, rank, method, /, *args, **kwargs):
+        named = SimpleNamespace(__name__=method) if isinstance(method, str) else method
+        return super().submit(rank, named, *args, **kwargs)
+
+    def build_all(self, path, *args):
+        self.wait([self.build(rank, lambda: pkgutil.resolve_name(path)(*args)) for rank in range(len(self))])
+
+
 class Ranks:
     """Four Megatron ranks. After a failure, which may leave some in a collective, they are replaced."""
 
@@ -60,8 +73,8 @@ class Ranks:
     def pool(self):
         if self._pool is None:
             env = {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "", "MALLOC_MMAP_THRESHOLD_": "65536"}
-            self._pool = WorkerGroup("rank", [{"runtime_env": {"env_vars": env}}] * 4, self._logs, 120)
-            self._pool.call(self._rank_class, 0)
+            self._pool = NamingGroup("rank", [{"runtime_env": {"env_vars": env}}] * 4, self._logs, 120)
+            self._pool.build_all(self._rank_class, 0)
         return self._pool
 
     def start(self, folder, *overrides, role="actor"):

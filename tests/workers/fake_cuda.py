@@ -4,6 +4,7 @@ They have no values, and so raise an error where devices are mixed or the host w
 is no CPU redirect here. A backward pass needs a real device, so FlashAttention's runs on meta tensors.
 """
 
+import contextlib
 import sys
 import types
 from pathlib import Path
@@ -109,7 +110,8 @@ torch.cuda.current_device = lambda: "cuda:0"
 device.device = trainer_module.device = lambda: torch.device("cuda:0")
 trainer_module.Optimizer = trainer_module.Checkpointer = mock.Mock()
 trainer_module.peak_flops = lambda dtype: 1.0
-trainer_module.Trainer._seed = lambda *_: None  # there is no generator of random numbers to seed
+trainer_module.Trainer._seed = lambda *_: None  # there is no generator of random numbers, to seed or to fork
+trainer_module.tensor_parallel.random.CudaRNGStatesTracker.fork = lambda *_: contextlib.nullcontext()
 
 for folder in map(Path, sys.argv[1:]):
     check_forward(folder, "actor")

@@ -10,8 +10,8 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from megarl.cluster.trainer_worker import TrainerWorker
 from megarl.training.mcore.trainer import parallel_state
+from megarl.workers.trainer import TrainerWorker
 
 
 class ReusableRank(TrainerWorker):

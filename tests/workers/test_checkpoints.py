@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 from megarl.algorithms import add_advantages
-from megarl.analysis.memory import trainer_memory
 from megarl.errors import InputError
+from megarl.planning.memory import trainer_memory
 from megarl.training.architecture import read_architecture
 from megarl.training.export import export_weights
 from tests import models
@@ -19,9 +19,9 @@ from tests.workers.test_trainer import everything
 
 def save(trainer, folder, meanwhile=lambda: None):
     folder.mkdir()
-    trainer.workers.call("checkpoint", "begin_save", folder)
+    trainer.workers.call("begin_save", folder)
     meanwhile()
-    trainer.workers.call("checkpoint", "finish_save")
+    trainer.workers.call("finish_save")
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_a_checkpoint_resumes_in_another_layout_and_exports(
     unbroken = weights_of(actor)
 
     actor = ranks.start(model_folder(kind, seed=1), *layout_keys(f"{resumed_as} {adam}"))
-    actor.workers.call("checkpoint", "load", tmp_path / "actor")
+    actor.workers.call("load", tmp_path / "actor")
     torch.testing.assert_close(weights_of(actor), saved, atol=0, rtol=0)
     for step in (3, 4):
         actor.update(batch, step)
@@ -82,7 +82,7 @@ def test_a_bfloat16_critic_resumes_exactly(ranks, model_folder, batch, tmp_path)
     train(critic)
     save(critic, tmp_path / "critic")
     unbroken, critic = train(critic), start()
-    critic.workers.call("checkpoint", "load", tmp_path / "critic")
+    critic.workers.call("load", tmp_path / "critic")
     torch.testing.assert_close(train(critic), unbroken, atol=0, rtol=0)
 
 
@@ -100,12 +100,12 @@ def test_each_rank_writes_reads_and_holds_only_its_share(ranks, model_folder, ba
         return actor.workers.call("extra_memory")
 
     save(actor, tmp_path / "first")  # these two import what saving and loading need
-    actor.workers.call("checkpoint", "load", tmp_path / "first")
+    actor.workers.call("load", tmp_path / "first")
     saving = extra_memory(lambda: save(actor, tmp_path / "actor"))
     before = actor.workers.call("bytes_read")
-    actor.workers.call("checkpoint", "load", tmp_path / "actor")
+    actor.workers.call("load", tmp_path / "actor")
     read = [now - then for now, then in zip(actor.workers.call("bytes_read"), before, strict=True)]
-    loading = extra_memory(lambda: actor.workers.call("checkpoint", "load", tmp_path / "actor"))
+    loading = extra_memory(lambda: actor.workers.call("load", tmp_path / "actor"))
     written = [path.stat().st_size for path in (tmp_path / "actor").glob("*.distcp")]
     print(f"planned {planned}, saving {saving}, loading {loading}, read {read}, written {written}")
     assert written == pytest.approx([planned] * 4, rel=0.02)
@@ -129,4 +129,4 @@ def test_another_models_checkpoint_is_refused(ranks, model_folder, tmp_path, cha
     save(ranks.start(model_folder("llama")), tmp_path / "actor")
     other = ranks.start(model_folder("llama", **changes))
     with pytest.raises(InputError, match=problem):
-        other.workers.call("checkpoint", "load", tmp_path / "actor")
+        other.workers.call("load", tmp_path / "actor")

@@ -9,15 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from megarl.analysis.replay import replay_rollouts
 from megarl.batch.files import read_rollouts
 from megarl.cli.sweep import sweep
 from megarl.config import load_config
 from megarl.config.load import dump_config
 from megarl.controller import runs
 from megarl.data import PromptCursor, load_prompts
+from megarl.engines.client import Client, Sampling
 from megarl.errors import InputError, RunError
-from megarl.rollout.client import Client, Sampling
+from megarl.lab.replay import replay_rollouts
 from megarl.sync.coordinator import WeightSync
 from megarl.training.export import export_weights
 from tests import models

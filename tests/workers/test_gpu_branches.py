@@ -15,9 +15,9 @@ import pytest
 import torch
 
 from megarl.algorithms import add_advantages, apply_mask
-from megarl.analysis.memory import kept_per_token
 from megarl.batch import Batch
 from megarl.errors import InputError
+from megarl.planning.memory import kept_per_token
 from megarl.training.architecture import read_architecture
 from tests.transformer_engine_on_cpu import INSTALLED_AT, deep_ep
 from tests.workers.conftest import Ranks, discarded_on_failure, layout_keys, weights_of
@@ -159,7 +159,7 @@ def test_checkpoints_move_between_layer_specs_and_adams(
     unbroken = weights_of(actor)
 
     actor = start(second, seed=1)
-    actor.workers.call("checkpoint", "load", tmp_path / "actor")
+    actor.workers.call("load", tmp_path / "actor")
     torch.testing.assert_close(weights_of(actor), saved, atol=0, rtol=0)
     actor.update(batch, 2)
     # On average: in bfloat16, a difference in the last digit of a master weight can round either way.

@@ -14,8 +14,8 @@ from megarl.cluster.nodes import Nodes
 from megarl.cluster.placement import place
 from megarl.cluster.variables import role_env
 from megarl.config import load_config
-from megarl.rollout.engines import Engines
-from megarl.rollout.server import can_start_empty
+from megarl.engines.fleet import Engines
+from megarl.engines.server import can_start_empty
 from tests.workers.conftest import ROOT
 
 RECIPES = sorted(path.stem for path in (ROOT / "recipes" / "cluster").glob("*.yaml") if path.stem != "base")

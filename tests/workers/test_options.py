@@ -5,8 +5,8 @@ import argparse
 import pytest
 
 from megarl.config import load_config
+from megarl.engines import options
 from megarl.errors import InputError
-from megarl.rollout import options
 
 DECIDED = {"model_path", "dtype", "tp_size", "dp_size", "pp_size", "api_key", "admin_api_key", "config"}
 DECIDED |= {"host", "port", "nnodes", "node_rank", "dist_init_addr", "base_gpu_id", "gpu_id_step", "use_ray"}

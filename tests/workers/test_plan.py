@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from megarl.analysis.memory import trainer_memory
+from megarl.planning.memory import trainer_memory
 from megarl.training.architecture import read_architecture
 from tests.workers.conftest import ROOT, layout_keys
 

@@ -10,12 +10,12 @@ import pytest
 import torch
 
 from megarl.algorithms import add_advantages, apply_mask
-from megarl.analysis.loggers import read_metrics
 from megarl.batch.files import read_rollouts
 from megarl.config import load_config
 from megarl.controller.checkpoints import Checkpoints
 from megarl.controller.inputs import read_inputs
 from megarl.controller.runs import export, train
+from megarl.metrics.loggers import read_metrics
 from tests import models
 from tests.workers.conftest import ROOT, layout_keys, weights_of
 
@@ -59,7 +59,7 @@ def test_a_checkpoint_exports_and_trains_on_in_another_layout(
     actor = ranks.start(
         release / model, f"model.dtype={config.model.dtype}", *layout_keys(f"{layout} lr=3e-3")
     )
-    actor.workers.call("checkpoint", "load", export(release / run, tmp_path / "export") / "actor")
+    actor.workers.call("load", export(release / run, tmp_path / "export") / "actor")
     exported = models.stored_tensors(models.load_model(tmp_path / "export"))
     torch.testing.assert_close(weights_of(actor), exported, atol=0, rtol=0)
     for then in read_metrics(release / run)[2:]:  # the second step shows Adam's state

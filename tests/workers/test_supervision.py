@@ -8,9 +8,8 @@ import sys
 import pytest
 
 from megarl.cluster.runtime import object_store_bytes
-from megarl.cluster.workers import WorkerGroup
 from megarl.errors import RunError
-from tests.workers.conftest import ROOT, launched_engines
+from tests.workers.conftest import ROOT, NamingGroup, launched_engines
 
 
 @pytest.mark.parametrize(
@@ -23,11 +22,11 @@ from tests.workers.conftest import ROOT, launched_engines
 )
 def test_the_guilty_rank_is_named_with_its_last_lines(ray, tmp_path, how, message):
     spec = {"runtime_env": {"env_vars": {"PYTHONPATH": str(ROOT)}}}
-    group = WorkerGroup("critic", [spec] * 2, tmp_path, timeout=60)
-    group.call("tests.workers.saboteur:Saboteur")
+    group = NamingGroup("critic", [spec] * 2, tmp_path, timeout=60)
+    group.build_all("tests.workers.saboteur:Saboteur")
     pids, group._timeout = group.call("pid"), 4
     with pytest.raises(RunError, match=f"critic rank 1 {message}(.|\n)*about to {how}"):
-        group.wait(group.submit("act", {0: ("wait",), 1: (how,)}))
+        group.wait([group.submit(0, "act", "wait"), group.submit(1, "act", how)])
     if how == "freeze":
         os.kill(pids[1], signal.SIGKILL)
     group.stop()

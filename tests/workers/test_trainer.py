@@ -147,7 +147,7 @@ def test_offloading_frees_everything_and_changes_nothing(ranks, model_folder, ba
         for step in (1, 2):
             actor.update(batch, step)
             if offload:
-                actor.workers.call("offload", True)
+                actor.workers.call("offload", weights=True)
                 assert actor.workers.call_one(0, "bytes_on_device") == {
                     "weights": 0,
                     "gradients": 0,

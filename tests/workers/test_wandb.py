@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from megarl.analysis.loggers import MetricsLog
 from megarl.config import Config
+from megarl.metrics.loggers import MetricsLog
 
 # As a sweep does: two runs in one process, each with a Ray of its own. The first one crashes.
 TWO_RUNS = """

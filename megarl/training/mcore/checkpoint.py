@@ -10,6 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -34,7 +35,7 @@ class Checkpointer:
         self._optimizer, self._vocab = optimizer, vocab
         self._shards = {key: own for chunk in chunks for key, own in shards_by_parameter(chunk).items()}
         # The writer's collectives run beside those of training, so they need a group of their own.
-        self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+        self._group: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 

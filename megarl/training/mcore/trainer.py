@@ -53,7 +53,7 @@ class Trainer:
 
     def describe(self) -> str:
         layers = "Transformer Engine" if self.settings.transformer_engine else "portable"
-        recompute = self.layout.recompute
+        recompute: str = self.layout.recompute
         if recompute == "layers":
             recompute = f"{self.layout.recompute_layers}-layer"
         extras = {

@@ -23,7 +23,7 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
         from sglang.srt.layers.sampler import register_sampler_backend
         from sglang.srt.mem_cache.pool_host.common import ALLOC_MEMORY_FUNCS
 
-        from megarl.rollout.cpu_kernels import BatchedDecodeAttention, OneDrawSampler
+        from megarl.engines.cpu_kernels import BatchedDecodeAttention, OneDrawSampler
 
         # Under this name, because SGLang keeps Triton away from the backend that bears it.
         register_attention_backend("torch_native")(BatchedDecodeAttention)

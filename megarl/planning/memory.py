@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from megarl.config import Config
 from megarl.config.trainer import TrainerConfig
-from megarl.rollout.server import server_options
+from megarl.engines.server import server_options
 from megarl.training.architecture import Architecture
 from megarl.training.layout import stage_layers
 

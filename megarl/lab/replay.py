@@ -8,8 +8,6 @@ from typing import Any
 import torch
 
 from megarl.algorithms import add_advantages, apply_mask, check_plugins
-from megarl.analysis.comparison import Comparison
-from megarl.analysis.metrics import Totals, batch_totals, merge, summarize
 from megarl.batch import Batch, Ragged
 from megarl.batch.batch import FIELDS, PerToken
 from megarl.batch.files import RolloutStep, read_rollouts
@@ -18,6 +16,8 @@ from megarl.config import Config, load_config
 from megarl.config.effects import changed_keys
 from megarl.config.load import build_config, read_tree
 from megarl.errors import InputError
+from megarl.lab.comparison import Comparison
+from megarl.metrics.batches import Totals, batch_totals, merge, summarize
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from megarl.analysis.memory import GIB, USABLE, Engine, Stage, engine_memory, longest_row, trainer_memory
-from megarl.analysis.recomputation import settle_recomputation
 from megarl.cluster.placement import Placement, place
 from megarl.config import Config
 from megarl.config.trainer import TrainerConfig
+from megarl.engines.server import check_engine
 from megarl.errors import InputError
-from megarl.rollout.server import check_engine
+from megarl.planning.memory import GIB, USABLE, Engine, Stage, engine_memory, longest_row, trainer_memory
+from megarl.planning.recomputation import settle_recomputation
 from megarl.training.architecture import Architecture
 from megarl.training.layout import check_layout
 

@@ -6,13 +6,13 @@ from typing import Any
 
 from megarl.cluster.variables import check_variables
 from megarl.config import Config
+from megarl.engines.cpu import PLATFORM
+from megarl.engines.launcher import KEY_VARIABLE
+from megarl.engines.options import as_arguments, check_options, users_options
 from megarl.errors import InputError
-from megarl.rollout.cpu import PLATFORM
-from megarl.rollout.launcher import KEY_VARIABLE
-from megarl.rollout.options import as_arguments, check_options, users_options
 from megarl.training.architecture import Architecture
 
-MODULE = "megarl.rollout.launcher"
+MODULE = "megarl.engines.launcher"
 # SGLang keeps this many of its context's tokens from a request's prompt and response.
 _RESERVED_TOKENS = 2
 _ON_CPU = {

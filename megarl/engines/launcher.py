@@ -1,4 +1,4 @@
-"""`python -m megarl.rollout.launcher ARGS...`: SGLang's server, with a key that `ps` and logs never show."""
+"""`python -m megarl.engines.launcher ARGS...`: SGLang's server, with a key that `ps` and logs never show."""
 
 import logging
 import os

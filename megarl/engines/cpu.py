@@ -8,5 +8,5 @@ PLATFORM = "megarl_cpu"
 def activate() -> str | None:
     # SGLang calls every installed plugin, on GPU hosts too: answer only when asked for by name.
     return (
-        "megarl.rollout.cpu_platform.CpuPlatform" if os.environ.get("SGLANG_PLATFORM") == PLATFORM else None
+        "megarl.engines.cpu_platform.CpuPlatform" if os.environ.get("SGLANG_PLATFORM") == PLATFORM else None
     )

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from megarl.data.prompt import Message
-from megarl.rollout.chat import Chat
-from megarl.rollout.completion import Completion
+from megarl.engines.completion import Completion
+from megarl.episodes.chat import Chat
 
 
 class Transcript:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from megarl.rollout.completion import Completion
+from megarl.engines.completion import Completion
 
 
 class Response:

@@ -10,6 +10,7 @@ from pathlib import Path
 from megarl.batch import Batch
 from megarl.config import Config
 from megarl.data.prompt import Message, Prompt
+from megarl.engines.completion import Completion, Generate
 from megarl.envs import BUILTIN_REWARDS, Turn
 from megarl.envs.graders import Graders
 from megarl.envs.guard import GuardedEnvironment
@@ -19,10 +20,9 @@ from megarl.envs.loading import load_environment
 from megarl.envs.request import Context
 from megarl.envs.score import Score
 from megarl.envs.thinking import opened_thinking
+from megarl.episodes.chat import Chat
+from megarl.episodes.transcript import Transcript
 from megarl.errors import InputError
-from megarl.rollout.chat import Chat
-from megarl.rollout.completion import Completion, Generate
-from megarl.rollout.transcript import Transcript
 
 _UNGRADED = Score(math.nan)
 _EXCERPT_CHARACTERS = 200  # of a prompt that is too long to keep

@@ -11,9 +11,9 @@ from typing import Any
 import aiohttp
 import orjson
 
+from megarl.engines.completion import Completion, Generate
+from megarl.engines.response import Response
 from megarl.errors import RunError
-from megarl.rollout.completion import Completion, Generate
-from megarl.rollout.response import Response
 
 log = logging.getLogger(__name__)
 

@@ -1,5 +1,5 @@
 """One self-contained page that compares runs."""
 
-from megarl.analysis.report.page import write_report
+from megarl.lab.report.page import write_report
 
 __all__ = ["write_report"]

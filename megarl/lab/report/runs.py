@@ -15,15 +15,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from megarl.analysis.comparison import row_advantages
-from megarl.analysis.gap import gap_metrics
-from megarl.analysis.loggers import read_metrics
-from megarl.analysis.metrics import batch_metrics
-from megarl.analysis.replay import own_config, scored_steps
 from megarl.batch.files import check_version, rollout_files
 from megarl.batch.reasons import reason_names
 from megarl.config import Config
 from megarl.errors import InputError
+from megarl.lab.comparison import row_advantages
+from megarl.lab.replay import own_config, scored_steps
+from megarl.metrics.batches import batch_metrics
+from megarl.metrics.gap import gap_metrics
+from megarl.metrics.loggers import read_metrics
 
 _TEXT_CHARACTERS = 1500
 _STEP_BYTES = 10_000  # the least that is worth showing of a step; a long run shows fewer steps instead

@@ -12,8 +12,8 @@ from typing import Any
 
 from plotly.offline import get_plotlyjs
 
-from megarl.analysis.report.runs import Run, embed, read_run
 from megarl.errors import InputError
+from megarl.lab.report.runs import Run, embed, read_run
 from megarl.writing import write_whole
 
 _SAMPLE_BYTES = 9_000_000  # for all runs together; Plotly takes 5 MB more

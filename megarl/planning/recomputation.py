@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from megarl.analysis.memory import USABLE, longest_row, trainer_memory
 from megarl.config import Config
+from megarl.planning.memory import USABLE, longest_row, trainer_memory
 from megarl.training.architecture import Architecture
 from megarl.training.flops import layer_products
 from megarl.training.layout import stage_layers

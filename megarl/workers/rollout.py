@@ -12,8 +12,8 @@ from megarl.batch import Batch
 from megarl.cluster.store import put_groups
 from megarl.config import Config
 from megarl.data.prompt import Prompt
-from megarl.rollout.client import Client, Sampling
-from megarl.rollout.episode import Episodes
+from megarl.engines.client import Client, Sampling
+from megarl.episodes.episode import Episodes
 
 
 @dataclass(frozen=True)

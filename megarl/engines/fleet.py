@@ -16,12 +16,13 @@ from urllib.parse import urlsplit
 import psutil
 import requests
 
+from megarl.cluster.host import Host
 from megarl.cluster.nodes import Nodes
 from megarl.cluster.workers import log_tail
 from megarl.config import Config
+from megarl.engines import server
+from megarl.engines.launcher import KEY_VARIABLE
 from megarl.errors import InputError, RunError, WorkerLost
-from megarl.rollout import server
-from megarl.rollout.launcher import KEY_VARIABLE
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +93,9 @@ class Engines:
         if not self._processes:
             return
         exited = {
-            name: status for of_host in self._nodes.hosts.call("exited") for name, status in of_host.items()
+            name: status
+            for of_host in self._nodes.hosts.call(Host.exited)
+            for name, status in of_host.items()
         }
         if exited:
             name = next(iter(exited))
@@ -118,7 +121,7 @@ class Engines:
     def replace(self, indices: Iterable[int]) -> None:
         """The new servers have new URLs, so that no request reaches one before the current weights do."""
         for index in indices:
-            self._nodes.hosts.call("kill", self._processes[index])
+            self._nodes.hosts.call(Host.kill, self._processes[index])
             self.urls[index] = self._launch(index)
         self.wait_until_ready()
 
@@ -132,7 +135,7 @@ class Engines:
     def stop(self) -> None:
         self._pool.shutdown(wait=False)
         with suppress(RunError):  # a dead host has taken its engines with it
-            self._nodes.hosts.call("kill", list(itertools.chain(*self._processes.values())))
+            self._nodes.hosts.call(Host.kill, list(itertools.chain(*self._processes.values())))
 
     def _check_given(self, url: str, info: dict[str, Any]) -> None:
         """Refuses a server of `rollout.urls` that a run cannot train with."""
@@ -175,13 +178,13 @@ class Engines:
         slots = nodes.placement.engines[index]
         parts = [next(group) for _, group in itertools.groupby(slots, lambda slot: slot.node)]
         head = nodes.nodes[parts[0].node].address
-        ports = [nodes.hosts.call_one(slot.node, "free_port") for slot in parts]
+        ports = [nodes.hosts.call_one(slot.node, Host.free_port) for slot in parts]
         common = {"random_seed": next(self._seeds)} | server.server_options(self._config, on_gpu=on_gpu)
         if nodes.engines_start_empty:
             common["load_format"] = "dummy"
-        common["nccl_port"] = nodes.hosts.call_one(parts[0].node, "free_port")
+        common["nccl_port"] = nodes.hosts.call_one(parts[0].node, Host.free_port)
         if len(parts) > 1:
-            rendezvous = nodes.hosts.call_one(parts[0].node, "free_port")
+            rendezvous = nodes.hosts.call_one(parts[0].node, Host.free_port)
             common |= {"nnodes": len(parts), "dist_init_addr": f"{head}:{rendezvous}"}
         self._processes[index] = [
             f"engine-{index}",
@@ -199,11 +202,11 @@ class Engines:
             env = server.server_env(self._config, address, self.key, on_gpu=on_gpu)
             if len(parts) == 1:
                 # Its ranks meet in a file, as torch's TCP store would listen on every address.
-                meeting = nodes.hosts.call_one(slot.node, "scratch_file")
+                meeting = nodes.hosts.call_one(slot.node, Host.scratch_file)
                 env["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{meeting}"
             env = (
                 nodes.device_env("rollout", slot.node, list(itertools.chain(*nodes.placement.engines))) | env
             )
             log_file = nodes.logs / f"{name}.log"
-            nodes.hosts.call_one(slot.node, "launch", name, server.MODULE, args, env, log_file)
+            nodes.hosts.call_one(slot.node, Host.launch, name, server.MODULE, args, env, log_file)
         return f"http://{head}:{ports[0]}"

@@ -1,6 +1,6 @@
 """`rollout.sglang`: which options a user may set, their form on a command line, and SGLang's verdict.
 
-`python -m megarl.rollout.options` gives that verdict on the JSON of its standard input.
+`python -m megarl.engines.options` gives that verdict on the JSON of its standard input.
 """
 
 import argparse
@@ -11,8 +11,8 @@ import sys
 from typing import Any
 
 from megarl.config import Config
+from megarl.engines.launcher import KEY_VARIABLE
 from megarl.errors import InputError, RunError, suggest
-from megarl.rollout.launcher import KEY_VARIABLE
 
 # Where each option that megarl decides comes from, under all of its names.
 _OURS = {
@@ -52,7 +52,7 @@ NEGATABLE = frozenset(
 
 def users_options(config: Config) -> dict[str, Any]:
     """`rollout.sglang`, spelt with underscores. An option that megarl decides is refused."""
-    options = {key.lstrip("-").replace("-", "_"): value for key, value in config.rollout.sglang.items()}
+    options = config.rollout.sglang_options
     for key, value in options.items():
         for name, source in _OURS.items():
             harmless = name in _HARMLESS and value in (None, _HARMLESS[name])

@@ -1,0 +1,1 @@
+"""SGLang: launching and supervising its servers, the client, and the CPU platform."""

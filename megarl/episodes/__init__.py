@@ -1,0 +1,1 @@
+"""From a prompt to graded samples: chat templates, transcripts and turns."""

@@ -1,0 +1,1 @@
+"""Looking into finished runs: replay, comparisons and the report."""

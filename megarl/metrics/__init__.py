@@ -1,0 +1,1 @@
+"""The numbers of a step: computing them, watching them and storing them."""

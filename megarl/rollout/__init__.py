@@ -1,1 +1,0 @@
-"""SGLang engines, and the workers that turn prompts into graded samples through them."""
