@@ -38,7 +38,7 @@ def test_a_middle_stage_and_an_engine_worked_by_hand(planned):
     ("recipe", "overrides", "problem"),
     [
         (LLAMA, "actor.tp=3", "actor.tp: 3 does not divide"),
-        (LLAMA, "actor.pp=1", "actor: stage 0 needs"),
+        (LLAMA, "actor.pp=1 actor.vpp=1", "actor: stage 0 needs"),
         (LLAMA, "actor.recompute=none", "actor: stage 0 needs"),
         (LLAMA, "rollout.tp=2", "rollout.tp: beside 65.7 GiB"),
         (LLAMA, "cluster.nodes=4", "the layout needs 48 GPUs"),
