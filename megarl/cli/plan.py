@@ -149,6 +149,8 @@ def _describe(summary: dict[str, Any]) -> Iterator[str]:
         if "kv_cache" in role:
             weights, cache, tokens = role["weights"] / 2**30, role["kv_cache"] / 2**30, role["kv_tokens"]
             yield f"  weights {weights:.1f} GiB a rank, KV cache {cache:.1f} GiB: {tokens:,} tokens"
+        if role.get("graphs"):
+            yield f"  CUDA graphs {role['graphs'] / 2**30:.1f} GiB, which stay, and are in the actor's peak"
     yield ""
     kept, checkpoint = (size / 2**30 for size in summary["host_memory"].values())
     if checkpoint:

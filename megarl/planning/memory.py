@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from megarl.config import Config
 from megarl.config.trainer import TrainerConfig
-from megarl.engines.server import server_options
+from megarl.engines.server import frees_graphs, server_options
 from megarl.training.architecture import Architecture
 from megarl.training.layout import stage_layers
 
@@ -41,6 +41,7 @@ class Engine:
     weights: int
     kv_cache: int
     kv_tokens: int  # how many fit the cache
+    graphs: int  # the pools of its CUDA graphs, if they stay on the GPU while a colocated actor trains
 
 
 def longest_row(config: Config) -> int:
@@ -87,7 +88,7 @@ def trainer_memory(config: Config, role: str, model: Architecture, ranks: int) -
             optimizer=optimizer,
             activations=activations,
             reference=reference,
-            peak=weights + gradients + changing,
+            peak=weights + gradients + changing + (resident_graph_bytes(config) if takes_turns else 0),
             host=host,
             checkpoint=round((width + 12) * share),  # its share of the weights, and of the state in float32
         )
@@ -101,7 +102,16 @@ def engine_memory(config: Config, model: Architecture, parameters: int, gpu_byte
     weights = width * parameters // tp
     cache = max(0, int(share * gpu_bytes) - weights)
     per_token = 2 * model.layers * max(1, model.kv_heads // tp) * model.head_dim * width
-    return Engine(weights, cache, cache // per_token)
+    return Engine(weights, cache, cache // per_token, resident_graph_bytes(config))
+
+
+def resident_graph_bytes(config: Config) -> int:
+    """As SGLang sizes the pools on an 80 GB GPU, for decoding and for prefill."""
+    if not config.cluster.colocate or frees_graphs(config):
+        return 0
+    decoding = 2 * (256 if config.rollout.tp < 4 else 512)  # MiB for each row of the largest batch
+    prefill = 8 * 58 + 8192 * 3 // 2  # for each captured length, and for each token of a chunk
+    return (decoding + prefill) * 2**20
 
 
 def _width(config: Config) -> int:

@@ -92,7 +92,7 @@ class _Head(torch.autograd.Function):
         summary = _merge(torch.stack(summaries))
         if group and group.size() > 1 and len(hidden):
             of_ranks = summary.new_empty(group.size(), *summary.shape)
-            dist.all_gather_into_tensor(of_ranks.flatten(0, 1), summary, group=group)
+            dist.all_gather(list(of_ranks), summary, group)
             summary = _merge(of_ranks)
         peak, mass, moment, chosen = summary
         normaliser, entropy = peak + mass.log(), mass.log() - moment / mass

@@ -3,7 +3,9 @@ import json
 import pytest
 
 from megarl.cli.plan import plan
+from megarl.config import load_config
 from megarl.errors import InputError
+from megarl.planning.memory import resident_graph_bytes
 
 LLAMA, QWEN_MOE = "cluster/llama3.3-70b-grpo", "cluster/qwen3-235b-a22b-grpo"
 
@@ -51,3 +53,55 @@ def test_what_does_not_fit_is_named_and_every_suggestion_fits(planned, recipe, o
     assert problem in result["problems"][0] and result["suggestions"]
     for suggestion in result["suggestions"]:
         assert planned(recipe, *overrides.split(), *suggestion.split())["fits"], suggestion
+
+
+def test_a_node_saves_and_resumes_the_70b_recipe_within_its_own_shards(planned):
+    """Each of a node's 8 ranks optimizes a 32nd of the model: 2 bytes of weight, and 12 of state."""
+    own_shards = 8 * 70_553_706_496 / 32 * 14
+    assert own_shards <= planned(LLAMA)["host_memory"]["checkpoint"] <= 1.25 * own_shards
+
+
+def test_cpu_adam_takes_the_state_off_the_gpu(planned):
+    def stage(*settings):
+        return planned(LLAMA, "actor.optimizer_offload=false", *settings)["roles"]["actor"]["stages"][1]
+
+    plain, on_host = stage(), stage("actor.cpu_adam=true")
+    assert (plain["host"], on_host["optimizer"]) == (0, 0) and on_host["host"] > plain["optimizer"]
+
+
+def test_auto_recomputes_the_least_that_fits(planned):
+    def chosen(memory):
+        actor = planned("cluster/qwen3-8b-grpo", f"cluster.gpu_memory_gb={memory}")["roles"]["actor"]
+        return actor["recompute"], actor["recompute_layers"], actor["stages"][0]
+
+    assert chosen(141)[0] == "none" and chosen(43)[0] == "full"
+    kind, layers, stage = chosen(60)
+    assert kind == "layers" and stage["peak"] + 0.2 * stage["activations"] <= 0.9 * 60 * 2**30
+    fewer = ["actor.recompute=layers", f"actor.recompute_layers={layers - 1}"]
+    stage = planned("cluster/qwen3-8b-grpo", *fewer)["roles"]["actor"]["stages"][0]
+    assert stage["peak"] + 0.2 * stage["activations"] > 0.9 * 60 * 2**30
+
+
+def test_graphs_count_only_where_a_colocated_engine_cannot_free_them():
+    breakable = "rollout.sglang.cuda_graph_backend_prefill=breakable"
+    assert resident_graph_bytes(load_config("cluster/qwen3-8b-grpo")) == 0
+    assert resident_graph_bytes(load_config(LLAMA, [breakable])) == 0
+    assert resident_graph_bytes(load_config("cluster/qwen3-8b-grpo", [breakable])) > 12 * 2**30
+
+
+def test_the_plan_reads_the_data(planned, tmp_path):
+    assert "no such file" in planned(LLAMA)["data"][0]
+    (tmp_path / "train.jsonl").write_text('{"prompt": "1 + 1?", "answer": 2}\n{"prompt": \n')
+    with pytest.raises(InputError, match=r"train\.jsonl, line 2"):
+        plan(LLAMA, [f"data.train={tmp_path / 'train.jsonl'}"])
+
+
+def test_the_plan_as_text_shows_its_choice_and_the_hosts_memory(capsys, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    plan(LLAMA)
+    text = capsys.readouterr().out
+    assert "vpp=2 dp=2 recompute=layers recompute_layers=" in text and "more to save or resume" in text
+
+
+def test_a_host_with_too_little_memory_is_named(planned):
+    assert "a node needs 440 GiB" in planned(LLAMA, "cluster.host_memory_gb=256")["problems"][0]

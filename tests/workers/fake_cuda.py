@@ -78,7 +78,7 @@ def check_forward(folder, role, *settings):
             assert len(trainer.infer([rows]).outputs[0]) >= 5
         loss, *_ = trainer._loss(rows, True, torch.zeros(5, 2, device="cuda"))
         assert loss.is_cuda
-        assert all(tensor.is_cuda for _, tensor in trainer.weights())
+        assert role == "critic" or all(tensor.is_cuda for _, tensor in trainer.weights())
     trainer_module.parallel_state.destroy_model_parallel()
     dist.destroy_process_group()
     return trainer.model

@@ -6,6 +6,7 @@ Compiled kernels are replaced by torch, and Triton's are interpreted: see `tests
 import ast
 import importlib.util
 import inspect
+import json
 import os
 import subprocess
 import sys
@@ -13,14 +14,16 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 from megarl.algorithms import add_advantages, apply_mask
 from megarl.batch import Batch
 from megarl.errors import InputError
 from megarl.planning.memory import kept_per_token
+from megarl.training import huggingface
 from megarl.training.architecture import read_architecture
 from tests.transformer_engine_on_cpu import INSTALLED_AT, deep_ep
-from tests.workers.conftest import Ranks, discarded_on_failure, layout_keys, weights_of
+from tests.workers.conftest import ROOT, Ranks, discarded_on_failure, layout_keys, weights_of
 from tests.workers.test_checkpoints import save
 from tests.workers.test_parity import (
     PLAIN_DESCENT,
@@ -31,6 +34,7 @@ from tests.workers.test_parity import (
     expected_training,
 )
 
+SOLUTIONS = ROOT.parent / "shared/data/gsm8k/example_model_solutions.jsonl"
 PRECISION_AWARE = "megatron.use_precision_aware_optimizer=true"
 
 
@@ -209,3 +213,39 @@ def test_its_core_library_loads_against_the_pinned_cublas():
     env = os.environ | {"PYTHONPATH": str(INSTALLED_AT)}
     script = "import torch, transformer_engine.common as core; assert core._TE_LIB_CTYPES.nvte_cublas_gemm"
     subprocess.run([sys.executable, "-c", script], env=env, check=True)
+
+
+def test_no_forward_pass_or_loss_mixes_devices_or_waits_for_a_value(model_folder):
+    command = [sys.executable, "-W", "ignore", "-m", "tests.workers.fake_cuda", model_folder("qwen3")]
+    subprocess.run(command, cwd=ROOT, env=os.environ | {"TORCHDYNAMO_DISABLE": "1"}, check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not SOLUTIONS.exists(), reason="GSM8K is not at hand")
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.03)])
+def test_smollm2_takes_the_portable_paths_step_on_gsm8k(ranks, gpu_ranks, dtype, tolerance):
+    """On the shortest of GSM8K's published groups of four solutions that has a right and a wrong one."""
+    folder = huggingface.model_folder("HuggingFaceTB/SmolLM2-135M-Instruct", weights=True)
+    groups = []
+    for problem in map(json.loads, SOLUTIONS.read_text().splitlines()):
+        solutions = [value for value in problem.values() if isinstance(value, dict)]
+        if len({solution["is_correct"] for solution in solutions}) == 2:
+            groups.append((problem["question"], solutions))
+    question, solutions = min(groups, key=lambda group: len(str(group)))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    prompt = tokenizer.apply_chat_template(
+        [{"role": "user", "content": question}], add_generation_prompt=True
+    )
+    rows = Batch(
+        group=[0] * 4,
+        prompt_ids=[prompt["input_ids"]] * 4,
+        response_ids=[tokenizer.encode(each["solution"] + tokenizer.eos_token) for each in solutions],
+        reward=[float(each["is_correct"]) for each in solutions],
+    )
+    norms = []
+    for pool in (ranks, gpu_ranks):
+        actor = pool.start(folder, f"model.dtype={dtype}")
+        metrics = actor.update(add_advantages(apply_mask(rows, actor.config), actor.config), 1).metrics
+        norms.append(metrics["actor/grad_norm"])
+    print(f"{dtype}, {len(rows.response_ids.values)} tokens: gradient norms {norms}")
+    assert norms[1] == pytest.approx(norms[0], rel=tolerance) and "generic_gemm" in kernels_called(gpu_ranks)

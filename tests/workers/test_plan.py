@@ -59,3 +59,28 @@ def test_planned_bytes_are_within_2_percent_of_real_ranks(
     for rank, real in enumerate(held):
         stage = stages[rank * len(stages) // len(held)]
         assert {name: getattr(stage, name) for name in real} == pytest.approx(real, rel=0.02)
+
+
+CHECK_EACH = """
+import sys
+from megarl.cli.plan import plan
+from megarl.errors import InputError
+for setting in sys.argv[1:]:
+    try:
+        plan("cluster/qwen3-235b-a22b-grpo", setting.split(), json=True)
+    except InputError as error:
+        print(error)
+"""
+
+
+def test_the_plan_checks_megatrons_keys_without_a_gpu():
+    precision_aware = "actor.megatron.use_precision_aware_optimizer=true"
+    answers = {
+        "actor.megatron.adam_eps=1e-15": '"fits": true',
+        f"actor.cpu_adam=false {precision_aware} actor.megatron.exp_avg_dtype=bf16": '"fits": true',
+        "actor.megatron.moe_permute_fusoin=true": "did you mean moe_permute_fusion?",
+        "actor.recompute=selective actor.megatron.recompute_modules=[ffn]": "Invalid choices",
+    }
+    output = subprocess.check_output([sys.executable, "-c", CHECK_EACH, *answers], text=True)
+    for line, expected in zip(output.splitlines(), answers.values(), strict=True):
+        assert expected in line
