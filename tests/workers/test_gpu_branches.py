@@ -35,6 +35,8 @@ from tests.workers.test_parity import (
 )
 
 SOLUTIONS = ROOT.parent / "shared/data/gsm8k/example_model_solutions.jsonl"
+# Its permutation of tokens is in Triton, which takes the interpreter a second a token. One test has it.
+UNFUSED = "megatron.moe_permute_fusion=false"
 PRECISION_AWARE = "megatron.use_precision_aware_optimizer=true"
 
 
@@ -63,8 +65,8 @@ def kernels_called(ranks):
         ("qwen2", f"tp=2 pp=2 vpp=2 {SMALL}", False),
         ("qwen3", f"tp=2 cp=2 recompute=selective {SMALL}", True),
         ("llama", f"pp=2 dp=2 recompute=layers overlap_param_gather=true {SMALL}", False),
-        ("qwen3_moe", "tp=2 ep=2 recompute=selective", False),
-        ("qwen3_moe", "pp=2 cp=2 ep=2 recompute=full", True),
+        ("qwen3_moe", f"tp=2 ep=2 recompute=selective {UNFUSED}", False),
+        ("qwen3_moe", f"pp=2 cp=2 ep=2 recompute=full {UNFUSED}", True),
     ],
 )
 def test_transformer_engine_gives_the_gradient_of_transformers(
@@ -74,6 +76,11 @@ def test_transformer_engine_gives_the_gradient_of_transformers(
     check_gradient(gpu_ranks, model_folder(kind), batch, layout, entropy_coef=0.1)
     expected = {"generic_gemm", "rmsnorm_bwd", "multi_tensor_adam"}
     assert kernels_called(gpu_ranks) >= expected | ({"te_general_grouped_gemm"} if "moe" in kind else set())
+
+
+def test_its_fused_permutation_of_tokens_gives_that_gradient_too(gpu_ranks, model_folder, batch):
+    folder = model_folder("qwen3_moe", num_hidden_layers=1)
+    check_gradient(gpu_ranks, folder, batch.select([2]), "tp=2 ep=2")
 
 
 @pytest.mark.parametrize("apex", [False, True])
@@ -103,7 +110,9 @@ def test_its_fused_attention_agrees_as_far_as_bfloat16_can(gpu_ranks, model_fold
 
 @pytest.mark.parametrize("rows", [range(13), [0]])  # one row leaves a rank with an empty micro-batch
 def test_deep_ep_gives_the_gradient_of_transformers(gpu_ranks, model_folder, batch, rows):
-    check_gradient(gpu_ranks, model_folder("qwen3_moe"), batch.select(rows), "dp=2 ep=2 deep_ep=true")
+    check_gradient(
+        gpu_ranks, model_folder("qwen3_moe"), batch.select(rows), f"dp=2 ep=2 deep_ep=true {UNFUSED}"
+    )
     assert "deep_ep_dispatch" in kernels_called(gpu_ranks)
 
 
@@ -143,7 +152,7 @@ def test_every_adam_takes_the_steps_of_torchs(gpu_ranks, model_folder, batch, la
 @pytest.mark.parametrize(
     ("kind", "dtype", "first", "second"),
     [
-        ("qwen3_moe", "float32", "tp=2 ep=2", "transformer_engine=false pp=2"),
+        ("qwen3_moe", "float32", f"tp=2 ep=2 {UNFUSED}", "transformer_engine=false pp=2"),
         ("qwen2", "float32", "transformer_engine=false dp=2", "tp=2 cpu_adam=true"),
         ("llama", "bfloat16", "cpu_adam=true", PRECISION_AWARE),
         ("llama", "bfloat16", f"{PRECISION_AWARE} megatron.exp_avg_dtype=bf16", "optimizer_offload=true"),
@@ -191,8 +200,8 @@ def test_precision_aware_adam_needs_master_weights(gpu_ranks, model_folder):
         ("qwen3", ""),
         ("qwen3", "tp=2 recompute=layers recompute_layers=2"),
         ("llama", "transformer_engine=false"),
-        ("qwen3_moe", "transformer_engine=true"),
-        ("qwen3_moe", "transformer_engine=true recompute=selective"),
+        ("qwen3_moe", f"transformer_engine=true {UNFUSED}"),
+        ("qwen3_moe", f"transformer_engine=true recompute=selective {UNFUSED}"),
     ],
 )
 def test_planned_activations_cover_what_a_forward_pass_keeps(gpu_ranks, model_folder, kind, layout):
