@@ -104,6 +104,7 @@ def redirect_cuda_to_cpu() -> None:
         current_device=lambda: "cpu",
         current_stream=lambda device=None: stream,
         get_rng_state=lambda device=None: torch.get_rng_state(),
+        is_current_stream_capturing=lambda: False,
         manual_seed=torch.default_generator.manual_seed,
         Stream=_Stream,
         stream=torch.cpu.stream,
