@@ -20,7 +20,10 @@ MAY_CHANGE = (
     *(f"run.{key}" for key in ("dir", "steps", "epochs", "loggers")),
     *(f"data.{key}" for key in ("train", "validation", "max_row_bytes")),
     *(f"reward.{key}" for key in ("timeout", "workers", "max_error_fraction")),
-    *(f"rollout.{key}" for key in ("from_file", "engines", "tp", "urls", "sglang", "env", "sync_bucket_mb")),
+    *(
+        f"rollout.{key}"
+        for key in ("from_file", "engines", "tp", "urls", "sglang", "env", "sync", "sync_bucket_mb")
+    ),
     *(f"{role}.{key}" for role in ("actor", "critic") for key in _LAYOUT.split()),
 )
 # How a judge is reached, which changes no verdict.

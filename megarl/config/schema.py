@@ -147,6 +147,8 @@ class RolloutConfig(Section):
     """Passed to the SGLang server, such as `{mem_fraction_static: 0.7}`."""
     env: dict[str, str] = {}
     """Environment variables for the engines, over those of `cluster.env`."""
+    sync: Literal["auto", "full", "delta"] = "auto"
+    """Send the engines all weights, or only those that changed. `auto` does the latter where it can."""
     sync_bucket_mb: PositiveFloat = 512
     """The size of a weight-sync message, in MiB. A larger tensor goes alone."""
     from_file: LocalPath | None = None

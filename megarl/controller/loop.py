@@ -127,6 +127,7 @@ class Loop:
         if self.roles.sync:
             with self._timer("sync"):
                 self.roles.sync.push(self.version, changed=changed)
+            self.metrics["sync/bytes"] = self.roles.sync.bytes_sent
 
     def validate(self) -> dict[str, float]:
         if not (self.roles.sampler and self.config.data.validation):

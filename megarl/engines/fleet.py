@@ -20,7 +20,7 @@ from megarl.cluster.host import Host
 from megarl.cluster.nodes import Nodes
 from megarl.cluster.workers import log_tail
 from megarl.config import Config
-from megarl.engines import server
+from megarl.engines import deltas, server
 from megarl.engines.launcher import KEY_VARIABLE
 from megarl.errors import InputError, RunError, WorkerLost
 
@@ -52,6 +52,7 @@ class Engines:
     def __init__(self, config: Config, nodes: Nodes, first_step: int) -> None:
         """Launches the servers, unless the config names running ones. Does not wait for them."""
         self._config, self._nodes = config, nodes
+        self.sync_mode = deltas.sync_mode(config)
         self.key = os.environ.get(KEY_VARIABLE) or secrets.token_hex(24)
         # Each launch, also in a resumed run, samples from a stream of its own.
         self._seeds = (hash((config.run.seed, launch, first_step)) % 2**31 for launch in itertools.count())
@@ -145,6 +146,11 @@ class Engines:
             raise InputError(
                 f"actor.replay_experts: the engine at {url} needs --enable-return-routed-experts"
             )
+        if self.sync_mode != "full" and (obstacle := deltas.obstacle_in_server(info)):
+            if self.sync_mode == "delta":
+                raise InputError(f"rollout.sync: the engine at {url} cannot take a delta: {obstacle}")
+            log.info("all weights are sent at each sync, for the engine at %s: %s", url, obstacle)
+            self.sync_mode = "full"
 
     def _request(self, method: str, url: str, path: str, body: Any = None) -> requests.Response:
         cluster, headers = self._config.cluster, {"Authorization": f"Bearer {self.key}"}

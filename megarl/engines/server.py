@@ -7,6 +7,7 @@ from typing import Any
 from megarl.cluster.variables import check_variables
 from megarl.config import Config
 from megarl.engines.cpu import PLATFORM
+from megarl.engines.deltas import LOADER, sync_mode
 from megarl.engines.launcher import KEY_VARIABLE
 from megarl.engines.options import as_arguments, check_options, users_options
 from megarl.errors import InputError
@@ -44,6 +45,9 @@ def server_options(config: Config, *, on_gpu: bool) -> dict[str, Any]:
         "log_level_http": "warning",
         "enable_return_routed_experts": config.actor.replay_experts,
     }
+    if sync_mode(config) != "full":
+        theirs = users.get("custom_weight_loader") or []
+        users = users | {"custom_weight_loader": [LOADER, *([theirs] if isinstance(theirs, str) else theirs)]}
     if not on_gpu:
         return options | _ON_CPU | users
     if config.cluster.colocate:

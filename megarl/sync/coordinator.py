@@ -1,15 +1,21 @@
 """The controller's part in a weight sync. Names and shapes pass through it; GPU weights never do."""
 
 import itertools
+import logging
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from megarl.cluster.placement import Placement
 from megarl.cluster.workers import WorkerGroup
+from megarl.engines.deltas import LOADER
 from megarl.engines.fleet import Engines
 from megarl.errors import RunError, WorkerLost
 from megarl.sync.rank import SendingRank
+from megarl.sync.senders import Receipt
+
+log = logging.getLogger(__name__)
 
 _WEIGHTS, _CACHE = ["weights"], ["kv_cache", "cuda_graph"]
 
@@ -24,11 +30,16 @@ class WeightSync:
         self._groups: dict[int, str] = {}  # by sending rank
         self._paused = False
         self._version = 0
+        self._mode = engines.sync_mode
+        self._has_base = False  # whether all engines hold the weights that the actor remembers
+        self._last_delta_failed = False
+        self.bytes_sent = 0  # since the last push began, counted once for all engines
 
     def connect(self) -> None:
         engines, run = self._engines, uuid.uuid4().hex[:8]  # engines given by URL outlive a run
         offsets = list(itertools.accumulate(engines.sizes, initial=1))
-        for rank in range(0, len(self._actor), len(self._actor) // self._stages):
+        self._has_base = False
+        for rank in self._first_rank_of_each_stage():
             name = f"megarl-{run}-{rank}"
             address, port, backend = self._actor.call_one(rank, SendingRank.open_broadcast, name, offsets[-1])
             group = {"master_address": address, "master_port": port, "group_name": name, "backend": backend}
@@ -44,7 +55,7 @@ class WeightSync:
 
     def push(self, version: int, *, changed: bool = True) -> None:
         """Called between training and generating."""
-        self._version = version
+        self._version, self.bytes_sent = version, 0
         if not self.heal():
             self._push(changed)
 
@@ -65,6 +76,9 @@ class WeightSync:
             with suppress(RunError):
                 self._engines.post("destroy_weights_update_group", group_name=name)
 
+    def _first_rank_of_each_stage(self) -> range:
+        return range(0, len(self._actor), len(self._actor) // self._stages)
+
     def _replace(self, lost: list[int]) -> None:
         self._engines.replace(lost)
         self.connect()  # the old groups are left alone: closing one that has lost a member can hang
@@ -80,27 +94,63 @@ class WeightSync:
         self._engines.post("pause_generation", mode="retract")
         self._engines.post("flush_cache")
         self._engines.post("begin_weight_update")
-        self._send()
+        if not (self._has_base and self._send_delta()):
+            self._send_all()
         self._engines.post("end_weight_update")
         self._engines.post("continue_generation")
         self._paused = False
 
-    def _send(self) -> None:
+    def _send_all(self) -> None:
+        remember = self._mode != "full"
+        self._actor.call(SendingRank.begin_sync, remember=remember)
+        self._send(SendingRank.send_bucket, self._deliver, "flattened_bucket")
+        self._has_base = remember
+
+    def _send_delta(self) -> bool:
+        """Whether the engines now hold the actor's weights."""
+        self._actor.call(SendingRank.begin_delta)
+        receipts = self._send(SendingRank.send_delta, self._deliver_delta, LOADER)
+        if mismatched := [name for receipt in receipts for name in receipt.mismatched]:
+            problem = f"{len(mismatched)} tensor(s) of a delta failed their checksum, first {mismatched[0]}"
+            if not self._last_delta_failed:
+                log.warning("%s; all weights are sent instead", problem)
+            elif self._mode == "delta":
+                raise RunError(f"rollout.sync: twice in a row {problem}; set rollout.sync=full")
+            else:
+                log.warning("twice in a row %s; all weights are sent from now on", problem)
+                self._mode = "full"
+        self._last_delta_failed = bool(mismatched)
+        return not mismatched
+
+    def _send(
+        self,
+        gather: Callable[[SendingRank], list[Any]],
+        deliver: Callable[[list[list[Any]], dict[str, Any]], None],
+        load_format: str,
+    ) -> list[Receipt]:
         """In each round all stages gather a bucket side by side, while the engines take the last round's."""
-        version = str(self._version)
-        options = {"load_format": "flattened_bucket", "flush_cache": False, "weight_version": version}
-        self._actor.call(SendingRank.begin_sync)
-        gathering = self._actor.submit_all(SendingRank.send_bucket)
+        options = {"load_format": load_format, "flush_cache": False, "weight_version": str(self._version)}
+        gathering = self._actor.submit_all(gather)
         while any(messages := self._actor.wait(gathering)):
-            gathering = self._actor.submit_all(SendingRank.send_bucket)
-            self._deliver(messages, options)
-        self._actor.call(SendingRank.finish_sync)
+            gathering = self._actor.submit_all(gather)
+            deliver(messages, options)
+        receipts = self._actor.call(SendingRank.finish_sync)
+        self.bytes_sent += sum(receipts[rank].size for rank in self._first_rank_of_each_stage())
+        return receipts
 
     def _deliver(self, messages: list[list[Any]], options: dict[str, Any]) -> None:
         # In one order for all engines: each receives one broadcast at a time, and two orders would deadlock.
         for rank, name in self._groups.items():
             for manifest in messages[rank]:
                 self._engines.post("update_weights_from_distributed", **manifest, **options, group_name=name)
+
+    def _deliver_delta(self, messages: list[list[Any]], options: dict[str, Any]) -> None:
+        for rank in self._groups:
+            for request in messages[rank]:
+                bodies = [
+                    options | {"serialized_named_tensors": [request] * tp} for tp in self._engines.sizes
+                ]
+                self._engines.post_each("update_weights_from_tensor", bodies)
 
 
 class ColocatedSync(WeightSync):
@@ -134,7 +184,7 @@ class ColocatedSync(WeightSync):
         self._actor.call(SendingRank.offload, weights=False)
         self._engines.post("resume_memory_occupation", tags=_WEIGHTS)
         self._engines.post("begin_weight_update")
-        self._send()
+        self._send_all()
         self._engines.post("end_weight_update")
         self._actor.call(SendingRank.offload, weights=True)
         self._engines.post("resume_memory_occupation", tags=_CACHE)

@@ -1,5 +1,6 @@
 """What a weight sync asks of each of the actor's ranks."""
 
+import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -7,11 +8,12 @@ from torch import Tensor
 
 from megarl.cluster.rank import Rank
 from megarl.sync.buckets import buckets
-from megarl.sync.senders import BroadcastSender, HandleSender
+from megarl.sync.senders import BroadcastSender, HandleSender, Receipt
 from megarl.training.device import backend
 
 if TYPE_CHECKING:
     from megarl.training.mcore.trainer import Trainer
+    from megarl.training.mcore.weights import Snapshot
 
 
 class SendingRank(Rank):
@@ -21,6 +23,8 @@ class SendingRank(Rank):
         super().__init__(gpu)
         self._sender: BroadcastSender | HandleSender | None = None
         self._buckets: Iterator[dict[str, Tensor]] = iter(())
+        self._snapshot: Snapshot | None = None
+        self._changes: Iterator[tuple[str, Tensor]] = iter(())
 
     def offload(self, *, weights: bool) -> None:
         self.trainer.offload(weights=weights)
@@ -36,16 +40,37 @@ class SendingRank(Rank):
     def open_handles(self, *, has_engine: bool) -> None:
         self._sender = HandleSender(self.trainer.chunks[0].pg_collection.pp, has_engine=has_engine)
 
-    def begin_sync(self) -> None:
-        self._buckets = buckets(
-            self.trainer.weights(), int(self.trainer.config.rollout.sync_bucket_mb * 2**20)
-        )
+    def begin_sync(self, *, remember: bool) -> None:
+        """Of all weights. A delta can follow if they are remembered."""
+        from megarl.training.mcore.weights import Snapshot
+
+        self._begin_gathering()
+        self._snapshot = None  # freed before the next is taken
+        if remember:
+            self._snapshot = Snapshot(self.trainer.chunks, self.trainer.model)
+
+    def begin_delta(self) -> None:
+        assert self._snapshot
+        self._begin_gathering()
+        self._changes = self._snapshot.advance()
 
     def send_bucket(self) -> list[Any]:
         """Every rank takes part in the gathering, whether it sends or not."""
         bucket = next(self._buckets, None)
         return self._sender.send(bucket) if self._sender else []
 
-    def finish_sync(self) -> None:
-        if self._sender:
-            self._sender.finish()
+    def send_delta(self) -> list[Any]:
+        """The changes to the next bucket. Buckets go by whole sizes, on which all ranks agree."""
+        bucket = next(self._buckets, {})
+        changed = dict(itertools.islice(self._changes, len(bucket)))
+        if bucket and isinstance(self._sender, BroadcastSender):
+            return [self._sender.send_delta(bucket, changed)]
+        return []
+
+    def finish_sync(self) -> Receipt:
+        self._changes = iter(())
+        return self._sender.finish() if self._sender else Receipt()
+
+    def _begin_gathering(self) -> None:
+        limit = int(self.trainer.config.rollout.sync_bucket_mb * 2**20)
+        self._buckets = buckets(self.trainer.weights(), limit)

@@ -1,9 +1,11 @@
 """A trainer rank's part in a weight sync: one bucket is sent while the next is gathered."""
 
 import base64
+import json
 import pickle
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, dataclass, field
 from datetime import timedelta
 from typing import Any
 
@@ -12,7 +14,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megarl.sync.buckets import Manifest, flatten
+from megarl.sync.deltas import CHECKSUM_MODULUS, checksum, encode
 from megarl.training.device import backend, device, synchronize
+
+
+@dataclass
+class Receipt:
+    """Of what one rank sent in one sync."""
+
+    size: int = 0  # in bytes
+    mismatched: list[str] = field(default_factory=list)  # tensors that the engines hold otherwise than we do
 
 
 class BroadcastSender:
@@ -26,6 +37,7 @@ class BroadcastSender:
         own_device = device()
         select_device = torch.get_device_module(own_device).set_device
         self._thread = ThreadPoolExecutor(1, initializer=select_device, initargs=(own_device,))
+        self._name, self._receipt = name, Receipt()
         self._sending: deque[Future[None]] = deque()
         self._group = self._thread.submit(
             init_custom_process_group,
@@ -38,22 +50,52 @@ class BroadcastSender:
         )
 
     def send(self, bucket: dict[str, Tensor] | None) -> list[Manifest]:
-        while len(self._sending) > 1:
-            self._sending.popleft().result()
         if bucket is None:
             return []
+        self._wait(leave=1)
         manifest, flat = flatten(bucket)
         synchronize()
         self._sending.append(self._thread.submit(self._broadcast, flat))
         return [manifest]
 
-    def finish(self) -> None:
-        while self._sending:
+    def send_delta(self, bucket: dict[str, Tensor], changed: dict[str, Tensor]) -> str:
+        """Returns the request that makes an engine's ranks call `megarl.sync.loader.load_delta`."""
+        self._wait(leave=1)
+        entries, parts = zip(*(encode(name, bucket[name], changed[name]) for name in bucket), strict=True)
+        flat = torch.cat(parts)
+        checksums = torch.stack([checksum(tensor) for tensor in bucket.values()]).tolist()
+        sizes = [tensor.numel() for tensor in bucket.values()]
+        synchronize()
+        self._sending.append(self._thread.submit(self._deliver_delta, flat, list(bucket), sizes, checksums))
+        header = {"group": self._name, "entries": [asdict(entry) for entry in entries]}
+        # SGLang hands a loader nothing but named tensors, so the header is the name of a token one.
+        return _serialize_on_cpu([(json.dumps(header), torch.zeros(1))])
+
+    def finish(self) -> Receipt:
+        self._wait(leave=0)
+        receipt, self._receipt = self._receipt, Receipt()
+        return receipt
+
+    def _wait(self, *, leave: int) -> None:
+        while len(self._sending) > leave:
             self._sending.popleft().result()
+
+    def _deliver_delta(self, flat: Tensor, names: list[str], sizes: list[int], checksums: list[int]) -> None:
+        self._broadcast(flat)
+        tallies = torch.zeros(len(names), 2, dtype=torch.int64, device=flat.device)
+        dist.all_reduce(tallies, group=self._group.result())
+        for name, size, own, (elements, theirs) in zip(
+            names, sizes, checksums, tallies.tolist(), strict=True
+        ):
+            # However they shard or replicate it, all engines' ranks together hold whole copies of a tensor.
+            copies, rest = divmod(elements, size)
+            if not copies or rest or (theirs - copies * own) % CHECKSUM_MODULUS:
+                self._receipt.mismatched.append(name)
 
     def _broadcast(self, flat: Tensor) -> None:
         dist.broadcast(flat, group=self._group.result(), group_src=0)
         synchronize()
+        self._receipt.size += len(flat)
 
 
 class HandleSender:
@@ -66,6 +108,7 @@ class HandleSender:
     def __init__(self, pipeline: dist.ProcessGroup, *, has_engine: bool) -> None:
         self._pipeline, self._has_engine = pipeline, has_engine
         self._lent: deque[list[Tensor]] = deque(maxlen=2)  # the engines read these until two rounds later
+        self._receipt = Receipt()
 
     def send(self, bucket: dict[str, Tensor] | None) -> list[str]:
         own_manifest, own = flatten(bucket) if bucket else (None, None)
@@ -78,6 +121,7 @@ class HandleSender:
                 flat = shareable_buffer(entry[1])
                 if own is not None and stage == self._pipeline.rank():
                     flat.copy_(own)
+                    self._receipt.size += len(own)
                 dist.broadcast(flat, group=self._pipeline, group_src=stage)
                 synchronize()
                 if self._has_engine:
@@ -85,8 +129,10 @@ class HandleSender:
                     handles.append(make_handle(entry[0], flat))
         return handles
 
-    def finish(self) -> None:
+    def finish(self) -> Receipt:
         self._lent.clear()
+        receipt, self._receipt = self._receipt, Receipt()
+        return receipt
 
 
 def shareable_buffer(size: int) -> Tensor:
@@ -107,9 +153,13 @@ def make_handle(manifest: Manifest, flat: Tensor) -> str:
     metadata = FlattenedTensorBucket.empty(**manifest, device="meta").get_metadata()
     message = {"flattened_tensor": flat, "metadata": metadata}
     if not flat.is_cuda:  # no handle crosses unrelated processes on a CPU, so the bytes go instead
-        # Megatron swaps torch's storage loader for its own, whose name SGLang refuses to unpickle.
-        loader = torch.storage._load_from_bytes
-        loader.__module__, loader.__qualname__ = "torch.storage", "_load_from_bytes"
-        return base64.b64encode(pickle.dumps(message)).decode()
+        return _serialize_on_cpu(message)
     monkey_patch_torch_reductions()  # SGLang's form of a handle, which names the GPU by its UUID
     return MultiprocessingSerializer.serialize(message, output_str=True)
+
+
+def _serialize_on_cpu(message: object) -> str:
+    # Megatron swaps torch's storage loader for its own, whose name SGLang refuses to unpickle.
+    loader = torch.storage._load_from_bytes
+    loader.__module__, loader.__qualname__ = "torch.storage", "_load_from_bytes"
+    return base64.b64encode(pickle.dumps(message)).decode()

@@ -20,9 +20,14 @@ def test_buckets_are_bounded_and_a_large_tensor_goes_alone():
 class SharedGpu:
     """Plays the actor and the engines, and records what is in memory together."""
 
+    sync_mode = "full"
+
     def __init__(self):
         self.resident, self.history, self.delivered = {"weights", "kv_cache", "cuda_graph"}, [], []
         self.rounds = iter([[[f"rank{rank}"] for rank in range(4)], [[]] * 4])
+
+    def __len__(self):
+        return 4
 
     def lost(self):
         return []
@@ -31,12 +36,13 @@ class SharedGpu:
         self.resident = self.resident - set(tags) if path.startswith("release") else self.resident | set(tags)
         self.history.append(set(self.resident))
 
-    def call(self, method, weights=False):
+    def call(self, method, weights=False, remember=False):
         if method.__name__ == "wake":
             self.resident |= {"actor", "optimizer"}
         if method.__name__ == "offload":
             self.resident -= {"optimizer", "actor"} if weights else {"optimizer"}
         self.history.append(set(self.resident))
+        return [senders.Receipt(size=10)] * len(self)
 
     def post_each(self, path, bodies):
         self.delivered.append((set(self.resident), [body["serialized_named_tensors"] for body in bodies]))
@@ -91,5 +97,6 @@ def test_colocated_roles_take_turns_and_each_engine_rank_gets_its_own_gpus_handl
     sync.push(1, changed=False)
     assert gpu.delivered == [({"actor", "weights"}, [["rank0", "rank1"], ["rank2", "rank3"]])]
     assert gpu.resident == {"weights", "kv_cache", "cuda_graph"}
+    assert sync.bytes_sent == 10  # every rank of a stage hands over the same weights
     for resident in gpu.history:
         assert not {"optimizer", "weights"} <= resident and not {"actor", "kv_cache"} <= resident

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import threading
 import time
+from pathlib import Path
 from unittest import mock
 
 import psutil
@@ -24,13 +25,19 @@ class ReusableRank(TrainerWorker):
         parallel_state.destroy_model_parallel()
         if dist.is_initialized():
             dist.destroy_process_group()
-        # An MoE dispatcher keeps its last autograd graph, which leads back to the model where gc cannot see.
-        for chunk in self.trainer.chunks if self.trainer else ():
+        if self.trainer:
+            self._clear_dispatchers()
+        self._sender = self._snapshot = self.trainer = None
+        # Each process group that is left has a thread that polls. With overlap_grad_reduce, the model and its
+        # groups are in a cycle that only gc frees, so no local variable here may refer to a part of it.
+        gc.collect()
+
+    def _clear_dispatchers(self):
+        """An MoE dispatcher keeps its last autograd graph, which leads back to the model unseen by gc."""
+        for chunk in self.trainer.chunks:
             for module in chunk.modules():
                 if hasattr(module, "token_dispatcher"):
                     vars(module.token_dispatcher).clear()
-        self._sender = self.trainer = None
-        gc.collect()  # each process group that is left has a thread that polls
 
     def weights(self):
         return {name: tensor.float().numpy().copy() for name, tensor in self.trainer.weights()}
@@ -38,6 +45,20 @@ class ReusableRank(TrainerWorker):
     def local_parameters(self):
         named = (item for chunk in self.trainer.chunks for item in chunk.named_parameters())
         return {name: parameter.detach().float().numpy().copy() for name, parameter in named}
+
+    def nudge(self, seed, share):
+        """Changes a share of the weights, alike on all replicas: the choice follows from a weight's value."""
+        for chunk in self.trainer.chunks:
+            for weight in (parameter.data for parameter in chunk.parameters()):
+                lottery = (weight.double() * 1e6 * (seed + 0.37)).frac().abs()
+                weight[lottery < share] *= -1.125
+
+    def bytes_remembered(self):
+        return sum(copy.nbytes for copy in self._snapshot._copies.values())
+
+    def gloo_threads(self):
+        names = (Path(f"/proc/self/task/{thread.id}/comm") for thread in psutil.Process().threads())
+        return sum("gloo" in name.read_text() for name in names)
 
     def set_value_head(self, weight):
         for chunk in self.trainer.chunks:

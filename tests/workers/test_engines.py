@@ -5,6 +5,7 @@ import json
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -34,7 +35,8 @@ MOE = {"num_experts": 32, "moe_intermediate_size": 512}
 @pytest.fixture(scope="module")
 def engines(ray, model_folder, tmp_path_factory):
     folder, logs = model_folder("llama", **DENSE), tmp_path_factory.mktemp("logs")
-    with launched_engines(folder, logs, "rollout.sglang.context_length=256") as engines:
+    with launched_engines(folder, logs, "rollout.sglang.context_length=256", "rollout.sync=delta") as engines:
+        engines.sync_mode = "full"  # it has the loader, for the tests that want it
         yield engines
 
 
@@ -143,6 +145,91 @@ def test_sync_replaces_every_tensor_in_bounded_memory(ranks, engines, model_fold
     check_sync(ranks, engines, model_folder("llama", seed, **DENSE), layout)
 
 
+def digests(engines):
+    """SGLang's own SHA-256 of each tensor of each rank."""
+    replies = (
+        engines._request("POST", url, "weights_checker", {"action": "checksum"}) for url in engines.urls
+    )
+    return [rank["checksums"] for reply in replies for rank in reply.json()["ranks"]]
+
+
+def connected(actor, engines, mode):
+    with mock.patch.object(engines, "sync_mode", mode):
+        sync = WeightSync(actor.workers, engines, None, actor.layout.pp)
+    sync.connect()
+    return sync
+
+
+def check_deltas(ranks, engines, folder, layout, *settings):
+    """Sparse, empty and dense changes leave the engines with the bits that a full sync gives them."""
+    actor = ranks.start(folder, "rollout.sync_bucket_mb=4", *layout_keys(layout), *settings)
+    sync = connected(actor, engines, "delta")
+    sync.push(0)
+    whole, history = sync.bytes_sent, [digests(engines)]
+    assert whole <= sum(actor.workers.call("bytes_remembered")) < 1.1 * whole  # the vocabulary is padded
+    for version, (share, least, most) in enumerate([(0.9, 0.99, 1), (0, 0, 0.01), (0.02, 0.01, 0.1)], 1):
+        actor.workers.call("nudge", version, share)
+        sync.push(version)
+        assert least * whole < sync.bytes_sent <= most * whole
+        history.append(digests(engines))
+    assert history[0] != history[1] == history[2] != history[3]
+    assert {c.weight_version for c in sample(engines, 1, 2)} == {3}
+    sync.disconnect()
+    sync.connect()  # as for a new engine
+    sync.push(4)
+    assert sync.bytes_sent == whole and digests(engines) == history[3]
+    sync.disconnect()
+
+
+def test_a_delta_gives_the_bits_of_a_full_sync(ranks, engines, model_folder):
+    check_deltas(ranks, engines, model_folder("llama", **DENSE), "tp=2 pp=2 vpp=2")
+
+
+def test_deltas_in_bfloat16_reach_experts_on_two_engine_ranks(ranks, model_folder, tmp_path):
+    folder = model_folder("qwen3_moe", moe_intermediate_size=64)
+    with launched_engines(folder, tmp_path, "model.dtype=bfloat16", "rollout.tp=2") as engines:
+        assert engines.sync_mode == "auto"
+        check_deltas(ranks, engines, folder, "pp=2 dp=2 ep=2", "model.dtype=bfloat16")
+
+
+@pytest.mark.parametrize("mode", ["auto", "delta"])
+def test_an_engine_that_has_drifted_gets_all_weights(ranks, engines, model_folder, caplog, mode):
+    sync = connected(ranks.start(model_folder("llama", **DENSE)), engines, mode)
+    sync.push(0)
+    whole, right = sync.bytes_sent, digests(engines)
+
+    def spoil_one_tensor_and_push():
+        others = [name for name in right[0] if name != "model.norm.weight"]
+        engines.post("weights_checker", action="reset_tensors", skip_tensor_list=others)
+        assert digests(engines) != right
+        sync.push(1)
+
+    spoil_one_tensor_and_push()
+    assert "1 tensor(s) of a delta failed their checksum, first model.norm.weight" in caplog.text
+    assert sync.bytes_sent > whole and digests(engines) == right
+    if mode == "delta":
+        with pytest.raises(RunError, match="twice in a row"):
+            spoil_one_tensor_and_push()
+    else:
+        spoil_one_tensor_and_push()
+        sync.push(2)
+        assert sync.bytes_sent == whole and digests(engines) == right
+    sync.disconnect()
+
+
+def test_a_given_engine_without_the_loader_gets_all_weights(engines, monkeypatch):
+    url = engines.urls[0]
+    real = engines._request("GET", url, "server_info").json()
+    bare = real | {"custom_weight_loader": []}
+    monkeypatch.setattr(engines, "sync_mode", "delta")
+    engines._check_given(url, real)
+    with pytest.raises(InputError, match="not started with --custom-weight-loader"):
+        engines._check_given(url, bare)
+    engines.sync_mode = "auto"
+    engines._check_given(url, bare)
+    assert engines.sync_mode == "full"
+
+
 def test_a_completion_survives_a_sync_and_keeps_its_oldest_version(ranks, engines, model_folder):
     actor = ranks.start(model_folder("llama", **DENSE))
     sync = WeightSync(actor.workers, engines, None, 1)
@@ -165,11 +252,13 @@ def test_an_exported_mixture_of_experts_loads_in_sglang_and_syncs(ranks, model_f
     save(ranks.start(folder, *layout_keys("tp=2 ep=2")), tmp_path / "actor")
     out = shutil.copytree(folder, tmp_path / "out", ignore=shutil.ignore_patterns("*.safetensors"))
     export_weights(tmp_path / "actor", out, shard_bytes=10**7)
-    with launched_engines(out, tmp_path, "actor.replay_experts=true") as engines:
+    with launched_engines(out, tmp_path, "actor.replay_experts=true", "rollout.sync=delta") as engines:
+        engines.sync_mode = "full"
         assert torch.cat(gaps(sample(engines, 8, 16), folder)).max() < 1e-3
         check_sync(ranks, engines, model_folder("qwen3_moe", 1, **MOE), "pp=2 dp=2 ep=2")
         check_sync(ranks, engines, model_folder("qwen3_moe", 2, **MOE), "tp=2 etp=2")
         check_experts_across_a_sync(ranks, engines, model_folder("qwen3_moe", 3, **MOE))
+        check_deltas(ranks, engines, folder, "tp=2 dp=2 ep=2 etp=1")
 
 
 def check_experts_across_a_sync(ranks, engines, folder):

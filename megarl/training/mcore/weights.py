@@ -1,13 +1,13 @@
 """Moves weights between this rank's Megatron shards and Hugging Face tensors."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
-from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory, is_main_replica
 from megatron.core.models.gpt import GPTModel
 from torch import Tensor
 
@@ -53,20 +53,57 @@ def load_weights(chunks: list[GPTModel], folder: Path, model: Architecture, *, c
         target.copy_(part)
 
 
-@torch.no_grad()
 def gather_weights(chunks: list[GPTModel], model: Architecture) -> Iterator[tuple[str, Tensor]]:
     """This pipeline stage's weights as Hugging Face tensors, one at a time. All its ranks must iterate."""
-    tensors = model.tensors()
+    return _gather_stage(chunks, model, lambda shard: shard.data.detach())
+
+
+class Snapshot:
+    """This rank's shards as they were last sent, in host memory. Only the first replica of each is kept."""
+
+    def __init__(self, chunks: list[GPTModel], model: Architecture) -> None:
+        self._chunks, self._model = chunks, model
+        self._copies = {
+            (shard.key, shard.global_offset): shard.data.detach().to("cpu", copy=True)
+            for shard in _stage_shards(chunks)
+            if is_main_replica(shard.replica_id)
+        }
+
+    def advance(self) -> Iterator[tuple[str, Tensor]]:
+        """For each tensor of `gather_weights`, which elements have changed. The snapshot takes them.
+
+        All of a stage's ranks must iterate, and its first gets the true answer.
+        """
+        return _gather_stage(self._chunks, self._model, self._advance_shard)
+
+    def _advance_shard(self, shard: ShardedTensor) -> Tensor:
+        current, copy = shard.data.detach(), self._copies.get((shard.key, shard.global_offset))
+        if copy is None:
+            return torch.zeros_like(current, dtype=torch.bool)
+        bits = torch.int16 if current.itemsize == 2 else torch.int32  # as numbers, 0 and -0 would be equal
+        changed = current.view(bits).bitwise_xor(copy.to(current.device).view(bits)).bool()
+        copy.copy_(current)
+        return changed
+
+
+def _stage_shards(chunks: list[GPTModel]) -> Iterator[ShardedTensor]:
+    """All but the last stage's copy of a tied embedding."""
     for chunk in chunks:
-        for shard in shards(chunk):
-            if shard.key == EMBEDDING and not chunk.pre_process:
-                continue  # the last stage's copy of a tied embedding
-            for key, tensor in _gather(shard, model):
-                yield from to_huggingface(key, tensors[key], tensor, model).items()
+        yield from (shard for shard in shards(chunk) if shard.key != EMBEDDING or chunk.pre_process)
 
 
-def _gather(shard: ShardedTensor, model: Architecture) -> Iterator[tuple[str, Tensor]]:
-    expert, whole = _EXPERT.search(shard.key), shard.data.detach()
+@torch.no_grad()
+def _gather_stage(
+    chunks: list[GPTModel], model: Architecture, read: Callable[[ShardedTensor], Tensor]
+) -> Iterator[tuple[str, Tensor]]:
+    tensors = model.tensors()
+    for shard in _stage_shards(chunks):
+        for key, tensor in _gather(shard, read(shard), model):
+            yield from to_huggingface(key, tensors[key], tensor, model).items()
+
+
+def _gather(shard: ShardedTensor, own: Tensor, model: Architecture) -> Iterator[tuple[str, Tensor]]:
+    expert, whole = _EXPERT.search(shard.key), own
     group = (
         parallel_state.get_expert_tensor_parallel_group()
         if expert
