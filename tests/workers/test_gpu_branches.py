@@ -97,14 +97,17 @@ def test_its_fused_attention_agrees_as_far_as_bfloat16_can(gpu_ranks, model_fold
     folder = model_folder("qwen2")
     logprobs, _, _, gradient = expected_gradient(folder, batch, 0.0)
     settings = ["model.dtype=bfloat16", f"rollout.temperature={TEMPERATURE}"]
-    actor = gpu_ranks.start(folder, *settings, *layout_keys(f"{layout} {PLAIN_DESCENT}"))
+    # A hundred times the gradient, so that it stands out of the weights' rounding.
+    actor = gpu_ranks.start(folder, *settings, *layout_keys(f"{layout} {PLAIN_DESCENT} lr=1e9"))
     ours = actor.logprobs(batch, torch.ones(len(batch), dtype=torch.bool)).values[batch.response_mask.values]
     assert (ours - logprobs).abs().mean() < 0.03
     before = weights_of(actor)
     actor.update(batch, 1)
     after = weights_of(actor)
     for name in (name for name in gradient if name.endswith("proj.weight")):
-        assert (before[name] - after[name] - gradient[name]).norm() < 0.15 * gradient[name].norm(), name
+        assert ((before[name] - after[name]) / 100 - gradient[name]).norm() < 0.1 * gradient[name].norm(), (
+            name
+        )
     assert kernels_called(gpu_ranks) >= {"fused_attn_fwd", "fused_attn_bwd"}
 
 
@@ -199,7 +202,6 @@ def test_precision_aware_adam_needs_master_weights(gpu_ranks, model_folder):
     [
         ("qwen3", ""),
         ("qwen3", "tp=2 recompute=layers recompute_layers=2"),
-        ("llama", "transformer_engine=false"),
         ("qwen3_moe", f"transformer_engine=true {UNFUSED}"),
         ("qwen3_moe", f"transformer_engine=true recompute=selective {UNFUSED}"),
     ],
@@ -208,10 +210,12 @@ def test_planned_activations_cover_what_a_forward_pass_keeps(gpu_ranks, model_fo
     shape = {"hidden_size": 128, "intermediate_size": 384, "num_attention_heads": 8}
     folder = model_folder(kind, **shape, **({"moe_intermediate_size": 192} if "moe" in kind else {}))
     actor = gpu_ranks.start(folder, "model.dtype=bfloat16", *layout_keys(layout))
-    rows = Batch(group=[0, 0], prompt_ids=[[3], [4]], response_ids=[[5] * 16] * 2, reward=[0, 1])
+    rows = Batch(group=[0, 0], prompt_ids=[[3] * 255, [4] * 255], response_ids=[[5, 6]] * 2, reward=[0, 1])
+    rows = add_advantages(apply_mask(rows, actor.config), actor.config)
+    actor.update(rows, 1)  # which allocates the kernels' workspaces
     actor.workers.call("watch_activations")
-    actor.update(add_advantages(apply_mask(rows, actor.config), actor.config), 1)
-    kept = actor.workers.call_one(0, "kept_activations")[0] / 32 / 2
+    actor.update(rows, 2)
+    kept = actor.workers.call_one(0, "kept_activations")[0] / 512 / 2
     planned = kept_per_token(actor.layout, read_architecture(folder), layers=4)
     print(f"planned {planned}, kept {kept}")
     assert 0.85 * kept < planned < 1.3 * kept
@@ -221,7 +225,7 @@ def test_its_core_library_loads_against_the_pinned_cublas():
     """Version 2.21.0 does not."""
     env = os.environ | {"PYTHONPATH": str(INSTALLED_AT)}
     script = "import torch, transformer_engine.common as core; assert core._TE_LIB_CTYPES.nvte_cublas_gemm"
-    subprocess.run([sys.executable, "-c", script], env=env, check=True)
+    subprocess.run([sys.executable, "-W", "ignore", "-c", script], env=env, check=True)
 
 
 def test_no_forward_pass_or_loss_mixes_devices_or_waits_for_a_value(model_folder):

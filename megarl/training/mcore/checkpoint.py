@@ -64,6 +64,11 @@ class Checkpointer:
         writing.result()
 
     def load(self, folder: Path) -> None:
+        self._load_shares(folder)
+        self._optimizer.gather_weights()
+        self._optimizer.set_updates(_read_updates(folder))
+
+    def _load_shares(self, folder: Path) -> None:
         shares = list(self._optimizer.shares())
         # Zeros, since no block covers the vocabulary's padding.
         states = [{name: torch.zeros(len(share.weights)) for name in STATE_NAMES} for share in shares]
@@ -74,8 +79,6 @@ class Checkpointer:
         with self._optimizer.state_on_device():
             for share, state in zip(shares, states, strict=True):
                 share.set_state(state)
-        self._optimizer.gather_weights()
-        self._optimizer.set_updates(_read_updates(folder))
 
     def _is_original(self, share: Share) -> bool:
         """False for a copy: a norm on another tensor-parallel rank, or the last stage's tied embedding."""
