@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from megarl.config import Config
 from megarl.config.trainer import TrainerConfig
+from megarl.engines.deltas import sync_mode
 from megarl.engines.server import frees_graphs, server_options
 from megarl.training.architecture import Architecture
 from megarl.training.layout import stage_layers
@@ -79,7 +80,8 @@ def trainer_memory(config: Config, role: str, model: Architecture, ranks: int) -
         takes_turns = config.cluster.colocate and role == "actor"
         host = reference + round(_CPU_ADAM_BYTES * share * on_host)
         host += optimizer if layout.optimizer_offload or takes_turns else 0
-        host += weights if takes_turns else 0
+        # Colocated, the weights wait there; for a delta sync, a copy of those last sent does.
+        host += weights if takes_turns or (role == "actor" and _sends_deltas(config)) else 0
         stage = Stage(
             layers=layers,
             parameters=dense + experts,
@@ -112,6 +114,10 @@ def resident_graph_bytes(config: Config) -> int:
     decoding = 2 * (256 if config.rollout.tp < 4 else 512)  # MiB for each row of the largest batch
     prefill = 8 * 58 + 8192 * 3 // 2  # for each captured length, and for each token of a chunk
     return (decoding + prefill) * 2**20
+
+
+def _sends_deltas(config: Config) -> bool:
+    return not config.rollout.from_file and sync_mode(config) != "full"
 
 
 def _width(config: Config) -> int:

@@ -2,6 +2,8 @@
 extends: demo.yaml
 run:
   steps: 8
+rollout:
+  sync: full # on one host, finding the changes takes longer than sending everything
 checkpoint:
   every: 0
 data:

@@ -63,7 +63,9 @@ def test_a_node_saves_and_resumes_the_70b_recipe_within_its_own_shards(planned):
 
 def test_cpu_adam_takes_the_state_off_the_gpu(planned):
     def stage(*settings):
-        return planned(LLAMA, "actor.optimizer_offload=false", *settings)["roles"]["actor"]["stages"][1]
+        return planned(LLAMA, "actor.optimizer_offload=false", "rollout.sync=full", *settings)["roles"][
+            "actor"
+        ]["stages"][1]
 
     plain, on_host = stage(), stage("actor.cpu_adam=true")
     assert (plain["host"], on_host["optimizer"]) == (0, 0) and on_host["host"] > plain["optimizer"]
@@ -104,4 +106,4 @@ def test_the_plan_as_text_shows_its_choice_and_the_hosts_memory(capsys, monkeypa
 
 
 def test_a_host_with_too_little_memory_is_named(planned):
-    assert "a node needs 440 GiB" in planned(LLAMA, "cluster.host_memory_gb=256")["problems"][0]
+    assert "a node needs 507 GiB" in planned(LLAMA, "cluster.host_memory_gb=256")["problems"][0]

@@ -218,7 +218,7 @@ def test_planned_activations_cover_what_a_forward_pass_keeps(gpu_ranks, model_fo
     kept = actor.workers.call_one(0, "kept_activations")[0] / 512 / 2
     planned = kept_per_token(actor.layout, read_architecture(folder), layers=4)
     print(f"planned {planned}, kept {kept}")
-    assert 0.85 * kept < planned < 1.3 * kept
+    assert kept == pytest.approx(planned, rel=0.25 if "tp=2" in layout else 0.1)
 
 
 def test_its_core_library_loads_against_the_pinned_cublas():

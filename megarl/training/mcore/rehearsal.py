@@ -10,15 +10,15 @@ from torch.overrides import TorchFunctionMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from megarl.config import Config
-from megarl.errors import RunError
+from megarl.errors import InputError, RunError
 from megarl.training.architecture import Architecture
 from megarl.training.families import EMBEDDING, OUTPUT
 from megarl.training.mcore.model import build_chunks, form_groups
-from megarl.training.mcore.settings import Platform, RefusedByMegatron, Settings, find_platform
+from megarl.training.mcore.settings import MEGATRON_REFUSES, Platform, Settings, find_platform
 from megarl.training.mcore.weights import shards
 
 _LAYER_AND_EXPERT = re.compile(r"\.(\d+)\.")
-_NAMES_TRANSFORMER_ENGINE = re.compile(r"\bTE\b|(?i:transformer.?engine)")
+_WANTS_TRANSFORMER_ENGINE = re.compile(rf"{MEGATRON_REFUSES}.*(\bTE\b|(?i:transformer.?engine))", re.DOTALL)
 
 
 class _OnMeta(TorchFunctionMode):
@@ -37,8 +37,8 @@ def check_settings(config: Config, role: str, model: Architecture, *, on_gpus: b
         layout = layout.model_copy(update={"megatron": {"moe_permute_fusion": False} | layout.megatron})
     try:
         Settings(role, layout, model, getattr(torch, config.model.dtype), platform)
-    except RefusedByMegatron as refusal:
-        if not (on_gpus and _NAMES_TRANSFORMER_ENGINE.search(str(refusal))):
+    except InputError as refusal:
+        if not (on_gpus and _WANTS_TRANSFORMER_ENGINE.search(str(refusal))):
             raise
 
 

@@ -15,9 +15,7 @@ from megarl.training.device import on_gpu
 from megarl.training.mcore import DEEP_EP_PROBLEM
 from megarl.training.mcore.passthrough import CONFIG_CLASSES, read_passthrough
 
-
-class RefusedByMegatron(InputError):
-    """As opposed to by megarl."""
+MEGATRON_REFUSES = "Megatron refuses these settings"
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ class Settings:
             self.transformer, self.optimizer, self.ddp = (_build(kind, fields) for kind in CONFIG_CLASSES)
             self.optimizer.validate()
         except (AssertionError, ImportError, RuntimeError, TypeError, ValueError) as error:
-            raise RefusedByMegatron(f"{role}: Megatron refuses these settings: {error}") from None
+            raise InputError(f"{role}: {MEGATRON_REFUSES}: {error}") from None
 
     def _what_is_missing(self, fields: dict[str, Any]) -> str | None:
         trainer, platform = self._trainer, self._platform
