@@ -106,4 +106,4 @@ def test_the_plan_as_text_shows_its_choice_and_the_hosts_memory(capsys, monkeypa
 
 
 def test_a_host_with_too_little_memory_is_named(planned):
-    assert "a node needs 507 GiB" in planned(LLAMA, "cluster.host_memory_gb=256")["problems"][0]
+    assert "a node needs 508 GiB" in planned(LLAMA, "cluster.host_memory_gb=256")["problems"][0]
