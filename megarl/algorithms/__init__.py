@@ -1,7 +1,7 @@
 """Masks, advantages and losses, as pure torch functions of a batch and the config."""
 
-from megarl.algorithms.advantages import add_advantages, load_estimator
-from megarl.algorithms.aggregation import has_gradient, loss_weights
+from megarl.algorithms.advantages import add_advantages, estimator_reads_tokens, load_estimator
+from megarl.algorithms.aggregation import has_gradient, loss_shares, loss_weights
 from megarl.algorithms.groups import informative_groups
 from megarl.algorithms.kl import kl_estimate
 from megarl.algorithms.losses import actor_loss, critic_loss
@@ -18,11 +18,13 @@ __all__ = [
     "apply_mask",
     "check_plugins",
     "critic_loss",
+    "estimator_reads_tokens",
     "gae",
     "has_gradient",
     "informative_groups",
     "kl_estimate",
     "learning_rate",
+    "loss_shares",
     "loss_weights",
 ]
 

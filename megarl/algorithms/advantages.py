@@ -23,6 +23,13 @@ def load_estimator(config: Config) -> Callable[..., Any]:
     return load_plugin("algorithm.estimator", config.algorithm.estimator, {**_PER_ROW, **_PER_TOKEN})
 
 
+def estimator_reads_tokens(config: Config) -> bool:
+    """Whether it is a built-in one that needs more of a row than its reward and its length."""
+    name = config.algorithm.estimator
+    kl_in_reward = config.uses_reference and config.algorithm.kl_in == "reward"
+    return name in _PER_TOKEN or (name in _PER_ROW and kl_in_reward)
+
+
 def add_advantages(batch: Batch, config: Config) -> Batch:
     """The masked batch with `advantage`, or with `token_advantages` and, under gae, `returns`."""
     batch = Batch(**{name: value for name, value in batch.fields.items() if name not in _RESULTS})

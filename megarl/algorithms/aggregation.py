@@ -1,6 +1,5 @@
 """What each row counts for in an optimizer step, and whether it must be computed at all."""
 
-import torch
 from torch import Tensor
 
 from megarl.algorithms.policy import POLICY_LOSSES
@@ -13,17 +12,21 @@ def loss_weights(batch: Batch, config: Config) -> Tensor:
 
     The denominators are fixed here, so that skipping or splitting rows later cannot change them.
     """
+    shares, denominator = loss_shares(batch, config)
+    return shares / denominator if denominator else shares
+
+
+def loss_shares(batch: Batch, config: Config) -> tuple[Tensor, float]:
+    """The loss weights before their division, and the denominator, which adds up over parts of a batch."""
     tokens = batch.response_mask.sum()
     weight = batch.sample_mask.where(tokens > 0, 0)
-    if not weight.any():
-        return weight
     match config.algorithm.loss_aggregation:
         case "token_mean":
-            return weight / (weight * tokens).sum()
+            return weight, float((weight * tokens).sum())
         case "sequence_mean":
-            return weight / (weight.sum() * tokens.clamp(min=1))
+            return weight / tokens.clamp(min=1), float(weight.sum())
         case "constant_length":
-            return weight / (weight.sum() * config.rollout.max_new_tokens)
+            return weight, float(weight.sum()) * config.rollout.max_new_tokens
 
 
 def has_gradient(batch: Batch, config: Config) -> Tensor:
@@ -34,7 +37,5 @@ def has_gradient(batch: Batch, config: Config) -> Tensor:
     if algorithm.entropy_coef or kl_in_loss or algorithm.loss not in POLICY_LOSSES:
         return trains
     if "token_advantages" in batch:
-        return trains & torch.tensor(
-            [bool(row.any()) for row in batch.token_advantages.rows()], dtype=torch.bool
-        )
+        return trains & batch.token_advantages.any()
     return trains & (batch.advantage != 0)

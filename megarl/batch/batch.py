@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from megarl.batch.ragged import Ragged
+from megarl.batch.stored import StoredRagged, StoredTexts
 from megarl.errors import suggest
 
 FIELDS: dict[str, "Field[Any]"] = {}
@@ -87,26 +88,31 @@ class PerName(Field[dict[str, Tensor]]):
         return {key: torch.cat([value[key] for value in values]) for key in values[0]}
 
 
-class Objects[T](Field[list[T]]):
-    """A Python object a row."""
+class Text(Field[Any]):
+    """A string a row. Reading it gives a list, also if the strings are in the store."""
 
-    def check(self, value: Any, rows: int, fields: Mapping[str, Any]) -> list[T]:
+    def __get__(self, batch: "Batch", owner: type) -> list[str]:
+        texts = super().__get__(batch, owner)
+        return texts.strings if isinstance(texts, StoredTexts) else texts
+
+    def check(self, value: Any, rows: int, fields: Mapping[str, Any]) -> list[str] | StoredTexts:
         if len(value) != rows:
             raise ValueError(f"{self.name} must have {rows} rows, not {len(value)}")
-        return list(value)
+        return value if isinstance(value, StoredTexts) else list(value)
 
-    def fill(self, rows: int, fields: Mapping[str, Any]) -> list[T]:
+    def fill(self, rows: int, fields: Mapping[str, Any]) -> list[str]:
         return [self.default] * rows
 
-    def select(self, value: list[T], rows: Tensor) -> list[T]:
+    def select(self, value: list[str] | StoredTexts, rows: Tensor) -> list[str] | StoredTexts:
+        if isinstance(value, StoredTexts):
+            return StoredTexts([value.places[row] for row in rows.tolist()])
         return [value[row] for row in rows.tolist()]
 
-    def cat(self, values: Sequence[list[T]]) -> list[T]:
-        return [item for value in values for item in value]
-
-
-class Text(Objects[str]):
-    """A string a row."""
+    def cat(self, values: Sequence[Any]) -> list[str] | StoredTexts:
+        if all(isinstance(value, StoredTexts) for value in values):
+            return StoredTexts([place for value in values for place in value.places])
+        lists = (value.strings if isinstance(value, StoredTexts) else value for value in values)
+        return [text for texts in lists for text in texts]
 
 
 class PerRow(Field[Ragged]):
@@ -114,6 +120,8 @@ class PerRow(Field[Ragged]):
 
     def check(self, value: Any, rows: int, fields: Mapping[str, Any]) -> Ragged:
         assert self.dtype is not None
+        if isinstance(value, StoredRagged) and (len(value), value.dtype) == (rows, self.dtype):
+            return value
         ragged = value if isinstance(value, Ragged) else Ragged.from_rows(value, self.dtype)
         if len(ragged) != rows or ragged.values.ndim != 1:
             raise ValueError(f"{self.name} must be {rows} flat lists")
@@ -123,7 +131,8 @@ class PerRow(Field[Ragged]):
         return value.select(rows)
 
     def cat(self, values: Sequence[Ragged]) -> Ragged:
-        return Ragged.cat(values)
+        stored = [value for value in values if isinstance(value, StoredRagged)]
+        return StoredRagged.join(stored) if len(stored) == len(values) else Ragged.cat(values)
 
 
 class PerToken(PerRow):
@@ -162,7 +171,6 @@ class Batch:
     response_text = Text(default="")
     error = Text(default="")  # why the grader or the environment failed
     info = Text(default="")  # a JSON object: what the grader returned besides numbers
-    stored = Objects[tuple[Any, int]]()  # the object in Ray's store that holds the row's tokens, and its row
 
     # From the trainers' forward passes; NaN in the rows and tokens that were not computed.
     old_logprobs = PerToken(torch.float32)
@@ -210,6 +218,11 @@ class Batch:
     def replace(self, **fields: Any) -> "Batch":
         return Batch(**self.fields | fields)
 
+    def fetched(self) -> "Batch":
+        """With every list in memory."""
+        stored = {name: value for name, value in self.fields.items() if isinstance(value, StoredRagged)}
+        return self.replace(**{name: value.like(value.values) for name, value in stored.items()})
+
     def select(self, rows: Tensor | Sequence[int]) -> "Batch":
         """The rows at these indices, in that order, or those where a bool `[B]` tensor is true."""
         is_mask = isinstance(rows, Tensor) and rows.dtype == torch.bool
@@ -235,7 +248,7 @@ def to_arrays(value: Any) -> Any:
     """Fields in a form that pickles quickly: Ray passes an array as a buffer, and a tensor as a file."""
     if isinstance(value, dict):
         return {name: to_arrays(item) for name, item in value.items()}
-    if isinstance(value, Ragged):
+    if isinstance(value, Ragged) and not isinstance(value, StoredRagged):
         return value.values.numpy(), value.lengths.numpy()
     return value.numpy() if isinstance(value, Tensor) else value
 

@@ -23,7 +23,7 @@ FORMAT_VERSION = 1
 _REQUIRED = ("group", "prompt_ids", "response_ids", "reward")
 # These depend on the settings, so a reader computes them afresh.
 _RESULTS = ("reasons", "sample_mask", "votes", "advantage", "token_advantages", "returns", "loss_weight")
-_INPUTS = {name: field for name, field in FIELDS.items() if name not in (*_RESULTS, "stored")}
+_INPUTS = {name: field for name, field in FIELDS.items() if name not in _RESULTS}
 _COLUMNS = {*_INPUTS, *_RESULTS, "step", "format_version"}
 _DTYPES = {name: torch.empty(0, dtype=field.dtype).numpy().dtype for name, field in _INPUTS.items()}
 _NOT_NEGATIVE = ("prompt_ids", "response_ids", "loss_multiplier", "step")
@@ -41,25 +41,19 @@ class RolloutStep:
 
 
 def write_rollouts(path: str | Path, batch: Batch, step: int) -> None:
-    """Writes one step's rollouts. The file appears whole or not at all."""
-    path = Path(path)
-    columns = {"step": pa.array([step] * len(batch), pa.int64())}
-    for name in (*_INPUTS, "sample_mask", "advantage"):
-        if name in batch and (name != "components" or batch.components):  # Parquet has no empty struct
-            columns[name] = _to_arrow(batch.fields[name])
-    if not any(batch.info):
-        del columns["info"]
-    if "reasons" in batch:
-        columns["reasons"] = pa.array(reason_names(batch.reasons), pa.list_(pa.string()))
-    table = pa.table(columns, metadata={"format_version": str(FORMAT_VERSION)})
+    """Writes one step's rollouts, fetching a row group at a time. The file appears whole or not at all."""
+    path, has_info = Path(path), any(batch.info)
     lists = [value for value in batch.fields.values() if isinstance(value, Ragged)]
     longest = max((length for ragged in lists for length in ragged.lengths.tolist()), default=0)
+    row_groups = torch.arange(len(batch)).split(max(1, _ROW_GROUP_VALUES // max(1, longest)))
+    schema = _to_table(batch.select([]), step, has_info=has_info).schema
 
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     try:
-        rows = max(1, _ROW_GROUP_VALUES // max(1, longest))
-        pq.write_table(table, partial, row_group_size=rows, compression="zstd", use_dictionary=False)
+        with pq.ParquetWriter(partial, schema, compression="zstd", use_dictionary=False) as writer:
+            for rows in row_groups:
+                writer.write_table(_to_table(batch.select(rows), step, has_info=has_info))
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -78,6 +72,18 @@ def read_rollouts(path: str | Path) -> Iterator[RolloutStep]:
             yield RolloutStep(step, _to_batch(list(steps.pop(step).values())), places)
     if not count:
         raise InputError(f"{path}: holds no rollouts")
+
+
+def _to_table(batch: Batch, step: int, *, has_info: bool) -> pa.Table:
+    columns = {"step": pa.array([step] * len(batch), pa.int64())}
+    for name in (*_INPUTS, "sample_mask", "advantage"):
+        if name in batch and (name != "components" or batch.components):  # Parquet has no empty struct
+            columns[name] = _to_arrow(getattr(batch, name))
+    if not has_info:
+        del columns["info"]
+    if "reasons" in batch:
+        columns["reasons"] = pa.array(reason_names(batch.reasons), pa.list_(pa.string()))
+    return pa.table(columns, metadata={"format_version": str(FORMAT_VERSION)})
 
 
 def _to_arrow(value: Any) -> pa.Array:

@@ -10,9 +10,9 @@ from megarl.batch.batch import Batch
 
 def rows_by_prompt(batch: Batch, rows: Iterable[int], share_prompts: bool) -> list[list[int]]:
     """The rows, in sets that compute their prompt once. Tokens decide this, not group ids."""
-    sets, prompts = defaultdict(list), batch.prompt_ids.rows()
+    sets, prompts = defaultdict(list), batch.prompt_ids.identities()
     for row in rows:
-        sets[prompts[row].numpy().tobytes() if share_prompts else row].append(row)
+        sets[prompts[row] if share_prompts else row].append(row)
     return list(sets.values())
 
 

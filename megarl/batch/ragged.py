@@ -1,6 +1,6 @@
 """Rows of different lengths, stored end to end."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -56,6 +56,14 @@ class Ragged:
     def spread(self, per_row: Tensor) -> Tensor:
         """Repeats each row's number for each of its entries: `[B]` to `[tokens]`."""
         return per_row.repeat_interleave(self.lengths, output_size=len(self.values))
+
+    def any(self) -> Tensor:
+        """Whether each row has an entry that is not 0: bool `[B]`."""
+        return torch.tensor([bool(row.any()) for row in self.rows()], dtype=torch.bool)
+
+    def identities(self) -> Sequence[Hashable]:
+        """A value for each row, the same for equal rows."""
+        return [row.numpy().tobytes() for row in self.rows()]
 
     def sum(self) -> Tensor:
         """Each row's sum, `[B]`: float64, or int64 for bool and integer values."""

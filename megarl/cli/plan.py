@@ -38,6 +38,7 @@ def plan(
     logging.getLogger("torch.utils.cpp_extension").disabled = True  # it would warn of just that
     from megarl import algorithms, envs
     from megarl.config import load_config
+    from megarl.config.streaming import why_not_streamed
     from megarl.controller.prompts import check_data
     from megarl.planning.plan import Planner
 
@@ -63,6 +64,7 @@ def plan(
             "roles": _roles(config, result),
             "host_memory": result.host_bytes(),
             "data": data,
+            "not_streamed": why_not_streamed(config),
             "rehearsed": _rehearse(config, model, result) if rehearse else {},
         }
     print(dumps(summary) if json else "\n".join(_describe(summary)))
@@ -156,6 +158,8 @@ def _describe(summary: dict[str, Any]) -> Iterator[str]:
     if checkpoint:
         yield f"host memory of a node: {kept:.1f} GiB, and {checkpoint:.1f} GiB more to save or resume"
     yield from summary["data"]
+    reason = summary["not_streamed"]
+    yield f"the update is not streamed: {reason}" if reason else "the update is streamed"
     for role, stages in summary["rehearsed"].items():
         yield f"rehearsed the {role}'s stages {stages}: names, shapes and counts agree"
     yield "fits" if summary["fits"] else "does not fit:"

@@ -10,6 +10,7 @@ from megarl.cluster.host import Host, Node
 from megarl.cluster.placement import Placement, Slot
 from megarl.cluster.workers import WorkerGroup
 from megarl.config import Config
+from megarl.config.streaming import why_not_streamed
 from megarl.errors import InputError
 
 _RESERVATION_SECONDS = 30  # for the GPUs of a run that has just ended to come free
@@ -72,19 +73,23 @@ class Nodes:
             weights = [node in training or not self.engines_start_empty for node in range(len(self.nodes))]
             self.model_folders = fetch_model(self.hosts, path, weights, self._config.cluster.timeout, status)
 
-    def workers(self, role: str, slots: Sequence[Slot], *, compute: bool) -> WorkerGroup[Any]:
-        """A worker at each slot. Those that compute see all of their node's GPUs, as NCCL needs."""
+    def workers(self, role: str, slots: Sequence[Slot], *, compute: bool, calls: int = 1) -> WorkerGroup[Any]:
+        """A worker at each slot. Those that compute see all of their node's GPUs, as NCCL needs.
+
+        Each takes so many `calls` at a time.
+        """
         idle = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
         envs = [self.device_env(role, slot.node, slots) if compute else idle for slot in slots]
         specs = [self._options(slot.node, env) for slot, env in zip(slots, envs, strict=True)]
-        return self._group(role, specs)
+        return self._group(role, [spec | {"max_concurrency": calls} for spec in specs])
 
     def device_env(self, role: str, node: int, role_slots: Sequence[Slot]) -> dict[str, str]:
         """A role's processes divide the cores, as roles take turns; all do if they run side by side."""
         if role not in self._role_envs:
             self._role_envs[role] = self.hosts.call(Host.role_env, self._config, role)
         sharing = sum(slot.node == node for slot in role_slots)
-        if self._config.rollout.max_staleness:
+        runs_ahead = self._config.rollout.max_staleness and not self._config.cluster.colocate
+        if self.placement.trainers and (runs_ahead or why_not_streamed(self._config) is None):
             sharing *= 2
         return {
             "CUDA_VISIBLE_DEVICES": ",".join(self.nodes[node].gpus),

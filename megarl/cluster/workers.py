@@ -16,6 +16,7 @@ from typing import Any, Concatenate
 from megarl.errors import InputError, RunError, WorkerLost
 
 _GRACE = 1.0  # seconds in which the cause of a failure may surface behind its effects
+_GLANCE = 0.05  # seconds between two turns of what the controller does while it waits
 # Torch's errors for a failed link or device.
 _HARDWARE_ERRORS = ("AcceleratorError", "DistBackendError", "DistNetworkError", "DistStoreError")
 _MAX_OPEN_FILES = 2**20  # a container's hard limit may be a billion, and some programs close each in turn
@@ -131,14 +132,28 @@ class WorkerGroup[T]:
     ) -> R:
         return self.wait([self.submit(rank, method, *args, **kwargs)])[0]
 
-    def wait[R](self, calls: Sequence[Call[R]]) -> list[R]:
+    def ready[R](self, calls: Sequence[Call[R]], seconds: float) -> list[Call[R]]:
+        """Those that have ended. Waits up to so long for the first."""
+        import ray
+
+        references = [call.reference for call in calls]
+        if seconds:
+            ray.wait(references, timeout=seconds)
+        done = set(ray.wait(references, num_returns=len(references), timeout=0)[0])
+        return [call for call in calls if call.reference in done]
+
+    def wait[R](self, calls: Sequence[Call[R]], meanwhile: Callable[[], None] | None = None) -> list[R]:
         """The results, in the order of `calls`. Raises as soon as one rank fails."""
         import ray
 
         deadline, pending = time.monotonic() + self._timeout, [call.reference for call in calls]
         results = {}
         while pending:
-            done, pending = ray.wait(pending, timeout=max(0, deadline - time.monotonic()))
+            left = max(0, deadline - time.monotonic())
+            done, pending = ray.wait(pending, timeout=min(left, _GLANCE) if meanwhile else left)
+            if not done and meanwhile and left:
+                meanwhile()
+                continue
             if not done:
                 raise self._hang([call.rank for call in calls if call.reference not in results])
             try:

@@ -16,7 +16,7 @@ _LAYOUT = (
 )
 # Whole sections, or single keys. The files may move: their contents are checked instead.
 MAY_CHANGE = (
-    *["checkpoint", "cluster", "validation", "model.dimensions"],
+    *["checkpoint", "cluster", "validation", "model.dimensions", "actor.stream_update"],
     *(f"run.{key}" for key in ("dir", "steps", "epochs", "loggers")),
     *(f"data.{key}" for key in ("train", "validation", "max_row_bytes")),
     *(f"reward.{key}" for key in ("timeout", "workers", "max_error_fraction")),

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from megarl.config.fields import Fraction, LocalPath, OneOrMany, PathOrName, Plugin, Section, Text, TopP
-from megarl.config.trainer import CriticConfig, TrainerConfig
+from megarl.config.trainer import ActorConfig, CriticConfig, TrainerConfig
 
 
 class ModelConfig(Section):
@@ -136,7 +136,9 @@ class RolloutConfig(Section):
     max_turns: PositiveInt = 8
     """The most turns that the model takes in an episode."""
     max_staleness: NonNegativeInt = 0
-    """How many weight versions a sample may lag behind. Above 0, engines generate while the actor trains."""
+    """How many weight versions a sample may lag behind. Above 0, the engines work ahead of the actor."""
+    order: Literal["prompt", "ready"] = "prompt"
+    """Train groups in the order of their prompts, or as they finish, as far as `max_staleness` allows."""
     engines: PositiveInt = 1
     """How many SGLang servers to launch."""
     tp: PositiveInt = 1
@@ -209,7 +211,7 @@ class AlgorithmConfig(Section):
     dynamic_sampling: bool = False
     """Drop groups whose voters all have the same raw reward, and sample others in their place."""
     max_refills: NonNegativeInt = 3
-    """How many more rounds dynamic sampling may draw in a step."""
+    """Dynamic sampling may use so many times `rollout.prompts_per_step` more groups in a step."""
 
 
 class MaskConfig(Section):
@@ -234,7 +236,7 @@ class Config(Section):
     reward: RewardConfig = RewardConfig()
     rollout: RolloutConfig = RolloutConfig()
     validation: ValidationConfig = ValidationConfig()
-    actor: TrainerConfig = TrainerConfig()
+    actor: ActorConfig = ActorConfig()
     critic: CriticConfig = CriticConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     mask: MaskConfig = MaskConfig()
@@ -261,8 +263,6 @@ class Config(Section):
             raise ValueError("algorithm.kl_in: gdpo reads components, not the reward; put the KL in the loss")
         if self.reward.overlong_buffer > self.rollout.max_new_tokens:
             raise ValueError("reward.overlong_buffer: must not exceed rollout.max_new_tokens")
-        if self.cluster.colocate and self.rollout.max_staleness:
-            raise ValueError("rollout.max_staleness: colocated engines cannot generate during training")
         if self.cluster.colocate and self.rollout.urls:
             raise ValueError("cluster.colocate: engines given by rollout.urls cannot share the actor's GPUs")
         if self.cluster.nodes > 1 and self.cluster.address is None:

@@ -87,6 +87,11 @@ class TrainerConfig(Section):
         return self.tp > 1 and self.sequence_parallel is not False
 
 
+class ActorConfig(TrainerConfig):
+    stream_update: bool = True
+    """Train on finished groups while the others are being sampled, where that gives the same gradient."""
+
+
 class CriticConfig(TrainerConfig):
     lr: NonNegativeFloat = 1e-5
     """The peak learning rate."""

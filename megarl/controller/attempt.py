@@ -12,7 +12,7 @@ from megarl.controller.display import Display
 from megarl.controller.folder import RunFolder
 from megarl.controller.inputs import Inputs
 from megarl.controller.loop import Loop
-from megarl.controller.roles import Roles
+from megarl.controller.startup import Startup
 from megarl.metrics.loggers import MetricsLog
 from megarl.metrics.warnings import Watch
 
@@ -34,13 +34,11 @@ class Attempt:
             stack.callback(self._checkpoints.discard_partial)  # it may be what has filled the disk
             metrics_log = MetricsLog(config)
             stack.push(lambda error, *_: metrics_log.close(finished=error is None and self._reached_end))
-            roles = Roles(config, self._inputs, stack, display.status)
-            roles.start(folder.logs, self.progress, self._checkpoint)
-            for role, backend in roles.backends.items():
-                display.status(f"the {role} runs on {backend}")
+            startup = Startup(config, self._inputs, stack, display.status)
+            crew = startup.for_training(folder, self.progress, self._checkpoint)
             if aside := folder.begin_after(step):
                 log.warning("steps after %d are run again; the earlier attempt's are in %s", step, aside)
-            self.loop = Loop(config, roles, folder, self._checkpoints, self.progress)
+            self.loop = Loop(config, crew, folder, self._checkpoints, self.progress)
             stack.enter_context(_stopping_on_sigterm(self.loop))
             self._train(self.loop, metrics_log)
         return self.loop.step

@@ -18,9 +18,10 @@ from megarl.training.huggingface import SMALL_FILES
 from megarl.workers.trainer import TrainerWorker
 
 if TYPE_CHECKING:
+    from megarl.controller.recorder import Recorder
     from megarl.controller.trainers import TrainerGroup
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MODEL_FILES = "huggingface"
 _STATE = "state.json"
 
@@ -31,7 +32,8 @@ class Progress:
 
     step: int = 0
     weight_version: int = 0
-    prompts: int = 0  # consumed so far
+    prompts: int = 0  # how many of the stream's prompts have been used,
+    pending: tuple[int, ...] = ()  # but for those at these places; formats 1 and 2 had none
 
 
 def list_checkpoints(run: Path) -> list[Path]:
@@ -54,7 +56,7 @@ class Checkpoints:
 
     def __init__(self, config: Config, run: Path, model_files: Path, data_fingerprint: str) -> None:
         self._config, self._run, self._model_files, self._data = config, run, model_files, data_fingerprint
-        self._writing: tuple[Progress, Sequence[TrainerGroup]] | None = None
+        self._writing: tuple[Progress, Sequence[TrainerGroup], Recorder] | None = None
         self._metrics: Mapping[str, float] = {}
 
     def resume_point(self) -> tuple[Progress, Path | None]:
@@ -66,9 +68,10 @@ class Checkpoints:
         if state["data"] != self._data:
             key = "rollout.from_file" if self._config.rollout.from_file else "data.train"
             raise InputError(f"{key}: the data differ from those that {committed[-1]} was trained on")
-        return Progress(**state["progress"]), committed[-1]
+        pending = tuple(state["progress"].get("pending", ()))
+        return Progress(**state["progress"] | {"pending": pending}), committed[-1]
 
-    def begin(self, progress: Progress, trainers: Sequence["TrainerGroup"]) -> None:
+    def begin(self, progress: Progress, trainers: Sequence["TrainerGroup"], recorder: "Recorder") -> None:
         self.commit(wait=True)
         self.discard_partial()
         folder = self._partial(progress)
@@ -78,7 +81,7 @@ class Checkpoints:
         for trainer in trainers:
             (folder / trainer.role).mkdir()
             trainer.workers.call(TrainerWorker.begin_save, folder / trainer.role)
-        self._writing, self._metrics = (progress, trainers), {}
+        self._writing, self._metrics = (progress, trainers, recorder), {}
 
     def discard_partial(self) -> None:
         for leftover in (self._run / "checkpoints").glob("step_*.partial"):
@@ -89,10 +92,12 @@ class Checkpoints:
             self._metrics = metrics
 
     def commit(self, *, wait: bool) -> None:
-        """Commits the checkpoint being written; without `wait`, only if every rank has finished."""
+        """Commits the checkpoint being written; without `wait`, only if it and its step's rollouts are."""
         if self._writing is None:
             return
-        progress, trainers = self._writing
+        progress, trainers, recorder = self._writing
+        if not recorder.is_written(progress.step, wait=wait):
+            return
         if not wait and not all(all(t.workers.call(TrainerWorker.is_written)) for t in trainers):
             return
         self._writing = None

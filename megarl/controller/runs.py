@@ -15,11 +15,11 @@ from megarl.cluster.placement import place
 from megarl.cluster.runtime import ray_session
 from megarl.config import Config
 from megarl.controller.attempt import Attempt
-from megarl.controller.checkpoints import MODEL_FILES, Progress, list_checkpoints, read_state
+from megarl.controller.checkpoints import MODEL_FILES, list_checkpoints, read_state
 from megarl.controller.display import Display
 from megarl.controller.folder import RunFolder, step_of
 from megarl.controller.inputs import Inputs, read_inputs
-from megarl.controller.roles import Roles
+from megarl.controller.startup import Startup
 from megarl.errors import InputError, RunError, WorkerLost
 from megarl.planning.plan import check_plan
 from megarl.writing import writing
@@ -72,11 +72,9 @@ def evaluate(config: Config) -> dict[str, float]:
         place(config, count_gpus_per_node(config), train=False)
     with _cluster(config, display), ExitStack() as stack:
         logs = Path(config.run.dir or tempfile.mkdtemp(prefix="megarl-")) / "logs" / "eval"
-        roles = Roles(config, inputs, stack, display.status)
-        roles.start(logs, Progress(), None, train=False)
-        assert roles.sampler
+        validator = Startup(config, inputs, stack, display.status).for_evaluation(logs)
         display.status(f"scoring {len(inputs.validation)} prompts")
-        return roles.sampler.validate()
+        return validator.validate()
 
 
 def export(run: Path, out: Path, step: int | None = None, shard_bytes: int = 5 * 10**9) -> Path:

@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -32,7 +33,10 @@ class Timer:
 
     @property
     def metrics(self) -> dict[str, float]:
-        return {f"time/{span.name}": span.seconds for span in self.spans}
+        totals: dict[str, float] = defaultdict(float)
+        for span in self.spans:
+            totals[f"time/{span.name}"] += span.seconds
+        return dict(totals)
 
 
 class Work:
@@ -42,7 +46,7 @@ class Work:
         self.role = role
         self.spans: list[Span] = []
         self._offered = self._computed = 0
-        self._flops = self._seconds = self._capacity = 0.0
+        self._flops = self.seconds = self._capacity = 0.0
 
     def offer(self, batch: Batch, passes: int = 1) -> None:
         """Counts the tokens that these passes would take with nothing skipped and no prompt shared."""
@@ -51,7 +55,7 @@ class Work:
 
     def add(self, name: str, replicas: Sequence[PassResult]) -> None:
         seconds = max(result.seconds for result in replicas)  # the others wait for the slowest
-        self._seconds += seconds
+        self.seconds += seconds
         for replica, result in enumerate(replicas):
             self._computed += result.tokens
             self._flops += result.flops
@@ -64,9 +68,9 @@ class Work:
             "tokens_computed": self._computed,
             "tokens_saved": self._offered - self._computed,
         }
-        if self._seconds:
+        if self.seconds:
             metrics |= {
-                "tokens_per_second": self._computed / self._seconds,
+                "tokens_per_second": self._computed / self.seconds,
                 "mfu": self._flops / self._capacity,
             }
         return {f"{self.role}/{name}": value for name, value in metrics.items()}

@@ -5,34 +5,98 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate
 
 import torch
 from torch import Tensor
 
-from megarl.algorithms import has_gradient, learning_rate, loss_weights
+from megarl.algorithms import has_gradient, learning_rate, loss_shares, loss_weights
 from megarl.batch import Batch, Ragged
 from megarl.batch.partition import partition
-from megarl.cluster.store import describe_rows, ensure_stored
+from megarl.batch.stored import Place, StoredRagged
 from megarl.cluster.workers import WorkerGroup
 from megarl.config import Config
 from megarl.controller.timing import Work
 from megarl.training.results import PassResult
-from megarl.workers.trainer import TrainerWorker
+from megarl.workers.trainer import Report, Shard, TrainerWorker
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """Of a forward pass; NaN where it computed nothing."""
+
+    per_token: Ragged  # at the sampled tokens. They stay in the store, where the ranks put them
+    at_end: Tensor  # a critic's value after each row
+    gaps: Tensor  # each row's mean distance from the engine's log-probs
+
+    @staticmethod
+    def gather(batch: Batch, reports: Sequence[tuple[list[int], Report]]) -> "Outputs":
+        """From each replica's rows and report."""
+        places: list[Place | None] = [None] * len(batch)
+        at_end = torch.full((len(batch),), math.nan)
+        gaps = torch.full((len(batch),), math.nan, dtype=torch.float64)
+        for rows, report in reports:
+            for row, place in zip(rows, report.places, strict=True):
+                places[row] = place
+            gaps[rows] = torch.tensor(report.gaps, dtype=torch.float64)
+            if report.at_end:
+                at_end[rows] = torch.tensor(report.at_end)
+        return Outputs(StoredRagged(places, batch.response_ids.lengths, torch.float32), at_end, gaps)
+
+    @staticmethod
+    def unknown(batch: Batch) -> "Outputs":
+        return Outputs.gather(batch, [])
 
 
 @dataclass
 class Update:
     """What a step's optimizer steps came to."""
 
-    outputs: Ragged  # of the first one's forward pass
-    metrics: dict[str, float] = field(default_factory=dict)
-    steps: int = 0
+    role: str
+    lr: float
+    outputs: Outputs | None = None  # of the first one's forward pass
+    norms: list[float] = field(default_factory=list)
+    non_finite: int = 0
+    sums: Counter[str] = field(default_factory=Counter)
+    tokens: int = 0
+
+    def add(self, results: Sequence[PassResult], tokens: int, scale: float = 1.0) -> None:
+        """Counts one optimizer step, from its passes in their order."""
+        if not math.isfinite(results[-1].grad_norm):
+            self.non_finite += 1
+            return
+        self.norms.append(results[-1].grad_norm)
+        self.tokens += tokens
+        for result in results:
+            self.sums.update(result.sums | {"loss": result.sums.get("loss", 0.0) * scale})
+
+    @property
+    def steps(self) -> int:
+        return len(self.norms)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        metrics = {
+            "loss": self.sums["loss"] / max(1, self.steps),
+            "grad_norm": sum(self.norms) / max(1, self.steps),
+            **{name: total / self.tokens for name, total in self.sums.items() if name != "loss"},
+            "lr": self.lr,
+            "optimizer_steps": self.steps,
+            "non_finite_steps": self.non_finite,
+        }
+        return {f"{self.role}/{name}": value for name, value in metrics.items()}
 
 
 class TrainerGroup:
-    def __init__(self, config: Config, role: str, workers: WorkerGroup[TrainerWorker]) -> None:
-        self.config, self.role, self.workers = config, role, workers
+    def __init__(
+        self,
+        config: Config,
+        role: str,
+        workers: WorkerGroup[TrainerWorker],
+        meanwhile: Callable[[], None] | None = None,
+    ) -> None:
+        """`meanwhile` is called again and again while the ranks compute."""
+        self.config, self.role, self.workers, self._meanwhile = config, role, workers, meanwhile
         self.layout = config.trainers[role]
         self.work = Work(role)
 
@@ -49,41 +113,74 @@ class TrainerGroup:
     def steps_once(self) -> bool:
         return self.layout.minibatches == self.layout.epochs == 1
 
+    def infer(self, batch: Batch, rows: Tensor, *, reference: bool = False) -> Outputs:
+        """For the rows where `rows` is true."""
+        self.work.offer(batch)
+        rows = rows & (batch.response_mask.sum() > 0)
+        if not rows.any():
+            return Outputs.unknown(batch)
+        return self.run(TrainerWorker.infer, batch, rows, reference)[0]
+
     def logprobs(self, batch: Batch, rows: Tensor, *, reference: bool = False) -> Ragged:
-        """For the sampled tokens of the rows where `rows` is true; NaN elsewhere."""
-        return self._infer(batch, rows, reference)[0]
+        return self.infer(batch, rows, reference=reference).per_token
 
     def values(self, batch: Batch, rows: Tensor) -> tuple[Ragged, Tensor]:
         """The value before each sampled token, and after each row's end."""
-        return self._infer(batch, rows, reference=False)
+        outputs = self.infer(batch, rows)
+        return outputs.per_token, outputs.at_end
 
     def update(self, batch: Batch, step: int) -> Update:
-        lr = learning_rate(self.layout, step, self.config.run.steps)
-        update, sums = Update(_unknown(batch)), Counter[str]()
-        norms, tokens, non_finite = list[float](), 0, 0
+        update = Update(self.role, learning_rate(self.layout, step, self.config.run.steps))
         self.work.offer(batch, self.layout.epochs)
         for rows, weights in self._optimizer_batches(batch, step):
-            plan, results = self._run(TrainerWorker.update, batch.replace(loss_weight=weights), rows, lr)
-            if not math.isfinite(results[0].grad_norm):
-                non_finite += 1
-                continue
-            if not norms:
-                update.outputs = _scatter(batch, plan, results)[0]
-            norms.append(results[0].grad_norm)
-            tokens += int(batch.response_mask.sum()[rows].sum())
-            for result in results:
-                sums.update(result.sums)
-        update.steps = len(norms)
-        metrics = {
-            "loss": sums.pop("loss", 0.0) / max(1, len(norms)),
-            "grad_norm": sum(norms) / max(1, len(norms)),
-            **{name: total / tokens for name, total in sums.items()},
-            "lr": lr,
-            "optimizer_steps": len(norms),
-            "non_finite_steps": non_finite,
-        }
-        update.metrics = {f"{self.role}/{name}": value for name, value in metrics.items()}
+            outputs, results = self.run(
+                TrainerWorker.update, batch.replace(loss_weight=weights), rows, update.lr
+            )
+            update.add(results, int(batch.response_mask.sum()[rows].sum()))
+            if update.steps and update.outputs is None:
+                update.outputs = outputs
         return update
+
+    def run[**P](
+        self,
+        method: Callable[Concatenate[TrainerWorker, Any, P], Report],
+        batch: Batch,
+        rows: Tensor,
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> tuple[Outputs, list[PassResult]]:
+        """One pass over these rows. Gives its outputs, and each data-parallel replica's result."""
+        import ray
+
+        layout, ranks = self.layout, range(len(self.workers))
+        replicas = len(ranks) // layout.replica_size
+        plan = partition(
+            batch,
+            rows.nonzero().flatten().tolist(),
+            ranks=replicas,
+            budget=layout.max_tokens_per_microbatch,
+            multiple=layout.pp if layout.vpp > 1 else 1,
+            share_prompts=layout.share_prompts,
+        )
+        shards = [ray.put(Shard.of(batch, microbatches)) for microbatches in plan]
+        calls = [self.workers.submit(r, method, shards[self._replica_of(r)], *args, **kwargs) for r in ranks]
+        of_ranks = self.workers.wait(calls, self._meanwhile)
+        reports = [of_ranks[self._reporting_rank(replica)] for replica in range(replicas)]
+        results = [report.result for report in reports]
+        self.work.add(method.__name__, results)
+        dealt = [[row for microbatch in microbatches for row in microbatch] for microbatches in plan]
+        return Outputs.gather(batch, list(zip(dealt, reports, strict=True))), results
+
+    def _replica_of(self, rank: int) -> int:
+        """Megatron orders ranks by tensor, context, data and then pipeline parallelism."""
+        within_stage = rank % (len(self.workers) // self.layout.pp)
+        return within_stage // (self.layout.tp * self.layout.cp)
+
+    def _reporting_rank(self, replica: int) -> int:
+        """The replica's first rank in the last pipeline stage."""
+        last_stage = len(self.workers) - len(self.workers) // self.layout.pp
+        return last_stage + replica * self.layout.tp * self.layout.cp
 
     def _optimizer_batches(self, batch: Batch, step: int) -> Iterator[tuple[Tensor, Tensor]]:
         """For each optimizer step, the rows that have a gradient, and every row's loss weight."""
@@ -97,56 +194,39 @@ class TrainerGroup:
             for rows in order.tensor_split(self.layout.minibatches):
                 if needed[rows].any():
                     member = torch.zeros(len(batch), dtype=torch.bool).index_fill(0, rows, True)
-                    masked = batch.replace(sample_mask=batch.sample_mask * member)
+                    masked = batch.replace(sample_mask=batch.sample_mask.where(member, 0))
                     yield member & needed, loss_weights(masked, self.config)
 
-    def _infer(self, batch: Batch, rows: Tensor, reference: bool) -> tuple[Ragged, Tensor]:
-        self.work.offer(batch)
-        rows = rows & (batch.response_mask.sum() > 0)
-        plan, results = self._run(TrainerWorker.infer, batch, rows, reference) if rows.any() else ([], [])
-        return _scatter(batch, plan, results)
 
-    def _run[A](
-        self, method: Callable[[TrainerWorker, Any, A], PassResult], batch: Batch, rows: Tensor, arg: A
-    ) -> tuple[list[Tensor], list[PassResult]]:
-        """Gives every micro-batch's rows, and each data-parallel replica's result, in one order."""
-        import ray
+class StreamedUpdate:
+    """One optimizer step on a batch that comes in parts.
 
-        layout, index = self.layout, rows.nonzero().flatten()
-        replicas = len(self.workers) // layout.replica_size
-        plan = partition(
-            batch,
-            index.tolist(),
-            ranks=replicas,
-            budget=layout.max_tokens_per_microbatch,
-            multiple=layout.pp if layout.vpp > 1 else 1,
-            share_prompts=layout.share_prompts,
-        )
-        batch = ensure_stored(batch)
-        indices = [[torch.tensor(part, dtype=torch.int64) for part in parts] for parts in plan]
-        shards = [ray.put([describe_rows(batch, part) for part in parts]) for parts in indices]
-        # Megatron orders ranks by tensor, context, data and then pipeline parallelism.
-        block = layout.tp * layout.cp
-        ranks = range(len(self.workers))
-        calls = [self.workers.submit(rank, method, shards[rank // block % replicas], arg) for rank in ranks]
-        results = self.workers.wait(calls)[-replicas * block :: block]
-        self.work.add(method.__name__, results)
-        return [part for parts in indices for part in parts], results
+    The ranks add up the parts' gradients undivided, and divide once, when the denominator is known.
+    """
 
+    def __init__(self, actor: TrainerGroup, step: int) -> None:
+        self._actor = actor
+        self.update = Update(actor.role, learning_rate(actor.layout, step, actor.config.run.steps))
+        self._results: list[PassResult] = []
+        self._denominator, self._tokens = 0.0, 0
 
-def _unknown(batch: Batch) -> Ragged:
-    return batch.response_ids.like(torch.full(batch.response_ids.values.shape, math.nan))
-
-
-def _scatter(batch: Batch, plan: list[Tensor], results: list[PassResult]) -> tuple[Ragged, Tensor]:
-    """The outputs at the sampled tokens, and those after each row's end."""
-    per_token, at_end = _unknown(batch), torch.full((len(batch),), math.nan)
-    targets, masks, counts = per_token.rows(), batch.response_mask.rows(), batch.response_mask.sum()
-    for rows, outputs in zip(plan, (output for result in results for output in result.outputs), strict=True):
-        sizes = counts[rows].tolist()
-        *parts, ends = torch.tensor(outputs).split([*sizes, len(outputs) - sum(sizes)])
-        for row, part in zip(rows.tolist(), parts, strict=True):
-            targets[row].masked_scatter_(masks[row], part)
-        if len(ends):
-            at_end[rows] = ends
-    return per_token, at_end
+    def add(self, part: Batch, *, is_last: bool) -> Outputs:
+        actor = self._actor
+        actor.work.offer(part)
+        rows = has_gradient(part, actor.config)
+        shares, denominator = loss_shares(part, actor.config)
+        part = part.replace(loss_weight=shares)
+        self._denominator += denominator
+        self._tokens += int(part.response_mask.sum()[rows].sum())
+        if (
+            is_last and self._tokens
+        ):  # even if this part has no row: the step's last pass reduces the gradient
+            scale = 1 / self._denominator
+            outputs, results = actor.run(TrainerWorker.update, part, rows, self.update.lr, scale)
+            self.update.add([*self._results, *results], self._tokens, scale)
+            return outputs
+        if not rows.any():
+            return Outputs.unknown(part)
+        outputs, results = actor.run(TrainerWorker.accumulate, part, rows)
+        self._results += results
+        return outputs

@@ -23,9 +23,12 @@ class PromptCursor:
         self._order = np.arange(0)
 
     def take(self, n: int) -> list[Prompt]:
-        taken = [self._prompts[self._index(self.position + i)] for i in range(n)]
+        taken = [self.at(self.position + i) for i in range(n)]
         self.position += len(taken)
         return taken
+
+    def at(self, position: int) -> Prompt:
+        return self._prompts[self._index(position)]
 
     def _index(self, position: int) -> int:
         epoch, offset = divmod(position, len(self._prompts))

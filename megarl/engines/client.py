@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 _ATTEMPTS = 4  # in a row that bring no token
 _MAX_CONNECTIONS = 16384  # each takes a port, of which Linux hands out 28,000
+_KEEP_ALIVE_SECONDS = 2  # SGLang closes an idle connection after 5, which a request must not run into
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,9 @@ class Client:
         self._unreachable = False
         # Requests wait here for a connection rather than use up the files that the graders need too.
         files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        connector = aiohttp.TCPConnector(limit=min(files // 2, _MAX_CONNECTIONS), force_close=True)
+        connector = aiohttp.TCPConnector(
+            limit=min(files // 2, _MAX_CONNECTIONS), keepalive_timeout=_KEEP_ALIVE_SECONDS
+        )
         # No time limit: the engine queues requests, and the controller keeps the deadline.
         self._session = aiohttp.ClientSession(
             connector=connector, timeout=aiohttp.ClientTimeout(), headers={"Authorization": f"Bearer {key}"}

@@ -1,15 +1,17 @@
-"""The worker beside one engine. It templates prompts, parses replies and grades."""
+"""The worker beside one engine. It templates prompts, parses replies, grades, and stores the tokens."""
 
 import asyncio
+import queue
 import threading
+import time
 from collections.abc import Coroutine
-from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from megarl.batch import Batch
-from megarl.cluster.store import put_groups
+from megarl.cluster.store import store
 from megarl.config import Config
 from megarl.data.prompt import Prompt
 from megarl.engines.client import Client, Sampling
@@ -20,43 +22,88 @@ from megarl.episodes.episode import Episodes
 class Job:
     """One group to sample."""
 
-    id: int
+    group: int
     prompt: Prompt
     samples: int
     sampling: Sampling
 
 
 class RolloutWorker:
+    """Takes two calls at a time, so that jobs can arrive while `collect` waits."""
+
     def __init__(self, config: Config, folder: Path, url: str, key: str) -> None:
         # On a thread of its own, the loop goes on generating between the controller's calls.
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
-        self._running: dict[int, Future[Batch]] = {}
+        self._finished: queue.SimpleQueue[tuple[int, asyncio.Task[Batch]]] = queue.SimpleQueue()
+        # Only the loop's thread touches these three.
+        self._running: dict[int, asyncio.Task[Batch]] = {}
+        self._busy_seconds = 0.0
+        self._last_count = time.monotonic()
         config = config.model_copy(update={"model": config.model.model_copy(update={"path": str(folder)})})
 
         async def start() -> tuple[Client, Episodes]:
             return Client(url, key), Episodes(config, max_prompt_tokens=0)
 
-        self._client, self._episodes = self._spawn(start()).result()
+        self._client, self._episodes = self._on_loop(start())
 
     def limit_prompts(self, tokens: int) -> None:
         """Known only once the engines have started."""
         self._episodes.max_prompt_tokens = tokens
 
-    def submit(self, jobs: list[Job]) -> None:
-        for job in jobs:
-            generate = self._client.for_group(job.sampling, job.samples)
-            self._running[job.id] = self._spawn(
-                self._episodes.run_group(job.prompt, job.id, job.samples, generate)
-            )
+    def redirect(self, url: str) -> None:
+        self._client.url = url
 
-    def collect(self, ids: list[int], url: str, seconds: float) -> list[Any] | None:
-        """The groups, as references into Ray's object store; None if they take longer than `seconds`."""
-        self._client.url = url  # the engine may have been replaced
-        finished, unfinished = wait([self._running[job] for job in ids], seconds, FIRST_EXCEPTION)
-        for group in finished:
-            group.result()
-        return None if unfinished else put_groups([self._running.pop(job).result() for job in ids])
+    def submit(self, jobs: dict[int, Job]) -> None:
+        async def start() -> None:
+            self._count_busy_time()
+            for ticket, job in jobs.items():
+                self._start(ticket, job)
 
-    def _spawn[T](self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        self._on_loop(start())
+
+    def cancel(self, tickets: list[int]) -> None:
+        async def cancel() -> None:
+            for ticket in self._running.keys() & tickets:
+                self._running[ticket].cancel()
+
+        self._on_loop(cancel())
+
+    def collect(self, seconds: float) -> dict[int, Batch]:
+        """The finished groups by ticket, their tokens in the store. Waits so long for the first."""
+        finished = []
+        with suppress(queue.Empty):
+            finished.append(self._finished.get(timeout=seconds))
+            while True:
+                finished.append(self._finished.get_nowait())
+        return {ticket: store(task.result()) for ticket, task in finished}
+
+    def busy_seconds(self) -> float:
+        """For how long it has had a group under way, in all."""
+
+        async def read() -> float:
+            self._count_busy_time()
+            return self._busy_seconds
+
+        return self._on_loop(read())
+
+    def _start(self, ticket: int, job: Job) -> None:
+        def finish(task: asyncio.Task[Batch]) -> None:
+            self._count_busy_time()
+            del self._running[ticket]
+            if not task.cancelled():
+                self._finished.put((ticket, task))
+
+        generate = self._client.for_group(job.sampling, job.samples)
+        group = self._episodes.run_group(job.prompt, job.group, job.samples, generate)
+        self._running[ticket] = asyncio.create_task(group)
+        self._running[ticket].add_done_callback(finish)
+
+    def _count_busy_time(self) -> None:
+        now = time.monotonic()
+        if self._running:
+            self._busy_seconds += now - self._last_count
+        self._last_count = now
+
+    def _on_loop[T](self, coroutine: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()

@@ -1,16 +1,68 @@
 """The object that a trainer rank's worker hosts: its process group, its trainer and its weight sender."""
 
+import dataclasses
+import math
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from megarl.cluster.store import fetch_rows
+import torch
+
+from megarl.batch import Batch
+from megarl.batch.batch import FIELDS, PerName, Text
+from megarl.batch.stored import Place
+from megarl.cluster.store import store_rows
 from megarl.config import Config
+from megarl.metrics.gap import row_gaps
 from megarl.planning.memory import GIB
 from megarl.planning.recomputation import settle_recomputation
 from megarl.sync.rank import SendingRank
 from megarl.training.architecture import read_architecture
 from megarl.training.device import smallest_gpu_bytes
 from megarl.training.results import PassResult
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A data-parallel replica's rows. Stored fields travel as references, and any other as it is."""
+
+    rows: Batch
+    sizes: list[int]  # of the micro-batches
+
+    @staticmethod
+    def of(batch: Batch, microbatches: list[list[int]]) -> "Shard":
+        rows = batch.select([row for microbatch in microbatches for row in microbatch])
+        needed = {
+            name: rows.fields[name] for name in rows.fields if not isinstance(FIELDS[name], Text | PerName)
+        }
+        return Shard(Batch(**needed), [len(microbatch) for microbatch in microbatches])
+
+    def fetch(self) -> list[Batch]:
+        return [self.rows.select(rows).fetched() for rows in torch.arange(len(self.rows)).split(self.sizes)]
+
+
+@dataclass(frozen=True)
+class Report:
+    """Of one pass. On the one rank of a replica that has the outputs, the lists follow the shard's rows."""
+
+    result: PassResult  # without its outputs
+    places: list[Place] = field(default_factory=list)  # of the outputs, with NaN for tokens not sampled
+    gaps: list[float] = field(default_factory=list)
+    at_end: list[float] = field(default_factory=list)  # only from a critic's `infer`
+
+    @staticmethod
+    def of(microbatches: list[Batch], result: PassResult) -> "Report":
+        if not result.outputs:
+            return Report(result)
+        rows, gaps, at_end = [], [], []
+        for batch, outputs in zip(microbatches, map(torch.from_numpy, result.outputs), strict=True):
+            mask = batch.response_mask
+            per_token = mask.like(
+                torch.full(mask.values.shape, math.nan).masked_scatter_(mask.values, outputs)
+            )
+            rows += per_token.rows()
+            gaps += row_gaps(batch, per_token).tolist()
+            at_end += outputs[int(mask.values.sum()) :].tolist()
+        return Report(dataclasses.replace(result, outputs=[]), store_rows(rows), gaps, at_end)
 
 
 class TrainerWorker(SendingRank):
@@ -32,11 +84,17 @@ class TrainerWorker(SendingRank):
         self.trainer = self._make_trainer(config, role, folder)
         return self.trainer.describe()
 
-    def infer(self, microbatches: list[dict[str, Any]], reference: bool) -> PassResult:
-        return self.trainer.infer(fetch_rows(microbatches), reference)
+    def infer(self, shard: Shard, reference: bool) -> Report:
+        microbatches = shard.fetch()
+        return Report.of(microbatches, self.trainer.infer(microbatches, reference))
 
-    def update(self, microbatches: list[dict[str, Any]], lr: float) -> PassResult:
-        return self.trainer.update(fetch_rows(microbatches), lr)
+    def accumulate(self, shard: Shard) -> Report:
+        microbatches = shard.fetch()
+        return Report.of(microbatches, self.trainer.accumulate(microbatches))
+
+    def update(self, shard: Shard, lr: float, scale: float = 1.0) -> Report:
+        microbatches = shard.fetch()
+        return Report.of(microbatches, self.trainer.update(microbatches, lr, scale))
 
     def begin_save(self, folder: Path) -> None:
         self.trainer.checkpointer.begin_save(folder)

@@ -78,12 +78,11 @@ def test_more_rows_than_one_read(tmp_path):
 
 
 def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
-    def fail(table, where, **options):
-        where.write_bytes(b"PAR1")
+    def fail(writer, table):
         raise OSError("disk full")
 
     write_rollouts(tmp_path / "r.parquet", FULL, 1)
-    monkeypatch.setattr(pq, "write_table", fail)
+    monkeypatch.setattr(pq.ParquetWriter, "write_table", fail)
     with pytest.raises(OSError, match="disk full"):
         write_rollouts(tmp_path / "r.parquet", FULL, 2)
     assert [read.step for path in tmp_path.iterdir() for read in read_rollouts(path)] == [1]

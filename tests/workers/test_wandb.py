@@ -22,7 +22,7 @@ def start(self, *args):
         raise ZeroDivisionError
 
 
-attempt.Roles.start = start
+attempt.Startup.for_training = start
 attempt.Loop = lambda config, *args: SimpleNamespace(step=config.run.steps)
 attempt.Checkpoints = lambda *args: SimpleNamespace(
     resume_point=lambda: (SimpleNamespace(step=0), None),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from megatron.core.optimizer import get_megatron_optimizer
 from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
 from torch import Tensor
 
-from megarl.training.device import Parking
+from megarl.training.device import Parking, device
 from megarl.training.mcore.settings import Settings
 
 STATE_NAMES = ("param", "exp_avg", "exp_avg_sq")  # the master weights, and Adam's moments
@@ -50,7 +50,7 @@ class Share:
 
 class Optimizer:
     def __init__(self, settings: Settings, chunks: list[GPTModel], *, offload: bool) -> None:
-        config = settings.transformer
+        config = self._config = settings.transformer
         self.chunks = [DistributedDataParallel(config, settings.ddp, chunk) for chunk in chunks]
         # With no token count, Megatron leaves the summed gradients unscaled.
         config.finalize_model_grads_func = lambda model, _, **kwargs: finalize_model_grads(model, **kwargs)
@@ -118,8 +118,23 @@ class Optimizer:
             chunk.zero_grad_buffer()
         self._megatron.zero_grad()
 
-    def step(self, lr: float) -> float:
-        """Steps unless the gradient is not finite. Returns its norm before clipping."""
+    @contextmanager
+    def without_reducing(self) -> Iterator[None]:
+        """Passes in here only add to each rank's own gradient, which the schedule would end by reducing."""
+        config = self._config
+        hooks = config.finalize_model_grads_func, config.no_sync_func
+        config.finalize_model_grads_func = config.no_sync_func = None
+        with ExitStack() as pauses:
+            for chunk in self.chunks:
+                pauses.enter_context(chunk.no_sync())
+            yield
+        config.finalize_model_grads_func, config.no_sync_func = hooks
+
+    def step(self, lr: float, scale: float = 1.0) -> float:
+        """Steps unless the gradient, times `scale`, is not finite. Returns its norm before clipping."""
+        if scale != 1:
+            for chunk in self.chunks:
+                chunk.scale_gradients(torch.tensor(scale, device=device()))
         self.state.restore()
         self._megatron.prepare_grads()
         norm = float(self._megatron.get_grad_norm())

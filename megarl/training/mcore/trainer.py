@@ -40,6 +40,7 @@ class Trainer:
         form_groups(self.layout, distributed_timeout_minutes=int(config.cluster.timeout / 60) + 2)
         self._seed(0)
         self._peaks: list[float] = []
+        self._accumulating = False
         self._reference: list[GPTModel] = []
         if config.uses_reference and not self.is_critic:
             self._reference = [chunk.requires_grad_(False) for chunk in self._load(folder)]
@@ -76,12 +77,18 @@ class Trainer:
         self._reference_weights.park()
         return result
 
-    def update(self, microbatches: Sequence[Batch], lr: float) -> PassResult:
-        """One optimizer step on rows that carry their `loss_weight`."""
-        self._seed(self.optimizer.updates)
-        self.optimizer.zero_grad()
+    def accumulate(self, microbatches: Sequence[Batch]) -> PassResult:
+        """Adds these rows' gradient to that of the next `update`."""
+        self._begin_gradient()
+        with self.optimizer.without_reducing():
+            return self._run(self.optimizer.chunks, microbatches, train=True)
+
+    def update(self, microbatches: Sequence[Batch], lr: float, scale: float = 1.0) -> PassResult:
+        """One optimizer step on rows that carry their `loss_weight`. `scale` multiplies the gradient."""
+        self._begin_gradient()
         result = self._run(self.optimizer.chunks, microbatches, train=True)
-        result.grad_norm = self.optimizer.step(lr)
+        self._accumulating = False
+        result.grad_norm = self.optimizer.step(lr, scale)
         synchronize()
         result.seconds = time.time() - result.start
         return result
@@ -101,6 +108,12 @@ class Trainer:
 
     def wake(self) -> None:
         self.optimizer.weights.restore()
+
+    def _begin_gradient(self) -> None:
+        if not self._accumulating:
+            self._seed(self.optimizer.updates)
+            self.optimizer.zero_grad()
+            self._accumulating = True
 
     def _seed(self, updates: int) -> None:
         # Random state follows from the update count, so a checkpoint restores it under any layout.

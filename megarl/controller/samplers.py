@@ -1,0 +1,76 @@
+"""The rollout workers as one object, for the dispatcher."""
+
+import statistics
+
+from megarl.batch import Batch
+from megarl.cluster.nodes import Nodes
+from megarl.cluster.placement import Slot
+from megarl.cluster.workers import Call, WorkerGroup
+from megarl.config import Config
+from megarl.controller.dispatcher import HEALTH_CHECK_SECONDS
+from megarl.engines.fleet import Engines
+from megarl.engines.server import prompt_limit
+from megarl.workers.rollout import Job, RolloutWorker
+
+
+class RolloutWorkers:
+    def __init__(self, config: Config, nodes: Nodes, engines: Engines) -> None:
+        """Starts one beside each engine, and does not wait for them."""
+        self._config, self._engines, self._urls = config, engines, list(engines.urls)
+        slots = [slots[0] for slots in nodes.placement.engines] or [Slot(0, 0)] * len(engines.urls)
+        self._workers: WorkerGroup[RolloutWorker] = nodes.workers("rollout", slots, compute=False, calls=2)
+        folders = [nodes.model_folders[slot.node] for slot in slots]
+        self._starting = [
+            self._workers.build(rank, RolloutWorker, config, folders[rank], url, engines.key)
+            for rank, url in enumerate(engines.urls)
+        ]
+        self._collecting: dict[int, Call[dict[int, Batch]]] = {}
+
+    def __len__(self) -> int:
+        return len(self._workers)
+
+    def wait_until_ready(self) -> None:
+        self._workers.wait(self._starting)
+        self._engines.wait_until_ready()
+        limit = prompt_limit(self._config, self._engines.capacity, "the engine's context and cache")
+        self._workers.call(RolloutWorker.limit_prompts, limit)
+
+    def submit(self, by_engine: dict[int, dict[int, Job]]) -> None:
+        self._follow_replacements()
+        workers = self._workers
+        workers.wait([workers.submit(rank, RolloutWorker.submit, jobs) for rank, jobs in by_engine.items()])
+
+    def cancel(self, by_engine: dict[int, list[int]]) -> None:
+        workers = self._workers
+        workers.wait([workers.submit(rank, RolloutWorker.cancel, own) for rank, own in by_engine.items()])
+        if not self._config.rollout.max_staleness:
+            # Nothing else is in flight, and SGLang takes seconds to notice a closed connection.
+            self._engines.post("abort_request", abort_all=True)
+
+    def collect(self, seconds: float) -> dict[int, Batch]:
+        self._follow_replacements()
+        for rank in range(len(self)):
+            if rank not in self._collecting:
+                self._ask(rank)
+        ready = self._workers.ready(list(self._collecting.values()), seconds)
+        groups: dict[int, Batch] = {}
+        for call, finished in zip(ready, self._workers.wait(ready), strict=True):
+            groups |= finished
+            self._ask(call.rank)
+        return groups
+
+    def busy_seconds(self) -> float:
+        """For how long an engine has had work, on average."""
+        return statistics.mean(self._workers.call(RolloutWorker.busy_seconds))
+
+    def log_tail(self, engine: int) -> str:
+        return self._workers.log_tail(engine)
+
+    def _ask(self, rank: int) -> None:
+        self._collecting[rank] = self._workers.submit(rank, RolloutWorker.collect, HEALTH_CHECK_SECONDS)
+
+    def _follow_replacements(self) -> None:
+        for rank, url in enumerate(self._engines.urls):
+            if url != self._urls[rank]:
+                self._workers.call_one(rank, RolloutWorker.redirect, url)
+                self._urls[rank] = url

@@ -1,0 +1,126 @@
+"""Where the loop's batches come from."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+from megarl.batch import Batch
+from megarl.cluster.store import store
+from megarl.config import Config
+from megarl.controller.buffer import Buffer, Position
+from megarl.controller.healing import Healer
+from megarl.controller.samplers import RolloutWorkers
+from megarl.controller.timing import Timer
+from megarl.controller.validation import check_grading
+from megarl.engines.fleet import Engines
+from megarl.errors import RunError
+from megarl.metrics.batches import reward_metrics
+from megarl.sync.coordinator import WeightSync
+
+
+class Source(Protocol):
+    @property
+    def position(self) -> Position:
+        """What a resumed run needs to draw the batches that are still to come."""
+
+    def draw(self, step: int, version: int, timer: Timer, *, whole: bool) -> Iterator[tuple[Batch, bool]]:
+        """The step's batch, whole or in parts as its groups finish, each with whether it is the last."""
+
+    def refresh(self, version: int, timer: Timer, *, changed: bool) -> None:
+        """Called after each step's update."""
+
+    def metrics(self, seconds: float) -> dict[str, float]:
+        """Of the step, which has ended after so many seconds."""
+
+
+class RecordedSource:
+    """The same batch at every step."""
+
+    position = Position()
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch = store(batch)
+
+    def draw(self, step: int, version: int, timer: Timer, *, whole: bool) -> Iterator[tuple[Batch, bool]]:
+        with timer("rollout"):
+            batch = self._batch
+        yield batch, True
+
+    def refresh(self, version: int, timer: Timer, *, changed: bool) -> None:
+        """No engine needs the weights."""
+
+    def metrics(self, seconds: float) -> dict[str, float]:
+        return {}
+
+
+class LiveSource:
+    """Rollouts of the actor's own weights."""
+
+    def __init__(
+        self,
+        config: Config,
+        buffer: Buffer,
+        workers: RolloutWorkers,
+        engines: Engines,
+        sync: WeightSync,
+        healer: Healer,
+    ) -> None:
+        self._config, self._buffer, self._workers = config, buffer, workers
+        self._engines, self._sync, self._healer = engines, sync, healer
+        # Colocated engines give up their memory, which they can only with no request in flight.
+        has_surplus = config.rollout.max_staleness > 0 or config.algorithm.dynamic_sampling
+        self._pauses = config.cluster.colocate and has_surplus
+        self._metrics: dict[str, float] = {}
+        self._busy_before = 0.0
+
+    @property
+    def position(self) -> Position:
+        return self._buffer.position
+
+    def draw(self, step: int, version: int, timer: Timer, *, whole: bool) -> Iterator[tuple[Batch, bool]]:
+        buffer, self._metrics, trained = self._buffer, {}, 0
+        with timer("rollout"):
+            self._busy_before = self._workers.busy_seconds()
+            buffer.begin(step)
+        is_last = False
+        while not is_last:
+            with timer("rollout"):
+                groups = sorted(buffer.take(whole=whole), key=lambda group: int(group.group[0]))
+                part = Batch.cat(groups) if groups else buffer.used[0].select([])
+                trained += len(groups)
+                self._check_staleness(part, version)
+                is_last = buffer.is_complete
+                if is_last:
+                    self._end_sampling(trained)
+            yield part, is_last
+
+    def refresh(self, version: int, timer: Timer, *, changed: bool) -> None:
+        with timer("sync"):
+            self._sync.push(version, changed=changed)
+            if self._pauses:
+                self._engines.post("continue_generation")
+        self._metrics["sync/bytes"] = self._sync.bytes_sent
+
+    def metrics(self, seconds: float) -> dict[str, float]:
+        busy = self._workers.busy_seconds() - self._busy_before
+        return self._metrics | {"time/engine_idle": max(0.0, seconds - busy)}
+
+    def _end_sampling(self, trained: int) -> None:
+        used = self._buffer.used
+        sampled = Batch.cat(used)
+        self._healer.note_success()
+        check_grading(sampled, self._config)
+        self._metrics |= reward_metrics(sampled)
+        if self._config.algorithm.dynamic_sampling:
+            self._metrics["rollout/num_groups_sampled"] = len(used)
+            self._metrics["rollout/num_groups_dropped"] = len(used) - trained
+        if self._pauses:  # the clients keep the tokens so far, and go on from them after the sync
+            self._engines.post("pause_generation", mode="abort")
+        self._sync.yield_to_trainer()
+
+    def _check_staleness(self, batch: Batch, version: int) -> None:
+        lag = version - batch.weight_version[batch.response_ids.lengths > 0]
+        if not len(lag):
+            return
+        if lag.max() > self._config.rollout.max_staleness or lag.min() < 0:
+            raise RunError("an engine sampled with other weights than it was given; is it shared?")
+        self._metrics["rollout/staleness"] = max(int(lag.max()), self._metrics.get("rollout/staleness", 0))

@@ -1,0 +1,37 @@
+"""The worker that does, in the controller's place, whatever reads all of a batch's tokens."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from megarl.algorithms import add_advantages
+from megarl.batch import Batch
+from megarl.cluster.store import store
+from megarl.config import Config
+from megarl.metrics.batches import batch_metrics
+from megarl.metrics.gap import gap_metrics
+
+
+class TokenWorker:
+    def __init__(self, config: Config, write_rollouts: Callable[[Batch, int], None]) -> None:
+        self._config, self._write_rollouts = config, write_rollouts
+        self._writer = ThreadPoolExecutor(1)
+        self._writing: tuple[int, Future[None]] | None = None
+
+    def add_advantages(self, batch: Batch) -> Batch:
+        return store(add_advantages(batch, self._config))
+
+    def record(self, batch: Batch, step: int) -> dict[str, float]:
+        """Returns the batch's metrics, and starts on its file once the last one is written."""
+        metrics = batch_metrics(batch, self._config) | gap_metrics(batch)
+        self.is_written(step - 1, wait=True)
+        self._writing = step, self._writer.submit(self._write_rollouts, batch, step)
+        return metrics
+
+    def is_written(self, step: int, *, wait: bool) -> bool:
+        """Whether the files up to this step's are whole. Raises what writing one raised."""
+        if self._writing is None or self._writing[0] > step:
+            return True
+        if not wait and not self._writing[1].done():
+            return False
+        self._writing[1].result()
+        return True

@@ -1,0 +1,84 @@
+"""Scripted engines on a virtual clock, under the real dispatcher and buffer."""
+
+import heapq
+from collections.abc import Callable
+
+from megarl.batch import Batch
+from megarl.config import Config
+from megarl.controller.buffer import Buffer, Position
+from megarl.controller.dispatcher import Dispatcher
+from megarl.data import Prompt, PromptCursor
+from megarl.workers.rollout import Job
+
+
+class VirtualEngines:
+    """Each decodes up to `slots` responses at once, first come first served.
+
+    A group carries the version of the weights that the engines had when it reached them.
+    """
+
+    def __init__(
+        self,
+        count: int,
+        seconds: Callable[[Job], list[float]],
+        rewards: Callable[[Job], list[float]] = lambda job: [0.0] * job.samples,
+        slots: int = 256,
+    ) -> None:
+        self._seconds, self._rewards = seconds, rewards
+        self.now, self.version = 0.0, 0
+        self.running: dict[int, tuple[float, int, Batch]] = {}  # by ticket: its end, its engine, its group
+        self._slots = [[0.0] * slots for _ in range(count)]  # heaps of when each comes free
+        self._busy_until = [0.0] * count
+        self._booked = 0.0
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    def submit(self, by_engine: dict[int, dict[int, Job]]) -> None:
+        for engine, jobs in by_engine.items():
+            for ticket, job in jobs.items():
+                self.running[ticket] = self._book(engine, job), engine, self._group(job)
+
+    def cancel(self, by_engine: dict[int, list[int]]) -> None:
+        for engine, tickets in by_engine.items():
+            for ticket in tickets:
+                assert self.running.pop(ticket)[1] == engine
+
+    def collect(self, seconds: float) -> dict[int, Batch]:
+        first = min((end for end, _, _ in self.running.values()), default=float("inf"))
+        self.now = max(self.now, min(first, self.now + seconds))
+        finished = [ticket for ticket, (end, _, _) in self.running.items() if end <= self.now]
+        return {ticket: self.running.pop(ticket)[2] for ticket in finished}
+
+    def log_tail(self, engine: int) -> str:
+        return ""
+
+    def busy_seconds(self) -> float:
+        """For how long an engine has had work, on average."""
+        return (self._booked - sum(max(0, end - self.now) for end in self._busy_until)) / len(self)
+
+    def _book(self, engine: int, job: Job) -> float:
+        slots, end = self._slots[engine], self.now
+        for seconds in self._seconds(job):
+            finish = max(self.now, slots[0]) + seconds
+            heapq.heapreplace(slots, finish)
+            end = max(end, finish)
+        self._booked += max(0, end - max(self.now, self._busy_until[engine]))
+        self._busy_until[engine] = max(end, self._busy_until[engine])
+        return end
+
+    def _group(self, job: Job) -> Batch:
+        return Batch(
+            group=[job.group] * job.samples,
+            prompt_ids=[[1]] * job.samples,
+            response_ids=[[2]] * job.samples,
+            reward=self._rewards(job),
+            weight_version=[self.version] * job.samples,
+            prompt_index=[job.prompt.index] * job.samples,
+        )
+
+
+def buffer_on(engines: VirtualEngines, config: Config, start: Position, prompts: int, budget: int) -> Buffer:
+    data = [Prompt([], "", index=index) for index in range(prompts)]
+    dispatcher = Dispatcher(engines, lambda: None, timeout=1e9, budget=budget, clock=lambda: engines.now)
+    return Buffer(config, PromptCursor(data, config.run.seed, shuffle=True), dispatcher, start)
