@@ -1,7 +1,9 @@
 """Measures the figures of docs/performance.md on this machine's CPUs, side by side.
 
-    python tools/benchmark.py [step] [update] [logits] [controller] [overlap]      all, if none is named
+    python tools/benchmark.py [PART ...]      all, if none is named
 
+The parts are step, update, logits, controller, overlap, streamed, dapo and idle.
+`dapo` compares with the checkout of 0.1.0 that MEGARL_RELEASE names, as a PYTHONPATH.
 `step` needs TRL (the `benchmark` extra). Each part runs in a process of its own, one after the other.
 """
 
@@ -13,18 +15,37 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 RECIPE = str(Path(__file__).parent.parent / "recipes" / "cpu" / "benchmark.yaml")
 
 
-def train(*overrides: str) -> list[dict[str, float]]:
-    """The metrics of the benchmark recipe's steps."""
+def train(*overrides: str, recipe: str = RECIPE, code: str | None = None) -> list[dict[str, float]]:
+    """The metrics of a run's steps. `code` is the import path of another megarl."""
     with tempfile.TemporaryDirectory() as run:
-        command = [sys.executable, "-m", "megarl", "train", RECIPE, f"run.dir={run}", *overrides]
-        subprocess.run(command, check=True, stdout=sys.stderr)
+        command = [sys.executable, "-P", "-m", "megarl", "train", recipe, f"run.dir={run}", *overrides]
+        subprocess.run(
+            command, check=True, stdout=sys.stderr, env=os.environ | {"PYTHONPATH": code} if code else None
+        )
         return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+
+
+def spread(values: Iterable[float], form: str = ".2f") -> str:
+    """The median and the range."""
+    values = sorted(values)
+    return f"{statistics.median(values):{form}} ({values[0]:{form}} to {values[-1]:{form}})"
+
+
+def compare(part: str, runs: dict[str, list[dict[str, float]]]) -> None:
+    """Of two runs, the slower first. Their first steps are left out."""
+    for name, steps in runs.items():
+        phases = ("step", "rollout", "actor", "sync")
+        times = (f"{phase} {spread(step[f'time/{phase}'] for step in steps[1:])}" for phase in phases)
+        print(f"{part}, {name}, in seconds: {', '.join(times)}")
+    before, after = (statistics.median(step["time/step"] for step in steps[1:]) for steps in runs.values())
+    print(f"{part}: {before / after:.2f}x (target 1.3x)", flush=True)
 
 
 def mean(steps: list[dict[str, float]], name: str) -> float:
@@ -90,9 +111,64 @@ def logits() -> None:
 def controller() -> None:
     import controller_work
 
-    for estimator, rows in (("grpo", 4096), ("grpo", 40960), ("gae", 4096)):
-        seconds = controller_work.seconds(rows, estimator)
-        print(f"controller, {estimator}, {rows} rows: {seconds:.2f} s (target {rows / 2048:.0f} s)")
+    from megarl.cluster.runtime import ray_session
+
+    with ray_session(None):
+        for tokens in (10_000, 1_000):
+            seconds, megabytes = zip(*controller_work.measure(tokens, steps=3), strict=True)
+            print(
+                f"controller, 2,048 rows of {tokens} tokens: {spread(seconds)} s of CPU (target 1), "
+                f"{spread(megabytes, '.0f')} MB (target 200)",
+                flush=True,
+            )
+
+
+def streamed() -> None:
+    import long_tail
+
+    with tempfile.TemporaryDirectory() as folder:
+        recipe = str(long_tail.write_recipe(Path(folder)))
+        whole, parts = (train(f"actor.stream_update={on}", recipe=recipe) for on in ("false", "true"))
+    compare("streamed", {"unstreamed": whole, "streamed": parts})
+    gap = max(abs(a["actor/grad_norm"] / b["actor/grad_norm"] - 1) for a, b in zip(whole, parts, strict=True))
+    print(f"streamed: the gradient norms differ by up to {gap:.1e} of themselves (target 1e-5)")
+
+
+def dapo() -> None:
+    import long_tail
+
+    if not (release := os.environ.get("MEGARL_RELEASE")):
+        print("dapo: skipped, as MEGARL_RELEASE is not set")
+        return
+    task = [
+        "algorithm={dynamic_sampling: true, clip_high: 0.28}",
+        "rollout.environment_args.flat_share=0.5",
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        recipe = str(long_tail.write_recipe(Path(folder)))
+        rounds, ours = (train(*task, recipe=recipe, code=code) for code in (release, None))
+    compare("dapo", {"in rounds": rounds, "without": ours})
+
+
+def idle() -> None:
+    import idle_shares
+
+    schedules: dict[str, dict[str, Any]] = {
+        "barrier": {},
+        "streamed": {"streamed": True},
+        "prompt, staleness 1": {"max_staleness": 1},
+        "ready, staleness 1": {"max_staleness": 1, "order": "ready"},
+        "ready, staleness 2": {"max_staleness": 2, "order": "ready"},
+    }
+    for name, options in schedules.items():
+        seconds, engines, trainer = zip(
+            *(idle_shares.simulate(seed, **options) for seed in range(3)), strict=True
+        )
+        print(
+            f"idle, {name}: {spread(seconds, '.0f')} s a step, engines {spread(engines, '.1%')}, "
+            f"trainer {spread(trainer, '.1%')}",
+            flush=True,
+        )
 
 
 def overlap() -> None:
@@ -111,7 +187,7 @@ def overlap() -> None:
 
 
 PARTS: dict[str, Callable[[], None]] = {
-    part.__name__: part for part in (step, update, logits, controller, overlap)
+    part.__name__: part for part in (step, update, logits, controller, overlap, streamed, dapo, idle)
 }
 
 if __name__ == "__main__":

@@ -89,7 +89,7 @@ class StoredRagged(Ragged):
         )
 
     @cached_property
-    def values(self) -> Tensor:  # type: ignore[override]
+    def values(self) -> Tensor:
         values = torch.empty(int(self.offsets[-1]), dtype=self.dtype)
         rows = iter(fetch([place for place in self.places if place]))
         targets = np.split(values.numpy(), self.offsets[1:].numpy())
