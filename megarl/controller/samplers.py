@@ -1,6 +1,7 @@
 """The rollout workers as one object, for the dispatcher."""
 
 import statistics
+from contextlib import suppress
 
 from megarl.batch import Batch
 from megarl.cluster.nodes import Nodes
@@ -10,6 +11,7 @@ from megarl.config import Config
 from megarl.controller.dispatcher import HEALTH_CHECK_SECONDS
 from megarl.engines.fleet import Engines
 from megarl.engines.server import prompt_limit
+from megarl.errors import WorkerLost
 from megarl.workers.rollout import Job, RolloutWorker
 
 
@@ -45,7 +47,8 @@ class RolloutWorkers:
         workers.wait([workers.submit(rank, RolloutWorker.cancel, own) for rank, own in by_engine.items()])
         if not self._config.rollout.max_staleness:
             # Nothing else is in flight, and SGLang takes seconds to notice a closed connection.
-            self._engines.post("abort_request", abort_all=True)
+            with suppress(WorkerLost):  # the sync replaces a dead engine
+                self._engines.post("abort_request", abort_all=True)
 
     def collect(self, seconds: float) -> dict[int, Batch]:
         self._follow_replacements()
