@@ -104,8 +104,9 @@ def rollout_files(path: Path) -> list[Path]:
 
 
 def _read_file(path: Path) -> Iterator[_Row]:
+    read_rows = _parquet_rows if path.suffix.lower() == ".parquet" else _jsonl_rows
     try:
-        for where, row in _parquet_rows(path) if path.suffix.lower() == ".parquet" else _jsonl_rows(path):
+        for where, row in read_rows(path):
             try:
                 yield _clean_row(row)
             except InputError as error:
