@@ -115,7 +115,7 @@ def test_a_streamed_update_equals_the_whole_one(ranks, model_folder, batch, kind
 def test_colocated_engines_carry_unfinished_responses_over_a_step(ray, live_run, tmp_path):
     settings = [
         "cluster.colocate=true",
-        "rollout={order: ready, max_staleness: 2, max_new_tokens: 24, samples_per_prompt: 2}",
+        *layout_keys("order=ready max_staleness=2 samples_per_prompt=2", "rollout"),
         "rollout.sglang.max_running_requests=3",
         f"run={{steps: 5, dir: {tmp_path / 'run'}}}",
     ]
@@ -126,4 +126,4 @@ def test_colocated_engines_carry_unfinished_responses_over_a_step(ray, live_run,
     for step in steps:
         fresh = step.batch.weight_version == metrics[step.step - 1]["rollout/weight_version"]
         assert (step.batch.logprob_gap[fresh].nan_to_num() < 1e-4).all()
-        assert (step.batch.response_ids.lengths[step.batch.truncated] == 24).all()
+        assert (step.batch.response_ids.lengths[step.batch.truncated] == 12).all()
