@@ -63,6 +63,7 @@ class Scripted:
             routed_experts=Ragged.from_rows([[0]] * SAMPLES, torch.int16),
             response_text=["word " * self._tokens] * SAMPLES,
             reward=torch.rand(SAMPLES),
+            weight_version=[job.group // GROUPS] * SAMPLES,
         )
         stored = store(group)
         # The experts of a step would take 31 GB. They have their true lengths, but reading them would fail.
