@@ -2,13 +2,19 @@
 
 import re
 import signal
+import statistics
 
 import psutil
 import pytest
+import torch
 
 from megarl.batch.files import read_rollouts
 from megarl.config import load_config
+from megarl.controller.checkpoints import list_checkpoints, read_state
+from megarl.controller.folder import step_of
+from megarl.controller.runs import export
 from megarl.data import PromptCursor, load_prompts
+from tests import models
 from tests.workers.command import survivors
 from tests.workers.conftest import read_metrics
 
@@ -18,14 +24,41 @@ STEPS = 24
 SETTINGS = [f"run.steps={STEPS}", "checkpoint.every=4", "actor.pp=2", "cluster.timeout=120"]
 
 
-def check_history(run, settings):
-    """Every step is there once, on the next prompts of the stream, sampled with the weights that it names."""
+def check_order(run, settings):
+    """Every step is there once, on the next prompts of the stream. Returns their metrics."""
     config, metrics = load_config(None, settings), read_metrics(run)
     stream = PromptCursor(load_prompts(config.data.train, config.data), seed=0, shuffle=True).take(2 * STEPS)
     trained = [index for step in read_rollouts(run) for index in step.batch.prompt_index[::8].tolist()]
     assert trained == [prompt.index for prompt in stream]
     assert [step["step"] for step in metrics] == list(range(1, STEPS + 1))
-    assert all(step["rollout/logprob_gap"] < 1e-3 or step["rollout/staleness"] for step in metrics)
+    return metrics
+
+
+def check_history(run, settings):
+    """Besides, every step was sampled with the weights that it names."""
+    config, metrics = load_config(None, settings), check_order(run, settings)
+    assert max(step["rollout/staleness"] for step in metrics) <= config.rollout.max_staleness
+    assert all(step["rollout/logprob_gap"] < 1e-3 for step in metrics if not step["rollout/staleness"])
+    check_versions(run, metrics, config.model.path)
+
+
+@torch.no_grad()
+def check_versions(run, metrics, initial):
+    """A stale sample is far from the trainer by right, so it is held to the saved weights of its version."""
+    versions = {0: models.load_model(initial)}
+    for checkpoint in list_checkpoints(run):
+        export(run, out := run.parent / f"exported-{checkpoint.name}", step_of(checkpoint))
+        versions[read_state(checkpoint)["progress"]["weight_version"]] = models.load_model(out)
+    stale = 0
+    for step, rollouts in zip(metrics, read_rollouts(run), strict=True):
+        batch = rollouts.batch
+        columns = (batch.weight_version, batch.prompt_ids, batch.response_ids, batch.logprobs)
+        for version, prompt, response, logprobs in zip(*(column.tolist() for column in columns), strict=True):
+            if version in versions:  # the first token alone, as a sync may have come before the others
+                expected = models.logprobs(versions[version], prompt, response[:1]).item()
+                assert logprobs[0] == pytest.approx(expected, abs=1e-3), (step["step"], version)
+                stale += version < step["rollout/weight_version"]
+    assert stale or not any(step["rollout/staleness"] for step in metrics)
 
 
 @pytest.mark.parametrize(
@@ -39,7 +72,32 @@ def check_history(run, settings):
     ids=["kill-engine", "freeze-engine", "kill-rank", "freeze-rank"],
 )
 def test_the_run_outlives_a_worker(command, live_run, victim, blow, staleness, message):
-    run = command(*live_run, *SETTINGS, f"rollout.max_staleness={staleness}", "cluster.engine_timeout=10")
+    settings = [*live_run, *SETTINGS, f"rollout.max_staleness={staleness}"]
+    if victim == "engine-0":
+        settings.append("checkpoint.every=1")  # so that the new engine's first weights are checked too
+    run = strike(command, settings, victim, blow, message)
+    check_history(run.run, settings)
+
+
+@pytest.mark.parametrize(
+    ("victim", "message"),
+    [("engine-0", "engine-0 (is dead or hung|exited)"), ("actor-1", "actor rank 1 died")],
+    ids=["kill-engine", "kill-rank"],
+)
+def test_deltas_go_on_after_a_loss(command, live_run, victim, message):
+    settings = [*live_run, *SETTINGS, "rollout.max_staleness=1", "rollout.sync=delta", "model.dtype=bfloat16"]
+    run = strike(command, [*settings, "actor.lr=1e-5"], victim, signal.SIGKILL, message)
+    metrics = check_order(run.run, live_run)
+    # Such small steps hide in bfloat16's rounding of log-probs, but not from the checksum of every sync.
+    assert "checksum" not in run.output.read_text()
+    assert max(step["rollout/logprob_gap"] for step in metrics) < 0.1
+    whole = 2 * models.load_model(load_config(None, live_run).model.path).num_parameters()
+    assert 0 < statistics.median(step["sync/bytes"] for step in metrics[-10:]) < whole / 4
+
+
+def strike(command, settings, victim, blow, message):
+    """Runs to the end, with a blow to the victim after step 10."""
+    run = command(*settings, "cluster.engine_timeout=10")
     run.until_step(3)
     processes = run.writers(victim)
     run.until((run.run / "rollouts" / "step_000010.parquet").exists)
@@ -49,7 +107,7 @@ def test_the_run_outlives_a_worker(command, live_run, victim, blow, staleness, m
     assert not survivors(processes, 0)
     status, output = run.end()
     assert status == 0 and re.search(message, output), output
-    check_history(run.run, live_run)
+    return run
 
 
 def test_the_run_outlives_its_controller(command, live_run):
@@ -61,7 +119,7 @@ def test_the_run_outlives_its_controller(command, live_run):
     status, output = resumed.end()
     assert status == 0 and "continuing" in output
     assert not survivors(killed.seen, 90)
-    check_history(resumed.run, live_run)
+    check_history(resumed.run, [*live_run, "rollout.max_staleness=1"])
 
 
 def test_memory_stays_flat_over_200_steps(command, live_run):
