@@ -1,0 +1,74 @@
+"""What a delta sync sends in a real run, and whether the engine ends up with the actor's very bits."""
+
+import json
+import os
+import statistics
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from unittest import mock
+
+from megarl.cluster.nodes import Nodes
+from megarl.cluster.placement import place
+from megarl.cluster.runtime import ray_session
+from megarl.config import Config, load_config
+from megarl.controller import runs
+from megarl.engines.fleet import Engines
+from megarl.engines.launcher import KEY_VARIABLE
+
+STEPS = 20
+# Small steps, to each of which the entropy term gives a gradient. The last checkpoint is the only one.
+SETTINGS = [
+    *("model.dtype=bfloat16", "actor.lr=1e-6", "algorithm.entropy_coef=1e-4", "rollout.sync=delta"),
+    *(f"run.steps={STEPS}", f"checkpoint.every={STEPS}"),
+    *("rollout.prompts_per_step=1", "rollout.max_new_tokens=8", "mask.overlong_filtering=false"),
+]
+
+
+@contextmanager
+def launched_engine(config: Config, logs: Path) -> Iterator[Engines]:
+    """One that outlives the run, so that its weights can be looked at."""
+    with ray_session(None), ExitStack() as stack:
+        nodes = Nodes(config, place(config, 0, train=False), logs)
+        stack.callback(nodes.stop)
+        nodes.start()
+        engines = Engines(config, nodes, first_step=0)
+        stack.callback(engines.stop)
+        engines.wait_until_ready()
+        stack.enter_context(mock.patch.dict(os.environ, {KEY_VARIABLE: engines.key}))
+        yield engines
+
+
+def digests(engines: Engines) -> dict[str, str]:
+    """SGLang's own hash of each tensor."""
+    reply = engines._request("POST", engines.urls[0], "weights_checker", {"action": "checksum"})
+    return reply.json()["ranks"][0]["checksums"]
+
+
+def report(recipe: str) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        run, exported = Path(scratch, "run"), Path(scratch, "exported")
+        with launched_engine(load_config(recipe, SETTINGS), Path(scratch, "logs")) as engines:
+            initial = digests(engines)
+            runs.train(load_config(recipe, [*SETTINGS, f"run.dir={run}", f"rollout.urls={engines.urls[0]}"]))
+            synced = digests(engines)
+            # The actor's weights again, by a way that shares nothing with a sync.
+            runs.export(run, exported)
+            engines.post("weights_checker", action="reset_tensors")
+            engines.post("update_weights_from_disk", model_path=str(exported))
+            loaded = digests(engines)
+        whole = json.loads((exported / "model.safetensors.index.json").read_text())["metadata"]["total_size"]
+        steps = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    sizes = [step["sync/bytes"] for step in steps]
+    seconds = statistics.median(step["time/sync"] for step in steps)
+    print(
+        f"sync: a median of {statistics.median(sizes) / 1e6:.2f} MB ({min(sizes) / 1e6:.2f} to "
+        f"{max(sizes) / 1e6:.2f}) in {seconds:.2f} s, against {whole / 1e6:.0f} MB: "
+        f"at most {max(sizes) / whole:.1%} (target 10%)"
+    )
+    print(
+        f"sync: after {len(steps)} steps, {sum(synced[name] == loaded[name] for name in loaded)} of "
+        f"{len(loaded)} tensors are bit-identical to the checkpoint's (target all); "
+        f"training changed {sum(initial[name] != loaded[name] for name in loaded)}"
+    )
