@@ -1,20 +1,13 @@
-"""Every config key, with its type, default and meaning. The trainers' keys are in `trainer.py`."""
+"""Every config key, with its type, default and meaning. The larger sections have files of their own."""
 
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from megarl.config.fields import Fraction, LocalPath, OneOrMany, PathOrName, Plugin, Section, Text, TopP
+from megarl.config.model import ModelConfig
+from megarl.config.rollout import RolloutConfig
 from megarl.config.trainer import ActorConfig, CriticConfig, TrainerConfig
-
-
-class ModelConfig(Section):
-    path: PathOrName | None = None
-    """A Hugging Face folder or hub name."""
-    dtype: Literal["bfloat16", "float32"] = "bfloat16"
-    """Of weights and activations, in trainers and engines. Master weights and gradients are float32."""
-    dimensions: dict[str, dict[str, Any]] = {}
-    """By hub name, the fields of a model's `config.json`, so that `megarl plan` needs no hub."""
 
 
 class RunConfig(Section):
@@ -110,56 +103,6 @@ class RewardConfig(Section):
     """DAPO's soft penalty rises over this many tokens before `rollout.max_new_tokens`. 0 is off."""
     overlong_penalty: NonNegativeFloat = 1.0
     """What the soft penalty takes from a response that reaches the cap."""
-
-
-class RolloutConfig(Section):
-    prompts_per_step: PositiveInt = 32
-    """Groups in a step's batch."""
-    samples_per_prompt: PositiveInt = 8
-    """Responses in a group."""
-    max_new_tokens: PositiveInt = 1024
-    """The cap on a response: all turns together, with their observations."""
-    temperature: PositiveFloat = 1.0
-    """Of sampling, and of the trainer's log-probs."""
-    top_p: TopP = 1.0
-    """Nucleus sampling. Log-probs are those of the whole distribution."""
-    top_k: PositiveInt | None = None
-    """Sample among so many likeliest tokens, in validation too; among all if unset."""
-    stop: Annotated[list[Text], OneOrMany] = []
-    """Strings that end a response, or a turn."""
-    keep_stop_tokens: bool | None = None
-    """Keep a stop string's tokens instead of putting EOS in their place. If unset, on with an environment."""
-    environment: Plugin | None = None
-    """A multi-turn environment class: `module:Name` or `file.py:Name`."""
-    environment_args: dict[str, Any] = {}
-    """Keyword arguments for the environment."""
-    max_turns: PositiveInt = 8
-    """The most turns that the model takes in an episode."""
-    max_staleness: NonNegativeInt = 0
-    """How many weight versions a sample may lag behind. Above 0, the engines work ahead of the actor."""
-    order: Literal["prompt", "ready"] = "prompt"
-    """Train groups in the order of their prompts, or as they finish, as far as `max_staleness` allows."""
-    engines: PositiveInt = 1
-    """How many SGLang servers to launch."""
-    tp: PositiveInt = 1
-    """Each engine's tensor parallelism, whatever the trainer's."""
-    urls: Annotated[list[Text], OneOrMany] = []
-    """Running SGLang servers to use instead of launching any. Their weights are replaced."""
-    sglang: dict[str, Any] = {}
-    """Passed to the SGLang server, such as `{mem_fraction_static: 0.7}`."""
-    env: dict[str, str] = {}
-    """Environment variables for the engines, over those of `cluster.env`."""
-    sync: Literal["auto", "full", "delta"] = "auto"
-    """Send the engines all weights, or only those that changed. `auto` does the latter where it can."""
-    sync_bucket_mb: PositiveFloat = 512
-    """The size of a weight-sync message, in MiB. A larger tensor goes alone."""
-    from_file: LocalPath | None = None
-    """Train on this rollout file, whole, at every step. Needs no data, reward or engine."""
-
-    @property
-    def sglang_options(self) -> dict[str, Any]:
-        """`sglang`, spelt with underscores."""
-        return {key.lstrip("-").replace("-", "_"): value for key, value in self.sglang.items()}
 
 
 class ValidationConfig(Section):

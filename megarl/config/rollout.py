@@ -1,0 +1,59 @@
+"""The keys of `rollout`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+
+from megarl.config.fields import LocalPath, OneOrMany, Plugin, Section, Text, TopP
+
+
+class RolloutConfig(Section):
+    prompts_per_step: PositiveInt = 32
+    """Groups in a step's batch."""
+    samples_per_prompt: PositiveInt = 8
+    """Responses in a group."""
+    max_new_tokens: PositiveInt = 1024
+    """The cap on a response: all turns together, with their observations."""
+    temperature: PositiveFloat = 1.0
+    """Of sampling, and of the trainer's log-probs."""
+    top_p: TopP = 1.0
+    """Nucleus sampling. Log-probs are those of the whole distribution."""
+    top_k: PositiveInt | None = None
+    """Sample among so many likeliest tokens, in validation too; among all if unset."""
+    stop: Annotated[list[Text], OneOrMany] = []
+    """Strings that end a response, or a turn."""
+    keep_stop_tokens: bool | None = None
+    """Keep a stop string's tokens instead of putting EOS in their place. If unset, on with an environment."""
+    environment: Plugin | None = None
+    """A multi-turn environment class: `module:Name` or `file.py:Name`."""
+    environment_args: dict[str, Any] = {}
+    """Keyword arguments for the environment."""
+    max_turns: PositiveInt = 8
+    """The most turns that the model takes in an episode."""
+    max_staleness: NonNegativeInt = 0
+    """How many weight versions a sample may lag behind. Above 0, the engines work ahead of the actor."""
+    order: Literal["prompt", "ready"] = "prompt"
+    """Train groups in the order of their prompts, or as they finish, as far as `max_staleness` allows."""
+    engines: PositiveInt = 1
+    """How many SGLang servers to launch."""
+    tp: PositiveInt = 1
+    """Each engine's tensor parallelism, whatever the trainer's."""
+    urls: Annotated[list[Text], OneOrMany] = []
+    """Running SGLang servers to use instead of launching any. Their weights are replaced."""
+    sglang: dict[str, Any] = {}
+    """Passed to the SGLang server, such as `{mem_fraction_static: 0.7}`."""
+    env: dict[str, str] = {}
+    """Environment variables for the engines, over those of `cluster.env`."""
+    sync: Literal["auto", "full", "delta"] = "auto"
+    """Send the engines all weights, or only those that changed. `auto` does the latter where it can."""
+    quantization: Literal["none", "fp8"] = "none"
+    """With `fp8`, the engines hold block-FP8 weights, which are quantised as they are sent."""
+    sync_bucket_mb: PositiveFloat = 512
+    """The size of a weight-sync message, in MiB. A larger tensor goes alone."""
+    from_file: LocalPath | None = None
+    """Train on this rollout file, whole, at every step. Needs no data, reward or engine."""
+
+    @property
+    def sglang_options(self) -> dict[str, Any]:
+        """`sglang`, spelt with underscores."""
+        return {key.lstrip("-").replace("-", "_"): value for key, value in self.sglang.items()}
