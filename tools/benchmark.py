@@ -2,8 +2,9 @@
 
     python tools/benchmark.py [PART ...]      all, if none is named
 
-The parts are step, update, logits, controller, overlap, streamed, dapo and idle.
-`dapo` compares with the checkout of 0.1.0 that MEGARL_RELEASE names, as a PYTHONPATH.
+The parts are step, update, logits, controller, sync, overlap, streamed, dapo and idle.
+`dapo` compares with release 0.1.0, in the folder that MEGARL_RELEASE names: install it there, and
+megatron-core 0.19.2, with `pip install --no-deps --target`.
 `step` needs TRL (the `benchmark` extra). Each part runs in a process of its own, one after the other.
 """
 
@@ -57,14 +58,16 @@ def step() -> None:
     import trl
     import trl_baseline
 
-    from megarl.training.flops import peak_flops
-
-    dtype = max((torch.float32, torch.bfloat16), key=peak_flops)  # both get this CPU's faster one
-    ours = train(f"model.dtype={str(dtype).removeprefix('torch.')}")[1:]
-    phases = ", ".join(f"{name} {mean(ours, f'time/{name}'):.2f}" for name in ("rollout", "actor", "sync"))
-    seconds, theirs = mean(ours, "time/step"), trl_baseline.step_seconds(RECIPE, dtype)
-    print(f"step, in {dtype}: megarl {seconds:.2f} s ({phases}), TRL {trl.__version__} {theirs:.2f} s")
-    print(f"step: {theirs / seconds:.2f}x (target 3x)")
+    ours = train("model.dtype=bfloat16")[1:]
+    phases = ("step", "rollout", "actor", "sync")
+    times = (f"{phase} {spread(step[f'time/{phase}'] for step in ours)}" for phase in phases)
+    print(f"step, megarl, in seconds: {', '.join(times)}", flush=True)
+    theirs = trl_baseline.step_seconds(RECIPE, torch.bfloat16)
+    print(f"step, TRL {trl.__version__}, in seconds: {spread(theirs)}")
+    ratio = statistics.median(theirs) / statistics.median(step["time/step"] for step in ours)
+    print(
+        f"step: {ratio:.2f}x (target 5x); of the means, {statistics.mean(theirs) / mean(ours, 'time/step'):.2f}x"
+    )
 
 
 def update() -> None:
@@ -121,6 +124,12 @@ def controller() -> None:
                 f"{spread(megabytes, '.0f')} MB (target 200)",
                 flush=True,
             )
+
+
+def sync() -> None:
+    import sync_bytes
+
+    sync_bytes.report(RECIPE)
 
 
 def streamed() -> None:
@@ -187,7 +196,7 @@ def overlap() -> None:
 
 
 PARTS: dict[str, Callable[[], None]] = {
-    part.__name__: part for part in (step, update, logits, controller, overlap, streamed, dapo, idle)
+    part.__name__: part for part in (step, update, logits, controller, sync, overlap, streamed, dapo, idle)
 }
 
 if __name__ == "__main__":

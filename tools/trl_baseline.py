@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import statistics
 import sys
 import tempfile
 import time
@@ -18,8 +17,8 @@ from megarl.data import PromptCursor, load_prompts
 from megarl.envs.arithmetic import ends_with_answer
 
 
-def step_seconds(recipe: str, dtype: torch.dtype) -> float:
-    """The mean of all steps but the first, with no gradient checkpointing and no reference."""
+def step_seconds(recipe: str, dtype: torch.dtype) -> list[float]:
+    """Of each step but the first, with no gradient checkpointing and no reference."""
     config = load_config(recipe)
     rollout = config.rollout
     cursor = PromptCursor(load_prompts(config.data.train, config.data), config.run.seed, config.data.shuffle)
@@ -63,4 +62,4 @@ def step_seconds(recipe: str, dtype: torch.dtype) -> float:
         )
         data = datasets.Dataset.from_list(rows)
         trl.GRPOTrainer(config.model.path, reward, settings, data, callbacks=[Clock()]).train()
-    return statistics.mean(end - start for start, end in itertools.pairwise(ends))
+    return [end - start for start, end in itertools.pairwise(ends)]
