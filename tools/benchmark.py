@@ -27,9 +27,9 @@ def train(*overrides: str, recipe: str = RECIPE, code: str | None = None) -> lis
     """The metrics of a run's steps. `code` is the import path of another megarl."""
     with tempfile.TemporaryDirectory() as run:
         command = [sys.executable, "-P", "-m", "megarl", "train", recipe, f"run.dir={run}", *overrides]
-        subprocess.run(
-            command, check=True, stdout=sys.stderr, env=os.environ | {"PYTHONPATH": code} if code else None
-        )
+        env = os.environ | {"PYTHONPATH": code} if code else None
+        # Ray's workers import from the working folder, which therefore must not be this checkout.
+        subprocess.run(command, check=True, stdout=sys.stderr, env=env, cwd=run)
         return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
 
 
@@ -65,9 +65,7 @@ def step() -> None:
     theirs = trl_baseline.step_seconds(RECIPE, torch.bfloat16)
     print(f"step, TRL {trl.__version__}, in seconds: {spread(theirs)}")
     ratio = statistics.median(theirs) / statistics.median(step["time/step"] for step in ours)
-    print(
-        f"step: {ratio:.2f}x (target 5x); of the means, {statistics.mean(theirs) / mean(ours, 'time/step'):.2f}x"
-    )
+    print(f"step: {ratio:.2f}x (target 5x)")
 
 
 def update() -> None:
@@ -204,6 +202,7 @@ if __name__ == "__main__":
     if not set(names) <= PARTS.keys():
         sys.exit(__doc__)
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report each trainer that it builds
     if len(names) == 1:
         PARTS[names[0]]()
     else:
