@@ -22,14 +22,26 @@ pytestmark = pytest.mark.slow
 STEPS = 24
 # The timeout must cover the start of an engine and two ranks on a slow machine.
 SETTINGS = [f"run.steps={STEPS}", "checkpoint.every=4", "actor.pp=2", "cluster.timeout=120"]
+MODES = {
+    "barrier": ["actor.stream_update=false"],
+    "streamed": [],
+    "stale": ["rollout.max_staleness=1"],
+    "ready": ["rollout.max_staleness=2", "rollout.order=ready"],
+}
 
 
 def check_order(run, settings):
-    """Every step is there once, on the next prompts of the stream. Returns their metrics."""
+    """Every step is there once, and every prompt, in order unless it may be put off. Gives the metrics."""
     config, metrics = load_config(None, settings), read_metrics(run)
     stream = PromptCursor(load_prompts(config.data.train, config.data), seed=0, shuffle=True).take(2 * STEPS)
-    trained = [index for step in read_rollouts(run) for index in step.batch.prompt_index[::8].tolist()]
-    assert trained == [prompt.index for prompt in stream]
+    trained = [
+        pair
+        for step in read_rollouts(run)
+        for pair in zip(step.batch.group[::8].tolist(), step.batch.prompt_index[::8].tolist(), strict=True)
+    ]
+    if config.rollout.order == "ready":
+        trained.sort()
+    assert trained == [(place, prompt.index) for place, prompt in enumerate(stream)]
     assert [step["step"] for step in metrics] == list(range(1, STEPS + 1))
     return metrics
 
@@ -62,17 +74,24 @@ def check_versions(run, metrics, initial):
 
 
 @pytest.mark.parametrize(
-    ("victim", "blow", "staleness", "message"),
+    ("victim", "blow", "mode", "message"),
     [
-        ("engine-0", signal.SIGKILL, 1, "engine-0 (is dead or hung|exited)"),
-        ("engine-0", signal.SIGSTOP, 0, "engine-0 is dead or hung|did not answer"),
-        ("actor-1", signal.SIGKILL, 1, "actor rank 1 died(.|\n)*restart 1 of 3"),
-        ("actor-1", signal.SIGSTOP, 0, "actor rank 1 did not answer(.|\n)*restart 1 of 3"),
+        ("engine-0", signal.SIGKILL, "ready", "engine-0 (is dead or hung|exited)"),
+        ("engine-0", signal.SIGSTOP, "streamed", "engine-0 is dead or hung|did not answer"),
+        ("actor-1", signal.SIGKILL, "barrier", "actor rank 1 died(.|\n)*restart 1 of 3"),
+        ("actor-1", signal.SIGKILL, "stale", "actor rank 1 died(.|\n)*restart 1 of 3"),
+        ("actor-1", signal.SIGSTOP, "streamed", "actor rank 1 did not answer(.|\n)*restart 1 of 3"),
     ],
-    ids=["kill-engine", "freeze-engine", "kill-rank", "freeze-rank"],
+    ids=[
+        "kill-engine-ready",
+        "freeze-engine-streamed",
+        "kill-rank-barrier",
+        "kill-rank-stale",
+        "freeze-rank-streamed",
+    ],
 )
-def test_the_run_outlives_a_worker(command, live_run, victim, blow, staleness, message):
-    settings = [*live_run, *SETTINGS, f"rollout.max_staleness={staleness}"]
+def test_the_run_outlives_a_worker(command, live_run, victim, blow, mode, message):
+    settings = [*live_run, *SETTINGS, *MODES[mode]]
     if victim == "engine-0":
         settings.append("checkpoint.every=1")  # so that the new engine's first weights are checked too
     run = strike(command, settings, victim, blow, message)
@@ -85,7 +104,7 @@ def test_the_run_outlives_a_worker(command, live_run, victim, blow, staleness, m
     ids=["kill-engine", "kill-rank"],
 )
 def test_deltas_go_on_after_a_loss(command, live_run, victim, message):
-    settings = [*live_run, *SETTINGS, "rollout.max_staleness=1", "rollout.sync=delta", "model.dtype=bfloat16"]
+    settings = [*live_run, *SETTINGS, *MODES["stale"], "rollout.sync=delta", "model.dtype=bfloat16"]
     run = strike(command, [*settings, "actor.lr=1e-5"], victim, signal.SIGKILL, message)
     metrics = check_order(run.run, live_run)
     # Such small steps hide in bfloat16's rounding of log-probs, but not from the checksum of every sync.
@@ -111,15 +130,16 @@ def strike(command, settings, victim, blow, message):
 
 
 def test_the_run_outlives_its_controller(command, live_run):
-    killed = command(*live_run, *SETTINGS, "rollout.max_staleness=1")
+    settings = [*live_run, *SETTINGS, *MODES["ready"]]  # whose checkpoints list the prompts that were put off
+    killed = command(*settings)
     killed.until_step(10)
     killed.end(signal.SIGKILL)
-    resumed = command(*live_run, *SETTINGS, "rollout.max_staleness=1")
+    resumed = command(*settings)
     resumed.until_step(STEPS - 2)
     status, output = resumed.end()
     assert status == 0 and "continuing" in output
     assert not survivors(killed.seen, 90)
-    check_history(resumed.run, [*live_run, "rollout.max_staleness=1"])
+    check_history(resumed.run, settings)
 
 
 def test_memory_stays_flat_over_200_steps(command, live_run):
