@@ -12,3 +12,7 @@ class ModelConfig(Section):
     """Of weights and activations, in trainers and engines. Master weights and gradients are float32."""
     dimensions: dict[str, dict[str, Any]] = {}
     """By hub name, the fields of a model's `config.json`, so that `megarl plan` needs no hub."""
+    overrides: dict[str, Any] = {}
+    """Fields that replace those of `config.json` in trainers, engines and exports, such as `rope_scaling`."""
+    family: str | None = None
+    """Your own model family, as `module:name` or `file.py:name`. If unset, `model_type` decides."""

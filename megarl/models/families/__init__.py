@@ -1,0 +1,1 @@
+"""A file a family. `registry.py` names them."""

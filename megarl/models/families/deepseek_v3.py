@@ -1,0 +1,104 @@
+"""DeepSeek-V3 and R1, Kimi K2, and Moonlight."""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from megarl.config.trainer import TrainerConfig
+from megarl.models.architecture import Architecture
+from megarl.models.family import Family
+from megarl.models.parts.attention import AttentionPart
+from megarl.models.parts.biased_experts import TINY, prediction_layers, read_mlps
+from megarl.models.parts.core import Core
+from megarl.models.parts.part import Kit
+from megarl.models.parts.rope import read_rope
+from megarl.models.table import Weight, renamed
+
+
+@dataclass(frozen=True)
+class LatentAttention(AttentionPart):
+    """Keys and values, and perhaps queries, come from low ranks. All heads share the rotated end of a key."""
+
+    query_rank: int | None
+    kv_rank: int
+
+    @property
+    def rotated(self) -> int:
+        return self.core.key_size - self.core.rope.start
+
+    def weights(self, hidden: int) -> Iterator[Weight]:
+        def weight(ours: str, theirs: str, *shape: int, split: bool = False) -> Weight:
+            return renamed(f"self_attention.{ours}.weight", f"self_attn.{theirs}.weight", *shape, split=split)
+
+        core, queries = self.core, self.core.heads * self.core.key_size
+        yield renamed("input_layernorm.weight", "input_layernorm.weight", hidden)
+        if self.query_rank:
+            yield weight("q_latent_norm", "q_a_layernorm", self.query_rank)
+            yield weight("linear_q_up_proj", "q_b_proj", queries, self.query_rank, split=True)
+            yield weight("linear_q_down_proj", "q_a_proj", self.query_rank, hidden)
+        else:
+            yield weight("linear_q_proj", "q_proj", queries, hidden, split=True)
+        yield weight("linear_kv_down_proj", "kv_a_proj_with_mqa", self.kv_rank + self.rotated, hidden)
+        yield weight("kv_latent_norm", "kv_a_layernorm", self.kv_rank)
+        keys_and_values = core.heads * (core.rope.start + core.value_size)
+        yield weight("linear_kv_up_proj", "kv_b_proj", keys_and_values, self.kv_rank, split=True)
+        yield weight("linear_proj", "o_proj", hidden, core.heads * core.value_size, split=True)
+
+    def build(self, layer: Any, kit: Kit) -> None:
+        from megarl.models.mcore.latent_attention import LatentSelfAttention
+
+        layer.input_layernorm = kit.norm
+        layer.sharded_state_dict_keys_map.pop("input_layernorm.", None)
+        layer.self_attention = functools.partial(
+            LatentSelfAttention, core=self.core, query_rank=self.query_rank, kv_rank=self.kv_rank, kit=kit
+        )
+
+    def settings(self) -> dict[str, Any]:
+        heads = self.core.heads
+        return {"num_attention_heads": heads, "num_query_groups": heads, "kv_channels": self.core.value_size}
+
+    def activations(self, hidden: int, layout: TrainerConfig) -> float:
+        latents = 2 * ((self.query_rank or 0) + self.kv_rank)  # before their norms, and after
+        return super().activations(hidden, layout) + latents
+
+    def cached(self, tp: int) -> int:
+        return self.kv_rank + self.rotated
+
+
+class DeepseekV3(Family):
+    read_as = "deepseek_v3"
+    only = Family.only | {
+        "attention_bias": (False,),
+        "moe_layer_freq": (1,),
+        "norm_topk_prob": (True,),
+        "partial_rotary_factor": (1,),
+        "rope_type": ("default", "yarn"),  # SGLang takes any other for YaRN here,
+        "truncate": (True,),  # and ignores this
+        "scoring_func": ("sigmoid",),
+        "topk_method": ("noaux_tc",),
+    }
+    tiny = Family.tiny | TINY
+    tiny |= {"num_key_value_heads": 8, "kv_lora_rank": 32, "v_head_dim": 16}
+    tiny |= {"qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "qk_head_dim": 32}
+
+    def describe(self, config: Any) -> Architecture:
+        heads, plain, rotated = config.num_attention_heads, config.qk_nope_head_dim, config.qk_rope_head_dim
+        rope = replace(read_rope(config, rotated), start=plain, interleaved=bool(config.rope_interleave))
+        scale = (plain + rotated) ** -0.5 * _yarn_sharpening(config.rope_parameters)
+        core = Core(heads, heads, plain + rotated, config.v_head_dim, rope, scale)
+        attention = LatentAttention(core, config.q_lora_rank, config.kv_lora_rank)
+        layers = [(attention, mlp) for mlp in read_mlps(config)]
+        return Architecture.of(config, layers, kept=prediction_layers(config))
+
+    def shrink(self, stated: dict[str, Any]) -> dict[str, Any]:
+        has_query_rank = stated.get("q_lora_rank", True) is not None
+        return super().shrink(stated) | {"q_lora_rank": 32 if has_query_rank else None}
+
+
+def _yarn_sharpening(rope: dict[str, Any]) -> float:
+    """With `mscale_all_dim`, YaRN scales whole scores, and not only their rotated part."""
+    if rope["rope_type"] != "yarn" or rope["factor"] <= 1:
+        return 1.0
+    return (1 + 0.1 * (rope.get("mscale_all_dim") or 0) * math.log(rope["factor"])) ** 2

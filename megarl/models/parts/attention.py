@@ -1,0 +1,93 @@
+"""Grouped-query attention."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from megarl.config.trainer import TrainerConfig
+from megarl.models.parts.core import Core
+from megarl.models.parts.part import Divisor, Kit, Part
+from megarl.models.parts.rope import read_rope
+from megarl.models.table import Weight, interleaved, renamed
+
+
+def read_core(config: Any, layer_type: str | None = None) -> Core:
+    """From the fields that most configs have."""
+    heads = config.num_attention_heads
+    size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    kv_heads = config.num_key_value_heads or heads
+    if heads % kv_heads:
+        raise ValueError(f"num_key_value_heads = {kv_heads} does not divide num_attention_heads = {heads}")
+    return Core(heads, kv_heads, size, size, read_rope(config, size, layer_type), scale=size**-0.5)
+
+
+@dataclass(frozen=True)
+class AttentionPart(Part):
+    """What follows from the core alone, however queries, keys and values are made."""
+
+    core: Core
+
+    def divisors(self) -> Iterator[Divisor]:
+        yield Divisor("tp", self.core.heads, "attention heads of the model")
+        yield Divisor("tp", self.core.kv_heads, "key-value heads of the model")
+
+    def mixing_products(self, queries: int, keys: int) -> int:
+        return self.core.products(queries, keys)
+
+    def activations(self, hidden: int, layout: TrainerConfig) -> float:
+        # Queries, rotated and not; outputs; keys and values as projected, and as gathered.
+        queries = self.core.heads * (2 * self.core.key_size + self.core.value_size)
+        return queries + self._keys_and_values * (1 + layout.cp)
+
+    def recomputed(self, layout: TrainerConfig) -> float:
+        return self._keys_and_values * layout.cp
+
+    @property
+    def _keys_and_values(self) -> int:
+        return self.core.kv_heads * (self.core.key_size + self.core.value_size)
+
+
+@dataclass(frozen=True)
+class Attention(AttentionPart):
+    qkv_bias: bool = False
+    qk_norm: bool = False
+
+    def weights(self, hidden: int) -> Iterator[Weight]:
+        core = self.core
+        yield renamed("self_attention.linear_qkv.layer_norm_weight", "input_layernorm.weight", hidden)
+        yield self.qkv("weight", hidden)
+        if self.qkv_bias:
+            yield self.qkv("bias")
+        shape = (hidden, core.heads * core.value_size)
+        yield renamed("self_attention.linear_proj.weight", "self_attn.o_proj.weight", *shape, split=True)
+        if self.qk_norm:
+            yield renamed("self_attention.q_layernorm.weight", "self_attn.q_norm.weight", core.key_size)
+            yield renamed("self_attention.k_layernorm.weight", "self_attn.k_norm.weight", core.key_size)
+
+    def qkv(self, kind: str, *columns: int) -> Weight:
+        """Megatron keeps each key-value head together with its queries."""
+        core = self.core
+        rows = {
+            f"self_attn.q_proj.{kind}": core.heads // core.kv_heads * core.key_size,
+            f"self_attn.k_proj.{kind}": core.key_size,
+            f"self_attn.v_proj.{kind}": core.value_size,
+        }
+        return interleaved(f"self_attention.linear_qkv.{kind}", rows, core.kv_heads, *columns)
+
+    def build(self, layer: Any, kit: Kit) -> None:
+        attention = layer.self_attention.submodules
+        attention.core_attention = kit.core_attention(self.core)
+        if self.qk_norm:
+            attention.q_layernorm = attention.k_layernorm = kit.norm
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "num_attention_heads": self.core.heads,
+            "num_query_groups": self.core.kv_heads,
+            "kv_channels": self.core.key_size,
+            "add_qkv_bias": self.qkv_bias,
+            "qk_layernorm": self.qk_norm,
+        }
+
+    def cached(self, tp: int) -> int:
+        return max(1, self.core.kv_heads // tp) * (self.core.key_size + self.core.value_size)

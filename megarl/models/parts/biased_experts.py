@@ -1,0 +1,84 @@
+"""DeepSeek-V3's mixture of experts, which GLM-4.5 has too."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from megarl.models.parts.experts import Experts
+from megarl.models.parts.mlp import Mlp
+from megarl.models.parts.part import Kit, Part
+from megarl.models.table import Weight, renamed
+
+TINY = {
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "n_group": 2,
+    "topk_group": 1,
+    "num_nextn_predict_layers": 0,
+}
+
+
+@dataclass(frozen=True)
+class BiasedExperts(Experts):
+    """Routed by sigmoids, within the best groups. A frozen bias sways the choice, and not the weights."""
+
+    groups: int = 1
+    top_groups: int = 1
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.top_k == 1:  # Megatron would not normalise its weight
+            raise ValueError("num_experts_per_tok = 1 is not supported")
+        each, left = divmod(self.count, self.groups)
+        if left or each < 2 or self.top_groups > self.groups or self.top_groups * each < self.top_k:
+            raise ValueError(
+                f"n_group = {self.groups} and topk_group = {self.top_groups} "
+                f"do not suit a choice of {self.top_k} of {self.count} experts"
+            )
+
+    def router_weights(self, hidden: int) -> Iterator[Weight]:
+        yield from super().router_weights(hidden)
+        bias = renamed("mlp.router.expert_bias", "mlp.gate.e_score_correction_bias", self.count)
+        yield replace(bias, trained=False)
+
+    def build(self, layer: Any, kit: Kit) -> None:
+        from megarl.models.mcore.router import BiasedRouter
+
+        super().build(layer, kit)
+        layer.mlp.keywords["submodules"].router = BiasedRouter
+
+    def settings(self) -> dict[str, Any]:
+        limited = self.top_groups < self.groups
+        return super().settings() | {
+            "moe_router_score_function": "sigmoid",
+            "moe_router_enable_expert_bias": True,
+            "moe_router_bias_update_rate": 0.0,
+            "moe_router_num_groups": self.groups if limited else None,
+            "moe_router_group_topk": self.top_groups if limited else None,
+            "moe_router_topk_scaling_factor": self.scale,
+        }
+
+
+def read_mlps(config: Any) -> list[Part]:
+    """Each layer's: the first few are dense."""
+    experts = BiasedExperts(
+        count=config.n_routed_experts,
+        top_k=config.num_experts_per_tok,
+        width=config.moe_intermediate_size,
+        shared_width=config.n_shared_experts * config.moe_intermediate_size,
+        groups=config.n_group,
+        top_groups=config.topk_group,
+        scale=config.routed_scaling_factor,
+    )
+    dense = Mlp(config.intermediate_size)
+    layers = range(config.num_hidden_layers)
+    return [dense if layer < config.first_k_dense_replace else experts for layer in layers]
+
+
+def prediction_layers(config: Any) -> tuple[str, ...]:
+    """The prefixes of those for multi-token prediction, which follow the model's own."""
+    first = config.num_hidden_layers
+    return tuple(f"model.layers.{first + extra}." for extra in range(config.num_mtp_layers or 0))

@@ -1,0 +1,83 @@
+"""A mixture of experts."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from megarl.config.trainer import TrainerConfig
+from megarl.models.parts.mlp import gated_weights
+from megarl.models.parts.part import Divisor, Kit, Part
+from megarl.models.table import Link, Rows, Weight, renamed
+
+
+@dataclass(frozen=True)
+class Experts(Part):
+    """Routed by a softmax."""
+
+    count: int
+    top_k: int
+    width: int
+    normalised: bool = True  # whether the chosen experts' weights add up to 1
+    shared_width: int = 0  # of an expert that every token goes to
+    stacked: bool = False  # whether the files hold a layer's experts in two tensors
+
+    def __post_init__(self) -> None:
+        if not 0 < self.top_k <= self.count:
+            raise ValueError(f"num_experts_per_tok = {self.top_k} does not suit {self.count} experts")
+
+    def weights(self, hidden: int) -> Iterator[Weight]:
+        yield renamed("pre_mlp_layernorm.weight", "post_attention_layernorm.weight", hidden)
+        yield from self.router_weights(hidden)
+        for expert in range(self.count):
+            yield from self.expert_weights(hidden, expert)
+        if self.shared_width:
+            yield from self.shared_weights(hidden)
+
+    def router_weights(self, hidden: int) -> Iterator[Weight]:
+        yield renamed("mlp.router.weight", "mlp.gate.weight", self.count, hidden)
+
+    def expert_weights(self, hidden: int, expert: int) -> Iterator[Weight]:
+        ours, width = f"mlp.experts.experts.{expert}", self.width
+        gate, up, down = gated_weights(ours, f"mlp.experts.{expert}", hidden, width, expert)
+        if not self.stacked:
+            yield from (gate, up, down)
+            return
+        both = Link("mlp.experts.gate_up_proj", (self.count, 2 * width, hidden), index=expert)
+        yield replace(gate, links=(replace(both, theirs=Rows(0, width, 2 * width)),))
+        yield replace(up, links=(replace(both, theirs=Rows(width, width, 2 * width)),))
+        yield replace(down, links=(Link("mlp.experts.down_proj", (self.count, hidden, width), index=expert),))
+
+    def shared_weights(self, hidden: int) -> Iterator[Weight]:
+        return gated_weights("mlp.shared_experts", "mlp.shared_experts", hidden, self.shared_width)
+
+    def build(self, layer: Any, kit: Kit) -> None:
+        from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec_for_backend
+
+        layer.mlp = get_moe_module_spec_for_backend(kit.backend, self.count, kit.grouped_gemm)
+        # The router needs this norm's output too, so under no spec is it a part of a linear layer.
+        layer.pre_mlp_layernorm = kit.norm
+        layer.sharded_state_dict_keys_map.pop("pre_mlp_layernorm.", None)
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "num_moe_experts": self.count,
+            "moe_ffn_hidden_size": self.width,
+            "moe_router_topk": self.top_k,
+            "moe_router_pre_softmax": not self.normalised,
+            "moe_shared_expert_intermediate_size": self.shared_width or None,
+        }
+
+    def divisors(self) -> Iterator[Divisor]:
+        yield Divisor("ep", self.count, "experts of the model")
+        yield Divisor("etp", self.width, "hidden units of an expert")
+        yield Divisor("tp", self.shared_width, "hidden units of the shared expert")
+
+    def products(self, hidden: int) -> int:
+        return hidden * (self.count + 3 * (self.top_k * self.width + self.shared_width))
+
+    def activations(self, hidden: int, layout: TrainerConfig) -> float:
+        return self.top_k * (3 * self.width + 2 * hidden * layout.etp) + 3 * self.shared_width
+
+    def recomputed(self, layout: TrainerConfig) -> float:
+        recomputes_activation = layout.recompute == "selective" and layout.transformer_engine
+        return self.top_k * self.width if recomputes_activation else 0

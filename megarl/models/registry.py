@@ -1,0 +1,31 @@
+"""The families, by the `model_type` of config.json."""
+
+import pkgutil
+
+from megarl.errors import InputError
+from megarl.models.family import Family
+from megarl.plugins import load_plugin
+
+FAMILIES = {
+    "deepseek_v3": "deepseek_v3:DeepseekV3",
+    "glm4_moe": "glm4_moe:Glm4Moe",
+    "kimi_k2": "deepseek_v3:DeepseekV3",
+    "llama": "llama:Llama",
+    "mistral": "mistral:Mistral",
+    "qwen2": "qwen2:Qwen2",
+    "qwen3": "qwen3:Qwen3",
+    "qwen3_moe": "qwen3_moe:Qwen3Moe",
+}
+
+
+def find_family(model_type: str, own: str | None = None) -> Family:
+    """`own` is the value of `model.family`."""
+    if own is not None:
+        family = load_plugin("model.family", own)
+        if not (isinstance(family, type) and issubclass(family, Family)):
+            raise InputError(f"model.family: {own} is not a subclass of megarl.models.family.Family")
+        return family()
+    if model_type not in FAMILIES:
+        known = ", ".join(FAMILIES)
+        raise ValueError(f"the family {model_type!r} is not one of {known}; model.family names your own")
+    return pkgutil.resolve_name(f"megarl.models.families.{FAMILIES[model_type]}")()
