@@ -46,9 +46,9 @@ def one_rank(folder: Path, *overrides: str) -> Iterator[Trainer]:
 
 def microbatches(trainer: Trainer, batch: Batch, *, savings: bool) -> list[Batch]:
     """Without the savings, every row is computed, each with its own copy of the prompt."""
-    trainer.layout.share_prompts = savings
+    trainer.role_config.share_prompts = savings
     rows = has_gradient(batch, trainer.config).nonzero().flatten().tolist() if savings else range(len(batch))
-    budget = trainer.layout.max_tokens_per_microbatch
+    budget = trainer.role_config.max_tokens_per_microbatch
     return [
         batch.select(part)
         for part in partition(batch, rows, ranks=1, budget=budget, share_prompts=savings)[0]

@@ -18,8 +18,8 @@ from megarl.errors import InputError, RunError
 if TYPE_CHECKING:
     from megarl.cluster.placement import Slot
     from megarl.config import Config
+    from megarl.models.architecture import Architecture
     from megarl.planning.plan import Plan
-    from megarl.training.architecture import Architecture
 
 _ASSUMED_GPUS, _ASSUMED_MEMORY_GB = 8, 80
 _BYTES = ("weights", "gradients", "optimizer", "activations", "reference", "peak")
@@ -41,6 +41,7 @@ def plan(
     from megarl.config.streaming import why_not_streamed
     from megarl.controller.prompts import check_data
     from megarl.planning.plan import Planner
+    from megarl.training.layout import adjust_layout
 
     config = load_config(recipe, overrides or [])
     cluster = config.cluster
@@ -48,6 +49,7 @@ def plan(
     memory = (cluster.gpu_memory_gb or _ASSUMED_MEMORY_GB) if gpus else None
     with contextlib.redirect_stdout(sys.stderr):  # a user's files may print
         model = _architecture(config)
+        adjusted = [why for role, own in config.trainers.items() for why in adjust_layout(role, own, model)]
         algorithms.check_plugins(config)
         if config.reward.function or config.rollout.environment:
             envs.check_plugins(config)
@@ -64,6 +66,7 @@ def plan(
             "roles": _roles(config, result),
             "host_memory": result.host_bytes(),
             "data": data,
+            "adjusted": adjusted,
             "not_streamed": why_not_streamed(config),
             "rehearsed": _rehearse(config, model, result) if rehearse else {},
         }
@@ -73,14 +76,14 @@ def plan(
 
 
 def _architecture(config: "Config") -> "Architecture":
-    from megarl.training.architecture import parse_architecture, read_architecture
-    from megarl.training.huggingface import model_folder
+    from megarl.models.folder import model_folder
+    from megarl.models.reading import parse_architecture, read_architecture
 
     if (path := config.model.path) is None:
         raise InputError("model.path: is required")
     if path in config.model.dimensions:
-        return parse_architecture(config.model.dimensions[path], f"model.dimensions.{path}")
-    return read_architecture(model_folder(path, weights=False))
+        return parse_architecture(config.model.dimensions[path], f"model.dimensions.{path}", config.model)
+    return read_architecture(model_folder(path, weights=False), config.model)
 
 
 def _check_megatron_keys(config: "Config", model: "Architecture", *, on_gpus: bool) -> None:
@@ -158,6 +161,7 @@ def _describe(summary: dict[str, Any]) -> Iterator[str]:
     if checkpoint:
         yield f"host memory of a node: {kept:.1f} GiB, and {checkpoint:.1f} GiB more to save or resume"
     yield from summary["data"]
+    yield from summary["adjusted"]
     reason = summary["not_streamed"]
     yield f"the update is not streamed: {reason}" if reason else "the update is streamed"
     for role, stages in summary["rehearsed"].items():

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from megarl.config.fields import PathOrName, Section
+from megarl.config.fields import PathOrName, Plugin, Section
 
 
 class ModelConfig(Section):
@@ -14,5 +14,5 @@ class ModelConfig(Section):
     """By hub name, the fields of a model's `config.json`, so that `megarl plan` needs no hub."""
     overrides: dict[str, Any] = {}
     """Fields that replace those of `config.json` in trainers, engines and exports, such as `rope_scaling`."""
-    family: str | None = None
+    family: Plugin | None = None
     """Your own model family, as `module:name` or `file.py:name`. If unset, `model_type` decides."""

@@ -14,7 +14,7 @@ from megarl.config.resume import check_resumable
 from megarl.config.secrets import without_secrets
 from megarl.controller.folder import step_name, step_of
 from megarl.errors import InputError
-from megarl.training.huggingface import SMALL_FILES
+from megarl.models.folder import SMALL_FILES
 from megarl.workers.trainer import TrainerWorker
 
 if TYPE_CHECKING:

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -21,9 +22,13 @@ from megarl.engines.server import check_engine
 from megarl.episodes.chat import check_chat_template
 from megarl.errors import InputError
 from megarl.metrics.loggers import check_loggers
-from megarl.training.architecture import Architecture, read_architecture
-from megarl.training.huggingface import locate_weights, model_folder
-from megarl.training.layout import check_layout
+from megarl.models.architecture import Architecture
+from megarl.models.checks import check_tokenizer, check_weights
+from megarl.models.folder import model_folder
+from megarl.models.reading import read_architecture
+from megarl.training.layout import adjust_layout, check_layout
+
+log = logging.getLogger(__name__)
 
 _FROM_FORWARD_PASSES = ("old_logprobs", "ref_logprobs", "values", "next_value", "logprob_gap")
 
@@ -52,12 +57,14 @@ def read_inputs(config: Config, *, train: bool = True) -> Inputs:
     if config.model.path is None:
         raise InputError("model.path: is required")
     folder = model_folder(config.model.path, weights=False)
-    model = read_architecture(folder)
+    model = read_architecture(folder, config.model)
     if Path(config.model.path).is_dir():
-        locate_weights(folder, model)
+        check_weights(folder, model)
     if train:
         for role, trainer in config.trainers.items():
             check_layout(role, trainer, model)
+            for reason in adjust_layout(role, trainer, model):
+                log.warning("%s", reason)
         algorithms.check_plugins(config)
         check_loggers(config)
         if config.rollout.from_file:
@@ -68,6 +75,7 @@ def read_inputs(config: Config, *, train: bool = True) -> Inputs:
     if not sources:
         raise InputError(f"{key}: is required")
     envs.check_plugins(config)
+    check_tokenizer(folder, model)
     check_chat_template(folder, config.data)
     check_engine(config, model)
 
@@ -108,7 +116,7 @@ def _read_recorded(config: Config, model: Architecture) -> Batch:
     if (longest := int(lengths.where(batch.loss_multiplier > 0, 0).max())) > context:
         raise InputError(f"{where} has a row of {longest} tokens, and the model's {limited_by} is {context}")
     if config.actor.replay_experts:
-        expected = (lengths * model.layers * model.top_k).where(batch.response_ids.lengths > 0, 0)
+        expected = (lengths * model.routes_per_token).where(batch.response_ids.lengths > 0, 0)
         if "routed_experts" not in batch or not torch.equal(batch.routed_experts.lengths, expected):
             raise InputError(f"{where} lacks the routed_experts that actor.replay_experts needs")
     return batch

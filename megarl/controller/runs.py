@@ -14,6 +14,7 @@ from megarl.cluster.nodes import count_gpus_per_node
 from megarl.cluster.placement import place
 from megarl.cluster.runtime import ray_session
 from megarl.config import Config
+from megarl.config.model import ModelConfig
 from megarl.controller.attempt import Attempt
 from megarl.controller.checkpoints import MODEL_FILES, list_checkpoints, read_state
 from megarl.controller.display import Display
@@ -89,12 +90,12 @@ def export(run: Path, out: Path, step: int | None = None, shard_bytes: int = 5 *
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists and is not an empty folder")
     checkpoint = checkpoints[max(checkpoints) if step is None else step]
-    read_state(checkpoint)
+    settings = ModelConfig(**read_state(checkpoint)["config"]["model"])
     out.absolute().parent.mkdir(parents=True, exist_ok=True)
     with writing(out), tempfile.TemporaryDirectory(dir=out.absolute().parent, prefix=".export-") as scratch:
         partial = shutil.copytree(checkpoint / MODEL_FILES, Path(scratch) / "model")
         try:
-            export_weights(checkpoint / "actor", partial, shard_bytes)
+            export_weights(checkpoint / "actor", partial, shard_bytes, settings)
         except SafetensorError as error:  # its report of a full disk
             raise RunError(f"{out}: cannot be written: {error}") from None
         partial.rename(out.absolute())

@@ -11,7 +11,7 @@ from megarl.batch.packing import pack
 from megarl.config import Config
 from megarl.doctor import tiny
 from megarl.doctor.finding import require_below
-from megarl.training.architecture import parse_architecture
+from megarl.models.reading import parse_architecture
 from megarl.training.device import device, on_gpu
 from megarl.training.logprobs import logprobs_and_entropy
 
@@ -39,21 +39,22 @@ def packed_attention(config: Config, folder: Path) -> str:
 
     torch.manual_seed(0)
     model = parse_architecture(tiny.DENSE, "the doctor's model")
+    (core,) = model.cores
     packed = pack(tiny.rollouts(), share_prompts=True)  # so that runs have more keys than queries
     stream = attention.describe_stream(packed, model, torch.bfloat16)
     kernel = attention.flash_attention if on_gpu() else attention.attention_by_run
-    queries = torch.randn(sum(packed.query_lengths), model.heads, model.head_dim)
-    keys, values = torch.randn(2, sum(packed.key_lengths), model.kv_heads, model.head_dim)
+    queries = torch.randn(sum(packed.query_lengths), core.heads, core.key_size)
+    keys, values = torch.randn(2, sum(packed.key_lengths), core.kv_heads, core.key_size)
 
     def plain(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         runs = zip(packed.query_lengths, packed.key_lengths, strict=True)
         visible = torch.block_diag(*(torch.ones(q, k, dtype=torch.bool).tril(k - q) for q, k in runs))
-        key, value = (heads.repeat_interleave(model.heads // model.kv_heads, 1) for heads in (key, value))
-        scores = torch.einsum("qhd,khd->hqk", query, key) / model.head_dim**0.5
+        key, value = (heads.repeat_interleave(core.heads // core.kv_heads, 1) for heads in (key, value))
+        scores = torch.einsum("qhd,khd->hqk", query, key) / core.key_size**0.5
         weights = scores.masked_fill(~visible.to(device()), -torch.inf).softmax(2)
         return torch.einsum("hqk,khd->qhd", weights, value)
 
-    return compare(functools.partial(kernel, stream=stream), plain, [queries, keys, values])
+    return compare(functools.partial(kernel, stream=stream, core=core), plain, [queries, keys, values])
 
 
 def compare(kernel: Callable[..., Tensor], plain: Callable[..., Tensor], inputs: Sequence[Tensor]) -> str:

@@ -11,7 +11,7 @@ from megarl.engines.deltas import LOADER, sync_mode
 from megarl.engines.launcher import KEY_VARIABLE
 from megarl.engines.options import as_arguments, check_options, users_options
 from megarl.errors import InputError
-from megarl.training.architecture import Architecture
+from megarl.models.architecture import Architecture
 
 MODULE = "megarl.engines.launcher"
 # SGLang keeps this many of its context's tokens from a request's prompt and response.
@@ -102,14 +102,18 @@ def check_engine(config: Config, model: Architecture) -> None:
     check_options(config)
     check_variables(config)
     options, tp = server_options(config, on_gpu=True), config.rollout.tp
-    if model.heads % tp:
-        raise InputError(f"rollout.tp: {tp} does not divide the {model.heads} attention heads of the model")
-    if model.kv_heads % tp and tp % model.kv_heads:
-        raise InputError(
-            f"rollout.tp: {tp} and the {model.kv_heads} key-value heads do not divide each other"
-        )
-    if model.ffn * int(options.get("ep_size") or 1) % tp:
-        raise InputError(f"rollout.tp: {tp} does not divide the {model.ffn} hidden units of the model's MLP")
+    for core in model.cores:
+        if core.heads % tp:
+            raise InputError(
+                f"rollout.tp: {tp} does not divide the {core.heads} attention heads of the model"
+            )
+        if core.kv_heads % tp and tp % core.kv_heads:
+            raise InputError(
+                f"rollout.tp: {tp} and the {core.kv_heads} key-value heads do not divide each other"
+            )
+    for width in model.mlp_widths:
+        if width * int(options.get("ep_size") or 1) % tp:
+            raise InputError(f"rollout.tp: {tp} does not divide the {width} hidden units of the model's MLP")
     if config.actor.replay_experts and (backend := options.get("moe_runner_backend")) in _OPAQUE_MOE_BACKENDS:
         raise InputError(
             f"rollout.sglang.moe_runner_backend: {backend} records no experts for actor.replay_experts; "

@@ -1,9 +1,11 @@
 """One model, as its family describes it. Everything else about it is derived from this."""
 
+import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from megarl.models.parts.attention import AttentionPart
 from megarl.models.parts.core import Core
@@ -17,6 +19,22 @@ EMBEDDING = "embedding.word_embeddings.weight"
 OUTPUT = "output_layer.weight"
 
 type Layer = tuple[Part, ...]  # most often attention, then an MLP
+
+
+class Parameters(NamedTuple):
+    """How many a layer has, by how a layout divides them."""
+
+    whole: int
+    split: int
+    experts_whole: int
+    experts_split: int
+
+    @staticmethod
+    def of(weights: Iterable[Weight]) -> "Parameters":
+        counts = Counter[tuple[bool, bool]]()
+        for weight in weights:
+            counts[weight.expert is not None, weight.split] += weight.size if weight.trained else 0
+        return Parameters(*(counts[expert, split] for expert in (False, True) for split in (False, True)))
 
 
 @dataclass(frozen=True)
@@ -59,23 +77,33 @@ class Architecture:
         return {link.name: link.shape for weight in self.table.values() for link in weight.links}
 
     @cached_property
+    def largest_tensor(self) -> int:
+        """Its elements, as Hugging Face stores it."""
+        in_parts = (link.shape for part in self.parts for w in part.weights(self.hidden) for link in w.links)
+        return max(map(math.prod, [*in_parts, (self.vocab, self.hidden)]))
+
+    @cached_property
+    def layer_parameters(self) -> list[Parameters]:
+        return self.for_each_layer(lambda layer: Parameters.of(self._layer_weights(layer)))
+
+    @cached_property
     def parameters(self) -> int:
-        in_layers = sum(self.for_each_layer(lambda layer: _trained_size(self.layer_weights(layer))))
+        in_layers = sum(sum(counts) for counts in self.layer_parameters)
         return in_layers + self.hidden + self.vocab * self.hidden * (1 if self.tied else 2)
 
     @cached_property
     def products(self) -> int:
         """How many of the layers' weights each token is multiplied with."""
-        return sum(self.for_each_layer(lambda layer: sum(part.products(self.hidden) for part in layer)))
+        return sum(count * part.products(self.hidden) for part, count in self.parts.items())
 
     def mixing_products(self, queries: int, keys: int) -> int:
         """The layers' other multiplications, for the last `queries` of a row of `keys` tokens."""
-        return sum(self.for_each_layer(lambda layer: sum(p.mixing_products(queries, keys) for p in layer)))
+        return sum(count * part.mixing_products(queries, keys) for part, count in self.parts.items())
 
     @cached_property
-    def parts(self) -> list[Part]:
-        """Each that differs from the others."""
-        return list(dict.fromkeys(part for layer in self.layers for part in layer))
+    def parts(self) -> Counter[Part]:
+        """Each that differs from the others, and how many layers have it."""
+        return Counter(part for layer in self.layers for part in layer)
 
     @property
     def cores(self) -> list[Core]:
@@ -102,9 +130,6 @@ class Architecture:
     def padded_vocab(self, tp: int) -> int:
         return self.vocab + -self.vocab % (8 * tp)
 
-    def layer_weights(self, layer: Layer) -> Iterator[Weight]:
-        return (weight for part in layer for weight in part.weights(self.hidden))
-
     def for_each_layer[T](self, measure: Callable[[Layer], T]) -> list[T]:
         """Measures layers that are alike only once."""
         measured = {first: measure(self.layers[first]) for first in set(self._first_alike)}
@@ -120,15 +145,14 @@ class Architecture:
     def _first_alike(self) -> list[int]:
         return [self.layers.index(layer) for layer in self.layers]
 
+    def _layer_weights(self, layer: Layer) -> list[Weight]:
+        return [weight for part in layer for weight in part.weights(self.hidden)]
+
     def _weights(self) -> Iterator[Weight]:
         yield renamed(EMBEDDING, f"{self.prefix}embed_tokens.weight", self.vocab, self.hidden, split=True)
-        for number, weights in enumerate(self.for_each_layer(lambda layer: list(self.layer_weights(layer)))):
+        for number, weights in enumerate(self.for_each_layer(self._layer_weights)):
             ours, theirs = f"decoder.layers.{number}.", f"{self.prefix}layers.{number}."
             yield from (weight.under(ours, theirs) for weight in weights)
         yield renamed("decoder.final_layernorm.weight", f"{self.prefix}norm.weight", self.hidden)
         if not self.tied:
             yield renamed(OUTPUT, self.head, self.vocab, self.hidden, split=True)
-
-
-def _trained_size(weights: Iterator[Weight]) -> int:
-    return sum(weight.size for weight in weights if weight.trained)

@@ -1,15 +1,14 @@
 """The bytes that each GPU of a layout holds, and each rank on its host, from the model's dimensions alone."""
 
 import math
-from collections import Counter
 from dataclasses import dataclass
 
 from megarl.config import Config
 from megarl.config.trainer import TrainerConfig
 from megarl.engines.deltas import sync_mode
 from megarl.engines.server import frees_graphs, server_options
-from megarl.training.architecture import Architecture
-from megarl.training.layout import stage_layers
+from megarl.models.architecture import Architecture, Layer
+from megarl.training.layout import stage_chunks
 
 GIB = 2**30
 USABLE = 0.9  # of a GPU's memory; the rest is for CUDA's context, NCCL's buffers and fragmentation
@@ -50,40 +49,43 @@ def longest_row(config: Config) -> int:
 
 
 def trainer_memory(config: Config, role: str, model: Architecture, ranks: int) -> list[Stage]:
-    layout, width = config.trainers[role], _width(config)
+    trainer, width = config.trainers[role], _width(config)
     replicas, expert_replicas = (
-        ranks // layout.pp // layout.tp,
-        ranks // layout.pp // (layout.ep * layout.etp),
+        ranks // trainer.pp // trainer.tp,
+        ranks // trainer.pp // (trainer.ep * trainer.etp),
     )
-    layer = _layer_parameters(model)
-    embedding = model.padded_vocab(layout.tp) * model.hidden // layout.tp
-    head = model.hidden + 1 if role == "critic" else 0 if model.tied and layout.pp == 1 else embedding
-    tokens = math.ceil(max(layout.max_tokens_per_microbatch, longest_row(config)) / layout.cp)
+    footprints = _footprints(trainer, model)
+    embedding = model.padded_vocab(trainer.tp) * model.hidden // trainer.tp
+    head = model.hidden + 1 if role == "critic" else 0 if model.tied and trainer.pp == 1 else embedding
+    tokens = math.ceil(max(trainer.max_tokens_per_microbatch, longest_row(config)) / trainer.cp)
     stages = []
-    for index, layers in enumerate(stage_layers(role, layout, model.layers)):
-        last = index == layout.pp - 1
-        dense = layers * (layer["whole"] + layer["split"] // layout.tp)
+    for index, chunks in enumerate(stage_chunks(role, trainer, len(model.layers))):
+        last = index == trainer.pp - 1
+        layers = [model.layer_parameters[number] for chunk in chunks for number in chunk]
+        dense = sum(layer.whole + layer.split // trainer.tp for layer in layers)
         dense += embedding * (index == 0) + (model.hidden + head) * last
-        experts = layers * model.experts // layout.ep * layer["expert"] // layout.etp
+        experts = (
+            sum(layer.experts_whole + layer.experts_split // trainer.etp for layer in layers) // trainer.ep
+        )
         weights, gradients = width * (dense + experts), 4 * (dense + experts)
         share = dense / replicas + experts / expert_replicas  # the parameters that this rank optimizes
-        on_host = float(layout.megatron.get("optimizer_offload_fraction", 1)) if layout.cpu_adam else 0
-        optimizer = round(_state_bytes(layout, width) * share * (1 - on_host))
-        activations = round(tokens * width * _activations_per_token(layout, model, layers, index))
+        on_host = float(trainer.megatron.get("optimizer_offload_fraction", 1)) if trainer.cpu_adam else 0
+        optimizer = round(_state_bytes(trainer, width) * share * (1 - on_host))
+        activations = round(tokens * width * _activations_per_token(trainer, footprints, chunks, index))
         if last and role == "actor":
             # The hidden states, gathered and picked, with their gradients; a slice of logits; and the
             # placeholder that autograd gets for the output layer's gradient.
             activations += tokens * model.hidden * (3 * width + 4) + width * (_SLICE_LOGITS + embedding)
         reference = weights if role == "actor" and config.uses_reference else 0
         passing = max(activations, reference)  # the reference is on the device only for a pass of its own
-        changing = max(passing, optimizer) if layout.optimizer_offload else passing + optimizer
+        changing = max(passing, optimizer) if trainer.optimizer_offload else passing + optimizer
         takes_turns = config.cluster.colocate and role == "actor"
         host = reference + round(_CPU_ADAM_BYTES * share * on_host)
-        host += optimizer if layout.optimizer_offload or takes_turns else 0
+        host += optimizer if trainer.optimizer_offload or takes_turns else 0
         # Colocated, the weights wait there; for a delta sync, a copy of those last sent does.
         host += weights if takes_turns or (role == "actor" and _sends_deltas(config)) else 0
         stage = Stage(
-            layers=layers,
+            layers=len(layers),
             parameters=dense + experts,
             weights=weights,
             gradients=gradients,
@@ -98,13 +100,18 @@ def trainer_memory(config: Config, role: str, model: Architecture, ranks: int) -
     return stages
 
 
-def engine_memory(config: Config, model: Architecture, parameters: int, gpu_bytes: float) -> Engine:
+def engine_memory(config: Config, model: Architecture, gpu_bytes: float) -> Engine:
     tp, width = config.rollout.tp, _width(config)
     share = float(server_options(config, on_gpu=True).get("mem_fraction_static", _ENGINE_SHARE))
-    weights = width * parameters // tp
+    whole = sum(layer.whole for layer in model.layer_parameters)
+    weights = width * (whole + (model.parameters - whole) // tp)
     cache = max(0, int(share * gpu_bytes) - weights)
-    per_token = 2 * model.layers * max(1, model.kv_heads // tp) * model.head_dim * width
-    return Engine(weights, cache, cache // per_token, resident_graph_bytes(config))
+    per_token = width * sum(count * part.cached(tp) for part, count in model.parts.items())
+    return Engine(weights, cache, cache // max(1, per_token), resident_graph_bytes(config))
+
+
+def largest_tensor_bytes(config: Config, model: Architecture) -> int:
+    return _width(config) * model.largest_tensor
 
 
 def resident_graph_bytes(config: Config) -> int:
@@ -124,58 +131,56 @@ def _width(config: Config) -> int:
     return 4 if config.model.dtype == "float32" else 2
 
 
-def _state_bytes(layout: TrainerConfig, width: int) -> int:
+def _state_bytes(trainer: TrainerConfig, width: int) -> int:
     """A parameter's: Adam's two moments and, in bfloat16, its master weight."""
     types = ["exp_avg_dtype", "exp_avg_sq_dtype"] + (["main_params_dtype"] if width == 2 else [])
-    narrow = [] if layout.cpu_adam else [key for key in types if str(layout.megatron.get(key)).endswith("16")]
+    narrow = (
+        [] if trainer.cpu_adam else [key for key in types if str(trainer.megatron.get(key)).endswith("16")]
+    )
     return 4 * len(types) - 2 * len(narrow)
 
 
-def _layer_parameters(model: Architecture) -> Counter[str]:
-    """Those of one expert, those that tensor parallelism splits, and those whole on each rank."""
-    counts = Counter[str]()
-    for key, names in model.family.mapping.items():
-        if "{layer}" in key:
-            kind = "expert" if "{expert}" in key else "whole" if "norm" in key or "router" in key else "split"
-            counts[kind] += sum(math.prod(model.shape(name)) for name in names)
-    return counts
+@dataclass(frozen=True)
+class _Footprint:
+    """The numbers that a rank holds of one layer, for each token."""
+
+    input: float
+    kept: float  # for the backward pass, unless the whole layer is recomputed
+    whole: float
 
 
-def _activations_per_token(layout: TrainerConfig, model: Architecture, layers: int, stage: int) -> float:
+def _footprints(trainer: TrainerConfig, model: Architecture) -> list[_Footprint]:
+    residual = model.hidden / (trainer.tp if trainer.uses_sequence_parallel else 1)
+
+    def footprint(layer: Layer) -> _Footprint:
+        whole = 4 * residual + sum(part.activations(model.hidden, trainer) for part in layer) / trainer.tp
+        is_selective = trainer.recompute in ("attention", "selective")
+        spared = sum(part.recomputed(trainer) for part in layer) / trainer.tp if is_selective else 0
+        return _Footprint(residual, whole - spared, whole)
+
+    return model.for_each_layer(footprint)
+
+
+def _activations_per_token(
+    trainer: TrainerConfig, footprints: list[_Footprint], chunks: list[range], stage: int
+) -> float:
     """How many numbers a rank holds at most, for each token of a micro-batch."""
-    later = layout.pp - stage - 1
+    later = trainer.pp - stage - 1
     # The micro-batches that have gone forward but not yet back.
-    in_flight = later + 1 if layout.vpp == 1 else (2 * later + (layout.vpp - 1) * layout.pp + 1) / layout.vpp
+    in_flight = (
+        later + 1 if trainer.vpp == 1 else (2 * later + (trainer.vpp - 1) * trainer.pp + 1) / trainer.vpp
+    )
     # One layer's gradients, and the layer itself if it is being recomputed.
-    working = _whole_layer(layout, model) * (2 if _recomputed_layers(layout, layers) else 1)
-    return in_flight * kept_per_token(layout, model, layers) + working
+    largest = max(footprints[number].whole for chunk in chunks for number in chunk)
+    working = largest * (2 if trainer.recompute in ("layers", "full") else 1)
+    return in_flight * sum(_kept(trainer, footprints[chunk.start : chunk.stop]) for chunk in chunks) + working
 
 
-def kept_per_token(layout: TrainerConfig, model: Architecture, layers: int) -> float:
-    """How many numbers a forward pass through so many layers keeps for its backward pass."""
-    residual, layer = _residual(layout, model), _whole_layer(layout, model)
-    if layout.recompute in ("attention", "selective"):
-        layer -= 2 * model.kv_heads * model.head_dim * layout.cp / layout.tp
-    if layout.recompute == "selective" and model.experts and layout.transformer_engine:
-        layer -= model.top_k * model.ffn / layout.tp  # the experts' activation
-    recomputed = _recomputed_layers(layout, layers)
-    return recomputed * residual + (layers - recomputed) * layer
+def kept_per_token(trainer: TrainerConfig, model: Architecture) -> float:
+    """How many numbers a forward pass through all layers, on one stage, keeps for its backward pass."""
+    return _kept(trainer, _footprints(trainer, model))
 
 
-def _residual(layout: TrainerConfig, model: Architecture) -> float:
-    return model.hidden / (layout.tp if layout.uses_sequence_parallel else 1)
-
-
-def _whole_layer(layout: TrainerConfig, model: Architecture) -> float:
-    keys = 2 * model.kv_heads * model.head_dim
-    # Queries and outputs; keys and values as projected, and as gathered for shared prompts and other ranks.
-    attention = 3 * model.heads * model.head_dim + keys * (1 + layout.cp)
-    mlp = model.top_k * (3 * model.ffn + 2 * model.hidden * layout.etp) if model.experts else 3 * model.ffn
-    return 4 * _residual(layout, model) + (attention + mlp) / layout.tp
-
-
-def _recomputed_layers(layout: TrainerConfig, layers: int) -> int:
-    """Of a stage with so many."""
-    if layout.recompute == "layers":
-        return min(layers, layout.recompute_layers * layout.vpp)
-    return layers if layout.recompute == "full" else 0
+def _kept(trainer: TrainerConfig, chunk: list[_Footprint]) -> float:
+    recomputed = {"layers": trainer.recompute_layers, "full": len(chunk)}.get(trainer.recompute, 0)
+    return sum(layer.input for layer in chunk[:recomputed]) + sum(layer.kept for layer in chunk[recomputed:])

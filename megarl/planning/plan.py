@@ -12,9 +12,18 @@ from megarl.config import Config
 from megarl.config.trainer import TrainerConfig
 from megarl.engines.server import check_engine
 from megarl.errors import InputError
-from megarl.planning.memory import GIB, USABLE, Engine, Stage, engine_memory, longest_row, trainer_memory
+from megarl.models.architecture import Architecture
+from megarl.planning.memory import (
+    GIB,
+    USABLE,
+    Engine,
+    Stage,
+    engine_memory,
+    largest_tensor_bytes,
+    longest_row,
+    trainer_memory,
+)
 from megarl.planning.recomputation import settle_recomputation
-from megarl.training.architecture import Architecture
 from megarl.training.layout import check_layout
 
 _SUGGESTIONS = 3
@@ -48,11 +57,11 @@ class Plan:
 class Planner:
     def __init__(self, model: Architecture, gpus_per_node: int, gpu_memory_gb: float | None) -> None:
         """Without GPUs, or without their memory, only the layout is checked."""
-        self._model, self._parameters, self._gpus = model, model.parameters, gpus_per_node
+        self._model, self._gpus = model, gpus_per_node
         self._memory = gpu_memory_gb * GIB if gpu_memory_gb and gpus_per_node else None
 
     def plan(self, config: Config) -> Plan:
-        plan = Plan(self._parameters)
+        plan = Plan(self._model.parameters)
         for role, trainer in config.trainers.items():
             with _noting(plan):
                 check_layout(role, trainer, self._model)
@@ -73,8 +82,8 @@ class Planner:
             plan.problems.append(f"cluster.host_memory_gb: a node needs {needs:.0f} GiB, and {usable}")
         if self._memory:
             if plan.placement.engines:
-                plan.engine = engine_memory(config, self._model, self._parameters, self._memory)
-            plan.problems += _overflows(config, plan, USABLE * self._memory)
+                plan.engine = engine_memory(config, self._model, self._memory)
+            plan.problems += _overflows(config, self._model, plan, USABLE * self._memory)
         return plan
 
     def suggest(self, config: Config, problems: Sequence[str]) -> list[str]:
@@ -101,11 +110,11 @@ class Planner:
         if not roles:
             return
         own, model = config.trainers[roles[0]], self._model
-        experts = [2**power for power in range(model.experts.bit_length())] or [1]
+        experts = [2**power for power in range(model.experts.count.bit_length())] if model.experts else [1]
         for tp, pp, cp, ep, recompute in itertools.product(
             (1, 2, 4, 8), sorted({own.pp, 1, 2, 4, 8, 16}), (1, 2, 4), experts, (own.recompute, "auto")
         ):
-            first, last = _end_layers(model.layers, pp)
+            first, last = _end_layers(len(model.layers), pp)
             layout: _Change = {"tp": tp, "pp": pp, "cp": cp, "ep": ep, "etp": 1, "vpp": 1, "dp": None}
             layout |= {"first_stage_layers": first, "last_stage_layers": last, "recompute": recompute}
             yield {f"{role}.{key}": value for role in roles for key, value in layout.items()}
@@ -127,7 +136,7 @@ def _noting(plan: Plan) -> Iterator[None]:
         plan.problems.append(str(error))
 
 
-def _overflows(config: Config, plan: Plan, usable: float) -> Iterator[str]:
+def _overflows(config: Config, model: Architecture, plan: Plan, usable: float) -> Iterator[str]:
     def too_much(needed: float) -> str:
         return f"{needed / GIB:.1f} GiB a GPU, and {usable / GIB:.1f} GiB are usable"
 
@@ -144,6 +153,7 @@ def _overflows(config: Config, plan: Plan, usable: float) -> Iterator[str]:
         )
     if config.cluster.colocate:
         buckets = 2 * (config.actor.pp + 1) * config.rollout.sync_bucket_mb * 2**20
+        buckets += 2 * largest_tensor_bytes(config, model)  # which is never cut
         both = plan.engine.weights + max(stage.weights for stage in plan.stages["actor"]) + buckets
         if both > usable:
             yield f"rollout.tp: in a sync, the engine's and the actor's weights need {too_much(both)}"

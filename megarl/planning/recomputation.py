@@ -3,9 +3,8 @@
 from typing import Any
 
 from megarl.config import Config
+from megarl.models.architecture import Architecture
 from megarl.planning.memory import USABLE, longest_row, trainer_memory
-from megarl.training.architecture import Architecture
-from megarl.training.flops import layer_products
 from megarl.training.layout import stage_layers
 
 _HEADROOM = 0.2  # of the activations, which unlike the rest are an estimate
@@ -15,12 +14,12 @@ def settle_recomputation(
     config: Config, role: str, model: Architecture, ranks: int, gpu_bytes: float | None
 ) -> Config:
     """The config with a definite choice for this role: everything, if nothing less fits."""
-    layout = config.trainers[role]
-    if layout.recompute != "auto":
+    trainer = config.trainers[role]
+    if trainer.recompute != "auto":
         return config
 
     def choosing(choice: dict[str, Any]) -> Config:
-        return config.model_copy(update={role: layout.model_copy(update=choice)})
+        return config.model_copy(update={role: trainer.model_copy(update=choice)})
 
     if gpu_bytes is None:
         return choosing({"recompute": "none"})
@@ -33,8 +32,8 @@ def settle_recomputation(
 
 def _cheapest_first(config: Config, role: str, model: Architecture) -> list[dict[str, Any]]:
     """A choice's cost is the share of a forward pass that it repeats."""
-    layout = config.trainers[role]
-    layers = max(stage_layers(role, layout, model.layers)) // layout.vpp
+    trainer = config.trainers[role]
+    layers = max(stage_layers(role, trainer, len(model.layers))) // trainer.vpp
     choices: list[tuple[float, dict[str, Any]]] = [
         (0, {"recompute": "none"}),
         (_attention_share(model, longest_row(config)), {"recompute": "selective"}),
@@ -44,5 +43,5 @@ def _cheapest_first(config: Config, role: str, model: Architecture) -> list[dict
 
 
 def _attention_share(model: Architecture, length: int) -> float:
-    attention = length * model.heads * model.head_dim  # two products with half of the row, on average
-    return attention / (attention + layer_products(model))
+    attention = model.mixing_products(length, length)
+    return attention / (attention + length * model.products)

@@ -1,55 +1,139 @@
 """Writes an actor's checkpoint as a Hugging Face folder, holding one output shard at a time."""
 
+import functools
 import json
+import math
 import warnings
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
+from torch import Tensor
 
-from megarl.training.architecture import read_architecture
-from megarl.training.huggingface import to_huggingface
+from megarl.config.model import ModelConfig
+from megarl.errors import InputError
+from megarl.models.architecture import EMBEDDING, Architecture
+from megarl.models.folder import INDEX
+from megarl.models.reading import overridden, read_architecture, read_config
+from megarl.models.registry import find_family
+from megarl.models.stored import StoredTensors, fetch_tensors
+from megarl.models.table import to_huggingface
+
+type _Shard = Callable[[], dict[str, Tensor]]
 
 
-def export_weights(checkpoint: Path, out: Path, shard_bytes: int) -> None:
-    """Adds the weights to `out`, which already holds the model's config."""
-    model = read_architecture(out)
-    tensors = model.tensors()
+def export_weights(
+    checkpoint: Path, out: Path, shard_bytes: int, settings: ModelConfig | None = None
+) -> None:
+    """Adds the weights to `out`, which already holds the model's config. `settings` are the run's."""
+    settings = settings or ModelConfig()
+    model = read_architecture(out, settings)
     stored: dict[str, Any] = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
-    sizes = {key: stored[key].size.numel() * stored[key].properties.dtype.itemsize for key in tensors}
-    shards = list(_shards(sizes, shard_bytes))
-    files, total = dict[str, str](), 0
-    for number, keys in enumerate(shards, 1):
-        name = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        loaded = {key: torch.empty(stored[key].size, dtype=stored[key].properties.dtype) for key in keys}
-        with warnings.catch_warnings(action="ignore"):  # it warns that there is no process group
-            dcp.load(loaded, checkpoint_id=checkpoint, no_dist=True)
-        shard: dict[str, torch.Tensor] = {}
-        for key in keys:
-            parts = to_huggingface(key, tensors[key], loaded.pop(key), model)
-            shard |= {name: part.clone() if len(parts) > 1 else part for name, part in parts.items()}
-        save_file(shard, out / name, metadata={"format": "pt"})
-        files |= dict.fromkeys(shard, name)
-        total += sum(tensor.nbytes for tensor in shard.values())
-        del shard, parts
-    index = {"metadata": {"total_size": total}, "weight_map": files}
-    (out / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-
-    config = json.loads((out / "config.json").read_bytes())
-    config.pop("torch_dtype", None)
-    config["dtype"] = str(stored[next(iter(tensors))].properties.dtype).removeprefix("torch.")
-    (out / "config.json").write_text(json.dumps(config, indent=2))
+    dtype = stored[EMBEDDING].properties.dtype
+    sizes = (
+        (keys, sum(stored[key].size.numel() * stored[key].properties.dtype.itemsize for key in keys))
+        for keys in _inseparable_keys(model)
+    )
+    shards: list[_Shard] = [
+        functools.partial(_read_trained, checkpoint, {key: stored[key] for key in keys}, model)
+        for keys in _fill(sizes, shard_bytes)
+    ]
+    if model.kept:
+        shards += _kept_shards(model, settings, dtype, shard_bytes)
+    _write_shards(shards, out)
+    _write_config(out, settings, dtype)
 
 
-def _shards(sizes: dict[str, int], limit: int) -> Iterator[list[str]]:
-    keys, filled = list[str](), 0
-    for key, size in sizes.items():
-        if keys and filled + size > limit:
-            yield keys
-            keys, filled = [], 0
+def _inseparable_keys(model: Architecture) -> Iterator[list[str]]:
+    """The table in runs, at the end of each of which every Hugging Face tensor is whole."""
+    links_left = Counter(link.name for weight in model.table.values() for link in weight.links)
+    keys, begun = list[str](), set[str]()
+    for key, weight in model.table.items():
+        names = [link.name for link in weight.links]
+        links_left.subtract(names)
         keys.append(key)
+        begun = {name for name in begun.union(names) if links_left[name]}
+        if not begun:
+            yield keys
+            keys = []
+
+
+def _fill(runs: Iterable[tuple[list[str], int]], limit: int) -> Iterator[list[str]]:
+    """Joins runs of names, each with its size, up to the limit."""
+    names, filled = list[str](), 0
+    for run, size in runs:
+        if names and filled + size > limit:
+            yield names
+            names, filled = [], 0
+        names += run
         filled += size
-    yield keys
+    if names:
+        yield names
+
+
+def _read_trained(checkpoint: Path, stored: dict[str, Any], model: Architecture) -> dict[str, Tensor]:
+    loaded = {key: torch.empty(entry.size, dtype=entry.properties.dtype) for key, entry in stored.items()}
+    with warnings.catch_warnings(action="ignore"):  # it warns that there is no process group
+        dcp.load(loaded, checkpoint_id=checkpoint, no_dist=True)
+    tensors = to_huggingface(((key, loaded.pop(key)) for key in stored), model.table)
+    return {name: _in_own_memory(tensor) for name, tensor in tensors}
+
+
+def _in_own_memory(tensor: Tensor) -> Tensor:
+    """Safetensors refuses views of one another."""
+    return tensor if tensor.untyped_storage().nbytes() == tensor.nbytes else tensor.clone()
+
+
+def _kept_shards(model: Architecture, settings: ModelConfig, dtype: torch.dtype, limit: int) -> list[_Shard]:
+    """What never trained comes from the original files."""
+    try:
+        original = fetch_tensors(str(settings.path), model.kept, model.quantization)
+    except InputError as error:
+        raise InputError(f"{error}. The export copies {' and '.join(model.kept)}* from there") from None
+    shapes = {name: original.shape(name) for name in original.files if name.startswith(model.kept)}
+    scales = {
+        piece for name, shape in shapes.items() for piece in original.pieces(name, shape) if piece != name
+    }
+    sizes = (
+        ([name], math.prod(shape) * (4 if original.dtype(name) == "F32" else dtype.itemsize))
+        for name, shape in shapes.items()
+        if name not in scales
+    )
+    return [functools.partial(_read_kept, original, names, dtype) for names in _fill(sizes, limit)]
+
+
+def _read_kept(original: StoredTensors, names: list[str], dtype: torch.dtype) -> dict[str, Tensor]:
+    tensors = {}
+    for name in names:
+        shape = original.shape(name)
+        if original.is_quantised(name, shape):
+            tensors[name] = original.read(name, shape).to(dtype)
+        else:
+            tensors[name] = _in_own_memory(original.whole(name))
+    return tensors
+
+
+def _write_shards(shards: list[_Shard], out: Path) -> None:
+    files, total = dict[str, str](), 0
+    for number, read in enumerate(shards, 1):
+        name, tensors = f"model-{number:05}-of-{len(shards):05}.safetensors", read()
+        save_file(tensors, out / name, metadata={"format": "pt"})
+        files |= dict.fromkeys(tensors, name)
+        total += sum(tensor.nbytes for tensor in tensors.values())
+        del tensors
+    (out / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": files}, indent=2))
+
+
+def _write_config(out: Path, settings: ModelConfig, dtype: torch.dtype) -> None:
+    config = overridden(read_config(out), settings.overrides)
+    config["model_type"] = find_family(config["model_type"], settings.family).read_as or config["model_type"]
+    config.pop("quantization_config", None)
+    config.pop("auto_map", None)  # it names remote code, which is not copied
+    for fields in filter(None, (config, config.get("text_config"))):
+        fields.pop("torch_dtype", None)
+        fields["dtype"] = str(dtype).removeprefix("torch.")
+    (out / "config.json").write_text(json.dumps(config, indent=2))

@@ -5,7 +5,7 @@ import time
 import torch
 
 from megarl.batch.packing import Packed
-from megarl.training.architecture import Architecture
+from megarl.models.architecture import Architecture
 from megarl.training.device import device, on_gpu, synchronize
 
 # Dense bfloat16 TFLOP/s by NVIDIA's data sheets. The first name that the GPU's contains counts.
@@ -20,19 +20,11 @@ _PEAKS = {
 }
 
 
-def layer_products(model: Architecture) -> int:
-    """How many weights of a layer each token is multiplied with."""
-    projections = 2 * (model.heads + model.kv_heads) * model.head_dim * model.hidden
-    return projections + (3 * model.ffn * (model.top_k or 1) + model.experts) * model.hidden
-
-
 def forward_flops(packed: Packed, model: Architecture, *, critic: bool) -> float:
     """Matrix products only. A backward pass takes twice as many; recomputation is not counted."""
-    pairs = sum(
-        q * k - q * (q - 1) // 2 for q, k in zip(packed.query_lengths, packed.key_lengths, strict=True)
-    )
-    layer = len(packed.tokens) * layer_products(model) + 2 * pairs * model.heads * model.head_dim
-    return 2.0 * (model.layers * layer + len(packed.reads) * model.hidden * (1 if critic else model.vocab))
+    runs = zip(packed.query_lengths, packed.key_lengths, strict=True)
+    layers = len(packed.tokens) * model.products + sum(model.mixing_products(*run) for run in runs)
+    return 2.0 * (layers + len(packed.reads) * model.hidden * (1 if critic else model.vocab))
 
 
 def peak_flops(dtype: torch.dtype) -> float:

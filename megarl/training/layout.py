@@ -1,8 +1,20 @@
-"""Checks that a trainer's parallel layout divides its model."""
+"""Checks that a trainer's parallel layout suits its model, and which layers it puts where."""
 
 from megarl.config.trainer import TrainerConfig
 from megarl.errors import InputError
-from megarl.training.architecture import Architecture
+from megarl.models.architecture import Architecture
+
+_DEFAULTS = TrainerConfig()
+
+
+def adjust_layout(role: str, trainer: TrainerConfig, model: Architecture) -> list[str]:
+    """Turns off the switches that the model's layers cannot serve, and says why."""
+    reasons = []
+    for key, reason in model.limits.items():
+        if getattr(trainer, key) is True:
+            setattr(trainer, key, False)
+            reasons.append(f"{role}.{key} is off: {reason}")
+    return reasons
 
 
 def check_layout(role: str, trainer: TrainerConfig, model: Architecture) -> None:
@@ -11,27 +23,47 @@ def check_layout(role: str, trainer: TrainerConfig, model: Architecture) -> None
         if count % size:
             raise InputError(f"{role}.{key}: {size} does not divide the {count} {what}")
 
-    if role == "critic" and trainer.replay_experts:
-        raise InputError("critic.replay_experts: the engine's choices are the actor's, not the critic's")
-    must_divide("tp", model.heads, "attention heads of the model")
-    must_divide("tp", model.kv_heads, "key-value heads of the model")
+    def must_be_unset(keys: tuple[str, ...], reason: str) -> None:
+        for key in keys:
+            if getattr(trainer, key) != getattr(_DEFAULTS, key):
+                raise InputError(f"{role}.{key}: {reason}")
+
+    if role == "critic":
+        must_be_unset(("replay_experts",), "the engine's choices are the actor's, not the critic's")
+    for key, reason in model.limits.items():
+        if type(getattr(_DEFAULTS, key)) is int:
+            must_be_unset((key,), f"must be 1: {reason}")
+    for part in model.parts:
+        for divisor in part.divisors():
+            must_divide(*divisor)
     if model.experts:
-        must_divide("ep", model.experts, "experts of the model")
-        must_divide("etp", model.ffn, "hidden units of an expert")
-        if trainer.deep_ep and trainer.ep * trainer.etp == 1:
-            raise InputError(f"{role}.deep_ep: needs {role}.ep of 2 or more")
-        if trainer.tp > 1 and not trainer.uses_sequence_parallel:
-            raise InputError(f"{role}.sequence_parallel: a mixture of experts needs it when tp > 1")
+        _check_experts(role, trainer)
     else:
-        must_divide("tp", model.ffn, "hidden units of the model's MLP")
-        for key in ("ep", "etp", "replay_experts", "deep_ep"):
-            if getattr(trainer, key) != getattr(TrainerConfig(), key):
-                raise InputError(f"{role}.{key}: the model has no experts")
-    for key in ("vpp", "first_stage_layers", "last_stage_layers"):
-        if trainer.pp == 1 and getattr(trainer, key) != getattr(TrainerConfig(), key):
-            raise InputError(f"{role}.{key}: needs {role}.pp of 2 or more")
-    for layers in stage_layers(role, trainer, model.layers):
+        must_be_unset(("ep", "etp", "replay_experts", "deep_ep"), "the model has no experts")
+    if trainer.pp == 1:
+        must_be_unset(("vpp", "first_stage_layers", "last_stage_layers"), f"needs {role}.pp of 2 or more")
+    for layers in stage_layers(role, trainer, len(model.layers)):
         must_divide("vpp", layers, "layers of a pipeline stage")
+
+
+def _check_experts(role: str, trainer: TrainerConfig) -> None:
+    if trainer.deep_ep and trainer.ep * trainer.etp == 1:
+        raise InputError(f"{role}.deep_ep: needs {role}.ep of 2 or more")
+    if trainer.tp > 1 and not trainer.uses_sequence_parallel:
+        raise InputError(f"{role}.sequence_parallel: a mixture of experts needs it when tp > 1")
+    if trainer.replay_experts and trainer.megatron.get("moe_router_fusion"):
+        raise InputError(f"{role}.megatron.moe_router_fusion: its kernel cannot take the engine's choices")
+
+
+def stage_chunks(role: str, trainer: TrainerConfig, layers: int) -> list[list[range]]:
+    """For each pipeline stage, the layers of each of its virtual stages."""
+    counts, start = stage_layers(role, trainer, layers), 0
+    stages: list[list[range]] = [[] for _ in counts]
+    for _ in range(trainer.vpp):
+        for chunks, count in zip(stages, counts, strict=True):
+            chunks.append(range(start, start + count // trainer.vpp))
+            start = chunks[-1].stop
+    return stages
 
 
 def stage_layers(role: str, trainer: TrainerConfig, layers: int) -> list[int]:

@@ -13,10 +13,10 @@ from megarl.batch.stored import Place
 from megarl.cluster.store import store_rows
 from megarl.config import Config
 from megarl.metrics.gap import row_gaps
+from megarl.models.reading import read_architecture
 from megarl.planning.memory import GIB
 from megarl.planning.recomputation import settle_recomputation
 from megarl.sync.rank import SendingRank
-from megarl.training.architecture import read_architecture
 from megarl.training.device import smallest_gpu_bytes
 from megarl.training.results import PassResult
 
@@ -80,7 +80,8 @@ class TrainerWorker(SendingRank):
         gpu_bytes = smallest_gpu_bytes()
         if gpu_bytes and config.cluster.gpu_memory_gb:
             gpu_bytes = min(gpu_bytes, config.cluster.gpu_memory_gb * GIB)
-        config = settle_recomputation(config, role, read_architecture(folder), ranks, gpu_bytes)
+        model = read_architecture(folder, config.model)
+        config = settle_recomputation(config, role, model, ranks, gpu_bytes)
         self.trainer = self._make_trainer(config, role, folder)
         return self.trainer.describe()
 

@@ -92,7 +92,7 @@ def check_flash_attention_backward(model):
     queries, keys = len(stream.packed.tokens), len(stream.keys)
     shapes = [(queries, 4, 16), (keys, 2, 16), (keys, 2, 16)]
     heads = [torch.empty(shape, dtype=torch.bfloat16, device="meta", requires_grad=True) for shape in shapes]
-    gradients = torch.autograd.grad(attention.flash_attention(*heads, stream).sum(), heads)
+    gradients = torch.autograd.grad(attention.flash_attention(*heads, stream, model.cores[0]).sum(), heads)
     assert [gradient.shape for gradient in gradients] == shapes
 
 

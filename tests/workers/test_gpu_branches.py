@@ -19,9 +19,9 @@ import transformers
 from megarl.algorithms import add_advantages, apply_mask
 from megarl.batch import Batch
 from megarl.errors import InputError
+from megarl.models import folder as huggingface
+from megarl.models.reading import read_architecture
 from megarl.planning.memory import kept_per_token
-from megarl.training import huggingface
-from megarl.training.architecture import read_architecture
 from tests.transformer_engine_on_cpu import INSTALLED_AT, deep_ep
 from tests.workers.conftest import ROOT, Ranks, discarded_on_failure, layout_keys, weights_of
 from tests.workers.test_checkpoints import save
@@ -216,7 +216,7 @@ def test_planned_activations_cover_what_a_forward_pass_keeps(gpu_ranks, model_fo
     actor.workers.call("watch_activations")
     actor.update(rows, 2)
     kept = actor.workers.call_one(0, "kept_activations")[0] / 512 / 2
-    planned = kept_per_token(actor.layout, read_architecture(folder), layers=4)
+    planned = kept_per_token(actor.layout, read_architecture(folder))
     print(f"planned {planned}, kept {kept}")
     assert kept == pytest.approx(planned, rel=0.25 if "tp=2" in layout else 0.1)
 

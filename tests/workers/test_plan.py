@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
+from megarl.models.reading import read_architecture
 from megarl.planning.memory import trainer_memory
-from megarl.training.architecture import read_architecture
 from tests.workers.conftest import ROOT, layout_keys
 
 # As published with the models.

@@ -1,6 +1,5 @@
 """DeepSeek-V3 and R1, Kimi K2, and Moonlight."""
 
-import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -47,21 +46,22 @@ class LatentAttention(AttentionPart):
         yield weight("linear_proj", "o_proj", hidden, core.heads * core.value_size, split=True)
 
     def build(self, layer: Any, kit: Kit) -> None:
+        from megatron.core.transformer import ModuleSpec
+
         from megarl.models.mcore.latent_attention import LatentSelfAttention
 
         layer.input_layernorm = kit.norm
         layer.sharded_state_dict_keys_map.pop("input_layernorm.", None)
-        layer.self_attention = functools.partial(
-            LatentSelfAttention, core=self.core, query_rank=self.query_rank, kv_rank=self.kv_rank, kit=kit
-        )
+        sizes = {"core": self.core, "query_rank": self.query_rank, "kv_rank": self.kv_rank}
+        layer.self_attention = ModuleSpec(LatentSelfAttention, params=sizes | {"kit": kit})
 
     def settings(self) -> dict[str, Any]:
         heads = self.core.heads
         return {"num_attention_heads": heads, "num_query_groups": heads, "kv_channels": self.core.value_size}
 
-    def activations(self, hidden: int, layout: TrainerConfig) -> float:
+    def activations(self, hidden: int, trainer: TrainerConfig) -> float:
         latents = 2 * ((self.query_rank or 0) + self.kv_rank)  # before their norms, and after
-        return super().activations(hidden, layout) + latents
+        return super().activations(hidden, trainer) + latents
 
     def cached(self, tp: int) -> int:
         return self.kv_rank + self.rotated

@@ -34,13 +34,13 @@ class AttentionPart(Part):
     def mixing_products(self, queries: int, keys: int) -> int:
         return self.core.products(queries, keys)
 
-    def activations(self, hidden: int, layout: TrainerConfig) -> float:
+    def activations(self, hidden: int, trainer: TrainerConfig) -> float:
         # Queries, rotated and not; outputs; keys and values as projected, and as gathered.
         queries = self.core.heads * (2 * self.core.key_size + self.core.value_size)
-        return queries + self._keys_and_values * (1 + layout.cp)
+        return queries + self._keys_and_values * (1 + trainer.cp)
 
-    def recomputed(self, layout: TrainerConfig) -> float:
-        return self._keys_and_values * layout.cp
+    def recomputed(self, trainer: TrainerConfig) -> float:
+        return self._keys_and_values * trainer.cp
 
     @property
     def _keys_and_values(self) -> int:

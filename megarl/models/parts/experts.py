@@ -75,9 +75,9 @@ class Experts(Part):
     def products(self, hidden: int) -> int:
         return hidden * (self.count + 3 * (self.top_k * self.width + self.shared_width))
 
-    def activations(self, hidden: int, layout: TrainerConfig) -> float:
-        return self.top_k * (3 * self.width + 2 * hidden * layout.etp) + 3 * self.shared_width
+    def activations(self, hidden: int, trainer: TrainerConfig) -> float:
+        return self.top_k * (3 * self.width + 2 * hidden * trainer.etp) + 3 * self.shared_width
 
-    def recomputed(self, layout: TrainerConfig) -> float:
-        recomputes_activation = layout.recompute == "selective" and layout.transformer_engine
+    def recomputed(self, trainer: TrainerConfig) -> float:
+        recomputes_activation = trainer.recompute == "selective" and trainer.transformer_engine
         return self.top_k * self.width if recomputes_activation else 0

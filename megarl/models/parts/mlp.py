@@ -39,5 +39,5 @@ class Mlp(Part):
     def divisors(self) -> Iterator[Divisor]:
         yield Divisor("tp", self.width, "hidden units of the model's MLP")
 
-    def activations(self, hidden: int, layout: TrainerConfig) -> float:
+    def activations(self, hidden: int, trainer: TrainerConfig) -> float:
         return 3 * self.width

@@ -59,11 +59,11 @@ class Part(ABC):
         """The multiplications that involve no weight, for the last `queries` of a row of `keys` tokens."""
         return 0
 
-    def activations(self, hidden: int, layout: TrainerConfig) -> float:
+    def activations(self, hidden: int, trainer: TrainerConfig) -> float:
         """The numbers that a token leaves for the backward pass, over all tensor-parallel ranks."""
         return 0
 
-    def recomputed(self, layout: TrainerConfig) -> float:
+    def recomputed(self, trainer: TrainerConfig) -> float:
         """How many of those `recompute=attention` or `selective` does without."""
         return 0
 

@@ -16,12 +16,12 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from megatron.core import dist_checkpointing
-from megatron.core.dist_checkpointing.mapping import ShardedTensor
-from megatron.core.models.gpt import GPTModel
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_replica
 from torch import Tensor
 
+from megarl.models.architecture import EMBEDDING, OUTPUT, Architecture
 from megarl.training.blocks import Block, boxes, read_blocks, write_blocks
-from megarl.training.families import EMBEDDING, OUTPUT
+from megarl.training.mcore.model import Chunk
 from megarl.training.mcore.optimizer import STATE_NAMES, Optimizer, Share
 from megarl.training.mcore.weights import shards_by_parameter
 
@@ -31,9 +31,17 @@ _UPDATES = "updates"
 class Checkpointer:
     """Stores tensors and an update count alone, so that layout, layer spec and Adam's kind may all change."""
 
-    def __init__(self, chunks: list[GPTModel], optimizer: Optimizer, vocab: int, timeout: float) -> None:
-        self._optimizer, self._vocab = optimizer, vocab
+    def __init__(
+        self, chunks: list[Chunk], optimizer: Optimizer, model: Architecture, timeout: float
+    ) -> None:
+        self._optimizer, self._vocab = optimizer, model.vocab
         self._shards = {key: own for chunk in chunks for key, own in shards_by_parameter(chunk).items()}
+        # The optimizer knows nothing of these, and an export needs them.
+        self._buffers = [
+            shard
+            for shard, *_ in self._shards.values()
+            if shard.key in model.table and not model.table[shard.key].trained
+        ]
         # The writer's collectives run beside those of training, so they need a group of their own.
         self._group: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
         self._writer = ThreadPoolExecutor(1)
@@ -44,8 +52,8 @@ class Checkpointer:
         blocks = [_count(self._optimizer.updates)] if dist.get_rank() == 0 else []
         with self._optimizer.state_on_device():
             for share in filter(self._is_original, self._optimizer.shares()):
-                for block in self._blocks(share, share.weights, share.state()):
-                    blocks.append(replace(block, data=block.data.detach().to("cpu", copy=True)))
+                blocks += map(_on_host, self._blocks(share, share.weights, share.state()))
+        blocks += [_on_host(_as_block(shard)) for shard in self._buffers if is_main_replica(shard.replica_id)]
 
         def write() -> None:
             try:
@@ -72,7 +80,7 @@ class Checkpointer:
         shares = list(self._optimizer.shares())
         # Zeros, since no block covers the vocabulary's padding.
         states = [{name: torch.zeros(len(share.weights)) for name in STATE_NAMES} for share in shares]
-        blocks: list[Block] = []
+        blocks = [_as_block(shard) for shard in self._buffers]
         for share, state in zip(shares, states, strict=True):
             blocks += self._blocks(share, share.weights, state)
         read_blocks(blocks, folder)
@@ -108,6 +116,14 @@ class Checkpointer:
             rows = min(rows, self._vocab)
         own_rows = min(shard.local_shape[0], rows - shard.global_offset[0])
         return (rows, *others), own_rows * math.prod(shard.local_shape[1:])
+
+
+def _as_block(shard: ShardedTensor) -> Block:
+    return Block(shard.key, tuple(shard.global_shape), tuple(shard.global_offset), shard.data)
+
+
+def _on_host(block: Block) -> Block:
+    return replace(block, data=block.data.detach().to("cpu", copy=True))
 
 
 def _count(updates: int) -> Block:

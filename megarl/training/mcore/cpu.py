@@ -21,10 +21,10 @@ _GPU_LIBRARIES = (
 )
 
 
-class _Stream(torch.cpu.Stream):
+class _FinishedWork(torch.cpu.Stream):
     """CPU work is finished when its call returns, so a stream doubles as its own event."""
 
-    def record_event(self, event: Any = None) -> "_Stream":  # type: ignore[override]
+    def record_event(self, event: Any = None) -> "_FinishedWork":  # type: ignore[override]
         return self
 
     def synchronize(self) -> None:
@@ -85,7 +85,7 @@ def redirect_cuda_to_cpu() -> None:
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Megatron's small fusions would compile for every length
     for library in _GPU_LIBRARIES:
         hide(library)
-    stream, tensor_type, all_to_all = _Stream(), torch.Tensor.type, dist.all_to_all_single
+    stream, tensor_type, all_to_all = _FinishedWork(), torch.Tensor.type, dist.all_to_all_single
 
     def type_as_on_gpu(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         # The optimizers tell dtypes apart by names such as "torch.cuda.FloatTensor".
@@ -106,7 +106,7 @@ def redirect_cuda_to_cpu() -> None:
         get_rng_state=lambda device=None: torch.get_rng_state(),
         is_current_stream_capturing=lambda: False,
         manual_seed=torch.default_generator.manual_seed,
-        Stream=_Stream,
+        Stream=_FinishedWork,
         stream=torch.cpu.stream,
         synchronize=torch.cpu.synchronize,
     )

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from megatron.core import parallel_state
-from megatron.core.models.gpt import GPTModel
 from torch import Tensor
 
 from megarl.training.device import to_device
@@ -20,6 +19,9 @@ class _Replay:
 
     chosen: Tensor
 
+    def __init__(self, own_rule: Any) -> None:
+        self._own_rule = own_rule  # what stood here before, if the router's choice is not Megatron's
+
     def read_choices(self, layer: Any, args: Any, kwargs: dict[str, Any]) -> None:
         experts = kwargs["packed_seq_params"].packed.experts
         chosen = experts.unflatten(1, (layer.config.num_layers, -1))[:, layer.layer_number - 1]
@@ -32,11 +34,17 @@ class _Replay:
         self, scores: Tensor, top_k: int, groups: Any, group_top_k: Any, choose: Callable[..., Any]
     ) -> tuple[Tensor, Tensor]:
         chosen = to_device(self.chosen.contiguous()).long()
-        experts = torch.where(chosen < 0, choose(scores, top_k, groups, group_top_k)[1], chosen)
+        if self._own_rule:
+            _, free = self._own_rule.get_replay_topk(scores, top_k, groups, group_top_k, choose)
+        else:
+            _, free = choose(scores, top_k, groups, group_top_k)
+        experts = torch.where(chosen < 0, free, chosen)
         return scores.gather(1, experts), experts
 
 
-def replay_experts_in(chunk: GPTModel) -> None:
+def replay_experts_in(chunk: Any) -> None:
     for layer in chunk.decoder.layers:
-        replay = layer.mlp.router.router_replay = _Replay()
-        layer.register_forward_pre_hook(replay.read_choices, with_kwargs=True)
+        if layer.is_moe_layer:
+            router = layer.mlp.router
+            replay = router.router_replay = _Replay(router.router_replay)
+            layer.register_forward_pre_hook(replay.read_choices, with_kwargs=True)

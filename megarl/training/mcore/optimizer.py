@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from megatron.core.distributed import DistributedDataParallel, finalize_model_grads
-from megatron.core.models.gpt import GPTModel
 from megatron.core.optimizer import get_megatron_optimizer
 from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
 from torch import Tensor
 
 from megarl.training.device import Parking, device
+from megarl.training.mcore.model import Chunk
 from megarl.training.mcore.settings import Settings
 
 STATE_NAMES = ("param", "exp_avg", "exp_avg_sq")  # the master weights, and Adam's moments
@@ -49,7 +49,7 @@ class Share:
 
 
 class Optimizer:
-    def __init__(self, settings: Settings, chunks: list[GPTModel], *, offload: bool) -> None:
+    def __init__(self, settings: Settings, chunks: list[Chunk], *, offload: bool) -> None:
         config = self._config = settings.transformer
         self.chunks = [DistributedDataParallel(config, settings.ddp, chunk) for chunk in chunks]
         # With no token count, Megatron leaves the summed gradients unscaled.

@@ -10,7 +10,7 @@ from megatron.core.tensor_parallel import layers
 
 from megarl.config.trainer import TrainerConfig
 from megarl.errors import InputError
-from megarl.training.architecture import Architecture
+from megarl.models.architecture import Architecture
 from megarl.training.device import on_gpu
 from megarl.training.mcore import DEEP_EP_PROBLEM
 from megarl.training.mcore.passthrough import CONFIG_CLASSES, read_passthrough
@@ -39,7 +39,7 @@ class Settings:
         self._trainer, self._model, self._platform = trainer, model, platform
         self.transformer_engine = platform.transformer_engine and trainer.transformer_engine is not False
         fixed = _model_fields(model, dtype) | _layout_fields(trainer) | _optimizer_fields(trainer)
-        fields = fixed | self._defaults() | read_passthrough(role, trainer.megatron, fixed)
+        fields = self._defaults() | fixed | read_passthrough(role, trainer.megatron, fixed)
         if problem := self._what_is_missing(fields):
             raise InputError(f"{role}.{problem}")
         try:
@@ -124,25 +124,23 @@ def _model_fields(model: Architecture, dtype: torch.dtype) -> dict[str, Any]:
     def leave_empty(weight: torch.Tensor) -> None:
         """Every weight is loaded afterwards."""
 
-    return {
-        "num_layers": model.layers,
+    fields = {
+        "num_layers": len(model.layers),
         "hidden_size": model.hidden,
-        "ffn_hidden_size": model.ffn,
-        "num_attention_heads": model.heads,
-        "num_query_groups": model.kv_heads,
-        "kv_channels": model.head_dim,
         "normalization": "RMSNorm",
         "layernorm_epsilon": model.norm_eps,
+        "layernorm_zero_centered_gamma": model.zero_centred_norms,
+        # What a part may overrule.
+        "ffn_hidden_size": None,
         "gated_linear_unit": True,
         "activation_func": torch.nn.functional.silu,
         "add_bias_linear": False,
-        "add_qkv_bias": model.family.qkv_bias,
-        "qk_layernorm": model.family.qk_norm,
         "attention_dropout": 0.0,
-        "num_moe_experts": model.experts or None,
-        "moe_ffn_hidden_size": model.ffn if model.experts else None,
-        "moe_router_topk": model.top_k or 2,
-        "moe_router_pre_softmax": not model.normalise_top_k,
+        "num_moe_experts": None,
+    }
+    for part in model.parts:
+        fields |= part.settings()
+    return fields | {
         "bf16": dtype == torch.bfloat16,
         "params_dtype": dtype,
         "pipeline_dtype": dtype,

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
-from megatron.core.models.gpt import GPTModel
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.utils import ensure_params_ready
 from torch import Tensor
@@ -18,13 +17,15 @@ from megarl.algorithms import actor_loss, critic_loss
 from megarl.batch import Batch
 from megarl.batch.packing import Packed, pack
 from megarl.config import Config
-from megarl.training.architecture import read_architecture
+from megarl.models.checks import check_weights
+from megarl.models.reading import read_architecture
 from megarl.training.device import Parking, device, release_cache, synchronize, to_device
 from megarl.training.flops import forward_flops, peak_flops
+from megarl.training.layout import adjust_layout
 from megarl.training.logprobs import logprobs_and_entropy
 from megarl.training.mcore.attention import describe_stream
 from megarl.training.mcore.checkpoint import Checkpointer
-from megarl.training.mcore.model import build_chunks, drop_fp8_weights, form_groups
+from megarl.training.mcore.model import Chunk, build_chunks, drop_fp8_weights, form_groups
 from megarl.training.mcore.optimizer import Optimizer
 from megarl.training.mcore.settings import Settings, find_platform
 from megarl.training.mcore.weights import gather_weights, load_weights
@@ -33,32 +34,33 @@ from megarl.training.results import PassResult
 
 class Trainer:
     def __init__(self, config: Config, role: str, folder: Path) -> None:
-        self.config, self.layout, self.is_critic = config, config.trainers[role], role == "critic"
-        self.model = read_architecture(folder)
+        self.config, self.role_config, self.is_critic = config, config.trainers[role], role == "critic"
+        self.model = read_architecture(folder, config.model)
+        adjust_layout(role, self.role_config, self.model)
+        if torch.distributed.get_rank() == 0:  # the controller never sees the weights of a model on the hub
+            check_weights(folder, self.model)
         self.dtype = getattr(torch, config.model.dtype)
-        self.settings = Settings(role, self.layout, self.model, self.dtype, find_platform())
-        form_groups(self.layout, distributed_timeout_minutes=int(config.cluster.timeout / 60) + 2)
+        self.settings = Settings(role, self.role_config, self.model, self.dtype, find_platform())
+        form_groups(self.role_config, distributed_timeout_minutes=int(config.cluster.timeout / 60) + 2)
         self._seed(0)
         self._peaks: list[float] = []
         self._accumulating = False
-        self._reference: list[GPTModel] = []
+        self._reference: list[Chunk] = []
         if config.uses_reference and not self.is_critic:
             self._reference = [chunk.requires_grad_(False) for chunk in self._load(folder)]
         self._reference_weights = Parking(p for chunk in self._reference for p in chunk.parameters())
         self._reference_weights.park()
         self.chunks = self._load(folder)
-        self.optimizer = Optimizer(self.settings, self.chunks, offload=self.layout.optimizer_offload)
-        self.checkpointer = Checkpointer(
-            self.chunks, self.optimizer, self.model.vocab, config.cluster.timeout
-        )
+        self.optimizer = Optimizer(self.settings, self.chunks, offload=self.role_config.optimizer_offload)
+        self.checkpointer = Checkpointer(self.chunks, self.optimizer, self.model, config.cluster.timeout)
 
     def describe(self) -> str:
         layers = "Transformer Engine" if self.settings.transformer_engine else "portable"
-        recompute: str = self.layout.recompute
+        recompute: str = self.role_config.recompute
         if recompute == "layers":
-            recompute = f"{self.layout.recompute_layers}-layer"
+            recompute = f"{self.role_config.recompute_layers}-layer"
         extras = {
-            "FP8": self.layout.fp8,
+            "FP8": self.role_config.fp8,
             "fused gradient accumulation": self.settings.transformer.gradient_accumulation_fusion,
             "DeepEP": self.settings.transformer.moe_token_dispatcher_type == "flex",
             f"{recompute} recomputation": recompute not in ("none", "auto"),
@@ -121,8 +123,8 @@ class Trainer:
         torch.manual_seed(seed)
         tensor_parallel.model_parallel_cuda_manual_seed(seed)
 
-    def _load(self, folder: Path) -> list[GPTModel]:
-        replay = self.layout.replay_experts
+    def _load(self, folder: Path) -> list[Chunk]:
+        replay = self.role_config.replay_experts
         chunks = build_chunks(self.settings, self.model, critic=self.is_critic, replay=replay)
         chunks = [chunk.to(device()) for chunk in chunks]
         load_weights(chunks, folder, self.model, critic=self.is_critic)
@@ -135,9 +137,9 @@ class Trainer:
         packs = [self._pack(batch, read_end=self.is_critic and not train) for batch in microbatches]
         flops = sum(forward_flops(packed, self.model, critic=self.is_critic) for packed in packs)
         result = PassResult(
-            tokens=sum(len(packed.tokens) for packed in packs) * self.layout.cp,
-            flops=flops * self.layout.cp * (3 if train else 1),
-            peak_flops=max(self._peaks) * self.layout.replica_size,
+            tokens=sum(len(packed.tokens) for packed in packs) * self.role_config.cp,
+            flops=flops * self.role_config.cp * (3 if train else 1),
+            peak_flops=max(self._peaks) * self.role_config.replica_size,
             start=start,
         )
         # An auxiliary router loss, if one is switched on, becomes a mean over tokens.
@@ -162,7 +164,7 @@ class Trainer:
             data_iterator=[zip(microbatches, packs, strict=True) for _ in chunks],
             model=chunks,
             num_microbatches=len(packs),
-            seq_length=len(packs[0].tokens) * self.layout.cp,  # unused: stages exchange their shapes
+            seq_length=len(packs[0].tokens) * self.role_config.cp,  # unused: stages exchange their shapes
             micro_batch_size=1,
             forward_only=not train,
         )
@@ -179,15 +181,15 @@ class Trainer:
         return result
 
     def _pack(self, batch: Batch, *, read_end: bool) -> Packed:
-        split_among = self.layout.tp if self.layout.uses_sequence_parallel else 1
+        split_among = self.role_config.tp if self.role_config.uses_sequence_parallel else 1
         return pack(
             batch,
-            share_prompts=self.layout.share_prompts,
-            cp_size=self.layout.cp,
+            share_prompts=self.role_config.share_prompts,
+            cp_size=self.role_config.cp,
             cp_rank=parallel_state.get_context_parallel_rank(),
-            multiple=split_among * 16 if self.layout.fp8 else split_among,
+            multiple=split_among * 16 if self.role_config.fp8 else split_among,
             read_end=read_end,
-            expert_width=self.model.layers * self.model.top_k if self.layout.replay_experts else 0,
+            expert_width=self.model.routes_per_token if self.role_config.replay_experts else 0,
         )
 
     def _head(
@@ -199,7 +201,7 @@ class Trainer:
         hidden = hidden_states[:, 0]
         weight = output_layer.weight if output_weight is None else output_weight
         ensure_params_ready([weight, *output_layer.parameters()])  # as calling the layer would
-        if self.layout.uses_sequence_parallel:
+        if self.role_config.uses_sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(
                 hidden, tensor_parallel_output_grad=not self.is_critic, group=tp_group
             )

@@ -8,18 +8,18 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory, is_main_replica
-from megatron.core.models.gpt import GPTModel
 from torch import Tensor
 
-from megarl.errors import InputError
-from megarl.training.architecture import Architecture
-from megarl.training.families import EMBEDDING, OUTPUT
-from megarl.training.huggingface import locate_weights, read_part, to_huggingface
+from megarl.models.architecture import EMBEDDING, Architecture
+from megarl.models.checks import as_stored, check_finite
+from megarl.models.stored import StoredTensors
+from megarl.models.table import read_block, to_huggingface
+from megarl.training.mcore.model import Chunk
 
 _EXPERT = re.compile(r"(?<=\.experts\.experts\.)\d+")
 
 
-def shards_by_parameter(chunk: GPTModel) -> dict[int, list[ShardedTensor]]:
+def shards_by_parameter(chunk: Chunk) -> dict[int, list[ShardedTensor]]:
     """By a parameter's `id`, views of it that are each a block of one of a checkpoint's whole tensors."""
     group = parallel_state.get_data_parallel_group(with_context_parallel=True)
     state = chunk.sharded_state_dict(metadata={"singleton_local_shards": True, "dp_cp_group": group})
@@ -30,30 +30,25 @@ def shards_by_parameter(chunk: GPTModel) -> dict[int, list[ShardedTensor]]:
     }
 
 
-def shards(chunk: GPTModel) -> Iterator[ShardedTensor]:
+def shards(chunk: Chunk) -> Iterator[ShardedTensor]:
     for of_parameter in shards_by_parameter(chunk).values():
         yield from of_parameter
 
 
 @torch.no_grad()
-def load_weights(chunks: list[GPTModel], folder: Path, model: Architecture, *, critic: bool) -> None:
-    files, tensors = locate_weights(folder, model), model.tensors()
+def load_weights(chunks: list[Chunk], folder: Path, model: Architecture, *, critic: bool) -> None:
+    stored = StoredTensors(folder, model.quantization)
+    model = as_stored(model, stored)
+
+    def read(name: str, block: tuple[slice, ...]) -> Tensor:
+        return check_finite(stored.read(name, model.shapes[name], block), name, folder)
+
     for shard in (shard for chunk in chunks for shard in shards(chunk)):
-        if critic and shard.key.startswith("output_layer."):
-            continue
-        names = tensors[shard.key]
-        part = read_part(
-            [(files[name], name) for name in names], model, shard.global_offset, shard.local_shape
-        )
-        target = shard.data
-        if shard.key in (EMBEDDING, OUTPUT):
-            target = target.zero_()[: max(0, model.vocab - shard.global_offset[0])]
-        if part.shape != target.shape:
-            raise InputError(f"model.path: the shape of {names[0]} does not agree with config.json")
-        target.copy_(part)
+        if not (critic and shard.key.startswith("output_layer.")):
+            read_block(model.table[shard.key], shard.global_offset, shard.data, read)
 
 
-def gather_weights(chunks: list[GPTModel], model: Architecture) -> Iterator[tuple[str, Tensor]]:
+def gather_weights(chunks: list[Chunk], model: Architecture) -> Iterator[tuple[str, Tensor]]:
     """This pipeline stage's weights as Hugging Face tensors, one at a time. All its ranks must iterate."""
     return _gather_stage(chunks, model, lambda shard: shard.data.detach())
 
@@ -61,7 +56,7 @@ def gather_weights(chunks: list[GPTModel], model: Architecture) -> Iterator[tupl
 class Snapshot:
     """This rank's shards as they were last sent, in host memory. Only the first replica of each is kept."""
 
-    def __init__(self, chunks: list[GPTModel], model: Architecture) -> None:
+    def __init__(self, chunks: list[Chunk], model: Architecture) -> None:
         self._chunks, self._model = chunks, model
         self._copies = {
             (shard.key, shard.global_offset): shard.data.detach().to("cpu", copy=True)
@@ -86,7 +81,7 @@ class Snapshot:
         return changed
 
 
-def _stage_shards(chunks: list[GPTModel]) -> Iterator[ShardedTensor]:
+def _stage_shards(chunks: list[Chunk]) -> Iterator[ShardedTensor]:
     """All but the last stage's copy of a tied embedding."""
     for chunk in chunks:
         yield from (shard for shard in shards(chunk) if shard.key != EMBEDDING or chunk.pre_process)
@@ -94,12 +89,10 @@ def _stage_shards(chunks: list[GPTModel]) -> Iterator[ShardedTensor]:
 
 @torch.no_grad()
 def _gather_stage(
-    chunks: list[GPTModel], model: Architecture, read: Callable[[ShardedTensor], Tensor]
+    chunks: list[Chunk], model: Architecture, read: Callable[[ShardedTensor], Tensor]
 ) -> Iterator[tuple[str, Tensor]]:
-    tensors = model.tensors()
-    for shard in _stage_shards(chunks):
-        for key, tensor in _gather(shard, read(shard), model):
-            yield from to_huggingface(key, tensors[key], tensor, model).items()
+    whole = (item for shard in _stage_shards(chunks) for item in _gather(shard, read(shard), model))
+    yield from to_huggingface(whole, model.table)
 
 
 def _gather(shard: ShardedTensor, own: Tensor, model: Architecture) -> Iterator[tuple[str, Tensor]]:
@@ -116,7 +109,8 @@ def _gather(shard: ShardedTensor, own: Tensor, model: Architecture) -> Iterator[
         yield shard.key, whole
         return
     peers = _all_gather(whole, parallel_state.get_expert_model_parallel_group())
-    each = model.experts // len(peers)
+    assert model.experts
+    each = model.experts.count // len(peers)
     for rank, tensor in enumerate(peers):
         yield _EXPERT.sub(str(rank * each + int(expert[0]) % each), shard.key), tensor
 

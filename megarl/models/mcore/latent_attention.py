@@ -1,0 +1,95 @@
+"""Multi-head latent attention on Megatron's linear layers.
+
+Megatron's `MLASelfAttention` rotates by positions that it counts from the sequences' bounds, which a shared
+prefix breaks. Here the core attention rotates, as it does in every other family.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.transformer import MegatronModule, TransformerConfig
+from torch import Tensor
+
+from megarl.models.parts.core import Core
+from megarl.models.parts.part import Kit
+
+_LATENT_NORM_EPS = 1e-6  # whatever `rms_norm_eps` is, in transformers as in DeepSeek's own code
+
+
+class LatentSelfAttention(MegatronModule):
+    def __init__(
+        self,
+        config: TransformerConfig,
+        pg_collection: Any,
+        core: Core,
+        query_rank: int | None,
+        kv_rank: int,
+        kit: Kit,
+        **options: Any,
+    ) -> None:
+        super().__init__(config)
+        self.core, self.query_rank, self.kv_rank, self.tp_group = core, query_rank, kv_rank, pg_collection.tp
+        common = {"config": config, "bias": False, "is_expert": False, "tp_group": self.tp_group}
+        common |= {"init_method": config.init_method, "skip_bias_add": True}
+        by_head = functools.partial(kit.backend.column_parallel_linear(), gather_output=False, **common)
+        norm = functools.partial(kit.norm, config=config, eps=_LATENT_NORM_EPS)
+        if query_rank:
+            self.linear_q_down_proj = _WholeLinear(config, query_rank)
+            self.q_latent_norm = norm(hidden_size=query_rank)
+            self.linear_q_up_proj = by_head(query_rank, core.heads * core.key_size)
+        else:
+            self.linear_q_proj = by_head(config.hidden_size, core.heads * core.key_size)
+        self.linear_kv_down_proj = _WholeLinear(config, kv_rank + core.key_size - core.rope.start)
+        self.kv_latent_norm = norm(hidden_size=kv_rank)
+        self.linear_kv_up_proj = by_head(kv_rank, core.heads * (core.rope.start + core.value_size))
+        self.core_attention = kit.core_attention(core)(config=config, pg_collection=pg_collection, **options)
+        self.linear_proj = kit.backend.row_parallel_linear()(
+            core.heads * core.value_size, config.hidden_size, input_is_parallel=True, **common
+        )
+
+    def forward(self, hidden: Tensor, packed_seq_params: Any, **_: Any) -> tuple[Tensor, Tensor | None]:
+        """`hidden` is `[tokens, 1, hidden size]`."""
+        heads = (self._queries(hidden), *self._keys_and_values(hidden))
+        attend = functools.partial(self.core_attention, packed_seq_params=packed_seq_params)
+        is_selective = self.config.recompute_granularity == "selective"
+        if self.training and is_selective and "core_attn" in self.config.recompute_modules:
+            output = tensor_parallel.checkpoint(attend, False, *heads)
+        else:
+            output = attend(*heads)
+        return self.linear_proj(output.reshape(len(output), 1, -1))
+
+    def set_for_recompute_input_layernorm(self) -> None:
+        """Megatron asks this under FP8, whose layers keep a copy of their input. The first here do not."""
+
+    def _queries(self, hidden: Tensor) -> Tensor:
+        if self.query_rank:
+            queries, _ = self.linear_q_up_proj(self.q_latent_norm(self.linear_q_down_proj(hidden)))
+        else:
+            queries, _ = self.linear_q_proj(hidden)
+        return queries.view(len(queries), -1, self.core.key_size)
+
+    def _keys_and_values(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        compressed = self.linear_kv_down_proj(hidden)
+        latent, shared = (part.contiguous() for part in compressed.tensor_split([self.kv_rank], dim=-1))
+        # Every rank's heads use the shared end of the keys, so its gradient is summed over them.
+        if self.config.sequence_parallel:
+            shared = tensor_parallel.gather_from_sequence_parallel_region(shared, group=self.tp_group)
+        else:
+            shared = tensor_parallel.copy_to_tensor_model_parallel_region(shared, self.tp_group)
+        both, _ = self.linear_kv_up_proj(self.kv_latent_norm(latent))
+        sizes = [self.core.rope.start, self.core.value_size]
+        keys, values = both.view(len(both), -1, sum(sizes)).split(sizes, dim=-1)
+        return torch.cat([keys, shared.expand(-1, keys.shape[1], -1)], dim=-1), values
+
+
+class _WholeLinear(torch.nn.Linear):
+    """Every tensor-parallel rank has all of it, and applies it to its own tokens."""
+
+    def __init__(self, config: TransformerConfig, outputs: int) -> None:
+        super().__init__(config.hidden_size, outputs, bias=False, dtype=config.params_dtype)
+        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+    def reset_parameters(self) -> None:
+        """The weight is loaded afterwards."""
