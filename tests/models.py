@@ -1,5 +1,7 @@
 """Tiny random models, and what transformers computes for them in a plain loop over rows."""
 
+import copy
+
 import torch
 
 VOCAB = 61  # odd, so that tensor parallelism has to pad it
@@ -27,6 +29,31 @@ LLAMA3_ROPE = {
     "original_max_position_embeddings": 32,
 }
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 16.0, "original_max_position_embeddings": 32}
+BIASED_EXPERTS = {
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "routed_scaling_factor": 1.5,
+}
+LATENT = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 16,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "head_dim": 8,
+    "v_head_dim": 16,
+}
+DEEPSEEK = {
+    "q_lora_rank": 24,
+    "n_group": 2,
+    "topk_group": 1,
+    "rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.0},
+}
+MOONLIGHT = {"q_lora_rank": None, "n_group": 1, "topk_group": 1, "n_shared_experts": 2, "rms_norm_eps": 1e-5}
+# Megatron by itself would rank these groups by their best expert alone.
+GLM = {"n_group": 4, "topk_group": 2, "num_experts_per_tok": 3, "attention_bias": True, "use_qk_norm": True}
 KINDS = {
     "llama": ("llama", {"tie_word_embeddings": True}),
     "llama3": ("llama", {"rope_parameters": LLAMA3_ROPE}),
@@ -35,20 +62,42 @@ KINDS = {
     "qwen3": ("qwen3", {"tie_word_embeddings": True}),
     "qwen3_moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True}),
     "qwen3_moe_unnormalised": ("qwen3_moe", EXPERTS | {"norm_topk_prob": False}),
+    "qwen3_yarn": ("qwen3", {"rope_parameters": YARN}),
+    "deepseek_v3": ("deepseek_v3", BIASED_EXPERTS | LATENT | DEEPSEEK),
+    "moonlight": ("deepseek_v3", BIASED_EXPERTS | LATENT | MOONLIGHT),
+    "glm4_moe": ("glm4_moe", BIASED_EXPERTS | GLM),
 }
 
 
+def stated_config(kind, **changes):
+    """The fields of its config.json."""
+    family, fields = KINDS[kind]
+    return copy.deepcopy({"model_type": family} | SHAPE | fields | changes)
+
+
+def frozen_tensors(model):
+    """The buffers that are stored with the weights."""
+    return {name: tensor for name, tensor in model.named_buffers() if name.endswith("correction_bias")}
+
+
 def save_model(folder, kind, seed=0, **changes):
-    import tokenizers
     import transformers
 
-    family, fields = KINDS[kind]
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(family, **SHAPE | fields | changes)
+    config = transformers.AutoConfig.for_model(**stated_config(kind, **changes))
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():  # norms and biases too, or a mix-up would not show
         torch.nn.init.normal_(parameter, mean=1.0 if "norm" in name else 0.0, std=0.15)
+    for bias in frozen_tensors(model).values():
+        bias.normal_(std=0.15)
     model.save_pretrained(folder)
+    save_tokenizer(folder)
+    return folder
+
+
+def save_tokenizer(folder):
+    import tokenizers
+    import transformers
 
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(WORDS)}, "<unk>"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
@@ -57,7 +106,6 @@ def save_model(folder, kind, seed=0, **changes):
     )
     tokenizer.chat_template = "<s> {% for message in messages %}{{ message.content }} </s> {% endfor %}w3"
     tokenizer.save_pretrained(folder)
-    return folder
 
 
 def load_model(folder):
@@ -72,7 +120,7 @@ def load_model(folder):
 def stored_tensors(model):
     """The weights under the names that they have in files; in memory, transformers stacks experts."""
     tensors = {}
-    for name, tensor in model.named_parameters():
+    for name, tensor in [*model.named_parameters(), *frozen_tensors(model).items()]:
         tensor, stem = tensor.detach().clone(), name.rpartition(".")[0]
         if name.endswith("experts.gate_up_proj"):
             for expert, (gate, up) in enumerate(both.chunk(2) for both in tensor):

@@ -61,7 +61,7 @@ def check_tokenizer(folder: Path, model: Architecture) -> None:
     """Without a vocabulary, transformers makes a tokenizer that knows only the special tokens."""
     if not any((folder / name).is_file() for name in _VOCABULARIES):
         raise InputError(
-            f"model.path: {folder} has no tokenizer.json, nor another vocabulary that loads without remote code"
+            f"model.path: {folder} has no tokenizer.json, nor a vocabulary that loads without remote code"
         )
     settings = _read_json(folder / "tokenizer_config.json")
     ids = _token_ids(folder, settings)

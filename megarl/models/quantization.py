@@ -11,6 +11,8 @@ from torch import Tensor
 
 from megarl.models.table import Reader, Shape
 
+_EXPONENT_BIAS = 127  # of a scale that is stored as a power of two, in one byte
+
 
 class Quantization(ABC):
     method: ClassVar[str]
@@ -41,18 +43,20 @@ class BlockFp8(Quantization):
         *experts, rows, columns = block
         row_tiles = torch.arange(rows.start, rows.stop) // self.tile[0]
         column_tiles = torch.arange(columns.start, columns.stop) // self.tile[1]
-        scales = read(f"{name}_scale_inv", (*experts, slice(None), slice(None))).float()
+        scales = read(f"{name}_scale_inv", (*experts, slice(None), slice(None)))
+        scales = (
+            torch.exp2(scales.float() - _EXPONENT_BIAS) if scales.dtype == torch.uint8 else scales.float()
+        )
         return read(name, block).float() * scales[..., row_tiles[:, None], column_tiles]
 
 
 @dataclass(frozen=True)
 class Mxfp4(Quantization):
-    """Stacked matrices `[experts, inputs, outputs]`, stored by output: 4 bits a number, an exponent for 32."""
+    """Matrices `[experts, inputs, outputs]`, stored by output: 4 bits a number, and an exponent for 32."""
 
     method = "mxfp4"
     _GROUP = 32
     _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the fourth bit is the sign
-    _EXPONENT_BIAS = 127
 
     def pieces(self, name: str, shape: Shape, stored: Container[str]) -> dict[str, Shape]:
         if f"{name}_blocks" not in stored or len(shape) != 3:
@@ -65,7 +69,7 @@ class Mxfp4(Quantization):
         experts, inputs, outputs = block
         groups = slice(inputs.start // self._GROUP, math.ceil(inputs.stop / self._GROUP))
         pairs = read(f"{name}_blocks", (experts, outputs, groups)).int()
-        exponents = read(f"{name}_scales", (experts, outputs, groups)).int() - self._EXPONENT_BIAS
+        exponents = read(f"{name}_scales", (experts, outputs, groups)).int() - _EXPONENT_BIAS
         numbers = torch.tensor([*self._MAGNITUDES, *(-magnitude for magnitude in self._MAGNITUDES)])
         codes = torch.stack([pairs % 16, pairs // 16], dim=-1).flatten(-2)
         values = torch.ldexp(numbers[codes], exponents[..., None]).flatten(-2)

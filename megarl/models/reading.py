@@ -17,7 +17,7 @@ from megarl.models.registry import find_family
 # Without these, transformers would fill in the sizes of some other model of the family.
 _REQUIRED = ("num_hidden_layers", "hidden_size", "num_attention_heads", "vocab_size")
 _SIZE = re.compile(
-    r"num_hidden_layers|(hidden|vocab)_size|\w*intermediate_size|\w+_heads|\w*head_dim|\w+_lora_rank"
+    r"num_hidden_layers|(hidden|vocab|(moe_)?intermediate)_size|\w*num_\w+_heads|\w*head_dim|\w+_lora_rank"
     r"|max_position_embeddings|num_(local_)?experts(_per_tok)?|n_routed_experts|n_group|topk_group"
 )
 _DEFAULTS = ModelConfig()

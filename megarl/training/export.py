@@ -92,9 +92,10 @@ def _kept_shards(model: Architecture, settings: ModelConfig, dtype: torch.dtype,
     """What never trained comes from the original files."""
     try:
         original = fetch_tensors(str(settings.path), model.kept, model.quantization)
+        shapes = {name: original.shape(name) for name in original.files if name.startswith(model.kept)}
     except InputError as error:
-        raise InputError(f"{error}. The export copies {' and '.join(model.kept)}* from there") from None
-    shapes = {name: original.shape(name) for name in original.files if name.startswith(model.kept)}
+        kept = " and ".join(f"{prefix}*" for prefix in model.kept)
+        raise InputError(f"{error}. The export copies {kept} from the original model") from None
     scales = {
         piece for name, shape in shapes.items() for piece in original.pieces(name, shape) if piece != name
     }

@@ -12,16 +12,17 @@ from megarl.config import load_config
 from megarl.controller.inputs import read_inputs
 from megarl.errors import InputError
 from megarl.models.reading import read_architecture
-from tests.models import SHAPE
+from tests.models import SHAPE, save_tokenizer
 
 
 def write_model(folder, tensors=None, **changes):
-    """Enough of a model for the checks, which read names and never weights."""
+    """Enough of a model for the checks. The names in `tensors` are left out, or added."""
     (folder / "config.json").write_text(json.dumps(SHAPE | {"model_type": "llama"} | changes))
-    (folder / "tokenizer_config.json").write_text('{"chat_template": "{{ messages }}"}')
+    save_tokenizer(folder)
     if tensors is not None:
-        names = {name for names in read_architecture(folder).tensors().values() for name in names}
-        save_file({name: torch.zeros(1) for name in names ^ set(tensors)}, folder / "model.safetensors")
+        shapes = read_architecture(folder).shapes
+        weights = {name: torch.zeros(shapes.get(name, 1)) for name in shapes.keys() ^ set(tensors)}
+        save_file(weights, folder / "model.safetensors")
     return folder
 
 
@@ -37,8 +38,17 @@ def settings(folder):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "the family 'gpt2' is not one of llama, mistral"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_type = 'yarn' is not supported"),
+        ({"model_type": "gpt2"}, "the family 'gpt2' is not one of .*llama, mistral"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4.0}}, "rope_type = 'dynamic' is not supported"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4.0, "attention_factor": 1.2}}, "read it differently"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4.0, "mscale_all_dim": 1.0}}, "read it differently"),
+        ({"num_hidden_layers": "4"}, "num_hidden_layers must be a positive whole number, not '4'"),
+        ({"num_attention_heads": 0}, "num_attention_heads must be a positive whole number, not 0"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads = 3 does not divide num_attention_heads = 4"),
+        ({"rms_norm_eps": "small"}, "rms_norm_eps"),
+        ({"rope_theta": 0}, "no finite frequencies"),
+        ({"model_type": "glm4_moe", "norm_topk_prob": False}, "norm_topk_prob = False is not supported"),
+        ({"model_type": "glm4_moe", "n_group": 3}, "n_group = 3 and topk_group = 1 do not suit"),
         (
             {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}},
             "partial_rotary_factor",

@@ -32,7 +32,8 @@ def test_a_middle_stage_and_an_engine_worked_by_hand(planned):
     expected = {"weights": 2 * 20 * layer, "gradients": 4 * 20 * layer, "optimizer": 12 * 20 * layer // 2}
     assert roles["actor"]["stages"][1].items() >= expected.items()
     assert (roles["actor"]["nodes"], roles["engines"]["nodes"]) == ([0, 1, 2, 3], [4, 5, 6, 7])
-    cache = 64 * 2**30 - 2 * 70_553_706_496 // 8
+    norms = 80 * 2 * 8192  # which every rank has whole
+    cache = 64 * 2**30 - 2 * (norms + (70_553_706_496 - norms) // 8)
     assert roles["engines"]["kv_tokens"] == cache // (80 * 2 * 128 * 2)
 
 

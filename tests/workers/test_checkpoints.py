@@ -33,6 +33,9 @@ def save(trainer, folder, meanwhile=lambda: None):
         ("llama", "dp=3 overlap_param_gather=true", "dp=2 pp=2 overlap_param_gather=true", 2),
         ("qwen3_moe", "tp=2 dp=2", "dp=4 ep=2", 2),
         ("qwen3_moe", "", "tp=2 dp=2 ep=2", 0),
+        ("deepseek_v3", "tp=2 pp=2 ep=2", "dp=2 ep=2", 1),
+        pytest.param("moonlight", "dp=2 ep=2", "tp=2 pp=2", 1, marks=pytest.mark.slow),
+        pytest.param("glm4_moe", "dp=2 cp=2 ep=4", "tp=2 etp=2", 1, marks=pytest.mark.slow),
     ],
 )
 def test_a_checkpoint_resumes_in_another_layout_and_exports(
@@ -56,7 +59,7 @@ def test_a_checkpoint_resumes_in_another_layout_and_exports(
     out = shutil.copytree(
         model_folder(kind), tmp_path / "out", ignore=shutil.ignore_patterns("*.safetensors")
     )
-    export_weights(tmp_path / "actor", out, shard_bytes=40_000)
+    export_weights(tmp_path / "actor", out, 40_000, actor.config.model)
     torch.testing.assert_close(models.stored_tensors(models.load_model(out)), saved, atol=0, rtol=0)
     files = set(json.loads((out / "model.safetensors.index.json").read_text())["weight_map"].values())
     assert len(files) > 2

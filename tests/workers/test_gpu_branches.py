@@ -19,7 +19,7 @@ import transformers
 from megarl.algorithms import add_advantages, apply_mask
 from megarl.batch import Batch
 from megarl.errors import InputError
-from megarl.models import folder as huggingface
+from megarl.models import folder as hub
 from megarl.models.reading import read_architecture
 from megarl.planning.memory import kept_per_token
 from tests.transformer_engine_on_cpu import INSTALLED_AT, deep_ep
@@ -67,6 +67,9 @@ def kernels_called(ranks):
         ("llama", f"pp=2 dp=2 recompute=layers overlap_param_gather=true {SMALL}", False),
         ("qwen3_moe", f"tp=2 ep=2 recompute=selective {UNFUSED}", False),
         ("qwen3_moe", f"pp=2 cp=2 ep=2 recompute=full {UNFUSED}", True),
+        ("deepseek_v3", f"tp=2 cp=2 ep=2 recompute=selective {UNFUSED}", False),
+        pytest.param("moonlight", f"tp=2 pp=2 ep=2 recompute=full {UNFUSED}", True, marks=pytest.mark.slow),
+        ("glm4_moe", f"tp=2 pp=2 ep=2 {UNFUSED}", False),
     ],
 )
 def test_transformer_engine_gives_the_gradient_of_transformers(
@@ -75,7 +78,9 @@ def test_transformer_engine_gives_the_gradient_of_transformers(
     gpu_ranks.pool().call("set_apex", apex)
     check_gradient(gpu_ranks, model_folder(kind), batch, layout, entropy_coef=0.1)
     expected = {"generic_gemm", "rmsnorm_bwd", "multi_tensor_adam"}
-    assert kernels_called(gpu_ranks) >= expected | ({"te_general_grouped_gemm"} if "moe" in kind else set())
+    if read_architecture(model_folder(kind)).experts:
+        expected.add("te_general_grouped_gemm")
+    assert kernels_called(gpu_ranks) >= expected
 
 
 def test_its_fused_permutation_of_tokens_gives_that_gradient_too(gpu_ranks, model_folder, batch):
@@ -92,9 +97,18 @@ def test_the_portable_layers_use_apex_if_it_is_there(gpu_ranks, model_folder, ba
     )
 
 
-@pytest.mark.parametrize("layout", ["", "tp=2 cp=2 recompute=attention"])
-def test_its_fused_attention_agrees_as_far_as_bfloat16_can(gpu_ranks, model_folder, batch, layout):
-    folder = model_folder("qwen2")
+@pytest.mark.parametrize(
+    ("kind", "changes", "layout"),
+    [
+        ("qwen2", {}, ""),
+        ("qwen2", {}, "tp=2 cp=2 recompute=attention"),
+        ("deepseek_v3", {"first_k_dense_replace": 4}, "tp=2 sequence_parallel=false"),
+    ],
+)
+def test_its_fused_attention_agrees_as_far_as_bfloat16_can(
+    gpu_ranks, model_folder, batch, kind, changes, layout
+):
+    folder = model_folder(kind, **changes)
     logprobs, _, _, gradient = expected_gradient(folder, batch, 0.0)
     settings = ["model.dtype=bfloat16", f"rollout.temperature={TEMPERATURE}"]
     # A hundred times the gradient, so that it stands out of the weights' rounding.
@@ -156,6 +170,13 @@ def test_every_adam_takes_the_steps_of_torchs(gpu_ranks, model_folder, batch, la
     ("kind", "dtype", "first", "second"),
     [
         ("qwen3_moe", "float32", f"tp=2 ep=2 {UNFUSED}", "transformer_engine=false pp=2"),
+        pytest.param(
+            "deepseek_v3",
+            "float32",
+            f"tp=2 ep=2 {UNFUSED}",
+            "transformer_engine=false pp=2",
+            marks=pytest.mark.slow,
+        ),
         ("qwen2", "float32", "transformer_engine=false dp=2", "tp=2 cpu_adam=true"),
         ("llama", "bfloat16", "cpu_adam=true", PRECISION_AWARE),
         ("llama", "bfloat16", f"{PRECISION_AWARE} megatron.exp_avg_dtype=bf16", "optimizer_offload=true"),
@@ -204,11 +225,13 @@ def test_precision_aware_adam_needs_master_weights(gpu_ranks, model_folder):
         ("qwen3", "tp=2 recompute=layers recompute_layers=2"),
         ("qwen3_moe", f"transformer_engine=true {UNFUSED}"),
         ("qwen3_moe", f"transformer_engine=true recompute=selective {UNFUSED}"),
+        ("deepseek_v3", f"transformer_engine=true {UNFUSED}"),
     ],
 )
 def test_planned_activations_cover_what_a_forward_pass_keeps(gpu_ranks, model_folder, kind, layout):
     shape = {"hidden_size": 128, "intermediate_size": 384, "num_attention_heads": 8}
-    folder = model_folder(kind, **shape, **({"moe_intermediate_size": 192} if "moe" in kind else {}))
+    shape |= {} if kind == "qwen3" else {"moe_intermediate_size": 192}
+    folder = model_folder(kind, **shape, **({"num_key_value_heads": 8} if kind == "deepseek_v3" else {}))
     actor = gpu_ranks.start(folder, "model.dtype=bfloat16", *layout_keys(layout))
     rows = Batch(group=[0, 0], prompt_ids=[[3] * 255, [4] * 255], response_ids=[[5, 6]] * 2, reward=[0, 1])
     rows = add_advantages(apply_mask(rows, actor.config), actor.config)
@@ -229,7 +252,8 @@ def test_its_core_library_loads_against_the_pinned_cublas():
 
 
 def test_no_forward_pass_or_loss_mixes_devices_or_waits_for_a_value(model_folder):
-    command = [sys.executable, "-W", "ignore", "-m", "tests.workers.fake_cuda", model_folder("qwen3")]
+    folders = [model_folder("qwen3"), model_folder("deepseek_v3", first_k_dense_replace=4)]
+    command = [sys.executable, "-W", "ignore", "-m", "tests.workers.fake_cuda", *folders]
     subprocess.run(command, cwd=ROOT, env=os.environ | {"TORCHDYNAMO_DISABLE": "1"}, check=True)
 
 
@@ -238,7 +262,7 @@ def test_no_forward_pass_or_loss_mixes_devices_or_waits_for_a_value(model_folder
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.03)])
 def test_smollm2_takes_the_portable_paths_step_on_gsm8k(ranks, gpu_ranks, dtype, tolerance):
     """On the shortest of GSM8K's published groups of four solutions that has a right and a wrong one."""
-    folder = huggingface.model_folder("HuggingFaceTB/SmolLM2-135M-Instruct", weights=True)
+    folder = hub.model_folder("HuggingFaceTB/SmolLM2-135M-Instruct", weights=True)
     groups = []
     for problem in map(json.loads, SOLUTIONS.read_text().splitlines()):
         solutions = [value for value in problem.values() if isinstance(value, dict)]

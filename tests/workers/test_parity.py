@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 
+from megarl.models.reading import parse_architecture
 from tests import models
 from tests.workers.conftest import layout_keys, weights_of
 
@@ -41,15 +42,30 @@ EXPERT_LAYOUTS = [
 ]
 
 
+# These run in CI, as do two layouts of any kind that is not named. `make test-all` runs all on all.
+QUICK = {
+    "llama": DENSE_LAYOUTS,
+    "qwen3_moe": ["", "tp=2 pp=2", *EXPERT_LAYOUTS],
+    "deepseek_v3": ["tp=2 cp=2 recompute=attention", "pp=2 vpp=2 dp=2 ep=2"],
+    "moonlight": ["tp=2 pp=2"],
+    "glm4_moe": ["tp=2 pp=2", "cp=2 ep=2"],
+    "qwen3_yarn": ["cp=2"],
+}
+
+
+def layouts_of(kind):
+    model = parse_architecture(models.stated_config(kind), kind)
+    for layout in DENSE_LAYOUTS + (EXPERT_LAYOUTS if model.experts else []):
+        is_beyond_limits = any(f"{key}=2" in layout.split() for key in model.limits)
+        if not (is_beyond_limits or (model.experts and "sequence_parallel=false" in layout)):
+            yield layout
+
+
 def matrix():
-    """Every layout runs on one family and every family on two layouts; `make test-all` runs the rest."""
     for kind in models.KINDS:
-        moe = "moe" in kind
-        for layout in DENSE_LAYOUTS + EXPERT_LAYOUTS * moe:
-            if not (moe and "sequence_parallel=false" in layout):
-                quick = kind == "llama" or layout in ("", "tp=2 pp=2")
-                quick |= kind == "qwen3_moe" and layout in EXPERT_LAYOUTS
-                yield pytest.param(kind, layout, marks=() if quick else pytest.mark.slow)
+        for layout in layouts_of(kind):
+            quick = layout in QUICK.get(kind, ("", "tp=2 pp=2"))
+            yield pytest.param(kind, layout, marks=() if quick else pytest.mark.slow)
 
 
 @functools.cache
@@ -62,6 +78,8 @@ def expected_gradient(folder, batch, entropy_coef):
     loss.backward()
     for parameter in model.parameters():
         parameter.data = parameter.grad
+    for bias in models.frozen_tensors(model).values():
+        bias.zero_()
     return torch.cat(logprobs), loss.item(), before, models.stored_tensors(model)
 
 

@@ -40,6 +40,7 @@ def test_every_recipe_fits_and_rehearses():
         ("qwen2", "bfloat16", "actor", "pp=3 first_stage_layers=1 last_stage_layers=1"),
         ("qwen3", "bfloat16", "critic", "pp=2 vpp=2 cp=2"),
         ("qwen3_moe", "bfloat16", "actor", "tp=2 dp=2 ep=2"),
+        ("deepseek_v3", "bfloat16", "actor", "tp=2 pp=2 vpp=2 ep=2"),
     ],
 )
 def test_planned_bytes_are_within_2_percent_of_real_ranks(

@@ -27,6 +27,8 @@ def everything(batch):
         ("llama", f"pp=2 {SMALL}"),
         ("llama", f"tp=2 pp=2 vpp=2 {SMALL}"),
         ("qwen3_moe", f"dp=2 cp=2 ep=2 {SMALL}"),
+        ("deepseek_v3", "tp=2 pp=2 ep=2"),
+        pytest.param("glm4_moe", "tp=2 cp=2 ep=2", marks=pytest.mark.slow),
     ],
 )
 def test_critic_values_and_gradient_equal_transformers(ranks, model_folder, batch, kind, layout):

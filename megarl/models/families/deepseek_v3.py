@@ -85,6 +85,8 @@ class DeepseekV3(Family):
 
     def describe(self, config: Any) -> Architecture:
         heads, plain, rotated = config.num_attention_heads, config.qk_nope_head_dim, config.qk_rope_head_dim
+        if config.head_dim != rotated:  # from which transformers takes RoPE's size
+            raise ValueError(f"head_dim = {config.head_dim} differs from qk_rope_head_dim = {rotated}")
         rope = replace(read_rope(config, rotated), start=plain, interleaved=bool(config.rope_interleave))
         scale = (plain + rotated) ** -0.5 * _yarn_sharpening(config.rope_parameters)
         core = Core(heads, heads, plain + rotated, config.v_head_dim, rope, scale)

@@ -1,0 +1,58 @@
+"""Model folders as they are published: in shards, quantised, and with layers that do not train."""
+
+import json
+
+import torch
+from safetensors.torch import load_file, save_file
+
+INDEX = "model.safetensors.index.json"
+
+
+def edit_json(path, **fields):
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+def read_tensors(folder):
+    return {name: t for path in folder.glob("*.safetensors") for name, t in load_file(path).items()}
+
+
+def write_shards(folder, tensors):
+    """Three, with an index. Neighbours land in different ones, as a weight and its scales may."""
+    for path in folder.glob("*.safetensors"):
+        path.unlink()
+    files = {name: f"model-{1 + i % 3:05}-of-00003.safetensors" for i, name in enumerate(sorted(tensors))}
+    for file in set(files.values()):
+        shard = {name: tensors[name].clone() for name in files if files[name] == file}
+        save_file(shard, folder / file, metadata={"format": "pt"})
+    (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": files}))
+
+
+def to_block_fp8(matrix, tile):
+    """The FP8 numbers, their scales, and what the two stand for, tile by tile."""
+    rows, columns = (range(0, size, side) for size, side in zip(matrix.shape, tile, strict=True))
+    numbers, widened = torch.empty_like(matrix, dtype=torch.float8_e4m3fn), torch.empty_like(matrix)
+    scales = torch.empty(len(rows), len(columns))
+    for i, row in enumerate(rows):
+        for j, column in enumerate(columns):
+            place = (slice(row, row + tile[0]), slice(column, column + tile[1]))
+            scales[i, j] = matrix[place].abs().max() / 448
+            numbers[place] = (matrix[place] / scales[i, j]).to(numbers.dtype)
+            widened[place] = numbers[place].float() * scales[i, j]
+    return numbers, scales, widened
+
+
+def quantise_folder(folder, tensors, tile):
+    """Stores the tensors with every projection in block FP8. Returns what they then stand for."""
+    stored, widened = dict(tensors), dict(tensors)
+    for name in tensors:
+        if "proj" in name and name.endswith("weight"):
+            stored[name], stored[f"{name}_scale_inv"], widened[name] = to_block_fp8(tensors[name], tile)
+    write_shards(folder, stored)
+    settings = {
+        "quant_method": "fp8",
+        "fmt": "e4m3",
+        "activation_scheme": "dynamic",
+        "weight_block_size": tile,
+    }
+    edit_json(folder / "config.json", quantization_config=settings)
+    return widened
