@@ -31,7 +31,7 @@ class TrainerConfig(Section):
     max_tokens_per_microbatch: PositiveInt = 8192
     """A micro-batch's token budget, before context parallelism splits it. A longer row runs alone."""
     share_prompts: bool = True
-    """Compute a prompt once for all of its responses in a micro-batch."""
+    """Compute a prefix that rows of a micro-batch share once, at any depth."""
     minibatches: PositiveInt = 1
     """Optimizer steps in one pass over a step's batch."""
     epochs: PositiveInt = 1

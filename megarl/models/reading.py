@@ -20,6 +20,7 @@ _SIZE = re.compile(
     r"num_hidden_layers|(hidden|vocab|(moe_)?intermediate)_size|\w*num_\w+_heads|\w*head_dim|\w+_lora_rank"
     r"|max_position_embeddings|num_(local_)?experts(_per_tok)?|n_routed_experts|n_group|topk_group"
 )
+_NOT_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_")
 _DEFAULTS = ModelConfig()
 
 
@@ -59,13 +60,21 @@ def overridden(stated: dict[str, Any], overrides: dict[str, Any]) -> dict[str, A
         if name == "text_config" and isinstance(value, dict):
             value = overridden(stated.get(name) or {}, value)
         elif name in ("rope_scaling", "rope_parameters"):
-            # These are two names of one field, which may also hold the base. Scaling must not lose that.
-            before = result.pop("rope_parameters", None) or {}
-            before = result.pop("rope_scaling", None) or before
-            kept = {key: before[key] for key in ("rope_theta", "partial_rotary_factor") if key in before}
-            value = kept | (value or {}) or None
+            before = result.pop("rope_parameters", None)
+            before = result.pop("rope_scaling", None) or before  # they are two names of one field
+            if "full_attention" in (before or {}):
+                name = "rope_parameters"
+            value = _rescaled(before or {}, value or {})
         result[name] = value
     return result
+
+
+def _rescaled(before: dict[str, Any], scaling: dict[str, Any]) -> dict[str, Any] | None:
+    """RoPE's parameters with another scaling. They may also hold its base, which must not be lost."""
+    if "full_attention" in before:  # there is a set for each type of layer
+        by_type = scaling if scaling.keys() & before.keys() else {"full_attention": scaling}
+        return before | {kind: _rescaled(before.get(kind) or {}, own) for kind, own in by_type.items()}
+    return {key: value for key, value in before.items() if key.startswith(_NOT_SCALING)} | scaling or None
 
 
 def shrink(stated: dict[str, Any], settings: ModelConfig = _DEFAULTS) -> dict[str, Any]:

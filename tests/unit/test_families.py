@@ -160,6 +160,15 @@ def test_yarn_by_an_override_keeps_the_base_wherever_the_config_has_it(stated, f
     assert parse_architecture(stated, "") != parse_architecture(expected, "")
 
 
+def test_an_override_scales_only_the_layers_that_see_everything():
+    ropes = {"sliding_attention": {"rope_theta": 5.0}, "full_attention": {"rope_theta": 9.0, "factor": 8.0}}
+    stated = {"text_config": {"hidden_size": 8, "rope_parameters": ropes}}
+    assert overridden(stated, {"text_config": {"rope_scaling": YARN}})["text_config"] == {
+        "hidden_size": 8,
+        "rope_parameters": ropes | {"full_attention": YARN | {"rope_theta": 9.0}},
+    }
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -182,7 +191,7 @@ def own_family(name):
 
 def test_a_users_family_loads_by_its_path():
     stated = models.stated_config("llama", model_type="ernie4_5")
-    with pytest.raises(InputError, match="is not one of .* model.family names your own"):
+    with pytest.raises(InputError, match=r"is not one of .* model.family names your own"):
         parse_architecture(stated, "")
     assert parse_architecture(stated, "", own_family("Ernie")).parameters == sum(
         parameter.numel()
@@ -190,7 +199,7 @@ def test_a_users_family_loads_by_its_path():
             transformers.AutoConfig.for_model(**stated)
         ).parameters()
     )
-    with pytest.raises(InputError, match="model.family: .* is not a subclass"):
+    with pytest.raises(InputError, match=r"model.family: .* is not a subclass"):
         parse_architecture(stated, "", own_family("Mlp"))
 
 

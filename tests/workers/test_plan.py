@@ -10,13 +10,15 @@ from megarl.models.reading import read_architecture
 from megarl.planning.memory import trainer_memory
 from tests.workers.conftest import ROOT, layout_keys
 
-# As published with the models.
+# As published with the models, or as transformers counts them: see tests/unit/test_families.py.
 PARAMETERS = {
     "llama3.3-70b-grpo": 70_553_706_496,
     "llama3.3-70b-ppo": 70_553_706_496,
     "qwen2.5-72b-dapo": 72_706_203_648,
     "overlong-72b": 72_706_203_648,
     "qwen3-235b-a22b-grpo": 235_093_634_560,
+    "deepseek-v3-grpo": 671_026_404_352,
+    "glm4.5-air-dapo": 106_852_245_504,
     "qwen3-8b-grpo": 8_190_735_360,
     "qwen2.5-1.5b-grpo": 1_543_714_304,
 }

@@ -17,7 +17,7 @@ from megarl.training.mcore.optional import hide
 # kernels for a GPU in the place of its own.
 _GPU_LIBRARIES = (
     *("cutlass", "deep_ep", "flash_attn", "flashinfer", "quack"),  # SGLang's
-    *("amp_C", "apex", "fused_weight_gradient_mlp_cuda", "transformer_engine"),  # the image's
+    *("amp_C", "apex", "fla", "fused_weight_gradient_mlp_cuda", "transformer_engine"),  # the image's
 )
 
 
