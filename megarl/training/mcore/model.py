@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from megatron.core import parallel_state
@@ -24,7 +24,7 @@ from megarl.training.mcore.settings import Settings
 
 # Megatron deprecates this for `HybridModel`, in which attention and an MLP are a layer each. That would give
 # every tensor of the released checkpoints another key, and this takes layers that differ just as well.
-Chunk = GPTModel
+Chunk: TypeAlias = GPTModel  # noqa: UP040, since a `type` statement's alias cannot be called
 
 
 class RMSNorm(torch.nn.RMSNorm):
