@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from megarl.config import Config
+from megarl.config.schema import TaskConfig
 
 PAGE = Path(__file__).parent.parent / "docs" / "configuration.md"
 MARK = "<!-- The rest is written by tools/config_docs.py. -->\n"
@@ -13,6 +14,10 @@ def tables() -> str:
     defaults, lines = Config(), []
     for section, values in defaults.model_dump(mode="json").items():
         lines += ["", f"## {section}", ""]
+        keys = type(getattr(defaults, section))
+        if section == "tasks":
+            keys, values = TaskConfig, TaskConfig().model_dump(mode="json")
+            lines += ["Each [task](tasks.md) has these, under its name:", ""]
         if section == "critic":
             values = {
                 key: value for key, value in values.items() if key in type(defaults.critic).__annotations__
@@ -20,8 +25,8 @@ def tables() -> str:
             lines += ["The critic has all of the actor's keys, with values of its own, and these:", ""]
         lines += ["| key | default | meaning |", "|---|---|---|"]
         for key, value in values.items():
-            field = type(getattr(defaults, section)).model_fields[key]
-            schema = type(getattr(defaults, section)).model_json_schema()["properties"][key]
+            field = keys.model_fields[key]
+            schema = keys.model_json_schema()["properties"][key]
             choices = ", ".join(f"`{choice}`" for choice in schema.get("items", schema).get("enum", []))
             default = "" if value in (None, [], {}, "") else f"`{json.dumps(value).strip('"')}`"
             lines.append(

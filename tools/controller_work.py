@@ -18,7 +18,7 @@ from megarl.batch.stored import StoredRagged
 from megarl.cluster.store import store
 from megarl.cluster.workers import WorkerGroup
 from megarl.config import load_config
-from megarl.controller.buffer import Buffer, Position
+from megarl.controller.buffer import Buffer
 from megarl.controller.checkpoints import Progress
 from megarl.controller.dispatcher import Dispatcher
 from megarl.controller.folder import RunFolder
@@ -101,7 +101,7 @@ def measure(tokens: int, steps: int) -> list[tuple[float, float]]:
         with mock.patch.object(scripted, "build"):
             workers = RolloutWorkers(config, nodes, engines)
         cursor = PromptCursor([Prompt([], "")], seed=0, shuffle=False)
-        buffer = Buffer(config, cursor, Dispatcher(workers, lambda: None, 300), Position())
+        buffer = Buffer(config, {"": cursor}, Dispatcher(workers, lambda: None, 300), {})
         source = LiveSource(config, buffer, workers, engines, mock.Mock(), mock.Mock())
         objective, recorder = Reinforcement(config, token_worker), Recorder(token_worker)
         crew = Crew(source, objective, [TrainerGroup(config, "actor", ranks)], recorder, None)

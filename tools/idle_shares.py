@@ -6,7 +6,7 @@ import random
 from virtual_engines import VirtualEngines, buffer_on
 
 from megarl.config import Config
-from megarl.controller.buffer import Position
+from megarl.data import Position
 from megarl.workers.rollout import Job
 
 ENGINES, GROUPS, SAMPLES, STEPS, WARM_UP = 64, 512, 16, 16, 6

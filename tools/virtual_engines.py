@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from megarl.batch import Batch
 from megarl.config import Config
-from megarl.controller.buffer import Buffer, Position
+from megarl.controller.buffer import Buffer
 from megarl.controller.dispatcher import Dispatcher
-from megarl.data import Prompt, PromptCursor
+from megarl.data import Position, Prompt, PromptCursor
 from megarl.workers.rollout import Job
 
 
@@ -81,4 +81,4 @@ class VirtualEngines:
 def buffer_on(engines: VirtualEngines, config: Config, start: Position, prompts: int, budget: int) -> Buffer:
     data = [Prompt([], "", index=index) for index in range(prompts)]
     dispatcher = Dispatcher(engines, lambda: None, timeout=1e9, budget=budget, clock=lambda: engines.now)
-    return Buffer(config, PromptCursor(data, config.run.seed, shuffle=True), dispatcher, start)
+    return Buffer(config, {"": PromptCursor(data, config.run.seed, shuffle=True)}, dispatcher, {"": start})

@@ -10,6 +10,7 @@ from megarl.algorithms.groups import dr_grpo, gdpo, grpo, rloo
 from megarl.algorithms.returns import gae_estimator, reinforce_pp_estimator
 from megarl.algorithms.shaping import shaped_reward
 from megarl.batch import Batch, Ragged
+from megarl.batch.episodes import EpisodeIndex, join_episodes
 from megarl.config import Config
 from megarl.errors import InputError
 from megarl.plugins import load_plugin
@@ -33,6 +34,15 @@ def estimator_reads_tokens(config: Config) -> bool:
 def add_advantages(batch: Batch, config: Config) -> Batch:
     """The masked batch with `advantage`, or with `token_advantages` and, under gae, `returns`."""
     batch = Batch(**{name: value for name, value in batch.fields.items() if name not in _RESULTS})
+    episodes, results = EpisodeIndex(batch), _estimate(join_episodes(batch), config)
+    if "advantage" in results:
+        return batch.replace(advantage=results["advantage"][episodes.of_row])
+    lengths = batch.response_ids.lengths
+    return batch.replace(**{name: episodes.split(tokens, lengths) for name, tokens in results.items()})
+
+
+def _estimate(batch: Batch, config: Config) -> dict[str, Any]:
+    """Each row is a whole episode here, so no estimator can give one several votes."""
     name, estimator = config.algorithm.estimator, load_estimator(config)
     if name in _PER_ROW:
         results = {"advantage": estimator(batch, shaped_reward(batch, config), config)}
@@ -46,7 +56,7 @@ def add_advantages(batch: Batch, config: Config) -> Batch:
     else:
         for row in itertools.compress(results["token_advantages"].rows(), masked.tolist()):
             row.zero_()
-    return batch.replace(**results)
+    return results
 
 
 def _run_plugin(estimator: Callable[..., Any], batch: Batch, config: Config) -> dict[str, Any]:

@@ -3,7 +3,9 @@
 from torch import Tensor
 
 from megarl.algorithms.policy import POLICY_LOSSES
+from megarl.algorithms.tasks import response_caps
 from megarl.batch import Batch
+from megarl.batch.episodes import EpisodeIndex
 from megarl.config import Config
 
 
@@ -20,13 +22,15 @@ def loss_shares(batch: Batch, config: Config) -> tuple[Tensor, float]:
     """The loss weights before their division, and the denominator, which adds up over parts of a batch."""
     tokens = batch.response_mask.sum()
     weight = batch.sample_mask.where(tokens > 0, 0)
+    episodes = EpisodeIndex(batch)
     match config.algorithm.loss_aggregation:
         case "token_mean":
             return weight, float((weight * tokens).sum())
         case "sequence_mean":
-            return weight / tokens.clamp(min=1), float(weight.sum())
+            of_episode = episodes.sum(tokens)[episodes.of_row]
+            return weight / of_episode.clamp(min=1), float(episodes.max(weight).sum())
         case "constant_length":
-            return weight, float(weight.sum()) * config.rollout.max_new_tokens
+            return weight, float(episodes.max(weight * response_caps(batch, config)).sum())
 
 
 def has_gradient(batch: Batch, config: Config) -> Tensor:

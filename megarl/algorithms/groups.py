@@ -1,11 +1,11 @@
-"""Statistics over the responses to one prompt, and the estimators built on them."""
+"""Statistics over the episodes of one prompt, and the estimators built on them."""
 
 import logging
 
 import torch
 from torch import Tensor
 
-from megarl.algorithms.shaping import overlong_fraction
+from megarl.algorithms.shaping import overlong_fraction, overlong_penalty
 from megarl.batch import Batch
 from megarl.config import Config
 from megarl.errors import suggest
@@ -68,7 +68,9 @@ def rloo(batch: Batch, reward: Tensor, config: Config) -> Tensor:
 def gdpo(batch: Batch, reward: Tensor, config: Config) -> Tensor:
     """Reads the components, not the shaped reward; the soft penalty is one more component."""
     columns = batch.components | {"score": batch.reward}
-    terms = [(-overlong_fraction(batch, config), config.reward.overlong_penalty)]
+    terms: list[tuple[Tensor, Tensor | float]] = [
+        (-overlong_fraction(batch, config), overlong_penalty(batch, config))
+    ]
     for name, weight in config.algorithm.component_weights.items():
         if name in columns and columns[name].isfinite().any():
             terms.append((columns[name], weight))
@@ -76,8 +78,8 @@ def gdpo(batch: Batch, reward: Tensor, config: Config) -> Tensor:
             hint = suggest(name, columns.keys() - {name})
             log.warning("algorithm.component_weights: no row has the component %s%s", name, hint)
     total = torch.zeros_like(reward)
-    for values, weight in terms:
-        total += weight * Groups(batch.group, batch.votes & values.isfinite()).standardize(values)
+    for values, factor in terms:
+        total += factor * Groups(batch.group, batch.votes & values.isfinite()).standardize(values)
     # Each group sums to 0, so the voters' mean is 0. Subtracting a computed one would only add rounding.
     variance = total.square().sum() / (batch.votes.sum() - 1).clamp(min=1)
     return total / (variance + 1e-8).sqrt()

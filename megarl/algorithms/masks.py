@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from megarl.batch import Batch
+from megarl.batch.episodes import EpisodeIndex
 from megarl.batch.reasons import Reason
 from megarl.config import Config
 from megarl.errors import InputError
@@ -14,9 +15,13 @@ from megarl.plugins import load_plugin
 
 
 def apply_mask(batch: Batch, config: Config) -> Batch:
-    """The batch with `reasons`, `sample_mask` and `votes`."""
-    mask = config.mask
-    unused_prompt = batch.loss_multiplier == 0
+    """The batch with `reasons`, `sample_mask` and `votes`. A row's reason is its whole episode's."""
+    mask, episodes = config.mask, EpisodeIndex(batch)
+
+    def in_episode(rows: Tensor) -> Tensor:
+        return episodes.any(rows)[episodes.of_row]
+
+    unused_prompt = in_episode(batch.loss_multiplier == 0)
     holds = {
         Reason.PROMPT: unused_prompt,
         Reason.ENV: batch.mask_sample & mask.env_flags,
@@ -25,7 +30,7 @@ def apply_mask(batch: Batch, config: Config) -> Batch:
         Reason.MISMATCH: batch.logprob_gap > (mask.max_logprob_gap or torch.inf),
         Reason.CUSTOM: _apply_rules(batch, config),
     }
-    reasons = torch.stack([torch.where(rows, reason.value, 0) for reason, rows in holds.items()]).sum(0)
+    reasons = torch.stack([in_episode(rows) * reason.value for reason, rows in holds.items()]).sum(0)
     tolerated = sum({Reason[name.upper()].value for name in mask.keep_in_baseline})
     return batch.replace(
         reasons=reasons,

@@ -23,7 +23,7 @@ class PolicyTokens:
     row: Tensor  # which row of the micro-batch each token is from
 
     def row_mean(self, values: Tensor) -> Tensor:
-        """Gives each token the mean of `values` over its response."""
+        """Gives each token the mean of `values` over its row's response."""
         counts = self.row.bincount()
         sums = counts.new_zeros(len(counts), dtype=torch.float64).index_add(0, self.row, values.double())
         return (sums[self.row] / counts[self.row]).to(values.dtype)

@@ -1,9 +1,10 @@
-"""What is taken from the raw reward before advantages are estimated."""
+"""What is taken from the raw reward before advantages are estimated. Each row is a whole episode."""
 
 import torch
 from torch import Tensor
 
 from megarl.algorithms.kl import kl_estimate
+from megarl.algorithms.tasks import response_caps, setting_by_row
 from megarl.batch import Batch
 from megarl.config import Config
 from megarl.errors import InputError
@@ -11,16 +12,19 @@ from megarl.errors import InputError
 
 def overlong_fraction(batch: Batch, config: Config) -> Tensor:
     """How far each response reaches into the soft penalty's buffer, from 0 to 1."""
-    buffer = config.reward.overlong_buffer
-    if not buffer:
-        return torch.zeros_like(batch.reward)
-    excess = batch.response_ids.lengths - (config.rollout.max_new_tokens - buffer)
-    return (excess.double() / buffer).clamp(0, 1)
+    buffer = setting_by_row(batch, config, lambda own: own.reward.overlong_buffer)
+    excess = batch.response_ids.lengths - (response_caps(batch, config) - buffer)
+    return (excess / buffer).clamp(0, 1).where(buffer > 0, 0)
+
+
+def overlong_penalty(batch: Batch, config: Config) -> Tensor:
+    """What the soft penalty would take from each response at its cap."""
+    return setting_by_row(batch, config, lambda own: own.reward.overlong_penalty)
 
 
 def outcome_reward(batch: Batch, config: Config) -> Tensor:
     """The raw reward less the soft overlong penalty."""
-    return batch.reward - config.reward.overlong_penalty * overlong_fraction(batch, config)
+    return batch.reward - overlong_penalty(batch, config) * overlong_fraction(batch, config)
 
 
 def kl_penalties(batch: Batch, config: Config) -> list[Tensor] | None:

@@ -1,4 +1,4 @@
-"""The batch: a row a sample, with every field declared."""
+"""The batch: a row a sequence of tokens, with every field declared."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megarl.batch.ragged import Ragged
+from megarl.batch.ragged import LazyRagged, Ragged
 from megarl.batch.stored import StoredRagged, StoredTexts
 from megarl.errors import suggest
 
@@ -120,7 +120,7 @@ class PerRow(Field[Ragged]):
 
     def check(self, value: Any, rows: int, fields: Mapping[str, Any]) -> Ragged:
         assert self.dtype is not None
-        if isinstance(value, StoredRagged) and (len(value), value.dtype) == (rows, self.dtype):
+        if isinstance(value, LazyRagged) and (len(value), value.dtype) == (rows, self.dtype):
             return value
         ragged = value if isinstance(value, Ragged) else Ragged.from_rows(value, self.dtype)
         if len(ragged) != rows or ragged.values.ndim != 1:
@@ -154,6 +154,7 @@ class Batch:
 
     # From the rollout.
     group = PerSample(torch.int64)
+    episode = PerSample(torch.int64, default=-1)  # within its group; at -1, a row is an episode of its own
     prompt_ids = PerRow(torch.int32)
     response_ids = PerRow(torch.int32)
     reward = PerSample(torch.float64)  # raw; NaN where the grader failed, or nothing was graded
@@ -166,6 +167,7 @@ class Batch:
     logprobs = PerToken(torch.float32, default=math.nan)  # the engine's; NaN where it did not sample
     routed_experts = PerRow(torch.int16)  # flat [prompt and response tokens, layers, top k]; -1 if unknown
     prompt_index = PerSample(torch.int64, default=-1)  # the prompt's place in its data set
+    task = Text(default="")
     data_source = Text(default="")
     prompt_text = Text(default="")
     response_text = Text(default="")

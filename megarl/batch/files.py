@@ -1,4 +1,4 @@
-"""Rollout files: written as Parquet, read from Parquet or JSONL, a row a sample."""
+"""Rollout files: written as Parquet, read from Parquet or JSONL."""
 
 import json
 import math
@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 import torch
 
 from megarl.batch.batch import FIELDS, Batch, PerName, PerRow, PerToken, Text
+from megarl.batch.episodes import DividedEpisode, check_episodes
 from megarl.batch.ragged import Ragged
 from megarl.batch.reasons import reason_names
 from megarl.errors import InputError, suggest
@@ -42,18 +43,25 @@ class RolloutStep:
 
 def write_rollouts(path: str | Path, batch: Batch, step: int) -> None:
     """Writes one step's rollouts, fetching a row group at a time. The file appears whole or not at all."""
-    path, has_info = Path(path), any(batch.info)
+    path = Path(path)
+    optional = {
+        "episode": bool((batch.episode >= 0).any()),
+        "task": any(batch.task),
+        "info": any(batch.info),
+        "components": bool(batch.components),  # Parquet has no empty struct
+    }
+    unused = {name for name, is_used in optional.items() if not is_used}
     lists = [value for value in batch.fields.values() if isinstance(value, Ragged)]
     longest = max((length for ragged in lists for length in ragged.lengths.tolist()), default=0)
     row_groups = torch.arange(len(batch)).split(max(1, _ROW_GROUP_VALUES // max(1, longest)))
-    schema = _to_table(batch.select([]), step, has_info=has_info).schema
+    schema = _to_table(batch.select([]), step, unused).schema
 
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     try:
         with pq.ParquetWriter(partial, schema, compression="zstd", use_dictionary=False) as writer:
             for rows in row_groups:
-                writer.write_table(_to_table(batch.select(rows), step, has_info=has_info))
+                writer.write_table(_to_table(batch.select(rows), step, unused))
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -64,23 +72,29 @@ def read_rollouts(path: str | Path) -> Iterator[RolloutStep]:
     path, count = Path(path), 0
     for file in rollout_files(path):
         steps: dict[int, dict[int, _Row]] = defaultdict(dict)
+        first = count
         for row in _read_file(file):
             steps[row.get("step", 0)][count] = row
             count += 1
         for step in sorted(steps):
             places = list(steps[step])
-            yield RolloutStep(step, _to_batch(list(steps.pop(step).values())), places)
+            batch = _to_batch(list(steps.pop(step).values()))
+            try:
+                check_episodes(batch)
+            except DividedEpisode as error:
+                raise InputError(f"{file}: row {places[error.row] - first + 1}: {error}") from None
+            yield RolloutStep(step, batch, places)
     if not count:
         raise InputError(f"{path}: holds no rollouts")
 
 
-def _to_table(batch: Batch, step: int, *, has_info: bool) -> pa.Table:
+def _to_table(batch: Batch, step: int, unused: set[str]) -> pa.Table:
     columns = {"step": pa.array([step] * len(batch), pa.int64())}
     for name in (*_INPUTS, "sample_mask", "advantage"):
-        if name in batch and (name != "components" or batch.components):  # Parquet has no empty struct
+        if name in batch and name not in unused:
             columns[name] = _to_arrow(getattr(batch, name))
-    if not has_info:
-        del columns["info"]
+    if "episode" in columns:
+        columns["episode"] = pa.array(batch.episode.numpy(), mask=batch.episode.numpy() < 0)
     if "reasons" in batch:
         columns["reasons"] = pa.array(reason_names(batch.reasons), pa.list_(pa.string()))
     return pa.table(columns, metadata={"format_version": str(FORMAT_VERSION)})
@@ -190,7 +204,7 @@ def _clean(name: str, value: Any) -> Any:
         return _components(value)
     if name == "info" and isinstance(value, dict):
         return json.dumps(value, ensure_ascii=False, default=str)
-    if isinstance(field, Text) or (name == "group" and isinstance(value, str)):
+    if isinstance(field, Text) or (name in ("group", "episode") and isinstance(value, str)):
         return str(value)
     return _numbers(name, value, _DTYPES.get(name, np.dtype("int64")), ndim=0).item()
 
@@ -249,6 +263,13 @@ def _to_batch(rows: list[_Row]) -> Batch:
         else:
             fields[name] = [row.get(name, default) for row in rows]
     if any(isinstance(group, str) for group in fields["group"]):
-        numbers: dict[int | str, int] = {}
-        fields["group"] = [numbers.setdefault(group, len(numbers)) for group in fields["group"]]
+        fields["group"] = _numbered(fields["group"])
+    episodes = [row.get("episode") for row in rows]
+    if any(isinstance(episode, str) or (episode or 0) < 0 for episode in episodes):
+        fields["episode"] = _numbered(episodes)
     return Batch(**fields)
+
+
+def _numbered(names: list[int | str | None]) -> list[int]:
+    numbers: dict[int | str, int] = {}
+    return [-1 if name is None else numbers.setdefault(name, len(numbers)) for name in names]

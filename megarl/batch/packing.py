@@ -1,7 +1,7 @@
 """Lays a micro-batch out as one stream of tokens, with no padding between rows.
 
-A prompt that several rows share stands in the stream once. Context parallelism cuts the stream into
-2 x cp chunks and gives each rank one from either end, which evens out the cost of causal attention.
+A prefix that several rows share stands in the stream once, so the stream is their prefix tree. Context
+parallelism cuts it into 2 x cp chunks and gives each rank one from either end, which evens out attention.
 Both come down to the same thing for the attention kernel: runs of queries, each with a list of keys.
 """
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from megarl.batch.batch import Batch
-from megarl.batch.partition import rows_by_prompt
+from megarl.batch.prefixes import depth_first, spell
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Packed:
 
     tokens: Tensor
     positions: Tensor
-    # Each run of queries attends causally to its keys, the last query to all of them.
+    # Each run of queries attends causally to its keys, the last query to all of them. Key j has position j.
     query_lengths: list[int]
     key_lengths: list[int]
     keys: Tensor | None  # places in all ranks' parts, laid end to end; None if they are just the queries
@@ -38,10 +38,10 @@ class _Segment:
     """Tokens that attend to the whole of `prefix`, and causally to one another."""
 
     span: range
-    prefix: range = range(0)
+    prefix: Tensor  # places in the stream
 
 
-class _Stream:
+class _TokenStream:
     def __init__(self, expert_width: int) -> None:
         self.tokens: list[Tensor] = []
         self.experts: list[Tensor] = []
@@ -49,7 +49,8 @@ class _Stream:
         self.expert_width = expert_width
         self.length = 0
 
-    def append(self, tokens: Tensor, experts: Tensor | None, prefix: range = range(0)) -> range:
+    def append(self, tokens: Tensor, experts: Tensor | None, prefix: Tensor) -> Tensor:
+        """Returns the places of the prefix and the tokens."""
         span = range(self.length, self.length + len(tokens))
         self.tokens.append(tokens)
         if self.expert_width:
@@ -57,7 +58,7 @@ class _Stream:
             self.experts.append(unknown if experts is None else experts[: len(tokens)])
         self.segments.append(_Segment(span, prefix))
         self.length = span.stop
-        return span
+        return torch.cat([prefix, _indices([span])])
 
 
 def pack(
@@ -71,11 +72,12 @@ def pack(
     expert_width: int = 0,
 ) -> Packed:
     """Packs rows that have a response. Each rank's part is a multiple of `multiple` long, and not empty."""
-    stream = _Stream(expert_width)
+    stream = _TokenStream(expert_width)
     reads, targets = _add_rows(stream, batch, share_prompts, read_end)
     chunk_count = 2 * cp_size if cp_size > 1 else 1
     unit = math.lcm(chunk_count, cp_size * multiple)
-    stream.append(torch.zeros(-stream.length % unit if stream.length else unit, dtype=torch.int32), None)
+    padding = torch.zeros(-stream.length % unit if stream.length else unit, dtype=torch.int32)
+    stream.append(padding, None, prefix=torch.arange(0))
 
     size = stream.length // chunk_count
     chunks = [
@@ -91,7 +93,8 @@ def pack(
         for segment in stream.segments
         if (queries := range(max(chunk.start, segment.span.start), min(chunk.stop, segment.span.stop)))
     ]
-    plain = cp_size == 1 and not any(prefix for _, prefix, _ in runs)
+    plain = cp_size == 1 and not any(len(prefix) for _, prefix, _ in runs)
+    keys = [places for _, prefix, own in runs for places in (prefix, _indices([own]))]
     positions = _indices([range(len(s.prefix), len(s.prefix) + len(s.span)) for s in stream.segments])
     owned = (place[reads] // len(local) == cp_rank).nonzero().flatten()
     return Packed(
@@ -99,7 +102,7 @@ def pack(
         positions=positions[local],
         query_lengths=[count for count, _, _ in runs],
         key_lengths=[len(prefix) + len(own) for _, prefix, own in runs],
-        keys=None if plain else place[_indices([keys for _, prefix, own in runs for keys in (prefix, own)])],
+        keys=None if plain else place[torch.cat(keys)],
         experts=torch.cat(stream.experts)[local] if expert_width else None,
         outputs=len(reads),
         owned=owned,
@@ -108,24 +111,28 @@ def pack(
     )
 
 
-def _add_rows(stream: _Stream, batch: Batch, share_prompts: bool, read_end: bool) -> tuple[Tensor, Tensor]:
+def _add_rows(
+    stream: _TokenStream, batch: Batch, share_prompts: bool, read_end: bool
+) -> tuple[Tensor, Tensor]:
     """Appends the rows, and gives each output's place in the stream and its target."""
     prompts, responses = batch.prompt_ids.rows(), batch.response_ids.rows()
     experts: list[Tensor | None] = [None] * len(batch)
     if stream.expert_width:
         experts = [row.view(-1, stream.expert_width) for row in batch.routed_experts.rows()]
     # Nothing is predicted from a response's last token, so it is fed only to read a value after it.
-    inputs = responses if read_end else [response[:-1] for response in responses]
+    inputs = [
+        torch.cat([prompt, response if read_end else response[:-1]])
+        for prompt, response in zip(prompts, responses, strict=True)
+    ]
+    order = [(row, 0) for row in range(len(batch))]
+    if share_prompts:  # a token that the engine routed differently in two rows is not the same in both
+        order = list(depth_first([spell(*row) for row in zip(inputs, experts, strict=True)]))
     places: dict[int, Tensor] = {}  # of a row's last prompt token and its response
-    for rows in rows_by_prompt(batch, range(len(batch)), share_prompts):
-        first, prompt_length = rows[0], len(prompts[rows[0]])
-        span = stream.append(torch.cat([prompts[first], inputs[first]]), experts[first])
-        prefix = span[:prompt_length]
-        places[first] = _indices([span[prompt_length - 1 :]])
-        for row in rows[1:]:
-            routes = experts[row]
-            span = stream.append(inputs[row], None if routes is None else routes[prompt_length:], prefix)
-            places[row] = _indices([prefix[-1:], span])
+    path = torch.arange(0)
+    for row, shared in order:
+        routes = experts[row]
+        path = stream.append(inputs[row][shared:], None if routes is None else routes[shared:], path[:shared])
+        places[row] = path[len(prompts[row]) - 1 :]
     reads = [places[row][: len(mask)][mask] for row, mask in enumerate(batch.response_mask.rows())]
     targets = batch.response_ids.values[batch.response_mask.values]
     if read_end:

@@ -4,16 +4,18 @@ import heapq
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from megarl.batch.batch import Batch
+from megarl.batch.episodes import EpisodeIndex
+from megarl.batch.prefixes import Edge, Path, row_paths
 
 
-def rows_by_prompt(batch: Batch, rows: Iterable[int], share_prompts: bool) -> list[list[int]]:
-    """The rows, in sets that compute their prompt once. Tokens decide this, not group ids."""
-    sets, prompts = defaultdict(list), batch.prompt_ids.identities()
-    for row in rows:
-        sets[prompts[row] if share_prompts else row].append(row)
-    return list(sets.values())
+class _Unit(NamedTuple):
+    """Rows that go into one micro-batch, and the part of the prefix tree that they take."""
+
+    rows: list[int]
+    edges: set[Edge]
 
 
 def partition(
@@ -29,13 +31,18 @@ def partition(
 
     Every rank gets the same number, a multiple of `multiple`, since pipeline schedules and expert
     parallelism move in step; some may be empty. Only a row that runs alone exceeds the budget.
+    With sharing, an episode's rows are parted only if together they would.
     """
     at_once = ranks * multiple
-    sets = rows_by_prompt(batch, rows, share_prompts)
-    bundles = _bundles(batch, sets, budget)
-    if len(bundles) < at_once:  # rather compute a prompt twice than leave a rank idle
-        fair_share = sum(tokens for tokens, _ in bundles) // at_once
-        bundles = _bundles(batch, sets, min(budget, fair_share))
+    if share_prompts:
+        trees = _trees(batch, rows, budget)
+        bundles = _bundles(trees, budget)
+        if len(bundles) < at_once:  # rather compute a prompt twice than leave a rank idle
+            fair_share = sum(tokens for tokens, _ in bundles) // at_once
+            bundles = _bundles(trees, min(budget, fair_share))
+    else:
+        lengths = (batch.prompt_ids.lengths + batch.response_ids.lengths).tolist()
+        bundles = [(lengths[row], [row]) for row in rows]
 
     bins: list[list[int]] = []
     loads: list[tuple[int, int]] = []
@@ -64,17 +71,38 @@ def partition(
     return plan
 
 
-def _bundles(batch: Batch, sets: list[list[int]], limit: int) -> list[tuple[int, list[int]]]:
-    """Rows that stay together, with their tokens: as many responses to one prompt as the limit allows."""
-    prompts, responses = batch.prompt_ids.lengths.tolist(), batch.response_ids.lengths.tolist()
-    bundles = []
-    for rows in sets:
-        tokens, bundle = prompts[rows[0]], list[int]()
-        for row in rows:
-            if bundle and tokens + responses[row] > limit:
-                bundles.append((tokens, bundle))
-                tokens, bundle = prompts[row], []
-            tokens += responses[row]
-            bundle.append(row)
-        bundles.append((tokens, bundle))
-    return bundles
+def _trees(batch: Batch, rows: Iterable[int], budget: int) -> list[list[_Unit]]:
+    """The episodes, in sets that begin alike. One that is over the budget comes in pieces."""
+    paths, episode_of = row_paths(batch), EpisodeIndex(batch).of_row.tolist()
+    episodes = defaultdict(list)
+    for row in rows:
+        episodes[episode_of[row]].append(row)
+    trees: dict[Path, list[_Unit]] = defaultdict(list)
+    for own in episodes.values():
+        root = paths[own[0]][:1]
+        # Sorted by path, rows that share the most are neighbours.
+        single_rows = [_Unit([row], set(paths[row])) for row in sorted(own, key=paths.__getitem__)]
+        trees[root] += _merged(single_rows, budget) if len(own) > 1 else single_rows
+    return list(trees.values())
+
+
+def _bundles(trees: list[list[_Unit]], limit: int) -> list[tuple[int, list[int]]]:
+    """Rows that stay together, after the count of their tokens."""
+    return [(_tokens(unit.edges), unit.rows) for tree in trees for unit in _merged(tree, limit)]
+
+
+def _merged(units: list[_Unit], limit: int) -> list[_Unit]:
+    """Joins as many neighbours as the limit allows."""
+    merged, tokens = [_Unit([], set())], 0
+    for unit in units:
+        tokens += _tokens(unit.edges - merged[-1].edges)
+        if merged[-1].rows and tokens > limit:
+            merged.append(_Unit([], set()))
+            tokens = _tokens(unit.edges)
+        merged[-1].rows.extend(unit.rows)
+        merged[-1].edges.update(unit.edges)
+    return merged
+
+
+def _tokens(edges: set[Edge]) -> int:
+    return sum(length for _, length in edges)

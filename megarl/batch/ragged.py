@@ -1,6 +1,6 @@
 """Rows of different lengths, stored end to end."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -33,6 +33,10 @@ class Ragged:
     def __len__(self) -> int:
         return len(self.lengths)
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.values.dtype
+
     @cached_property
     def offsets(self) -> Tensor:
         """Where each row starts, and where the last one ends: `[B + 1]`."""
@@ -61,11 +65,19 @@ class Ragged:
         """Whether each row has an entry that is not 0: bool `[B]`."""
         return torch.tensor([bool(row.any()) for row in self.rows()], dtype=torch.bool)
 
-    def identities(self) -> Sequence[Hashable]:
-        """A value for each row, the same for equal rows."""
-        return [row.numpy().tobytes() for row in self.rows()]
-
     def sum(self) -> Tensor:
         """Each row's sum, `[B]`: float64, or int64 for bool and integer values."""
         dtype = torch.float64 if self.values.is_floating_point() else torch.int64
         return torch.tensor([row.sum(dtype=dtype).item() for row in self.rows()], dtype=dtype)
+
+
+class LazyRagged(Ragged):
+    """Knows its rows' lengths and its type. A subclass gets the `values` when they are read."""
+
+    def __init__(self, lengths: Tensor, dtype: torch.dtype) -> None:
+        object.__setattr__(self, "lengths", lengths)
+        self._dtype = dtype
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._dtype

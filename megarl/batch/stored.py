@@ -1,8 +1,7 @@
 """Fields whose rows lie in an object store. They select and join as references, and are fetched when read."""
 
-import hashlib
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megarl.batch.ragged import Ragged
+from megarl.batch.ragged import LazyRagged
 
 
 class Place(NamedTuple):
@@ -31,6 +30,15 @@ def fetch(places: Sequence[Place]) -> list[Any]:
     return [objects[place.reference][place.field][place.row] for place in places]
 
 
+def _to_tuples(places: Sequence[Place | None]) -> list[tuple[Any, ...] | None]:
+    """Plain tuples pickle in C. For each named one, cloudpickle would call Python twice."""
+    return [place and tuple(place) for place in places]
+
+
+def _to_places(tuples: list[Any]) -> list[Any]:
+    return [fields and Place._make(fields) for fields in tuples]
+
+
 @dataclass(frozen=True, eq=False)
 class StoredTexts:
     places: list[Place]
@@ -38,27 +46,18 @@ class StoredTexts:
     def __len__(self) -> int:
         return len(self.places)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return StoredTexts, (self.places,)
+    def __getstate__(self) -> tuple[Any, ...]:
+        return (_to_tuples(self.places),)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        StoredTexts.__init__(self, _to_places(state[0]))
 
     @cached_property
     def strings(self) -> list[str]:
         return fetch(self.places)
 
 
-def summarize(field: str, rows: Ragged) -> dict[str, list[int]]:
-    """What the controller asks of this field's rows at every step, worked out while they are at hand."""
-    if field == "response_mask":
-        return {"sum": rows.sum().tolist()}
-    if field == "token_advantages":
-        return {"any": rows.any().tolist()}
-    if field == "prompt_ids":
-        digests = (hashlib.blake2b(row.numpy().tobytes(), digest_size=8).digest() for row in rows.rows())
-        return {"identities": [int.from_bytes(digest) for digest in digests]}
-    return {}
-
-
-class StoredRagged(Ragged):
+class StoredRagged(LazyRagged):
     """Knows its rows' lengths and summaries. A row without a place is all NaN."""
 
     def __init__(
@@ -66,26 +65,26 @@ class StoredRagged(Ragged):
         places: Sequence[Place | None],
         lengths: Tensor,
         dtype: torch.dtype,
-        summaries: dict[str, list[int]] | None = None,
+        summaries: dict[str, list[Any]] | None = None,
     ) -> None:
-        object.__setattr__(self, "lengths", lengths)
-        self.places, self.dtype, self._summaries = places, dtype, summaries or {}
+        super().__init__(lengths, dtype)
+        self.places, self.summaries = places, summaries or {}
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self.places, self.lengths.numpy(), self.dtype, self._summaries
+        return _to_tuples(self.places), self.lengths.numpy(), self.dtype, self.summaries
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         places, lengths, dtype, summaries = state
-        StoredRagged.__init__(self, places, torch.tensor(lengths), dtype, summaries)
+        StoredRagged.__init__(self, _to_places(places), torch.tensor(lengths), dtype, summaries)
 
     @staticmethod
     def join(parts: Sequence["StoredRagged"]) -> "StoredRagged":
-        shared = set.intersection(*(set(part._summaries) for part in parts))
+        shared = set.intersection(*(set(part.summaries) for part in parts))
         return StoredRagged(
             [place for part in parts for place in part.places],
             torch.cat([part.lengths for part in parts]),
             parts[0].dtype,
-            {name: [value for part in parts for value in part._summaries[name]] for name in shared},
+            {name: [value for part in parts for value in part.summaries[name]] for name in shared},
         )
 
     @cached_property
@@ -99,17 +98,13 @@ class StoredRagged(Ragged):
 
     def select(self, rows: Tensor) -> "StoredRagged":
         index = rows.tolist()
-        summaries = {name: [column[row] for row in index] for name, column in self._summaries.items()}
+        summaries = {name: [column[row] for row in index] for name, column in self.summaries.items()}
         return StoredRagged([self.places[row] for row in index], self.lengths[rows], self.dtype, summaries)
 
     def sum(self) -> Tensor:
-        known = self._summaries.get("sum")
+        known = self.summaries.get("sum")
         return super().sum() if known is None else torch.tensor(known, dtype=torch.int64)
 
     def any(self) -> Tensor:
-        known = self._summaries.get("any")
+        known = self.summaries.get("any")
         return super().any() if known is None else torch.tensor(known, dtype=torch.bool)
-
-    def identities(self) -> Sequence[Hashable]:
-        known = self._summaries.get("identities")
-        return super().identities() if known is None else known

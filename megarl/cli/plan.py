@@ -39,6 +39,7 @@ def plan(
     from megarl import algorithms, envs
     from megarl.config import load_config
     from megarl.config.streaming import why_not_streamed
+    from megarl.config.tasks import naming_task
     from megarl.controller.prompts import check_data
     from megarl.planning.plan import Planner
     from megarl.training.layout import adjust_layout
@@ -51,8 +52,10 @@ def plan(
         model = _architecture(config)
         adjusted = [why for role, own in config.trainers.items() for why in adjust_layout(role, own, model)]
         algorithms.check_plugins(config)
-        if config.reward.function or config.rollout.environment:
-            envs.check_plugins(config)
+        for task, own in config.task_configs.items():
+            if own.reward.function or own.rollout.environment:
+                with naming_task(task):
+                    envs.check_plugins(own)
         data = check_data(config)
         _check_megatron_keys(config, model, on_gpus=gpus > 0)
         planner = Planner(model, gpus, memory)

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from megarl.batch import Batch, Ragged
-from megarl.batch.stored import Place, StoredRagged, StoredTexts, summarize
+from megarl.batch.prefixes import row_paths
+from megarl.batch.stored import Place, StoredRagged, StoredTexts
 
 _TEXTS = ("prompt_text", "response_text", "error", "info")
 
@@ -30,7 +31,7 @@ def store(batch: Batch) -> Batch:
                     places[name][row] = Place(_get, reference, name, index)
     stored: dict[str, Any] = {name: StoredTexts(places[name]) for name in texts}
     for name, field in lists.items():
-        stored[name] = StoredRagged(places[name], field.lengths, field.values.dtype, summarize(name, field))
+        stored[name] = StoredRagged(places[name], field.lengths, field.values.dtype, _summarize(batch, name))
     return batch.replace(**stored)
 
 
@@ -38,6 +39,17 @@ def store_rows(rows: list[torch.Tensor]) -> list[Place]:
     """Puts them into one object."""
     reference = _put({"rows": [row.numpy() for row in rows]})
     return [Place(_get, reference, "rows", row) for row in range(len(rows))]
+
+
+def _summarize(batch: Batch, field: str) -> dict[str, list[Any]]:
+    """What the controller asks of this field's rows at every step, worked out while they are at hand."""
+    if field == "response_mask":
+        return {"sum": batch.response_mask.sum().tolist()}
+    if field == "token_advantages":
+        return {"any": batch.token_advantages.any().tolist()}
+    if field == "response_ids":
+        return {"paths": row_paths(batch)}
+    return {}
 
 
 def _put(columns: dict[str, list[Any]]) -> Any:

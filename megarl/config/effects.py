@@ -1,24 +1,56 @@
 """Finds keys that were set but that the other settings leave without effect."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from megarl.config.schema import Config
+from megarl.config.tasks import SECTIONS, task_may_set
+
+
+def settings_of(config: Config, *, inherited: bool) -> dict[str, Any]:
+    """Every value by its dotted key; with `inherited`, also those that a task takes from the top level."""
+    tree = config.model_dump(exclude={"tasks"})
+    settings = {f"{section}.{key}": value for section in tree for key, value in tree[section].items()}
+    of_tasks: dict[str, Any] = {"tasks": sorted(config.tasks)}
+    for name, task in config.tasks.items():
+        own = {key: value for key, value in settings.items() if inherited and task_may_set(key)}
+        own |= {f"{s}.{key}": value for s in SECTIONS for key, value in task.own_keys(s).items()}
+        of_tasks |= {f"tasks.{name}.{key}": value for key, value in (own | {"weight": task.weight}).items()}
+    return settings | of_tasks
 
 
 def changed_keys(config: Config, base: Config) -> list[str]:
-    """The dotted keys whose values differ between two configs."""
-    ours, theirs = config.model_dump(), base.model_dump()
-    return [f"{name}.{key}" for name in ours for key in ours[name] if ours[name][key] != theirs[name][key]]
+    """The dotted keys whose values differ between two configs; `tasks` itself if their names do."""
+    ours, theirs = (settings_of(each, inherited=True) for each in (config, base))
+    written = settings_of(config, inherited=False) | settings_of(base, inherited=False)
+    return [key for key in ours if key in written and key in theirs and ours[key] != theirs[key]]
 
 
 def keys_without_effect(config: Config) -> Iterator[tuple[str, str]]:
-    """Each such key, with the reason."""
+    """Each such key, with the reason. One at the top level is idle only if it is so for every task."""
+    idle = {name: _idle_keys(own) for name, own in config.task_configs.items()}
+    written = settings_of(config, inherited=False)
+    for key in changed_keys(config.model_copy(update={"tasks": {}}), Config()):
+        heirs = [name for name in idle if f"tasks.{name}.{key}" not in written]
+        if not heirs:
+            yield key, "every task sets its own"
+        elif all(key in idle[name] for name in heirs):
+            yield key, idle[heirs[0]][key]
+    for name in config.tasks:
+        for key, reason in idle[name].items():
+            if f"tasks.{name}.{key}" in written:
+                yield f"tasks.{name}.{key}", reason
+
+
+def _idle_keys(config: Config) -> dict[str, str]:
+    """Of a config without tasks."""
     rules = [(prefixes.split(), reason) for holds, prefixes, reason in _rules(config) if holds]
+    idle: dict[str, str] = {}
     for key in changed_keys(config, Config()):
         for prefixes, reason in rules:
             if any(key == prefix or key.startswith(f"{prefix}.") for prefix in prefixes):
-                yield key, reason
-                break
+                idle.setdefault(key, reason)
+    return idle
 
 
 def _rules(config: Config) -> Iterator[tuple[object, str, str]]:

@@ -24,7 +24,7 @@ def steps_are_open(config: Config) -> bool:
 
 
 def resolve_epochs(config: Config, prompts: int) -> None:
-    """Sets `run.steps`, in place, for so many training prompts. A rollout file is one step an epoch."""
+    """Sets `run.steps`, in place, for so many prompts of all tasks. A rollout file is one step an epoch."""
     run = config.run
     if run.epochs is None:
         return

@@ -8,20 +8,33 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from megarl.config.peers import advice_for
-from megarl.config.schema import Config
+from megarl.config.schema import Config, TaskConfig
+from megarl.config.tasks import SECTIONS, split_task_key, task_may_set
 from megarl.errors import InputError, suggest
 
 KINDS: dict[str, frozenset[Any]] = {
     f"{section}.{key}": field.default.kinds(key)
     for section, field in Config.model_fields.items()
+    if section != "tasks"
     for key in type(field.default).model_fields
 }
 
 
 def kinds_of(key: str) -> frozenset[Any]:
     """What a key, or an entry of one that is a mapping, admits. Empty for a section or an unknown key."""
+    task, key = split_task_key(key)
+    if task and key == "weight":
+        return TaskConfig.kinds(key)
     kinds = KINDS.get(".".join(key.split(".")[:2]), frozenset())
     return kinds if key in KINDS else kinds - {dict}
+
+
+def is_section(key: str) -> bool:
+    """Whether it holds keys, as `data`, `tasks`, `tasks.a` and `tasks.a.data` do."""
+    task, key = split_task_key(key)
+    if task:
+        return key in SECTIONS
+    return key in Config.model_fields or key.startswith("tasks.")
 
 
 def refuse_flags(arguments: Sequence[str]) -> None:
@@ -61,6 +74,8 @@ def _leaves(key: str, value: Any) -> Iterator[str]:
 
 def _unknown_key(key: str, path: list[str]) -> str:
     """`path` leads to the first part of `key` that the schema lacks."""
+    if path[0] == "tasks":
+        return f"{key}: unknown key{_hint_within_task(key, path[2:])}"
     section, _, name = key.partition(".")
     if len(path) == 1 and "." in path[0] and kinds_of(key):
         return f"{key}: write it as `{name}` inside the section `{section}`"
@@ -80,6 +95,25 @@ def _hint(key: str, path: list[str]) -> str:
     opposites = (key.replace("min_", "max_"), key.replace("max_", "min_"))
     own = [known for known in KINDS if known.startswith(f"{path[0]}.") and known not in opposites]
     return suggest(".".join(path), own) or _moved(path[-1])
+
+
+def _hint_within_task(key: str, path: list[str]) -> str:
+    """`path` starts below the task's name."""
+    task, own = split_task_key(key)
+    allowed = [known for known in KINDS if task_may_set(known)]
+    section, _, name = own.partition(".")
+    if len(path) == 1 and section in SECTIONS:
+        return f"; write it as `{name}` inside the task's section `{section}`"
+    if len(path) == 1 and section in Config.model_fields:
+        return f"; all tasks share `{section}`, so set it at the top level"
+    homes = [known for known in allowed if known.endswith(f".{path[-1]}")]
+    if len(path) == 1:
+        nearest = suggest(path[0], TaskConfig.model_fields)
+    else:
+        nearest = suggest(".".join(path), [known for known in allowed if known.startswith(f"{section}.")])
+    if len(homes) == 1 and not nearest:
+        return f"; did you mean {task}{homes[0]}?"
+    return nearest or (f"; a task has {', '.join(TaskConfig.model_fields)}" if len(path) == 1 else "")
 
 
 def _moved(name: str) -> str:

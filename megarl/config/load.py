@@ -9,12 +9,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from megarl.config.effects import keys_without_effect
+from megarl.config.effects import keys_without_effect, settings_of
 from megarl.config.epochs import drop_inherited_length, steps_are_open
-from megarl.config.keys import describe, kinds_of, refuse_flags
+from megarl.config.keys import describe, is_section, kinds_of, refuse_flags
 from megarl.config.schema import Config
 from megarl.config.secrets import without_secrets
-from megarl.config.syntax import BadYaml, means_unset, read_yaml, write_yaml
+from megarl.config.syntax import PROSE, BadYaml, means_unset, read_yaml, write_yaml
+from megarl.config.tasks import split_task_key
 from megarl.errors import InputError, suggest
 
 FORMAT_VERSION = 1
@@ -136,7 +137,7 @@ def _parse_value(key: str, text: str) -> Any:
     kinds = kinds_of(key)
     if means_unset(key, text) or (not text and kinds & {types.NoneType, list}):
         return None
-    if not kinds and key.partition(".")[0] != "sweep" and key not in Config.model_fields:
+    if not kinds and key.partition(".")[0] != "sweep" and not is_section(key):
         return text  # the key is refused later, together with all other unknown ones
     # Text stays text: as YAML, `####` is a comment and `Answer: 4` a mapping.
     quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "\"'"
@@ -155,13 +156,11 @@ def _parse_value(key: str, text: str) -> Any:
 
 
 def _warn_of_spelt_line_breaks(config: Config) -> None:
-    texts = {
-        "data.system_prompt": [config.data.system_prompt or ""],
-        "data.prompt_suffix": [config.data.prompt_suffix],
-        "rollout.stop": config.rollout.stop,
-    }
-    for key, values in texts.items():
-        if any(_SPELT_LINE_BREAK.search(value) for value in values):
+    for key, value in settings_of(config, inherited=False).items():
+        if split_task_key(key)[1] not in PROSE:
+            continue
+        texts = value if isinstance(value, list) else [value or ""]
+        if any(_SPELT_LINE_BREAK.search(text) for text in texts):
             log.warning(
                 r"%s holds a backslash and an n; \n is a line break only inside YAML's double quotes", key
             )

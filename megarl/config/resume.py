@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from megarl.config.effects import changed_keys
+from megarl.config.effects import changed_keys, settings_of
 from megarl.config.schema import Config
 from megarl.config.secrets import without_secrets
+from megarl.config.tasks import split_task_key
 from megarl.errors import InputError
 
 # How the work is laid out, which changes no result beyond rounding.
@@ -32,19 +33,25 @@ _JUDGE_ACCESS = ("base_url", "api_key_env", "max_concurrency", "retries")
 
 def check_resumable(config: Config, stored: dict[str, Any], checkpoint: Path) -> None:
     config, before = _comparable(config), _comparable(Config.model_validate(stored))
-    for key in changed_keys(config, before):
-        section, name = key.split(".")
-        if key not in MAY_CHANGE and section not in MAY_CHANGE:
-            now, then = (getattr(getattr(source, section), name) for source in (config, before))
-            raise InputError(
-                f"{key}: is {now!r}, but {checkpoint} was trained with {then!r}; "
-                "set it back, or choose another run.dir"
-            )
+    now, then = (settings_of(source, inherited=True) for source in (config, before))
+    refused = [
+        f"{key}: is {now[key]!r}, but {checkpoint} was trained with {then[key]!r}"
+        for key in changed_keys(config, before)
+        if not _may_change(split_task_key(key)[1])
+    ]
+    if refused:
+        cure = f"set {'them' if len(refused) > 1 else 'it'} back, or choose another run.dir"
+        raise InputError("; ".join([*refused, cure]))
+
+
+def _may_change(key: str) -> bool:
+    return key in MAY_CHANGE or key.partition(".")[0] in MAY_CHANGE
 
 
 def _comparable(config: Config) -> Config:
     copy = without_secrets(config)
-    if copy.reward.function == "judge":
-        for name in _JUDGE_ACCESS:
-            copy.reward.kwargs.pop(name, None)
+    for own in (copy, *copy.task_configs.values()):  # they hold the copy's own mappings
+        if own.reward.function == "judge":
+            for name in _JUDGE_ACCESS:
+                own.reward.kwargs.pop(name, None)
     return copy

@@ -1,12 +1,23 @@
 """Every config key, with its type, default and meaning. The larger sections have files of their own."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SerializationInfo,
+    field_serializer,
+    model_validator,
+)
 
 from megarl.config.fields import Fraction, LocalPath, OneOrMany, PathOrName, Plugin, Section, Text, TopP
 from megarl.config.model import ModelConfig
 from megarl.config.rollout import RolloutConfig
+from megarl.config.tasks import ROLLOUT_KEYS, SECTIONS, task_prefix
 from megarl.config.trainer import ActorConfig, CriticConfig, TrainerConfig
 
 
@@ -170,6 +181,26 @@ class MaskConfig(Section):
     """Import paths of your own mask rules."""
 
 
+class TaskConfig(Section):
+    weight: NonNegativeFloat = 1.0
+    """Its share of each step's prompts is this over the sum of all weights. At 0 it is only validated."""
+    data: DataConfig = DataConfig()
+    """Keys of `data`, over the top level's."""
+    reward: RewardConfig = RewardConfig()
+    """Keys of `reward`, over the top level's."""
+    rollout: RolloutConfig = RolloutConfig()
+    """The cap, stop strings, turns, and environment or agent of `rollout`, over the top level's."""
+
+    def own_keys(self, section: str) -> dict[str, Any]:
+        """Those that the task sets. The others hold defaults, which do not count."""
+        keys = getattr(self, section)
+        return {name: value for name, value in keys if name in keys.model_fields_set}
+
+    @field_serializer(*SECTIONS)
+    def _store_only_own_keys(self, section: Section, info: SerializationInfo) -> dict[str, Any]:
+        return section.model_dump(mode=info.mode, exclude_unset=True)
+
+
 class Config(Section):
     model: ModelConfig = ModelConfig()
     run: RunConfig = RunConfig()
@@ -183,6 +214,27 @@ class Config(Section):
     critic: CriticConfig = CriticConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     mask: MaskConfig = MaskConfig()
+    tasks: dict[str, TaskConfig] = {}
+    """By name, kinds of prompts that have files, rewards or caps of their own."""
+
+    def for_task(self, name: str) -> "Config":
+        """The config as this task's prompts see it. For a name that it lacks, such as "", it is itself."""
+        if name not in self.tasks:
+            return self
+        sections = {s: getattr(self, s).model_copy(update=self.tasks[name].own_keys(s)) for s in SECTIONS}
+        return self.model_copy(update=sections | {"tasks": {}})
+
+    @property
+    def task_configs(self) -> dict[str, "Config"]:
+        """By name, in alphabetical order. A run without `tasks` has one, named ""."""
+        return {name: self.for_task(name) for name in sorted(self.tasks) or [""]}
+
+    @property
+    def task_weights(self) -> dict[str, float]:
+        """Of the tasks that train."""
+        if not self.tasks:
+            return {"": 1.0}
+        return {name: task.weight for name, task in sorted(self.tasks.items()) if task.weight}
 
     @property
     def uses_critic(self) -> bool:
@@ -204,12 +256,26 @@ class Config(Section):
             raise ValueError("algorithm.component_weights: gdpo needs the components that it trains on")
         if algorithm.estimator == "gdpo" and self.uses_reference and algorithm.kl_in == "reward":
             raise ValueError("algorithm.kl_in: gdpo reads components, not the reward; put the KL in the loss")
-        if self.reward.overlong_buffer > self.rollout.max_new_tokens:
-            raise ValueError("reward.overlong_buffer: must not exceed rollout.max_new_tokens")
         if self.cluster.colocate and self.rollout.urls:
             raise ValueError("cluster.colocate: engines given by rollout.urls cannot share the actor's GPUs")
         if self.cluster.nodes > 1 and self.cluster.address is None:
             raise ValueError("cluster.nodes: more than one node needs cluster.address")
+        return self
+
+    @model_validator(mode="after")
+    def _check_tasks(self) -> Self:
+        for name, task in self.tasks.items():
+            if not re.fullmatch(r"[\w-]+", name):
+                raise ValueError(f"tasks: a name has only letters, digits, _ and -, unlike {name!r}")
+            if shared := [f"rollout.{key}" for key in task.own_keys("rollout") if key not in ROLLOUT_KEYS]:
+                keys = ", ".join(f"tasks.{name}.{key}" for key in shared)
+                raise ValueError(f"{keys}: all tasks share it; set {', '.join(shared)}")
+        if not self.task_weights:
+            raise ValueError("tasks: at least one needs a weight above 0")
+        for name, own in self.task_configs.items():
+            prefix = task_prefix(name)
+            if own.reward.overlong_buffer > own.rollout.max_new_tokens:
+                raise ValueError(f"{prefix}reward.overlong_buffer: must not exceed rollout.max_new_tokens")
         return self
 
     @model_validator(mode="after")

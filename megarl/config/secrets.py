@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from megarl.config.schema import Config
+from megarl.config.schema import Config, TaskConfig
 
 # In lower case `answer_key` is no secret, but a variable such as WANDB_KEY is.
 _SECRET_NAME = re.compile(
@@ -11,14 +11,20 @@ _SECRET_NAME = re.compile(
     r"|(api|access|auth|engine|private|secret)[_-]?key))$|_KEY$"
 )
 _URL_WITH_SECRET = re.compile(r"://[^/@\s]*:[^/@\s]+@|://\S*[?&](api[_-]?key|key|(access_)?token)=")
+# The mappings that are handed to users' code. A task may have its own.
+_ARGUMENTS = (("rollout", "environment_args"), ("reward", "kwargs"))
 
 
 def without_secrets(config: Config) -> Config:
     """The config less the entries of its free-form mappings that look like secrets."""
     public = config.model_copy(deep=True)
     public.rollout.sglang = _public(config.rollout.sglang)
-    public.rollout.environment_args = _public(config.rollout.environment_args)
-    public.reward.kwargs = _public(config.reward.kwargs)
+    owners: list[Config | TaskConfig] = [public, *public.tasks.values()]
+    for owner in owners:
+        for name, key in _ARGUMENTS:
+            keys = getattr(owner, name)
+            if getattr(keys, key):  # else a task would set what it should inherit
+                setattr(keys, key, _public(getattr(keys, key)))
     for section in (public.cluster, public.rollout, public.actor, public.critic):
         section.env = _public(section.env)
     return public

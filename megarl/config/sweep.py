@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from pydantic import Field, NonNegativeInt, ValidationError
 
 from megarl.config.fields import OneOrMany, Section, Text
+from megarl.config.keys import is_section
 from megarl.config.load import apply_settings, build_config
 from megarl.config.schema import Config
 from megarl.errors import InputError, suggest
@@ -65,8 +66,10 @@ def read_sweep(tree: dict[str, Any], default_folder: str) -> tuple[Sweep, dict[s
 def _dotted(settings: dict[str, Any]) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in settings.items():
-        is_section = key in Config.model_fields and isinstance(value, dict)
-        flat |= {f"{key}.{name}": item for name, item in value.items()} if is_section else {key: value}
+        if is_section(key) and isinstance(value, dict):
+            flat |= _dotted({f"{key}.{name}": item for name, item in value.items()})
+        else:
+            flat[key] = value
     return flat
 
 

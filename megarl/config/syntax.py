@@ -10,9 +10,10 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from megarl.config.keys import kinds_of
 from megarl.config.schema import Config
+from megarl.config.tasks import split_task_key
 
 _TAG = "tag:yaml.org,2002:"
-_PROSE = ("data.system_prompt", "data.prompt_suffix", "rollout.stop")
+PROSE = ("data.system_prompt", "data.prompt_suffix", "rollout.stop")
 _RELEASED_SECTIONS = 12  # a stored config names them all, and its format_version
 _COLON = re.compile(r"\s*:")
 _SWEPT = re.compile(r"^sweep\.(grid|arms\.[^.]+)\.")
@@ -94,7 +95,8 @@ def means_unset(key: str, word: str) -> bool:
     if word.lower() in ("null", "~"):
         return True
     kinds = kinds_of(key)
-    return word.lower() == "none" and key.count(".") == 1 and bool(kinds) and word not in kinds
+    is_entry = split_task_key(key)[1].count(".") > 1
+    return word.lower() == "none" and not is_entry and bool(kinds) and word not in kinds
 
 
 def _compose(text: str) -> tuple[str, Node | None]:
@@ -156,9 +158,10 @@ def _slip(key: str, node: ScalarNode, text: str) -> str | None:
         return f"{command[1]} would not reach the run as written: {_BACKSLASH_CURE}"
     if node.style is not None:
         return None
-    if key in _PROSE and re.match(r" *###", after):
+    is_prose = split_task_key(key)[1] in PROSE
+    if is_prose and re.match(r" *###", after):
         return "YAML takes ### and what follows for a comment; put the text in single quotes"
-    if key in _PROSE and re.fullmatch(r"“.*”", written, re.DOTALL):
+    if is_prose and re.fullmatch(r"“.*”", written, re.DOTALL):
         return "curly quotes would become part of the text; use straight ones"
     is_number = node.tag in (f"{_TAG}int", f"{_TAG}float") and str not in kinds_of(key)
     if is_number and re.fullmatch(r"[-+]?0+[1-7][0-7]+", written):

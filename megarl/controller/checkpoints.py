@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,7 @@ from megarl.config import Config
 from megarl.config.resume import check_resumable
 from megarl.config.secrets import without_secrets
 from megarl.controller.folder import step_name, step_of
+from megarl.data import Position
 from megarl.errors import InputError
 from megarl.models.folder import SMALL_FILES
 from megarl.workers.trainer import TrainerWorker
@@ -32,8 +33,23 @@ class Progress:
 
     step: int = 0
     weight_version: int = 0
-    prompts: int = 0  # how many of the stream's prompts have been used,
-    pending: tuple[int, ...] = ()  # but for those at these places; formats 1 and 2 had none
+    positions: Mapping[str, Position] = field(default_factory=dict)  # by task
+
+    def to_json(self) -> dict[str, Any]:
+        """The position of a run without tasks stands at the top level."""
+        tasks = {task: dataclasses.asdict(position) for task, position in self.positions.items()}
+        stored = {"step": self.step, "weight_version": self.weight_version}
+        if "" in tasks or not tasks:
+            return stored | tasks.get("", dataclasses.asdict(Position()))
+        return stored | {"tasks": tasks}
+
+    @staticmethod
+    def from_json(stored: dict[str, Any]) -> "Progress":
+        positions = {
+            task: Position(own["prompts"], tuple(own.get("pending", ())))  # formats 1 and 2 had none
+            for task, own in stored.get("tasks", {"": stored}).items()
+        }
+        return Progress(stored["step"], stored["weight_version"], positions)
 
 
 def list_checkpoints(run: Path) -> list[Path]:
@@ -54,7 +70,9 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
 class Checkpoints:
     """A checkpoint is written as `step_N.partial` while training goes on, and committed by a rename."""
 
-    def __init__(self, config: Config, run: Path, model_files: Path, data_fingerprint: str) -> None:
+    def __init__(
+        self, config: Config, run: Path, model_files: Path, data_fingerprint: str | dict[str, str]
+    ) -> None:
         self._config, self._run, self._model_files, self._data = config, run, model_files, data_fingerprint
         self._writing: tuple[Progress, Sequence[TrainerGroup], Recorder] | None = None
         self._metrics: Mapping[str, float] = {}
@@ -66,10 +84,9 @@ class Checkpoints:
         state = read_state(committed[-1])
         check_resumable(self._config, state["config"], committed[-1])
         if state["data"] != self._data:
-            key = "rollout.from_file" if self._config.rollout.from_file else "data.train"
+            key = self._key_of_changed_data(state["data"])
             raise InputError(f"{key}: the data differ from those that {committed[-1]} was trained on")
-        pending = tuple(state["progress"].get("pending", ()))
-        return Progress(**state["progress"] | {"pending": pending}), committed[-1]
+        return Progress.from_json(state["progress"]), committed[-1]
 
     def begin(self, progress: Progress, trainers: Sequence["TrainerGroup"], recorder: "Recorder") -> None:
         self.commit(wait=True)
@@ -106,7 +123,7 @@ class Checkpoints:
         folder = self._partial(progress)
         state = {
             "format_version": FORMAT_VERSION,
-            "progress": dataclasses.asdict(progress),
+            "progress": progress.to_json(),
             "data": self._data,
             "metrics": self._metrics,
             "config": without_secrets(self._config).model_dump(mode="json", exclude={"cluster"}),
@@ -116,6 +133,15 @@ class Checkpoints:
             _flush(path)
         _flush(folder.rename(folder.with_suffix("")).parent)
         self._prune()
+
+    def _key_of_changed_data(self, before: Mapping[str, str] | str) -> str:
+        if self._config.rollout.from_file:
+            return "rollout.from_file"
+        if isinstance(before, str) or isinstance(self._data, str):
+            return "data.train"
+        return ", ".join(
+            f"tasks.{task}.data.train" for task in self._data if self._data[task] != before[task]
+        )
 
     def _partial(self, progress: Progress) -> Path:
         return self._run / "checkpoints" / f"{step_name(progress.step)}.partial"

@@ -1,7 +1,9 @@
 """What a run shows on the terminal."""
 
+import re
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -60,7 +62,14 @@ class Display:
                 print(" step" + "".join(f"{heading:>11}" for heading, _, _ in _COLUMNS))
             cells = (format(metrics[name], spec) if name in metrics else "-" for _, name, spec in _COLUMNS)
             print(f"{step:>5}" + "".join(f"{cell:>11}" for cell in cells), flush=True)
-        shown = [name for name in metrics if name.startswith(("val/reward/", "val/pass@", "val/truncated"))]
-        if shown:
-            scores = ", ".join(f"{name.rpartition('/')[2]} {metrics[name]:.3f}" for name in shown)
-            print(f"validation at step {step}: {scores}", flush=True)
+        for task, scores in _validation_scores(metrics).items():
+            print(f"validation at step {step}{f', {task}' if task else ''}: {', '.join(scores)}", flush=True)
+
+
+def _validation_scores(metrics: Mapping[str, float]) -> dict[str, list[str]]:
+    """Of the whole run, under "", and of each task."""
+    scores = defaultdict(list)
+    for name, value in metrics.items():
+        if shown := re.match(r"(?:task/([^/]+)/)?val/(reward/|pass@|truncated)", name):
+            scores[shown[1] or ""].append(f"{name.rpartition('/')[2]} {value:.3f}")
+    return scores

@@ -1,10 +1,8 @@
 """Reads and checks everything that a run needs, before any worker starts."""
 
 import hashlib
-import itertools
 import logging
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -16,8 +14,9 @@ from megarl.batch import Batch
 from megarl.batch.files import read_rollouts
 from megarl.config import Config
 from megarl.config.epochs import resolve_epochs
-from megarl.controller.prompts import read_prompts, warn_of_changed_answers
-from megarl.data import Prompt, fingerprint
+from megarl.config.tasks import naming_task
+from megarl.controller.prompts import read_task_prompts, require_sources
+from megarl.data import Prompt, fingerprint_of_tasks
 from megarl.engines.server import check_engine
 from megarl.episodes.chat import check_chat_template
 from megarl.errors import InputError
@@ -37,15 +36,15 @@ _FROM_FORWARD_PASSES = ("old_logprobs", "ref_logprobs", "values", "next_value", 
 class Inputs:
     model_files: Path  # config and tokenizer; a hub model's weights are fetched by the nodes
     model: Architecture
-    train: Sequence[Prompt] = ()
+    train: Mapping[str, Sequence[Prompt]] = field(default_factory=dict)  # by task
     validation: Sequence[Prompt] = ()
     recorded: Batch | None = field(default=None, repr=False)
 
     @cached_property
-    def fingerprint(self) -> str:
+    def fingerprint(self) -> str | dict[str, str]:
         """A hash of what is trained on."""
         if self.recorded is None:
-            return fingerprint(self.train)
+            return fingerprint_of_tasks(self.train)
         batch, digest = self.recorded, hashlib.sha256()
         for tensor in (batch.group, batch.prompt_ids.values, batch.response_ids.values, batch.reward):
             digest.update(tensor.nan_to_num().contiguous().numpy())
@@ -71,31 +70,14 @@ def read_inputs(config: Config, *, train: bool = True) -> Inputs:
             resolve_epochs(config, prompts=0)
             return Inputs(folder, model, recorded=_read_recorded(config, model))
 
-    key, sources = ("data.train", config.data.train) if train else ("data.validation", config.data.validation)
-    if not sources:
-        raise InputError(f"{key}: is required")
-    envs.check_plugins(config)
+    require_sources(config, train=train)
     check_tokenizer(folder, model)
-    check_chat_template(folder, config.data)
+    for task, own in config.task_configs.items():
+        with naming_task(task):
+            envs.check_plugins(own)
+            check_chat_template(folder, own.data)
     check_engine(config, model)
-
-    validation = read_prompts(config, "data.validation", config.data.validation)
-    training = read_prompts(config, "data.train", config.data.train if train else [])
-    warn_of_changed_answers(config, [*training.readings, *validation.readings])
-    envs.check_prompts(config, itertools.chain(training, validation))
-    if train:
-        resolve_epochs(config, len(training))
-    return Inputs(folder, model, training, _first_of_each_source(validation, config))
-
-
-def _first_of_each_source(prompts: Sequence[Prompt], config: Config) -> Sequence[Prompt]:
-    seen, limit = Counter[str](), config.validation.max_prompts
-    kept = []
-    for prompt in prompts:
-        seen[prompt.data_source] += 1
-        if limit is None or seen[prompt.data_source] <= limit:
-            kept.append(prompt)
-    return kept
+    return Inputs(folder, model, *read_task_prompts(config, train=train))
 
 
 def _read_recorded(config: Config, model: Architecture) -> Batch:

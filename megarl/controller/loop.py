@@ -112,8 +112,7 @@ class Loop:
         every, self.stopped = self.config.checkpoint.every, self.stopping
         if self.stopped or (every and self._is_due(every)):
             with self._timer("checkpoint"):
-                position = self.crew.source.position
-                progress = Progress(self.step, self.version, position.prompts, position.pending)
+                progress = Progress(self.step, self.version, self.crew.source.positions)
                 self.checkpoints.begin(progress, self.crew.trainers, self.crew.recorder)
 
     def validate(self) -> dict[str, float]:

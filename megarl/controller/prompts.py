@@ -1,16 +1,80 @@
 """A config's prompts: for a run, and for the commands that only look ahead at one."""
 
+import dataclasses
+import itertools
 import logging
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import overload
 
 from megarl import envs
 from megarl.config import Config
 from megarl.config.epochs import resolve_epochs
+from megarl.config.tasks import naming_task, task_prefix
+from megarl.data import Prompt
 from megarl.data.load import PackedPrompts, Reading, load_prompts
 from megarl.data.sources import MissingFile, needs_download, open_source
+from megarl.errors import InputError
 
 log = logging.getLogger(__name__)
+
+
+class _OfTask(Sequence[Prompt]):
+    """Prompts that name their task."""
+
+    def __init__(self, prompts: Sequence[Prompt], task: str) -> None:
+        self._prompts, self._task = prompts, task
+
+    def __len__(self) -> int:
+        return len(self._prompts)
+
+    @overload
+    def __getitem__(self, index: int) -> Prompt: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Prompt]: ...
+    def __getitem__(self, index: int | slice) -> Prompt | list[Prompt]:
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]
+        return dataclasses.replace(self._prompts[index], task=self._task)
+
+
+def require_sources(config: Config, *, train: bool) -> None:
+    """Training needs prompts for each task that has a weight, and an evaluation for any one task."""
+    configs = config.task_configs
+    if not train and not any(own.data.validation for own in configs.values()):
+        raise InputError("data.validation: is required")
+    for task, own in configs.items():
+        if train and task in config.task_weights and not own.data.train:
+            raise InputError(f"{task_prefix(task)}data.train: is required")
+
+
+def read_task_prompts(config: Config, *, train: bool) -> tuple[dict[str, Sequence[Prompt]], list[Prompt]]:
+    """The training prompts by task, and all validation prompts. Under `run.epochs`, it sets `run.steps`."""
+    by_task: dict[str, Sequence[Prompt]] = {}
+    validation: list[Prompt] = []
+    for task, own in config.task_configs.items():
+        trains = train and task in config.task_weights
+        with naming_task(task):
+            held_out = read_prompts(own, "data.validation", own.data.validation)
+            training = read_prompts(own, "data.train", own.data.train if trains else [])
+            warn_of_changed_answers(own, [*training.readings, *held_out.readings])
+            envs.check_prompts(own, itertools.chain(training, held_out))
+        validation += _first_of_each_source(_OfTask(held_out, task), config.validation.max_prompts)
+        if trains:
+            by_task[task] = _OfTask(training, task)
+    if train:
+        resolve_epochs(config, sum(map(len, by_task.values())))
+    return by_task, validation
+
+
+def _first_of_each_source(prompts: Sequence[Prompt], limit: int | None) -> list[Prompt]:
+    seen, kept = Counter[str](), []
+    for prompt in prompts:
+        seen[prompt.data_source] += 1
+        if limit is None or seen[prompt.data_source] <= limit:
+            kept.append(prompt)
+    return kept
 
 
 def read_prompts(config: Config, key: str, sources: Sequence[str]) -> PackedPrompts:
@@ -35,14 +99,21 @@ def warn_of_changed_answers(config: Config, readings: Iterable[Reading]) -> None
 def resolve_lengths(configs: Iterable[Config]) -> None:
     """Turns each `run.epochs` into steps. Runs with the same data read it once."""
     sizes: dict[str, int] = {}
+
+    def count(config: Config, task: str) -> int:
+        own = config.for_task(task)
+        if str(own.data.train) not in sizes:
+            with naming_task(task):
+                sizes[str(own.data.train)] = len(read_prompts(own, "data.train", own.data.train))
+        return sizes[str(own.data.train)]
+
     for config in configs:
         if config.run.epochs is None:
             continue
-        sources = [] if config.rollout.from_file else config.data.train
-        if str(sources) not in sizes:
-            sizes[str(sources)] = len(read_prompts(config, "data.train", sources))
-        if sources or config.rollout.from_file:
-            resolve_epochs(config, sizes[str(sources)])
+        if config.rollout.from_file:
+            resolve_epochs(config, prompts=0)
+        elif all(counts := [count(config, task) for task in config.task_weights]):
+            resolve_epochs(config, sum(counts))
 
 
 def check_data(config: Config) -> list[str]:
@@ -50,21 +121,39 @@ def check_data(config: Config) -> list[str]:
     if config.rollout.from_file:
         return [_check_recorded(Path(config.rollout.from_file))]
     lines: list[str] = []
-    readings: list[Reading] = []
-    for key, sources in (("data.train", config.data.train), ("data.validation", config.data.validation)):
-        absent = {spec: why for spec in sources if (why := _why_absent(config, key, spec))}
-        lines += absent.values()
-        prompts = read_prompts(config, key, [spec for spec in sources if spec not in absent])
-        readings += prompts.readings
-        if prompts:
-            lines.append(f"{key}: {len(prompts):,} prompts{' in the other sources' if absent else ''}")
-        if key == "data.train" and prompts and not absent and config.run.epochs:
-            resolve_epochs(config, len(prompts))
-            lines.append(f"run.epochs={config.run.epochs}: the run ends at step {config.run.steps:,}")
-    if not config.data.train:
-        lines.insert(0, "data.train: is not set; training needs it")
-    warn_of_changed_answers(config, readings)
+    readings: dict[str, list[Reading]] = {task: [] for task in config.task_configs}
+    counts, weights = [], config.task_weights
+    for task, weight in weights.items():
+        if task:
+            share = config.rollout.prompts_per_step * weight / sum(weights.values())
+            lines.append(
+                f"tasks.{task}: {share:.3g} of each step's {config.rollout.prompts_per_step} prompts"
+            )
+        if not config.for_task(task).data.train:
+            lines.append(f"{task_prefix(task)}data.train: is not set; training needs it")
+        counts.append(_check_sources(config, task, "train", lines, readings[task]))
+    if config.run.epochs and all(counts):
+        resolve_epochs(config, sum(counts))
+        lines.append(f"run.epochs={config.run.epochs}: the run ends at step {config.run.steps:,}")
+    for task, own in config.task_configs.items():
+        _check_sources(config, task, "validation", lines, readings[task])
+        warn_of_changed_answers(own, readings[task])
     return lines
+
+
+def _check_sources(config: Config, task: str, split: str, lines: list[str], readings: list[Reading]) -> int:
+    """Adds to both lists. Returns how many prompts there are, or 0 unless all sources are here."""
+    own, key = config.for_task(task), f"data.{split}"
+    sources = getattr(own.data, split)
+    with naming_task(task):
+        absent = {spec: why for spec in sources if (why := _why_absent(own, key, spec))}
+        prompts = read_prompts(own, key, [spec for spec in sources if spec not in absent])
+    readings += prompts.readings
+    found = list(absent.values())
+    if prompts:
+        found.append(f"{key}: {len(prompts):,} prompts{' in the other sources' if absent else ''}")
+    lines += [task_prefix(task) + line for line in found]
+    return 0 if absent else len(prompts)
 
 
 def _why_absent(config: Config, key: str, spec: str) -> str | None:

@@ -8,6 +8,7 @@ from megarl.cluster.nodes import Nodes
 from megarl.cluster.placement import Slot
 from megarl.cluster.workers import Call, WorkerGroup
 from megarl.config import Config
+from megarl.config.tasks import naming_task
 from megarl.controller.dispatcher import HEALTH_CHECK_SECONDS
 from megarl.engines.fleet import Engines
 from megarl.engines.server import prompt_limit
@@ -34,8 +35,11 @@ class RolloutWorkers:
     def wait_until_ready(self) -> None:
         self._workers.wait(self._starting)
         self._engines.wait_until_ready()
-        limit = prompt_limit(self._config, self._engines.capacity, "the engine's context and cache")
-        self._workers.call(RolloutWorker.limit_prompts, limit)
+        limits = {}
+        for task, own in self._config.task_configs.items():
+            with naming_task(task):
+                limits[task] = prompt_limit(own, self._engines.capacity, "the engine's context and cache")
+        self._workers.call(RolloutWorker.limit_prompts, limits)
 
     def submit(self, by_engine: dict[int, dict[int, Job]]) -> None:
         self._follow_replacements()

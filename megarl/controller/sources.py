@@ -6,21 +6,22 @@ from typing import Protocol
 from megarl.batch import Batch
 from megarl.cluster.store import store
 from megarl.config import Config
-from megarl.controller.buffer import Buffer, Position
+from megarl.controller.buffer import Buffer
 from megarl.controller.healing import Healer
 from megarl.controller.samplers import RolloutWorkers
 from megarl.controller.timing import Timer
 from megarl.controller.validation import check_grading
+from megarl.data import Position
 from megarl.engines.fleet import Engines
 from megarl.errors import RunError
-from megarl.metrics.batches import reward_metrics
+from megarl.metrics.batches import reward_metrics, sampling_metrics
 from megarl.sync.coordinator import WeightSync
 
 
 class Source(Protocol):
     @property
-    def position(self) -> Position:
-        """What a resumed run needs to draw the batches that are still to come."""
+    def positions(self) -> dict[str, Position]:
+        """By task, what a resumed run needs to draw the batches that are still to come."""
 
     def draw(self, step: int, version: int, timer: Timer, *, whole: bool) -> Iterator[tuple[Batch, bool]]:
         """The step's batch, whole or in parts as its groups finish, each with whether it is the last."""
@@ -35,9 +36,8 @@ class Source(Protocol):
 class RecordedSource:
     """The same batch at every step."""
 
-    position = Position()
-
     def __init__(self, batch: Batch) -> None:
+        self.positions: dict[str, Position] = {}
         self._batch = store(batch)
 
     def draw(self, step: int, version: int, timer: Timer, *, whole: bool) -> Iterator[tuple[Batch, bool]]:
@@ -73,11 +73,11 @@ class LiveSource:
         self._busy_before = 0.0
 
     @property
-    def position(self) -> Position:
-        return self._buffer.position
+    def positions(self) -> dict[str, Position]:
+        return self._buffer.positions
 
     def draw(self, step: int, version: int, timer: Timer, *, whole: bool) -> Iterator[tuple[Batch, bool]]:
-        buffer, self._metrics, trained = self._buffer, {}, 0
+        buffer, self._metrics = self._buffer, {}
         with timer("rollout"):
             self._busy_before = self._workers.busy_seconds()
             buffer.begin(step)
@@ -86,11 +86,10 @@ class LiveSource:
             with timer("rollout"):
                 groups = sorted(buffer.take(whole=whole), key=lambda group: int(group.group[0]))
                 part = Batch.cat(groups) if groups else buffer.used[0].select([])
-                trained += len(groups)
                 self._check_staleness(part, version)
                 is_last = buffer.is_complete
                 if is_last:
-                    self._end_sampling(trained)
+                    self._end_sampling()
             yield part, is_last
 
     def refresh(self, version: int, timer: Timer, *, changed: bool) -> None:
@@ -104,15 +103,14 @@ class LiveSource:
         busy = self._workers.busy_seconds() - self._busy_before
         return self._metrics | {"time/engine_idle": max(0.0, seconds - busy)}
 
-    def _end_sampling(self, trained: int) -> None:
-        used = self._buffer.used
-        sampled = Batch.cat(used)
+    def _end_sampling(self) -> None:
+        sampled = Batch.cat(self._buffer.used)
         self._healer.note_success()
         check_grading(sampled, self._config)
         self._metrics |= reward_metrics(sampled)
         if self._config.algorithm.dynamic_sampling:
-            self._metrics["rollout/num_groups_sampled"] = len(used)
-            self._metrics["rollout/num_groups_dropped"] = len(used) - trained
+            dropped = [int(group.group[0]) for group in self._buffer.dropped]
+            self._metrics |= sampling_metrics(sampled, dropped)
         if self._pauses:  # the clients keep the tokens so far, and go on from them after the sync
             self._engines.post("pause_generation", mode="abort")
         self._sync.yield_to_trainer()

@@ -10,7 +10,7 @@ from megarl.cluster.placement import Slot, place
 from megarl.cluster.runtime import own_address
 from megarl.cluster.workers import Call, WorkerGroup
 from megarl.config import Config
-from megarl.controller.buffer import Buffer, Position
+from megarl.controller.buffer import Buffer
 from megarl.controller.checkpoints import Progress
 from megarl.controller.dispatcher import Dispatcher
 from megarl.controller.folder import RunFolder
@@ -94,8 +94,11 @@ class Startup:
         sync = kind(self._ranks["actor"], engines, nodes.placement, config.actor.pp)
         healer = Healer(engines, sync)
         dispatcher = Dispatcher(workers, healer.heal, config.cluster.timeout)
-        cursor = PromptCursor(self._inputs.train, config.run.seed, config.data.shuffle)
-        buffer = Buffer(config, cursor, dispatcher, Position(progress.prompts, progress.pending))
+        cursors = {
+            task: PromptCursor(prompts, config.run.seed, config.for_task(task).data.shuffle)
+            for task, prompts in self._inputs.train.items()
+        }
+        buffer = Buffer(config, cursors, dispatcher, progress.positions)
 
         if colocate:
             self._wait_for_engines(workers)  # they size their caches by the memory that is free
@@ -108,7 +111,9 @@ class Startup:
             self._stack.callback(sync.disconnect)
         sync.connect()
         sync.push(progress.weight_version)
-        validator = Validator(config, self._inputs.validation, dispatcher) if config.data.validation else None
+        validator = (
+            Validator(config, self._inputs.validation, dispatcher) if self._inputs.validation else None
+        )
         return LiveSource(config, buffer, workers, engines, sync, healer), trainers, validator
 
     def _reserve(self, logs: Path, *, train: bool) -> Nodes:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from megarl.algorithms import has_gradient, learning_rate, loss_shares, loss_weights
 from megarl.batch import Batch, Ragged
+from megarl.batch.episodes import EpisodeIndex
 from megarl.batch.partition import partition
 from megarl.batch.stored import Place, StoredRagged
 from megarl.cluster.workers import WorkerGroup
@@ -184,16 +185,18 @@ class TrainerGroup:
 
     def _optimizer_batches(self, batch: Batch, step: int) -> Iterator[tuple[Tensor, Tensor]]:
         """For each optimizer step, the rows that have a gradient, and every row's loss weight."""
-        valid = ((batch.sample_mask > 0) & (batch.response_mask.sum() > 0)).nonzero().flatten()
+        episodes = EpisodeIndex(batch)
+        valid = episodes.any((batch.sample_mask > 0) & (batch.response_mask.sum() > 0)).nonzero().flatten()
         needed = has_gradient(batch, self.config) if self.role == "actor" else batch.sample_mask > 0
-        groups = batch.group[valid].unique(return_inverse=True)[1]
+        needed &= batch.response_mask.sum() > 0
+        groups = batch.group[episodes.first_row[valid]].unique(return_inverse=True)[1]
         for epoch in range(self.layout.epochs):
-            # Groups are shuffled whole, so that their rows can still share a prompt.
+            # Groups are shuffled whole, so that their rows can still share a prompt. No episode is parted.
             random = torch.Generator().manual_seed(hash((self.config.run.seed, step, epoch)) % 2**63)
             order = valid[torch.randperm(len(valid), generator=random)[groups].argsort(stable=True)]
-            for rows in order.tensor_split(self.layout.minibatches):
-                if needed[rows].any():
-                    member = torch.zeros(len(batch), dtype=torch.bool).index_fill(0, rows, True)
+            for chosen in order.tensor_split(self.layout.minibatches):
+                member = torch.isin(episodes.of_row, chosen)
+                if (member & needed).any():
                     masked = batch.replace(sample_mask=batch.sample_mask.where(member, 0))
                     yield member & needed, loss_weights(masked, self.config)
 

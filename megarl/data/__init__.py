@@ -1,7 +1,17 @@
 """Prompts: where they come from, and the order in which a run visits them."""
 
-from megarl.data.cursor import PromptCursor, fingerprint
+from megarl.data.cursor import Position, PromptCursor, fingerprint, fingerprint_of_tasks
 from megarl.data.load import load_prompts
+from megarl.data.mix import TaskMix
 from megarl.data.prompt import Message, Prompt
 
-__all__ = ["Message", "Prompt", "PromptCursor", "fingerprint", "load_prompts"]
+__all__ = [
+    "Message",
+    "Position",
+    "Prompt",
+    "PromptCursor",
+    "TaskMix",
+    "fingerprint",
+    "fingerprint_of_tasks",
+    "load_prompts",
+]

@@ -2,11 +2,20 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from megarl.data.prompt import Prompt
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far a task is in its stream: it has used the first `prompts`, but for those `pending`."""
+
+    prompts: int = 0
+    pending: tuple[int, ...] = ()
 
 
 class PromptCursor:
@@ -49,3 +58,10 @@ def fingerprint(prompts: Sequence[Prompt]) -> str:
         content = [prompt.messages, prompt.ground_truth, prompt.extra_info, prompt.loss_multiplier]
         digest.update(encode(content).encode())
     return digest.hexdigest()
+
+
+def fingerprint_of_tasks(prompts: Mapping[str, Sequence[Prompt]]) -> str | dict[str, str]:
+    """A hash for each task; a bare one for a run without tasks."""
+    return (
+        fingerprint(prompts[""]) if "" in prompts else {task: fingerprint(prompts[task]) for task in prompts}
+    )

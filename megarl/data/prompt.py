@@ -16,6 +16,7 @@ class Prompt:
     extra_info: dict[str, Any] = field(default_factory=dict)
     loss_multiplier: float = 1.0
     index: int = -1  # its place in the data set
+    task: str = ""  # its name among the run's `tasks`
 
     @property
     def answer(self) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 from megarl.cluster.variables import check_variables
 from megarl.config import Config
+from megarl.config.tasks import naming_task
 from megarl.engines.cpu import PLATFORM
 from megarl.engines.deltas import LOADER, sync_mode
 from megarl.engines.launcher import KEY_VARIABLE
@@ -119,7 +120,9 @@ def check_engine(config: Config, model: Architecture) -> None:
             f"rollout.sglang.moe_runner_backend: {backend} records no experts for actor.replay_experts; "
             "triton and flashinfer_trtllm_routed do"
         )
-    prompt_limit(config, *_stated_capacity(options, model))
+    for task, own in config.task_configs.items():
+        with naming_task(task):
+            prompt_limit(own, *_stated_capacity(options, model))
 
 
 def _stated_capacity(options: dict[str, Any], model: Architecture) -> tuple[int, str]:

@@ -165,6 +165,7 @@ class Episodes:
             prompt_text=[texts[ids] for ids in openings],
             response_text=[sample.text for sample in samples],
             prompt_index=[prompt.index] * len(samples),
+            task=[prompt.task] * len(samples),
             data_source=[prompt.data_source] * len(samples),
         )
         if self._config.actor.replay_experts:

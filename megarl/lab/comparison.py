@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from megarl.batch import Batch
+from megarl.batch.episodes import join_episodes
 from megarl.batch.reasons import Reason, reason_names
 
 _LENGTH_BINS = 8
@@ -84,6 +85,8 @@ class Comparison:
         self._changes = dict.fromkeys(("cut", "sign_changed", "became_zero", "became_nonzero"), 0)
 
     def add(self, baseline: Batch, replayed: Batch) -> None:
+        """What it reports as rows are whole episodes."""
+        baseline, replayed = join_episodes(baseline), join_episodes(replayed)
         self._sides["baseline"].add(baseline)
         self._sides["replayed"].add(replayed)
         # The distance from a mean that equals the reward is 0 only up to rounding.

@@ -1,15 +1,18 @@
 """Computes the masks and advantages of stored rollouts again, without a model."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from megarl.algorithms import add_advantages, apply_mask, check_plugins
 from megarl.batch import Batch, Ragged
 from megarl.batch.batch import FIELDS, PerToken
+from megarl.batch.episodes import EpisodeIndex
 from megarl.batch.files import RolloutStep, read_rollouts
 from megarl.batch.reasons import reason_names
 from megarl.config import Config, load_config
@@ -17,7 +20,7 @@ from megarl.config.effects import changed_keys
 from megarl.config.load import build_config, read_tree
 from megarl.errors import InputError
 from megarl.lab.comparison import Comparison
-from megarl.metrics.batches import Totals, batch_totals, merge, summarize
+from megarl.metrics.batches import TotalsByTask, batch_totals, merge, summarize
 
 
 @dataclass(frozen=True)
@@ -34,16 +37,14 @@ def replay_rollouts(
     """Replays under the config of the run that `path` belongs to, if any, after the overrides."""
     own, config = own_config(path), load_config(_config_file(path), overrides)
     check_plugins(config)
-    changed, cap = changed_keys(config, own), config.rollout.max_new_tokens
-    # A bare file has no cap of its own, so only one that is asked for cuts its rows.
-    cuts = "max_new_tokens" in read_tree(None, overrides).get("rollout", {})
+    changed, asked = changed_keys(config, own), read_tree(None, overrides)
     rows: dict[int, dict[str, Any]] = {}
-    totals: Totals = {}
-    own_totals: Totals = {}
+    totals: TotalsByTask = {}
+    own_totals: TotalsByTask = {}
     comparison, steps = Comparison(), 0
     for step, baseline in scored_steps(path, own):
-        batch = _cut(step.batch, cap, cut_reward) if cuts else step.batch
-        batch = _score(batch, config, path, step) if changed or cuts else baseline
+        batch = _cut(step.batch, _asked_caps(step.batch, config, asked), cut_reward)
+        batch = _score(batch, config, path, step) if changed or batch is not step.batch else baseline
         comparison.add(baseline, batch)
         totals = merge(totals, batch_totals(batch, config))
         own_totals, steps = merge(own_totals, batch_totals(baseline, own)), steps + 1
@@ -71,19 +72,38 @@ def _score(batch: Batch, config: Config, path: Path, step: RolloutStep) -> Batch
         raise InputError(f"{path}{f', step {step.step}' if step.step else ''}: {error}") from None
 
 
-def _cut(batch: Batch, cap: int, reward: float) -> Batch:
-    """The batch as a shorter cap would have left it. What a grader would say of a cut row is unknown."""
-    cut = batch.response_ids.lengths > cap
+def _asked_caps(batch: Batch, config: Config, overrides: dict[str, Any]) -> Tensor:
+    """Each row's cap where the overrides set it. No other cuts: a bare file has no cap of its own."""
+
+    def sets_cap(tree: Any) -> bool:
+        return "max_new_tokens" in ((tree or {}).get("rollout") or {})
+
+    def cap(task: str) -> int:
+        has_own = task in config.tasks and "max_new_tokens" in config.tasks[task].own_keys("rollout")
+        is_asked = sets_cap((overrides.get("tasks") or {}).get(task)) or (sets_cap(overrides) and not has_own)
+        return config.for_task(task).rollout.max_new_tokens if is_asked else sys.maxsize
+
+    caps = {task: cap(task) for task in set(batch.task)}
+    return torch.tensor([caps[task] for task in batch.task])
+
+
+def _cut(batch: Batch, caps: Tensor, reward: float) -> Batch:
+    """The batch as shorter caps would have left it. What a grader would say of a cut episode is unknown."""
+    episodes, lengths = EpisodeIndex(batch), batch.response_ids.lengths
+    kept = (caps - episodes.sum_before(lengths)).clamp(min=0).minimum(lengths)
+    shortened = kept < lengths
+    if not shortened.any():
+        return batch
     fields: dict[str, Any] = {
-        name: Ragged.from_rows([row[:cap] for row in value.rows()], value.values.dtype)
+        name: Ragged.from_rows([row[:n] for row, n in zip(value.rows(), kept, strict=True)], value.dtype)
         for name, value in batch.fields.items()
         if name == "response_ids" or isinstance(FIELDS[name], PerToken)
     }
     if "values" in batch:
         known = batch.next_value if "next_value" in batch else torch.full((len(batch),), torch.nan)
-        fields["next_value"] = known.masked_scatter(
-            cut, batch.values.values[batch.values.offsets[:-1][cut] + cap]
-        )
+        after_the_cut = (batch.values.offsets[:-1] + kept)[shortened]
+        fields["next_value"] = known.masked_scatter(shortened, batch.values.values[after_the_cut])
+    cut = episodes.any(shortened)[episodes.of_row]
     return batch.replace(
         **fields,
         truncated=batch.truncated | cut,

@@ -1,13 +1,15 @@
-"""The metrics that follow from a batch alone. Each is finite, or absent."""
+"""The metrics that follow from a batch alone. Each is finite, or absent, and counts episodes."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from megarl.algorithms import kl_estimate
 from megarl.batch import Batch
+from megarl.batch.episodes import join_episodes
 from megarl.batch.reasons import Reason
 from megarl.config import Config
 
@@ -15,6 +17,8 @@ from megarl.config import Config
 type RowFacts = dict[str, Tensor]
 # Each fact's sum, and the number of rows that have it. Unlike metrics, several steps' can be merged.
 type Totals = dict[str, Tensor]
+# By the prefix of their metrics: "" for the whole batch, and `task/NAME/` for each task.
+type TotalsByTask = dict[str, Totals]
 
 _REASON_COUNTS = {
     Reason.PROMPT: "mask/num_prompt_filtered",
@@ -26,9 +30,30 @@ _REASON_COUNTS = {
 }
 
 
+def rows_by_task(batch: Batch) -> dict[str, Tensor]:
+    """All rows, and each task's, by the prefix of their metrics."""
+    rows = defaultdict(list)
+    for row, task in enumerate(batch.task):
+        if task:
+            rows[f"task/{task}/"].append(row)
+    return {"": torch.arange(len(batch))} | {prefix: torch.tensor(rows[prefix]) for prefix in sorted(rows)}
+
+
 def reward_metrics(batch: Batch) -> dict[str, float]:
-    """Raw rewards over the graded rows; truncation and length over the generated ones."""
-    return _finite(_outcome_metrics(_add_up(_outcome_facts(batch)), "", "rollout/"))
+    """Raw rewards over the graded episodes; truncation and length over the generated ones."""
+    batch = join_episodes(batch)
+    totals = _add_up_by_task(_outcome_facts(batch), batch)
+    return _prefixed(totals, lambda own: _outcome_metrics(own, "", "rollout/"))
+
+
+def sampling_metrics(sampled: Batch, dropped: Collection[int]) -> dict[str, float]:
+    """Of dynamic sampling, from all groups that a step used, and the ids of those that it dropped."""
+    metrics: dict[str, float] = {}
+    for prefix, rows in rows_by_task(sampled).items():
+        groups = set(sampled.group[rows].tolist())
+        metrics[f"{prefix}rollout/num_groups_sampled"] = len(groups)
+        metrics[f"{prefix}rollout/num_groups_dropped"] = len(groups.intersection(dropped))
+    return metrics
 
 
 def batch_metrics(batch: Batch, config: Config) -> dict[str, float]:
@@ -37,15 +62,20 @@ def batch_metrics(batch: Batch, config: Config) -> dict[str, float]:
 
 
 def validation_metrics(batch: Batch) -> dict[str, float]:
-    """Rewards and pass@k over all rows and, if there are several data sources, over each."""
-    facts, sources = _outcome_facts(batch), sorted(set(batch.data_source))
-    passed = torch.full_like(batch.reward, math.nan)
-    subsets = {"val/": torch.ones(len(batch), dtype=torch.bool)}
-    for source in sources:
-        rows = torch.tensor([name == source for name in batch.data_source])
+    """Rewards and pass@k: of the whole batch, of each task and, where there are several, of each source."""
+    batch = join_episodes(batch)
+    facts, passed = _outcome_facts(batch), torch.full_like(batch.reward, math.nan)
+    kinds = list(zip(batch.task, batch.data_source, strict=True))
+    for kind in set(kinds):
+        rows = torch.tensor([own == kind for own in kinds])
         passed[rows] = _passed(batch, rows)
-        if len(sources) > 1:
-            subsets[f"val/{source or 'unnamed'}/"] = rows
+    subsets = {}
+    for task, rows in rows_by_task(batch).items():
+        subsets[f"{task}val/"] = rows
+        sources = [kinds[row][1] for row in rows.tolist()]
+        if len(set(sources)) > 1:
+            for source in sorted(set(sources)):
+                subsets[f"{task}val/{source or 'unnamed'}/"] = rows[[name == source for name in sources]]
     metrics: dict[str, float] = {}
     for prefix, rows in subsets.items():
         totals = _add_up({name: column[rows] for name, column in facts.items()})
@@ -54,8 +84,9 @@ def validation_metrics(batch: Batch) -> dict[str, float]:
     return _finite(metrics)
 
 
-def batch_totals(batch: Batch, config: Config) -> Totals:
+def batch_totals(batch: Batch, config: Config) -> TotalsByTask:
     """All that `summarize` needs of a batch, in a few numbers."""
+    batch = join_episodes(batch)
     facts = _outcome_facts(batch) | {
         name: reason.holds(batch.reasons) for reason, name in _REASON_COUNTS.items()
     }
@@ -71,11 +102,28 @@ def batch_totals(batch: Batch, config: Config) -> Totals:
     signal = group[facts["advantage.squares"] > 0]
     facts["group_share"] = 1 / size[group].double()
     facts["idle_group_share"] = facts["group_share"].where(~torch.isin(group, signal), 0)
-    return _add_up(facts)
+    return _add_up_by_task(facts, batch)
 
 
-def summarize(totals: Totals) -> dict[str, float]:
-    """The metrics over all rows that went into the totals."""
+def summarize(totals: TotalsByTask) -> dict[str, float]:
+    """The metrics over all episodes that went into the totals."""
+    return _prefixed(totals, _summarize)
+
+
+def merge(first: TotalsByTask, second: TotalsByTask) -> TotalsByTask:
+    merged = {prefix: dict(first.get(prefix, {})) for prefix in first | second}
+    for prefix, totals in second.items():
+        merged[prefix] |= {name: merged[prefix].get(name, 0) + pair for name, pair in totals.items()}
+    return merged
+
+
+def _prefixed(totals: TotalsByTask, measure: Callable[[Totals], dict[str, float]]) -> dict[str, float]:
+    return _finite(
+        {prefix + name: value for prefix in totals for name, value in measure(totals[prefix]).items()}
+    )
+
+
+def _summarize(totals: Totals) -> dict[str, float]:
     mean, variance = _mean_and_variance(totals, "advantage")
     returns_variance = _mean_and_variance(totals, "returns")[1]
     # What is left of the variance of equal returns is rounding.
@@ -89,7 +137,7 @@ def summarize(totals: Totals) -> dict[str, float]:
         "advantage/num_groups": totals["group_share"][0],
         "advantage/num_groups_without_signal": totals["idle_group_share"][0],
     }
-    return _finite(
+    return (
         _outcome_metrics(totals, "", "rollout/")
         | {name: round(float(count)) for name, count in counts.items()}
         | {
@@ -101,8 +149,11 @@ def summarize(totals: Totals) -> dict[str, float]:
     )
 
 
-def merge(first: Totals, second: Totals) -> Totals:
-    return first | {name: first.get(name, 0) + pair for name, pair in second.items()}
+def _add_up_by_task(facts: RowFacts, batch: Batch) -> TotalsByTask:
+    return {
+        prefix: _add_up({name: column[rows] for name, column in facts.items()})
+        for prefix, rows in rows_by_task(batch).items()
+    }
 
 
 def _add_up(facts: RowFacts) -> Totals:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from megarl.batch import Batch, Ragged
+from megarl.metrics.batches import rows_by_task
 
 
 def row_gaps(batch: Batch, trainer_logprobs: Ragged) -> Tensor:
@@ -18,7 +19,11 @@ def gap_metrics(batch: Batch) -> dict[str, float]:
     if "old_logprobs" not in batch:
         return {}
     sums, counts = _sums_and_counts(batch, batch.old_logprobs)
-    return {"rollout/logprob_gap": float(sums.sum() / counts.sum())} if counts.any() else {}
+    return {
+        f"{prefix}rollout/logprob_gap": float(sums[rows].sum() / counts[rows].sum())
+        for prefix, rows in rows_by_task(batch).items()
+        if counts[rows].any()
+    }
 
 
 def _sums_and_counts(batch: Batch, trainer_logprobs: Ragged) -> tuple[Tensor, Tensor]:

@@ -26,6 +26,9 @@ class Watch:
         self._lowest: dict[str, float] = {}  # of each metric's mean over a whole window
         self._warned_at: dict[str, int] = {}
         self._steps = 0
+        # In a mix, the whole batch's figures can hide that one task is wasted.
+        is_mix = len(config.task_weights) > 1
+        self._tasks = {task: Watch(config.for_task(task)) for task in config.task_weights} if is_mix else {}
 
     def observe(self, metrics: Mapping[str, float]) -> Iterator[str]:
         """The warnings that are due after this step."""
@@ -36,6 +39,11 @@ class Watch:
             if (warning := check()) and self._steps - last >= _REPEAT_AFTER:
                 self._warned_at[check.__name__] = self._steps
                 yield warning
+        for task, watch in self._tasks.items():
+            prefix = f"task/{task}/"
+            own = {name.removeprefix(prefix): metrics[name] for name in metrics if name.startswith(prefix)}
+            if own:
+                yield from (f"in the task {task}, {warning}" for warning in watch.observe(own))
 
     def _masked(self) -> str | None:
         rows = self._mean("mask/num_samples")

@@ -45,7 +45,8 @@ class Engine:
 
 
 def longest_row(config: Config) -> int:
-    return (config.data.max_prompt_tokens or 0) + config.rollout.max_new_tokens
+    tasks = config.task_configs.values()
+    return max((own.data.max_prompt_tokens or 0) + own.rollout.max_new_tokens for own in tasks)
 
 
 def trainer_memory(config: Config, role: str, model: Architecture, ranks: int) -> list[Stage]:

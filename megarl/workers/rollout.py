@@ -42,14 +42,16 @@ class RolloutWorker:
         self._last_count = time.monotonic()
         config = config.model_copy(update={"model": config.model.model_copy(update={"path": str(folder)})})
 
-        async def start() -> tuple[Client, Episodes]:
-            return Client(url, key), Episodes(config, max_prompt_tokens=0)
+        async def start() -> tuple[Client, dict[str, Episodes]]:
+            tasks = config.task_configs.items()
+            return Client(url, key), {task: Episodes(own, max_prompt_tokens=0) for task, own in tasks}
 
         self._client, self._episodes = self._on_loop(start())
 
-    def limit_prompts(self, tokens: int) -> None:
-        """Known only once the engines have started."""
-        self._episodes.max_prompt_tokens = tokens
+    def limit_prompts(self, tokens: dict[str, int]) -> None:
+        """By task. Known only once the engines have started."""
+        for task, episodes in self._episodes.items():
+            episodes.max_prompt_tokens = tokens[task]
 
     def redirect(self, url: str) -> None:
         self._client.url = url
@@ -95,7 +97,7 @@ class RolloutWorker:
                 self._finished.put((ticket, task))
 
         generate = self._client.for_group(job.sampling, job.samples)
-        group = self._episodes.run_group(job.prompt, job.group, job.samples, generate)
+        group = self._episodes[job.prompt.task].run_group(job.prompt, job.group, job.samples, generate)
         self._running[ticket] = asyncio.create_task(group)
         self._running[ticket].add_done_callback(finish)
 

@@ -11,9 +11,11 @@ from playwright.sync_api import sync_playwright
 
 from megarl.algorithms import add_advantages, apply_mask
 from megarl.batch import Batch
+from megarl.batch.files import write_rollouts
 from megarl.config import load_config
 from megarl.controller.folder import RunFolder
 from megarl.errors import InputError
+from megarl.lab.replay import scored_steps
 from megarl.lab.report import write_report
 from megarl.metrics.batches import batch_metrics
 from megarl.metrics.loggers import MetricsLog
@@ -116,6 +118,29 @@ def test_a_bare_file_and_a_run_before_its_first_step(show, tmp_path):
     assert page.locator(".reason").all_text_contents() == ["masked: reward_error"]
     (tmp_path / "new" / "logs").mkdir(parents=True)
     assert show(tmp_path / "new").get_by_text("No step has ended yet").is_visible()
+
+
+def test_an_episode_is_one_sample_and_tasks_have_charts_and_a_filter(show, tmp_path):
+    def row(group, episode, reward, text):
+        task = "sums" if group else "tools"
+        ids = {"prompt_ids": [1], "response_ids": [5, 6], "response_text": text}
+        return {"group": group, "episode": episode, "task": task, "reward": reward} | ids
+
+    rows = [row(0, 0, 1, "first"), row(0, 1, 0, "loser"), *[row(0, 0, 1, "more")] * 9, row(1, None, 1, "sum")]
+    (tmp_path / "bare.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    run = write_run(tmp_path / "run", steps=1)
+    [step] = scored_steps(tmp_path / "bare.jsonl", load_config())
+    write_rollouts(run / "rollouts" / "step_000001.parquet", step[1], 1)
+    for source in (run, tmp_path / "bare.jsonl"):
+        page = show(source)
+        assert page.locator("article").count() == 3
+        winner = page.locator("article").first
+        assert winner.locator(".response").all_text_contents() == ["first", *["more"] * 7]
+        for fact in ("advantage 0.7071", "task tools", "20 tokens in 10 rows", "and 2 more rows"):
+            assert winner.get_by_text(fact).is_visible()
+        page.select_option("#task", "sums")
+        assert page.locator(".response").all_text_contents() == ["sum"]
+    assert traces(page, "task/tools/reward/mean") == [[0.5]]
 
 
 def test_a_thousand_steps_of_long_texts_stay_under_20_mb(tmp_path):

@@ -2,13 +2,14 @@
 
 import math
 import random
+from collections import Counter
 
 import pytest
 
 from megarl.config import Config
-from megarl.controller.buffer import Position
+from megarl.controller.buffer import Buffer
 from megarl.controller.dispatcher import Dispatcher
-from megarl.data import Prompt, PromptCursor
+from megarl.data import Position, Prompt, PromptCursor
 from megarl.errors import WorkerLost
 from megarl.workers.rollout import Job
 from tools.virtual_engines import VirtualEngines, buffer_on
@@ -85,7 +86,7 @@ def test_a_dropped_group_is_replaced_while_a_slow_one_still_runs():
     engines = VirtualEngines(1, lasting([10] + [1] * 9), lambda job: [0, job.group not in (1, 2)])
     buffer = buffer_on(engines, configure(2, 2, refills=3), Position(), PROMPTS, 99)
     assert (step_of(buffer, 1), engines.now) == ([0, 3], 10)
-    assert (places(buffer.used), buffer.position) == ([0, 1, 2, 3], Position(4))
+    assert (places(buffer.used), buffer.positions[""]) == ([0, 1, 2, 3], Position(4))
 
 
 def test_surplus_is_kept_where_staleness_allows():
@@ -101,8 +102,8 @@ def test_surplus_is_kept_where_staleness_allows():
 def test_a_slow_group_is_put_off_until_its_deadline_and_is_pending_meanwhile():
     engines = VirtualEngines(1, lasting([1, 50] + [1] * 9))
     buffer = buffer_on(engines, configure(2, 4, staleness=1, order="ready"), Position(), PROMPTS, 99)
-    assert (step_of(buffer, 1), engines.now, buffer.position) == ([0, 2], 1, Position(3, (1,)))
-    assert (step_of(buffer, 2), engines.now, buffer.position) == ([1, 3], 50, Position(4))
+    assert (step_of(buffer, 1), engines.now, buffer.positions[""]) == ([0, 2], 1, Position(3, (1,)))
+    assert (step_of(buffer, 2), engines.now, buffer.positions[""]) == ([1, 3], 50, Position(4))
 
 
 @pytest.mark.parametrize("seed", range(150))
@@ -140,9 +141,9 @@ def test_under_any_finishing_kills_and_resumes_each_prompt_is_used_once_and_fres
             engines.now += chance.expovariate(1)
             buffer.tend()
             if chance.random() < 0.4:
-                saved = step, buffer.position
+                saved = step, buffer.positions[""]
 
-    used, end = [place for groups in history for place in places(groups)], buffer.position
+    used, end = [place for groups in history for place in places(groups)], buffer.positions[""]
     assert sorted([*used, *end.pending]) == list(range(end.prompts))
     assert not engines.running
     if refills is None:
@@ -151,3 +152,75 @@ def test_under_any_finishing_kills_and_resumes_each_prompt_is_used_once_and_fres
         assert used == sorted(used)
     stream = PromptCursor(range(PROMPTS), config.run.seed, shuffle=True).take(end.prompts)
     assert all(g.prompt_index[0] == stream[g.group[0]] for groups in history for g in groups)
+
+
+def mixed_buffer(engines, config, start, budget=99):
+    data = {
+        task: [Prompt([], "", index=index, task=task) for index in range(PROMPTS)] for task in config.tasks
+    }
+    cursors = {task: PromptCursor(prompts, config.run.seed, shuffle=True) for task, prompts in data.items()}
+    return Buffer(config, cursors, dispatcher_on(engines, lambda: None, timeout=1e9, budget=budget), start)
+
+
+def with_tasks(config, tasks):
+    return Config(**config.model_dump(exclude={"tasks"}), tasks=tasks)
+
+
+def test_each_task_is_sampled_with_its_own_stop_strings_and_one_without_weight_never():
+    tasks = {"a": {"rollout": {"stop": "A"}}, "b": {"weight": 2}, "c": {"weight": 0}}
+    sent = []
+    engines = VirtualEngines(1, lambda job: sent.append((job.prompt.task, job.sampling.stop)) or [1, 1])
+    step_of(mixed_buffer(engines, with_tasks(configure(3, 1), tasks), {}), 1)
+    assert sorted(sent) == [("a", ["A"]), ("b", []), ("b", [])]
+
+
+def test_surplus_is_cancelled_only_when_no_task_waits_for_a_group():
+    """Without staleness, cancelling aborts every request that an engine has."""
+    seconds = {0: 1, 2: 1, 4: 1, 1: 1, 3: 30, 6: 1, 8: 99, 5: 50}  # the task a has the even groups
+    engines = VirtualEngines(1, lambda job: [seconds.get(job.group, 99)] * 2, lambda job: [0, job.group > 2])
+    cancelled_at, cancel = [], engines.cancel
+    engines.cancel = lambda tickets: (cancelled_at.append(engines.now), cancel(tickets))
+    buffer = mixed_buffer(engines, with_tasks(configure(2, 9, refills=9), {"a": {}, "b": {}}), {})
+    assert step_of(buffer, 1) == [3, 4]
+    assert cancelled_at == [31] and not engines.running
+
+
+@pytest.mark.parametrize("seed", range(80))
+def test_weights_hold_in_every_trained_batch_however_slow_or_dull_a_task_is_and_across_resumes(seed):
+    chance = random.Random(seed)
+    size, steps, staleness = chance.randint(1, 7), chance.randint(1, 12), chance.randint(0, 3)
+    order, refills = chance.choice(["prompt", "ready"]), chance.choice([None, None, 30])
+    weights = {task: chance.choice([0.2, 1, 1, 3]) for task in "abc"[: chance.randint(2, 3)]}
+    tasks = {task: {"weight": weight} for task, weight in weights.items()}
+    config = with_tasks(configure(size, steps, staleness, order, refills, chance.random() < 0.3), tasks)
+    shares = {task: size * weight / sum(weights.values()) for task, weight in weights.items()}
+    sent, positions, trained, used = [], {}, Counter(), {task: [] for task in weights}
+
+    def seconds(job):
+        sent.append(job)
+        return [chance.lognormvariate(3 * (job.prompt.task == "a"), 1) for _ in range(job.samples)]
+
+    for step in range(1, steps + 1):
+        if step == 1 or chance.random() < 0.2:
+            engines = VirtualEngines(2, seconds, lambda job: [0, job.prompt.task != "b" or job.group % 5 < 2])
+            buffer, sent[:] = mixed_buffer(engines, config, positions, chance.choice([2, 99])), []
+        engines.version = step - 1
+        buffer.begin(step)
+        batch = buffer.take(whole=True)
+        task_of = {job.group: job.prompt.task for job in sent}
+        counts = Counter(task_of[group] for group in places(batch))
+        trained += counts
+        assert len(batch) == size
+        assert all(abs(counts[task] - share) < 1 for task, share in shares.items())
+        assert all(abs(trained[task] - share * step) < 1 for task, share in shares.items())
+        assert all(0 <= engines.version - group.weight_version[0] <= staleness for group in batch)
+        for group in buffer.used:
+            used[task_of[int(group.group[0])]].append((int(group.group[0]), int(group.prompt_index[0])))
+        if refills is None:
+            assert len(sent) == len(task_of), "a group was sampled twice"
+        positions = buffer.positions
+
+    for task, end in positions.items():
+        stream = PromptCursor(range(PROMPTS), config.run.seed, shuffle=True).take(end.prompts)
+        expected = [index for place, index in enumerate(stream) if place not in end.pending]
+        assert [index for _, index in sorted(used[task])] == expected

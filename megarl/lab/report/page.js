@@ -31,7 +31,7 @@ function lengthChart(arms) {
     x: arm.lengths.tokens, y: arm.lengths[end], mode: "lines", name: `${plain(arm.name)}, ${end} steps`,
     line: { color: arm.colour, shape: "hvh", width: end === "last" ? 2 : 1, dash: end === "last" ? "solid" : "dot" },
   })));
-  const shapes = [...new Set(arms.map((arm) => arm.cap).filter(Boolean))].map((cap) => ({
+  const shapes = [...new Set(arms.flatMap((arm) => arm.caps))].map((cap) => ({
     type: "line", x0: cap, x1: cap, yref: "paper", y0: 0, y1: 1, line: { width: 1, dash: "dash" },
     label: { text: "cap", textposition: "end", textangle: 0, xanchor: "right", yanchor: "top" },
   }));
@@ -83,15 +83,20 @@ function showSample(sample) {
   for (const name of ["step", "group", "reward", "advantage"]) {
     if (name in sample) add(facts, "span", `${name} ${sample[name] ?? "none"}`);
   }
-  add(facts, "span", `${sample.length} tokens${sample.truncated ? ", at the cap" : ""}`);
+  if (sample.task) add(facts, "span", `task ${sample.task}`);
+  add(facts, "span", `${sample.length} tokens${sample.rows ? ` in ${sample.rows} rows` : ""}${sample.truncated ? ", at the cap" : ""}`);
   if (sample.reasons.length) add(facts, "span", `masked: ${sample.reasons.join(", ")}`, "reason");
-  add(article, "pre", sample.prompt_text, "prompt");
-  add(article, "pre", sample.response_text, "response");
+  const rows = [[sample.prompt_text, sample.response_text], ...(sample.later ?? [])];
+  for (const [prompt, response] of rows) {
+    add(article, "pre", prompt, "prompt");
+    add(article, "pre", response, "response");
+  }
+  if (sample.rows > rows.length) add(article, "p", `and ${sample.rows - rows.length} more rows`, "note");
   if (sample.error) add(article, "pre", sample.error, "error");
 }
 
 function setUpSamples() {
-  const [run, step, reason] = ["run", "step", "reason"].map(byId);
+  const [run, step, task, reason] = ["run", "step", "task", "reason"].map(byId);
   const samples = () => data.runs[run.selectedIndex].samples;
   const reasonsOf = (sample) => (sample.reasons.length ? sample.reasons : ["none"]);
   const offer = (select, values) => {
@@ -101,6 +106,7 @@ function setUpSamples() {
   };
   const show = (limit = PAGE_SIZE) => {
     const matching = samples().filter((sample) => ["all", String(sample.step)].includes(step.value)
+      && (!task.selectedIndex || sample.task === task.value)
       && ["all", ...reasonsOf(sample)].includes(reason.value));
     byId("list").replaceChildren();
     matching.slice(0, limit).forEach(showSample);
@@ -108,9 +114,11 @@ function setUpSamples() {
     Object.assign(byId("more"), { hidden: matching.length <= limit, onclick: () => show(limit + PAGE_SIZE) });
   };
   for (const { name } of data.runs) add(run, "option", name);
-  step.onchange = reason.onchange = () => show();
+  step.onchange = task.onchange = reason.onchange = () => show();
   run.onchange = () => {
     offer(step, samples().map((sample) => sample.step));
+    offer(task, samples().map((sample) => sample.task).filter(Boolean).sort());
+    task.parentElement.hidden = task.length < 2;
     offer(reason, samples().flatMap(reasonsOf).sort());
     show();
   };

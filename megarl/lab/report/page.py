@@ -23,10 +23,12 @@ _CHARTS = (
     r"reward/mean",
     r"reward/.+",
     r"val/(.+/)?(reward/.+|pass@\d+|truncated_fraction)",
+    r"task/[^/]+/(val/)?reward/.+",
     r"rollout/truncated_fraction",
     r"rollout/response_length",
     r"mask/num_valid_samples",
     r"mask/num_\w+_filtered",
+    r"task/[^/]+/(rollout/(truncated_fraction|response_length)|mask/num_(valid_samples|\w+_filtered))",
     r"advantage/num_groups_without_signal",
     r"actor/entropy",
     r"actor/kl",
@@ -94,14 +96,15 @@ def _arm(runs: list[Run], root: Path, charts: list[str]) -> dict[str, Any]:
     }
     # A sweep's seeds go by the name of the folder that they share.
     folders = {run.path.parent if run.path.name.startswith("seed-") else run.path for run in runs}
-    cap = runs[0].config.rollout.max_new_tokens if runs[0].config else None
+    configs = runs[0].config.task_configs.values() if runs[0].config else []
+    caps = sorted({own.rollout.max_new_tokens for own in configs})
     return {
         "name": ", ".join(sorted(str(f.relative_to(root)) if f != root else f.name for f in folders)),
         "runs": len(runs),
         "series": {name: _band(values[name]) for name in charts if name in values},
         "phases": phases,
-        "cap": cap,
-        "lengths": _histograms(runs, cap),
+        "caps": caps,
+        "lengths": _histograms(runs, caps),
     }
 
 
@@ -115,7 +118,7 @@ def _band(by_step: dict[float, list[float]]) -> dict[str, list[float]]:
     return band
 
 
-def _histograms(runs: list[Run], cap: int | None) -> dict[str, list[float]]:
+def _histograms(runs: list[Run], caps: list[int]) -> dict[str, list[float]]:
     """The shares of response lengths in the first and in the last tenth of the steps."""
     ends = {"first": Counter[int](), "last": Counter[int]()}
     for run in runs:
@@ -123,9 +126,9 @@ def _histograms(runs: list[Run], cap: int | None) -> dict[str, list[float]]:
         for end, steps in (("first", run.lengths[:tenth]), ("last", run.lengths[-tenth:])):
             for counts in steps:
                 ends[end].update(counts)
-    longest = max([cap or 1, *ends["first"], *ends["last"]])
+    longest = max([1, *caps, *ends["first"], *ends["last"]])
     width = math.ceil(longest / _LENGTH_BINS)
-    tops = range(longest, 0, -width)[::-1]  # so that the last bin ends at the cap
+    tops = sorted(range(longest, 0, -width))  # so that the last bin ends at the cap
     shares = {
         end: [
             _round(sum(counts[n] for n in range(top - width + 1, top + 1)) / counts.total()) for top in tops

@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from megarl.batch.episodes import EpisodeIndex, join_episodes
 from megarl.batch.files import check_version, rollout_files
 from megarl.batch.reasons import reason_names
 from megarl.config import Config
@@ -26,10 +27,13 @@ from megarl.metrics.gap import gap_metrics
 from megarl.metrics.loggers import read_metrics
 
 _TEXT_CHARACTERS = 1500
+_LATER_ROWS = 7  # of an episode, that are shown after its first
 _STEP_BYTES = 10_000  # the least that is worth showing of a step; a long run shows fewer steps instead
 _COLUMNS = (
     "step",
     "group",
+    "episode",
+    "task",
     "reward",
     "advantage",
     "truncated",
@@ -39,7 +43,7 @@ _COLUMNS = (
     "error",
 )
 
-type Sample = dict[str, Any]
+type Sample = dict[str, Any]  # an episode
 
 
 @dataclass
@@ -100,6 +104,8 @@ def _choose(samples: list[Sample], budget: int) -> list[Sample]:
 
 
 def _shorten(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_shorten(item) for item in value]
     if isinstance(value, float):
         return round(value, 4) if math.isfinite(value) else None
     if isinstance(value, str) and len(value) > _TEXT_CHARACTERS + 50:
@@ -122,7 +128,24 @@ def _stored_samples(file: Path) -> list[Sample]:
     except (pa.ArrowException, KeyError) as error:
         raise InputError(f"{file}: cannot be read: {error}") from None
     rows = table.append_column("length", lengths).drop_columns("response_ids").to_pylist()
-    return [{"reasons": []} | row for row in rows]
+    return _episodes([{"reasons": []} | row for row in rows])
+
+
+def _episodes(rows: list[Sample]) -> list[Sample]:
+    """Each is its first row, with the length of all its rows, and the texts of the `later` ones."""
+    episodes: dict[Any, Sample] = {}
+    for place, row in enumerate(rows):
+        episode = row.pop("episode", None)
+        first = episodes.setdefault(place if episode is None else (row["group"], episode), row)
+        if first is row:
+            continue
+        first["rows"] = first.get("rows", 1) + 1
+        first["length"] += row["length"]
+        first["truncated"] |= row["truncated"]
+        first["error"] = first["error"] or row["error"]
+        if len(first.setdefault("later", [])) < _LATER_ROWS:
+            first["later"].append([row["prompt_text"], row["response_text"]])
+    return list(episodes.values())
 
 
 def _replayed_steps(path: Path) -> Iterator[tuple[dict[str, float], list[Sample]]]:
@@ -131,11 +154,14 @@ def _replayed_steps(path: Path) -> Iterator[tuple[dict[str, float], list[Sample]
 
     config = own_config(path)
     for step, batch in scored_steps(path, config):
+        episodes, joined = EpisodeIndex(batch), join_episodes(batch)
         columns = {
             "step": [step.step] * len(batch),
             "group": batch.group.tolist(),
-            "reward": batch.reward.tolist(),
-            "advantage": row_advantages(batch).tolist(),
+            "episode": episodes.of_row.tolist(),
+            "task": batch.task,
+            "reward": joined.reward[episodes.of_row].tolist(),
+            "advantage": row_advantages(joined)[episodes.of_row].tolist(),
             "truncated": batch.truncated.tolist(),
             "reasons": reason_names(batch.reasons),
             "length": batch.response_ids.lengths.tolist(),
@@ -144,4 +170,4 @@ def _replayed_steps(path: Path) -> Iterator[tuple[dict[str, float], list[Sample]
             "error": batch.error,
         }
         samples = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-        yield {"step": step.step} | batch_metrics(batch, config) | gap_metrics(batch), samples
+        yield {"step": step.step} | batch_metrics(batch, config) | gap_metrics(batch), _episodes(samples)
