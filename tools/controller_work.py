@@ -31,7 +31,7 @@ from megarl.controller.startup import Crew
 from megarl.controller.trainers import TrainerGroup
 from megarl.data import Prompt, PromptCursor
 from megarl.training.results import PassResult
-from megarl.workers.rollout import Job
+from megarl.workers.rollout import Collected, Job
 from megarl.workers.tokens import TokenWorker
 from megarl.workers.trainer import Report, Shard
 
@@ -50,10 +50,10 @@ class Scripted:
     def submit(self, jobs: dict[int, Job]) -> None:
         self._jobs |= jobs
 
-    def collect(self, seconds: float) -> dict[int, Batch]:
+    def collect(self, seconds: float) -> Collected:
         if not self._jobs:
             time.sleep(0.05)
-            return {}
+            return Collected({}, [])
         ticket, job = self._jobs.popitem()
         group = Batch(
             group=[job.group] * SAMPLES,
@@ -70,7 +70,7 @@ class Scripted:
         assert isinstance(stored.routed_experts, StoredRagged)
         lengths = torch.full((SAMPLES,), self._tokens * EXPERTS)
         experts = StoredRagged(stored.routed_experts.places, lengths, torch.int16)
-        return {ticket: stored.replace(routed_experts=experts)}
+        return Collected({ticket: stored.replace(routed_experts=experts)}, [])
 
     def update(self, shard: Shard, lr: float) -> Report:
         microbatches = [shard.rows.select(rows) for rows in torch.arange(len(shard.rows)).split(shard.sizes)]

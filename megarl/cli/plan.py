@@ -53,7 +53,7 @@ def plan(
         adjusted = [why for role, own in config.trainers.items() for why in adjust_layout(role, own, model)]
         algorithms.check_plugins(config)
         for task, own in config.task_configs.items():
-            if own.reward.function or own.rollout.environment:
+            if own.reward.function or own.rollout.has_turns:
                 with naming_task(task):
                     envs.check_plugins(own)
         data = check_data(config)

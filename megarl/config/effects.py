@@ -61,16 +61,22 @@ def _rules(config: Config) -> Iterator[tuple[object, str, str]]:
         rollout.from_file,
         f"{launch} data validation reward.function reward.kwargs reward.special_tokens reward.timeout "
         "reward.workers rollout.prompts_per_step rollout.samples_per_prompt rollout.top_p rollout.top_k "
-        "rollout.stop rollout.order rollout.environment rollout.urls "
+        "rollout.stop rollout.order rollout.environment rollout.agent rollout.urls "
         "algorithm.dynamic_sampling cluster.colocate",
         "rollout.from_file is set",
     )
     yield config.cluster.gpus_per_node == 0, "cluster.gpu_memory_gb cluster.check_memory", "there are no GPUs"
     yield rollout.urls, launch, "rollout.urls is set"
-    yield not rollout.environment, "rollout.environment_args rollout.max_turns", "there is no environment"
+    yield not rollout.environment, "rollout.environment_args", "there is no environment"
+    yield not rollout.agent, "rollout.agent_args rollout.agent_host", "there is no agent"
+    yield (
+        not rollout.has_turns,
+        "rollout.max_turns rollout.max_episodes rollout.tool_call_parser rollout.reasoning_parser",
+        "there is no environment or agent",
+    )
     yield not config.reward.function, "reward.kwargs", "reward.function is not set"
     yield not rollout.max_staleness, "rollout.order", "rollout.max_staleness is 0"
-    yield not rollout.stop, "rollout.keep_stop_tokens", "rollout.stop is empty"
+    yield not (rollout.stop or rollout.agent), "rollout.keep_stop_tokens", "rollout.stop is empty"
     yield not config.data.validation, "validation", "data.validation is not set"
     yield not config.data.chat_template, "data.chat_template_args", "data.chat_template is off"
     yield not config.reward.overlong_buffer, "reward.overlong_penalty", "reward.overlong_buffer is 0"

@@ -25,6 +25,7 @@ MAY_CHANGE = (
         f"rollout.{key}"
         for key in ("from_file", "engines", "tp", "urls", "sglang", "env", "sync", "sync_bucket_mb")
     ),
+    *(f"rollout.{key}" for key in ("agent_host", "max_episodes")),
     *(f"{role}.{key}" for role in ("actor", "critic") for key in _LAYOUT.split()),
 )
 # How a judge is reached, which changes no verdict.

@@ -23,13 +23,25 @@ class RolloutConfig(Section):
     stop: Annotated[list[Text], OneOrMany] = []
     """Strings that end a response, or a turn."""
     keep_stop_tokens: bool | None = None
-    """Keep a stop string's tokens instead of putting EOS in their place. If unset, on with an environment."""
+    """Keep a stop string's tokens instead of putting EOS in their place. If unset, on with several turns."""
     environment: Plugin | None = None
     """A multi-turn environment class: `module:Name` or `file.py:Name`."""
     environment_args: dict[str, Any] = {}
     """Keyword arguments for the environment."""
+    agent: Plugin | None = None
+    """A function that plays an episode through an OpenAI endpoint: `module:name` or `file.py:name`."""
+    agent_args: dict[str, Any] = {}
+    """Keyword arguments for the agent."""
+    agent_host: Text = "127.0.0.1"
+    """The address on which the agents' endpoint listens. `0.0.0.0` lets other hosts reach it."""
     max_turns: PositiveInt = 8
     """The most turns that the model takes in an episode."""
+    max_episodes: PositiveInt = 512
+    """The most agents or environments that run at once beside an engine, a process each."""
+    tool_call_parser: Text | None = None
+    """One of SGLang's tool-call parsers. If unset, the one that reads what the chat template writes."""
+    reasoning_parser: Text | None = None
+    """One of SGLang's reasoning parsers. If unset, the one that SGLang picks for the chat template."""
     max_staleness: NonNegativeInt = 0
     """How many weight versions a sample may lag behind. Above 0, the engines work ahead of the actor."""
     order: Literal["prompt", "ready"] = "prompt"
@@ -52,6 +64,10 @@ class RolloutConfig(Section):
     """The size of a weight-sync message, in MiB. A larger tensor goes alone."""
     from_file: LocalPath | None = None
     """Train on this rollout file, whole, at every step. Needs no data, reward or engine."""
+
+    @property
+    def has_turns(self) -> bool:
+        return bool(self.environment or self.agent)
 
     @property
     def sglang_options(self) -> dict[str, Any]:

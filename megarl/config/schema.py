@@ -274,6 +274,8 @@ class Config(Section):
             raise ValueError("tasks: at least one needs a weight above 0")
         for name, own in self.task_configs.items():
             prefix = task_prefix(name)
+            if own.rollout.agent and own.rollout.environment:
+                raise ValueError(f"{prefix}rollout.agent: takes the place of rollout.environment; unset one")
             if own.reward.overlong_buffer > own.rollout.max_new_tokens:
                 raise ValueError(f"{prefix}reward.overlong_buffer: must not exceed rollout.max_new_tokens")
         return self

@@ -12,7 +12,7 @@ _SECRET_NAME = re.compile(
 )
 _URL_WITH_SECRET = re.compile(r"://[^/@\s]*:[^/@\s]+@|://\S*[?&](api[_-]?key|key|(access_)?token)=")
 # The mappings that are handed to users' code. A task may have its own.
-_ARGUMENTS = (("rollout", "environment_args"), ("reward", "kwargs"))
+_ARGUMENTS = (("rollout", "environment_args"), ("rollout", "agent_args"), ("reward", "kwargs"))
 
 
 def without_secrets(config: Config) -> Config:

@@ -17,6 +17,9 @@ ROLLOUT_KEYS = (
     "max_turns",
     "agent",
     "agent_args",
+    "max_episodes",
+    "tool_call_parser",
+    "reasoning_parser",
 )
 _WITHIN_A_TASK = re.compile(r"tasks\.[^.]+\.")
 

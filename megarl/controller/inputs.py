@@ -1,6 +1,7 @@
 """Reads and checks everything that a run needs, before any worker starts."""
 
 import hashlib
+import itertools
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -77,7 +78,12 @@ def read_inputs(config: Config, *, train: bool = True) -> Inputs:
             envs.check_plugins(own)
             check_chat_template(folder, own.data)
     check_engine(config, model)
-    return Inputs(folder, model, *read_task_prompts(config, train=train))
+    training, validation = read_task_prompts(config, train=train)
+    for task, own in config.task_configs.items():
+        held_out = (prompt for prompt in validation if prompt.task == task)
+        with naming_task(task):
+            check_chat_template(folder, own.data, itertools.chain(training.get(task, ()), held_out))
+    return Inputs(folder, model, training, validation)
 
 
 def _read_recorded(config: Config, model: Architecture) -> Batch:

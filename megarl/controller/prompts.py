@@ -86,7 +86,7 @@ def read_prompts(config: Config, key: str, sources: Sequence[str]) -> PackedProm
 def warn_of_changed_answers(config: Config, readings: Iterable[Reading]) -> None:
     """A user's `int(guess) == ground_truth` is never true of text. Setting the key either way ends this."""
     function = config.reward.function
-    own_code = config.rollout.environment or (function and function not in envs.BUILTIN_REWARDS)
+    own_code = config.rollout.has_turns or (function and function not in envs.BUILTIN_REWARDS)
     changed = [reading.source for reading in readings if reading.answers_made_text]
     if own_code and changed and "answers_as_text" not in config.data.model_fields_set:
         log.warning(

@@ -1,5 +1,6 @@
 """The rollout workers as one object, for the dispatcher."""
 
+import logging
 import statistics
 from contextlib import suppress
 
@@ -13,7 +14,11 @@ from megarl.controller.dispatcher import HEALTH_CHECK_SECONDS
 from megarl.engines.fleet import Engines
 from megarl.engines.server import prompt_limit
 from megarl.errors import WorkerLost
-from megarl.workers.rollout import Job, RolloutWorker
+from megarl.workers.rollout import Collected, Job, RolloutWorker
+
+log = logging.getLogger(__name__)
+
+_SPARE_TOKENS = 5  # SGLang wants them after any input, however short the response
 
 
 class RolloutWorkers:
@@ -27,7 +32,8 @@ class RolloutWorkers:
             self._workers.build(rank, RolloutWorker, config, folders[rank], url, engines.key)
             for rank, url in enumerate(engines.urls)
         ]
-        self._collecting: dict[int, Call[dict[int, Batch]]] = {}
+        self._collecting: dict[int, Call[Collected]] = {}
+        self._warned: set[str] = set()
 
     def __len__(self) -> int:
         return len(self._workers)
@@ -35,11 +41,11 @@ class RolloutWorkers:
     def wait_until_ready(self) -> None:
         self._workers.wait(self._starting)
         self._engines.wait_until_ready()
-        limits = {}
+        capacity, limits = self._engines.capacity, {}
         for task, own in self._config.task_configs.items():
             with naming_task(task):
-                limits[task] = prompt_limit(own, self._engines.capacity, "the engine's context and cache")
-        self._workers.call(RolloutWorker.limit_prompts, limits)
+                limits[task] = prompt_limit(own, capacity, "the engine's context and cache")
+        self._workers.call(RolloutWorker.limit_prompts, limits, capacity - _SPARE_TOKENS)
 
     def submit(self, by_engine: dict[int, dict[int, Job]]) -> None:
         self._follow_replacements()
@@ -61,8 +67,11 @@ class RolloutWorkers:
                 self._ask(rank)
         ready = self._workers.ready(list(self._collecting.values()), seconds)
         groups: dict[int, Batch] = {}
-        for call, finished in zip(ready, self._workers.wait(ready), strict=True):
-            groups |= finished
+        for call, collected in zip(ready, self._workers.wait(ready), strict=True):
+            groups |= collected.groups
+            for warning in sorted(set(collected.warnings) - self._warned):
+                log.warning("%s", warning)
+                self._warned.add(warning)
             self._ask(call.rank)
         return groups
 

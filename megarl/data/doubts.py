@@ -38,7 +38,7 @@ class Doubts:
 
     def look_at(self, number: int, prompt: Prompt, stored_answer: Any) -> None:
         question = prompt.messages[-1]["content"].removesuffix(self._suffix)
-        for text, doubt in _doubts(question, stored_answer):
+        for text, doubt in [*_doubts(question, stored_answer), *_doubts_of_tools(prompt)]:
             self._counts[doubt] += 1
             self._first.setdefault(doubt, (number, reprlib.repr(text)))
 
@@ -48,6 +48,12 @@ class Doubts:
             log.warning(
                 "%s: %s %s; it is used as it stands (%d in all)", place, text, doubt, self._counts[doubt]
             )
+
+
+def _doubts_of_tools(prompt: Prompt) -> Iterator[tuple[str, str]]:
+    tools = prompt.extra_info.get("tools")
+    if isinstance(tools, list | dict | str) and "{" in str(tools) and not prompt.tools:
+        yield str(tools), "is not a list of functions' schemas, so the model gets no tools"
 
 
 def _doubts(question: str, answer: Any) -> Iterator[tuple[str, str]]:

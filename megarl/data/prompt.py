@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
+from megarl.data.tools import Tool, tools_in_column
+
 type Message = dict[str, Any]
 
 
@@ -17,6 +19,11 @@ class Prompt:
     loss_multiplier: float = 1.0
     index: int = -1  # its place in the data set
     task: str = ""  # its name among the run's `tasks`
+
+    @property
+    def tools(self) -> list[Tool]:
+        """The row's `tools` column in OpenAI's form; empty unless it holds tools' schemas."""
+        return tools_in_column(self.extra_info.get("tools"))
 
     @property
     def answer(self) -> str:

@@ -4,8 +4,9 @@ import asyncio
 import errno
 import logging
 import resource
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import aiohttp
@@ -56,12 +57,12 @@ class Client:
         """Caches the prompt before the group's samples go out: in one batch, each would compute it."""
         cached: asyncio.Task[None] | None = None
 
-        async def generate(input_ids: list[int], max_tokens: int) -> Completion:
+        async def generate(input_ids: list[int], max_tokens: int, stop: Sequence[str] = ()) -> Completion:
             nonlocal cached
             if samples > 1:
                 cached = cached or asyncio.create_task(self._prefill(input_ids))
                 await asyncio.shield(cached)
-            return await self.generate(sampling, input_ids, max_tokens)
+            return await self.generate(replace(sampling, stop=[*sampling.stop, *stop]), input_ids, max_tokens)
 
         return generate
 

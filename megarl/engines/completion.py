@@ -1,7 +1,8 @@
 """What an engine gives back for one request."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
@@ -16,6 +17,13 @@ class Completion:
     # [input and output tokens but the last, layers * top k], when the run replays experts.
     routed_experts: np.ndarray | None = None
 
+    def text(self, decode: Callable[[list[int]], str]) -> str:
+        """What the model said before the EOS or the stop string that ended its turn."""
+        if self.stop_string:
+            return decode(self.token_ids).partition(self.stop_string)[0]
+        return decode(self.token_ids if self.truncated else self.token_ids[:-1])
 
-# Samples at most so many new tokens after the input ids.
-type Generate = Callable[[list[int], int], Awaitable[Completion]]
+
+class Generate(Protocol):
+    async def __call__(self, input_ids: list[int], max_tokens: int, stop: Sequence[str] = ()) -> Completion:
+        """Samples at most so many new tokens. `stop` adds to the run's stop strings."""

@@ -1,4 +1,4 @@
-"""What can be known about a run's reward and environment before any worker starts."""
+"""What can be known about a run's reward, environment and agent before any worker starts."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from megarl.envs.loading import BUILTIN_REWARDS, load_environment, load_reward
+from megarl.envs.loading import BUILTIN_REWARDS, load_agent, load_environment, load_reward
 from megarl.errors import InputError
 
 if TYPE_CHECKING:
@@ -20,12 +20,13 @@ _ADDED_TO_EXTRA_INFO = ("truncated", "response_tokens")
 
 
 def check_plugins(config: Config) -> None:
-    """Raises InputError unless the run has a reward function or an environment that it can call."""
+    """Raises InputError unless the run has a reward function, an environment or an agent to call."""
     function, kwargs, environment = config.reward.function, config.reward.kwargs, config.rollout.environment
-    if not function and not environment:
+    if not function and not config.rollout.has_turns:
         choices = ", ".join(BUILTIN_REWARDS)
         raise InputError(
-            f"reward.function: set it ({choices}, module:name or file.py:name), or set rollout.environment"
+            f"reward.function: set it ({choices}, module:name or file.py:name), "
+            "or set rollout.environment or rollout.agent"
         )
     if function == "judge":
         from megarl.envs.judge_settings import check_judge
@@ -38,6 +39,8 @@ def check_plugins(config: Config) -> None:
         raise InputError(f"reward.kwargs: has {', '.join(kwargs)}, but {taker}")
     if environment:
         load_environment(environment, config.rollout.environment_args)
+    if config.rollout.agent:
+        load_agent(config.rollout.agent, config.rollout.agent_args)
 
 
 def needs_answer(config: Config) -> bool:

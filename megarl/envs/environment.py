@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     from megarl.data.prompt import Message, Prompt
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str  # for the `tool_call_id` of the message that answers it
+    name: str
+    arguments: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -17,6 +24,8 @@ class Turn:
     stop_string: str | None = None  # the one that ended the turn, if one did
     truncated: bool = False  # the response ran out of tokens in this turn
     last: bool = False  # a limit is reached: no observation will be shown
+    tool_calls: list[ToolCall] = field(default_factory=list)  # of the tools that the episode has
+    token_ids: list[int] = field(default_factory=list)  # as sampled
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,7 @@ class Step:
 class Environment(Protocol):
     """One instance plays one sample. It is built with `rollout.environment_args` as keywords.
 
+    If it has `tools`, a list of schemas, after `reset`, they take the place of the prompt's.
     If it has an `async def close(self)`, that is awaited however the episode ends.
     """
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import fcntl
 import itertools
 import os
 import signal
@@ -13,6 +12,7 @@ import time
 from typing import Any
 
 from megarl.envs import wire
+from megarl.envs.lifeline import ending, kill_when_closed
 from megarl.envs.request import Request
 from megarl.envs.score import Score, failure
 from megarl.errors import RunError
@@ -45,7 +45,7 @@ class Grader:
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 start_new_session=True,
             )
-            _kill_when_closed(lifeline, self._process.pid)
+            kill_when_closed(lifeline, self._process.pid)
         # Not on the command line, which other users can read. A death is reported by `started`.
         with contextlib.suppress(ConnectionError):
             self._socket.sendall(wire.encode(kwargs))
@@ -129,16 +129,4 @@ class Grader:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
             os.close(self._lifeline)
-        status = self._process.wait()
-        return f"exit status {status}" if status >= 0 else f"signal {-status}"
-
-
-def _kill_when_closed(read_end: int, process_group: int) -> None:
-    """Has the kernel kill the group when the pipe's write end closes, as it does when we die.
-
-    A watcher thread would not run while a hung function holds the GIL, and a parent-death signal
-    fires as soon as the thread that started the child ends.
-    """
-    fcntl.fcntl(read_end, fcntl.F_SETOWN, -process_group)
-    fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(read_end, fcntl.F_SETFL, os.O_ASYNC)
+        return ending(self._process.wait())

@@ -1,4 +1,4 @@
-"""Finds the reward function and the environment, and checks that they can be called."""
+"""Finds the reward function, the environment and the agent, and checks that they can be called."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ BUILTIN_REWARDS = {
     "judge": "megarl.envs.judge:Judge",
 }
 _ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+_AGENT_ARGUMENTS = ("prompt", "base_url", "api_key")
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,12 @@ class Reward:
 
     def __call__(self, *fields: Any) -> Any:
         return self.call(Request(*fields))
+
+
+@dataclass(frozen=True)
+class Agent:
+    run: Callable[..., Any]
+    takes: tuple[str, ...]  # of `prompt`, `base_url` and `api_key`
 
 
 def load_reward(spec: str, kwargs: Mapping[str, Any] | None = None) -> Reward:
@@ -130,6 +137,23 @@ def load_environment(spec: str, arguments: dict[str, Any]) -> Callable[[], Envir
     if refusal := _refusal(_signature(key, cls), **arguments):
         raise InputError(f"rollout.environment_args: {spec} cannot be built with them: {refusal}")
     return functools.partial(cls, **arguments)
+
+
+def load_agent(spec: str, arguments: dict[str, Any]) -> Agent:
+    key = "rollout.agent"
+    function = load_plugin(key, spec)
+    if inspect.isclass(function):
+        raise InputError(f"{key}: {spec} is a class, not a function; is it a rollout.environment?")
+    if taken := [name for name in arguments if name in _AGENT_ARGUMENTS]:
+        raise InputError(f"rollout.agent_args: {', '.join(taken)} comes with each episode, and cannot be set")
+    signature = _signature(key, function)
+    takes = tuple(n for n in _AGENT_ARGUMENTS if _takes_any_keyword(signature) or n in signature.parameters)
+    if refusal := _refusal(signature, **dict.fromkeys(takes), **arguments):
+        raise InputError(
+            f"{key}: {spec} is called by keyword, with any of {', '.join(_AGENT_ARGUMENTS)} and with "
+            f"rollout.agent_args: {refusal}"
+        )
+    return Agent(functools.partial(function, **arguments), takes)
 
 
 def _signature(key: str, function: Callable[..., Any]) -> inspect.Signature:

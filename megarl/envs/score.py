@@ -41,6 +41,7 @@ def failure(cause: str | BaseException) -> Score:
         text = str(cause)
     else:
         text = "".join(traceback.format_exception(cause, limit=-3, chain=False)).strip()
+    text = _storable(text)
     half = _MAX_ERROR_CHARACTERS // 2
     return Score(math.nan, error=text if len(text) <= 2 * half else f"{text[:half]} [...] {text[-half:]}")
 
@@ -48,7 +49,7 @@ def failure(cause: str | BaseException) -> Score:
 def make_score(reward: Any, extras: Mapping[str, Any], *mask_flags: Any) -> Score:
     """Keeps the numeric extras as components, and the others as info."""
     numbers = {name: _number(value) for name, value in extras.items()}
-    components = {str(name): n for name, n in numbers.items() if n is not None and math.isfinite(n)}
+    components = {_storable(name): n for name, n in numbers.items() if n is not None and math.isfinite(n)}
     info = fit_info({name: extras[name] for name, number in numbers.items() if number is None})
     mask_sample = any(_number(flag) == 1 for flag in mask_flags)
     if fault := _reward_fault(reward) or _flag_fault(mask_flags) or _components_fault(components):
@@ -68,6 +69,11 @@ def read_result(result: Any) -> Score:
     flags = [place.pop("mask_sample", None) for place in (top, nested, *configs)]
     config = configs[0] | configs[1]
     return make_score(reward, nested | top | ({"instance_config": config} if config else {}), *flags)
+
+
+def _storable(value: Any) -> str:
+    """As text that a rollout file can hold, which half of a character is not."""
+    return str(value).encode(errors="backslashreplace").decode()
 
 
 def _pop_section(result: dict[str, Any], name: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Messages between a grader process and its parent: a length, then a pickle."""
+"""Messages between a process that runs a user's code and its parent: a length, then a pickle."""
 
 import asyncio
 import pickle

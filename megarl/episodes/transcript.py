@@ -1,26 +1,22 @@
-"""One sample's tokens. They are only ever appended, never tokenised again."""
+"""One row's tokens. They are only ever appended, never tokenised again."""
 
 import math
 
 import numpy as np
 
-from megarl.data.prompt import Message
 from megarl.engines.completion import Completion
 from megarl.episodes.chat import Chat
 
 
 class Transcript:
-    def __init__(
-        self, chat: Chat, prompt_ids: list[int], max_new_tokens: int, keep_stop_tokens: bool
-    ) -> None:
-        self._chat, self._max_new_tokens, self._keep_stop_tokens = chat, max_new_tokens, keep_stop_tokens
+    def __init__(self, chat: Chat, prompt_ids: list[int], keep_stop_tokens: bool) -> None:
+        self._chat, self._keep_stop_tokens = chat, keep_stop_tokens
         self.prompt_ids = prompt_ids
         self.response_ids: list[int] = []
         self.response_mask: list[bool] = []
         self.logprobs: list[float] = []
         self.weight_versions: list[int] = []
-        self.truncated = False
-        self._end_token: int | None = None
+        self.end_token: int | None = None  # the EOS of the last turn, if it has one
         self._experts: np.ndarray | None = None
 
     @property
@@ -28,13 +24,11 @@ class Transcript:
         return self.prompt_ids + self.response_ids
 
     @property
-    def room(self) -> int:
-        return self._max_new_tokens - len(self.response_ids)
+    def length(self) -> int:
+        return len(self.prompt_ids) + len(self.response_ids)
 
-    def add_turn(self, completion: Completion) -> str:
-        """Appends what the model sampled, and returns its text, up to the stop string."""
+    def add_turn(self, completion: Completion) -> None:
         ids, stop = completion.token_ids, completion.stop_string
-        self.truncated = completion.truncated
         self.weight_versions.append(completion.weight_version)
         replace_stop = stop is not None and not self._keep_stop_tokens
         kept = self._tokens_before(stop, ids) if stop and replace_stop else len(ids)
@@ -44,22 +38,16 @@ class Transcript:
             assert self._chat.eos is not None
             self._append([self._chat.eos], [math.nan], trained=True)
         on_eos = stop is None and not completion.truncated
-        self._end_token = self.response_ids[-1] if replace_stop or (on_eos and ids) else None
-        text = self._chat.decode(ids[:-1] if on_eos else ids)
-        return text.partition(stop)[0] if stop else text
+        self.end_token = self.response_ids[-1] if replace_stop or (on_eos and ids) else None
 
-    def add_observation(self, messages: list[Message]) -> None:
-        """Truncates the response instead, if the model would have no room to answer."""
-        ids = self._chat.observation(messages, self._end_token)
-        self.truncated = len(ids) >= self.room
-        if not self.truncated:
-            self._append(ids, [math.nan] * len(ids), trained=False)
+    def add_observation(self, ids: list[int]) -> None:
+        self._append(ids, [math.nan] * len(ids), trained=False)
 
     def routed_experts(self) -> np.ndarray:
         """Flat, with an entry for every token: -1 where the engine told none."""
         if self._experts is None:
             return np.empty(0, np.int16)
-        padded = np.full((len(self.ids), self._experts.shape[1]), -1, np.int16)
+        padded = np.full((self.length, self._experts.shape[1]), -1, np.int16)
         padded[: len(self._experts)] = self._experts
         return padded.ravel()
 
@@ -72,7 +60,7 @@ class Transcript:
         if experts is not None:
             # Earlier positions keep the routing under which their successors were sampled.
             known = experts[:0] if self._experts is None else self._experts
-            self._experts = np.concatenate([known, experts[len(known) : len(self.ids)]])
+            self._experts = np.concatenate([known, experts[len(known) : self.length]])
 
     def _tokens_before(self, stop: str, ids: list[int]) -> int:
         """How many tokens lie wholly before the stop string. The last never does: it completed it."""

@@ -1,6 +1,7 @@
 """The worker beside one engine. It templates prompts, parses replies, grades, and stores the tokens."""
 
 import asyncio
+import logging.handlers
 import queue
 import threading
 import time
@@ -13,6 +14,7 @@ from typing import Any
 from megarl.batch import Batch
 from megarl.cluster.store import store
 from megarl.config import Config
+from megarl.config.tasks import naming_task
 from megarl.data.prompt import Prompt
 from megarl.engines.client import Client, Sampling
 from megarl.episodes.episode import Episodes
@@ -28,6 +30,12 @@ class Job:
     sampling: Sampling
 
 
+@dataclass(frozen=True)
+class Collected:
+    groups: dict[int, Batch]  # by ticket, their tokens in the store
+    warnings: list[str]  # about the user's agent or environment, who would not find them in a worker's log
+
+
 class RolloutWorker:
     """Takes two calls at a time, so that jobs can arrive while `collect` waits."""
 
@@ -41,17 +49,25 @@ class RolloutWorker:
         self._busy_seconds = 0.0
         self._last_count = time.monotonic()
         config = config.model_copy(update={"model": config.model.model_copy(update={"path": str(folder)})})
+        self._warnings: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
+        handler = logging.handlers.QueueHandler(self._warnings)
+        handler.setLevel(logging.WARNING)
+        logging.getLogger("megarl.episodes").addHandler(handler)
 
         async def start() -> tuple[Client, dict[str, Episodes]]:
-            tasks = config.task_configs.items()
-            return Client(url, key), {task: Episodes(own, max_prompt_tokens=0) for task, own in tasks}
+            episodes = {}
+            for task, own in config.task_configs.items():
+                with naming_task(task):
+                    episodes[task] = Episodes(own, max_prompt_tokens=0)
+                    await episodes[task].started()
+            return Client(url, key), episodes
 
         self._client, self._episodes = self._on_loop(start())
 
-    def limit_prompts(self, tokens: dict[str, int]) -> None:
-        """By task. Known only once the engines have started."""
-        for task, episodes in self._episodes.items():
-            episodes.max_prompt_tokens = tokens[task]
+    def limit_prompts(self, by_task: dict[str, int], input_tokens: int) -> None:
+        """Known only once the engines have started. `input_tokens` bounds what precedes any turn."""
+        for task, tokens in by_task.items():
+            self._episodes[task].limit(tokens, input_tokens)
 
     def redirect(self, url: str) -> None:
         self._client.url = url
@@ -71,14 +87,10 @@ class RolloutWorker:
 
         self._on_loop(cancel())
 
-    def collect(self, seconds: float) -> dict[int, Batch]:
-        """The finished groups by ticket, their tokens in the store. Waits so long for the first."""
-        finished = []
-        with suppress(queue.Empty):
-            finished.append(self._finished.get(timeout=seconds))
-            while True:
-                finished.append(self._finished.get_nowait())
-        return {ticket: store(task.result()) for ticket, task in finished}
+    def collect(self, seconds: float) -> Collected:
+        """The groups that have finished. Waits so long for the first."""
+        groups = {ticket: store(task.result()) for ticket, task in _take_all(self._finished, seconds)}
+        return Collected(groups, [record.getMessage() for record in _take_all(self._warnings, 0)])
 
     def busy_seconds(self) -> float:
         """For how long it has had a group under way, in all."""
@@ -109,3 +121,12 @@ class RolloutWorker:
 
     def _on_loop[T](self, coroutine: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+
+
+def _take_all[T](items: queue.SimpleQueue[T], seconds: float) -> list[T]:
+    taken = []
+    with suppress(queue.Empty):
+        taken.append(items.get(timeout=seconds))
+        while True:
+            taken.append(items.get_nowait())
+    return taken

@@ -260,7 +260,7 @@ def test_turns_are_appended_and_observations_masked(play):
     [
         (say("a #", "#"), None, "a # </s>", [True, True, False]),
         (say("a #", "#"), False, "a </s>", [True, True]),
-        (say("a <eos2>"), None, "a <eos2> </s>", [True, True, False]),
+        (say("a <eos2>"), None, "a <eos2>", [True, True]),
     ],
 )
 def test_a_turn_is_closed_once(play, first, keep, tokens, trained):
@@ -292,7 +292,8 @@ def test_running_out_of_tokens_truncates_on_a_turn_of_the_model(play, cap, token
 
 def test_an_environment_fault_costs_its_own_sample(play):
     script = [say(f"{text} </s>") for text in "!wtz"]
-    batch = play(*script, samples=4, game={}, reward={"timeout": 0.2})
+    batch = play(*script, samples=4, game={}, reward={"timeout": 2})
+    batch = batch.select([batch.response_text.index(text) for text in "!wtz"])  # they ask in any order
     assert numbers(batch.reward) == [None, None, None, 1]
     for error, part in zip(batch.error, ["no good", "reward.timeout", "Step, not tuple", ""], strict=True):
         assert part in error

@@ -4,6 +4,7 @@ import asyncio
 import json
 import shutil
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -22,7 +23,7 @@ from megarl.lab.replay import replay_rollouts
 from megarl.sync.coordinator import WeightSync
 from megarl.training.export import export_weights
 from tests import models
-from tests.workers import plugins
+from tests.workers import openai_agent, plugins
 from tests.workers.conftest import ON_CPU, launched_engines, layout_keys, read_metrics, write_prompts
 from tests.workers.test_checkpoints import save
 
@@ -457,3 +458,35 @@ def test_a_given_engine_that_cannot_be_trained_with_is_refused(engines, monkeypa
 def test_limits_that_the_engine_cannot_hold_are_refused(configure):
     with pytest.raises(InputError, match=r"230 \+ 40 tokens do not fit; the engine's context"):
         runs.evaluate(configure("reward.function=arithmetic", "data.max_prompt_tokens=230"))
+
+
+@pytest.mark.long
+def test_agents_train_through_the_openai_client_and_a_framework(configure, model_folder, tmp_path, caplog):
+    folder = openai_agent.with_calls(model_folder("llama", 4, **DENSE), tmp_path / "model")
+    plain, framework = openai_agent.__file__, openai_agent.__file__.replace("openai_agent", "framework_agent")
+    config = configure(
+        f"model.path={folder}",
+        f"tasks.whole.rollout={{agent: '{plain}:plain', agent_args: {{stream: false}}}}",
+        f"tasks.streamed.rollout={{agent: '{plain}:plain', agent_args: {{stream: true}}}}",
+        f"tasks.framework.rollout.agent={framework}:run",
+        "rollout={prompts_per_step: 3, samples_per_prompt: 6, max_new_tokens: 100}",
+        "data={validation: null, answers_as_text: true}",
+        "reward.timeout=120",
+        "actor.lr=1e-3",
+        "run.steps=2",
+    )
+    assert runs.train(config) == 2
+    for step, metrics in zip(read_rollouts(tmp_path / "run"), read_metrics(tmp_path / "run"), strict=True):
+        assert metrics["rollout/logprob_gap"] < 1e-4 and metrics["actor/grad_norm"] > 0
+        assert set(step.batch.error) == {""} and metrics["mask/num_valid_samples"] == 18
+        # However a call came back, its row went on. Only a summary starts another.
+        assert Counter(step.batch.task) == {"whole": 12, "streamed": 12, "framework": 6}
+        assert all(metrics[f"task/{task}/reward/calls"] > 0 for task in config.tasks)
+    assert sum("temperature=0" in message for message in caplog.messages) == 1
+
+    batch, model = next(read_rollouts(tmp_path / "run")).batch, models.load_model(folder)
+    for row in map(batch.select, torch.arange(len(batch))[:, None]):
+        expected = models.logprobs(
+            model, row.prompt_ids.values.tolist(), row.response_ids.values.tolist(), 1.0
+        )
+        assert (expected - row.logprobs.values)[row.response_mask.values].abs().max() < 1e-3

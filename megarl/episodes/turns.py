@@ -1,0 +1,135 @@
+"""Episodes whose turns megarl takes: a single one, or several with an environment."""
+
+from dataclasses import replace
+
+from megarl.data.prompt import Message, Prompt
+from megarl.data.tools import Tool
+from megarl.engines.completion import Generate
+from megarl.envs import Turn
+from megarl.envs.guard import GuardedEnvironment
+from megarl.envs.processes import Processes
+from megarl.envs.score import Score, failure
+from megarl.episodes.chat import prompt_name
+from megarl.episodes.parser import Reply
+from megarl.episodes.stage import LastTurn, Sample, Stage
+from megarl.episodes.transcript import Transcript
+from megarl.errors import InputError
+
+
+class SingleTurns:
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+
+    async def started(self) -> None:
+        pass
+
+    async def close(self) -> None:
+        pass
+
+    async def play(self, prompt: Prompt, ids: list[int], generate: Generate) -> Sample:
+        stage, row = self._stage, self._stage.transcript(ids)
+        if not ids:
+            return Sample([row], skipped=True)
+        completion = await generate(ids, stage.config.rollout.max_new_tokens)
+        row.add_turn(completion)
+        turn = LastTurn(prompt.messages, stage.prompt_end(ids), completion, row)
+        score = await stage.grade(prompt, turn, len(row.response_ids), completion.truncated)
+        return Sample([row], score, completion.truncated, stage.text(completion))
+
+
+class Environments:
+    def __init__(self, stage: Stage) -> None:
+        self._stage, rollout = stage, stage.config.rollout
+        arguments = (rollout.environment, rollout.environment_args)
+        program = "megarl.envs.hosts:EnvironmentHost"
+        self._processes = Processes("rollout.environment", program, arguments, rollout.max_episodes)
+
+    async def started(self) -> None:
+        await self._processes.started()
+
+    async def close(self) -> None:
+        await self._processes.close()
+
+    async def play(self, prompt: Prompt, ids: list[int], generate: Generate) -> Sample:
+        async with self._processes.one() as process:
+            environment = GuardedEnvironment(
+                process, self._stage.config.reward.timeout, self._stage.most_bytes
+            )
+            try:
+                sample = await self._open_and_play(prompt, ids, generate, environment)
+            finally:
+                await environment.close()
+        return sample if sample.skipped else replace(sample, score=environment.score + sample.score)
+
+    async def _open_and_play(
+        self, prompt: Prompt, ids: list[int], generate: Generate, environment: GuardedEnvironment
+    ) -> Sample:
+        """The score is the reward function's alone."""
+        stage = self._stage
+        failed = Sample([stage.transcript(ids)], skipped=not ids)  # a row that fails needs its prompt
+        if not (opening := await environment.reset(prompt)):
+            return failed
+        messages, tools = opening
+        stage.check_tools("rollout.environment", tools)
+        name = f"{prompt_name(prompt)}, as rollout.environment opens it"
+        try:
+            ids = stage.chat.prompt(messages, name, stage.max_prompt_tokens, tools) if messages else []
+        except InputError as error:
+            return replace(failed, score=failure(str(error)))
+        row = stage.transcript(ids)
+        if not ids:
+            return Sample([row], skipped=True)
+        turn, truncated = await self._take_turns(row, messages, tools, generate, environment)
+        if environment.score.error:
+            return Sample([row], Score(), truncated)
+        return Sample([row], await stage.grade(prompt, turn, len(row.response_ids), truncated), truncated)
+
+    async def _take_turns(
+        self,
+        row: Transcript,
+        messages: list[Message],
+        tools: list[Tool],
+        generate: Generate,
+        environment: GuardedEnvironment,
+    ) -> tuple[LastTurn, bool]:
+        """Returns the last, and whether the response ran out of tokens."""
+        stage, rollout = self._stage, self._stage.config.rollout
+        turns = calls = 0
+        while True:
+            before = row.ids
+            completion = await generate(before, rollout.max_new_tokens - len(row.response_ids))
+            row.add_turn(completion)
+            turn, text = LastTurn(messages, stage.prompt_end(before), completion, row), stage.text(completion)
+            reply = (
+                await stage.parser.parse(turn.prompt_end, completion, tools, calls) if tools else Reply(text)
+            )
+            turns, calls = turns + 1, calls + len(reply.calls)
+            last = completion.truncated or turns == rollout.max_turns
+            observation = await environment.step(
+                Turn(
+                    text,
+                    completion.stop_string,
+                    completion.truncated,
+                    last,
+                    reply.calls,
+                    completion.token_ids,
+                )
+            )
+            if last or observation is None:
+                return turn, completion.truncated
+            if not observation:  # it was too large to send
+                return turn, True
+            said: Message = reply.message() if reply.calls else {"role": "assistant", "content": text}
+            # The model must have room to answer.
+            limit = min(
+                rollout.max_new_tokens - len(row.response_ids) - 1, stage.max_input_tokens - row.length
+            )
+            try:
+                ids = stage.chat.observation(observation, row.end_token, limit, said.get("tool_calls", ()))
+            except InputError as error:
+                environment.score += failure(str(error))
+                return turn, False
+            if ids is None:
+                return turn, True
+            row.add_observation(ids)
+            messages = [*messages, said, *observation]

@@ -1,0 +1,85 @@
+"""A tokenizer with a token for each byte, a template with tools and thinking, and a scripted engine."""
+
+import asyncio
+import json
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from megarl.engines.completion import Completion
+
+SPECIAL = ["<system>", "<user>", "<assistant>", "<tool>", "</s>", "<eos2>"]
+VOCAB = [*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"]
+PLAIN = (
+    "{% for m in messages %}<{{ m.role }}>{{ m.content }}</s>{% endfor %}"
+    "{{ '<assistant>' if add_generation_prompt }}"
+)
+# Like Qwen3's, it cuts the thinking from earlier turns.
+WITH_TOOLS = (
+    "{% if tools %}<system>{{ tools | map(attribute='function.name') | join(',') }}</s>{% endif %}"
+    "{% for m in messages %}<{{ m.role }}>{{ m.content.split('</think>')[-1] }}"
+    "{% for c in m.tool_calls %}<tool_call>\n"
+    '{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}'
+    "\n</tool_call>{% endfor %}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{{ '<think>' if open_thinking }}"
+    "{{ '<think></think>' if enable_thinking is defined and enable_thinking is false }}{% endif %}"
+)
+
+TOKENIZER = Tokenizer(models.BPE({token: i for i, token in enumerate(VOCAB)}, [("a", "b")]))
+TOKENIZER.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+TOKENIZER.decoder = decoders.ByteLevel()
+TOKENIZER.add_special_tokens(SPECIAL)
+
+
+def save(folder, template):
+    TOKENIZER.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"eos_token": "</s>", "chat_template": template})
+    )
+    return folder
+
+
+def as_sampled(text):
+    """With "a", "b" where the tokenizer would give "ab"."""
+    ids = TOKENIZER.encode(text).ids
+    return [part for i in ids for part in ([VOCAB.index("a"), VOCAB.index("b")] if VOCAB[i] == "ab" else [i])]
+
+
+def spell(ids):
+    return TOKENIZER.decode(list(ids), skip_special_tokens=False)
+
+
+def marked(ids, mask):
+    """The text, with what trains in brackets."""
+    pieces = (
+        f"«{spell([token])}»" if trains else spell([token]) for token, trains in zip(ids, mask, strict=True)
+    )
+    return "".join(pieces).replace("»«", "")
+
+
+def call(name, arguments):
+    return f'<tool_call>\n{{"name":"{name}","arguments":{arguments}}}\n</tool_call>'
+
+
+class Engine:
+    """Says its texts in order, and the last one ever after, within each request's limits."""
+
+    def __init__(self, *script):
+        self.script, self.requests = list(script), []
+        self.gate = asyncio.Event()
+        self.gate.set()
+
+    async def __call__(self, input_ids, max_tokens, stop=()):
+        self.requests.append((input_ids, max_tokens))
+        text = self.script.pop(0) if len(self.script) > 1 else self.script[0]
+        await self.gate.wait()
+        if isinstance(text, Exception):
+            raise text
+        stop_string = next((each for each in stop if each in text), None)
+        ids = as_sampled("".join(text.partition(stop_string)[:2]) if stop_string else text)
+        is_cut, ids = len(ids) > max_tokens, ids[:max_tokens]
+        return Completion(ids, [-1.0] * len(ids), is_cut, None if is_cut else stop_string, 0)
+
+    async def asked(self, times):
+        async with asyncio.timeout(60):
+            while len(self.requests) < times:
+                await asyncio.sleep(0.005)
