@@ -48,8 +48,21 @@ def apply_settings(tree: dict[str, Any], settings: Collection[tuple[str, Any]]) 
     """Sets dotted keys, in order."""
     given = [key for key, value in settings if key.startswith("run.") and value is not None]
     drop_inherited_length(tree, [key.removeprefix("run.") for key in given])
+    _warn_of_misspelt_tasks(tree, [key for key, _ in settings])
     for key, value in settings:
         set_key(tree, key, value)
+
+
+def _task_names(tree: dict[str, Any]) -> list[str]:
+    return list(map(str, tree["tasks"])) if isinstance(tree.get("tasks"), dict) else []
+
+
+def _warn_of_misspelt_tasks(tree: dict[str, Any], keys: Sequence[str]) -> None:
+    """Any name is a valid one, so a slip would add a task in silence."""
+    known = _task_names(tree)
+    for name in dict.fromkeys(key.split(".")[1] for key in keys if key.startswith("tasks.")):
+        if name not in known and (hint := suggest(name, known)):
+            log.warning("tasks.%s is none of the recipe's tasks%s", name, hint)
 
 
 def set_key(tree: dict[str, Any], key: str, value: Any) -> None:
@@ -114,6 +127,12 @@ def _read_recipe(name: str, beside: Path, children: tuple[Path, ...] = ()) -> di
         if isinstance(run := layer.get("run"), dict):
             drop_inherited_length(merged, [key for key, value in run.items() if value is not None])
         merged = _merge(merged, layer)
+    # A task that is left blank is removed if a parent has it, and otherwise inherits everything.
+    inherited = {name for layer in layers for name in _task_names(layer)}
+    if isinstance(tasks := merged.get("tasks"), dict):
+        merged["tasks"] = tasks | {
+            name: {} for name in tasks if tasks[name] is None and str(name) not in inherited
+        }
     return merged
 
 

@@ -92,6 +92,18 @@ def test_tasks_are_added_removed_and_extended(load, tmp_path):
     assert (rollout.max_new_tokens, rollout.stop) == (32, ["x"])
 
 
+def test_a_blank_task_inherits_everything_unless_it_removes_a_parents(load, tmp_path):
+    assert load(text=f"{RECIPE}  plain:\n").task_weights == {"plain": 1, "products": 1, "sums": 2}
+    (tmp_path / "child.yaml").write_text("extends: r.yaml\ntasks: {sums: null}")
+    (tmp_path / "grandchild.yaml").write_text("extends: child.yaml")
+    assert list(load_config(tmp_path / "grandchild.yaml").tasks) == ["products", "plain"]
+
+
+def test_a_slip_in_a_tasks_name_draws_a_warning(load, caplog):
+    load("tasks.product.weight=3", "tasks.code.weight=1")
+    assert caplog.messages == ["tasks.product is none of the recipe's tasks; did you mean products?"]
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [

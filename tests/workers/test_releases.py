@@ -41,7 +41,7 @@ def test_a_run_opens_whole_and_may_resume(release, run):
     config = load_config(release / run / "config.yaml")
     inputs = read_inputs(config)
     progress, _ = Checkpoints(config, release / run, inputs.model_files, inputs.fingerprint).resume_point()
-    assert (progress.step, progress.prompts) == (2, 4 if run == "live" else 0)
+    assert (progress.step, progress.positions[""].prompts) == (2, 4 if run == "live" else 0)
     files = sorted((release / run / "rollouts").iterdir())
     for path, metrics in zip(files, read_metrics(release / run), strict=True):
         batch = apply_mask(next(read_rollouts(path)).batch, config)
