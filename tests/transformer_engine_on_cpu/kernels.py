@@ -54,10 +54,15 @@ def generic_gemm(a, transpose_a, b, transpose_b, out, _quantizer, out_dtype, bia
 
 @_kernel
 def te_general_grouped_gemm(a_list, transpose_a, b_list, transpose_b, outs, _dtype, rows, biases, *rest):
-    _bias_dtype, single_output, _gelu_input, _is_gradient, _workspaces, _size, accumulate, *_ = rest
+    _bias_dtype, single_output, _gelu_input, is_gradient, _workspaces, _size, accumulate, *_ = rest
     outs = outs[0].split([int(count) for count in rows]) if single_output else outs
-    for a, b, out in zip(a_list, b_list, outs, strict=True):
-        _store(out, _product(a, transpose_a, b, transpose_b), accumulate)
+    for a, b, out, bias in zip(a_list, b_list, outs, biases, strict=True):
+        result = _product(a, transpose_a, b, transpose_b)
+        if bias.numel() and is_gradient:
+            bias.copy_(b.flatten(0, -2).float().sum(0))
+        elif bias.numel():
+            result = result + bias
+        _store(out, result, accumulate)
     return biases
 
 
@@ -67,16 +72,16 @@ def _rms_norm(x, weight, inverse_rms):
 
 @_kernel
 def rmsnorm_fwd(x, weight, eps, _out, _quantizer, out_dtype, _sm_margin, zero_centred):
-    assert not zero_centred
     inverse_rms = (x.float().square().mean(-1) + eps).rsqrt().flatten()
-    return _rms_norm(x.float(), weight.float(), inverse_rms).to(_DTYPES[out_dtype.name]), None, inverse_rms
+    normed = _rms_norm(x.float(), weight.float() + zero_centred, inverse_rms)
+    return normed.to(_DTYPES[out_dtype.name]), None, inverse_rms
 
 
 @_kernel
-def rmsnorm_bwd(gradient, x, inverse_rms, weight, _sm_margin, _zero_centred):
+def rmsnorm_bwd(gradient, x, inverse_rms, weight, _sm_margin, zero_centred):
     normed = _rms_norm(x.float(), 1, inverse_rms)
     gradient = gradient.float().reshape(x.shape)
-    to_normed = gradient * weight.float()
+    to_normed = gradient * (weight.float() + zero_centred)
     across = to_normed - normed * (to_normed * normed).mean(-1, keepdim=True)
     to_weight = (gradient * normed).flatten(0, -2).sum(0)
     return _rms_norm(across, 1, inverse_rms).to(x.dtype), to_weight.to(weight.dtype)
@@ -105,37 +110,47 @@ def get_fused_attn_backend(*_):
     return 1, ""  # cuDNN's for any length
 
 
-def _attend(query, key, value, query_bounds, key_bounds, scale):
-    """Plain softmax attention a run, whose last query sees all of its keys."""
+def _attend(query, key, value, sinks, query_bounds, key_bounds, scale, window):
+    """Plain softmax attention a run, whose last query is its last key. A window counts earlier keys."""
     copies = query.shape[1] // key.shape[1]
     key, value = (heads.float().repeat_interleave(copies, dim=1) for heads in (key, value))
     outputs = []
     runs = (itertools.starmap(slice, itertools.pairwise(b.tolist())) for b in (query_bounds, key_bounds))
     for queries, keys in zip(*runs, strict=True):
         scores = torch.einsum("qhd,khd->hqk", query[queries].float(), key[keys]) * scale
-        hidden = torch.ones(scores.shape[1:], dtype=torch.bool).triu(scores.shape[2] - scores.shape[1] + 1)
-        outputs.append(
-            torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), value[keys])
-        )
+        positions = torch.arange(scores.shape[2])
+        ages = positions[-scores.shape[1] :, None] - positions
+        hidden = (ages < 0) | (ages > window) if window >= 0 else ages < 0
+        scores = scores.masked_fill(hidden, -torch.inf)
+        log_total = scores.logsumexp(-1, keepdim=True)
+        if sinks is not None:
+            log_total = log_total.logaddexp(sinks[0])
+        outputs.append(torch.einsum("hqk,khd->qhd", (scores - log_total).exp(), value[keys]))
     return torch.cat(outputs).to(query.dtype)
 
 
 @_kernel
 def fused_attn_fwd(_max_queries, _max_keys, _training, scale, dropout, _zero_fill, layout, *rest):
-    *_, mask, _softmax, _window, bottom_right, query_bounds, key_bounds, query, key, value = rest[:12]
+    *_, mask, softmax, window, bottom_right, query_bounds, key_bounds, query, key, value = rest[:12]
+    sinks = rest[20]
     assert (layout.name, mask.name) == ("NVTE_THD_THD_THD", "NVTE_PADDING_CAUSAL_BOTTOM_RIGHT_MASK")
-    assert bottom_right and not dropout
+    assert softmax.name == ("NVTE_VANILLA_SOFTMAX" if sinks is None else "NVTE_LEARNABLE_SOFTMAX")
+    assert bottom_right and not dropout and window[1] == 0
+    output = _attend(query, key, value, sinks, query_bounds, key_bounds, scale, window[0])
     statistics, random_state = torch.zeros(1), torch.zeros(2)
-    return [_attend(query, key, value, query_bounds, key_bounds, scale), statistics, random_state]
+    return [output, statistics, random_state, *([] if sinks is None else [sinks.clone()])]
 
 
 @_kernel
 def fused_attn_bwd(_max_queries, _max_keys, scale, *rest):
-    query_bounds, key_bounds, query, key, value, _output, gradient = rest[14:21]
-    inputs = [heads.detach().requires_grad_() for heads in (query, key, value)]
+    window, _, _, query_bounds, key_bounds, query, key, value, _output, gradient, _, saved = rest[11:23]
+    inputs = [tensor.detach().requires_grad_() for tensor in (query, key, value, *saved[2:])]
+    sinks = inputs[3] if saved[2:] else None
     with torch.enable_grad():
-        output = _attend(*inputs, query_bounds, key_bounds, scale)
-    return [*torch.autograd.grad(output, inputs, gradient.reshape(output.shape)), None, None]
+        output = _attend(*inputs[:3], sinks, query_bounds, key_bounds, scale, window[0])
+    gradients = torch.autograd.grad(output, inputs, gradient.reshape(output.shape))
+    of_bias, of_sinks = None, None if sinks is None else gradients[3]
+    return [*gradients[:3], of_bias, of_sinks]
 
 
 def wgrad_gemm_accum_fp32(inputs, gradient, main_grad):

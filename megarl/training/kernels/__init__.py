@@ -1,1 +1,1 @@
-"""Element-wise work on logits, once in torch for CPUs and once in Triton for GPUs, behind the same names."""
+"""Kernels in plain torch for CPUs, and their counterparts for GPUs."""

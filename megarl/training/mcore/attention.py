@@ -1,4 +1,4 @@
-"""Core attention over a packed stream, with rotary positions, shared prompts and context parallelism."""
+"""Core attention over a packed stream, with rotary positions, shared prefixes and context parallelism."""
 
 import itertools
 from dataclasses import dataclass
@@ -6,42 +6,47 @@ from typing import Any
 
 import torch
 from megatron.core.packed_seq_params import PackedSeqParams
-from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+from megatron.core.tensor_parallel import (
+    gather_from_sequence_parallel_region,
+    set_tensor_model_parallel_attributes,
+)
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad
 
 from megarl.batch.packing import Packed
 from megarl.models.architecture import Architecture
 from megarl.models.parts.core import Core
 from megarl.models.parts.rope import Rope
 from megarl.training.device import to_device
+from megarl.training.kernels.attention import attention_by_run, flash_attention
 
 
 @dataclass(kw_only=True)
-class Stream(PackedSeqParams):
+class StreamParams(PackedSeqParams):
     """What every layer needs to know of a micro-batch. Megatron hands it down, also when recomputing."""
 
     packed: Packed
     keys: Tensor | None
-    rotations: dict[Rope, tuple[Tensor, Tensor]]  # cosines and sines
+    rotations: dict[Rope, tuple[Tensor, Tensor]]  # each token's cosines and sines
 
 
-def describe_stream(packed: Packed, model: Architecture, dtype: torch.dtype) -> Stream:
+def describe_stream(packed: Packed, model: Architecture, dtype: torch.dtype) -> StreamParams:
     def bounds(lengths: list[int]) -> Tensor:
         return to_device(torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32))
 
-    # Megatron derives positions from sequence bounds, which a shared prompt breaks; so RoPE is applied here.
+    # Megatron derives positions from sequence bounds, which a shared prefix breaks; so RoPE is applied here.
+    positions = to_device(packed.positions).float()
+
     def rotation(rope: Rope) -> tuple[Tensor, Tensor]:
-        frequencies = to_device(torch.tensor(rope.frequencies))
-        angles = torch.outer(to_device(packed.positions).float(), frequencies)[:, None]
+        angles = torch.outer(positions, to_device(torch.tensor(rope.frequencies)))[:, None]
         return (angles.cos() * rope.scale).to(dtype), (angles.sin() * rope.scale).to(dtype)
 
-    stream = Stream(
+    stream = StreamParams(
         packed=packed,
         keys=None if packed.keys is None else to_device(packed.keys),
-        rotations={core.rope: rotation(core.rope) for core in model.cores},
+        rotations={rope: rotation(rope) for rope in {core.rope for core in model.cores}},
     )
     stream.qkv_format = "thd"
     stream.cu_seqlens_q, stream.cu_seqlens_kv = bounds(packed.query_lengths), bounds(packed.key_lengths)
@@ -49,11 +54,21 @@ def describe_stream(packed: Packed, model: Architecture, dtype: torch.dtype) -> 
     return stream
 
 
-def _rotate(heads: Tensor, rope: Rope, stream: Stream) -> Tensor:
+def _rotate(heads: Tensor, rope: Rope, stream: StreamParams) -> Tensor:
+    """Interleaved pairs come out as two halves. No score changes, since queries and keys both do."""
     cos, sin = stream.rotations[rope]
-    before, turning, after = heads.tensor_split([rope.start, rope.start + 2 * len(rope.frequencies)], dim=-1)
-    first, second = (turning[..., 0::2], turning[..., 1::2]) if rope.interleaved else turning.chunk(2, dim=-1)
-    return torch.cat([before, first * cos - second * sin, second * cos + first * sin, after], -1)
+    pairs = len(rope.frequencies)
+    rest = heads.shape[-1] - rope.start - 2 * pairs
+    if rope.interleaved:
+        before, both, after = heads.split([rope.start, 2 * pairs, rest], dim=-1)
+        first, second = both.unflatten(-1, (pairs, 2)).unbind(-1)
+    else:
+        before, first, second, after = heads.split([rope.start, pairs, pairs, rest], dim=-1)
+    return torch.cat([before, first * cos - second * sin, second * cos + first * sin, after], dim=-1)
+
+
+def _widened(heads: Tensor, size: int) -> Tensor:
+    return heads.contiguous() if heads.shape[-1] == size else pad(heads, (0, size - heads.shape[-1]))
 
 
 class PackedAttention(torch.nn.Module):
@@ -61,23 +76,38 @@ class PackedAttention(torch.nn.Module):
 
     def __init__(self, config: TransformerConfig, pg_collection: Any, core: Core, **_: Any) -> None:
         super().__init__()
-        self.cp_group, self.core = pg_collection.cp, core
+        self.core = core
+        self.head_size = max(core.key_size, core.value_size)  # the kernels want one size for both
+        self.cp_group, self.tp_group = pg_collection.cp, pg_collection.tp
+        self.softmax_offset: Tensor | None = None  # the sinks, under Megatron's name for them
+        if core.sinks:
+            heads = core.heads // config.tensor_model_parallel_size
+            self.softmax_offset = torch.nn.Parameter(torch.empty(heads, dtype=config.params_dtype))
+            set_tensor_model_parallel_attributes(self.softmax_offset, is_parallel=True, dim=0, stride=1)
 
     def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: Stream, **__: Any
+        self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: StreamParams, **__: Any
     ) -> Tensor:
-        stream = packed_seq_params
-        query, key = _rotate(query, self.core.rope, stream), _rotate(key, self.core.rope, stream)
-        if missing := self.core.key_size - self.core.value_size:
-            value = torch.nn.functional.pad(value, (0, missing))
+        stream, core = packed_seq_params, self.core
+        query, key = _rotate(query, core.rope, stream), _rotate(key, core.rope, stream)
         if stream.keys is not None:
-            both = gather_from_sequence_parallel_region(torch.stack([key, value], 1), group=self.cp_group)
-            key, value = both.index_select(0, stream.keys).unbind(1)
-        return self.attend(query, key.contiguous(), value.contiguous(), stream)[..., : self.core.value_size]
+            both = gather_from_sequence_parallel_region(torch.cat([key, value], -1), group=self.cp_group)
+            key, value = both.index_select(0, stream.keys).split([core.key_size, core.value_size], dim=-1)
+        query, key, value = (_widened(heads, self.head_size) for heads in (query, key, value))
+        output = self.attend(query, key, value, stream)
+        return output if core.value_size == self.head_size else output[..., : core.value_size]
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, stream: Stream) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, stream: StreamParams) -> Tensor:
         fused = not query.is_cpu and query.dtype == torch.bfloat16
-        return (flash_attention if fused else attention_by_run)(query, key, value, stream, self.core)
+        kernel = flash_attention if fused else attention_by_run
+        return kernel(query, key, value, stream, self.core, self.softmax_offset)
+
+    def sharded_state_dict(self, prefix: str, sharded_offsets: Any, metadata: dict[str, Any]) -> Any:
+        own = dict(self.named_parameters(recurse=False))
+        groups = {"tp_group": self.tp_group, "dp_cp_group": metadata["dp_cp_group"]}
+        return make_sharded_tensors_for_checkpoint(
+            own, prefix, dict.fromkeys(own, 0), sharded_offsets, **groups
+        )
 
 
 class TransformerEngineAttention(PackedAttention):
@@ -86,18 +116,21 @@ class TransformerEngineAttention(PackedAttention):
 
         super().__init__(config, pg_collection, core)
         self.kernel = DotProductAttention(
-            config.num_attention_heads // config.tensor_model_parallel_size,
-            core.key_size,
-            num_gqa_groups=config.num_query_groups // config.tensor_model_parallel_size,
-            softmax_scale=core.scale,
+            core.heads // config.tensor_model_parallel_size,
+            self.head_size,
+            num_gqa_groups=core.kv_heads // config.tensor_model_parallel_size,
             qkv_format="thd",
             attn_mask_type="padding_causal_bottom_right",
+            window_size=(core.window - 1, 0) if core.window else None,
+            softmax_scale=core.scale,
+            softmax_type="learnable" if core.sinks else "vanilla",
         )
+        self.kernel.softmax_offset = self.softmax_offset
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, stream: Stream) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, stream: StreamParams) -> Tensor:
         if query.dtype == torch.float32:  # it has no kernel for that, and would pad and hold all scores
-            return attention_by_run(query, key, value, stream, self.core)
-        return self.kernel(
+            return super().attend(query, key, value, stream)
+        output = self.kernel(
             query,
             key,
             value,
@@ -106,27 +139,4 @@ class TransformerEngineAttention(PackedAttention):
             max_seqlen_q=stream.max_seqlen_q,
             max_seqlen_kv=stream.max_seqlen_kv,
         )
-
-
-def flash_attention(query: Tensor, key: Tensor, value: Tensor, stream: Stream, core: Core) -> Tensor:
-    """Torch's variable-length FlashAttention, whose causal mask ends at each run's last key."""
-    bounds = (stream.cu_seqlens_q, stream.cu_seqlens_kv, stream.max_seqlen_q, stream.max_seqlen_kv)
-    return torch.ops.aten._flash_attention_forward(
-        query, key, value, *bounds, dropout_p=0.0, is_causal=True, return_debug_mask=False, scale=core.scale
-    )[0]
-
-
-def attention_by_run(query: Tensor, key: Tensor, value: Tensor, stream: Stream, core: Core) -> Tensor:
-    """One fused kernel call a run: for CPUs, and for float32, which FlashAttention lacks."""
-
-    def runs(heads: Tensor, lengths: list[int]) -> tuple[Tensor, ...]:
-        heads = heads.repeat_interleave(query.shape[1] // heads.shape[1], dim=1)
-        return heads.transpose(0, 1)[None].split(lengths, dim=2)
-
-    queries = runs(query, stream.packed.query_lengths)
-    keys, values = runs(key, stream.packed.key_lengths), runs(value, stream.packed.key_lengths)
-    outputs = [
-        scaled_dot_product_attention(q, k, v, causal_lower_right(q.shape[2], k.shape[2]), scale=core.scale)
-        for q, k, v in zip(queries, keys, values, strict=True)
-    ]
-    return torch.cat(outputs, dim=2)[0].transpose(0, 1)
+        return output.view_as(query)
