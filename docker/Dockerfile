@@ -18,7 +18,7 @@ COPY docker/install/kernels.sh docker/install/
 RUN docker/install/kernels.sh
 
 COPY . .
-RUN uv pip install --compile-bytecode --constraints constraints.txt '.[wandb]' \
+RUN uv pip install --compile-bytecode --constraints constraints.txt '.[gpu,wandb]' \
     && docker/install/check.sh
 WORKDIR /workspace
 CMD ["megarl", "doctor"]

@@ -54,6 +54,48 @@ DEEPSEEK = {
 MOONLIGHT = {"q_lora_rank": None, "n_group": 1, "topk_group": 1, "n_shared_experts": 2, "rms_norm_eps": 1e-5}
 # Megatron by itself would rank these groups by their best expert alone.
 GLM = {"n_group": 4, "topk_group": 2, "num_experts_per_tok": 3, "attention_bias": True, "use_qk_norm": True}
+GPT_OSS = {
+    "num_local_experts": 4,
+    "num_experts_per_tok": 2,
+    "intermediate_size": 32,
+    "sliding_window": 5,
+    "swiglu_limit": 1.0,  # so that it clamps
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 500.0,
+        "factor": 8.0,
+        "truncate": False,
+        "original_max_position_embeddings": 64,
+    },
+}
+DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 12,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.5},
+}
+QWEN3_5 = DELTA_NET | {
+    "rope_parameters": DELTA_NET["rope_parameters"] | {"mrope_section": [2, 1, 1], "mrope_interleaved": True}
+}
+GATED_EXPERTS = EXPERTS | {"shared_expert_intermediate_size": 24}
+GEMMA3 = {
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 5,
+    "query_pre_attn_scalar": 24,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {"rope_type": "linear", "rope_theta": 5000.0, "factor": 4.0},
+    },
+}
+# The families whose text model is a part of one that also sees.
+_QWEN_TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "patch_size": 2}
+_QWEN_TOWER |= {"out_hidden_size": 32, "num_position_embeddings": 16}
+_GEMMA_TOWER = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+_GEMMA_TOWER |= {"image_size": 32, "patch_size": 2, "vision_use_head": False}
+TOWERS = {"qwen3_5": _QWEN_TOWER, "qwen3_5_moe": _QWEN_TOWER, "gemma3": _GEMMA_TOWER}
 KINDS = {
     "llama": ("llama", {"tie_word_embeddings": True}),
     "llama3": ("llama", {"rope_parameters": LLAMA3_ROPE}),
@@ -66,13 +108,23 @@ KINDS = {
     "deepseek_v3": ("deepseek_v3", BIASED_EXPERTS | LATENT | DEEPSEEK),
     "moonlight": ("deepseek_v3", BIASED_EXPERTS | LATENT | MOONLIGHT),
     "glm4_moe": ("glm4_moe", BIASED_EXPERTS | GLM),
+    "gemma3": ("gemma3", GEMMA3 | {"tie_word_embeddings": True}),
+    "gemma3_text": ("gemma3_text", GEMMA3),
+    "gpt_oss": ("gpt_oss", GPT_OSS),
+    "qwen3_5": ("qwen3_5", QWEN3_5 | {"tie_word_embeddings": True}),
+    "qwen3_5_moe": ("qwen3_5_moe", QWEN3_5 | GATED_EXPERTS),
+    "qwen3_next": ("qwen3_next", DELTA_NET | GATED_EXPERTS),
 }
 
 
 def stated_config(kind, **changes):
     """The fields of its config.json."""
     family, fields = KINDS[kind]
-    return copy.deepcopy({"model_type": family} | SHAPE | fields | changes)
+    fields = SHAPE | fields | changes
+    if family in TOWERS:
+        tied = fields.get("tie_word_embeddings", False)
+        fields = {"text_config": fields, "vision_config": TOWERS[family], "tie_word_embeddings": tied}
+    return copy.deepcopy({"model_type": family} | fields)
 
 
 def frozen_tensors(model):
@@ -85,9 +137,14 @@ def save_model(folder, kind, seed=0, **changes):
 
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(**stated_config(kind, **changes))
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = auto_class(config).from_config(config)
+    gain = 0.0 if config.model_type.startswith(("gemma3", "qwen3_5", "qwen3_next")) else 1.0  # those add 1
     for name, parameter in model.named_parameters():  # norms and biases too, or a mix-up would not show
-        torch.nn.init.normal_(parameter, mean=1.0 if "norm" in name else 0.0, std=0.15)
+        torch.nn.init.normal_(parameter, mean=gain if "norm" in name else 0.0, std=0.15)
+        if name.endswith("linear_attn.norm.weight"):
+            parameter.data += 1
+        if name.endswith("A_log"):  # from heads that forget at once to ones that remember a whole row
+            parameter.data += torch.linspace(1, -4, len(parameter))
     for bias in frozen_tensors(model).values():
         bias.normal_(std=0.15)
     model.save_pretrained(folder)
@@ -108,12 +165,26 @@ def save_tokenizer(folder):
     tokenizer.save_pretrained(folder)
 
 
+def auto_class(config):
+    import transformers
+
+    sees = config.model_type in TOWERS
+    return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+
+
 def load_model(folder):
+    """Without its vision tower, once that has loaded too."""
     import transformers
 
     options = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+    model, report = auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
+        folder, **options
+    )
     assert not any(report.values()), report
+    for tower in {"visual", "vision_tower", "multi_modal_projector"} & dict(
+        model.model.named_children()
+    ).keys():
+        delattr(model.model, tower)
     return model
 
 
@@ -122,7 +193,11 @@ def stored_tensors(model):
     tensors = {}
     for name, tensor in [*model.named_parameters(), *frozen_tensors(model).items()]:
         tensor, stem = tensor.detach().clone(), name.rpartition(".")[0]
-        if name.endswith("experts.gate_up_proj"):
+        if model.config.model_type == "gemma3":
+            tensors[name.replace("model.language_model.", "language_model.model.")] = tensor
+        elif model.config.model_type in ("gpt_oss", "qwen3_5_moe"):  # whose published files stack them too
+            tensors[name] = tensor
+        elif name.endswith("experts.gate_up_proj"):
             for expert, (gate, up) in enumerate(both.chunk(2) for both in tensor):
                 tensors |= {f"{stem}.{expert}.gate_proj.weight": gate, f"{stem}.{expert}.up_proj.weight": up}
         elif name.endswith("experts.down_proj"):

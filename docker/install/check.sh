@@ -11,6 +11,7 @@ export LD_LIBRARY_PATH=$stubs${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 
 # By default, each by its own name: Megatron and `import transformer_engine` hide an ImportError.
 modules=(transformer_engine.pytorch fused_weight_gradient_mlp_cuda amp_C apex.optimizers
+    fla.modules.causal_conv1d fla.ops.gated_delta_rule
     megarl.workers.trainer sglang.srt.entrypoints.http_server megarl.controller.runs)
 (($# == 0)) || modules=("$@")
 for module in "${modules[@]}"; do

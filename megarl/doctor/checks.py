@@ -32,6 +32,18 @@ CHECKS = (
         cure="FlashAttention needs compute capability 8.0; model.dtype=float32 trains without it",
     ),
     Check(
+        "sinks",
+        "megarl.doctor.kernels:attention_with_sinks",
+        cure="cure attention first. Only gpt-oss has sinks, and only it and Gemma have windows",
+    ),
+    Check(
+        "delta-net",
+        "megarl.doctor.kernels:delta_net",
+        module="fla",
+        on_cpu=False,
+        cure="install the fla-core that constraints.txt pins. Only Qwen3.5 and Qwen3-Next need it",
+    ),
+    Check(
         "transformer-engine",
         "megarl.doctor.updates:transformer_engine",
         module="transformer_engine",

@@ -8,13 +8,21 @@ from megarl.plugins import load_plugin
 
 FAMILIES = {
     "deepseek_v3": "deepseek_v3:DeepseekV3",
+    "gemma3": "gemma3:Gemma3",
+    "gemma3_text": "gemma3:Gemma3",
     "glm4_moe": "glm4_moe:Glm4Moe",
+    "gpt_oss": "gpt_oss:GptOss",
     "kimi_k2": "deepseek_v3:DeepseekV3",
     "llama": "llama:Llama",
     "mistral": "mistral:Mistral",
     "qwen2": "qwen2:Qwen2",
     "qwen3": "qwen3:Qwen3",
+    "qwen3_5": "qwen3_5:Qwen35",
+    "qwen3_5_moe": "qwen3_5:Qwen35Moe",
+    "qwen3_5_moe_text": "qwen3_5:Qwen35Moe",
+    "qwen3_5_text": "qwen3_5:Qwen35",
     "qwen3_moe": "qwen3_moe:Qwen3Moe",
+    "qwen3_next": "qwen3_5:Qwen3Next",
 }
 
 

@@ -5,6 +5,7 @@ is no CPU redirect here. A backward pass needs a real device, so FlashAttention'
 """
 
 import contextlib
+import dataclasses
 import sys
 import types
 from pathlib import Path
@@ -84,16 +85,16 @@ def check_forward(folder, role, *settings):
     return trainer.model
 
 
-def check_flash_attention_backward(model):
+def check_flash_attention_backward(model, core):
     from megarl.training.mcore import attention
 
     with mock.patch.object(attention, "to_device", lambda tensor: tensor.to("meta")):
         stream = attention.describe_stream(pack(ROWS, share_prompts=True), model, torch.bfloat16)
     queries, keys = len(stream.packed.tokens), len(stream.keys)
-    shapes = [(queries, 4, 16), (keys, 2, 16), (keys, 2, 16)]
+    shapes = [(queries, 4, 16), (keys, 2, 16), (keys, 2, 16), *([(4,)] if core.sinks else [])]
     heads = [torch.empty(shape, dtype=torch.bfloat16, device="meta", requires_grad=True) for shape in shapes]
-    gradients = torch.autograd.grad(attention.flash_attention(*heads, stream, model.cores[0]).sum(), heads)
-    assert [gradient.shape for gradient in gradients] == shapes
+    output = attention.flash_attention(*heads[:3], stream, core, *heads[3:])
+    assert [gradient.shape for gradient in torch.autograd.grad(output.sum(), heads)] == shapes
 
 
 device.on_gpu = lambda: True
@@ -116,4 +117,6 @@ trainer_module.tensor_parallel.random.CudaRNGStatesTracker.fork = lambda *_: con
 for folder in map(Path, sys.argv[1:]):
     check_forward(folder, "actor")
     check_forward(folder, "actor", "actor.tp=2", "actor.cp=2")
-    check_flash_attention_backward(check_forward(folder, "critic", "algorithm.estimator=gae"))
+    model = check_forward(folder, "critic", "algorithm.estimator=gae")
+    check_flash_attention_backward(model, model.cores[0])
+    check_flash_attention_backward(model, dataclasses.replace(model.cores[0], window=2, sinks=True))

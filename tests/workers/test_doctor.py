@@ -15,7 +15,7 @@ from tests.workers.conftest import ROOT
 @pytest.mark.long
 def test_the_checks_pass_on_a_cpu(tmp_path):
     """`colocated` differs from `nccl` in a setting, and test_commands.py runs that."""
-    names = ["attention", "ipc", "nccl"]
+    names = ["attention", "sinks", "ipc", "nccl"]
     if shutil.which("nvcc"):
         names.insert(0, "toolchain")
     command = [sys.executable, "-m", "megarl", "doctor", *(f"--only={name}" for name in names)]

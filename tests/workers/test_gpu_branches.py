@@ -70,6 +70,18 @@ def kernels_called(ranks):
         ("deepseek_v3", f"tp=2 cp=2 ep=2 recompute=selective {UNFUSED}", False),
         pytest.param("moonlight", f"tp=2 pp=2 ep=2 recompute=full {UNFUSED}", True, marks=pytest.mark.slow),
         ("glm4_moe", f"tp=2 pp=2 ep=2 {UNFUSED}", False),
+        ("gpt_oss", f"tp=2 cp=2 ep=2 recompute=selective {UNFUSED}", False),
+        ("qwen3_5_moe", f"tp=2 cp=2 ep=2 recompute=selective {UNFUSED}", False),
+        ("gemma3", "tp=2 pp=2", False),
+        *(
+            pytest.param(kind, f"{layout} {UNFUSED}", True, marks=pytest.mark.slow)
+            for kind, layout in [
+                ("gpt_oss", "pp=2 dp=2 ep=2 overlap_param_gather=true megatron.moe_grouped_gemm=false"),
+                ("qwen3_5", "tp=2 pp=2 sequence_parallel=false share_prompts=false"),
+                ("qwen3_next", "tp=2 pp=2 etp=2 recompute=full"),
+                ("gemma3_text", "tp=2 cp=2 recompute=selective"),
+            ]
+        ),
     ],
 )
 def test_transformer_engine_gives_the_gradient_of_transformers(
@@ -103,6 +115,8 @@ def test_the_portable_layers_use_apex_if_it_is_there(gpu_ranks, model_folder, ba
         ("qwen2", {}, ""),
         ("qwen2", {}, "tp=2 cp=2 recompute=attention"),
         ("deepseek_v3", {"first_k_dense_replace": 4}, "tp=2 sequence_parallel=false"),
+        # Every token goes to every expert, so that rounding cannot change the choice.
+        ("gpt_oss", {"num_experts_per_tok": 4, "swiglu_limit": 7.0}, f"tp=2 cp=2 {UNFUSED}"),
     ],
 )
 def test_its_fused_attention_agrees_as_far_as_bfloat16_can(
@@ -118,7 +132,7 @@ def test_its_fused_attention_agrees_as_far_as_bfloat16_can(
     before = weights_of(actor)
     actor.update(batch, 1)
     after = weights_of(actor)
-    for name in (name for name in gradient if name.endswith("proj.weight")):
+    for name in (name for name in gradient if name.endswith(("proj.weight", "sinks"))):
         assert ((before[name] - after[name]) / 100 - gradient[name]).norm() < 0.1 * gradient[name].norm(), (
             name
         )
@@ -177,6 +191,12 @@ def test_every_adam_takes_the_steps_of_torchs(gpu_ranks, model_folder, batch, la
             "transformer_engine=false pp=2",
             marks=pytest.mark.slow,
         ),
+        *(
+            pytest.param(
+                kind, "float32", f"tp=2 {UNFUSED}", "transformer_engine=false", marks=pytest.mark.slow
+            )
+            for kind in ("gpt_oss", "qwen3_5_moe", "gemma3")
+        ),
         ("qwen2", "float32", "transformer_engine=false dp=2", "tp=2 cpu_adam=true"),
         ("llama", "bfloat16", "cpu_adam=true", PRECISION_AWARE),
         ("llama", "bfloat16", f"{PRECISION_AWARE} megatron.exp_avg_dtype=bf16", "optimizer_offload=true"),
@@ -226,6 +246,11 @@ def test_precision_aware_adam_needs_master_weights(gpu_ranks, model_folder):
         ("qwen3_moe", f"transformer_engine=true {UNFUSED}"),
         ("qwen3_moe", f"transformer_engine=true recompute=selective {UNFUSED}"),
         ("deepseek_v3", f"transformer_engine=true {UNFUSED}"),
+        pytest.param("gemma3_text", "", marks=pytest.mark.slow),
+        pytest.param("gpt_oss", f"transformer_engine=true {UNFUSED}", marks=pytest.mark.slow),
+        pytest.param(
+            "gpt_oss", f"transformer_engine=true recompute=selective {UNFUSED}", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_planned_activations_cover_what_a_forward_pass_keeps(gpu_ranks, model_folder, kind, layout):
@@ -252,7 +277,11 @@ def test_its_core_library_loads_against_the_pinned_cublas():
 
 
 def test_no_forward_pass_or_loss_mixes_devices_or_waits_for_a_value(model_folder):
-    folders = [model_folder("qwen3"), model_folder("deepseek_v3", first_k_dense_replace=4)]
+    folders = [
+        model_folder("qwen3"),
+        model_folder("deepseek_v3", first_k_dense_replace=4),
+        model_folder("gemma3_text"),
+    ]
     command = [sys.executable, "-W", "ignore", "-m", "tests.workers.fake_cuda", *folders]
     subprocess.run(command, cwd=ROOT, env=os.environ | {"TORCHDYNAMO_DISABLE": "1"}, check=True)
 

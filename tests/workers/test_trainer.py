@@ -29,6 +29,12 @@ def everything(batch):
         ("qwen3_moe", f"dp=2 cp=2 ep=2 {SMALL}"),
         ("deepseek_v3", "tp=2 pp=2 ep=2"),
         pytest.param("glm4_moe", "tp=2 cp=2 ep=2", marks=pytest.mark.slow),
+        ("qwen3_5_moe", "tp=2 pp=2 ep=2"),
+        pytest.param("qwen3_5", "cp=2", marks=pytest.mark.slow),
+        pytest.param("qwen3_next", "dp=2 ep=2", marks=pytest.mark.slow),
+        pytest.param("gpt_oss", "tp=2 cp=2 ep=2", marks=pytest.mark.slow),
+        pytest.param("gemma3", "tp=2 pp=2", marks=pytest.mark.slow),
+        pytest.param("gemma3_text", "cp=2", marks=pytest.mark.slow),
     ],
 )
 def test_critic_values_and_gradient_equal_transformers(ranks, model_folder, batch, kind, layout):

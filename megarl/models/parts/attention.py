@@ -21,6 +21,17 @@ def read_core(config: Any, layer_type: str | None = None) -> Core:
     return Core(heads, kv_heads, size, size, read_rope(config, size, layer_type), scale=size**-0.5)
 
 
+def read_window(config: Any, layer_type: str) -> int | None:
+    """Of a layer that is so named in `layer_types`."""
+    if layer_type == "full_attention":
+        return None
+    if layer_type != "sliding_attention":
+        raise ValueError(f"{layer_type!r} in layer_types is not supported")
+    if not config.sliding_window or config.sliding_window < 1:
+        raise ValueError(f"sliding_window must be a positive whole number, not {config.sliding_window!r}")
+    return config.sliding_window
+
+
 @dataclass(frozen=True)
 class AttentionPart(Part):
     """What follows from the core alone, however queries, keys and values are made."""

@@ -1,0 +1,112 @@
+"""Gemma 3: `gemma3_text`, and the text part of `gemma3`."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from megarl.config.trainer import TrainerConfig
+from megarl.models.architecture import Architecture, Layer
+from megarl.models.family import Family
+from megarl.models.parts.attention import Attention, read_core, read_window
+from megarl.models.parts.mlp import Mlp
+from megarl.models.parts.part import Kit, Part
+from megarl.models.table import Weight, renamed
+
+_TANH_GELU = functools.partial(torch.nn.functional.gelu, approximate="tanh")
+
+
+@dataclass(frozen=True)
+class GeluMlp(Mlp):
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"activation_func": _TANH_GELU, "bias_activation_fusion": False}
+
+    def activations(self, hidden: int, trainer: TrainerConfig) -> float:
+        return 4 * self.width
+
+
+@dataclass(frozen=True)
+class PostNorms(Part):
+    """Norms what attention and the MLP add to the residual stream."""
+
+    def weights(self, hidden: int) -> Iterator[Weight]:
+        yield renamed("self_attention.post_norm.weight", "post_attention_layernorm.weight", hidden)
+        yield renamed("mlp.post_norm.weight", "post_feedforward_layernorm.weight", hidden)
+
+    def build(self, layer: Any, kit: Kit) -> None:
+        from megatron.core.transformer.mlp import MLP
+
+        layer.self_attention.module = _with_post_norm(layer.self_attention.module, kit)
+        layer.mlp = functools.partial(_with_post_norm(MLP, kit).as_mlp_submodule, **layer.mlp.keywords)
+
+    def activations(self, hidden: int, trainer: TrainerConfig) -> float:
+        return 2 * hidden * (1 if trainer.uses_sequence_parallel else trainer.tp)
+
+
+def _with_post_norm(block: Any, kit: Kit) -> Any:
+    class WithPostNorm(block):
+        def __init__(self, config: Any, **others: Any) -> None:
+            super().__init__(config, **others)
+            self.post_norm = kit.norm(
+                config=config, hidden_size=config.hidden_size, eps=config.layernorm_epsilon
+            )
+
+        def forward(self, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, None]:
+            output, _no_bias = super().forward(*args, **kwargs)
+            return self.post_norm(output), None
+
+    return WithPostNorm
+
+
+class Gemma3(Family):
+    only = Family.only | {
+        "attention_bias": (False,),
+        "attn_logit_softcapping": (),
+        "final_logit_softcapping": (),
+        **dict.fromkeys(("hidden_act", "hidden_activation"), ("gelu_pytorch_tanh",)),
+        "use_bidirectional_attention": (False,),
+    }
+    tiny = Family.tiny | {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+
+    def describe(self, config: Any) -> Architecture:
+        text = config.get_text_config()
+        if text.rope_parameters["sliding_attention"]["rope_type"] != "default":
+            raise ValueError("scaled RoPE in layers with a window is not supported: SGLang would ignore it")
+        model = Architecture.of(
+            text,
+            [_read_layer(text, kind) for kind in text.layer_types],
+            tied=bool(config.tie_word_embeddings),
+            zero_centred_norms=True,
+            embedding_scale=text.hidden_size**0.5,
+        )
+        if config is text:
+            return model
+        tower = ("vision_tower.", "multi_modal_projector.")
+        in_memory = replace(
+            model, prefix="model.language_model.", kept=tuple(f"model.{name}" for name in tower)
+        )
+        published = replace(
+            model, prefix="language_model.model.", head="language_model.lm_head.weight", kept=tower
+        )
+        return replace(published, variants=(in_memory,))
+
+    def shrink(self, stated: dict[str, Any]) -> dict[str, Any]:
+        shrunk = super().shrink(stated)
+        if "text_config" in shrunk:
+            tower = {
+                "num_hidden_layers": 1,
+                "hidden_size": 64,
+                "intermediate_size": 64,
+                "num_attention_heads": 4,
+            }
+            shrunk["vision_config"] = (shrunk.get("vision_config") or {}) | tower
+        return shrunk
+
+
+def _read_layer(text: Any, kind: str) -> Layer:
+    window = read_window(text, kind)
+    core = replace(read_core(text, kind), scale=text.query_pre_attn_scalar**-0.5, window=window)
+    mlp = GeluMlp(text.intermediate_size, norm="pre_feedforward_layernorm")
+    return Attention(core, qk_norm=True), mlp, PostNorms()

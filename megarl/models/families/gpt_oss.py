@@ -1,0 +1,112 @@
+"""gpt-oss."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from megarl.config.trainer import TrainerConfig
+from megarl.models.architecture import Architecture
+from megarl.models.family import Family
+from megarl.models.parts.attention import Attention, read_core, read_window
+from megarl.models.parts.experts import Experts
+from megarl.models.parts.part import Kit
+from megarl.models.table import Link, Rows, Weight, renamed
+
+_SHARPNESS = 1.702
+_ACTIVATION_STEPS = 5  # results that the unfused activation keeps for its backward pass
+
+
+def _quick_gelu(gates: Tensor) -> Tensor:
+    return gates * (_SHARPNESS * gates).sigmoid()
+
+
+@dataclass(frozen=True)
+class SinkAttention(Attention):
+    def weights(self, hidden: int) -> Iterator[Weight]:
+        yield from super().weights(hidden)
+        yield renamed("self_attention.linear_proj.bias", "self_attn.o_proj.bias", hidden)
+        sinks = "self_attention.core_attention.softmax_offset"
+        yield renamed(sinks, "self_attn.sinks", self.core.heads, split=True)
+
+
+@dataclass(frozen=True)
+class ClampedExperts(Experts):
+    """With biases everywhere. The files stack their matrices transposed, and alternate gates with values."""
+
+    limit: float = 7.0  # of what goes into the activation
+
+    def router_weights(self, hidden: int) -> Iterator[Weight]:
+        yield renamed("mlp.router.weight", "mlp.router.weight", self.count, hidden)
+        yield renamed("mlp.router.bias", "mlp.router.bias", self.count)
+
+    def expert_weights(self, hidden: int, expert: int) -> Iterator[Weight]:
+        def stacked(name: str, *shape: int) -> Link:
+            return Link(f"mlp.experts.{name}", (self.count, *shape), index=expert, transposed=len(shape) == 2)
+
+        def weight(key: str, link: Link, *shape: int, split: bool = True) -> Weight:
+            return Weight(f"mlp.experts.experts.{expert}.{key}", shape, (link,), split, expert)
+
+        width = self.width
+        matrix, bias = stacked("gate_up_proj", hidden, 2 * width), stacked("gate_up_proj_bias", 2 * width)
+        for half, rows in (("w", Rows(0, 1, 2)), ("v", Rows(1, 1, 2))):
+            yield weight(f"linear_fc1.weight_{half}", replace(matrix, theirs=rows), width, hidden)
+            yield weight(f"linear_fc1.bias_{half}", replace(bias, theirs=rows), width)
+        yield weight("linear_fc2.weight", stacked("down_proj", width, hidden), hidden, width)
+        yield weight("linear_fc2.bias", stacked("down_proj_bias", hidden), hidden, split=False)
+
+    def build(self, layer: Any, kit: Kit) -> None:
+        super().build(layer, kit)
+        if not (kit.transformer_engine and kit.grouped_gemm):
+            expert = layer.mlp.keywords["submodules"].experts.keywords["submodules"]
+            expert.linear_fc2 = functools.partial(_with_copied_output, expert.linear_fc2)
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {
+            "add_bias_linear": True,
+            "activation_func": _quick_gelu,
+            "activation_func_clamp_value": self.limit,
+            "glu_linear_offset": 1.0,
+            "bias_activation_fusion": False,  # which would clamp before it adds the bias
+        }
+
+    def limits(self) -> Mapping[str, str]:
+        return {"etp": "Megatron cannot split experts that have biases"}
+
+    def activations(self, hidden: int, trainer: TrainerConfig) -> float:
+        return super().activations(hidden, trainer) + self.top_k * _ACTIVATION_STEPS * self.width
+
+    def recomputed(self, trainer: TrainerConfig) -> float:
+        return super().recomputed(trainer) * (1 + _ACTIVATION_STEPS)
+
+
+def _with_copied_output(build_linear: Any, *args: Any, **kwargs: Any) -> Any:
+    """Megatron's ungrouped experts add their bias in place, which autograd forbids on this layer's output."""
+    linear = build_linear(*args, **kwargs)
+    linear.register_forward_hook(lambda _module, _inputs, outputs: (outputs[0].clone(), outputs[1]))
+    return linear
+
+
+class GptOss(Family):
+    only = Family.only | {
+        "attention_bias": (True,),
+        "partial_rotary_factor": (1,),
+        **dict.fromkeys(
+            ("swiglu_alpha", "hidden_act_alpha"), (_SHARPNESS,)
+        ),  # transformers' name, and SGLang's
+    }
+    tiny = Family.tiny | {"num_local_experts": 8, "num_experts_per_tok": 2, "sliding_window": 8}
+
+    def describe(self, config: Any) -> Architecture:
+        core = replace(read_core(config), sinks=True)
+        experts = ClampedExperts(
+            count=config.num_local_experts,
+            top_k=config.num_experts_per_tok,
+            width=config.intermediate_size,
+            stacked=True,
+            limit=config.swiglu_limit,
+        )
+        cores = [replace(core, window=read_window(config, kind)) for kind in config.layer_types]
+        return Architecture.of(config, [(SinkAttention(core, qkv_bias=True), experts) for core in cores])

@@ -1,0 +1,156 @@
+"""Qwen3.5's text part, dense or with experts, and Qwen3-Next, from which it comes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from megarl.config.trainer import TrainerConfig
+from megarl.models.architecture import Architecture
+from megarl.models.family import Family
+from megarl.models.parts.attention import Attention, read_core
+from megarl.models.parts.delta_net import DeltaNet
+from megarl.models.parts.experts import Experts
+from megarl.models.parts.mlp import Mlp, gated_weights
+from megarl.models.parts.part import Part
+from megarl.models.table import Link, Rows, Weight, renamed
+
+
+@dataclass(frozen=True)
+class GatedAttention(Attention):
+    """Each head's output goes through a gate, which is projected together with its query."""
+
+    def qkv(self, kind: str, *columns: int) -> Weight:
+        core, size = self.core, self.core.key_size
+        queries = core.heads // core.kv_heads * size
+        period = 2 * queries + 2 * size  # a key-value head's queries, gates, key and value
+
+        def link(name: str, heads: int, start: int, count: int, theirs: Rows | None = None) -> Link:
+            return Link(
+                f"self_attn.{name}.{kind}", (heads * size, *columns), Rows(start, count, period), theirs
+            )
+
+        links = (
+            link("q_proj", 2 * core.heads, 0, queries, theirs=Rows(0, size, 2 * size)),
+            link("q_proj", 2 * core.heads, queries, queries, theirs=Rows(size, size, 2 * size)),
+            link("k_proj", core.kv_heads, 2 * queries, size),
+            link("v_proj", core.kv_heads, 2 * queries + size, size),
+        )
+        return Weight(
+            f"self_attention.linear_qkv.{kind}", (core.kv_heads * period, *columns), links, split=True
+        )
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"attention_output_gate": True}
+
+    def activations(self, hidden: int, trainer: TrainerConfig) -> float:
+        return super().activations(hidden, trainer) + 3 * self.core.heads * self.core.value_size
+
+
+@dataclass(frozen=True)
+class GatedSharedExperts(Experts):
+    """The shared expert's output goes through a gate."""
+
+    def shared_weights(self, hidden: int) -> Iterator[Weight]:
+        yield from gated_weights("mlp.shared_experts", "mlp.shared_expert", hidden, self.shared_width)
+        yield renamed("mlp.shared_experts.gate_weight", "mlp.shared_expert_gate.weight", 1, hidden)
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"moe_shared_expert_gate": True}
+
+
+class Qwen35(Family):
+    only = Family.only | {
+        "attention_bias": (False,),
+        # Only one of transformers and SGLang reads each of these.
+        "attn_output_gate": (True,),
+        "decoder_sparse_step": (1,),
+        "mlp_only_layers": ([],),
+        "output_gate_type": ("silu", "swish"),
+    }
+    tiny = Family.tiny | {
+        "head_dim": 32,  # of which a quarter is rotated
+        "full_attention_interval": 2,
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 4,
+        "linear_num_value_heads": 8,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 16,
+    }
+
+    def describe(self, config: Any) -> Architecture:
+        text = config.get_text_config()
+        model = _describe(text, self.read_mlp(text), files_by_head=False)
+        alone = replace(model, tied=bool(config.tie_word_embeddings), kept=("mtp.", "model.visual."))
+        within = replace(alone, prefix="model.language_model.")
+        forms = [alone, within] if config is text else [within]
+        if model.experts:
+            forms += [form.with_stacked_experts(False) for form in forms]
+        return replace(forms[0], variants=tuple(forms[1:]))
+
+    def read_mlp(self, text: Any) -> Part:
+        return Mlp(text.intermediate_size)
+
+    def shrink(self, stated: dict[str, Any]) -> dict[str, Any]:
+        shrunk = super().shrink(stated)
+        text = shrunk.get("text_config") or shrunk
+        rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
+        if "mrope_section" in rope:  # which frequencies follow an image's time, height and width
+            pairs = int(text["head_dim"] * rope.get("partial_rotary_factor", 0.25)) // 2
+            rope["mrope_section"] = [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]
+        if text is not shrunk:
+            tower = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 4}
+            tower |= {"out_hidden_size": text["hidden_size"]}
+            shrunk["vision_config"] = (shrunk.get("vision_config") or {}) | tower
+        return shrunk
+
+
+class Qwen35Moe(Qwen35):
+    only = Qwen35.only | {"norm_topk_prob": (True,)}
+    tiny = Qwen35.tiny | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    tiny |= {"shared_expert_intermediate_size": 32}
+
+    def read_mlp(self, text: Any) -> Part:
+        return replace(_read_experts(text), stacked=True)
+
+
+class Qwen3Next(Family):
+    only = Qwen35.only
+    tiny = Qwen35Moe.tiny
+
+    def describe(self, config: Any) -> Architecture:
+        experts = replace(_read_experts(config), normalised=config.norm_topk_prob)
+        model = replace(_describe(config, experts, files_by_head=True), kept=("mtp.",))
+        return replace(model, variants=(model.with_stacked_experts(),))
+
+
+def _read_experts(text: Any) -> Experts:
+    return GatedSharedExperts(
+        count=text.num_experts,
+        top_k=text.num_experts_per_tok,
+        width=text.moe_intermediate_size,
+        shared_width=text.shared_expert_intermediate_size,
+    )
+
+
+def _describe(text: Any, mlp: Part, *, files_by_head: bool) -> Architecture:
+    _check_layer_types(text)
+    delta_net = DeltaNet(
+        key_heads=text.linear_num_key_heads,
+        value_heads=text.linear_num_value_heads,
+        key_size=text.linear_key_head_dim,
+        value_size=text.linear_value_head_dim,
+        taps=text.linear_conv_kernel_dim,
+        files_by_head=files_by_head,
+    )
+    mixers = {"linear_attention": delta_net, "full_attention": GatedAttention(read_core(text), qk_norm=True)}
+    return Architecture.of(text, [(mixers[kind], mlp) for kind in text.layer_types], zero_centred_norms=True)
+
+
+def _check_layer_types(text: Any) -> None:
+    """SGLang does not read them, and goes by an interval."""
+    kinds = text.layer_types
+    if "full_attention" not in kinds:
+        raise ValueError("a model with no layer of full attention is not supported")
+    interval = getattr(text, "full_attention_interval", kinds.index("full_attention") + 1)
+    if kinds != ["linear_attention" if (n + 1) % interval else "full_attention" for n in range(len(kinds))]:
+        raise ValueError(f"layer_types must have full attention once in every {interval} layers, in the last")

@@ -1,0 +1,128 @@
+"""A gated delta net over a packed stream.
+
+Megatron's own cannot be built without flash-linear-attention, and takes packed rows only in that library's
+kernels, with no shared prefix. This one uses Megatron's linear layers and the same kernels.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from megatron.core.tensor_parallel import (
+    gather_from_sequence_parallel_region,
+    set_tensor_model_parallel_attributes,
+)
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
+from torch import Tensor
+from torch.nn.functional import silu, softplus
+from torch.utils.checkpoint import checkpoint
+
+from megarl.models.mcore.delta_rule import Runs, choose_kernels
+from megarl.models.parts.delta_net import DeltaNet
+
+
+class PackedDeltaNet(MegatronModule):
+    """Takes the place of Megatron's `SelfAttention`, and builds its projections from that one's spec."""
+
+    def __init__(
+        self, config: TransformerConfig, submodules: Any, pg_collection: Any, part: DeltaNet, **_: Any
+    ) -> None:
+        super().__init__(config)
+        self.part, self.kernels = part, choose_kernels(config.params_dtype)
+        self.tp_group, self.cp_group = pg_collection.tp, pg_collection.cp
+        self.key_heads = part.key_heads // config.tensor_model_parallel_size
+        value_heads = part.value_heads // config.tensor_model_parallel_size
+        options = {"config": config, "bias": False, "is_expert": False, "tp_group": self.tp_group}
+        self.in_proj = submodules.linear_qkv(
+            config.hidden_size,
+            part.key_heads * sum(part.projected.values()),
+            init_method=config.init_method,
+            gather_output=False,
+            skip_bias_add=False,
+            **options,
+        )
+        self.conv_weight = self._split_parameter(self.key_heads * sum(part.convolved.values()), 1, part.taps)
+        self.A_log, self.dt_bias = self._split_parameter(value_heads), self._split_parameter(value_heads)
+        # Unlike the model's other norms, this is not zero-centred. All heads share it.
+        self.out_norm = torch.nn.RMSNorm(part.value_size, config.layernorm_epsilon, dtype=config.params_dtype)
+        self.out_norm.weight.sum_gradients_across_tp_domain = True  # type: ignore[attr-defined]
+        self.out_proj = submodules.linear_proj(
+            part.value_heads * part.value_size,
+            config.hidden_size,
+            init_method=config.output_layer_init_method,
+            input_is_parallel=True,
+            skip_bias_add=True,
+            **options,
+        )
+
+    def _split_parameter(self, *shape: int) -> torch.nn.Parameter:
+        parameter = torch.nn.Parameter(torch.empty(shape, dtype=self.config.params_dtype))
+        set_tensor_model_parallel_attributes(parameter, is_parallel=True, dim=0, stride=1)
+        return parameter
+
+    def forward(self, hidden_states: Tensor, *, packed_seq_params: Any, **_: Any) -> tuple[Tensor, None]:
+        stream, gates = packed_seq_params, self.part.projected["z"]
+        projected = self.in_proj(hidden_states)[0].view(len(stream.packed.tokens), self.key_heads, -1)
+        inputs, gate = projected.split([projected.shape[-1] - gates, gates], dim=-1)
+        if stream.keys is None:
+            output = self._recur(inputs, Runs(stream.packed.key_lengths, stream.cu_seqlens_kv))
+        else:
+            output = self._recur_with_prefixes(inputs, stream)
+        gated = self.out_norm(output).view_as(gate) * silu(gate)
+        return self.out_proj(gated.view(len(gated), 1, -1))
+
+    def _recur(self, inputs: Tensor, runs: Runs) -> Tensor:
+        """Gives `[tokens, value heads, value size]`. Each run starts with an empty state."""
+        sizes, convolved = self.part.projected, list(self.part.convolved.values())
+        mixed, strength, rate = inputs.split([sum(convolved), sizes["b"], sizes["a"]], dim=-1)
+        mixed = self.kernels.convolve(mixed.flatten(1), self.conv_weight, runs).view_as(mixed)
+        query, key, value = mixed.split(convolved, dim=-1)
+        value = value.reshape(len(value), -1, self.part.value_size)
+        log_decay = -self.A_log.float().exp() * softplus(rate.flatten(1).float() + self.dt_bias)
+        return self.kernels.delta_rule(query, key, value, log_decay, strength.flatten(1).sigmoid(), runs)
+
+    def _recur_with_prefixes(self, inputs: Tensor, stream: Any) -> Tensor:
+        """Where a run's prefix is shared or on another rank, the recurrence goes over it again.
+
+        All paths together may be far longer than the stream. So they take turns, and keep no activations.
+        """
+        inputs = gather_from_sequence_parallel_region(inputs.contiguous(), group=self.cp_group)
+        packed = stream.packed
+
+        def take_turn(inputs: Tensor, turn: slice) -> Tensor:
+            lengths, start = packed.key_lengths[turn], sum(packed.key_lengths[: turn.start])
+            bounds = stream.cu_seqlens_kv[turn.start : turn.stop + 1] - start
+            paths = inputs.index_select(0, stream.keys[start : start + sum(lengths)])
+            outputs = self._recur(paths, Runs(lengths, bounds)).split(lengths)
+            return torch.cat(
+                [path[-own:] for path, own in zip(outputs, packed.query_lengths[turn], strict=True)]
+            )
+
+        turns = _turns(packed.key_lengths, limit=len(inputs))
+        return torch.cat(
+            [
+                checkpoint(take_turn, inputs, turn, use_reentrant=False, preserve_rng_state=False)
+                for turn in turns
+            ]
+        )
+
+    def sharded_state_dict(self, prefix: str, sharded_offsets: Any, metadata: dict[str, Any]) -> Any:
+        own = dict(self.named_parameters(recurse=False))
+        groups = {"tp_group": self.tp_group, "dp_cp_group": metadata["dp_cp_group"]}
+        split = make_sharded_tensors_for_checkpoint(
+            own, prefix, dict.fromkeys(own, 0), sharded_offsets, **groups
+        )
+        return super().sharded_state_dict(prefix, sharded_offsets, metadata) | split
+
+
+def _turns(lengths: list[int], limit: int) -> Iterator[slice]:
+    """Consecutive lengths that add up to no more than `limit`, which none exceeds by itself."""
+    first, total = 0, 0
+    for index, length in enumerate(lengths):
+        if total + length > limit:
+            yield slice(first, index)
+            first, total = index, 0
+        total += length
+    yield slice(first, len(lengths))

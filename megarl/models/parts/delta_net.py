@@ -1,0 +1,96 @@
+"""A gated delta net: in the place of attention, a short convolution and a recurrent state for each head."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from megarl.config.trainer import TrainerConfig
+from megarl.models.parts.part import Divisor, Kit, Part
+from megarl.models.table import Link, Rows, Weight, renamed
+
+_CHUNK = 64  # tokens that flash-linear-attention takes at once
+
+
+@dataclass(frozen=True)
+class DeltaNet(Part):
+    """Our rows go by key head, each with its value heads, so that tensor parallelism needs only cut them."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int  # of the convolution
+    files_by_head: bool  # whether the files' projections go by key head too, as Qwen3-Next's do
+
+    def __post_init__(self) -> None:
+        if self.value_heads % self.key_heads:
+            raise ValueError(
+                f"linear_num_key_heads = {self.key_heads} does not divide "
+                f"linear_num_value_heads = {self.value_heads}"
+            )
+
+    @property
+    def convolved(self) -> dict[str, int]:
+        """The channels of one key head that go through the convolution."""
+        values = self.value_heads // self.key_heads * self.value_size
+        return {"q": self.key_size, "k": self.key_size, "v": values}
+
+    @property
+    def projected(self) -> dict[str, int]:
+        """And all of them: how strongly a token is written, how fast the state decays, the output's gate."""
+        value_heads = self.value_heads // self.key_heads
+        return self.convolved | {"b": value_heads, "a": value_heads, "z": value_heads * self.value_size}
+
+    def weights(self, hidden: int) -> Iterator[Weight]:
+        yield renamed("self_attention.in_proj.layer_norm_weight", "input_layernorm.weight", hidden)
+        groups = ("qkvz", "ba") if self.files_by_head else ("qkv", "z", "b", "a")
+        names = {f"linear_attn.in_proj_{group}.weight": group for group in groups}
+        yield self._by_head("in_proj.weight", self.projected, names, self.files_by_head, hidden)
+        yield self._by_head(
+            "conv_weight", self.convolved, {"linear_attn.conv1d.weight": "qkv"}, False, 1, self.taps
+        )
+        for name in ("A_log", "dt_bias"):
+            yield renamed(f"self_attention.{name}", f"linear_attn.{name}", self.value_heads, split=True)
+        yield renamed("self_attention.out_norm.weight", "linear_attn.norm.weight", self.value_size)
+        shape = (hidden, self.value_heads * self.value_size)
+        yield renamed("self_attention.out_proj.weight", "linear_attn.out_proj.weight", *shape, split=True)
+
+    def _by_head(
+        self, key: str, sizes: dict[str, int], names: dict[str, str], theirs_too: bool, *columns: int
+    ) -> Weight:
+        """`names` says which letters of `sizes` each Hugging Face tensor holds, in order."""
+        ours, links = _one_after_another(sizes), []
+        for name, letters in names.items():
+            heads_at_once = 1 if theirs_too else self.key_heads
+            theirs = _one_after_another({letter: sizes[letter] * heads_at_once for letter in letters})
+            shape = (self.key_heads * sum(sizes[letter] for letter in letters), *columns)
+            links += [Link(name, shape, ours[letter], theirs[letter]) for letter in letters]
+        shape = (self.key_heads * sum(sizes.values()), *columns)
+        return Weight(f"self_attention.{key}", shape, tuple(links), split=True)
+
+    def build(self, layer: Any, kit: Kit) -> None:
+        from megarl.models.mcore.delta_net import PackedDeltaNet
+
+        layer.self_attention = replace(layer.self_attention, module=PackedDeltaNet, params={"part": self})
+        if "input_layernorm." in layer.sharded_state_dict_keys_map:  # Transformer Engine has it in there
+            layer.sharded_state_dict_keys_map["input_layernorm."] = "self_attention.in_proj.layer_norm_"
+
+    def divisors(self) -> Iterator[Divisor]:
+        yield Divisor("tp", self.key_heads, "key heads of the model's linear attention")
+
+    def mixing_products(self, queries: int, keys: int) -> int:
+        """Each token decays the state, reads it at its key, writes it, and reads it at its query."""
+        return queries * 4 * self.value_heads * self.key_size * self.value_size
+
+    def activations(self, hidden: int, trainer: TrainerConfig) -> float:
+        convolved, projected = (self.key_heads * sum(of.values()) for of in (self.convolved, self.projected))
+        # The convolution's input and output, or the former of all ranks; and the four steps of gating.
+        return projected + convolved * max(2, trainer.cp) + self.value_heads * (_CHUNK + 4 * self.value_size)
+
+
+def _one_after_another(sizes: dict[str, int]) -> dict[str, Rows]:
+    period, start, rows = sum(sizes.values()), 0, {}
+    for name, count in sizes.items():
+        rows[name] = Rows(start, count, period)
+        start += count
+    return rows
