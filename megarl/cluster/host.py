@@ -10,6 +10,7 @@ import uuid
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -57,6 +58,11 @@ class Host:
 
     def wait_for_download(self, seconds: float) -> Fetched:
         return self._download.wait(seconds)
+
+    def model_config(self, folder: Path) -> dict[str, Any]:
+        from megarl.models.reading import read_config
+
+        return read_config(folder)
 
     def free_port(self) -> int:
         """One that nothing listens on, and that this host has not given out before."""

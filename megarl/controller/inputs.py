@@ -77,7 +77,7 @@ def read_inputs(config: Config, *, train: bool = True) -> Inputs:
         with naming_task(task):
             envs.check_plugins(own)
             check_chat_template(folder, own.data)
-    check_engine(config, model)
+    check_engine(config, model, train=train)
     training, validation = read_task_prompts(config, train=train)
     for task, own in config.task_configs.items():
         held_out = (prompt for prompt in validation if prompt.task == task)

@@ -1,4 +1,4 @@
-"""Faster CPU forms of two of SGLang's steps, given to it through its own registries."""
+"""CPU forms of SGLang's attention and sampling, given to it through its own registries."""
 
 from typing import Any
 
@@ -6,11 +6,56 @@ import torch
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from sglang.srt.layers.sampler import Sampler
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 
-class BatchedDecodeAttention(TorchNativeAttnBackend):
-    """Decodes all requests in one call instead of a Python loop."""
+class CpuAttention(TorchNativeAttnBackend):
+    """Adds sinks, computes no query of a cached prefix, and decodes all requests in one call."""
+
+    _sinks: Tensor | None = None  # of the layer that is running
+
+    def forward_extend(self, *args: Any, sinks: Tensor | None = None, **kwargs: Any) -> Tensor:
+        self._sinks = sinks
+        return super().forward_extend(*args, **kwargs)
+
+    def forward_decode(self, *args: Any, sinks: Tensor | None = None, **kwargs: Any) -> Tensor:
+        self._sinks = sinks
+        return super().forward_decode(*args, **kwargs)
+
+    def _run_sdpa_forward_extend(
+        self,
+        query: Tensor,
+        output: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        req_to_token: Tensor,
+        req_pool_indices: Tensor,
+        seq_lens: Tensor,
+        extend_prefix_lens: Tensor,
+        extend_seq_lens: Tensor,
+        *_: Any,
+        scaling: float,
+        sliding_window_size: int | None = None,
+        **__: Any,
+    ) -> Tensor:
+        sinks = None if self._sinks is None else self._sinks[:, None, None]
+        counts = extend_seq_lens.tolist()
+        requests = zip(req_pool_indices.tolist(), seq_lens.tolist(), strict=True)
+        for (request, length), queries, outputs in zip(
+            requests, query.split(counts), output.split(counts), strict=True
+        ):
+            slots = req_to_token[request, :length]
+            keys, values = (cache[slots].transpose(0, 1)[None] for cache in (k_cache, v_cache))
+            inputs = (queries.transpose(0, 1)[None], keys, values)
+            if length == len(queries) and sinks is None and sliding_window_size is None:
+                attended = scaled_dot_product_attention(
+                    *inputs, is_causal=True, scale=scaling, enable_gqa=True
+                )
+            else:
+                visible = _visible(torch.arange(length - len(queries), length), length, sliding_window_size)
+                attended = _attend(*inputs, visible=visible, sinks=sinks, scale=scaling)
+            outputs.copy_(attended[0].transpose(0, 1))
+        return output
 
     def _run_sdpa_forward_decode(
         self,
@@ -26,20 +71,37 @@ class BatchedDecodeAttention(TorchNativeAttnBackend):
         sliding_window_size: int | None = None,
         **__: Any,
     ) -> Tensor:
-        positions, lengths = torch.arange(int(seq_lens.max())), seq_lens[:, None]
-        visible = positions < lengths
-        if sliding_window_size is not None:
-            visible &= positions >= lengths - 1 - sliding_window_size
+        last, longest = seq_lens - 1, int(seq_lens.max())
+        visible = _visible(last, longest, sliding_window_size)[:, None, None]
         # Padding repeats a request's last token: other slots may hold anything, NaN included.
-        slots = req_to_token[req_pool_indices[:, None], positions.minimum(lengths - 1)]
+        slots = req_to_token[req_pool_indices[:, None], torch.arange(longest).minimum(last[:, None])]
         keys, values = (
             cache.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)
             for cache in (k_cache, v_cache)
         )
         # The query heads of one key-value head stand in for a sequence of queries.
         grouped = query.unflatten(1, (keys.shape[1], -1))
-        attended = scaled_dot_product_attention(grouped, keys, values, visible[:, None, None], scale=scaling)
+        sinks = None if self._sinks is None else self._sinks.view(keys.shape[1], -1, 1)
+        attended = _attend(grouped, keys, values, visible=visible, sinks=sinks, scale=scaling)
         return output.copy_(attended.flatten(1, 2))
+
+
+def _visible(positions: Tensor, keys: int, window: int | None) -> Tensor:
+    """Which keys a query at each of the positions sees. SGLang's window does not count the query's own."""
+    distance = positions[:, None] - torch.arange(keys)
+    return distance >= 0 if window is None else (distance >= 0) & (distance <= window)
+
+
+def _attend(
+    query: Tensor, keys: Tensor, values: Tensor, *, visible: Tensor, sinks: Tensor | None, scale: float
+) -> Tensor:
+    mask = visible
+    if sinks is not None:  # one more key and value, both zero, whose score the mask supplies
+        keys, values = (pad(tensor, (0, 0, 0, 1)) for tensor in (keys, values))
+        mask = query.new_zeros(*query.shape[:-1], keys.shape[-2])
+        mask[..., :-1].masked_fill_(~visible, -torch.inf)
+        mask[..., -1:] = sinks
+    return scaled_dot_product_attention(query, keys, values, mask, scale=scale, enable_gqa=True)
 
 
 class OneDrawSampler(Sampler):

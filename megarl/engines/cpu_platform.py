@@ -23,12 +23,40 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
         from sglang.srt.layers.sampler import register_sampler_backend
         from sglang.srt.mem_cache.pool_host.common import ALLOC_MEMORY_FUNCS
 
-        from megarl.engines.cpu_kernels import BatchedDecodeAttention, OneDrawSampler
+        from megarl.engines.cpu_kernels import CpuAttention, OneDrawSampler
 
         # Under this name, because SGLang keeps Triton away from the backend that bears it.
-        register_attention_backend("torch_native")(BatchedDecodeAttention)
+        register_attention_backend("torch_native")(CpuAttention)
+        register_attention_backend("intel_amx")(CpuAttention)  # whose kernels the wheel lacks
         register_sampler_backend("pytorch", OneDrawSampler)
-        # Before it releases memory SGLang waits for the device that torch was built for, present or not.
+        # Here and there SGLang turns to the device that torch was built for, present or not.
         torch.cuda.synchronize = torch.cpu.synchronize
+        torch.cuda.current_device = torch.cpu.current_device  # type: ignore[assignment]
         # The record of chosen experts would be pinned, which needs CUDA.
         ALLOC_MEMORY_FUNCS["cpu"] = lambda shape, dtype, **_: torch.empty(shape, dtype=dtype)
+
+    def post_load_model(self, model: torch.nn.Module) -> None:
+        """Supplies what only some models need. They have imported its libraries by now."""
+        from sglang.srt.layers.radix_linear_attention import RadixLinearAttention
+
+        modules = list(model.modules())
+        if any(hasattr(module, "kv_b_proj") for module in modules):
+            _attend_to_latents()
+        if any(isinstance(module, RadixLinearAttention) for module in modules):
+            from megarl.engines.cpu_delta_net import replace_kernels
+
+            replace_kernels()
+        if any(parameter.dtype == torch.float8_e4m3fn for parameter in model.parameters()):
+            from megarl.engines.cpu_fp8 import compute_dequantized
+
+            compute_dequantized(model)
+
+
+def _attend_to_latents() -> None:
+    """MLA has a form for prompts that needs a kernel of its own. The other is attention to one wide head."""
+    from sglang.srt.models.deepseek_common.attention_backend_handler import (
+        AttentionBackendRegistry,
+        AttnForwardMethod,
+    )
+
+    AttentionBackendRegistry.register("torch_native", lambda *_: AttnForwardMethod.MLA)

@@ -36,6 +36,8 @@ def obstacle_in_server(info: dict[str, Any]) -> str | None:
 def _obstacle_in_config(config: Config) -> str | None:
     if config.cluster.colocate:
         return "under cluster.colocate, the engines drop their weights while the actor trains"
+    if config.rollout.quantization != "none":
+        return "under rollout.quantization, a change to one weight can rescale its whole block"
     options = config.rollout.sglang_options
     if options.get("startup_weight_load_mode") not in (None, "serial"):
         return "under its option startup_weight_load_mode, SGLang takes no custom loader"

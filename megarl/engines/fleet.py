@@ -2,6 +2,7 @@
 
 import ipaddress
 import itertools
+import json
 import logging
 import os
 import secrets
@@ -22,6 +23,7 @@ from megarl.cluster.workers import log_tail
 from megarl.config import Config
 from megarl.engines import deltas, server
 from megarl.engines.launcher import KEY_VARIABLE
+from megarl.engines.model import ServedModel
 from megarl.errors import InputError, RunError, WorkerLost
 
 log = logging.getLogger(__name__)
@@ -57,6 +59,8 @@ class Engines:
         # Each launch, also in a resumed run, samples from a stream of its own.
         self._seeds = (hash((config.run.seed, launch, first_step)) % 2**31 for launch in itertools.count())
         self._processes: dict[int, list[str]] = {}  # by engine, a name for each of its nodes
+        stated = nodes.hosts.call_one(0, Host.model_config, nodes.model_folders[0])
+        self._model = ServedModel(config, stated, synced=bool(nodes.placement.trainers))
         self.urls = [_full_url(url) for url in config.rollout.urls]
         self.urls += [self._launch(index) for index in range(len(nodes.placement.engines))]
         self._pool = ThreadPoolExecutor(len(self.urls))
@@ -146,6 +150,10 @@ class Engines:
             raise InputError(
                 f"actor.replay_experts: the engine at {url} needs --enable-return-routed-experts"
             )
+        needed, given = self._model.changed_fields(), json.loads(info["json_model_override_args"])
+        if any(name not in given or given[name] != value for name, value in needed.items()):
+            flag = f"--json-model-override-args '{json.dumps(needed)}'"
+            raise InputError(f"rollout.urls: to hold the actor's model, the engine at {url} needs {flag}")
         if self.sync_mode != "full" and (obstacle := deltas.obstacle_in_server(info)):
             if self.sync_mode == "delta":
                 raise InputError(f"rollout.sync: the engine at {url} cannot take a delta: {obstacle}")
@@ -185,7 +193,8 @@ class Engines:
         parts = [next(group) for _, group in itertools.groupby(slots, lambda slot: slot.node)]
         head = nodes.nodes[parts[0].node].address
         ports = [nodes.hosts.call_one(slot.node, Host.free_port) for slot in parts]
-        common = {"random_seed": next(self._seeds)} | server.server_options(self._config, on_gpu=on_gpu)
+        common: dict[str, Any] = {"random_seed": next(self._seeds)}
+        common |= server.server_options(self._config, on_gpu=on_gpu, model=self._model)
         if nodes.engines_start_empty:
             common["load_format"] = "dummy"
         common["nccl_port"] = nodes.hosts.call_one(parts[0].node, Host.free_port)

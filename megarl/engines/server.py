@@ -10,7 +10,9 @@ from megarl.config.tasks import naming_task
 from megarl.engines.cpu import PLATFORM
 from megarl.engines.deltas import LOADER, sync_mode
 from megarl.engines.launcher import KEY_VARIABLE
+from megarl.engines.model import ServedModel
 from megarl.engines.options import as_arguments, check_options, users_options
+from megarl.engines.sharding import check_sharding
 from megarl.errors import InputError
 from megarl.models.architecture import Architecture
 
@@ -33,12 +35,12 @@ _COLOCATED = {
 # These choose the experts inside one kernel, and so record none.
 _OPAQUE_MOE_BACKENDS = ("flashinfer_trtllm", "experimental_sgl_trtllm", "flashinfer_mxfp4", "triton_kernel")
 # The starts of the options under which an engine may hold tensors that no sync sends.
-_LOADING_OPTIONS = ("load_", "model_", "json_model", "quantiz", "torchao", "speculative", "weight_cache")
+_LOADING_OPTIONS = ("load_", "model_", "quantiz", "torchao", "speculative", "weight_cache")
 
 
-def server_options(config: Config, *, on_gpu: bool) -> dict[str, Any]:
-    """What all of a run's servers have in common."""
-    users = users_options(config)
+def server_options(config: Config, *, on_gpu: bool, model: ServedModel | None = None) -> dict[str, Any]:
+    """What all of a run's servers have in common. Without `model`, only what any model's would have."""
+    users, of_model = users_options(config), model.options(on_gpu=on_gpu) if model else {}
     options: dict[str, Any] = {
         "dtype": config.model.dtype,
         "tp_size": config.rollout.tp,
@@ -50,14 +52,14 @@ def server_options(config: Config, *, on_gpu: bool) -> dict[str, Any]:
         theirs = users.get("custom_weight_loader") or []
         users = users | {"custom_weight_loader": [LOADER, *([theirs] if isinstance(theirs, str) else theirs)]}
     if not on_gpu:
-        return options | _ON_CPU | users
+        return options | _ON_CPU | of_model | users
     if config.cluster.colocate:
         options |= _COLOCATED
     if config.actor.replay_experts and users.get("moe_a2a_backend", "none") == "none":
         options["moe_runner_backend"] = (
             "triton"  # SGLang's choice on Hopper; on Blackwell it is an opaque one
         )
-    return options | users
+    return options | of_model | users
 
 
 def frees_graphs(config: Config) -> bool:
@@ -73,7 +75,11 @@ def frees_graphs(config: Config) -> bool:
 
 def can_start_empty(config: Config) -> bool:
     """Whether a sync replaces every tensor that an engine would read from disk."""
-    return not any(key.startswith(_LOADING_OPTIONS) for key in users_options(config))
+    return _loading_option(config) is None
+
+
+def _loading_option(config: Config) -> str | None:
+    return next((key for key in users_options(config) if key.startswith(_LOADING_OPTIONS)), None)
 
 
 def server_args(folder: Path, options: dict[str, Any]) -> list[str]:
@@ -87,6 +93,7 @@ def server_env(config: Config, address: str, key: str, *, on_gpu: bool) -> dict[
         "SGLANG_HOST_IP": address,  # else it finds its address by way of a public DNS server's
         "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
         "HF_HUB_OFFLINE": "1",  # the model is already on the node
+        "SGLANG_MAMBA_CONV_DTYPE": config.model.dtype,  # of recurrent layers' recent inputs
     }
     if not on_gpu:
         env |= {"SGLANG_PLATFORM": PLATFORM, "TORCHDYNAMO_DISABLE": "1"}
@@ -98,23 +105,18 @@ def server_env(config: Config, address: str, key: str, *, on_gpu: bool) -> dict[
     return env
 
 
-def check_engine(config: Config, model: Architecture) -> None:
+def check_engine(config: Config, model: Architecture, *, train: bool = True) -> None:
     """Refuses engines that would not start, or cannot hold a prompt with its response."""
     check_options(config)
     check_variables(config)
-    options, tp = server_options(config, on_gpu=True), config.rollout.tp
-    for core in model.cores:
-        if core.heads % tp:
-            raise InputError(
-                f"rollout.tp: {tp} does not divide the {core.heads} attention heads of the model"
-            )
-        if core.kv_heads % tp and tp % core.kv_heads:
-            raise InputError(
-                f"rollout.tp: {tp} and the {core.kv_heads} key-value heads do not divide each other"
-            )
-    for width in model.mlp_widths:
-        if width * int(options.get("ep_size") or 1) % tp:
-            raise InputError(f"rollout.tp: {tp} does not divide the {width} hidden units of the model's MLP")
+    check_sharding(config, model)
+    formats_differ = model.quantization or config.rollout.quantization != "none"
+    if train and formats_differ and (option := _loading_option(config)):
+        raise InputError(
+            f"rollout.sglang.{option}: the engines would read the model's files, "
+            "whose weights are not in the format that the actor sends"
+        )
+    options = server_options(config, on_gpu=True)
     if config.actor.replay_experts and (backend := options.get("moe_runner_backend")) in _OPAQUE_MOE_BACKENDS:
         raise InputError(
             f"rollout.sglang.moe_runner_backend: {backend} records no experts for actor.replay_experts; "

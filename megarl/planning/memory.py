@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from megarl.config import Config
 from megarl.config.trainer import TrainerConfig
 from megarl.engines.deltas import sync_mode
+from megarl.engines.fp8 import quantized_parameters
 from megarl.engines.server import frees_graphs, server_options
 from megarl.models.architecture import Architecture, Layer
 from megarl.training.layout import stage_chunks
@@ -106,6 +107,8 @@ def engine_memory(config: Config, model: Architecture, gpu_bytes: float) -> Engi
     share = float(server_options(config, on_gpu=True).get("mem_fraction_static", _ENGINE_SHARE))
     whole = sum(layer.whole for layer in model.layer_parameters)
     weights = width * (whole + (model.parameters - whole) // tp)
+    if config.rollout.quantization == "fp8":
+        weights -= (width - 1) * quantized_parameters(model) // tp
     cache = max(0, int(share * gpu_bytes) - weights)
     per_token = width * sum(count * part.cached(tp) for part, count in model.parts.items())
     return Engine(weights, cache, cache // max(1, per_token), resident_graph_bytes(config))

@@ -1,10 +1,13 @@
 """The changed elements of a tensor as bytes, and a checksum that does not depend on how it is sharded."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from megarl.sync.buckets import unit_of
 
 _BLOCK = 2**16  # elements. A position is sent as 16 bits within its block
 _DENSE = 0.25  # the share of changed elements above which a tensor goes whole
@@ -64,6 +67,27 @@ def checksum(tensor: Tensor) -> Tensor:
         total += wide.sum(dtype=torch.int32)
         total += 2 * wide.mul_(wide).sum(dtype=torch.int32)
     return total
+
+
+def tally(bucket: dict[str, Tensor]) -> dict[str, list[int]]:
+    """Each tensor's number of elements, and its checksum."""
+    checksums = torch.stack([checksum(tensor) for tensor in bucket.values()]).tolist()
+    return {name: [bucket[name].numel(), own] for name, own in zip(bucket, checksums, strict=True)}
+
+
+def mismatched(expected: dict[str, list[int]], tallies: list[list[int]]) -> list[str]:
+    """The tensors that the engines hold otherwise than we do, from the sum of their ranks' tallies."""
+    units = defaultdict(list)  # an engine tallies as one the tensors that it joins
+    for (name, own), theirs in zip(expected.items(), tallies, strict=True):
+        units[unit_of(name)].append(own + theirs)
+    names = []
+    for name, rows in units.items():
+        size, own_checksum, elements, their_checksum = map(sum, zip(*rows, strict=True))
+        # However they shard or replicate it, all engines' ranks together hold whole copies of a tensor.
+        copies, rest = divmod(elements, size)
+        if not copies or rest or (their_checksum - copies * own_checksum) % CHECKSUM_MODULUS:
+            names.append(name)
+    return names
 
 
 def _read(data: Tensor, dtype: torch.dtype) -> Tensor:

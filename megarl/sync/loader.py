@@ -32,12 +32,15 @@ def apply_delta(model: Any, entries: list[Entry], flat: Tensor) -> Tensor:
     """
     tallies = flat.new_zeros(len(entries), 2, dtype=torch.int64)
     patching = _Patching(model)
+    parts = flat.split([entry.size for entry in entries])
+    decoded = [decode(entry, data) for entry, data in zip(entries, parts, strict=True)]
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
-        parts = flat.split([entry.size for entry in entries])
-        for entry, data, tally in zip(entries, parts, tallies, strict=True):
-            patching.tally = tally
-            yield entry.name, decode(entry, data)
+        for entry, tensor, tally in zip(entries, decoded, tallies, strict=True):
+            patching.expect(tensor, tally)
+            # Without this mark, some loaders copy on other threads, which the patching does not reach.
+            tensor._sglang_runai_streamer_tensor = True  # type: ignore[attr-defined]
+            yield entry.name, tensor
 
     with patching:
         model.load_weights(tensors())
@@ -47,20 +50,30 @@ def apply_delta(model: Any, entries: list[Entry], flat: Tensor) -> Tensor:
 class _Patching(TorchDispatchMode):
     """What a model writes in any other way is not tallied, and so fails the check."""
 
-    tally: Tensor  # of the tensor that is being loaded
+    _latest: Tensor
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
-        self._storages = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
+        self._parameters = {_address(parameter) for parameter in model.parameters()}
+        self._tallies: dict[int, Tensor] = {}  # by the address of their tensors
+
+    def expect(self, tensor: Tensor, tally: Tensor) -> None:
+        """A copy counts for the tensor that it is a view of; any other, for the one that came last."""
+        self._latest = self._tallies[_address(tensor)] = tally
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not torch.ops.aten.copy_.default or not self._is_parameter(args[0]):
+        if func is torch.ops.aten.zero_.default and _address(args[0]) in self._tallies:
+            # A bias that only the first rank adds: the others hold no copy of it.
+            self._tallies[_address(args[0])] = torch.zeros_like(self._latest)
+        if func is not torch.ops.aten.copy_.default or _address(args[0]) not in self._parameters:
             return func(*args, **(kwargs or {}))
         target, source = args[:2]
         torch.where(source.isnan(), target, source.to(target), out=target)
-        self.tally[0] += target.numel()
-        self.tally[1] += checksum(target.to(source.dtype))
+        tally = self._tallies.get(_address(source), self._latest)
+        tally[0] += target.numel()
+        tally[1] += checksum(target.to(source.dtype))
         return target
 
-    def _is_parameter(self, tensor: Tensor) -> bool:
-        return tensor.untyped_storage().data_ptr() in self._storages
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()

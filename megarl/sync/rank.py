@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from megarl.cluster.rank import Rank
-from megarl.sync.buckets import buckets
+from megarl.engines.fp8 import quantize_weights
+from megarl.sync.buckets import buckets, units
 from megarl.sync.senders import BroadcastSender, HandleSender, Receipt
 from megarl.training.device import backend
 
@@ -52,12 +53,17 @@ class SendingRank(Rank):
     def begin_delta(self) -> None:
         assert self._snapshot
         self._begin_gathering()
-        self._changes = self._snapshot.advance()
+        # In the buckets' order.
+        self._changes = (change for unit in units(self._snapshot.advance()) for change in unit.items())
 
     def send_bucket(self) -> list[Any]:
         """Every rank takes part in the gathering, whether it sends or not."""
         bucket = next(self._buckets, None)
-        return self._sender.send(bucket) if self._sender else []
+        if self._sender is None:
+            return []
+        if bucket and self.trainer.config.rollout.quantization == "fp8":
+            bucket = quantize_weights(bucket)
+        return self._sender.send(bucket)
 
     def send_delta(self) -> list[Any]:
         """The changes to the next bucket. Buckets go by whole sizes, on which all ranks agree."""

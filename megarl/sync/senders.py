@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megarl.sync.buckets import Manifest, flatten
-from megarl.sync.deltas import CHECKSUM_MODULUS, checksum, encode
+from megarl.sync.deltas import encode, mismatched, tally
 from megarl.training.device import backend, device, synchronize
 
 
@@ -63,10 +63,9 @@ class BroadcastSender:
         self._wait(leave=1)
         entries, parts = zip(*(encode(name, bucket[name], changed[name]) for name in bucket), strict=True)
         flat = torch.cat(parts)
-        checksums = torch.stack([checksum(tensor) for tensor in bucket.values()]).tolist()
-        sizes = [tensor.numel() for tensor in bucket.values()]
+        expected = tally(bucket)
         synchronize()
-        self._sending.append(self._thread.submit(self._deliver_delta, flat, list(bucket), sizes, checksums))
+        self._sending.append(self._thread.submit(self._deliver_delta, flat, expected))
         header = {"group": self._name, "entries": [asdict(entry) for entry in entries]}
         # SGLang hands a loader nothing but named tensors, so the header is the name of a token one.
         return _serialize_on_cpu([(json.dumps(header), torch.zeros(1))])
@@ -80,17 +79,11 @@ class BroadcastSender:
         while len(self._sending) > leave:
             self._sending.popleft().result()
 
-    def _deliver_delta(self, flat: Tensor, names: list[str], sizes: list[int], checksums: list[int]) -> None:
+    def _deliver_delta(self, flat: Tensor, expected: dict[str, list[int]]) -> None:
         self._broadcast(flat)
-        tallies = torch.zeros(len(names), 2, dtype=torch.int64, device=flat.device)
+        tallies = torch.zeros(len(expected), 2, dtype=torch.int64, device=flat.device)
         dist.all_reduce(tallies, group=self._group.result())
-        for name, size, own, (elements, theirs) in zip(
-            names, sizes, checksums, tallies.tolist(), strict=True
-        ):
-            # However they shard or replicate it, all engines' ranks together hold whole copies of a tensor.
-            copies, rest = divmod(elements, size)
-            if not copies or rest or (theirs - copies * own) % CHECKSUM_MODULUS:
-                self._receipt.mismatched.append(name)
+        self._receipt.mismatched += mismatched(expected, tallies.tolist())
 
     def _broadcast(self, flat: Tensor) -> None:
         dist.broadcast(flat, group=self._group.result(), group_src=0)

@@ -5,7 +5,7 @@ from megarl.config import load_config
 from megarl.engines.deltas import LOADER, obstacle_in_server, sync_mode
 from megarl.engines.server import server_options
 from megarl.errors import InputError
-from megarl.sync.deltas import CHECKSUM_MODULUS, checksum, decode, encode
+from megarl.sync.deltas import CHECKSUM_MODULUS, checksum, decode, encode, mismatched, tally
 from megarl.sync.loader import apply_delta
 
 
@@ -67,10 +67,19 @@ def test_a_models_own_loader_places_the_changes_and_what_it_loads_otherwise_is_n
     assert tallies.tolist() == [[12, checksum(new[0, :, 3:])], [12, checksum(new[1, :, 3:])], [0, 0]]
 
 
+def test_engines_must_hold_whole_copies_and_joined_tensors_count_as_one():
+    query, key, other = "l.q_a_proj.weight", "l.kv_a_proj_with_mqa.weight", "l.o_proj.weight"
+    expected = tally({query: torch.randn(4), key: torch.randn(6), other: torch.randn(8)})
+    joined = [2 * (a + b) for a, b in zip(expected[query], expected[key], strict=True)]
+    assert mismatched(expected, [[0, 0], joined, expected[other]]) == []
+    assert mismatched(expected, [[0, 0], expected[key], [8, expected[other][1] + 1]]) == [key, other]
+
+
 @pytest.mark.parametrize(
     ("setting", "reason"),
     [
         ("cluster.colocate=true", "drop their weights"),
+        ("rollout.quantization=fp8", "its whole block"),
         ("rollout.sglang.quantization=fp8", "quantization"),
         ("rollout.sglang.speculative-algo=EAGLE", "draft model"),
         ("rollout.sglang.startup_weight_load_mode=overlap", "no custom loader"),

@@ -1,5 +1,6 @@
 """What an engine is told, and what is refused before one starts."""
 
+import contextlib
 import socket
 from types import SimpleNamespace
 
@@ -9,6 +10,7 @@ import pytest
 from megarl.config import load_config
 from megarl.engines import server
 from megarl.engines.fleet import check_within_reach
+from megarl.engines.model import ServedModel
 from megarl.errors import InputError
 from megarl.models.reading import parse_architecture
 from tests.models import SHAPE
@@ -96,3 +98,42 @@ def test_engines_of_other_hosts_are_refused_where_the_run_listens_on_loopback(mo
         check_within_reach(["here:1", "there:1"], "127.0.0.1")
     with pytest.raises(InputError, match="cannot find the host of typo:1"):
         check_within_reach(["typo:1"], "127.0.0.1")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields", "settings", "message"),
+    [
+        ("deepseek_v3", {}, "rollout.tp=16 rollout.quantization=fp8", None),
+        ("deepseek_v3", {}, "rollout.tp=32 rollout.quantization=fp8", "576 hidden units of an MLP"),
+        ("deepseek_v3", {}, "rollout.tp=3", "3 does not divide the 128 attention heads"),
+        ("deepseek_v3", {}, "rollout.tp=4 rollout.sglang.ep_size=3", "3 does not divide rollout.tp"),
+        ("deepseek_v3", {"moe_intermediate_size": 36}, "rollout.tp=8", "the 36 hidden units of an expert"),
+        ("qwen3_moe", {"moe_intermediate_size": 36}, "rollout.tp=8 rollout.sglang.ep_size=2", None),
+        ("qwen3_next", {"linear_num_key_heads": 4}, "rollout.tp=8", "8 does not divide the 4 "),
+        ("gpt_oss", {}, "rollout.quantization=fp8", "no FP8 experts that have biases"),
+        ("llama", {}, "rollout.quantization=fp8 model.dtype=float32", "needs model.dtype=bfloat16"),
+        (
+            "llama",
+            {},
+            "rollout.quantization=fp8 rollout.sglang.load_format=auto",
+            "would read the model's files",
+        ),
+        ("llama", {}, "rollout.sglang.json_model_override_args={}", "model.overrides"),
+    ],
+)
+def test_an_engine_must_be_able_to_divide_and_hold_the_familys_layers(model_type, fields, settings, message):
+    import transformers
+
+    model = parse_architecture(transformers.AutoConfig.for_model(model_type, **fields).to_dict(), "")
+    with pytest.raises(InputError, match=message) if message else contextlib.nullcontext():
+        server.check_engine(configured(*settings.split()), model)
+
+
+def test_an_engine_that_only_evaluates_reads_a_quantised_checkpoint_as_it_is():
+    stated = SHAPE | {"model_type": "llama"}
+    stated["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    assert ServedModel(configured(), stated, synced=False).options(on_gpu=True) == {}
+    assert ServedModel(configured(), stated, synced=True).options(on_gpu=True) == {
+        "quantization": "unquant",
+        "json_model_override_args": {"quantization_config": None},
+    }

@@ -135,6 +135,14 @@ def live_run(model_folder, tmp_path):
     ]
 
 
+def sizes_for_sglang(kind):
+    """On a CPU it pads MLPs to a multiple of 32, which a delta's checksums count."""
+    stated = models.stated_config(kind)
+    sizes = {name: 64 for name in stated.get("text_config", stated) if name.endswith("intermediate_size")}
+    # And it takes Qwen2's head_dim to be hidden / heads, as it is in the released models.
+    return sizes | ({"head_dim": 8} if kind == "qwen2" else {})
+
+
 def weights_of(trainer):
     """All weights under their Hugging Face names, after checking that replicas agree."""
     weights = {}
@@ -149,9 +157,10 @@ def layout_keys(layout, role="actor"):
 
 
 @contextlib.contextmanager
-def launched_engines(folder, logs, *overrides):
+def launched_engines(folder, logs, *overrides, for_training=False):
+    """Those for training start empty."""
     config = load_config(None, [f"model.path={folder}", *ON_CPU, *overrides])
-    nodes = Nodes(config, place(config, 0, train=False), logs)
+    nodes = Nodes(config, place(config, 0, train=for_training), logs, engines_start_empty=for_training)
     nodes.start()
     engines = Engines(config, nodes, first_step=0)
     try:

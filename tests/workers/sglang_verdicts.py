@@ -12,6 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 from sglang.srt.arg_groups import memory_hook, serving_hook
+from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.entrypoints.engine import _set_envs_and_config
 from sglang.srt.model_executor import cuda_graph_config
 from sglang.srt.runtime_context import override_platform
@@ -47,7 +48,8 @@ def verdict(gpu, args, env):
         _set_envs_and_config(server)
         if server.enable_memory_saver:
             _sanity_checks()
-        return {"options": server.resolved_dict(), "env": dict(os.environ)}
+        quantization = ModelConfig.from_server_args(server).quantization
+        return {"options": server.resolved_dict(), "quantization": quantization, "env": dict(os.environ)}
 
 
 def attempt(launch):

@@ -6,6 +6,7 @@ import shutil
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -20,11 +21,19 @@ from megarl.data import PromptCursor, load_prompts
 from megarl.engines.client import Client, Sampling
 from megarl.errors import InputError, RunError
 from megarl.lab.replay import replay_rollouts
+from megarl.models.reading import read_architecture
 from megarl.sync.coordinator import WeightSync
 from megarl.training.export import export_weights
 from tests import models
 from tests.workers import openai_agent, plugins
-from tests.workers.conftest import ON_CPU, launched_engines, layout_keys, read_metrics, write_prompts
+from tests.workers.conftest import (
+    ON_CPU,
+    launched_engines,
+    layout_keys,
+    read_metrics,
+    sizes_for_sglang,
+    write_prompts,
+)
 from tests.workers.test_checkpoints import save
 
 PROMPT = [1, 9, 12, 30, 7, 22, 3]
@@ -310,6 +319,40 @@ def test_an_engine_without_weights_gets_all_that_it_needs_from_a_sync(ranks, mod
         check_sync(ranks, engines, folder, "")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["deepseek_v3", "gpt_oss", "qwen3_5_moe"])
+def test_deltas_reach_two_engine_ranks_whose_loader_joins_or_drops_tensors(
+    ranks, model_folder, tmp_path, kind
+):
+    folder, settings = model_folder(kind, **sizes_for_sglang(kind)), ["model.dtype=bfloat16", "rollout.tp=2"]
+    with launched_engines(folder, tmp_path, *settings, for_training=True) as engines:
+        actor = ranks.start(folder, "model.dtype=bfloat16", "rollout.sync_bucket_mb=0.004", "actor.pp=2")
+        sync = connected(actor, engines, "delta")
+        sync.push(0)
+        assert torch.cat(gaps(sample(engines, 8, 16), folder)).median() < 0.05
+        whole, before = sync.bytes_sent, digests(engines)
+        actor.workers.call("nudge", 1, 0.02)
+        sync.push(1)
+        after = digests(engines)
+        assert sync.bytes_sent < whole / 2 and after != before
+        sync.connect()
+        sync.push(2)
+        assert sync.bytes_sent == whole and digests(engines) == after
+
+
+@pytest.mark.slow
+def test_the_actor_sends_an_fp8_engine_half_the_bytes(ranks, model_folder, tmp_path):
+    folder = model_folder("qwen3_moe", hidden_size=128, head_dim=64, moe_intermediate_size=128)
+    settings = ["model.dtype=bfloat16", "rollout.quantization=fp8"]
+    with launched_engines(folder, tmp_path, *settings, for_training=True) as engines:
+        actor = ranks.start(folder, *settings, "rollout.sync_bucket_mb=0.1", *layout_keys("pp=2 dp=2 ep=2"))
+        sync = WeightSync(actor.workers, engines, None, 2)
+        sync.connect()
+        sync.push(1)
+        assert 1 < sync.bytes_sent / read_architecture(folder).parameters < 1.05
+        assert torch.cat(gaps(sample(engines, 8, 16), folder)).median() < 0.3
+
+
 @pytest.fixture
 def configure(engines, model_folder, tmp_path, monkeypatch):
     monkeypatch.setenv("MEGARL_ENGINE_KEY", engines.key)
@@ -452,6 +495,15 @@ def test_a_given_engine_that_cannot_be_trained_with_is_refused(engines, monkeypa
     real = engines._request("GET", engines.urls[0], "server_info").json()
     with pytest.raises(InputError, match=message):
         engines._check_given(engines.urls[0], real | info)
+
+
+def test_a_given_engine_must_have_been_told_of_the_overrides(engines, monkeypatch):
+    url, setting = engines.urls[0], "model.overrides.max_position_embeddings=99"
+    monkeypatch.setattr(engines, "_model", replace(engines._model, config=load_config(None, [setting])))
+    real = engines._request("GET", url, "server_info").json()
+    with pytest.raises(InputError, match="needs --json-model-override-args") as refusal:
+        engines._check_given(url, real)
+    engines._check_given(url, real | {"json_model_override_args": str(refusal.value).split("'")[-2]})
 
 
 @pytest.mark.long

@@ -16,6 +16,7 @@ from megarl.cluster.variables import role_env
 from megarl.config import load_config
 from megarl.engines.fleet import Engines
 from megarl.engines.server import can_start_empty
+from megarl.models.reading import read_config
 from tests.workers.conftest import ROOT
 
 RECIPES = sorted(path.stem for path in (ROOT / "recipes" / "cluster").glob("*.yaml") if path.stem != "base")
@@ -23,7 +24,12 @@ REPLAY = "qwen3-235b-a22b-grpo actor.replay_experts=true"
 NO_REPLAY = "qwen3-235b-a22b-grpo actor.replay_experts=false"
 NVLS = "llama3.3-70b-grpo rollout.sglang.enable_nccl_nvls=true"
 TURNED_OFF = "qwen3-8b-grpo rollout.sglang.dllm_fdfo=false"
-CASES = list(itertools.product([*RECIPES, REPLAY, NO_REPLAY, NVLS, TURNED_OFF], ["H100", "B200"]))
+FP8 = "deepseek-v3-grpo rollout.quantization=fp8 rollout.tp=16 actor.replay_experts=false"
+QUANTIZED_FILES = {
+    "deepseek_v3": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+    "gpt_oss": {"quant_method": "mxfp4"},
+}
+CASES = list(itertools.product([*RECIPES, REPLAY, NO_REPLAY, NVLS, TURNED_OFF, FP8], ["H100", "B200"]))
 # As many users have it in their shell.
 INHERITED = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True", "PATH": os.environ["PATH"]}
 
@@ -41,13 +47,14 @@ class PaperNodes(Nodes):
         ports = itertools.count(20000)
         host = {
             "free_port": lambda: next(ports),
+            "model_config": read_config,
             "scratch_file": lambda: folder / "meeting",
             "role_env": lambda config, role: role_env(config, role, INHERITED, on_gpu=True),
             "launch": lambda name, module, args, env, log: self.launches.append((args, INHERITED | env)),
         }
         self.hosts = SimpleNamespace(
-            call_one=lambda node, method, *args: host[method](*args),
-            call=lambda method, *args: [host[method](*args)] * len(self.nodes),
+            call_one=lambda node, method, *args: host[method.__name__](*args),
+            call=lambda method, *args: [host[method.__name__](*args)] * len(self.nodes),
         )
 
 
@@ -57,7 +64,10 @@ def launch_on_paper(case, folder):
     recipe, *overrides = case.split()
     config = load_config(ROOT / "recipes" / "cluster" / f"{recipe}.yaml", overrides)
     model = transformers.AutoConfig.for_model(**config.model.dimensions[config.model.path])
-    model.architectures = [type(model).__name__.replace("Config", "ForCausalLM")]
+    kind = "ForConditionalGeneration" if hasattr(model, "text_config") else "ForCausalLM"
+    model.architectures = [type(model).__name__.replace("Config", kind)]
+    if model.model_type in QUANTIZED_FILES:
+        model.quantization_config = QUANTIZED_FILES[model.model_type]
     model.save_pretrained(folder)
     nodes = PaperNodes(config, folder)
     Engines(config, nodes, first_step=0)
@@ -89,6 +99,7 @@ def test_sglang_accepts_the_launch_and_agrees_with_the_actor(verdicts, case, gpu
         assert "error" not in process, process["error"]
         options, env = process["options"], process["env"]
         assert (options["device"], options["load_format"]) == ("cuda", "dummy")
+        assert (process["quantization"] or "none") == config.rollout.quantization
         gpus += range(
             options["base_gpu_id"], options["base_gpu_id"] + options["tp_size"] // options["nnodes"]
         )
@@ -108,5 +119,6 @@ def test_options_take_effect(verdicts):
 
     assert resolved(NO_REPLAY, "moe_runner_backend") == "flashinfer_trtllm"  # which records no experts
     assert resolved(REPLAY, "moe_runner_backend") == "triton"
+    assert resolved(FP8, "moe_runner_backend") == resolved(FP8, "fp8_gemm_runner_backend") == "triton"
     assert resolved("qwen3-8b-grpo", "dllm_fdfo") and not resolved(TURNED_OFF, "dllm_fdfo")
     assert resolved("llama3.3-70b-grpo", "cuda_graph_config")["prefill"]["backend"] == "breakable"

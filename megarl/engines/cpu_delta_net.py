@@ -1,0 +1,120 @@
+"""Torch forms of the Triton kernels in SGLang's gated delta net, given to it through its hook registry.
+
+A request's state always continues from its own last token, so the engine must not cache prefixes.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from sglang.srt.layers.attention.hybrid_linear_attn_backend import MambaAttnBackendBase
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from torch import Tensor
+from torch.nn.functional import rms_norm, silu, softplus
+
+
+@functools.cache
+def replace_kernels() -> None:
+    operations = "sglang.kernels.ops"
+    splitting = f"{operations}.attention.triton_gdn_fused_proj"
+    replacements = {
+        "sglang.srt.layers.attention.linear.gdn_backend.GDNAttnBackend": CpuDeltaNet,
+        f"{splitting}.fused_qkvzba_split_reshape_cat": _split_by_head,
+        f"{splitting}.fused_qkvzba_split_reshape_cat_contiguous": _split,
+        f"{operations}.attention.fla.layernorm_gated.RMSNorm.forward": _gated_norm,
+        f"{operations}.attention.fla.fused_norm_gate.FusedRMSNormGated.forward": _gated_norm,
+        f"{operations}.elementwise.elementwise.fused_sigmoid_mul": _sigmoid_gate,
+        f"{operations}.elementwise.elementwise.fused_gate_sigmoid_mul_add": _add_shared_expert,
+    }
+    for target, replacement in replacements.items():
+        HookRegistry.register(target, replacement, HookType.REPLACE)
+    HookRegistry.apply_hooks()
+
+
+class CpuDeltaNet(MambaAttnBackendBase):
+    def forward_decode(
+        self, layer: Any, forward_batch: Any, mixed_qkv: Tensor, a: Tensor, b: Tensor, **_: Any
+    ) -> Tensor:
+        slots = self.forward_metadata.mamba_cache_indices
+        return self._advance(layer, slots, mixed_qkv[:, None], a[:, None], b[:, None]).transpose(0, 1)
+
+    def forward_extend(
+        self, layer: Any, forward_batch: Any, mixed_qkv: Tensor, a: Tensor, b: Tensor, **_: Any
+    ) -> Tensor:
+        slots = self.forward_metadata.mamba_cache_indices
+        cache = self.req_to_token_pool.mamba2_layer_cache(layer.layer_id)
+        new = slots[forward_batch.extend_prefix_lens == 0]
+        cache.conv[0][new], cache.temporal[new] = 0, 0
+        inputs = (
+            tensor[None].split(forward_batch.extend_seq_lens_cpu, dim=1) for tensor in (mixed_qkv, a, b)
+        )
+        requests = zip(slots[:, None], *inputs, strict=True)
+        return torch.cat([self._advance(layer, *request) for request in requests], dim=1)
+
+    def _advance(self, layer: Any, slots: Tensor, qkv: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        """Runs `[requests, tokens, ...]` through the convolution and the rule, and stores their states."""
+        cache = self.req_to_token_pool.mamba2_layer_cache(layer.layer_id)
+        recent, width = cache.conv[0], layer.conv_weights.shape[1]
+        history = torch.cat([recent[slots].to(qkv), qkv.transpose(1, 2)], dim=2)
+        recent[slots] = history[..., 1 - width :].to(recent)
+        mixed = silu((history.unfold(2, width, 1).float() * layer.conv_weights[:, None]).sum(-1))
+
+        queries, keys, values = mixed.transpose(1, 2).split([layer.q_dim, layer.k_dim, layer.v_dim], dim=2)
+        queries, keys = (_unit_heads(layer, tensor) for tensor in (queries, keys))
+        values = values.unflatten(2, (layer.num_v_heads, -1))
+        decays = (-layer.A_log.exp() * softplus(a.float() + layer.dt_bias)).exp()
+        rates = b.float().sigmoid()
+
+        state, outputs = cache.temporal[slots].float(), []  # [requests, heads, values, keys]
+        for token in range(qkv.shape[1]):
+            key = keys[:, token]
+            state = state * decays[:, token, :, None, None]
+            error = values[:, token, :, :, None] - state @ key[..., None]
+            state = state + rates[:, token, :, None, None] * error * key[:, :, None]
+            outputs.append((state @ queries[:, token, :, :, None])[..., 0])
+        cache.temporal[slots] = state.to(cache.temporal)
+        return (torch.stack(outputs, dim=1) * layer.head_k_dim**-0.5).to(qkv)
+
+
+def _unit_heads(layer: Any, tensor: Tensor) -> Tensor:
+    """Queries or keys of length 1, one for each value head."""
+    heads = tensor.unflatten(2, (layer.num_k_heads, -1))
+    heads = heads * (heads.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+    return heads.repeat_interleave(layer.num_v_heads // layer.num_k_heads, dim=2)
+
+
+def _split(
+    qkvz: Tensor, ba: Tensor, key_heads: int, value_heads: int, key_size: int, value_size: int
+) -> tuple[Tensor, ...]:
+    """Queries, keys and values as one tensor; the output's gate; b; a."""
+    qkv, gate = qkvz.split(
+        [2 * key_heads * key_size + value_heads * value_size, value_heads * value_size], dim=1
+    )
+    return qkv, gate.unflatten(1, (value_heads, -1)), *ba.chunk(2, dim=1)
+
+
+def _split_by_head(
+    qkvz: Tensor, ba: Tensor, key_heads: int, value_heads: int, key_size: int, value_size: int
+) -> tuple[Tensor, ...]:
+    """Likewise, where the projections give all parts of one key head side by side."""
+
+    def by_part(tensor: Tensor, sizes: list[int]) -> Tensor:
+        parts = tensor.unflatten(1, (key_heads, -1)).split(sizes, dim=2)
+        return torch.cat([part.flatten(1) for part in parts], dim=1)
+
+    each = value_heads // key_heads
+    qkvz = by_part(qkvz, [key_size, key_size, each * value_size, each * value_size])
+    return _split(qkvz, by_part(ba, [each, each]), key_heads, value_heads, key_size, value_size)
+
+
+def _gated_norm(norm: Any, x: Tensor, gate: Tensor) -> Tensor:
+    activation = torch.sigmoid if norm.activation == "sigmoid" else silu
+    return (rms_norm(x.float(), x.shape[-1:], norm.weight.float(), norm.eps) * activation(gate.float())).to(x)
+
+
+def _sigmoid_gate(x: Tensor, gate: Tensor, inplace: bool = False) -> Tensor:
+    return x * gate.reshape(x.shape).sigmoid()
+
+
+def _add_shared_expert(x: Tensor, gate_weight: Tensor, shared: Tensor, routed: Tensor) -> None:
+    routed += (x @ gate_weight).sigmoid()[:, None] * shared
