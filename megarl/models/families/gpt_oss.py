@@ -61,7 +61,7 @@ class ClampedExperts(Experts):
         super().build(layer, kit)
         if not (kit.transformer_engine and kit.grouped_gemm):
             expert = layer.mlp.keywords["submodules"].experts.keywords["submodules"]
-            expert.linear_fc2 = functools.partial(_with_copied_output, expert.linear_fc2)
+            expert.linear_fc2 = functools.partial(_biased_down_projection, expert.linear_fc2)
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {
@@ -82,10 +82,13 @@ class ClampedExperts(Experts):
         return super().recomputed(trainer) * (1 + _ACTIVATION_STEPS)
 
 
-def _with_copied_output(build_linear: Any, *args: Any, **kwargs: Any) -> Any:
-    """Megatron's ungrouped experts add their bias in place, which autograd forbids on this layer's output."""
+def _biased_down_projection(build_linear: Any, *args: Any, **kwargs: Any) -> Any:
+    """Megatron's ungrouped experts get two things wrong about this layer's bias."""
     linear = build_linear(*args, **kwargs)
+    # They add it in place, which autograd forbids on the layer's own output.
     linear.register_forward_hook(lambda _module, _inputs, outputs: (outputs[0].clone(), outputs[1]))
+    # And they sum its gradient over tensor-parallel ranks, whose experts are not parts of the same one.
+    linear.bias.sequence_parallel = False
     return linear
 
 
