@@ -19,7 +19,8 @@ $(UV):
 # For the tests alone, in a folder that is not on the path: without its compiled extension, nothing else can use it.
 $(TRANSFORMER_ENGINE): .venv/installed
 	$(UV) pip install --python .venv --compile-bytecode --constraints constraints.txt --no-deps --target $@ \
-		transformer-engine transformer-engine-cu13 nvdlfw-inspect onnx onnx-ir onnxscript lazy-importer importlib-metadata zipp
+		transformer-engine transformer-engine-cu13 nvdlfw-inspect onnx onnx-ir onnxscript lazy-importer importlib-metadata zipp \
+		fla-core
 	touch $@
 
 demo: install
