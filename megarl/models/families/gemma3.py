@@ -24,7 +24,7 @@ class GeluMlp(Mlp):
         return super().settings() | {"activation_func": _TANH_GELU, "bias_activation_fusion": False}
 
     def activations(self, hidden: int, trainer: TrainerConfig) -> float:
-        return 4 * self.width
+        return 5 * self.width  # unfused, the activation keeps both of its factors
 
 
 @dataclass(frozen=True)
