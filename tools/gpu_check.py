@@ -42,7 +42,19 @@ LARGE = {
     "head_dim": 128,
     "tie_word_embeddings": True,
 }
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 64}  # all: no ties to break
+# Every token goes to every expert, so that rounding cannot change the choice.
+EXPERTS = {"num_experts_per_tok": 4, "moe_intermediate_size": 64}
+BIASED_EXPERTS = EXPERTS | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+# DeepSeek-V3's own sizes of a head, which decide the kernel.
+LATENT = {"num_key_value_heads": 4, "head_dim": 64, "q_lora_rank": 64, "kv_lora_rank": 64}
+FAMILIES: dict[str, dict[str, Any]] = {
+    "llama": {},
+    "qwen2": {},
+    "qwen3": {},
+    "qwen3_moe": EXPERTS | {"num_experts": 4},
+    "deepseek_v3": BIASED_EXPERTS | LATENT,
+    "glm4_moe": BIASED_EXPERTS,
+}
 # bfloat16 against float32 transformers: the mean gap in log-probs, and the relative one in gradient norm.
 MAX_GAP, MAX_NORM_ERROR = 0.03, 0.03
 
@@ -72,7 +84,7 @@ def padded_backward(model: Any, batch: Batch, rows_at_once: int) -> torch.Tensor
 
 
 def check_parity(family: str, overrides: list[str]) -> bool:
-    shape = SMALL | {"initializer_range": 0.08} | (EXPERTS if "moe" in family else {})
+    shape = SMALL | {"initializer_range": 0.08} | FAMILIES[family]
     batch, passed = updates.recorded(2, prompt=70, response=33, vocab=SMALL["vocab_size"]), True
     with tempfile.TemporaryDirectory() as folder:
         # Not reloaded: beside Megatron on a CPU, from_pretrained leaves the rotary frequencies unset.
@@ -87,7 +99,7 @@ def check_parity(family: str, overrides: list[str]) -> bool:
                 passed &= (ok := gap < MAX_GAP and error < MAX_NORM_ERROR)
                 mode = "shared prompts" if savings else "plain packing"
                 print(
-                    f"{'ok' if ok else 'FAILED':<7}{family:<10} {mode:<15} "
+                    f"{'ok' if ok else 'FAILED':<7}{family:<12} {mode:<15} "
                     f"log-prob gap {gap:.4f}, gradient norm off by {error:.2%}"
                 )
     return passed
@@ -140,7 +152,7 @@ def time_transformers(model: Any, batch: Batch) -> float:
 def main() -> int:
     transformers.logging.disable_progress_bar()
     print(f"torch {torch.__version__} on {torch.cuda.get_device_name() if ON_GPU else 'a CPU'}")
-    passed = [check_parity(family, sys.argv[1:]) for family in ("llama", "qwen2", "qwen3", "qwen3_moe")]
+    passed = [check_parity(family, sys.argv[1:]) for family in FAMILIES]
     measure(sys.argv[1:])
     return int(not all(passed))
 
