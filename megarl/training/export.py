@@ -90,8 +90,10 @@ def _in_own_memory(tensor: Tensor) -> Tensor:
 
 def _kept_shards(model: Architecture, settings: ModelConfig, dtype: torch.dtype, limit: int) -> list[_Shard]:
     """What never trained comes from the original files."""
+    if settings.path is None:
+        raise InputError("model.path: is required")
     try:
-        original = fetch_tensors(str(settings.path), model.kept, model.quantization)
+        original = fetch_tensors(settings.path, model.kept, model.quantization)
         shapes = {name: original.shape(name) for name in original.files if name.startswith(model.kept)}
     except InputError as error:
         kept = " and ".join(f"{prefix}*" for prefix in model.kept)
