@@ -98,7 +98,7 @@ class TrainerGroup:
     ) -> None:
         """`meanwhile` is called again and again while the ranks compute."""
         self.config, self.role, self.workers, self._meanwhile = config, role, workers, meanwhile
-        self.layout = config.trainers[role]
+        self.role_config = config.trainers[role]
         self.work = Work(role)
 
     def start(self, folders: Sequence[Path]) -> str:
@@ -112,7 +112,7 @@ class TrainerGroup:
 
     @property
     def steps_once(self) -> bool:
-        return self.layout.minibatches == self.layout.epochs == 1
+        return self.role_config.minibatches == self.role_config.epochs == 1
 
     def infer(self, batch: Batch, rows: Tensor, *, reference: bool = False) -> Outputs:
         """For the rows where `rows` is true."""
@@ -131,8 +131,8 @@ class TrainerGroup:
         return outputs.per_token, outputs.at_end
 
     def update(self, batch: Batch, step: int) -> Update:
-        update = Update(self.role, learning_rate(self.layout, step, self.config.run.steps))
-        self.work.offer(batch, self.layout.epochs)
+        update = Update(self.role, learning_rate(self.role_config, step, self.config.run.steps))
+        self.work.offer(batch, self.role_config.epochs)
         for rows, weights in self._optimizer_batches(batch, step):
             outputs, results = self.run(
                 TrainerWorker.update, batch.replace(loss_weight=weights), rows, update.lr
@@ -154,15 +154,15 @@ class TrainerGroup:
         """One pass over these rows. Gives its outputs, and each data-parallel replica's result."""
         import ray
 
-        layout, ranks = self.layout, range(len(self.workers))
-        replicas = len(ranks) // layout.replica_size
+        trainer, ranks = self.role_config, range(len(self.workers))
+        replicas = len(ranks) // trainer.replica_size
         plan = partition(
             batch,
             rows.nonzero().flatten().tolist(),
             ranks=replicas,
-            budget=layout.max_tokens_per_microbatch,
-            multiple=layout.pp if layout.vpp > 1 else 1,
-            share_prompts=layout.share_prompts,
+            budget=trainer.max_tokens_per_microbatch,
+            multiple=trainer.pp if trainer.vpp > 1 else 1,
+            share_prompts=trainer.share_prompts,
         )
         shards = [ray.put(Shard.of(batch, microbatches)) for microbatches in plan]
         calls = [self.workers.submit(r, method, shards[self._replica_of(r)], *args, **kwargs) for r in ranks]
@@ -175,13 +175,13 @@ class TrainerGroup:
 
     def _replica_of(self, rank: int) -> int:
         """Megatron orders ranks by tensor, context, data and then pipeline parallelism."""
-        within_stage = rank % (len(self.workers) // self.layout.pp)
-        return within_stage // (self.layout.tp * self.layout.cp)
+        within_stage = rank % (len(self.workers) // self.role_config.pp)
+        return within_stage // (self.role_config.tp * self.role_config.cp)
 
     def _reporting_rank(self, replica: int) -> int:
         """The replica's first rank in the last pipeline stage."""
-        last_stage = len(self.workers) - len(self.workers) // self.layout.pp
-        return last_stage + replica * self.layout.tp * self.layout.cp
+        last_stage = len(self.workers) - len(self.workers) // self.role_config.pp
+        return last_stage + replica * self.role_config.tp * self.role_config.cp
 
     def _optimizer_batches(self, batch: Batch, step: int) -> Iterator[tuple[Tensor, Tensor]]:
         """For each optimizer step, the rows that have a gradient, and every row's loss weight."""
@@ -190,11 +190,11 @@ class TrainerGroup:
         needed = has_gradient(batch, self.config) if self.role == "actor" else batch.sample_mask > 0
         needed &= batch.response_mask.sum() > 0
         groups = batch.group[episodes.first_row[valid]].unique(return_inverse=True)[1]
-        for epoch in range(self.layout.epochs):
+        for epoch in range(self.role_config.epochs):
             # Groups are shuffled whole, so that their rows can still share a prompt. No episode is parted.
             random = torch.Generator().manual_seed(hash((self.config.run.seed, step, epoch)) % 2**63)
             order = valid[torch.randperm(len(valid), generator=random)[groups].argsort(stable=True)]
-            for chosen in order.tensor_split(self.layout.minibatches):
+            for chosen in order.tensor_split(self.role_config.minibatches):
                 member = torch.isin(episodes.of_row, chosen)
                 if (member & needed).any():
                     masked = batch.replace(sample_mask=batch.sample_mask.where(member, 0))
@@ -209,7 +209,7 @@ class StreamedUpdate:
 
     def __init__(self, actor: TrainerGroup, step: int) -> None:
         self._actor = actor
-        self.update = Update(actor.role, learning_rate(actor.layout, step, actor.config.run.steps))
+        self.update = Update(actor.role, learning_rate(actor.role_config, step, actor.config.run.steps))
         self._results: list[PassResult] = []
         self._denominator, self._tokens = 0.0, 0
 

@@ -1,5 +1,5 @@
-# GRPO on 64 nodes of 8 x 80 GB. Sixteen engines, each across four nodes, take turns with the actor.
-# The files are in FP8; actor and engines hold bfloat16.
+# GRPO on 64 nodes of 8 x 80 GB. Thirty-two engines, each across two nodes, take turns with the actor.
+# The files are in FP8; the actor holds bfloat16, and quantises its weights again as it sends them.
 extends: base.yaml
 model:
   path: deepseek-ai/DeepSeek-V3
@@ -33,8 +33,11 @@ cluster:
   timeout: 7200
 rollout:
   prompts_per_step: 256
-  engines: 16
-  tp: 32
+  engines: 32
+  tp: 16
+  quantization: fp8
+  sglang:
+    mem_fraction_static: 0.8 # more than colocation usually leaves: a rank of the actor has few weights
 actor:
   tp: 4
   pp: 16
@@ -43,4 +46,3 @@ actor:
   first_stage_layers: 3 # the dense ones
   last_stage_layers: 2
   replay_experts: true
-  cpu_adam: true

@@ -123,6 +123,12 @@ def test_a_tokenizer_of_a_larger_model(tmp_path):
     refused(models.save_model(tmp_path, "llama", vocab_size=50), "gives 'w60' the id 60")
 
 
+@pytest.mark.parametrize("template", ["{% for message in messages %}", "{{ messages[0].content.nope() }}"])
+def test_a_broken_template(folder, template):
+    (folder / "chat_template.jinja").write_text(template)
+    refused(folder, "data.chat_template")
+
+
 @pytest.mark.parametrize("text", ["[]", "{", '{"model_type": "llama"}', "{}"])
 def test_a_config_that_says_too_little(folder, text):
     (folder / "config.json").write_text(text)

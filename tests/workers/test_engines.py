@@ -138,7 +138,7 @@ def check_sync(ranks, engines, folder, layout):
     """Every tensor differs from the engine's, and the engine has the prompt in its cache."""
     assert torch.cat(gaps(sample(engines, 4, 8), folder)).mean() > 0.3
     actor = ranks.start(folder, "rollout.sync_bucket_mb=1", *layout_keys(layout))
-    sync = WeightSync(actor.workers, engines, None, actor.layout.pp)
+    sync = WeightSync(actor.workers, engines, None, actor.role_config.pp)
     sync.connect()
     actor.workers.call("watch_memory")
     sync.push(7)
@@ -165,7 +165,7 @@ def digests(engines):
 
 def connected(actor, engines, mode):
     with mock.patch.object(engines, "sync_mode", mode):
-        sync = WeightSync(actor.workers, engines, None, actor.layout.pp)
+        sync = WeightSync(actor.workers, engines, None, actor.role_config.pp)
     sync.connect()
     return sync
 

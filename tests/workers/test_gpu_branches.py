@@ -264,7 +264,7 @@ def test_planned_activations_cover_what_a_forward_pass_keeps(gpu_ranks, model_fo
     actor.workers.call("watch_activations")
     actor.update(rows, 2)
     kept = actor.workers.call_one(0, "kept_activations")[0] / 512 / 2
-    planned = kept_per_token(actor.layout, read_architecture(folder))
+    planned = kept_per_token(actor.role_config, read_architecture(folder))
     print(f"planned {planned}, kept {kept}")
     assert kept == pytest.approx(planned, rel=0.25 if "tp=2" in layout else 0.1)
 

@@ -156,7 +156,7 @@ def test_three_adamw_steps_agree_in_every_layout(ranks, model_folder, batch, lay
     assert ours == pytest.approx(history, abs=5e-5)
     torch.testing.assert_close(weights_of(actor), weights, atol=5e-5, rtol=0)
     if "pp=2" in layout:
-        first, *_, last = actor.workers.call("local_parameters")[:: actor.layout.tp]
+        first, *_, last = actor.workers.call("local_parameters")[:: actor.role_config.tp]
         assert (first["embedding.word_embeddings.weight"] == last["output_layer.weight"]).all()
 
 

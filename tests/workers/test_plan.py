@@ -19,6 +19,8 @@ PARAMETERS = {
     "qwen3-235b-a22b-grpo": 235_093_634_560,
     "deepseek-v3-grpo": 671_026_404_352,
     "glm4.5-air-dapo": 106_852_245_504,
+    "gpt-oss-120b-grpo": 116_829_156_672,
+    "qwen3.5-35b-a3b-grpo": 34_660_610_688,
     "qwen3-8b-grpo": 8_190_735_360,
     "qwen2.5-1.5b-grpo": 1_543_714_304,
 }

@@ -75,7 +75,7 @@ def test_critic_values_and_gradient_equal_transformers(ranks, model_folder, batc
     loss.backward()
     parameters = [*model.model.parameters(), *head.parameters()]
 
-    critic.layout.lr = 1e5  # a hundredth of the gradient
+    critic.role_config.lr = 1e5  # a hundredth of the gradient
     metrics = critic.update(scored, 1).metrics
     assert metrics["critic/loss"] == pytest.approx(loss.item(), rel=1e-4)
     assert metrics["critic/grad_norm"] == pytest.approx(
