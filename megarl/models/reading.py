@@ -54,7 +54,7 @@ def parse_architecture(stated: dict[str, Any], where: str, settings: ModelConfig
 
 
 def overridden(stated: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """The config.json with `model.overrides`. Each replaces a field, but `text_config` only those it has."""
+    """The config.json with `model.overrides`. Each replaces a field; `text_config` holds further ones."""
     result = copy.deepcopy(stated)
     for name, value in copy.deepcopy(overrides).items():
         if name == "text_config" and isinstance(value, dict):

@@ -9,6 +9,8 @@ from megarl.models.parts.mlp import Mlp
 
 
 class Qwen2(Llama):
+    tiny = Llama.tiny | {"head_dim": 8}  # SGLang takes it to be the hidden size over the heads
+
     def describe(self, config: Any) -> Architecture:
         layer = (Attention(read_core(config), qkv_bias=True), Mlp(config.intermediate_size))
         layers = config.num_hidden_layers
