@@ -8,7 +8,8 @@ import openai
 from megarl.envs.calculator_agent import TOOLS
 
 TEMPLATE = (
-    "<s> {{ 'w4' if tools }} {% for m in messages %}w5 {{ m.content }} {% for c in m.tool_calls %}"
+    "<s> {{ tools[0].function.name if tools }} "
+    "{% for m in messages %}w5 {{ m.content }} {% for c in m.tool_calls %}"
     '<tool_call>{"name": "multiply", "arguments": {{ c.function.arguments | tojson }}}</tool_call> '
     "{% endfor %}</s> {% endfor %}{{ 'w5' if add_generation_prompt }}"
 )
