@@ -19,6 +19,7 @@ from megarl.envs import wire
 from megarl.envs.lifeline import ending, kill_when_closed
 from megarl.errors import InputError, RunError
 
+_SERVER = (sys.executable, "-P", "-u", "-m", "megarl.envs.fork_server")
 _STARTUP_SECONDS = 600
 _FORKS_AT_ONCE = 16  # so few requests always fit in the socket's buffer
 _STATUS_SECONDS = 2  # between a process's end and the server's word of it
@@ -45,7 +46,7 @@ class Process:
 
     @property
     def alive(self) -> bool:
-        return not self._end.done()
+        return not (self._end.done() or self._reader.at_eof())
 
     @property
     def busy(self) -> bool:
@@ -103,15 +104,7 @@ class _ForkServer:
         with their_control, their_setup, os.fdopen(lifeline):
             descriptors = (their_setup.fileno(), their_control.fileno(), lifeline)
             self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-u",
-                    "-m",
-                    "megarl.envs.fork_server",
-                    program,
-                    *map(str, descriptors),
-                ],
+                [*_SERVER, program, *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # what a user's code prints is a log, never a command's output
                 pass_fds=descriptors,
