@@ -8,7 +8,7 @@ import threading
 
 import typer
 
-from megarl.cli import data, doctor, plan, replay, report, runs, sweep
+from megarl.cli import data, doctor, plan, preflight, replay, report, runs, sweep
 from megarl.errors import InputError, RunError
 
 app = typer.Typer(
@@ -27,6 +27,7 @@ app.command()(data.data)
 app.command(context_settings=_WITH_SETTINGS)(sweep.sweep)
 app.command()(report.report)
 app.command(context_settings=_WITH_SETTINGS)(plan.plan)
+app.command(context_settings=_WITH_SETTINGS)(preflight.preflight)
 app.command()(doctor.doctor)
 
 

@@ -21,10 +21,8 @@ MAY_CHANGE = (
     *(f"run.{key}" for key in ("dir", "steps", "epochs", "loggers")),
     *(f"data.{key}" for key in ("train", "validation", "max_row_bytes")),
     *(f"reward.{key}" for key in ("timeout", "workers", "max_error_fraction")),
-    *(
-        f"rollout.{key}"
-        for key in ("from_file", "engines", "tp", "urls", "sglang", "env", "sync", "sync_bucket_mb")
-    ),
+    *(f"rollout.{key}" for key in ("from_file", "engines", "tp", "urls", "sglang", "env")),
+    *(f"rollout.{key}" for key in ("sync", "sync_bucket_mb", "quantization")),
     *(f"rollout.{key}" for key in ("agent_host", "max_episodes")),
     *(f"{role}.{key}" for role in ("actor", "critic") for key in _LAYOUT.split()),
 )

@@ -10,7 +10,7 @@ PACKAGE = Path(__file__).parents[2] / "megarl"
 ORDER = [
     *["errors", "plugins", "writing", "config", "batch", "algorithms", "data", "envs", "metrics", "lab"],
     *["models", "training", "cluster", "engines", "episodes", "sync", "planning", "workers", "controller"],
-    *["doctor", "cli", "__main__"],
+    *["doctor", "preflight", "cli", "__main__"],
 ]
 NEVER = {
     "algorithms": {"ray", "sglang", "megatron"},

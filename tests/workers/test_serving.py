@@ -153,10 +153,10 @@ def test_the_engine_of_a_quantised_checkpoint_takes_plain_weights(
 @pytest.mark.parametrize(
     ("kind", "sizes"),
     [
-        ("qwen3", {}),
-        ("gemma3", {}),
+        pytest.param("qwen3", {}, marks=pytest.mark.slow),
+        pytest.param("gemma3", {}, marks=pytest.mark.slow),
         ("qwen3_5_moe", GATED_BLOCKS),
-        ("qwen3_next", GATED_BLOCKS),
+        pytest.param("qwen3_next", GATED_BLOCKS, marks=pytest.mark.slow),
         ("glm4_moe", {"moe_intermediate_size": 128}),
         (
             "deepseek_v3",
