@@ -57,10 +57,10 @@ class ServedModel:
                 yarn = {"factor": 1.0, "original_max_position_embeddings": self._model.context[0]}
                 fields["rope_parameters"] = rope | yarn | {"rope_type": "yarn"}
         text = {}
-        if (
-            self._is_recurrent
-        ):  # for these SGLang has configs of its own, which look for RoPE's fields outside it
+        if self._is_recurrent:
+            # For these SGLang has configs of its own, with other defaults and other places for RoPE's fields.
             text = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+            text["rope_parameters"] = rope
         if "text_config" in self._fields:
             return fields | {"language_model_only": True, "text_config": text}
         return fields | text
