@@ -33,6 +33,7 @@ from tests.workers.test_parity import (
     expected_gradient,
     expected_training,
 )
+from tests.workers.test_trainer import check_critic
 
 SOLUTIONS = ROOT.parent / "shared/data/gsm8k/example_model_solutions.jsonl"
 # Its permutation of tokens is in Triton, which takes the interpreter a second a token. One test has it.
@@ -93,6 +94,13 @@ def test_transformer_engine_gives_the_gradient_of_transformers(
     if read_architecture(model_folder(kind)).experts:
         expected.add("te_general_grouped_gemm")
     assert kernels_called(gpu_ranks) >= expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["deepseek_v3", "glm4_moe", "gpt_oss", "qwen3_next", "gemma3_text"])
+def test_transformer_engine_gives_a_critic_the_values_and_gradient_too(gpu_ranks, model_folder, batch, kind):
+    check_critic(gpu_ranks, model_folder, batch, kind, f"tp=2 {UNFUSED}")
+    assert "generic_gemm" in kernels_called(gpu_ranks)
 
 
 def test_its_fused_permutation_of_tokens_gives_that_gradient_too(gpu_ranks, model_folder, batch):

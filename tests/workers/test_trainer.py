@@ -38,6 +38,10 @@ def everything(batch):
     ],
 )
 def test_critic_values_and_gradient_equal_transformers(ranks, model_folder, batch, kind, layout):
+    check_critic(ranks, model_folder, batch, kind, layout)
+
+
+def check_critic(ranks, model_folder, batch, kind, layout):
     settings = ["algorithm.estimator=gae", "rollout.temperature=0.5"]  # which must not scale values
     critic = ranks.start(
         model_folder(kind), *settings, *layout_keys(f"{layout} {PLAIN_DESCENT}", "critic"), role="critic"
