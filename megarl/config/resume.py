@@ -23,7 +23,7 @@ MAY_CHANGE = (
     *(f"reward.{key}" for key in ("timeout", "workers", "max_error_fraction")),
     *(f"rollout.{key}" for key in ("from_file", "engines", "tp", "urls", "sglang", "env")),
     *(f"rollout.{key}" for key in ("sync", "sync_bucket_mb", "quantization")),
-    *(f"rollout.{key}" for key in ("agent_host", "max_episodes")),
+    *(f"rollout.{key}" for key in ("agent_host", "max_episodes", "isolate")),
     *(f"{role}.{key}" for role in ("actor", "critic") for key in _LAYOUT.split()),
 )
 # How a judge is reached, which changes no verdict.

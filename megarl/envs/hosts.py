@@ -17,53 +17,31 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from urllib.parse import urlsplit
 
-from megarl.data.prompt import Message, Prompt
-from megarl.data.tools import Tool, as_tools
 from megarl.envs import wire
-from megarl.envs.environment import Environment, Step, Turn
+from megarl.envs.calls import EnvironmentCalls
 from megarl.envs.loading import load_agent, load_environment
-from megarl.envs.messages import plain_json, plain_messages
-from megarl.envs.score import Score, failure, make_score, read_result
+from megarl.envs.score import Score, failure, read_result
+from megarl.envs.shared_state import SharedState
+from megarl.plugins import load_plugin
 
 _VARIABLES = {"base_url": "OPENAI_BASE_URL", "api_key": "OPENAI_API_KEY"}
 _SETTLING_SECONDS = 0.05  # for tasks and threads that are about to end
 
 
-class EnvironmentHost:
+class EnvironmentHost(EnvironmentCalls):
     """All calls come from one task, on a loop that runs between them too."""
 
     def __init__(self, spec: str, arguments: dict[str, Any]) -> None:
-        self._make = load_environment(spec, arguments)
-        self._environment: Environment | None = None
+        super().__init__(load_environment(spec, arguments))
+        self._shared = SharedState(load_plugin("rollout.environment", spec))
 
     def serve(self, channel: socket.socket) -> None:
         asyncio.new_event_loop().run_until_complete(self._serve(channel))
 
-    async def reset(self, prompt: Prompt, most_bytes: int) -> tuple[Score, tuple[list[Message], list[Tool]]]:
-        self._environment = self._make()
-        messages = plain_messages(await self._environment.reset(prompt), "what reset() returns", most_bytes)
-        tools = getattr(self._environment, "tools", None)
-        # An older environment may keep something else under that name, such as its functions.
-        declares = isinstance(tools, list | tuple) and all(isinstance(tool, dict) for tool in tools)
-        return Score(), (messages, plain_json(as_tools(tools) if declares else prompt.tools))
-
-    async def step(self, turn: Turn, most_bytes: int) -> tuple[Score, list[Message] | None]:
-        assert self._environment is not None
-        step = await self._environment.step(turn)
-        if not isinstance(step, Step):
-            raise TypeError(f"step() must return a megarl.envs.Step, not {type(step).__name__}")
-        score, observation = make_score(step.reward, step.components, step.mask_sample), step.observation
-        if observation is None or score.error:
-            return score, None
-        if isinstance(observation, str):
-            observation = [{"role": "user", "content": observation}]
-        return score, plain_messages(observation, "an observation that is not text", most_bytes)
-
-    async def close(self) -> tuple[Score, bool]:
-        environment, self._environment = self._environment, None
-        if close := getattr(environment, "close", None):
-            await close()
-        return Score(), await _is_clean()
+    async def close(self) -> tuple[Score, tuple[bool, list[str]]]:
+        """Also says whether the process is clean, and which variables the environment would have shared."""
+        score, _ = await super().close()
+        return score, (await _is_clean(), self._shared.in_use())
 
     async def _serve(self, channel: socket.socket) -> None:
         reader, writer = await asyncio.open_connection(sock=channel)

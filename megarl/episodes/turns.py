@@ -1,12 +1,15 @@
 """Episodes whose turns megarl takes: a single one, or several with an environment."""
 
+import contextlib
+from collections.abc import AsyncIterator
 from dataclasses import replace
 
 from megarl.data.prompt import Message, Prompt
 from megarl.data.tools import Tool
 from megarl.engines.completion import Generate
 from megarl.envs import Turn
-from megarl.envs.guard import GuardedEnvironment
+from megarl.envs.guard import GuardedEnvironment, IsolatedEnvironment, LocalEnvironment
+from megarl.envs.loading import load_environment
 from megarl.envs.processes import Processes
 from megarl.envs.score import Score, failure
 from megarl.episodes.chat import prompt_name
@@ -40,26 +43,48 @@ class SingleTurns:
 class Environments:
     def __init__(self, stage: Stage) -> None:
         self._stage, rollout = stage, stage.config.rollout
-        arguments = (rollout.environment, rollout.environment_args)
-        program = "megarl.envs.hosts:EnvironmentHost"
-        self._processes = Processes("rollout.environment", program, arguments, rollout.max_episodes)
+        spec, arguments = str(rollout.environment), rollout.environment_args
+        self._processes: Processes | None = None
+        if rollout.isolate:
+            program = "megarl.envs.hosts:EnvironmentHost"
+            self._processes = Processes(
+                "rollout.environment", program, (spec, arguments), rollout.max_episodes
+            )
+        else:
+            self._make = load_environment(spec, arguments)
 
     async def started(self) -> None:
-        await self._processes.started()
+        if self._processes:
+            await self._processes.started()
 
     async def close(self) -> None:
-        await self._processes.close()
+        if self._processes:
+            await self._processes.close()
 
     async def play(self, prompt: Prompt, ids: list[int], generate: Generate) -> Sample:
-        async with self._processes.one() as process:
-            environment = GuardedEnvironment(
-                process, self._stage.config.reward.timeout, self._stage.most_bytes
-            )
+        async with self._environment() as environment:
             try:
                 sample = await self._open_and_play(prompt, ids, generate, environment)
             finally:
                 await environment.close()
         return sample if sample.skipped else replace(sample, score=environment.score + sample.score)
+
+    @contextlib.asynccontextmanager
+    async def _environment(self) -> AsyncIterator[GuardedEnvironment]:
+        config, most_bytes = self._stage.config, self._stage.most_bytes
+        if self._processes is None:
+            yield LocalEnvironment(self._make, config.reward.timeout, most_bytes)
+            return
+        async with self._processes.one() as process:
+            yield (environment := IsolatedEnvironment(process, config.reward.timeout, most_bytes))
+        if environment.shared_names and "isolate" not in config.rollout.model_fields_set:
+            names = ", ".join(environment.shared_names)
+            self._stage.warn_once(
+                "isolate",
+                f"rollout.environment keeps state in its module or class ({names}), "
+                "but each episode has a process, and so a copy, of its own; set rollout.isolate=false if "
+                "episodes must share it, or true if they need not",
+            )
 
     async def _open_and_play(
         self, prompt: Prompt, ids: list[int], generate: Generate, environment: GuardedEnvironment

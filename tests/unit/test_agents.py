@@ -105,12 +105,12 @@ def check_only_these_fail(batch, faults):
         error.encode()
 
 
-def test_an_environment_fails_alone(start):
+def test_an_environment_fails_alone(start, caplog):
     faults = FAULTS | {"hangs": "reward.timeout", "half a character": "half of a", "no messages": "[42]"}
     play = start(ENVIRONMENT, timeout=3)
     batch = play.together([*faults, *[""] * 23])
     check_only_these_fail(batch, faults)
-    assert play.note.read_text() == "closed"
+    assert play.note.read_text() == "closed" and not caplog.messages
     for name in ("pid", "random", "numpy"):
         assert len(set(batch.components[name][-23:].tolist())) == 23
 
@@ -148,6 +148,45 @@ def test_a_lost_fork_server_is_replaced_and_max_episodes_holds(start):
     os.kill(server, signal.SIGKILL)
     batch = play(samples=6)
     assert batch.reward.tolist() == [1] * 6 and len(batch.components["pid"].unique()) == 2
+
+
+SHARING = """
+import asyncio
+from megarl.envs import Step
+
+SEATS, SEEN, WORDS = asyncio.Semaphore(2), {"episodes": 0}, ["unchanged"]
+
+class Game:
+    players = 0
+
+    async def reset(self, prompt):
+        Game.players += 1
+        return prompt.messages
+
+    async def step(self, turn):
+        async with SEATS:
+            SEEN["episodes"] += 1
+        if turn.text == "w":
+            await asyncio.Event().wait()
+        return Step(reward=SEEN["episodes"] / len(turn.text))
+"""
+
+
+@pytest.mark.parametrize("isolate", [{}, {"isolate": True}, {"isolate": False}])
+def test_an_environment_that_shares_variables_as_in_the_first_release(start, tmp_path, caplog, isolate):
+    (tmp_path / "sharing.py").write_text(SHARING)
+    play = start({"environment": f"{tmp_path}/sharing.py:Game"} | isolate)
+    rewards = sorted(play(engine=Engine("a</s>"), samples=3).reward.tolist())
+    assert len(caplog.messages) == (0 if isolate else 1)
+    if not isolate:
+        assert (
+            "(SEATS, SEEN, players)" in caplog.messages[0] and "rollout.isolate=false" in caplog.messages[0]
+        )
+    if isolate == {"isolate": False}:
+        assert rewards == [1, 2, 3]
+        play.config.reward.timeout = 0.1
+        errors = play(engine=Engine("w</s>", "</s>", "a</s>"), samples=3).error
+        assert "reward.timeout" in errors[0] and "ZeroDivisionError" in errors[1] and not errors[2]
 
 
 def test_an_environment_has_its_own_tools_or_the_prompts(start):
