@@ -20,8 +20,7 @@ from tests.workers.conftest import read_metrics
 
 pytestmark = pytest.mark.slow
 STEPS = 24
-# The timeout must cover the start of an engine and two ranks on a slow machine.
-SETTINGS = [f"run.steps={STEPS}", "checkpoint.every=4", "actor.pp=2", "cluster.timeout=120"]
+SETTINGS = [f"run.steps={STEPS}", "checkpoint.every=4", "actor.pp=2"]
 MODES = {
     "barrier": ["actor.stream_update=false"],
     "streamed": [],
@@ -92,6 +91,8 @@ def check_versions(run, metrics, initial):
 )
 def test_the_run_outlives_a_worker(command, live_run, victim, blow, mode, message):
     settings = [*live_run, *SETTINGS, *MODES[mode]]
+    if blow == signal.SIGSTOP:
+        settings.append("cluster.timeout=120")  # it must also cover the start of an engine and two ranks
     if victim == "engine-0":
         settings.append("checkpoint.every=1")  # so that the new engine's first weights are checked too
     run = strike(command, settings, victim, blow, message)
