@@ -162,6 +162,14 @@ class WorkerGroup[T]:
                 raise self._failure(calls, done[0], error) from None
         return [results[call.reference] for call in calls]
 
+    def check_alive(self) -> None:
+        """Raises if a worker has died. One that is busy is not waited for."""
+        import ray
+
+        pings = [Call(rank, actor.__ray_ready__.remote()) for rank, actor in enumerate(self._actors)]
+        ray.wait([ping.reference for ping in pings], num_returns=len(pings), timeout=_GRACE)
+        self.wait(self.ready(pings, 0))
+
     def stop(self) -> None:
         import ray
 

@@ -133,7 +133,11 @@ class WeightSync:
         gathering = self._actor.submit_all(gather)
         while any(messages := self._actor.wait(gathering)):
             gathering = self._actor.submit_all(gather)
-            deliver(messages, options)
+            try:
+                deliver(messages, options)
+            except RunError:
+                self._actor.check_alive()  # an engine also refuses a broadcast whose sender has died
+                raise
         receipts = self._actor.call(SendingRank.finish_sync)
         self.bytes_sent += sum(receipts[rank].size for rank in self._first_rank_of_each_stage())
         return receipts
