@@ -2,7 +2,7 @@
 
     python tools/benchmark.py [PART ...]      all, if none is named
 
-The parts are step, update, logits, controller, sync, overlap, streamed, dapo and idle.
+The parts are step, update, trees, logits, controller, sync, overlap, streamed, dapo and idle.
 `dapo` compares with release 0.1.0, in the folder that MEGARL_RELEASE names: install it there, and
 megatron-core 0.19.2, with `pip install --no-deps --target`.
 `step` needs TRL (the `benchmark` extra). Each part runs in a process of its own, one after the other.
@@ -130,12 +130,20 @@ def sync() -> None:
     sync_bytes.report(RECIPE)
 
 
+def trees() -> None:
+    import prefix_trees
+
+    prefix_trees.report()
+
+
 def streamed() -> None:
     import long_tail
 
     with tempfile.TemporaryDirectory() as folder:
         recipe = str(long_tail.write_recipe(Path(folder)))
-        whole, parts = (train(f"actor.stream_update={on}", recipe=recipe) for on in ("false", "true"))
+        whole, parts = (
+            train(long_tail.SHARED, f"actor.stream_update={on}", recipe=recipe) for on in ("false", "true")
+        )
     compare("streamed", {"unstreamed": whole, "streamed": parts})
     gap = max(abs(a["actor/grad_norm"] / b["actor/grad_norm"] - 1) for a, b in zip(whole, parts, strict=True))
     print(f"streamed: the gradient norms differ by up to {gap:.1e} of themselves (target 1e-5)")
@@ -153,7 +161,8 @@ def dapo() -> None:
     ]
     with tempfile.TemporaryDirectory() as folder:
         recipe = str(long_tail.write_recipe(Path(folder)))
-        rounds, ours = (train(*task, recipe=recipe, code=code) for code in (release, None))
+        rounds = train(*task, recipe=recipe, code=release)
+        ours = train(*task, long_tail.SHARED, recipe=recipe)
     compare("dapo", {"in rounds": rounds, "without": ours})
 
 
@@ -194,7 +203,8 @@ def overlap() -> None:
 
 
 PARTS: dict[str, Callable[[], None]] = {
-    part.__name__: part for part in (step, update, logits, controller, sync, overlap, streamed, dapo, idle)
+    part.__name__: part
+    for part in (step, update, trees, logits, controller, sync, overlap, streamed, dapo, idle)
 }
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from typing import Any
 from megarl.envs import Step
 
 VOCAB, SHORT, LONG, SAMPLES = 512, 32, 256, 4
+SHARED = "rollout.isolate=false"  # the episodes count one another; 0.1.0 needs no such key
 _EOS = VOCAB - 1
 _episodes = collections.Counter[int]()
 
