@@ -91,7 +91,7 @@ def test_transformer_engine_gives_the_gradient_of_transformers(
     gpu_ranks.pool().call("set_apex", apex)
     check_gradient(gpu_ranks, model_folder(kind), batch, layout, entropy_coef=0.1)
     expected = {"generic_gemm", "rmsnorm_bwd", "multi_tensor_adam"}
-    if read_architecture(model_folder(kind)).experts:
+    if read_architecture(model_folder(kind)).experts and "moe_grouped_gemm=false" not in layout:
         expected.add("te_general_grouped_gemm")
     assert kernels_called(gpu_ranks) >= expected
 
