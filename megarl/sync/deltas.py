@@ -69,10 +69,14 @@ def checksum(tensor: Tensor) -> Tensor:
     return total
 
 
+def count_and_checksum(tensor: Tensor) -> Tensor:
+    """Zeros add to neither: an engine pads with them, and has them for a bias that another rank adds."""
+    return torch.stack([tensor.count_nonzero(), checksum(tensor)])
+
+
 def tally(bucket: dict[str, Tensor]) -> dict[str, list[int]]:
-    """Each tensor's number of elements, and its checksum."""
-    checksums = torch.stack([checksum(tensor) for tensor in bucket.values()]).tolist()
-    return {name: [bucket[name].numel(), own] for name, own in zip(bucket, checksums, strict=True)}
+    rows = torch.stack([count_and_checksum(tensor) for tensor in bucket.values()]).tolist()
+    return dict(zip(bucket, rows, strict=True))
 
 
 def mismatched(expected: dict[str, list[int]], tallies: list[list[int]]) -> list[str]:
@@ -84,7 +88,7 @@ def mismatched(expected: dict[str, list[int]], tallies: list[list[int]]) -> list
     for name, rows in units.items():
         size, own_checksum, elements, their_checksum = map(sum, zip(*rows, strict=True))
         # However they shard or replicate it, all engines' ranks together hold whole copies of a tensor.
-        copies, rest = divmod(elements, size)
+        copies, rest = divmod(elements, size) if size else (1, elements)
         if not copies or rest or (their_checksum - copies * own_checksum) % CHECKSUM_MODULUS:
             names.append(name)
     return names

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megarl.sync.deltas import Entry, checksum, decode
+from megarl.sync.deltas import Entry, count_and_checksum, decode
 
 
 def load_delta(model: Any, named_tensors: list[tuple[str, Tensor]]) -> None:
@@ -25,7 +25,7 @@ def load_delta(model: Any, named_tensors: list[tuple[str, Tensor]]) -> None:
 
 @torch.no_grad()
 def apply_delta(model: Any, entries: list[Entry], flat: Tensor) -> Tensor:
-    """For each entry, how many of its elements this rank holds, and their checksum.
+    """For each entry, the `count_and_checksum` of the elements that this rank holds.
 
     Only the model's `load_weights` knows how it fuses and shards its tensors. So that is given whole ones,
     with NaN where nothing has changed, while its copies into parameters are made to skip NaN.
@@ -62,16 +62,11 @@ class _Patching(TorchDispatchMode):
         self._latest = self._tallies[_address(tensor)] = tally
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten.zero_.default and _address(args[0]) in self._tallies:
-            # A bias that only the first rank adds: the others hold no copy of it.
-            self._tallies[_address(args[0])] = torch.zeros_like(self._latest)
         if func is not torch.ops.aten.copy_.default or _address(args[0]) not in self._parameters:
             return func(*args, **(kwargs or {}))
         target, source = args[:2]
         torch.where(source.isnan(), target, source.to(target), out=target)
-        tally = self._tallies.get(_address(source), self._latest)
-        tally[0] += target.numel()
-        tally[1] += checksum(target.to(source.dtype))
+        self._tallies.get(_address(source), self._latest).add_(count_and_checksum(target.to(source.dtype)))
         return target
 
 

@@ -67,6 +67,15 @@ def test_a_models_own_loader_places_the_changes_and_what_it_loads_otherwise_is_n
     assert tallies.tolist() == [[12, checksum(new[0, :, 3:])], [12, checksum(new[1, :, 3:])], [0, 0]]
 
 
+def test_padding_does_not_count_and_a_tensor_of_zeros_must_stay_one():
+    bucket = {"w": torch.randn(6), "b": torch.zeros(3)}
+    padded = list(
+        tally({name: torch.cat([tensor, torch.zeros(2)]) for name, tensor in bucket.items()}).values()
+    )
+    assert mismatched(tally(bucket), padded) == []
+    assert mismatched(tally(bucket), [[0, 0], padded[0]]) == ["w", "b"]
+
+
 def test_engines_must_hold_whole_copies_and_joined_tensors_count_as_one():
     query, key, other = "l.q_a_proj.weight", "l.kv_a_proj_with_mqa.weight", "l.o_proj.weight"
     expected = tally({query: torch.randn(4), key: torch.randn(6), other: torch.randn(8)})

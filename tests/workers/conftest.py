@@ -135,14 +135,6 @@ def live_run(model_folder, tmp_path):
     ]
 
 
-def sizes_for_sglang(kind):
-    """On a CPU it pads MLPs to a multiple of 32, which a delta's checksums count."""
-    stated = models.stated_config(kind)
-    sizes = {name: 64 for name in stated.get("text_config", stated) if name.endswith("intermediate_size")}
-    # And it takes Qwen2's head_dim to be hidden / heads, as it is in the released models.
-    return sizes | ({"head_dim": 8} if kind == "qwen2" else {})
-
-
 def weights_of(trainer):
     """All weights under their Hugging Face names, after checking that replicas agree."""
     weights = {}

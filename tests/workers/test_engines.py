@@ -31,7 +31,6 @@ from tests.workers.conftest import (
     launched_engines,
     layout_keys,
     read_metrics,
-    sizes_for_sglang,
     write_prompts,
 )
 from tests.workers.test_checkpoints import save
@@ -324,7 +323,7 @@ def test_an_engine_without_weights_gets_all_that_it_needs_from_a_sync(ranks, mod
 def test_deltas_reach_two_engine_ranks_whose_loader_joins_or_drops_tensors(
     ranks, model_folder, tmp_path, kind
 ):
-    folder, settings = model_folder(kind, **sizes_for_sglang(kind)), ["model.dtype=bfloat16", "rollout.tp=2"]
+    folder, settings = model_folder(kind), ["model.dtype=bfloat16", "rollout.tp=2"]
     with launched_engines(folder, tmp_path, *settings, for_training=True) as engines:
         actor = ranks.start(folder, "model.dtype=bfloat16", "rollout.sync_bucket_mb=0.004", "actor.pp=2")
         sync = connected(actor, engines, "delta")

@@ -13,7 +13,7 @@ from megarl.models.reading import overridden, read_architecture, read_config
 from megarl.sync.buckets import buckets, flatten
 from megarl.sync.deltas import encode, mismatched, tally
 from tests import models
-from tests.workers.conftest import ON_CPU, ROOT, NamingGroup, sizes_for_sglang, weights_of
+from tests.workers.conftest import ON_CPU, ROOT, NamingGroup, weights_of
 
 ROWS = [
     torch.randint(3, models.VOCAB, (n,), generator=torch.Generator().manual_seed(n)).tolist()
@@ -99,7 +99,8 @@ def check_experts(sglang, reference, model):
 def test_an_empty_engine_computes_what_transformers_does_after_a_sync(
     sglang, ranks, model_folder, tmp_path, kind
 ):
-    folder = model_folder(kind, **sizes_for_sglang(kind))
+    # On a CPU, SGLang takes Qwen2's head_dim to be hidden / heads, as it is in the released models.
+    folder = model_folder(kind, **({"head_dim": 8} if kind == "qwen2" else {}))
     model, reference = read_architecture(folder), models.load_model(folder)
     start_empty(sglang, folder, tmp_path, f"actor.replay_experts={bool(model.experts)}")
     weights = weights_of(ranks.start(folder))
