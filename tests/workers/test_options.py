@@ -10,6 +10,7 @@ from megarl.errors import InputError
 
 DECIDED = {"model_path", "dtype", "tp_size", "dp_size", "pp_size", "api_key", "admin_api_key", "config"}
 DECIDED |= {"host", "port", "nnodes", "node_rank", "dist_init_addr", "base_gpu_id", "gpu_id_step", "use_ray"}
+DECIDED |= {"json_model_override_args"}
 
 
 @pytest.fixture(scope="module")
