@@ -166,7 +166,7 @@ class WorkerGroup[T]:
         """Raises if a worker has died. One that is busy is not waited for."""
         import ray
 
-        pings = [Call(rank, actor.__ray_ready__.remote()) for rank, actor in enumerate(self._actors)]
+        pings = [Call[bool](rank, actor.__ray_ready__.remote()) for rank, actor in enumerate(self._actors)]
         ray.wait([ping.reference for ping in pings], num_returns=len(pings), timeout=_GRACE)
         self.wait(self.ready(pings, 0))
 
