@@ -16,6 +16,7 @@ from megarl.config import Config, load_config
 from megarl.controller import runs
 from megarl.engines.fleet import Engines
 from megarl.engines.launcher import KEY_VARIABLE
+from megarl.metrics.loggers import read_metrics
 
 STEPS = 20
 # Small steps, to each of which the entropy term gives a gradient. The last checkpoint is the only one.
@@ -59,7 +60,7 @@ def report(recipe: str) -> None:
             engines.post("update_weights_from_disk", model_path=str(exported))
             loaded = digests(engines)
         whole = json.loads((exported / "model.safetensors.index.json").read_text())["metadata"]["total_size"]
-        steps = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+        steps = read_metrics(run)
     sizes = [step["sync/bytes"] for step in steps]
     seconds = statistics.median(step["time/sync"] for step in steps)
     print(

@@ -30,7 +30,9 @@ def apply_mask(batch: Batch, config: Config) -> Batch:
         Reason.MISMATCH: batch.logprob_gap > (mask.max_logprob_gap or torch.inf),
         Reason.CUSTOM: _apply_rules(batch, config),
     }
-    reasons = torch.stack([in_episode(rows) * reason.value for reason, rows in holds.items()]).sum(0)
+    reasons = torch.stack(
+        [torch.where(in_episode(rows), reason.value, 0) for reason, rows in holds.items()]
+    ).sum(0)
     tolerated = sum({Reason[name.upper()].value for name in mask.keep_in_baseline})
     return batch.replace(
         reasons=reasons,

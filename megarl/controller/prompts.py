@@ -1,12 +1,10 @@
 """A config's prompts: for a run, and for the commands that only look ahead at one."""
 
-import dataclasses
 import itertools
 import logging
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import overload
 
 from megarl import envs
 from megarl.config import Config
@@ -18,25 +16,6 @@ from megarl.data.sources import MissingFile, needs_download, open_source
 from megarl.errors import InputError
 
 log = logging.getLogger(__name__)
-
-
-class _OfTask(Sequence[Prompt]):
-    """Prompts that name their task."""
-
-    def __init__(self, prompts: Sequence[Prompt], task: str) -> None:
-        self._prompts, self._task = prompts, task
-
-    def __len__(self) -> int:
-        return len(self._prompts)
-
-    @overload
-    def __getitem__(self, index: int) -> Prompt: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[Prompt]: ...
-    def __getitem__(self, index: int | slice) -> Prompt | list[Prompt]:
-        if isinstance(index, slice):
-            return [self[each] for each in range(len(self))[index]]
-        return dataclasses.replace(self._prompts[index], task=self._task)
 
 
 def require_sources(config: Config, *, train: bool) -> None:
@@ -60,9 +39,10 @@ def read_task_prompts(config: Config, *, train: bool) -> tuple[dict[str, Sequenc
             training = read_prompts(own, "data.train", own.data.train if trains else [])
             warn_of_changed_answers(own, [*training.readings, *held_out.readings])
             envs.check_prompts(own, itertools.chain(training, held_out))
-        validation += _first_of_each_source(_OfTask(held_out, task), config.validation.max_prompts)
+        training.task = held_out.task = task
+        validation += _first_of_each_source(held_out, config.validation.max_prompts)
         if trains:
-            by_task[task] = _OfTask(training, task)
+            by_task[task] = training
     if train:
         resolve_epochs(config, sum(map(len, by_task.values())))
     return by_task, validation

@@ -185,10 +185,10 @@ class TrainerGroup:
 
     def _optimizer_batches(self, batch: Batch, step: int) -> Iterator[tuple[Tensor, Tensor]]:
         """For each optimizer step, the rows that have a gradient, and every row's loss weight."""
-        episodes = EpisodeIndex(batch)
-        valid = episodes.any((batch.sample_mask > 0) & (batch.response_mask.sum() > 0)).nonzero().flatten()
+        episodes, has_tokens = EpisodeIndex(batch), batch.response_mask.sum() > 0
+        valid = episodes.any((batch.sample_mask > 0) & has_tokens).nonzero().flatten()
         needed = has_gradient(batch, self.config) if self.role == "actor" else batch.sample_mask > 0
-        needed &= batch.response_mask.sum() > 0
+        needed &= has_tokens
         groups = batch.group[episodes.first_row[valid]].unique(return_inverse=True)[1]
         for epoch in range(self.role_config.epochs):
             # Groups are shuffled whole, so that their rows can still share a prompt. No episode is parted.

@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import overload
 
 from megarl.config.schema import DataConfig
@@ -77,6 +77,7 @@ class PackedPrompts(Sequence[Prompt]):
 
     def __init__(self) -> None:
         self.readings: list[Reading] = []
+        self.task = ""  # the name that its prompts carry
         self._rows: list[bytes] = []
 
     def append(self, p: Prompt) -> None:
@@ -92,5 +93,8 @@ class PackedPrompts(Sequence[Prompt]):
     def __getitem__(self, index: slice) -> list[Prompt]: ...
     def __getitem__(self, index: int | slice) -> Prompt | list[Prompt]:
         if isinstance(index, slice):
-            return [Prompt(*pickle.loads(row)) for row in self._rows[index]]
-        return Prompt(*pickle.loads(self._rows[index]))
+            return [self._unpack(row) for row in self._rows[index]]
+        return self._unpack(self._rows[index])
+
+    def _unpack(self, row: bytes) -> Prompt:
+        return replace(Prompt(*pickle.loads(row)), task=self.task)

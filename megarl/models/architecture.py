@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from megarl.models.parts.attention import AttentionPart
 from megarl.models.parts.core import Core
 from megarl.models.parts.experts import Experts
-from megarl.models.parts.mlp import Mlp
 from megarl.models.parts.part import Part
 from megarl.models.quantization import Quantization
 from megarl.models.table import Shape, Weight, renamed
@@ -113,10 +112,6 @@ class Architecture:
     def experts(self) -> Experts | None:
         """Megatron gives all layers that have experts the same."""
         return next((part for part in self.parts if isinstance(part, Experts)), None)
-
-    @property
-    def mlp_widths(self) -> list[int]:
-        return [part.width for part in self.parts if isinstance(part, Mlp | Experts)]
 
     @property
     def routes_per_token(self) -> int:

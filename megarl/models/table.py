@@ -73,11 +73,19 @@ def renamed(key: str, name: str, *shape: int, split: bool = False, expert: int |
 
 def interleaved(key: str, rows: Mapping[str, int], groups: int, *columns: int) -> Weight:
     """Each of the groups has so many rows of each named tensor, one after the other."""
-    period, start, links = sum(rows.values()), 0, []
-    for name, count in rows.items():
-        links.append(Link(name, (groups * count, *columns), ours=Rows(start, count, period)))
+    links = (
+        Link(name, (groups * own.count, *columns), ours=own) for name, own in one_after_another(rows).items()
+    )
+    return Weight(key, (groups * sum(rows.values()), *columns), tuple(links), split=True)
+
+
+def one_after_another(sizes: Mapping[str, int]) -> dict[str, Rows]:
+    """The rows of each, where every period holds so many of them in turn."""
+    period, start, rows = sum(sizes.values()), 0, {}
+    for name, count in sizes.items():
+        rows[name] = Rows(start, count, period)
         start += count
-    return Weight(key, (groups * period, *columns), tuple(links), split=True)
+    return rows
 
 
 def read_block(weight: Weight, offset: Sequence[int], target: Tensor, read: Reader) -> None:

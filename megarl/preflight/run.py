@@ -1,6 +1,5 @@
 """Two steps, a checkpoint, and a third step after a resume."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from megarl.config import Config
 from megarl.config.trainer import TrainerConfig
 from megarl.controller import runs
 from megarl.doctor.finding import Finding
+from megarl.metrics.loggers import read_metrics
 from megarl.models.architecture import Architecture
 from megarl.preflight import verdicts
 from megarl.preflight.layouts import kinds_of, small_layouts
@@ -50,7 +50,7 @@ def run_and_judge(configs: list[Config], folder: Path) -> list[Finding]:
                 raise KeyboardInterrupt  # it saved and stopped, on SIGTERM
     run, config = folder / "run", configs[0]
     runs.export(run, folder / "export", STEPS)
-    steps = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    steps = read_metrics(run)
     batches = [step.batch for step in read_rollouts(run)]
 
     findings = [verdicts.judge_updates(steps)]

@@ -6,7 +6,7 @@ from typing import Any
 
 from megarl.config.trainer import TrainerConfig
 from megarl.models.parts.part import Divisor, Kit, Part
-from megarl.models.table import Link, Rows, Weight, renamed
+from megarl.models.table import Link, Weight, one_after_another, renamed
 
 _CHUNK = 64  # tokens that flash-linear-attention takes at once
 
@@ -59,10 +59,10 @@ class DeltaNet(Part):
         self, key: str, sizes: dict[str, int], names: dict[str, str], theirs_too: bool, *columns: int
     ) -> Weight:
         """`names` says which letters of `sizes` each Hugging Face tensor holds, in order."""
-        ours, links = _one_after_another(sizes), []
+        ours, links = one_after_another(sizes), []
         for name, letters in names.items():
             heads_at_once = 1 if theirs_too else self.key_heads
-            theirs = _one_after_another({letter: sizes[letter] * heads_at_once for letter in letters})
+            theirs = one_after_another({letter: sizes[letter] * heads_at_once for letter in letters})
             shape = (self.key_heads * sum(sizes[letter] for letter in letters), *columns)
             links += [Link(name, shape, ours[letter], theirs[letter]) for letter in letters]
         shape = (self.key_heads * sum(sizes.values()), *columns)
@@ -86,11 +86,3 @@ class DeltaNet(Part):
         convolved, projected = (self.key_heads * sum(of.values()) for of in (self.convolved, self.projected))
         # The convolution's input and output, or the former of all ranks; and the four steps of gating.
         return projected + convolved * max(2, trainer.cp) + self.value_heads * (_CHUNK + 4 * self.value_size)
-
-
-def _one_after_another(sizes: dict[str, int]) -> dict[str, Rows]:
-    period, start, rows = sum(sizes.values()), 0, {}
-    for name, count in sizes.items():
-        rows[name] = Rows(start, count, period)
-        start += count
-    return rows

@@ -59,10 +59,10 @@ def build_chunks(settings: Settings, model: Architecture, *, critic: bool, repla
     """One chunk for each virtual stage, with weights that are yet to be loaded."""
     config = settings.transformer
     virtual_stages = config.virtual_pipeline_model_parallel_size
-    chunks = []
+    chunks, kit = [], _kit(settings)
     for stage in range(virtual_stages) if virtual_stages else [None]:
         first, count = get_transformer_layer_offset(config, stage), get_num_layers_to_build(config, stage)
-        layers = [_layer_spec(layer, _kit(settings)) for layer in model.layers[first : first + count]]
+        layers = [_layer_spec(layer, kit) for layer in model.layers[first : first + count]]
         with _without_need_of_apex(settings):
             chunk = Chunk(
                 config,
