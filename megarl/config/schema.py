@@ -14,35 +14,13 @@ from pydantic import (
     model_validator,
 )
 
-from megarl.config.fields import Fraction, LocalPath, OneOrMany, PathOrName, Plugin, Section, Text, TopP
+from megarl.config.fields import Fraction, OneOrMany, PathOrName, Plugin, Section, Text
+from megarl.config.mask import MaskConfig
 from megarl.config.model import ModelConfig
 from megarl.config.rollout import RolloutConfig
+from megarl.config.run import CheckpointConfig, RunConfig, ValidationConfig
 from megarl.config.tasks import ROLLOUT_KEYS, SECTIONS, task_prefix
 from megarl.config.trainer import ActorConfig, CriticConfig, TrainerConfig
-
-
-class RunConfig(Section):
-    dir: LocalPath | None = None
-    """The run folder; `runs/<recipe name>` if unset. Every node must see it."""
-    steps: PositiveInt = 100
-    """The step at which the run ends."""
-    epochs: PositiveInt | None = None
-    """Passes over `data.train`, from which `steps` then follows."""
-    seed: NonNegativeInt = 0
-    """Fixes data order and initialisation, and seeds the engines."""
-    loggers: Annotated[list[Literal["tensorboard", "wandb"]], OneOrMany] = []
-    """Where metrics go besides `metrics.jsonl`."""
-
-
-class CheckpointConfig(Section):
-    every: NonNegativeInt = 50
-    """Steps between checkpoints. The last step is saved too. 0 saves only on SIGTERM."""
-    keep_last: PositiveInt | None = None
-    """How many of the newest checkpoints stay; all if unset."""
-    keep_best: Text | None = None
-    """A metric, such as `val/reward/mean`. The checkpoint where it is highest stays as well."""
-    keep_rollouts: NonNegativeInt | None = None
-    """How many of the newest steps' rollout files stay; all if unset."""
 
 
 class ClusterConfig(Section):
@@ -116,21 +94,6 @@ class RewardConfig(Section):
     """What the soft penalty takes from a response that reaches the cap."""
 
 
-class ValidationConfig(Section):
-    every: NonNegativeInt = 0
-    """Steps between validations. There is always one after the last step."""
-    before_training: bool = True
-    """Validate before the first step too."""
-    max_prompts: PositiveInt | None = None
-    """Use only the first so many prompts of each data source."""
-    samples_per_prompt: PositiveInt = 1
-    """Responses to each prompt. With more than one, pass@k is logged."""
-    temperature: NonNegativeFloat | None = None
-    """0 is greedy. If unset, the rollout's."""
-    top_p: TopP | None = None
-    """If unset, the rollout's."""
-
-
 class AlgorithmConfig(Section):
     estimator: Plugin = "grpo"
     """`grpo`, `dr_grpo`, `rloo`, `gdpo`, `gae`, `reinforce_pp`, or an import path."""
@@ -166,19 +129,6 @@ class AlgorithmConfig(Section):
     """Drop groups whose voters all have the same raw reward, and sample others in their place."""
     max_refills: NonNegativeInt = 3
     """Dynamic sampling may use so many times `rollout.prompts_per_step` more groups in a step."""
-
-
-class MaskConfig(Section):
-    overlong_filtering: bool = False
-    """Mask responses that ended on a length limit."""
-    env_flags: bool = True
-    """Mask responses for which the environment or the reward function set `mask_sample`."""
-    keep_in_baseline: Annotated[list[Literal["env", "truncated", "mismatch"]], OneOrMany] = []
-    """Rows masked for these reasons alone still vote in group and batch statistics."""
-    max_logprob_gap: PositiveFloat | None = None
-    """Mask rows whose mean engine-against-trainer log-prob gap is larger."""
-    rules: Annotated[list[Plugin], OneOrMany] = []
-    """Import paths of your own mask rules."""
 
 
 class TaskConfig(Section):

@@ -5,7 +5,8 @@ from typing import Any
 
 from megarl.config import Config
 from megarl.config.model import ModelConfig
-from megarl.config.schema import CheckpointConfig, ClusterConfig
+from megarl.config.run import CheckpointConfig
+from megarl.config.schema import ClusterConfig
 from megarl.config.trainer import TrainerConfig
 from megarl.models.architecture import Architecture
 

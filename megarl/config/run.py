@@ -1,0 +1,46 @@
+"""The keys for a run's length, its checkpoints and its validations."""
+
+from typing import Annotated, Literal
+
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from megarl.config.fields import LocalPath, OneOrMany, Section, Text, TopP
+
+
+class RunConfig(Section):
+    dir: LocalPath | None = None
+    """The run folder; `runs/<recipe name>` if unset. Every node must see it."""
+    steps: PositiveInt = 100
+    """The step at which the run ends."""
+    epochs: PositiveInt | None = None
+    """Passes over `data.train`, from which `steps` then follows."""
+    seed: NonNegativeInt = 0
+    """Fixes data order and initialisation, and seeds the engines."""
+    loggers: Annotated[list[Literal["tensorboard", "wandb"]], OneOrMany] = []
+    """Where metrics go besides `metrics.jsonl`."""
+
+
+class CheckpointConfig(Section):
+    every: NonNegativeInt = 50
+    """Steps between checkpoints. The last step is saved too. 0 saves only on SIGTERM."""
+    keep_last: PositiveInt | None = None
+    """How many of the newest checkpoints stay; all if unset."""
+    keep_best: Text | None = None
+    """A metric, such as `val/reward/mean`. The checkpoint where it is highest stays as well."""
+    keep_rollouts: NonNegativeInt | None = None
+    """How many of the newest steps' rollout files stay; all if unset."""
+
+
+class ValidationConfig(Section):
+    every: NonNegativeInt = 0
+    """Steps between validations. There is always one after the last step."""
+    before_training: bool = True
+    """Validate before the first step too."""
+    max_prompts: PositiveInt | None = None
+    """Use only the first so many prompts of each data source."""
+    samples_per_prompt: PositiveInt = 1
+    """Responses to each prompt. With more than one, pass@k is logged."""
+    temperature: NonNegativeFloat | None = None
+    """0 is greedy. If unset, the rollout's."""
+    top_p: TopP | None = None
+    """If unset, the rollout's."""
