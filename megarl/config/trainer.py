@@ -1,13 +1,17 @@
-"""The keys of a model that trains: the sections `actor` and `critic`."""
+"""The keys of a Megatron model: its layout, and for `actor` and `critic`, how it trains."""
 
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from megarl.config.fields import Section
+from megarl.config.model import ModelConfig
 
 
-class TrainerConfig(Section):
+class LayoutConfig(Section):
+    """How a Megatron model is spread over its ranks. A model that never trains has no other keys."""
+
     tp: PositiveInt = 1
     """Tensor parallelism."""
     pp: PositiveInt = 1
@@ -32,6 +36,32 @@ class TrainerConfig(Section):
     """A micro-batch's token budget, before context parallelism splits it. A longer row runs alone."""
     share_prompts: bool = True
     """Compute a prefix that rows of a micro-batch share once, at any depth."""
+    deep_ep: bool = False
+    """Send tokens to their experts with DeepEP, which pays where `ep` spans nodes."""
+    transformer_engine: bool | None = None
+    """Use Transformer Engine's layers. If unset, on where it is installed and there is a GPU."""
+    fp8: bool = False
+    """Run the linear layers in FP8. Needs Transformer Engine."""
+    env: dict[str, str] = {}
+    """Environment variables for this model's ranks, over those of `cluster.env`."""
+    megatron: dict[str, Any] = {}
+    """Fields of Megatron's `TransformerConfig`, `OptimizerConfig` or `DistributedDataParallelConfig`."""
+
+    @property
+    def replica_size(self) -> int:
+        """How many ranks one data-parallel replica has."""
+        return self.tp * self.pp * self.cp
+
+    @property
+    def uses_sequence_parallel(self) -> bool:
+        return self.tp > 1 and self.sequence_parallel is not False
+
+    def as_trainer(self) -> "TrainerConfig":
+        """With a trainer's other keys at their defaults."""
+        return TrainerConfig(**{key: getattr(self, key) for key in LayoutConfig.model_fields})
+
+
+class TrainerConfig(LayoutConfig):
     minibatches: PositiveInt = 1
     """Optimizer steps in one pass over a step's batch."""
     epochs: PositiveInt = 1
@@ -64,27 +94,16 @@ class TrainerConfig(Section):
     """Reduce gradients while the backward pass is still running."""
     overlap_param_gather: bool = False
     """Gather updated weights during the next mini-batch's forward pass. Implies `overlap_grad_reduce`."""
-    deep_ep: bool = False
-    """Send tokens to their experts with DeepEP, which pays where `ep` spans nodes."""
-    transformer_engine: bool | None = None
-    """Use Transformer Engine's layers. If unset, on where it is installed and there is a GPU."""
-    fp8: bool = False
-    """Run the linear layers in FP8. Needs Transformer Engine."""
     replay_experts: bool = False
     """Send each token to the experts that the engine chose for it."""
-    env: dict[str, str] = {}
-    """Environment variables for this model's ranks, over those of `cluster.env`."""
-    megatron: dict[str, Any] = {}
-    """Fields of Megatron's `TransformerConfig`, `OptimizerConfig` or `DistributedDataParallelConfig`."""
 
-    @property
-    def replica_size(self) -> int:
-        """How many ranks one data-parallel replica has."""
-        return self.tp * self.pp * self.cp
 
-    @property
-    def uses_sequence_parallel(self) -> bool:
-        return self.tp > 1 and self.sequence_parallel is not False
+@dataclass(frozen=True)
+class FrozenModel:
+    """A model that only scores, such as a teacher."""
+
+    model: ModelConfig
+    layout: LayoutConfig
 
 
 class ActorConfig(TrainerConfig):

@@ -70,7 +70,8 @@ def _compare_on_rank(
 
 def _train(model: Path, settings: list[str]) -> tuple[str, list[PassResult]]:
     """The second update's log-probs show what the first did to the weights."""
-    from megarl.training.mcore.trainer import Trainer, parallel_state
+    from megarl.training.mcore.scorer import parallel_state
+    from megarl.training.mcore.trainer import Trainer
 
     trainer = Trainer(load_config(None, settings), "actor", model)
     described, results = trainer.describe(), [trainer.update([tiny.rollouts()], _LR) for _ in range(2)]

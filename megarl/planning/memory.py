@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from megarl.config import Config
-from megarl.config.trainer import TrainerConfig
+from megarl.config.trainer import FrozenModel, TrainerConfig
 from megarl.engines.deltas import sync_mode
 from megarl.engines.fp8 import quantized_parameters
 from megarl.engines.server import frees_graphs, server_options
@@ -13,6 +13,7 @@ from megarl.training.layout import stage_chunks
 
 GIB = 2**30
 USABLE = 0.9  # of a GPU's memory; the rest is for CUDA's context, NCCL's buffers and fragmentation
+_WIDTHS = {"bfloat16": 2, "float32": 4}
 _SLICE_LOGITS = 2**28  # logits that the head computes at a time
 # Two moments; and master weights and gradients, which are pinned, and so half as large again on average.
 _CPU_ADAM_BYTES = 8 + 12
@@ -58,17 +59,11 @@ def trainer_memory(config: Config, role: str, model: Architecture, ranks: int) -
     )
     footprints = _footprints(trainer, model)
     embedding = model.padded_vocab(trainer.tp) * model.hidden // trainer.tp
-    head = model.hidden + 1 if role == "critic" else 0 if model.tied and trainer.pp == 1 else embedding
-    tokens = math.ceil(max(trainer.max_tokens_per_microbatch, longest_row(config)) / trainer.cp)
+    tokens = _microbatch_tokens(config, trainer)
     stages = []
     for index, chunks in enumerate(stage_chunks(role, trainer, len(model.layers))):
         last = index == trainer.pp - 1
-        layers = [model.layer_parameters[number] for chunk in chunks for number in chunk]
-        dense = sum(layer.whole + layer.split // trainer.tp for layer in layers)
-        dense += embedding * (index == 0) + (model.hidden + head) * last
-        experts = (
-            sum(layer.experts_whole + layer.experts_split // trainer.etp for layer in layers) // trainer.ep
-        )
+        dense, experts = _stage_parameters(trainer, model, chunks, critic=role == "critic")
         weights, gradients = width * (dense + experts), 4 * (dense + experts)
         share = dense / replicas + experts / expert_replicas  # the parameters that this rank optimizes
         on_host = float(trainer.megatron.get("optimizer_offload_fraction", 1)) if trainer.cpu_adam else 0
@@ -87,7 +82,7 @@ def trainer_memory(config: Config, role: str, model: Architecture, ranks: int) -
         # Colocated, the weights wait there; for a delta sync, a copy of those last sent does.
         host += weights if takes_turns or (role == "actor" and _sends_deltas(config)) else 0
         stage = Stage(
-            layers=len(layers),
+            layers=sum(map(len, chunks)),
             parameters=dense + experts,
             weights=weights,
             gradients=gradients,
@@ -97,6 +92,33 @@ def trainer_memory(config: Config, role: str, model: Architecture, ranks: int) -
             peak=weights + gradients + changing + (resident_graph_bytes(config) if takes_turns else 0),
             host=host,
             checkpoint=round((width + 12) * share),  # its share of the weights, and of the state in float32
+        )
+        stages.append(stage)
+    return stages
+
+
+def frozen_memory(config: Config, role: str, frozen: FrozenModel, model: Architecture) -> list[Stage]:
+    """Of a model that only scores. Its passes hold one layer's activations at a time."""
+    layout, width = frozen.layout.as_trainer(), _WIDTHS[frozen.model.dtype]
+    footprints, tokens = _footprints(layout, model), _microbatch_tokens(config, layout)
+    stages = []
+    for index, chunks in enumerate(stage_chunks(role, layout, len(model.layers))):
+        parameters = sum(_stage_parameters(layout, model, chunks, critic=False))
+        numbers = tokens * max(footprints[number].whole for chunk in chunks for number in chunk)
+        if index == layout.pp - 1:
+            numbers += 2 * tokens * model.hidden + _SLICE_LOGITS
+        weights, activations = width * parameters, round(width * numbers)
+        stage = Stage(
+            layers=sum(map(len, chunks)),
+            parameters=parameters,
+            weights=weights,
+            gradients=0,
+            optimizer=0,
+            activations=activations,
+            reference=0,
+            peak=weights + activations,
+            host=0,
+            checkpoint=0,
         )
         stages.append(stage)
     return stages
@@ -127,12 +149,32 @@ def resident_graph_bytes(config: Config) -> int:
     return (decoding + prefill) * 2**20
 
 
+def _stage_parameters(
+    trainer: TrainerConfig, model: Architecture, chunks: list[range], *, critic: bool
+) -> tuple[int, int]:
+    """What a rank of the stage with these layers has outside the experts, and in them."""
+    layers = [model.layer_parameters[number] for chunk in chunks for number in chunk]
+    embedding = model.padded_vocab(trainer.tp) * model.hidden // trainer.tp
+    dense = sum(layer.whole + layer.split // trainer.tp for layer in layers)
+    if chunks[0].start == 0:
+        dense += embedding
+    if chunks[-1].stop == len(model.layers):
+        head = model.hidden + 1 if critic else 0 if model.tied and trainer.pp == 1 else embedding
+        dense += model.hidden + head
+    experts = sum(layer.experts_whole + layer.experts_split // trainer.etp for layer in layers)
+    return dense, experts // trainer.ep
+
+
+def _microbatch_tokens(config: Config, trainer: TrainerConfig) -> int:
+    return math.ceil(max(trainer.max_tokens_per_microbatch, longest_row(config)) / trainer.cp)
+
+
 def _sends_deltas(config: Config) -> bool:
     return not config.rollout.from_file and sync_mode(config) != "full"
 
 
 def _width(config: Config) -> int:
-    return 4 if config.model.dtype == "float32" else 2
+    return _WIDTHS[config.model.dtype]
 
 
 def _state_bytes(trainer: TrainerConfig, width: int) -> int:

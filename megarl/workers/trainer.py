@@ -12,6 +12,7 @@ from megarl.batch.batch import FIELDS, PerName, Text
 from megarl.batch.stored import Place
 from megarl.cluster.store import store_rows
 from megarl.config import Config
+from megarl.config.trainer import FrozenModel
 from megarl.metrics.gap import row_gaps
 from megarl.models.reading import read_architecture
 from megarl.planning.memory import GIB
@@ -69,14 +70,27 @@ class TrainerWorker(SendingRank):
     def __init__(self, gpu: int) -> None:
         super().__init__(gpu)
         # Here, so that the controller never imports Megatron, and ranks do while the engines start.
+        from megarl.training.mcore.scorer import Scorer
         from megarl.training.mcore.trainer import Trainer
 
-        self._make_trainer = Trainer
+        self._make_scorer, self._make_trainer = Scorer, Trainer
+        self.scorer: Scorer | None = None  # in the trainer's place
 
     def start(
-        self, config: Config, role: str, folder: Path, rank: int, ranks: int, at: tuple[str, int]
+        self,
+        config: Config,
+        role: str,
+        folder: Path,
+        rank: int,
+        ranks: int,
+        at: tuple[str, int],
+        frozen: FrozenModel | None = None,
     ) -> str:
+        """With `frozen`, the rank can only `infer`."""
         self.join(rank, ranks, at, config.cluster.timeout)
+        if frozen:
+            self.scorer = self._make_scorer(config, role, folder, frozen.model, frozen.layout.as_trainer())
+            return self.scorer.describe()
         gpu_bytes = smallest_gpu_bytes()
         if gpu_bytes and config.cluster.gpu_memory_gb:
             gpu_bytes = min(gpu_bytes, config.cluster.gpu_memory_gb * GIB)
@@ -87,6 +101,8 @@ class TrainerWorker(SendingRank):
 
     def infer(self, shard: Shard, reference: bool) -> Report:
         microbatches = shard.fetch()
+        if self.scorer:
+            return Report.of(microbatches, self.scorer.infer(microbatches))
         return Report.of(microbatches, self.trainer.infer(microbatches, reference))
 
     def accumulate(self, shard: Shard) -> Report:

@@ -80,7 +80,7 @@ def check_forward(folder, role, *settings):
         loss, *_ = trainer._loss(rows, True, torch.zeros(5, 2, device="cuda"))
         assert loss.is_cuda
         assert role == "critic" or all(tensor.is_cuda for _, tensor in trainer.weights())
-    trainer_module.parallel_state.destroy_model_parallel()
+    scorer.parallel_state.destroy_model_parallel()
     dist.destroy_process_group()
     return trainer.model
 
@@ -103,16 +103,16 @@ torch.cuda.current_stream = lambda: types.SimpleNamespace(synchronize=lambda: No
 triton.JITFunction.run = check_launch
 torch.nn.Module.to = move_module
 
-from megarl.training.mcore import DEEP_EP_PROBLEM  # noqa: E402
+from megarl.training.mcore import DEEP_EP_PROBLEM, scorer  # noqa: E402
 from megarl.training.mcore import trainer as trainer_module  # noqa: E402
 
 assert DEEP_EP_PROBLEM, "without a driver it cannot be imported, and Megatron must import all the same"
 torch.cuda.current_device = lambda: "cuda:0"
-device.device = trainer_module.device = lambda: torch.device("cuda:0")
+device.device = scorer.device = lambda: torch.device("cuda:0")
 trainer_module.Optimizer = trainer_module.Checkpointer = mock.Mock()
-trainer_module.peak_flops = lambda dtype: 1.0
-trainer_module.Trainer._seed = lambda *_: None  # there is no generator of random numbers, to seed or to fork
-trainer_module.tensor_parallel.random.CudaRNGStatesTracker.fork = lambda *_: contextlib.nullcontext()
+scorer.peak_flops = lambda dtype: 1.0
+scorer.Scorer._seed = lambda *_: None  # there is no generator of random numbers, to seed or to fork
+scorer.tensor_parallel.random.CudaRNGStatesTracker.fork = lambda *_: contextlib.nullcontext()
 
 for folder in map(Path, sys.argv[1:]):
     check_forward(folder, "actor")

@@ -11,7 +11,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from megarl.training.mcore.trainer import parallel_state
+from megarl.training.mcore.scorer import parallel_state
 from megarl.workers.trainer import TrainerWorker
 
 
@@ -27,7 +27,7 @@ class ReusableRank(TrainerWorker):
             dist.destroy_process_group()
         if self.trainer:
             self._clear_dispatchers()
-        self._sender = self._snapshot = self.trainer = None
+        self._sender = self._snapshot = self.trainer = self.scorer = None
         # Each process group that is left has a thread that polls. With overlap_grad_reduce, the model and its
         # groups are in a cycle that only gc frees, so no local variable here may refer to a part of it.
         gc.collect()
