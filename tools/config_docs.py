@@ -5,6 +5,7 @@ from pathlib import Path
 
 from megarl.config import Config
 from megarl.config.schema import TaskConfig
+from megarl.config.trainer import LayoutConfig
 
 PAGE = Path(__file__).parent.parent / "docs" / "configuration.md"
 MARK = "<!-- The rest is written by tools/config_docs.py. -->\n"
@@ -23,6 +24,13 @@ def tables() -> str:
                 key: value for key, value in values.items() if key in type(defaults.critic).__annotations__
             }
             lines += ["The critic has all of the actor's keys, with values of its own, and these:", ""]
+        if section == "reference":
+            lines += ["The [reference](objectives.md#the-reference) has the same keys as the teacher."]
+            continue
+        if section == "teacher":
+            values = {key: value for key, value in values.items() if key in keys.__annotations__}
+            layout = ", ".join(f"`{key}`" for key in LayoutConfig.model_fields)
+            lines += [f"The teacher has the actor's {layout}, with values of its own, and these:", ""]
         lines += ["| key | default | meaning |", "|---|---|---|"]
         for key, value in values.items():
             field = keys.model_fields[key]

@@ -18,6 +18,7 @@ KINDS: dict[str, frozenset[Any]] = {
     if section != "tasks"
     for key in type(field.default).model_fields
 }
+_FROZEN = ("teacher.", "reference.")  # their keys are named after those of `model` and `actor`
 
 
 def kinds_of(key: str) -> frozenset[Any]:
@@ -118,7 +119,7 @@ def _hint_within_task(key: str, path: list[str]) -> str:
 
 def _moved(name: str) -> str:
     """A key that stands in the wrong section. One of the critic's is never a slip for another model's."""
-    homes = [known for known in KINDS if known.endswith(f".{name}")]
+    homes = [known for known in KINDS if known.endswith(f".{name}") and not known.startswith(_FROZEN)]
     return f"; did you mean {homes[0]}?" if len(homes) == 1 and not homes[0].startswith("critic.") else ""
 
 

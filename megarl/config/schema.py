@@ -15,12 +15,13 @@ from pydantic import (
 )
 
 from megarl.config.fields import Fraction, OneOrMany, PathOrName, Plugin, Section, Text
+from megarl.config.frozen import FrozenConfig
 from megarl.config.mask import MaskConfig
 from megarl.config.model import ModelConfig
 from megarl.config.rollout import RolloutConfig
 from megarl.config.run import CheckpointConfig, RunConfig, ValidationConfig
 from megarl.config.tasks import ROLLOUT_KEYS, SECTIONS, task_prefix
-from megarl.config.trainer import ActorConfig, CriticConfig, TrainerConfig
+from megarl.config.trainer import ActorConfig, CriticConfig, FrozenModel, TrainerConfig
 
 
 class ClusterConfig(Section):
@@ -60,7 +61,7 @@ class DataConfig(Section):
     answers_as_text: bool = True
     """Hand `ground_truth` to the reward as text. Off, it keeps the type that it was stored with."""
     max_prompt_tokens: PositiveInt | None = None
-    """A longer templated prompt is masked. If unset, what the engine holds beside a whole response."""
+    """A longer templated prompt is masked; under `sft`, a longer row. If unset, what the model can hold."""
     chat_template: bool = True
     """Apply the tokenizer's chat template. Off, a prompt's text is tokenised as it stands."""
     chat_template_args: dict[str, Any] = {}
@@ -95,6 +96,12 @@ class RewardConfig(Section):
 
 
 class AlgorithmConfig(Section):
+    objective: Literal["rl", "sft", "distill"] = "rl"
+    """Learn from rewards, from the data's own answers, or from a teacher's log-probs."""
+    teacher: PathOrName | None = None
+    """For `distill`: a Hugging Face folder or hub name, or the URL of a running SGLang server."""
+    reward_weight: NonNegativeFloat = 1.0
+    """Under `distill`, what the reward's advantage counts for beside the teacher's."""
     estimator: Plugin = "grpo"
     """`grpo`, `dr_grpo`, `rloo`, `gdpo`, `gae`, `reinforce_pp`, or an import path."""
     component_weights: dict[str, float] = {}
@@ -118,7 +125,9 @@ class AlgorithmConfig(Section):
     entropy_coef: NonNegativeFloat = 0.0
     """The weight of the entropy bonus."""
     kl_coef: NonNegativeFloat = 0.0
-    """The weight of the KL to the initial model. At 0 no reference is loaded."""
+    """The weight of the KL to the reference. At 0 no reference is loaded."""
+    reference: PathOrName | None = None
+    """The reference's folder or hub name, for ranks of its own. If unset, the initial model."""
     kl_estimator: Literal["k1", "k2", "k3"] = "k3"
     """How the KL is estimated from sampled tokens."""
     kl_in: Literal["loss", "reward"] = "loss"
@@ -162,6 +171,8 @@ class Config(Section):
     validation: ValidationConfig = ValidationConfig()
     actor: ActorConfig = ActorConfig()
     critic: CriticConfig = CriticConfig()
+    teacher: FrozenConfig = FrozenConfig()
+    reference: FrozenConfig = FrozenConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     mask: MaskConfig = MaskConfig()
     tasks: dict[str, TaskConfig] = {}
@@ -187,12 +198,57 @@ class Config(Section):
         return {name: task.weight for name, task in sorted(self.tasks.items()) if task.weight}
 
     @property
+    def is_supervised(self) -> bool:
+        return self.algorithm.objective == "sft"
+
+    @property
+    def is_distilling(self) -> bool:
+        return self.algorithm.objective == "distill"
+
+    @property
+    def uses_engines(self) -> bool:
+        return not (self.rollout.from_file or self.is_supervised)
+
+    @property
+    def uses_reward(self) -> bool:
+        """Whether every sample must have one."""
+        if not self.is_distilling:
+            return not self.is_supervised
+        return any(own.reward.function or own.rollout.has_turns for own in self.task_configs.values())
+
+    @property
+    def temperature(self) -> float:
+        """Of the log-probs that Megatron's models compute."""
+        return 1.0 if self.is_supervised else self.rollout.temperature
+
+    @property
     def uses_critic(self) -> bool:
-        return self.algorithm.estimator == "gae"
+        return self.algorithm.estimator == "gae" and not self.is_supervised
 
     @property
     def uses_reference(self) -> bool:
-        return self.algorithm.kl_coef > 0
+        return self.algorithm.kl_coef > 0 and not self.is_supervised
+
+    @property
+    def actor_holds_reference(self) -> bool:
+        """It does unless the reference has a path or a layout of its own."""
+        has_own = self.algorithm.reference or self.reference.model_dump(exclude_defaults=True)
+        return self.uses_reference and not has_own
+
+    @property
+    def teacher_url(self) -> str | None:
+        teacher = self.algorithm.teacher or ""
+        return teacher.rstrip("/") if self.is_distilling and re.match("https?://", teacher) else None
+
+    @property
+    def frozen(self) -> dict[str, FrozenModel]:
+        """The models that only score and have ranks of their own, by role."""
+        algorithm, models = self.algorithm, {}
+        if self.is_distilling and algorithm.teacher and not self.teacher_url:
+            models["teacher"] = self.teacher.at(algorithm.teacher, self.model)
+        if self.uses_reference and not self.actor_holds_reference:
+            models["reference"] = self.reference.at(algorithm.reference or self.model.path, self.model)
+        return models
 
     @property
     def trainers(self) -> dict[str, TrainerConfig]:

@@ -25,7 +25,8 @@ def without_secrets(config: Config) -> Config:
             keys = getattr(owner, name)
             if getattr(keys, key):  # else a task would set what it should inherit
                 setattr(keys, key, _public(getattr(keys, key)))
-    for section in (public.cluster, public.rollout, public.actor, public.critic):
+    models = (public.actor, public.critic, public.teacher, public.reference)
+    for section in (public.cluster, public.rollout, *models):
         section.env = _public(section.env)
     return public
 

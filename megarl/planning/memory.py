@@ -48,6 +48,8 @@ class Engine:
 
 def longest_row(config: Config) -> int:
     tasks = config.task_configs.values()
+    if config.is_supervised:
+        return max(own.data.max_prompt_tokens or 0 for own in tasks)
     return max((own.data.max_prompt_tokens or 0) + own.rollout.max_new_tokens for own in tasks)
 
 
@@ -73,10 +75,10 @@ def trainer_memory(config: Config, role: str, model: Architecture, ranks: int) -
             # The hidden states, gathered and picked, with their gradients; a slice of logits; and the
             # placeholder that autograd gets for the output layer's gradient.
             activations += tokens * model.hidden * (3 * width + 4) + width * (_SLICE_LOGITS + embedding)
-        reference = weights if role == "actor" and config.uses_reference else 0
+        reference = weights if role == "actor" and config.actor_holds_reference else 0
         passing = max(activations, reference)  # the reference is on the device only for a pass of its own
         changing = max(passing, optimizer) if trainer.optimizer_offload else passing + optimizer
-        takes_turns = config.cluster.colocate and role == "actor"
+        takes_turns = config.cluster.colocate and config.uses_engines and role == "actor"
         host = reference + round(_CPU_ADAM_BYTES * share * on_host)
         host += optimizer if trainer.optimizer_offload or takes_turns else 0
         # Colocated, the weights wait there; for a delta sync, a copy of those last sent does.
@@ -170,7 +172,7 @@ def _microbatch_tokens(config: Config, trainer: TrainerConfig) -> int:
 
 
 def _sends_deltas(config: Config) -> bool:
-    return not config.rollout.from_file and sync_mode(config) != "full"
+    return config.uses_engines and sync_mode(config) != "full"
 
 
 def _width(config: Config) -> int:

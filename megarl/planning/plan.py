@@ -65,7 +65,7 @@ class Planner:
         for role, trainer in config.trainers.items():
             with _noting(plan):
                 check_layout(role, trainer, self._model)
-        if not config.rollout.from_file:
+        if config.uses_engines:
             with _noting(plan):
                 check_engine(config, self._model)
         with _noting(plan):

@@ -164,7 +164,7 @@ class Scorer:
                 hidden,
                 weight,
                 to_device(packed.targets),
-                temperature=self.config.rollout.temperature,
+                temperature=self.config.temperature,
                 vocab=self.model.vocab,
                 group=tp_group,
             )

@@ -23,7 +23,7 @@ class Trainer(Scorer):
         super().__init__(config, role, folder, config.model, config.trainers[role])
         self._accumulating = False
         self._reference: list[Chunk] = []
-        if config.uses_reference and not self.is_critic:
+        if config.actor_holds_reference and not self.is_critic:
             self._reference = [chunk.requires_grad_(False) for chunk in self._load(folder)]
         self._reference_weights = Parking(p for chunk in self._reference for p in chunk.parameters())
         self._reference_weights.park()

@@ -1,0 +1,27 @@
+"""The keys of a model that only scores: the sections `teacher` and `reference`."""
+
+from typing import Any, Literal
+
+from megarl.config.fields import Plugin
+from megarl.config.model import ModelConfig
+from megarl.config.trainer import FrozenModel, LayoutConfig
+
+
+class FrozenConfig(LayoutConfig):
+    dtype: Literal["bfloat16", "float32"] | None = None
+    """Of its weights and activations. If unset, `model.dtype`."""
+    overrides: dict[str, Any] = {}
+    """Fields that replace those of its `config.json`, over `model.overrides` if it is that model."""
+    family: Plugin | None = None
+    """As `model.family`, which it takes if it is that model."""
+
+    def at(self, path: str | None, student: ModelConfig) -> FrozenModel:
+        """The model at `path`, with these settings."""
+        base = student if path == student.path else ModelConfig(dimensions=student.dimensions)
+        settings = {
+            "path": path,
+            "dtype": self.dtype or student.dtype,
+            "overrides": base.overrides | self.overrides,
+            "family": self.family or base.family,
+        }
+        return FrozenModel(base.model_copy(update=settings), self)
