@@ -7,7 +7,6 @@ import asyncio
 import contextlib
 import itertools
 import os
-import resource
 import signal
 import socket
 import subprocess
@@ -18,6 +17,7 @@ from typing import Any
 from megarl.envs import wire
 from megarl.envs.lifeline import ending, kill_when_closed
 from megarl.errors import InputError, RunError
+from megarl.open_files import allow_many_open_files
 
 _SERVER = (sys.executable, "-P", "-u", "-m", "megarl.envs.fork_server")
 _STARTUP_SECONDS = 600
@@ -178,9 +178,7 @@ class Processes:
 
         `key` is the setting that an error names.
         """
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with contextlib.suppress(ValueError):  # a process takes two, and its requests more
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        allow_many_open_files()  # a process takes two, and its requests more
         self._key, self._program, self._arguments = key, program, arguments
         self._server = _ForkServer(key, program, arguments)
         self._admission, self._forks = asyncio.Semaphore(limit), asyncio.Semaphore(_FORKS_AT_ONCE)
