@@ -8,7 +8,7 @@ import threading
 
 import typer
 
-from megarl.cli import data, doctor, plan, preflight, replay, report, runs, sweep
+from megarl.cli import data, doctor, export, plan, preflight, replay, report, runs, sweep
 from megarl.errors import InputError, RunError
 
 app = typer.Typer(
@@ -21,7 +21,7 @@ app = typer.Typer(
 _WITH_SETTINGS = {"ignore_unknown_options": True}
 app.command(context_settings=_WITH_SETTINGS)(runs.train)
 app.command("eval", context_settings=_WITH_SETTINGS)(runs.evaluate)
-app.command()(runs.export)
+app.command()(export.export)
 app.command()(replay.replay)
 app.command()(data.data)
 app.command(context_settings=_WITH_SETTINGS)(sweep.sweep)

@@ -1,11 +1,9 @@
-"""`megarl train`, `megarl eval` and `megarl export`."""
+"""`megarl train` and `megarl eval`."""
 
 import contextlib
 import json as json_module
 import signal
 import sys
-from pathlib import Path
-from typing import Annotated
 
 import typer
 
@@ -35,15 +33,3 @@ def evaluate(recipe: Recipe, overrides: Overrides = None, json: AsJson = False) 
         metrics = runs.evaluate(config)
     lines = (f"{name:<40}{value:.4g}" for name, value in metrics.items())
     print(json_module.dumps({"metrics": metrics}) if json else "\n".join(lines))
-
-
-def export(
-    run: Annotated[Path, typer.Argument(help="A run folder.")],
-    out: Annotated[Path, typer.Argument(help="The folder to create.")],
-    step: Annotated[int | None, typer.Option(help="The checkpoint's step; the newest if unset.")] = None,
-    shard_gb: Annotated[float, typer.Option(min=0, help="The size of a safetensors file, in GB.")] = 5,
-) -> None:
-    """Write a checkpoint as a Hugging Face folder."""
-    from megarl.controller import runs
-
-    print(f"exported {runs.export(run, out, step, int(shard_gb * 10**9))} to {out}")

@@ -1,29 +1,25 @@
-"""What the commands `train`, `eval` and `export` do."""
+"""What the commands `train` and `eval` do."""
 
 import logging
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
 
 from megarl.cluster.nodes import count_gpus_per_node
 from megarl.cluster.placement import place
 from megarl.cluster.runtime import ray_session
 from megarl.config import Config
-from megarl.config.model import ModelConfig
 from megarl.controller.attempt import Attempt
-from megarl.controller.checkpoints import MODEL_FILES, list_checkpoints, read_state
 from megarl.controller.display import Display
-from megarl.controller.folder import RunFolder, step_of
+from megarl.controller.export import export as export  # the public name
+from megarl.controller.folder import RunFolder
 from megarl.controller.inputs import Inputs, read_inputs
 from megarl.controller.startup import Startup
 from megarl.errors import InputError, RunError, WorkerLost
 from megarl.planning.plan import check_plan
-from megarl.writing import writing
 
 log = logging.getLogger(__name__)
 
@@ -76,30 +72,6 @@ def evaluate(config: Config) -> dict[str, float]:
         validator = Startup(config, inputs, stack, display.status).for_evaluation(logs)
         display.status(f"scoring {len(inputs.validation)} prompts")
         return validator.validate()
-
-
-def export(run: Path, out: Path, step: int | None = None, shard_bytes: int = 5 * 10**9) -> Path:
-    """Writes the newest or the chosen checkpoint as a Hugging Face folder. Returns that checkpoint."""
-    from megarl.training.export import export_weights
-
-    checkpoints = {step_of(path): path for path in list_checkpoints(run)}
-    if not checkpoints:
-        raise InputError(f"{run} has no checkpoint")
-    if step is not None and step not in checkpoints:
-        raise InputError(f"--step: {run} has checkpoints of the steps {list(checkpoints)}, not of {step}")
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"{out} exists and is not an empty folder")
-    checkpoint = checkpoints[max(checkpoints) if step is None else step]
-    settings = ModelConfig(**read_state(checkpoint)["config"]["model"])
-    out.absolute().parent.mkdir(parents=True, exist_ok=True)
-    with writing(out), tempfile.TemporaryDirectory(dir=out.absolute().parent, prefix=".export-") as scratch:
-        partial = shutil.copytree(checkpoint / MODEL_FILES, Path(scratch) / "model")
-        try:
-            export_weights(checkpoint / "actor", partial, shard_bytes, settings)
-        except SafetensorError as error:  # its report of a full disk
-            raise RunError(f"{out}: cannot be written: {error}") from None
-        partial.rename(out.absolute())
-    return checkpoint
 
 
 def _check_plan(config: Config, inputs: Inputs) -> None:

@@ -1,0 +1,18 @@
+"""`megarl export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def export(
+    run: Annotated[Path, typer.Argument(help="A run folder.")],
+    out: Annotated[Path, typer.Argument(help="The folder to create.")],
+    step: Annotated[int | None, typer.Option(help="The checkpoint's step; the newest if unset.")] = None,
+    shard_gb: Annotated[float, typer.Option(min=0, help="The size of a safetensors file, in GB.")] = 5,
+) -> None:
+    """Write a checkpoint as a Hugging Face folder."""
+    from megarl.controller.export import export as export_run
+
+    print(f"exported {export_run(run, out, step, int(shard_gb * 10**9))} to {out}")
