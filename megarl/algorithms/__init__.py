@@ -2,6 +2,7 @@
 
 from megarl.algorithms.advantages import add_advantages, estimator_reads_tokens, load_estimator
 from megarl.algorithms.aggregation import has_gradient, loss_shares, loss_weights
+from megarl.algorithms.distillation import add_teacher_advantages
 from megarl.algorithms.groups import informative_groups
 from megarl.algorithms.kl import kl_estimate
 from megarl.algorithms.losses import actor_loss, critic_loss
@@ -15,6 +16,7 @@ __all__ = [
     "PolicyTokens",
     "actor_loss",
     "add_advantages",
+    "add_teacher_advantages",
     "apply_mask",
     "check_plugins",
     "critic_loss",

@@ -32,9 +32,15 @@ def estimator_reads_tokens(config: Config) -> bool:
 
 
 def add_advantages(batch: Batch, config: Config) -> Batch:
-    """The masked batch with `advantage`, or with `token_advantages` and, under gae, `returns`."""
+    """The masked batch with `advantage`, or with `token_advantages` and, under gae, `returns`.
+
+    Under distill they are the reward's weighted part, to which the loss adds the teacher's.
+    """
     batch = Batch(**{name: value for name, value in batch.fields.items() if name not in _RESULTS})
-    episodes, results = EpisodeIndex(batch), _estimate(join_episodes(batch), config)
+    if config.is_supervised:  # cross-entropy is the policy gradient at an advantage of 1
+        return batch.replace(advantage=(batch.sample_mask > 0).double())
+    estimate = _estimate_beside_teacher if config.is_distilling else _estimate
+    episodes, results = EpisodeIndex(batch), estimate(join_episodes(batch), config)
     if "advantage" in results:
         return batch.replace(advantage=results["advantage"][episodes.of_row])
     lengths = batch.response_ids.lengths
@@ -56,6 +62,14 @@ def _estimate(batch: Batch, config: Config) -> dict[str, Any]:
     else:
         for row in itertools.compress(results["token_advantages"].rows(), masked.tolist()):
             row.zero_()
+    return results
+
+
+def _estimate_beside_teacher(batch: Batch, config: Config) -> dict[str, Any]:
+    """An episode may do without a reward here, and then has no vote."""
+    results = _estimate(batch.replace(votes=batch.votes & batch.reward.isfinite()), config)
+    weighted = results["advantage"] if "advantage" in results else results["token_advantages"].values
+    weighted *= config.algorithm.reward_weight
     return results
 
 

@@ -23,7 +23,8 @@ def loss_shares(batch: Batch, config: Config) -> tuple[Tensor, float]:
     tokens = batch.response_mask.sum()
     weight = batch.sample_mask.where(tokens > 0, 0)
     episodes = EpisodeIndex(batch)
-    match config.algorithm.loss_aggregation:
+    aggregation = "token_mean" if config.is_supervised else config.algorithm.loss_aggregation
+    match aggregation:
         case "token_mean":
             return weight, float((weight * tokens).sum())
         case "sequence_mean":
@@ -37,6 +38,8 @@ def has_gradient(batch: Batch, config: Config) -> Tensor:
     """The rows that the actor must compute: bool `[B]`."""
     algorithm = config.algorithm
     trains = (batch.sample_mask > 0) & (batch.response_mask.sum() > 0)
+    if algorithm.objective != "rl":
+        return trains
     kl_in_loss = config.uses_reference and algorithm.kl_in == "loss"
     if algorithm.entropy_coef or kl_in_loss or algorithm.loss not in POLICY_LOSSES:
         return trains

@@ -17,11 +17,15 @@ def actor_loss(
     algorithm = config.algorithm
     trained = _TrainedTokens(batch, logprobs)
     logprobs, entropy = trained.output(logprobs), trained.output(entropy)
+    if config.is_supervised:
+        return trained.reduce(-logprobs, {"entropy": entropy})
     old = trained.per_token(batch.old_logprobs) if "old_logprobs" in batch else logprobs.detach()
     if "token_advantages" in batch:
         advantages = trained.per_token(batch.token_advantages)
     else:
         advantages = trained.per_row(batch.advantage)
+    if config.is_distilling:
+        advantages = advantages + (trained.per_token(batch.teacher_logprobs) - old)
 
     tokens = PolicyTokens(logprobs, entropy, old, advantages, trained.row.to(logprobs.device))
     losses, clipped = _policy_loss(tokens, config)

@@ -26,7 +26,7 @@ def apply_mask(batch: Batch, config: Config) -> Batch:
         Reason.PROMPT: unused_prompt,
         Reason.ENV: batch.mask_sample & mask.env_flags,
         Reason.TRUNCATED: batch.truncated & mask.overlong_filtering,
-        Reason.REWARD_ERROR: ~batch.reward.isfinite() & ~unused_prompt,
+        Reason.REWARD_ERROR: ~batch.reward.isfinite() & ~unused_prompt & config.uses_reward,
         Reason.MISMATCH: batch.logprob_gap > (mask.max_logprob_gap or torch.inf),
         Reason.CUSTOM: _apply_rules(batch, config),
     }

@@ -177,6 +177,7 @@ class Batch:
     # From the trainers' forward passes; NaN in the rows and tokens that were not computed.
     old_logprobs = PerToken(torch.float32)
     ref_logprobs = PerToken(torch.float32)
+    teacher_logprobs = PerToken(torch.float32)
     values = PerToken(torch.float32)  # of the state before each token
     next_value = PerSample(torch.float32)  # of the state after the last token
     logprob_gap = PerSample(torch.float64, default=math.nan)

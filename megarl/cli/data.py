@@ -1,11 +1,13 @@
 """`megarl data`: the prompts as they are read."""
 
+import functools
 import hashlib
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from json import dumps
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from megarl.data import Prompt
     from megarl.data.load import PackedPrompts
     from megarl.episodes.chat import Chat
+    from megarl.episodes.examples import Examples
 
 SHOWN_PROMPTS = 3
 SHOWN_SOURCES = 10
@@ -38,61 +41,103 @@ def data(
     from megarl.data import load_prompts
 
     config = load_config(None, overrides or [])
-    prompts = load_prompts([file], config.data, key="FILE")
-    chat = _load_chat(config, prompts) if render else None
+    prompts = load_prompts([file], config.data, key="FILE", supervised=config.is_supervised)
+    renderer = _renderer(config, prompts) if render else None
     if json:
-        sys.stdout.writelines(_as_json(prompts, chat))
+        sys.stdout.writelines(_as_json(prompts, renderer))
         for line in _findings(prompts):
             print(_printable(line), file=sys.stderr)
     else:
-        for line in _summary(prompts, chat, config.data.max_prompt_tokens):
+        for line in _summary(prompts, renderer, config.data.max_prompt_tokens):
             print(_printable(line))
 
 
-def _load_chat(config: "Config", prompts: Sequence["Prompt"]) -> "Chat":
+@dataclass(frozen=True)
+class _Row:
+    """What the model reads. Under sft a conversation may take several, and parts of each train."""
+
+    text: str
+    tokens: int
+    turns: tuple[slice, ...] = ()
+    trained_tokens: int = 0
+
+
+type _Render = Callable[["Prompt"], list[_Row]]
+
+
+def _renderer(config: "Config", prompts: Sequence["Prompt"]) -> _Render:
     from megarl.episodes.chat import Chat, check_chat_template
+    from megarl.episodes.examples import Examples
     from megarl.models.folder import model_folder
 
     if config.model.path is None:
         raise InputError("--render: needs model.path=FOLDER, or a hub name, for the tokenizer")
     folder = model_folder(config.model.path, weights=False)
     check_chat_template(folder, config.data, prompts)
-    return Chat(folder, config.data)
+    if not config.is_supervised:
+        return functools.partial(_prompt_rows, Chat(folder, config.data))
+    examples = Examples(folder, config.data)
+    examples.check(prompts)
+    return functools.partial(_example_rows, examples)
 
 
-def _rendered(prompt: "Prompt", chat: "Chat") -> tuple[str, int]:
-    """The text that the model reads, and how many tokens that is."""
+def _prompt_rows(chat: "Chat", prompt: "Prompt") -> list[_Row]:
     name = f"prompt {prompt.index + 1:,}"
     text = chat.template.render(prompt.messages, name, prompt.tools)
-    return text, len(chat.prompt(prompt.messages, name, tools=prompt.tools))
+    return [_Row(text, len(chat.prompt(prompt.messages, name, tools=prompt.tools)))]
 
 
-def _lengths(prompts: Sequence["Prompt"], chat: "Chat", limit: int | None) -> str:
-    counts = sorted(_rendered(prompt, chat)[1] for prompt in prompts)
+def _example_rows(examples: "Examples", prompt: "Prompt") -> list[_Row]:
+    rows = [(text, examples.row(text)) for text in examples.texts(prompt)]
+    return [_Row(text.text, len(row), text.turns, sum(row.response_mask)) for text, row in rows]
+
+
+def _lengths(prompts: Sequence["Prompt"], render: _Render, limit: int | None) -> str:
+    counts, trained = [], 0
+    for rows in map(render, prompts):
+        counts.append(max(row.tokens for row in rows))
+        trained += sum(row.trained_tokens for row in rows)
+    counts.sort()
     line = f"tokens: {counts[0]:,} to {counts[-1]:,}, median {counts[len(counts) // 2]:,}"
-    return (
-        f"{line}; {sum(count > limit for count in counts):,} over data.max_prompt_tokens" if limit else line
-    )
+    if trained:
+        line += f"; {trained:,} in the assistant's turns"
+    if limit:
+        line += f"; {sum(count > limit for count in counts):,} over data.max_prompt_tokens"
+    return line
 
 
-def _shown_text(prompt: "Prompt", chat: "Chat") -> Iterator[str]:
-    text, tokens = _rendered(prompt, chat)
+def _shown_text(row: _Row) -> Iterator[str]:
+    text = row.text
+    for turn in reversed(row.turns):
+        text = f"{text[: turn.start]}[[{text[turn]}]]{text[turn.stop :]}"
     lines = text.splitlines(keepends=True)
     if len(lines) > SHOWN_LINES:
         lines[SHOWN_LINES // 2 : -SHOWN_LINES // 2] = ["..."]
-    yield f"text ({tokens:,} tokens):"
+    trained = f", of which the {row.trained_tokens:,} in [[ ]] train" if row.turns else ""
+    yield f"text ({row.tokens:,} tokens{trained}):"
     yield from (f"  {line}" for line in lines)
 
 
-def _as_json(prompts: Sequence["Prompt"], chat: "Chat | None") -> Iterator[str]:
+def _rendered_fields(rows: list[_Row]) -> dict[str, Any]:
+    """`text` and `tokens` are the last row's. Under sft, `trained` has the turns of all."""
+    fields: dict[str, Any] = {"text": rows[-1].text, "tokens": rows[-1].tokens}
+    if rows[-1].turns:
+        fields["trained"] = [row.text[turn] for row in rows for turn in row.turns]
+        fields["trained_tokens"] = sum(row.trained_tokens for row in rows)
+    if len(rows) > 1:
+        fields["earlier_texts"] = [row.text for row in rows[:-1]]
+    return fields
+
+
+def _as_json(prompts: Sequence["Prompt"], render: _Render | None) -> Iterator[str]:
     """In pieces, so that a large data set is never held as one string."""
     yield '{"rows": ['
     for p in prompts:
         row = {"messages": p.messages, "answer": p.answer, "loss_multiplier": p.loss_multiplier}
         if p.tools:
             row["tools"] = p.tools
-        if chat:
-            row["text"], row["tokens"] = _rendered(p, chat)
+        if render:
+            row |= _rendered_fields(render(p))
         yield (",\n" if p.index else "\n") + dumps(row, default=str)
     yield "\n]}\n"
 
@@ -121,30 +166,32 @@ def _duplicates(prompts: Sequence["Prompt"]) -> str:
     return f"{len(repeats):,} ({len(conflicts):,} with another answer); {example}"
 
 
-def _summary(prompts: "PackedPrompts", chat: "Chat | None", limit: int | None) -> Iterator[str]:
+def _summary(prompts: "PackedPrompts", render: _Render | None, limit: int | None) -> Iterator[str]:
     sources: Counter[str] = Counter()
     unanswered = masked = 0
     for prompt in prompts:
         sources[prompt.data_source] += 1
-        unanswered += not prompt.answer
+        unanswered += not prompt.answer and prompt.messages[-1]["role"] != "assistant"
         masked += not prompt.loss_multiplier
     yield f"prompts: {len(prompts):,} ({unanswered:,} without an answer, {masked:,} with loss_multiplier 0)"
     counts = ", ".join(f"{name} ({count:,})" for name, count in sources.most_common(SHOWN_SOURCES))
     yield f"data sources: {counts}{', ...' if len(sources) > SHOWN_SOURCES else ''}"
     yield from _findings(prompts)
-    if chat:
-        yield _lengths(prompts, chat, limit)
+    if render:
+        yield _lengths(prompts, render, limit)
     for prompt in prompts[:SHOWN_PROMPTS]:
         yield ""
         for message in prompt.messages:
             yield f"{message['role']}: {message['content']}"
-        yield f"answer: {prompt.answer}"
+        if prompt.messages[-1]["role"] != "assistant":
+            yield f"answer: {prompt.answer}"
         if prompt.extra_info:
             yield f"extra_info: {prompt.extra_info}"
         if prompt.loss_multiplier != 1:
             yield f"loss_multiplier: {prompt.loss_multiplier:g}"
-        if chat:
-            yield from _shown_text(prompt, chat)
+        if render:
+            for row in render(prompt):
+                yield from _shown_text(row)
     if len(prompts) > SHOWN_PROMPTS:
         yield ""
         yield f"... and {len(prompts) - SHOWN_PROMPTS:,} more; --json prints them all"

@@ -38,22 +38,26 @@ def plan(
     logging.getLogger("torch.utils.cpp_extension").disabled = True  # it would warn of just that
     from megarl import algorithms, envs
     from megarl.config import load_config
+    from megarl.config.objective import check_objective
     from megarl.config.streaming import why_not_streamed
     from megarl.config.tasks import naming_task
     from megarl.controller.prompts import check_data
-    from megarl.planning.plan import Planner
+    from megarl.planning.plan import Planner, stated_architecture
     from megarl.training.layout import adjust_layout
 
     config = load_config(recipe, overrides or [])
+    if config.model.path is None:
+        raise InputError("model.path: is required")
     cluster = config.cluster
     gpus = _ASSUMED_GPUS if cluster.gpus_per_node is None else cluster.gpus_per_node
     memory = (cluster.gpu_memory_gb or _ASSUMED_MEMORY_GB) if gpus else None
     with contextlib.redirect_stdout(sys.stderr):  # a user's files may print
-        model = _architecture(config)
+        check_objective(config)
+        model = stated_architecture(config.model)
         adjusted = [why for role, own in config.trainers.items() for why in adjust_layout(role, own, model)]
         algorithms.check_plugins(config)
         for task, own in config.task_configs.items():
-            if own.reward.function or own.rollout.has_turns:
+            if not config.is_supervised and (own.reward.function or own.rollout.has_turns):
                 with naming_task(task):
                     envs.check_plugins(own)
         data = check_data(config)
@@ -78,17 +82,6 @@ def plan(
         raise InputError(result.problems[0])
 
 
-def _architecture(config: "Config") -> "Architecture":
-    from megarl.models.folder import model_folder
-    from megarl.models.reading import parse_architecture, read_architecture
-
-    if (path := config.model.path) is None:
-        raise InputError("model.path: is required")
-    if path in config.model.dimensions:
-        return parse_architecture(config.model.dimensions[path], f"model.dimensions.{path}", config.model)
-    return read_architecture(model_folder(path, weights=False), config.model)
-
-
 def _check_megatron_keys(config: "Config", model: "Architecture", *, on_gpus: bool) -> None:
     roles = [role for role, trainer in config.trainers.items() if trainer.megatron]
     if roles:  # only then, as Megatron takes seconds to import
@@ -106,14 +99,15 @@ def _roles(config: "Config", plan: "Plan") -> dict[str, Any]:
     roles: dict[str, Any] = {}
     if plan.placement is None:
         return roles
-    for role, slots in plan.placement.trainers.items():
-        trainer = plan.layouts.get(role, config.trainers[role])
+    frozen = {role: model.layout.as_trainer() for role, model in config.frozen.items()}
+    for role, slots in (plan.placement.trainers | plan.placement.frozen).items():
+        trainer = (config.trainers | plan.layouts | frozen)[role]
         layout = {key: getattr(trainer, key) for key in ("tp", "pp", "vpp", "cp", "ep", "etp")}
         roles[role] = where(slots) | {
             "layout": layout | {"dp": len(slots) // trainer.replica_size},
             "recompute": trainer.recompute,
             "recompute_layers": trainer.recompute_layers if trainer.recompute == "layers" else None,
-            "stages": [dataclasses.asdict(stage) for stage in plan.stages.get(role, ())],
+            "stages": [dataclasses.asdict(stage) for stage in (plan.stages | plan.frozen).get(role, ())],
         }
     if engines := plan.placement.engines:
         roles["engines"] = where([slot for slots in engines for slot in slots]) | {

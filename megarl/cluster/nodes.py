@@ -10,6 +10,7 @@ from megarl.cluster.host import Host, Node
 from megarl.cluster.placement import Placement, Slot
 from megarl.cluster.workers import WorkerGroup
 from megarl.config import Config
+from megarl.config.frozen import naming_model
 from megarl.config.streaming import why_not_streamed
 from megarl.errors import InputError
 
@@ -61,6 +62,7 @@ class Nodes:
         self.hosts: WorkerGroup[Host] = self._group("host", specs)
         self.nodes: list[Node] = []
         self.model_folders: list[Path] = []
+        self.frozen_folders: dict[str, list[Path]] = {}  # by role, and likewise one for each node
         # Then they read no weights, and wait for the actor's.
         self.engines_start_empty = engines_start_empty
         self._role_envs: dict[str, list[dict[str, str]]] = {}  # by role, for each node
@@ -72,6 +74,11 @@ class Nodes:
             training = {slot.node for slots in self.placement.trainers.values() for slot in slots}
             weights = [node in training or not self.engines_start_empty for node in range(len(self.nodes))]
             self.model_folders = fetch_model(self.hosts, path, weights, self._config.cluster.timeout, status)
+        for role, slots in self.placement.frozen.items():
+            path, patience = str(self._config.frozen[role].model.path), self._config.cluster.timeout
+            weights = [any(slot.node == node for slot in slots) for node in range(len(self.nodes))]
+            with naming_model(role):
+                self.frozen_folders[role] = fetch_model(self.hosts, path, weights, patience, status)
 
     def workers(self, role: str, slots: Sequence[Slot], *, compute: bool, calls: int = 1) -> WorkerGroup[Any]:
         """A worker at each slot. Those that compute see all of their node's GPUs, as NCCL needs.
@@ -89,7 +96,8 @@ class Nodes:
             self._role_envs[role] = self.hosts.call(Host.role_env, self._config, role)
         sharing = sum(slot.node == node for slot in role_slots)
         runs_ahead = self._config.rollout.max_staleness and not self._config.cluster.colocate
-        if self.placement.trainers and (runs_ahead or why_not_streamed(self._config) is None):
+        overlaps = runs_ahead or why_not_streamed(self._config) is None
+        if self.placement.trainers and overlaps and not self._config.is_supervised:
             sharing *= 2
         return {
             "CUDA_VISIBLE_DEVICES": ",".join(self.nodes[node].gpus),

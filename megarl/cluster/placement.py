@@ -2,9 +2,10 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from megarl.config import Config
+from megarl.config.trainer import LayoutConfig
 from megarl.errors import InputError
 
 
@@ -20,22 +21,30 @@ class Placement:
     gpus_per_node: int  # 0 on CPUs
     trainers: dict[str, list[Slot]]  # by role, a slot a rank
     engines: list[list[Slot]]  # a slot for each tensor-parallel rank
+    frozen: dict[str, list[Slot]] = field(default_factory=dict)  # the teacher's and the reference's ranks
 
     def gpus_on(self, node: int) -> int:
         if not self.gpus_per_node:
             return 0
-        slots = itertools.chain(*self.trainers.values(), *self.engines)
+        slots = itertools.chain(*self.trainers.values(), *self.engines, *self.frozen.values())
         return max((slot.index + 1 for slot in slots if slot.node == node), default=0)
 
 
 def place(config: Config, gpus_per_node: int, *, train: bool = True) -> Placement:
-    """Fills the nodes in order: actor, critic, engines. Colocated engines lie over the actor."""
+    """Fills the nodes in order: actor, critic, engines, frozen models.
+
+    Colocated engines lie over the actor.
+    """
     cluster, rollout = config.cluster, config.rollout
-    engines = 0 if rollout.from_file or rollout.urls else rollout.engines
+    engines = rollout.engines if config.uses_engines and not rollout.urls else 0
     colocated = cluster.colocate and train
     own_gpus = 0 if colocated else engines * rollout.tp
-    ranks = _count_ranks(config, cluster.nodes * gpus_per_node - own_gpus, gpus_per_node > 0) if train else {}
-    per_node = gpus_per_node or math.ceil((sum(ranks.values()) + own_gpus) / cluster.nodes) or 1
+    frozen = {role: model.layout for role, model in config.frozen.items()} if train else {}
+    scoring = {role: _count_frozen_ranks(role, layout) for role, layout in frozen.items()}
+    left = cluster.nodes * gpus_per_node - own_gpus - sum(scoring.values())
+    ranks = _count_ranks(config, left, gpus_per_node > 0) if train else {}
+    counts = ranks | {"engines": own_gpus} | scoring
+    per_node = gpus_per_node or math.ceil(sum(counts.values()) / cluster.nodes) or 1
     taken = 0
 
     def take(count: int, tp: int, key: str) -> list[Slot]:
@@ -49,9 +58,9 @@ def place(config: Config, gpus_per_node: int, *, train: bool = True) -> Placemen
         taken += count
         return [Slot(*divmod(slot, per_node)) for slot in range(taken - count, taken)]
 
-    for role in ranks:
-        if gpus_per_node and (tp := config.trainers[role].tp) > per_node:
-            raise InputError(f"{role}.tp: {tp} is more than the {per_node} GPUs of a node")
+    for role, layout in ({role: config.trainers[role] for role in ranks} | frozen).items():
+        if gpus_per_node and layout.tp > per_node:
+            raise InputError(f"{role}.tp: {layout.tp} is more than the {per_node} GPUs of a node")
     trainers = {role: take(count, config.trainers[role].tp, f"{role}.tp") for role, count in ranks.items()}
     needed = taken
     if colocated:
@@ -61,16 +70,17 @@ def place(config: Config, gpus_per_node: int, *, train: bool = True) -> Placemen
         raise InputError(
             f"rollout.engines: colocated, they need {taken} GPUs, and the actor has {ranks['actor']}"
         )
-    if max(needed, taken) > cluster.nodes * per_node:
-        roles = ", ".join(
-            f"{role} {count}" for role, count in (ranks | {"engines": own_gpus}).items() if count
-        )
+    taken = max(needed, taken)
+    narrowest_first = sorted(frozen, key=lambda role: frozen[role].tp)  # which leaves fewer gaps
+    frozen_slots = {role: take(scoring[role], frozen[role].tp, f"{role}.tp") for role in narrowest_first}
+    if taken > cluster.nodes * per_node:
+        roles = ", ".join(f"{role} {count}" for role, count in counts.items() if count)
         hint = "; cluster.colocate=true lets the engines share the actor's" if own_gpus and train else ""
         raise InputError(
             f"cluster.nodes x cluster.gpus_per_node is {cluster.nodes} x {per_node}, "
-            f"but the layout needs {max(needed, taken)} GPUs ({roles}){hint}"
+            f"but the layout needs {taken} GPUs ({roles}){hint}"
         )
-    return Placement(cluster.nodes, gpus_per_node, trainers, engine_slots)
+    return Placement(cluster.nodes, gpus_per_node, trainers, engine_slots, frozen_slots)
 
 
 def _count_ranks(config: Config, gpus: int, on_gpus: bool) -> dict[str, int]:
@@ -80,9 +90,21 @@ def _count_ranks(config: Config, gpus: int, on_gpus: bool) -> dict[str, int]:
     dp = max(1, left // elastic) if on_gpus and elastic else 1
     ranks = {role: (trainer.dp or dp) * trainer.replica_size for role, trainer in trainers.items()}
     for role, trainer in trainers.items():
-        if (stage := ranks[role] // trainer.pp) % (trainer.ep * trainer.etp):
-            raise InputError(
-                f"{role}.ep x {role}.etp is {trainer.ep * trainer.etp}, which does not divide "
-                f"the {stage} ranks of a pipeline stage (tp x cp x dp)"
-            )
+        _check_experts(role, trainer, ranks[role])
     return ranks
+
+
+def _count_frozen_ranks(role: str, layout: LayoutConfig) -> int:
+    """Without a `dp`, the fewest that hold its experts."""
+    fewest = math.lcm(layout.tp * layout.cp, layout.ep * layout.etp) * layout.pp
+    ranks = layout.dp * layout.replica_size if layout.dp else fewest
+    _check_experts(role, layout, ranks)
+    return ranks
+
+
+def _check_experts(role: str, layout: LayoutConfig, ranks: int) -> None:
+    if (stage := ranks // layout.pp) % (layout.ep * layout.etp):
+        raise InputError(
+            f"{role}.ep x {role}.etp is {layout.ep * layout.etp}, which does not divide "
+            f"the {stage} ranks of a pipeline stage (tp x cp x dp)"
+        )

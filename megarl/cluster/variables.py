@@ -1,4 +1,4 @@
-"""The environment variables of the roles that compute: the trainers, and the engines as `rollout`."""
+"""The environment variables of the roles that compute: Megatron's models, and the engines as `rollout`."""
 
 from collections.abc import Mapping
 
@@ -55,9 +55,7 @@ def check_variables(config: Config) -> None:
 
 
 def _own_env(config: Config, role: str) -> dict[str, str]:
-    return {"actor": config.actor.env, "critic": config.critic.env, "rollout": config.rollout.env}.get(
-        role, {}
-    )
+    return getattr(config, role).env if role in ("actor", "critic", "teacher", "reference", "rollout") else {}
 
 
 def _nccl_defaults(config: Config) -> dict[str, str]:

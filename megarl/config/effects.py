@@ -57,6 +57,31 @@ def _rules(config: Config) -> Iterator[tuple[object, str, str]]:
     """A condition, the keys or sections that it leaves idle, and the reason."""
     algorithm, rollout, mask = config.algorithm, config.rollout, config.mask
     launch = "rollout.engines rollout.tp rollout.sglang rollout.env"
+    estimation = (
+        "estimator component_weights gamma gae_lambda bootstrap_truncated dynamic_sampling max_refills"
+    )
+    policy = "loss clip_low clip_high dual_clip loss_aggregation entropy_coef importance_cap"
+    kl = "kl_coef kl_estimator kl_in reference"
+    used = ("prompts_per_step", "from_file")
+    yield (
+        config.is_supervised,
+        " ".join(f"rollout.{key}" for key in type(rollout).model_fields if key not in used)
+        + "".join(f" algorithm.{key}" for key in f"{estimation} {policy} {kl}".split())
+        + " reward critic reference cluster.colocate mask.max_logprob_gap data.answers_as_text"
+        + " validation.samples_per_prompt validation.temperature validation.top_p validation.max_new_tokens",
+        "sft samples nothing, and its loss is the mean cross-entropy",
+    )
+    yield (
+        config.is_supervised and not rollout.from_file,
+        "mask.overlong_filtering mask.env_flags mask.keep_in_baseline",
+        "sft masks a row over the length limit in any case, and has no environment",
+    )
+    yield (
+        not config.is_distilling,
+        "algorithm.teacher algorithm.reward_weight teacher",
+        f"algorithm.objective is {algorithm.objective}, not distill",
+    )
+    yield config.teacher_url, "teacher", "algorithm.teacher is a running server"
     yield (
         rollout.from_file,
         f"{launch} data validation reward.function reward.kwargs reward.special_tokens reward.timeout "
@@ -82,7 +107,12 @@ def _rules(config: Config) -> Iterator[tuple[object, str, str]]:
     yield not config.data.chat_template, "data.chat_template_args", "data.chat_template is off"
     yield not config.reward.overlong_buffer, "reward.overlong_penalty", "reward.overlong_buffer is 0"
     yield not config.checkpoint.keep_last, "checkpoint.keep_best", "every checkpoint is kept"
-    yield not config.uses_reference, "algorithm.kl_estimator algorithm.kl_in", "algorithm.kl_coef is 0"
+    yield (
+        not config.uses_reference,
+        "algorithm.kl_estimator algorithm.kl_in algorithm.reference reference",
+        "algorithm.kl_coef is 0",
+    )
+    yield not (config.uses_reward or rollout.from_file), "algorithm.reward_weight", "there is no reward"
     yield not algorithm.dynamic_sampling, "algorithm.max_refills", "algorithm.dynamic_sampling is off"
     yield algorithm.loss == "cispo", "algorithm.dual_clip", "the loss is cispo"
     yield not config.uses_critic, "critic algorithm.bootstrap_truncated", "the estimator is not gae"

@@ -1,10 +1,14 @@
 """The keys of a model that only scores: the sections `teacher` and `reference`."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Literal
 
 from megarl.config.fields import Plugin
 from megarl.config.model import ModelConfig
 from megarl.config.trainer import FrozenModel, LayoutConfig
+from megarl.errors import InputError
 
 
 class FrozenConfig(LayoutConfig):
@@ -25,3 +29,13 @@ class FrozenConfig(LayoutConfig):
             "family": self.family or base.family,
         }
         return FrozenModel(base.model_copy(update=settings), self)
+
+
+@contextmanager
+def naming_model(role: str) -> Iterator[None]:
+    """Gives a refusal this role's keys. The code that reads a model's files speaks of `model`."""
+    try:
+        yield
+    except InputError as error:
+        message = str(error).replace("model.path", f"algorithm.{role}")
+        raise InputError(re.sub(r"\bmodel\.(overrides|family)\b", rf"{role}.\1", message)) from None

@@ -14,6 +14,7 @@ def why_not_streamed(config: Config) -> str | None:
     obstacles = [
         (not actor.stream_update, "actor.stream_update is off"),
         (config.rollout.from_file, "rollout.from_file gives the whole batch at once"),
+        (config.is_supervised, "sft has the whole batch at once"),
         (config.cluster.colocate, "colocated engines and the actor take turns"),
         (config.rollout.max_staleness, "under rollout.max_staleness, the engines run ahead instead"),
         (estimator not in _WITHIN_A_GROUP, f"the estimator {estimator} may look beyond a group"),

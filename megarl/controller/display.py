@@ -15,17 +15,20 @@ _COLUMNS = (
     ("reward", "reward/mean", ".3f"),
     ("truncated", "rollout/truncated_fraction", ".0%"),
     ("valid", "mask/num_valid_samples", "d"),
+    ("teacher KL", "actor/teacher_kl", ".3f"),
     ("loss", "actor/loss", ".3f"),
     ("grad norm", "actor/grad_norm", ".2f"),
     ("gap", "rollout/logprob_gap", ".1e"),
     ("seconds", "time/step", ".1f"),
 )
+# Those that an objective has no use for.
+_LEFT_OUT = {"rl": ("teacher KL",), "sft": ("reward", "truncated", "teacher KL", "gap"), "distill": ()}
 
 
 class Display:
     """A line for each stage of the start-up and each step. A terminal also gets a spinner with a clock."""
 
-    def __init__(self) -> None:
+    def __init__(self, objective: str = "rl") -> None:
         console = Console(stderr=True)
         columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
         self._spinner = Progress(
@@ -38,6 +41,7 @@ class Display:
         self._task = self._spinner.add_task("")
         self._start = time.monotonic()
         self._has_heading = False
+        self._columns = [column for column in _COLUMNS if column[0] not in _LEFT_OUT[objective]]
 
     @contextmanager
     def live(self) -> Iterator[None]:
@@ -59,8 +63,10 @@ class Display:
         if step:
             if not self._has_heading:
                 self._has_heading = True
-                print(" step" + "".join(f"{heading:>11}" for heading, _, _ in _COLUMNS))
-            cells = (format(metrics[name], spec) if name in metrics else "-" for _, name, spec in _COLUMNS)
+                print(" step" + "".join(f"{heading:>11}" for heading, _, _ in self._columns))
+            cells = (
+                format(metrics[name], spec) if name in metrics else "-" for _, name, spec in self._columns
+            )
             print(f"{step:>5}" + "".join(f"{cell:>11}" for cell in cells), flush=True)
         for task, scores in _validation_scores(metrics).items():
             print(f"validation at step {step}{f', {task}' if task else ''}: {', '.join(scores)}", flush=True)
@@ -70,6 +76,6 @@ def _validation_scores(metrics: Mapping[str, float]) -> dict[str, list[str]]:
     """Of the whole run, under "", and of each task."""
     scores = defaultdict(list)
     for name, value in metrics.items():
-        if shown := re.match(r"(?:task/([^/]+)/)?val/(reward/|pass@|truncated)", name):
+        if shown := re.match(r"(?:task/([^/]+)/)?val/(reward/|pass@|truncated|loss$)", name):
             scores[shown[1] or ""].append(f"{name.rpartition('/')[2]} {value:.3f}")
     return scores

@@ -15,11 +15,14 @@ from megarl.batch import Batch
 from megarl.batch.files import read_rollouts
 from megarl.config import Config
 from megarl.config.epochs import resolve_epochs
+from megarl.config.objective import check_objective
 from megarl.config.tasks import naming_task
+from megarl.controller.frozen import check_frozen
 from megarl.controller.prompts import read_task_prompts, require_sources
 from megarl.data import Prompt, fingerprint_of_tasks
 from megarl.engines.server import check_engine
 from megarl.episodes.chat import check_chat_template
+from megarl.episodes.examples import Examples
 from megarl.errors import InputError
 from megarl.metrics.loggers import check_loggers
 from megarl.models.architecture import Architecture
@@ -30,7 +33,14 @@ from megarl.training.layout import adjust_layout, check_layout
 
 log = logging.getLogger(__name__)
 
-_FROM_FORWARD_PASSES = ("old_logprobs", "ref_logprobs", "values", "next_value", "logprob_gap")
+_FROM_FORWARD_PASSES = (
+    "old_logprobs",
+    "ref_logprobs",
+    "teacher_logprobs",
+    "values",
+    "next_value",
+    "logprob_gap",
+)
 
 
 @dataclass(frozen=True)
@@ -56,6 +66,13 @@ def read_inputs(config: Config, *, train: bool = True) -> Inputs:
     """Under `run.epochs`, this also sets the config's `run.steps`."""
     if config.model.path is None:
         raise InputError("model.path: is required")
+    if config.is_supervised and not train:
+        raise InputError(
+            "algorithm.objective: eval grades sampled answers, and sft has no reward; "
+            "set algorithm.objective=rl and reward.function"
+        )
+    if train:
+        check_objective(config)
     folder = model_folder(config.model.path, weights=False)
     model = read_architecture(folder, config.model)
     if Path(config.model.path).is_dir():
@@ -67,6 +84,7 @@ def read_inputs(config: Config, *, train: bool = True) -> Inputs:
                 log.warning("%s", reason)
         algorithms.check_plugins(config)
         check_loggers(config)
+        check_frozen(config, folder, model)
         if config.rollout.from_file:
             resolve_epochs(config, prompts=0)
             return Inputs(folder, model, recorded=_read_recorded(config, model))
@@ -75,14 +93,18 @@ def read_inputs(config: Config, *, train: bool = True) -> Inputs:
     check_tokenizer(folder, model)
     for task, own in config.task_configs.items():
         with naming_task(task):
-            envs.check_plugins(own)
+            if own.uses_reward or not train:
+                envs.check_plugins(own)
             check_chat_template(folder, own.data)
-    check_engine(config, model, train=train)
+    if config.uses_engines or not train:
+        check_engine(config, model, train=train)
     training, validation = read_task_prompts(config, train=train)
     for task, own in config.task_configs.items():
-        held_out = (prompt for prompt in validation if prompt.task == task)
+        held_out = [prompt for prompt in validation if prompt.task == task]
         with naming_task(task):
             check_chat_template(folder, own.data, itertools.chain(training.get(task, ()), held_out))
+            if config.is_supervised:
+                Examples(folder, own.data).check(itertools.chain(training.get(task, ()), held_out))
     return Inputs(folder, model, training, validation)
 
 

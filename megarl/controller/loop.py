@@ -11,7 +11,7 @@ from megarl.config import Config
 from megarl.config.streaming import why_not_streamed
 from megarl.controller.checkpoints import Checkpoints, Progress
 from megarl.controller.folder import RunFolder
-from megarl.controller.objective import scorers
+from megarl.controller.objective import scorers, without_idle
 from megarl.controller.startup import Crew
 from megarl.controller.timing import Timer, Work, timeline
 from megarl.controller.trainers import Outputs, StreamedUpdate, Update
@@ -31,7 +31,7 @@ class Loop:
         self.stopping = False  # set by SIGTERM: save after this step, and end
         self.stopped = False
         self.metrics: dict[str, float] = {}
-        self._scorers = scorers(crew.actor, crew.critic)
+        self._scorers = scorers(crew.actor, crew.critic, crew.frozen)
         self._timer = Timer()
         self._non_finite = 0
 
@@ -49,7 +49,7 @@ class Loop:
         self.metrics |= self._account()
         if self._is_due(self.config.validation.every):
             self.metrics |= self.validate()
-        return self.metrics
+        return without_idle(self.metrics, crew.objective)
 
     def train(self) -> Batch:
         [(batch, _)] = self.crew.source.draw(self.step, self.version, self._timer, whole=True)
@@ -70,7 +70,7 @@ class Loop:
 
     def prepare(self, batch: Batch) -> Batch:
         """Masks, scores and estimates."""
-        if self.config.mask.max_logprob_gap:
+        if self.config.mask.max_logprob_gap and self.crew.objective.is_on_policy:
             batch = self.score(batch, "old_logprobs", batch.loss_multiplier > 0)
         batch = apply_mask(batch, self.config)
         for field, rows in self.crew.objective.needs(batch, self.step).items():
@@ -93,7 +93,7 @@ class Loop:
         if not self.crew.objective.trains_actor(self.step):
             self.metrics |= actor.update(batch.select([]), self.step).metrics
             return batch
-        if not actor.steps_once:
+        if self.crew.objective.is_on_policy and not actor.steps_once:
             batch = self.score(batch, "old_logprobs", has_gradient(batch, self.config))
         with self._timer("actor"):
             update = actor.update(batch, self.step)
@@ -121,7 +121,7 @@ class Loop:
         timer = Timer()
         with timer("validation"):
             metrics = self.crew.validator.validate()
-        return metrics | timer.metrics
+        return without_idle(metrics, self.crew.objective) | timer.metrics
 
     def _note(self, update: Update) -> None:
         self.metrics |= update.metrics
@@ -134,8 +134,8 @@ class Loop:
         metrics, spans = self._timer.metrics, list(self._timer.spans)
         metrics |= self.crew.source.metrics(metrics["time/step"])
         metrics["time/trainer_idle"] = max(0.0, metrics["time/step"] - self.crew.actor.work.seconds)
-        for trainer in self.crew.trainers:
-            work, trainer.work = trainer.work, Work(trainer.role)
+        for ranks in self.crew.megatron_models:
+            work, ranks.work = ranks.work, Work(ranks.role)
             metrics |= work.metrics
             spans += work.spans
         self.folder.write_timeline(timeline(spans), self.step)

@@ -38,7 +38,8 @@ def read_task_prompts(config: Config, *, train: bool) -> tuple[dict[str, Sequenc
             held_out = read_prompts(own, "data.validation", own.data.validation)
             training = read_prompts(own, "data.train", own.data.train if trains else [])
             warn_of_changed_answers(own, [*training.readings, *held_out.readings])
-            envs.check_prompts(own, itertools.chain(training, held_out))
+            if not config.is_supervised:
+                envs.check_prompts(own, itertools.chain(training, held_out))
         training.task = held_out.task = task
         validation += _first_of_each_source(held_out, config.validation.max_prompts)
         if trains:
@@ -60,7 +61,13 @@ def _first_of_each_source(prompts: Sequence[Prompt], limit: int | None) -> list[
 def read_prompts(config: Config, key: str, sources: Sequence[str]) -> PackedPrompts:
     if not sources:
         return PackedPrompts()
-    return load_prompts(sources, config.data, key=key, require_answer=envs.needs_answer(config))
+    return load_prompts(
+        sources,
+        config.data,
+        key=key,
+        require_answer=envs.needs_answer(config),
+        supervised=config.is_supervised,
+    )
 
 
 def warn_of_changed_answers(config: Config, readings: Iterable[Reading]) -> None:

@@ -34,7 +34,7 @@ def check(config: Config) -> Inputs:
 
 def train(config: Config) -> int:
     """Trains, or continues from the newest checkpoint. Returns the last step, an early one after SIGTERM."""
-    display, folder, inputs = Display(), RunFolder(config), check(config)
+    display, folder, inputs = Display(config.algorithm.objective), RunFolder(config), check(config)
     with folder.locked():
         attempt = Attempt(config, inputs, folder, display)
         if (step := attempt.progress.step) >= config.run.steps:

@@ -1,8 +1,8 @@
 """Starts a run's workers side by side. They need Ray to be running, and stop when the `stack` closes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from megarl.cluster.nodes import Nodes, count_gpus_per_node
@@ -10,16 +10,20 @@ from megarl.cluster.placement import Slot, place
 from megarl.cluster.runtime import own_address
 from megarl.cluster.workers import Call, WorkerGroup
 from megarl.config import Config
+from megarl.config.frozen import naming_model
 from megarl.controller.buffer import Buffer
 from megarl.controller.checkpoints import Progress
+from megarl.controller.dataset import DatasetSource, ExampleWorkers, LossValidator
 from megarl.controller.dispatcher import Dispatcher
 from megarl.controller.folder import RunFolder
+from megarl.controller.frozen import last_token
 from megarl.controller.healing import Healer
 from megarl.controller.inputs import Inputs
-from megarl.controller.objective import Objective, Reinforcement
+from megarl.controller.objective import Frozen, Objective, choose_objective
 from megarl.controller.recorder import Recorder
 from megarl.controller.samplers import RolloutWorkers
 from megarl.controller.sources import LiveSource, RecordedSource, Source
+from megarl.controller.teacher import ServedTeacher
 from megarl.controller.trainers import TrainerGroup
 from megarl.controller.validation import Validator
 from megarl.data import PromptCursor
@@ -39,7 +43,12 @@ class Crew:
     objective: Objective
     trainers: list[TrainerGroup]
     recorder: Recorder
-    validator: Validator | None
+    validator: Validator | LossValidator | None
+    frozen: Mapping[str, Frozen] = field(default_factory=dict)  # by role
+
+    @property
+    def megatron_models(self) -> list[TrainerGroup]:
+        return [*self.trainers, *(model for model in self.frozen.values() if isinstance(model, TrainerGroup))]
 
     @property
     def actor(self) -> TrainerGroup:
@@ -67,22 +76,37 @@ class Startup:
 
     def for_training(self, folder: RunFolder, progress: Progress, checkpoint: Path | None) -> Crew:
         config, recorded = self._config, self._inputs.recorded
-        if recorded is None:
+        if config.uses_engines:
             check_within_reach(config.rollout.urls, own_address())
         nodes = self._reserve(folder.logs, train=True)
         tokens: WorkerGroup[TokenWorker] = nodes.workers("tokens", [Slot(0, 0)], compute=False)
         building = tokens.build(0, TokenWorker, config, folder.write_rollouts)
         source: Source
-        if recorded is None:
-            source, trainers, validator = self._start_live(nodes, progress, checkpoint)
-        else:
+        validator: Validator | LossValidator | None
+        if recorded is not None:
             self._launch_ranks(nodes)
             trainers = self._build_trainers(nodes, checkpoint, meanwhile=None)
             source, validator = RecordedSource(recorded), None
+        elif config.is_supervised:
+            source, trainers, validator = self._start_supervised(nodes, progress, checkpoint, tokens)
+        else:
+            source, trainers, validator = self._start_live(nodes, progress, checkpoint)
+        frozen = self._build_frozen(nodes, trainers[0].meanwhile)
         tokens.wait([building])
         recorder = Recorder(tokens)
         self._stack.push(lambda error, *_: recorder.close(error))
-        return Crew(source, Reinforcement(config, tokens), trainers, recorder, validator)
+        return Crew(source, choose_objective(config, tokens), trainers, recorder, validator, frozen)
+
+    def _start_supervised(
+        self, nodes: Nodes, progress: Progress, checkpoint: Path | None, tokens: WorkerGroup[TokenWorker]
+    ) -> tuple[Source, list[TrainerGroup], LossValidator | None]:
+        config, held_out = self._config, self._inputs.validation
+        self._launch_ranks(nodes)
+        workers = ExampleWorkers(config, nodes, self._inputs.model.context[0])
+        trainers = self._build_trainers(nodes, checkpoint, meanwhile=None)
+        workers.wait_until_ready()
+        validator = LossValidator(config, held_out, workers, trainers[0], tokens) if held_out else None
+        return DatasetSource(config, self._cursors(), workers, progress.positions), trainers, validator
 
     def _start_live(
         self, nodes: Nodes, progress: Progress, checkpoint: Path | None
@@ -94,11 +118,7 @@ class Startup:
         sync = kind(self._ranks["actor"], engines, nodes.placement, config.actor.pp)
         healer = Healer(engines, sync)
         dispatcher = Dispatcher(workers, healer.heal, config.cluster.timeout)
-        cursors = {
-            task: PromptCursor(prompts, config.run.seed, config.for_task(task).data.shuffle)
-            for task, prompts in self._inputs.train.items()
-        }
-        buffer = Buffer(config, cursors, dispatcher, progress.positions)
+        buffer = Buffer(config, self._cursors(), dispatcher, progress.positions)
 
         if colocate:
             self._wait_for_engines(workers)  # they size their caches by the memory that is free
@@ -115,6 +135,12 @@ class Startup:
             Validator(config, self._inputs.validation, dispatcher) if self._inputs.validation else None
         )
         return LiveSource(config, buffer, workers, engines, sync, healer), trainers, validator
+
+    def _cursors(self) -> dict[str, PromptCursor]:
+        return {
+            task: PromptCursor(prompts, self._config.run.seed, self._config.for_task(task).data.shuffle)
+            for task, prompts in self._inputs.train.items()
+        }
 
     def _reserve(self, logs: Path, *, train: bool) -> Nodes:
         config = self._config
@@ -137,7 +163,7 @@ class Startup:
         workers.wait_until_ready()
 
     def _launch_ranks(self, nodes: Nodes) -> None:
-        for role, slots in nodes.placement.trainers.items():
+        for role, slots in (nodes.placement.trainers | nodes.placement.frozen).items():
             ranks = self._ranks[role] = nodes.workers(role, slots, compute=True)
             self._imports[role] = [ranks.build(rank, TrainerWorker, s.index) for rank, s in enumerate(slots)]
 
@@ -145,13 +171,31 @@ class Startup:
         self, nodes: Nodes, checkpoint: Path | None, meanwhile: Callable[[], None] | None
     ) -> list[TrainerGroup]:
         trainers = []
-        for role, ranks in self._ranks.items():
-            self._status(f"building the {role} on {len(ranks)} Megatron rank(s)")
-            ranks.wait(self._imports[role])
-            trainers.append(TrainerGroup(self._config, role, ranks, meanwhile))
-            folders = [nodes.model_folders[slot.node] for slot in nodes.placement.trainers[role]]
-            self._status(f"the {role} runs on {trainers[-1].start(folders)}")
+        for role, slots in nodes.placement.trainers.items():
+            trainers.append(self._build(role, [nodes.model_folders[slot.node] for slot in slots], meanwhile))
             if checkpoint:
                 self._status(f"loading the {role} from {checkpoint}")
-                ranks.call(TrainerWorker.load, checkpoint / role)
+                self._ranks[role].call(TrainerWorker.load, checkpoint / role)
         return trainers
+
+    def _build_frozen(self, nodes: Nodes, meanwhile: Callable[[], None] | None) -> dict[str, Frozen]:
+        models: dict[str, Frozen] = {}
+        for role, slots in nodes.placement.frozen.items():
+            folders = [nodes.frozen_folders[role][slot.node] for slot in slots]
+            with naming_model(role):
+                models[role] = self._build(role, folders, meanwhile)
+        if self._config.teacher_url:
+            models["teacher"] = served = ServedTeacher(
+                self._config, nodes, last_token(self._inputs.model_files)
+            )
+            served.wait_until_ready()
+        return models
+
+    def _build(self, role: str, folders: list[Path], meanwhile: Callable[[], None] | None) -> TrainerGroup:
+        """Each rank reads its folder."""
+        ranks = self._ranks[role]
+        self._status(f"building the {role} on {len(ranks)} Megatron rank(s)")
+        ranks.wait(self._imports[role])
+        model = TrainerGroup(self._config, role, ranks, meanwhile)
+        self._status(f"the {role} runs on {model.start(folders)}")
+        return model

@@ -97,15 +97,18 @@ class TrainerGroup:
         meanwhile: Callable[[], None] | None = None,
     ) -> None:
         """`meanwhile` is called again and again while the ranks compute."""
-        self.config, self.role, self.workers, self._meanwhile = config, role, workers, meanwhile
-        self.role_config = config.trainers[role]
+        self.config, self.role, self.workers, self.meanwhile = config, role, workers, meanwhile
+        self._frozen = config.frozen.get(role)
+        self.role_config = self._frozen.layout.as_trainer() if self._frozen else config.trainers[role]
         self.work = Work(role)
 
     def start(self, folders: Sequence[Path]) -> str:
         """Builds the model, each rank from its folder. Returns what it runs on."""
         at, ranks = self.workers.call_one(0, TrainerWorker.open_store), len(self.workers)
         calls = [
-            self.workers.submit(rank, TrainerWorker.start, self.config, self.role, folder, rank, ranks, at)
+            self.workers.submit(
+                rank, TrainerWorker.start, self.config, self.role, folder, rank, ranks, at, self._frozen
+            )
             for rank, folder in enumerate(folders)
         ]
         return self.workers.wait(calls)[0]
@@ -166,7 +169,7 @@ class TrainerGroup:
         )
         shards = [ray.put(Shard.of(batch, microbatches)) for microbatches in plan]
         calls = [self.workers.submit(r, method, shards[self._replica_of(r)], *args, **kwargs) for r in ranks]
-        of_ranks = self.workers.wait(calls, self._meanwhile)
+        of_ranks = self.workers.wait(calls, self.meanwhile)
         reports = [of_ranks[self._reporting_rank(replica)] for replica in range(replicas)]
         results = [report.result for report in reports]
         self.work.add(method.__name__, results)

@@ -6,8 +6,15 @@ from functools import lru_cache
 from typing import Any
 
 from megarl.config.schema import DataConfig
-from megarl.data.prompt import Message, Prompt
-from megarl.data.values import as_ground_truth, as_messages, as_multiplier, as_object, without_nulls
+from megarl.data.prompt import ASSISTANT, Message, Prompt, trained_turns
+from megarl.data.values import (
+    as_completion,
+    as_ground_truth,
+    as_messages,
+    as_multiplier,
+    as_object,
+    without_nulls,
+)
 from megarl.errors import suggest
 
 PROMPT_NAMES = ("prompt", "messages", "question", "problem", "query", "instruction", "input", "text")
@@ -22,6 +29,9 @@ ANSWER_NAMES = (
     "solution",
     "output",
 )
+# For sft. A whole conversation goes before its first question, and a worked solution before its result.
+CONVERSATION_NAMES = tuple(dict.fromkeys(("messages", "conversations", *PROMPT_NAMES)))
+COMPLETION_NAMES = tuple(dict.fromkeys(("completion", "response", "output", "solution", *ANSWER_NAMES)))
 
 
 class Column:
@@ -70,7 +80,7 @@ class Column:
 class RowReader:
     """Turns the rows of one source into prompts. A bad row raises ValueError."""
 
-    def __init__(self, config: DataConfig, data_source: str, require_answer: bool) -> None:
+    def __init__(self, config: DataConfig, data_source: str, require_answer: bool = False) -> None:
         self.prompt = Column("prompt", config.prompt_key, PROMPT_NAMES)
         self.answer = Column("answer", config.answer_key, ANSWER_NAMES)
         self.stored_answer: Any = None  # of the last row, as the file has it
@@ -86,11 +96,7 @@ class RowReader:
             raise ValueError(self.prompt.missing(row))
         if self.prompt.found == "instruction" and not self.prompt.key and rest.get("input"):
             raise ValueError("both 'instruction' and 'input' hold text; join them, or set data.prompt_key")
-        messages = self._decorate(as_messages(prompt))
-
-        answer = self.stored_answer = self.answer.pop(rest)
-        if self._require_answer and (answer is None or (isinstance(answer, str) and not answer.strip())):
-            raise ValueError(self.answer.missing(row))
+        messages, answer = self._read_turns(as_messages(prompt), row, rest)
 
         data_source = _pop(rest, "data_source", "")
         multiplier = _pop(rest, "loss_multiplier", 1.0)
@@ -107,6 +113,20 @@ class RowReader:
             loss_multiplier=as_multiplier(multiplier),
         )
 
+    def _read_turns(
+        self, messages: list[Message], row: dict[str, Any], rest: dict[str, Any]
+    ) -> tuple[list[Message], Any]:
+        """The final messages, and the answer that a reward gets. Its column leaves `rest`."""
+        if messages[-1]["role"] == "assistant":
+            raise ValueError(
+                "the prompt ends with the assistant's turn, which is for the model to write; "
+                "algorithm.objective=sft trains on such rows"
+            )
+        answer = self.stored_answer = self.answer.pop(rest)
+        if self._require_answer and (answer is None or (isinstance(answer, str) and not answer.strip())):
+            raise ValueError(self.answer.missing(row))
+        return self._decorate(messages), answer
+
     def _decorate(self, messages: list[Message]) -> list[Message]:
         if self._config.prompt_suffix:
             asked = [message for message in messages if message["role"] == "user"]
@@ -118,11 +138,42 @@ class RowReader:
         return messages
 
 
+class ExampleReader(RowReader):
+    """For sft: each prompt's messages end with the assistant's turn."""
+
+    def __init__(self, config: DataConfig, data_source: str) -> None:
+        super().__init__(config, data_source)
+        self.prompt = Column("prompt", config.prompt_key, CONVERSATION_NAMES)
+        self.answer = Column("answer", config.answer_key, COMPLETION_NAMES)
+
+    def _read_turns(
+        self, messages: list[Message], row: dict[str, Any], rest: dict[str, Any]
+    ) -> tuple[list[Message], Any]:
+        messages, self.stored_answer = _with_usual_role(messages), None
+        if messages[-1]["role"] != "assistant":
+            self.stored_answer = self.answer.pop(rest)
+            if self.stored_answer is None:
+                raise ValueError(f"the assistant does not have the last turn, and {self.answer.missing(row)}")
+            messages += _with_usual_role(as_completion(self.stored_answer))
+        if messages[-1]["role"] != "assistant":
+            raise ValueError("the completion must end with the assistant's turn")
+        if not trained_turns(messages):
+            raise ValueError(
+                "no turn trains: the assistant's must follow another, and not have a weight of 0"
+            )
+        return self._decorate(messages), None
+
+
+def _with_usual_role(messages: list[Message]) -> list[Message]:
+    """The assistant goes by several names."""
+    return [m | {"role": "assistant"} if m["role"].strip().lower() in ASSISTANT else m for m in messages]
+
+
 def count_known_columns(config: DataConfig, cells: list[str]) -> int:
     """If these cells were a header: 0 without the prompt's column, 1 with it, 2 with the answer's too."""
-    if not _matches((config.prompt_key,) if config.prompt_key else PROMPT_NAMES, tuple(cells)):
+    if not _matches((config.prompt_key,) if config.prompt_key else CONVERSATION_NAMES, tuple(cells)):
         return 0
-    return 2 if _matches((config.answer_key,) if config.answer_key else ANSWER_NAMES, tuple(cells)) else 1
+    return 2 if _matches((config.answer_key,) if config.answer_key else COMPLETION_NAMES, tuple(cells)) else 1
 
 
 def _pop(row: dict[str, Any], name: str, default: Any) -> Any:

@@ -1,17 +1,24 @@
 """Sources, read into one data set."""
 
 import pickle
+import tempfile
+import weakref
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import overload
 
 from megarl.config.schema import DataConfig
-from megarl.data.columns import RowReader
+from megarl.data.columns import ExampleReader, RowReader
 from megarl.data.doubts import Doubts
 from megarl.data.prompt import Prompt
 from megarl.data.rows import TOO_DEEP, BadRow
 from megarl.data.sources import Source, open_source
 from megarl.errors import InputError
+from megarl.writing import writing
+
+_BYTES_IN_MEMORY = 2**27
 
 
 @dataclass(frozen=True)
@@ -25,9 +32,17 @@ class Reading:
 
 
 def load_prompts(
-    sources: Sequence[str], config: DataConfig, *, key: str = "data.train", require_answer: bool = False
+    sources: Sequence[str],
+    config: DataConfig,
+    *,
+    key: str = "data.train",
+    require_answer: bool = False,
+    supervised: bool = False,
 ) -> "PackedPrompts":
-    """The prompts of all sources, in order. `key` is the setting that named them, for messages."""
+    """The prompts of all sources, in order. `key` is the setting that named them, for messages.
+
+    If `supervised`, each prompt's messages end with the assistant's answer.
+    """
     if not sources:
         raise InputError(f"{key}: no prompts are given; name a file, or a task such as arithmetic:train")
     # Every name is checked before the first file is read, which may take a while.
@@ -35,8 +50,15 @@ def load_prompts(
     prompts = PackedPrompts()
     for spec, source in opened:
         before = len(prompts)
+        # The keys describe the user's files, which may be mixed with a task.
+        own = (
+            config.model_copy(update={"prompt_key": None, "answer_key": None}) if source.generated else config
+        )
+        reader = (
+            ExampleReader(own, source.name) if supervised else RowReader(own, source.name, require_answer)
+        )
         try:
-            prompts.readings.append(_read_into(prompts, spec, source, config, require_answer))
+            prompts.readings.append(_read_into(prompts, spec, source, own, reader))
         except BadRow as error:
             raise InputError(f"{spec}, {source.unit} {error.number}: {error}") from None
         if len(prompts) == before:
@@ -45,11 +67,8 @@ def load_prompts(
 
 
 def _read_into(
-    prompts: "PackedPrompts", spec: str, source: Source, config: DataConfig, require_answer: bool
+    prompts: "PackedPrompts", spec: str, source: Source, config: DataConfig, reader: RowReader
 ) -> Reading:
-    if source.generated:  # the keys describe the user's files, which may be mixed with a task
-        config = config.model_copy(update={"prompt_key": None, "answer_key": None})
-    reader = RowReader(config, source.name, require_answer)
     doubts = Doubts(spec, source.unit, config.prompt_suffix)
     first, made_text = None, 0
     for number, row in source.rows:
@@ -70,7 +89,7 @@ def _read_into(
 
 
 class PackedPrompts(Sequence[Prompt]):
-    """Prompts held as bytes: far smaller than the objects, and no work for the garbage collector.
+    """Prompts held as bytes: far smaller than the objects. Those of a large data set go to a temporary file.
 
     Each access builds a new prompt, so code that edits its messages does not change the next epoch.
     """
@@ -78,14 +97,19 @@ class PackedPrompts(Sequence[Prompt]):
     def __init__(self) -> None:
         self.readings: list[Reading] = []
         self.task = ""  # the name that its prompts carry
-        self._rows: list[bytes] = []
+        self._rows = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
+        weakref.finalize(self, self._rows.close)
+        self._offsets = array("q", [0])
 
     def append(self, p: Prompt) -> None:
-        fields = (p.messages, p.ground_truth, p.data_source, p.extra_info, p.loss_multiplier, len(self._rows))
-        self._rows.append(pickle.dumps(fields))
+        fields = (p.messages, p.ground_truth, p.data_source, p.extra_info, p.loss_multiplier, len(self))
+        self._rows.seek(self._offsets[-1])
+        with writing(Path(tempfile.gettempdir())):
+            self._rows.write(pickle.dumps(fields))
+        self._offsets.append(self._rows.tell())
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._offsets) - 1
 
     @overload
     def __getitem__(self, index: int) -> Prompt: ...
@@ -93,8 +117,10 @@ class PackedPrompts(Sequence[Prompt]):
     def __getitem__(self, index: slice) -> list[Prompt]: ...
     def __getitem__(self, index: int | slice) -> Prompt | list[Prompt]:
         if isinstance(index, slice):
-            return [self._unpack(row) for row in self._rows[index]]
-        return self._unpack(self._rows[index])
+            return [self._unpack(place) for place in range(len(self))[index]]
+        return self._unpack(range(len(self))[index])
 
-    def _unpack(self, row: bytes) -> Prompt:
+    def _unpack(self, place: int) -> Prompt:
+        self._rows.seek(self._offsets[place])
+        row = self._rows.read(self._offsets[place + 1] - self._offsets[place])
         return replace(Prompt(*pickle.loads(row)), task=self.task)

@@ -9,6 +9,8 @@ from megarl.data.tools import Tool, tools_in_column
 
 type Message = dict[str, Any]
 
+ASSISTANT = ("assistant", "ai", "bot", "gpt", "model")  # its names in data sets
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -33,6 +35,15 @@ class Prompt:
         if isinstance(self.ground_truth, list | dict):
             return json.dumps(self.ground_truth, ensure_ascii=False, default=str)
         return scalar_text(self.ground_truth)
+
+
+def trained_turns(messages: list[Message]) -> list[int]:
+    """Where the assistant's turns are, but for one that opens the conversation or has a `weight` of 0."""
+    return [
+        index
+        for index, message in enumerate(messages)
+        if index and message["role"] == "assistant" and message.get("weight") != 0
+    ]
 
 
 def scalar_text(value: Any) -> str:

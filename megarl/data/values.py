@@ -11,7 +11,7 @@ from megarl.data.literals import parse_literal
 from megarl.data.prompt import Message, scalar_text
 from megarl.data.rows import TOO_DEEP, Cell
 
-_SAVED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+_SAVED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|tool_calls)["']\s*:""")
 _SAVED_OBJECT = re.compile(r"""\s*\{\s*["'}]""")
 _SAVED_FLOAT = re.compile(r"-?(\d+\.0|\d(\.\d+)?e[-+]\d{2,3})")  # as Python writes them: 4.0, 1e-07
 _SAVED_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")  # not 007
@@ -34,19 +34,26 @@ def as_object(value: Any) -> Any:
     return parse_literal(value) if isinstance(value, str) and _SAVED_OBJECT.match(value) else value
 
 
-def as_messages(value: Any) -> list[Message]:
+def as_messages(value: Any, role: str = "user") -> list[Message]:
+    """Plain text is one message of that role."""
     if isinstance(value, str):
-        value = parse_literal(value) if _SAVED_MESSAGES.match(value) else [{"role": "user", "content": value}]
+        value = parse_literal(value) if _SAVED_MESSAGES.match(value) else [{"role": role, "content": value}]
     if isinstance(value, dict) and "0" in value:
         raise ValueError("the file holds columns, not rows; save it with pandas' orient='records'")
     if not isinstance(value, list):
         raise ValueError(f"a prompt is text or a list of messages, not {reprlib.repr(value)}")
     messages = [_message(item) for item in value]
-    if not any(message["content"].strip() for message in messages):
-        raise ValueError("the prompt is empty")
-    if messages[-1]["role"] == "assistant":
-        raise ValueError("the prompt ends with the assistant's turn, which is for the model to write")
+    if not any(message["content"].strip() or message.get("tool_calls") for message in messages):
+        raise ValueError(f"the {'prompt' if role == 'user' else 'completion'} is empty")
     return messages
+
+
+def as_completion(value: Any) -> list[Message]:
+    if isinstance(value, dict):
+        value = [value]
+    return as_messages(
+        value if isinstance(value, list) else as_ground_truth(value, as_text=True), "assistant"
+    )
 
 
 def as_ground_truth(value: Any, *, as_text: bool) -> Any:
@@ -85,4 +92,6 @@ def _message(item: Any) -> Message:
     except UnicodeEncodeError as error:  # a tokenizer would fail on it, in the middle of a run
         raise ValueError(f"the prompt holds half of a character, {content[error.start]!r}") from None
     message["content"] = content
+    if isinstance(calls := message.get("tool_calls"), str) and calls.lstrip().startswith("["):
+        message["tool_calls"] = parse_literal(calls)  # Parquet cannot hold arguments that differ
     return message

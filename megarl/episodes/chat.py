@@ -54,7 +54,7 @@ def prompt_name(prompt: Prompt) -> str:
     return f"prompt {prompt.index}" + (f" of {prompt.data_source}" if prompt.data_source else "")
 
 
-def shared_length(first: list[int], second: list[int]) -> int:
+def shared_length[T](first: Sequence[T], second: Sequence[T]) -> int:
     """Of the prefix that both have."""
     differing = (place for place, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differing, min(len(first), len(second)))

@@ -8,7 +8,7 @@ import re
 from typing import Any
 
 from megarl.config.schema import DataConfig
-from megarl.data.prompt import Message
+from megarl.data.prompt import ASSISTANT, Message
 from megarl.data.tools import Tool
 from megarl.episodes.today import date_of_run
 from megarl.errors import InputError
@@ -17,10 +17,7 @@ MARK = "MEGARL0TURN0MARK"
 _USUAL_ROLES = {
     "developer": "system",
     "human": "user",
-    "ai": "assistant",
-    "bot": "assistant",
-    "gpt": "assistant",
-    "model": "assistant",
+    **dict.fromkeys(ASSISTANT, "assistant"),
     "function": "tool",
     "ipython": "tool",
     "observation": "tool",

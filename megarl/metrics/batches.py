@@ -145,6 +145,7 @@ def _summarize(totals: Totals) -> dict[str, float]:
             "advantage/std": math.sqrt(variance),
             "critic/explained_variance": 1 - unexplained,
             "actor/kl": _mean_and_variance(totals, "kl")[0],
+            "actor/teacher_kl": _mean_and_variance(totals, "teacher_kl")[0],
         }
     )
 
@@ -189,7 +190,11 @@ def _outcome_metrics(totals: Totals, reward_prefix: str, prefix: str) -> dict[st
 def _token_moments(batch: Batch, config: Config) -> dict[str, Tensor]:
     """For each per-token quantity, its count, sum and sum of squares in each unmasked row: `[B, 3]`."""
     names = ["token_advantages"] if "token_advantages" in batch else []
-    for pair in (("returns", "values"), ("old_logprobs", "ref_logprobs")):
+    for pair in (
+        ("returns", "values"),
+        ("old_logprobs", "ref_logprobs"),
+        ("old_logprobs", "teacher_logprobs"),
+    ):
         if all(name in batch for name in pair):
             names += pair
     rows = {name: batch.fields[name].rows() for name in names}
@@ -216,6 +221,8 @@ def _token_quantities(row: Mapping[str, Tensor], config: Config) -> Iterator[tup
         yield "residual", row["returns"] - row["values"]
     if "ref_logprobs" in row:
         yield "kl", kl_estimate(row["old_logprobs"], row["ref_logprobs"], config.algorithm.kl_estimator)
+    if "teacher_logprobs" in row:
+        yield "teacher_kl", row["old_logprobs"] - row["teacher_logprobs"]
 
 
 def _mean_and_variance(totals: Totals, name: str) -> tuple[float, float]:

@@ -34,7 +34,7 @@ class Watch:
         """The warnings that are due after this step."""
         self._recent.append(metrics)
         self._steps += 1
-        for check in (self._masked, self._truncation, self._gap, self._signal):
+        for check in (self._masked, self._too_long, self._truncation, self._gap, self._signal):
             last = self._warned_at.get(check.__name__, -_REPEAT_AFTER)
             if (warning := check()) and self._steps - last >= _REPEAT_AFTER:
                 self._warned_at[check.__name__] = self._steps
@@ -51,6 +51,15 @@ class Watch:
             return None
         reason = max(_CAUSES, key=lambda reason: self._mean(f"mask/num_{reason}_filtered"))
         return f"{masked / rows:.0%} of the rows are masked. Most likely {_CAUSES[reason]}"
+
+    def _too_long(self) -> str | None:
+        masked = self._recent[-1].get("mask/num_prompt_filtered")
+        if not self._config.is_supervised or not masked:
+            return None
+        return (
+            f"{masked} of the {self._recent[-1]['mask/num_samples']} rows do not train: they are longer than "
+            "data.max_prompt_tokens or the model's context, or have a loss_multiplier of 0"
+        )
 
     def _truncation(self) -> str | None:
         lowest, now = self._trend("rollout/truncated_fraction")
@@ -77,7 +86,7 @@ class Watch:
 
     def _signal(self) -> str | None:
         groups, idle = self._mean("advantage/num_groups"), self._mean("advantage/num_groups_without_signal")
-        if len(self._recent) < _WINDOW or idle <= 0.75 * groups:
+        if self._config.is_distilling or len(self._recent) < _WINDOW or idle <= 0.75 * groups:
             return None
         if self._mean("mask/num_valid_samples") < 2 * groups:
             cause = "they have fewer than two voters: raise rollout.samples_per_prompt, or mask less"

@@ -9,16 +9,21 @@ from typing import Any
 
 from megarl.cluster.placement import Placement, place
 from megarl.config import Config
+from megarl.config.frozen import naming_model
+from megarl.config.model import ModelConfig
 from megarl.config.trainer import TrainerConfig
 from megarl.engines.server import check_engine
 from megarl.errors import InputError
 from megarl.models.architecture import Architecture
+from megarl.models.folder import model_folder
+from megarl.models.reading import parse_architecture, read_architecture
 from megarl.planning.memory import (
     GIB,
     USABLE,
     Engine,
     Stage,
     engine_memory,
+    frozen_memory,
     largest_tensor_bytes,
     longest_row,
     trainer_memory,
@@ -39,6 +44,7 @@ class Plan:
     stages: dict[str, list[Stage]] = field(default_factory=dict)  # by role
     layouts: dict[str, TrainerConfig] = field(default_factory=dict)  # likewise, with `recompute` settled
     engine: Engine | None = None
+    frozen: dict[str, list[Stage]] = field(default_factory=dict)  # the teacher's and the reference's
 
     def host_bytes(self) -> dict[str, int]:
         """Of the node that needs most: what its ranks keep there, and what a checkpoint adds."""
@@ -59,12 +65,19 @@ class Planner:
         """Without GPUs, or without their memory, only the layout is checked."""
         self._model, self._gpus = model, gpus_per_node
         self._memory = gpu_memory_gb * GIB if gpu_memory_gb and gpus_per_node else None
+        self._frozen: dict[str, Architecture] = {}  # by role, read once: no suggestion changes a model
 
     def plan(self, config: Config) -> Plan:
         plan = Plan(self._model.parameters)
         for role, trainer in config.trainers.items():
             with _noting(plan):
                 check_layout(role, trainer, self._model)
+        for role, frozen in config.frozen.items():
+            if role not in self._frozen:
+                with naming_model(role):
+                    self._frozen[role] = stated_architecture(frozen.model)
+            with _noting(plan):
+                check_layout(role, frozen.layout.as_trainer(), self._frozen[role])
         if config.uses_engines:
             with _noting(plan):
                 check_engine(config, self._model)
@@ -76,6 +89,8 @@ class Planner:
             settled = settle_recomputation(config, role, self._model, len(slots), self._memory)
             plan.layouts[role] = settled.trainers[role]
             plan.stages[role] = trainer_memory(settled, role, self._model, len(slots))
+        for role, frozen in config.frozen.items():
+            plan.frozen[role] = frozen_memory(config, role, frozen, self._frozen[role])
         has, needs = config.cluster.host_memory_gb, sum(plan.host_bytes().values()) / GIB
         if has and config.cluster.check_memory and needs > USABLE * has:
             usable = f"{USABLE * has:.0f} GiB are usable"
@@ -91,6 +106,9 @@ class Planner:
         blamed = {problem.replace(":", ".").partition(".")[0] for problem in problems}
         roles = [role for role in config.trainers if role in blamed or "cluster" in blamed]
         layouts = list(self._layouts(config, roles))
+        for role in config.frozen.keys() & blamed:
+            own = list(_frozen_layouts(role, self._frozen[role]))
+            layouts = [change | other for change, other in itertools.product(layouts, own)]
         engines = list(_engine_layouts(config)) if "rollout" in blamed else [{}]
         if "cluster" in blamed and not (config.cluster.colocate or config.rollout.max_staleness):
             engines.append({"cluster.colocate": True})
@@ -120,6 +138,14 @@ class Planner:
             yield {f"{role}.{key}": value for role in roles for key, value in layout.items()}
 
 
+def stated_architecture(settings: ModelConfig) -> Architecture:
+    """By `model.dimensions` if they have it, so that no hub is needed."""
+    path = str(settings.path)
+    if path in settings.dimensions:
+        return parse_architecture(settings.dimensions[path], f"model.dimensions.{path}", settings)
+    return read_architecture(model_folder(path, weights=False), settings)
+
+
 def check_plan(config: Config, model: Architecture, gpus_per_node: int, gpu_memory_gb: float | None) -> None:
     planner = Planner(model, gpus_per_node, gpu_memory_gb)
     if problems := (plan := planner.plan(config)).problems:
@@ -140,7 +166,7 @@ def _overflows(config: Config, model: Architecture, plan: Plan, usable: float) -
     def too_much(needed: float) -> str:
         return f"{needed / GIB:.1f} GiB a GPU, and {usable / GIB:.1f} GiB are usable"
 
-    for role, stages in plan.stages.items():
+    for role, stages in (plan.stages | plan.frozen).items():
         peaks = [stage.peak for stage in stages]
         if max(peaks) > usable:
             yield f"{role}: stage {peaks.index(max(peaks))} needs {too_much(max(peaks))}"
@@ -157,6 +183,15 @@ def _overflows(config: Config, model: Architecture, plan: Plan, usable: float) -
         both = plan.engine.weights + max(stage.weights for stage in plan.stages["actor"]) + buckets
         if both > usable:
             yield f"rollout.tp: in a sync, the engine's and the actor's weights need {too_much(both)}"
+
+
+def _frozen_layouts(role: str, model: Architecture) -> Iterator[_Change]:
+    """Smallest first. Its experts are spread over a whole stage."""
+    for pp, tp in itertools.product((1, 2, 4, 8), (1, 2, 4, 8)):
+        first, last = _end_layers(len(model.layers), pp)
+        layout: _Change = {"tp": tp, "pp": pp, "ep": tp if model.experts else 1}
+        layout |= {"first_stage_layers": first, "last_stage_layers": last}
+        yield {f"{role}.{key}": value for key, value in layout.items()}
 
 
 def _engine_layouts(config: Config) -> Iterator[_Change]:

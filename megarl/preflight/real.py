@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from megarl.config import Config
+from megarl.controller.frozen import check_frozen
 from megarl.doctor.finding import Finding
 from megarl.errors import InputError
 from megarl.metrics.loggers import check_loggers
@@ -33,12 +34,19 @@ def read_real_model(config: Config, gpus_per_node: int, tokenizer: Path | None) 
         stated, where = read_config(folder), f"model.path: {folder / 'config.json'}"
     if tokenizer:
         findings.append(Finding("skipped", "the model's tokenizer", f"that in {tokenizer} stood in for it"))
-    tokenizer = tokenizer or folder
+    has_own_files, tokenizer = not tokenizer, tokenizer or folder
 
     model = parse_architecture(stated, where, config.model)
     check_plan(config, model, gpus_per_node, None)  # the printed plan may have gone by model.dimensions
     check_tokenizer(tokenizer, model)
     check_loggers(config)
+    if roles := [*config.frozen, *(["teacher"] if config.teacher_url else [])]:
+        subject = f"the files of the {' and the '.join(roles)}"
+        if has_own_files:
+            check_frozen(config, tokenizer, model)
+            findings.append(Finding("ok", subject, "they suit the model; in the run, the tiny one stands in"))
+        else:
+            findings.append(Finding("skipped", subject, "they are compared with the model's own tokenizer"))
     if any(Path(path).glob(WEIGHTS)):
         check_weights(Path(path), model)
         findings.append(Finding("ok", "the model's weights", "their names and shapes agree with its config"))

@@ -54,14 +54,14 @@ def run_and_judge(configs: list[Config], folder: Path) -> list[Finding]:
     batches = [step.batch for step in read_rollouts(run)]
 
     findings = [verdicts.judge_updates(steps)]
-    if not config.rollout.from_file:
+    if config.uses_engines:
         findings = [*verdicts.judge_gradings(batches), *findings, verdicts.judge_engine(batches, steps)]
     for subject, batch, weights in (
         ("trainer against transformers", batches[0], "model"),
         ("resumed trainer against the exported checkpoint", batches[STEPS], "export"),
     ):
         reference = load_reference(folder / weights, config.model)
-        findings.append(verdicts.judge_trainer(subject, batch, reference, config.rollout.temperature))
+        findings.append(verdicts.judge_trainer(subject, batch, reference, config.temperature))
     return findings
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from megarl.config import Config
+from megarl.config.frozen import FrozenConfig
 from megarl.config.model import ModelConfig
 from megarl.config.run import CheckpointConfig
 from megarl.config.schema import ClusterConfig
@@ -44,9 +45,17 @@ def small_config(real: Config, model: Architecture, folder: Path) -> Config:
         _set(trainer, **{key: getattr(TrainerConfig(), key) for key in _FOR_GPUS})
         _set(trainer, lr=_LEARNING_RATE, min_lr=0.0, lr_warmup_steps=0, lr_decay_steps=100)
         _limit(trainer, minibatches=2, epochs=2, recompute_layers=1)
+    _stand_in_for_frozen(config, real)
     if config.rollout.from_file:
         config.actor.replay_experts = False  # the file's are the real model's
     return config
+
+
+def _stand_in_for_frozen(config: Config, real: Config) -> None:
+    """The tiny model is its own teacher and reference, on a rank each."""
+    config.teacher = config.reference = FrozenConfig()
+    config.algorithm.teacher = config.model.path if real.is_distilling else None
+    config.algorithm.reference = config.model.path if "reference" in real.frozen else None
 
 
 def _draw_from_every_task(config: Config) -> None:

@@ -2,11 +2,15 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 
-from megarl.algorithms import add_advantages
-from megarl.batch import Batch
+from torch import Tensor
+
+from megarl.algorithms import add_advantages, add_teacher_advantages
+from megarl.batch import Batch, Ragged
 from megarl.cluster.store import store
 from megarl.config import Config
+from megarl.errors import InputError
 from megarl.metrics.batches import batch_metrics
 from megarl.metrics.gap import gap_metrics
 
@@ -20,8 +24,14 @@ class TokenWorker:
     def add_advantages(self, batch: Batch) -> Batch:
         return store(add_advantages(batch, self._config))
 
+    def sum_tokens(self, batch: Batch, per_token: Ragged) -> Tensor:
+        """Each row's sum over its sampled tokens."""
+        return per_token.like(per_token.values.where(batch.response_mask.values, 0)).sum()
+
     def record(self, batch: Batch, step: int) -> dict[str, float]:
         """Returns the batch's metrics, and starts on its file once the last one is written."""
+        with suppress(InputError):  # in a step that left the actor alone, or whose gradient was not finite
+            batch = add_teacher_advantages(batch, self._config)
         metrics = batch_metrics(batch, self._config) | gap_metrics(batch)
         self.is_written(step - 1, wait=True)
         self._writing = step, self._writer.submit(self._write_rollouts, batch, step)

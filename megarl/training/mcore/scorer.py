@@ -64,7 +64,8 @@ class Scorer:
 
     @torch.no_grad()
     def infer(self, microbatches: Sequence[Batch]) -> PassResult:
-        return self._run(self.chunks, microbatches, train=False)
+        known = [_within(batch, self.model.vocab) for batch in microbatches]
+        return self._run(self.chunks, known, train=False)
 
     def _seed(self, updates: int) -> None:
         # Random state follows from the update count, so a checkpoint restores it under any layout.
@@ -187,3 +188,9 @@ class Scorer:
             loss, sums = actor_loss(batch, outputs[:, 0], outputs[:, 1], self.config)
         no_token_count = torch.tensor(0, dtype=torch.int)
         return loss.clone(), no_token_count, (outputs[:, 0].detach(), sums | {"loss": loss.detach()})
+
+
+def _within(batch: Batch, vocab: int) -> Batch:
+    """The actor's vocabulary may have more padding than this model's. The last id stands in for those."""
+    lists = {"prompt_ids": batch.prompt_ids, "response_ids": batch.response_ids}
+    return batch.replace(**{name: ids.like(ids.values.clamp(max=vocab - 1)) for name, ids in lists.items()})

@@ -1,0 +1,73 @@
+"""A running SGLang server as a teacher. It is only asked, never changed."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import orjson
+import requests
+from requests.adapters import HTTPAdapter, Retry
+
+from megarl.engines.launcher import KEY_VARIABLE
+from megarl.errors import InputError, RunError
+
+# About half a minute in all, for a proxy in front of the server to recover.
+_RETRY = Retry(total=5, read=0, backoff_factor=1, status_forcelist=(429, 502, 503), allowed_methods=None)
+_TOKENS_AT_ONCE = 16384  # to spell
+
+
+class TeacherServer:
+    def __init__(self, url: str, timeout: float, *, retries: bool) -> None:
+        """The key is read here, on the controller, and travels with the object."""
+        self.url, self._timeout, self._retries = url, timeout, retries
+        self._key = os.environ.get(KEY_VARIABLE)
+
+    def longest_input(self) -> int:
+        return self._request("server_info")["max_req_input_len"] - 1
+
+    def spell(self, ids: Sequence[int]) -> list[str]:
+        """Each token's text."""
+        texts = []
+        for first in range(0, len(ids), _TOKENS_AT_ONCE):
+            alone = [[token] for token in ids[first : first + _TOKENS_AT_ONCE]]
+            texts += self._request("v1/detokenize", {"tokens": alone, "skip_special_tokens": False})["text"]
+        return texts
+
+    def logprobs(self, prompts: list[list[int]], responses: list[list[int]]) -> list[list[float]]:
+        """Of each response's tokens, at a temperature of 1."""
+        body = {
+            "input_ids": [prompt + response for prompt, response in zip(prompts, responses, strict=True)],
+            "sampling_params": {"max_new_tokens": 0},
+            "return_logprob": True,
+            "logprob_start_len": [len(prompt) - 1 for prompt in prompts],  # the first gets no log-prob
+        }
+        rows = []
+        for reply, response in zip(self._request("generate", body), responses, strict=True):
+            entries = reply["meta_info"].get("input_token_logprobs", [])[1:]
+            if [entry[1] for entry in entries] != response or any(entry[0] is None for entry in entries):
+                raise RunError(
+                    f"algorithm.teacher: {self.url} gave no finite log-prob for each of {len(response)} "
+                    f"tokens; its request ended with {reply['meta_info'].get('finish_reason')}"
+                )
+            rows.append([entry[0] for entry in entries])
+        return rows
+
+    def _request(self, path: str, body: Any = None) -> Any:
+        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        method, where = "POST" if body else "GET", f"algorithm.teacher: the server at {self.url}"
+        with requests.Session() as session:
+            session.trust_env = False  # like the engines, it is never behind the user's proxy
+            session.mount(self.url, HTTPAdapter(max_retries=_RETRY if self._retries else 0))
+            try:
+                url = f"{self.url}/{path}"
+                reply = session.request(method, url, json=body, headers=headers, timeout=self._timeout)
+            except requests.RequestException as error:
+                raise RunError(f"{where} did not answer /{path}: {type(error).__name__}") from None
+        if reply.status_code == 401:
+            raise InputError(f"{where} wants its API key in {KEY_VARIABLE}")
+        if not reply.ok:
+            raise RunError(f"{where} refused /{path} with status {reply.status_code}: {reply.text[:500]}")
+        try:
+            return orjson.loads(reply.content)
+        except orjson.JSONDecodeError:
+            raise RunError(f"{where} is not SGLang's: its answer to /{path} is not JSON") from None
