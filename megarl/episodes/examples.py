@@ -9,6 +9,7 @@ from pathlib import Path
 
 from megarl.config.schema import DataConfig
 from megarl.data.prompt import Message, Prompt, trained_turns
+from megarl.envs.thinking import opened_thinking
 from megarl.episodes.chat import Chat, prompt_name, shared_length
 from megarl.episodes.template import MARK
 from megarl.errors import InputError
@@ -88,17 +89,17 @@ class Examples:
         """Tries one conversation of each shape, so that a template's fault shows before the run."""
         kinds: dict[object, Prompt] = {}
         for prompt in prompts:
-            kinds.setdefault(frozenset((m["role"], *sorted(m)) for m in prompt.messages), prompt)
-        hidden = set()
+            shapes = ((m["role"], bool(m.get("tool_calls")), *_parts(m)) for m in prompt.messages)
+            kinds.setdefault(frozenset(shapes), prompt)
+        left_out: dict[str, Prompt] = {}
         for prompt in kinds.values():
             trained = "".join(said for text in self.texts(prompt) for said in text.trained)
-            turns = [prompt.messages[index] for index in trained_turns(prompt.messages)]
-            thoughts = [(field, str(turn.get(field, ""))) for turn in turns for field in _THINKING_FIELDS]
-            hidden |= {field for field, thought in thoughts if thought.strip() not in trained}
-        for field in sorted(hidden):
-            log.warning(
-                "the chat template ignores a turn's %s, so it does not train; put it in content", field
-            )
+            for index in trained_turns(prompt.messages):
+                parts = _parts(prompt.messages[index])
+                left_out |= {name: prompt for name, text in parts.items() if text not in trained}
+        for name, prompt in left_out.items():
+            where = prompt_name(prompt)
+            log.warning("the chat template leaves out a turn's %s, as in %s; it does not train", name, where)
 
     def _plain(self, prompt: Prompt) -> Iterator[tuple[str, str]]:
         """Without a template, a turn follows its context directly, as a sampled one does."""
@@ -162,15 +163,23 @@ def _split(opening: str, before: str, whole: str, question: str, content: str) -
     head = opening if whole.startswith(opening) else whole[: shared_length(before, whole)]
     said = whole[len(head) :]
     thinking, has_thought, _ = content.rpartition(_END_OF_THINKING)
-    if has_thought and _END_OF_THINKING not in said:  # DeepSeek-R1's template cuts it from the last turn too
-        opened = opening[len(head) :].strip()
-        if opened and _END_OF_THINKING not in opened:
-            return opening, thinking.lstrip().removeprefix(opened).lstrip() + _END_OF_THINKING + said
-        return head, thinking + _END_OF_THINKING + said
+    if has_thought and _END_OF_THINKING not in said:  # DeepSeek's templates cut it from the last turn too
+        if tag := opened_thinking(opening):
+            return opening, thinking.lstrip().removeprefix(tag).lstrip() + _END_OF_THINKING + said
+        if not head.rstrip().endswith(_END_OF_THINKING):  # else the settings have turned thinking off
+            return head, thinking + _END_OF_THINKING + said
     # Where the two part only after the question, as over whether to think, the template's own text holds.
     # Some of Mistral's part earlier: they show the system message only while the user has the last word.
     parts_earlier = question.strip() and question.strip() in opening[shared_length(opening, head) :]
     return opening if parts_earlier and not opening.startswith(head) else head, said
+
+
+def _parts(message: Message) -> dict[str, str]:
+    """The texts that it has, by name."""
+    thinking, _, content = message["content"].rpartition(_END_OF_THINKING)
+    parts = {"content": content, "<think> block": thinking.strip().removeprefix("<think>")}
+    parts |= {field: str(message.get(field, "")) for field in _THINKING_FIELDS}
+    return {name: text.strip() for name, text in parts.items() if text.strip()}
 
 
 def _check_calls(prompt: Prompt, turn: Message, said: str) -> None:

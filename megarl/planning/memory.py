@@ -49,7 +49,7 @@ class Engine:
 def longest_row(config: Config) -> int:
     tasks = config.task_configs.values()
     if config.is_supervised:
-        return max(own.data.max_prompt_tokens or 0 for own in tasks)
+        return max(own.data.max_prompt_tokens or config.actor.max_tokens_per_microbatch for own in tasks)
     return max((own.data.max_prompt_tokens or 0) + own.rollout.max_new_tokens for own in tasks)
 
 

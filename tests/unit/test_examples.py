@@ -145,7 +145,16 @@ def test_every_turn_trains_once_whatever_it_says(tmp_path, template):
 def test_thinking_in_a_field_that_the_template_ignores_gets_a_warning(tmp_path, caplog):
     messages = [*talk("q"), {"role": "assistant", "content": "x", "reasoning_content": "hm"}]
     Examples(save(tmp_path, PLAIN), DataConfig()).check([Prompt(talk("q", "x")), Prompt(messages)])
-    assert "ignores a turn's reasoning_content" in caplog.text
+    assert "leaves out a turn's reasoning_content" in caplog.text
+
+
+def test_a_template_that_cuts_thinking_and_has_it_turned_off_is_followed_with_a_warning(tmp_path, caplog):
+    template = WITH_TOOLS.replace("{{ m.content.", "{{ '<think></think>' if loop.index0 % 2 }}{{ m.content.")
+    examples = Examples(save(tmp_path, template), DataConfig(chat_template_args={"enable_thinking": False}))
+    prompt = Prompt(talk("q", "<think>t</think>x"))
+    examples.check([Prompt(talk("q", "x")), prompt])
+    assert [text.trained for text in examples.texts(prompt)] == [["x</s>"]]
+    assert len(caplog.messages) == 1 and "leaves out a turn's <think> block" in caplog.text
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "json", "csv", "parquet"])
