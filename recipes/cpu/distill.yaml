@@ -14,7 +14,7 @@ model:
       max_position_embeddings: 8192
       tie_word_embeddings: true
 run:
-  steps: 25
+  steps: 20
 cluster:
   gpus_per_node: 0
 algorithm:
