@@ -160,6 +160,7 @@ class Batch:
     reward = PerSample(torch.float64)  # raw; NaN where the grader failed, or nothing was graded
     components = PerName(torch.float64, default={})
     truncated = PerSample(torch.bool, default=False)
+    looping = PerSample(torch.bool, default=False)  # truncated, and repeating itself at its end
     mask_sample = PerSample(torch.bool, default=False)
     loss_multiplier = PerSample(torch.float64, default=1.0)
     weight_version = PerSample(torch.int64, default=0)  # the oldest that sampled the row
@@ -173,6 +174,8 @@ class Batch:
     response_text = Text(default="")
     error = Text(default="")  # why the grader or the environment failed
     info = Text(default="")  # a JSON object: what the grader returned besides numbers
+    ground_truth = Text(default="")  # the prompt's, as JSON
+    extra_info = Text(default="")  # likewise
 
     # From the trainers' forward passes; NaN in the rows and tokens that were not computed.
     old_logprobs = PerToken(torch.float32)
@@ -184,6 +187,7 @@ class Batch:
 
     # From the mask and the estimator.
     reasons = PerSample(torch.int64)  # a bit a reason
+    masked_by_rule = PerName(torch.bool)  # by the name of the user's rule; absent if there is none
     sample_mask = PerSample(torch.float64)
     votes = PerSample(torch.bool)
     advantage = PerSample(torch.float64)  # from a group estimator

@@ -91,6 +91,7 @@ def join_episodes(batch: Batch) -> Batch:
         "reward": fields["reward"].where(~episodes.any(~batch.reward.isfinite()), math.nan),
         "components": {name: episodes.known_max(column) for name, column in batch.components.items()},
         "truncated": episodes.any(batch.truncated),
+        "looping": episodes.any(batch.looping),
         "mask_sample": episodes.any(batch.mask_sample),
         "loss_multiplier": -episodes.max(-batch.loss_multiplier),
         "logprob_gap": episodes.known_max(batch.logprob_gap),

@@ -4,7 +4,7 @@ import json
 import math
 import reprlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,18 +16,24 @@ import torch
 
 from megarl.batch.batch import FIELDS, Batch, PerName, PerRow, PerToken, Text
 from megarl.batch.episodes import DividedEpisode, check_episodes
+from megarl.batch.loops import ends_in_a_loop
 from megarl.batch.ragged import Ragged
-from megarl.batch.reasons import reason_names
+from megarl.batch.reasons import named_reasons
 from megarl.errors import InputError, suggest
 
 FORMAT_VERSION = 1
 _REQUIRED = ("group", "prompt_ids", "response_ids", "reward")
 # These depend on the settings, so a reader computes them afresh.
-_RESULTS = ("reasons", "sample_mask", "votes", "advantage", "token_advantages", "returns", "loss_weight")
+_RESULTS = (
+    *("reasons", "masked_by_rule", "sample_mask", "votes"),
+    *("advantage", "token_advantages", "returns", "loss_weight"),
+)
 _INPUTS = {name: field for name, field in FIELDS.items() if name not in _RESULTS}
 _COLUMNS = {*_INPUTS, *_RESULTS, "step", "format_version"}
 _DTYPES = {name: torch.empty(0, dtype=field.dtype).numpy().dtype for name, field in _INPUTS.items()}
 _NOT_NEGATIVE = ("prompt_ids", "response_ids", "loss_multiplier", "step")
+# The Parquet metadata has this key if `ground_truth` holds JSON, as it does where some answer is not text.
+_TYPED_ANSWERS = b"ground_truth_is_json"
 # Keeps each Parquet column chunk far below the format's limit of 2**31 values.
 _ROW_GROUP_VALUES = 2**24
 
@@ -44,24 +50,27 @@ class RolloutStep:
 def write_rollouts(path: str | Path, batch: Batch, step: int) -> None:
     """Writes one step's rollouts, fetching a row group at a time. The file appears whole or not at all."""
     path = Path(path)
-    optional = {
-        "episode": bool((batch.episode >= 0).any()),
-        "task": any(batch.task),
-        "info": any(batch.info),
-        "components": bool(batch.components),  # Parquet has no empty struct
-    }
-    unused = {name for name, is_used in optional.items() if not is_used}
     lists = [value for value in batch.fields.values() if isinstance(value, Ragged)]
     longest = max((length for ragged in lists for length in ragged.lengths.tolist()), default=0)
     row_groups = torch.arange(len(batch)).split(max(1, _ROW_GROUP_VALUES // max(1, longest)))
-    schema = _to_table(batch.select([]), step, unused).schema
+
+    def in_any_row(name: str, holds: Callable[[str], bool] = bool) -> bool:
+        return any(holds(text) for rows in row_groups for text in getattr(batch.select(rows), name))
+
+    optional = {name: in_any_row(name) for name in ("task", "info", "ground_truth", "extra_info")} | {
+        "episode": bool((batch.episode >= 0).any()),
+        "components": bool(batch.components),  # Parquet has no empty struct
+    }
+    unused = {name for name, is_used in optional.items() if not is_used}
+    typed_answers = in_any_row("ground_truth", lambda text: text[:1] not in ("", '"'))
+    schema = _to_table(batch.select([]), step, unused, typed_answers).schema
 
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     try:
         with pq.ParquetWriter(partial, schema, compression="zstd", use_dictionary=False) as writer:
             for rows in row_groups:
-                writer.write_table(_to_table(batch.select(rows), step, unused))
+                writer.write_table(_to_table(batch.select(rows), step, unused, typed_answers))
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -88,7 +97,7 @@ def read_rollouts(path: str | Path) -> Iterator[RolloutStep]:
         raise InputError(f"{path}: holds no rollouts")
 
 
-def _to_table(batch: Batch, step: int, unused: set[str]) -> pa.Table:
+def _to_table(batch: Batch, step: int, unused: set[str], typed_answers: bool) -> pa.Table:
     columns = {"step": pa.array([step] * len(batch), pa.int64())}
     for name in (*_INPUTS, "sample_mask", "advantage"):
         if name in batch and name not in unused:
@@ -96,8 +105,12 @@ def _to_table(batch: Batch, step: int, unused: set[str]) -> pa.Table:
     if "episode" in columns:
         columns["episode"] = pa.array(batch.episode.numpy(), mask=batch.episode.numpy() < 0)
     if "reasons" in batch:
-        columns["reasons"] = pa.array(reason_names(batch.reasons), pa.list_(pa.string()))
-    return pa.table(columns, metadata={"format_version": str(FORMAT_VERSION)})
+        columns["reasons"] = pa.array(named_reasons(batch), pa.list_(pa.string()))
+    if "ground_truth" in columns and not typed_answers:
+        answers = [json.loads(text).encode(errors="replace") if text else None for text in batch.ground_truth]
+        columns["ground_truth"] = pa.array(answers, pa.large_string())
+    metadata = {b"format_version": str(FORMAT_VERSION)} | ({_TYPED_ANSWERS: "true"} if typed_answers else {})
+    return pa.table(columns, metadata=metadata)
 
 
 def _to_arrow(value: Any) -> pa.Array:
@@ -142,8 +155,8 @@ def _jsonl_rows(path: Path) -> Iterator[tuple[str, Any]]:
 
 def _parquet_rows(path: Path) -> Iterator[tuple[str, Any]]:
     with path.open("rb") as source, pq.ParquetFile(source) as file:
-        version = (file.schema_arrow.metadata or {}).get(b"format_version", b"1").decode(errors="replace")
-        check_version(version, f"{path}: ")
+        metadata = file.schema_arrow.metadata or {}
+        check_version(metadata.get(b"format_version", b"1").decode(errors="replace"), f"{path}: ")
         names = [name for name in file.schema_arrow.names if name not in _RESULTS]
         # pandas stores its index as a column once rows have been filtered.
         names = [name for name in names if not name.startswith("__index_level_")]
@@ -151,7 +164,26 @@ def _parquet_rows(path: Path) -> Iterator[tuple[str, Any]]:
         for chunk in file.iter_batches(batch_size=128, columns=names):
             for values in zip(*map(_from_arrow, chunk.columns), strict=True):
                 number += 1
-                yield f"{path}: row {number}", dict(zip(chunk.schema.names, values, strict=True))
+                where, row = f"{path}: row {number}", dict(zip(chunk.schema.names, values, strict=True))
+                if _TYPED_ANSWERS in metadata:
+                    row["ground_truth"] = _from_json(row.get("ground_truth"), f"{where}: ground_truth")
+                yield where, row
+
+
+def _from_json(text: str | None, name: str) -> Any:
+    try:
+        return json.loads(text) if text else None
+    except (TypeError, ValueError, RecursionError):
+        raise InputError(f"{name} must be JSON, not {reprlib.repr(text)}") from None
+
+
+def to_json(value: Any) -> str:
+    """A prompt's `ground_truth` or `extra_info`, as a batch holds it. What JSON lacks becomes text."""
+    return json.dumps(value, ensure_ascii=False, default=_plain, skipkeys=True)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
 
 
 def _from_arrow(column: pa.Array) -> list[Any]:
@@ -191,6 +223,8 @@ def _clean_row(raw: Any) -> _Row:
     for name, value in row.items():
         if isinstance(FIELDS.get(name), PerToken) and len(value) != tokens:
             raise InputError(f"{name} has {len(value)} entries for {tokens} response tokens")
+    if "looping" not in row and row.get("truncated"):
+        row["looping"] = ends_in_a_loop(row["response_ids"].tolist())
     return row
 
 
@@ -198,8 +232,12 @@ def _clean(name: str, value: Any) -> Any:
     field = FIELDS.get(name)
     if isinstance(field, PerRow):
         return None if value is None else _numbers(name, value, _DTYPES[name], ndim=1)
+    if name == "ground_truth":  # a list of one is an answer too
+        return None if value is None else to_json(value)
     if (value := _unwrap(value)) is None:
         return None
+    if name == "extra_info":
+        return _extra_info(value)
     if isinstance(field, PerName):
         return _components(value)
     if name == "info" and isinstance(value, dict):
@@ -211,6 +249,13 @@ def _clean(name: str, value: Any) -> Any:
 
 def _unwrap(value: Any) -> Any:
     return value[0] if isinstance(value, list | np.ndarray) and len(value) == 1 else value
+
+
+def _extra_info(value: Any) -> str:
+    entries = _from_json(value, "extra_info") if isinstance(value, str) else value
+    if not isinstance(entries, dict | None):
+        raise InputError(f"extra_info must be a JSON object, not {reprlib.repr(value)}")
+    return value if isinstance(value, str) else to_json(value)
 
 
 def _components(value: Any) -> dict[str, float]:

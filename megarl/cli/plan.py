@@ -8,11 +8,12 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from json import dumps
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from megarl.cli.common import AsJson, Overrides, Recipe, table
+from megarl.cli.common import AsJson, Overrides, Recipe, default_folder, table
 from megarl.errors import InputError, RunError
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ def plan(
     from megarl.config.streaming import why_not_streamed
     from megarl.config.tasks import naming_task
     from megarl.controller.prompts import check_data
+    from megarl.controller.resuming import find_start
     from megarl.planning.plan import Planner, stated_architecture
     from megarl.training.layout import adjust_layout
 
@@ -61,6 +63,7 @@ def plan(
                 with naming_task(task):
                     envs.check_plugins(own)
         data = check_data(config)
+        start = find_start(config, Path(config.run.dir or default_folder(recipe)), data=None)
         _check_megatron_keys(config, model, on_gpus=gpus > 0)
         planner = Planner(model, gpus, memory)
         result = planner.plan(config)
@@ -73,6 +76,7 @@ def plan(
             "roles": _roles(config, result),
             "host_memory": result.host_bytes(),
             "data": data,
+            "start": start.describe(),
             "adjusted": adjusted,
             "not_streamed": why_not_streamed(config),
             "rehearsed": _rehearse(config, model, result) if rehearse else {},
@@ -158,6 +162,7 @@ def _describe(summary: dict[str, Any]) -> Iterator[str]:
     if checkpoint:
         yield f"host memory of a node: {kept:.1f} GiB, and {checkpoint:.1f} GiB more to save or resume"
     yield from summary["data"]
+    yield from summary["start"]
     yield from summary["adjusted"]
     reason = summary["not_streamed"]
     yield f"the update is not streamed: {reason}" if reason else "the update is streamed"

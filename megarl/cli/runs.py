@@ -22,7 +22,12 @@ def train(recipe: Recipe, overrides: Overrides = None) -> None:
         raise typer.Exit(128 + signal.SIGTERM)
 
 
-def evaluate(recipe: Recipe, overrides: Overrides = None, json: AsJson = False) -> None:
+def evaluate(
+    recipe: Recipe,
+    overrides: Overrides = None,
+    json: AsJson = False,
+    out: Annotated[Path | None, typer.Option(help="A .parquet file for the graded samples.")] = None,
+) -> None:
     """Score model.path on data.validation, without training."""
     from megarl.config import load_config
 
@@ -30,6 +35,6 @@ def evaluate(recipe: Recipe, overrides: Overrides = None, json: AsJson = False) 
     from megarl.controller import runs
 
     with contextlib.redirect_stdout(sys.stderr):  # a user's reward file may print
-        metrics = runs.evaluate(config)
+        metrics = runs.evaluate(config, out)
     lines = (f"{name:<40}{value:.4g}" for name, value in metrics.items())
     print(json_module.dumps({"metrics": metrics}) if json else "\n".join(lines))

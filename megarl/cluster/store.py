@@ -8,7 +8,7 @@ from megarl.batch import Batch, Ragged
 from megarl.batch.prefixes import row_paths
 from megarl.batch.stored import Place, StoredRagged, StoredTexts
 
-_TEXTS = ("prompt_text", "response_text", "error", "info")
+_TEXTS = ("prompt_text", "response_text", "error", "info", "ground_truth", "extra_info")
 
 
 def store(batch: Batch) -> Batch:

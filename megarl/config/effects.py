@@ -121,9 +121,10 @@ def _rules(config: Config) -> Iterator[tuple[object, str, str]]:
         yield algorithm.estimator != "gdpo", "algorithm.component_weights", reason
         yield algorithm.estimator != "gae", "algorithm.gae_lambda", reason
         yield algorithm.estimator not in ("gae", "reinforce_pp"), "algorithm.gamma", reason
+    yield not mask.overlong_filtering, "mask.train_on_loops", "mask.overlong_filtering is off"
     switches = {"env": mask.env_flags, "truncated": mask.overlong_filtering, "mismatch": mask.max_logprob_gap}
     yield (
-        not any(switches[reason] for reason in mask.keep_in_baseline),
+        not any(switches.get(reason, True) for reason in mask.keep_in_baseline),
         "mask.keep_in_baseline",
         "none of its reasons is switched on",
     )

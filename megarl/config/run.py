@@ -14,6 +14,8 @@ class RunConfig(Section):
     """The step at which the run ends."""
     epochs: PositiveInt | None = None
     """Passes over `data.train`, from which `steps` then follows."""
+    start_from: LocalPath | None = None
+    """Another run's folder, or one of its checkpoints. This run goes on from there, and only reads it."""
     seed: NonNegativeInt = 0
     """Fixes data order and initialisation, and seeds the engines."""
     loggers: Annotated[list[Literal["tensorboard", "wandb"]], OneOrMany] = []
@@ -28,7 +30,7 @@ class CheckpointConfig(Section):
     keep_best: Text | None = None
     """A metric, such as `val/reward/mean`. The checkpoint where it is highest stays as well."""
     keep_rollouts: NonNegativeInt | None = None
-    """How many of the newest steps' rollout files stay; all if unset."""
+    """How many of the newest steps' rollout files stay; all if unset. At 0, no validation samples do."""
 
 
 class ValidationConfig(Section):
@@ -40,6 +42,8 @@ class ValidationConfig(Section):
     """Use only the first so many prompts of each data source."""
     samples_per_prompt: PositiveInt = 1
     """Responses to each prompt. With more than one, pass@k is logged."""
+    max_new_tokens: PositiveInt | None = None
+    """The cap on a response, for every task. If unset, the rollout's."""
     temperature: NonNegativeFloat | None = None
     """0 is greedy. If unset, the rollout's."""
     top_p: TopP | None = None

@@ -300,3 +300,4 @@ class Config(Section):
             if trainer.lr_schedule != "constant" and trainer.lr_decay_steps is None:
                 # Stored, so that a longer run cannot bend the schedule.
                 trainer.lr_decay_steps = self.run.steps
+                trainer.model_fields_set.discard("lr_decay_steps")  # nobody asked for this value

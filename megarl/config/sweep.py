@@ -80,6 +80,9 @@ def _configure(tree: dict[str, Any], name: str, settings: dict[str, Any], seed: 
     own = {"run.seed": seed, "run.dir": str(folder / f"seed-{seed}")}
     apply_settings(tree, (settings | own).items())
     try:
-        return build_config(tree)
+        config = build_config(tree)
     except InputError as error:
         raise InputError(f"sweep, {name}: {error}") from None
+    if config.run.start_from and any(Path(config.run.start_from).glob("seed-*")):  # another sweep's arm
+        config.run.start_from = str(Path(config.run.start_from, f"seed-{seed}"))
+    return config

@@ -12,6 +12,7 @@ from megarl.controller.display import Display
 from megarl.controller.folder import RunFolder
 from megarl.controller.inputs import Inputs
 from megarl.controller.loop import Loop
+from megarl.controller.resuming import find_start
 from megarl.controller.startup import Startup
 from megarl.metrics.loggers import MetricsLog
 from megarl.metrics.warnings import Watch
@@ -24,21 +25,22 @@ class Attempt:
         """Finds the newest checkpoint, and refuses a config that contradicts it."""
         self._config, self._inputs, self._folder, self._display = config, inputs, folder, display
         self._checkpoints = Checkpoints(config, folder.path, inputs.model_files, inputs.fingerprint)
-        self.progress, self._checkpoint = self._checkpoints.resume_point()
+        self.start = find_start(config, folder.path, inputs.fingerprint)
         self.loop: Loop | None = None  # once the workers have started
 
     def run(self) -> int:
         """Returns the last step."""
-        config, folder, display, step = self._config, self._folder, self._display, self.progress.step
+        config, folder, display, start = self._config, self._folder, self._display, self.start
+        step = start.progress.step
         with ExitStack() as stack:
             stack.callback(self._checkpoints.discard_partial)  # it may be what has filled the disk
             metrics_log = MetricsLog(config)
             stack.push(lambda error, *_: metrics_log.close(finished=error is None and self._reached_end))
             startup = Startup(config, self._inputs, stack, display.status)
-            crew = startup.for_training(folder, self.progress, self._checkpoint)
-            if aside := folder.begin_after(step):
+            crew = startup.for_training(folder, start.progress, start.checkpoint)
+            if aside := folder.begin_after(step, start.replaced, fork=start.is_fork):
                 log.warning("steps after %d are run again; the earlier attempt's are in %s", step, aside)
-            self.loop = Loop(config, crew, folder, self._checkpoints, self.progress)
+            self.loop = Loop(config, crew, folder, self._checkpoints, start.progress)
             stack.enter_context(_stopping_on_sigterm(self.loop))
             self._train(self.loop, metrics_log)
         return self.loop.step

@@ -1,4 +1,4 @@
-"""A run's checkpoints: writing them atomically, pruning them, and finding the one to resume from."""
+"""A run's checkpoints: writing them atomically, pruning them, and reading their state."""
 
 import dataclasses
 import json
@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from megarl.config import Config
-from megarl.config.resume import check_resumable
 from megarl.config.secrets import without_secrets
 from megarl.controller.folder import step_name, step_of
 from megarl.data import Position
@@ -24,7 +23,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 3
 MODEL_FILES = "huggingface"
-_STATE = "state.json"
+STATE_FILE = "state.json"
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ def list_checkpoints(run: Path) -> list[Path]:
 
 def read_state(checkpoint: Path) -> dict[str, Any]:
     try:
-        state = json.loads((checkpoint / _STATE).read_bytes())
+        state = json.loads((checkpoint / STATE_FILE).read_bytes())
     except (OSError, ValueError) as error:
         raise InputError(f"{checkpoint} is damaged ({error}); move it away to use an earlier one") from None
     if state["format_version"] > FORMAT_VERSION:
@@ -76,17 +75,6 @@ class Checkpoints:
         self._config, self._run, self._model_files, self._data = config, run, model_files, data_fingerprint
         self._writing: tuple[Progress, Sequence[TrainerGroup], Recorder] | None = None
         self._metrics: Mapping[str, float] = {}
-
-    def resume_point(self) -> tuple[Progress, Path | None]:
-        """Refuses a config or data that contradict the newest checkpoint."""
-        if not (committed := list_checkpoints(self._run)):
-            return Progress(), None
-        state = read_state(committed[-1])
-        check_resumable(self._config, state["config"], committed[-1])
-        if state["data"] != self._data:
-            key = self._key_of_changed_data(state["data"])
-            raise InputError(f"{key}: the data differ from those that {committed[-1]} was trained on")
-        return Progress.from_json(state["progress"]), committed[-1]
 
     def begin(self, progress: Progress, trainers: Sequence["TrainerGroup"], recorder: "Recorder") -> None:
         self.commit(wait=True)
@@ -128,20 +116,11 @@ class Checkpoints:
             "metrics": self._metrics,
             "config": without_secrets(self._config).model_dump(mode="json", exclude={"cluster"}),
         }
-        (folder / _STATE).write_text(json.dumps(state, indent=2))
+        (folder / STATE_FILE).write_text(json.dumps(state, indent=2))
         for path in (*folder.rglob("*"), folder):
             _flush(path)
         _flush(folder.rename(folder.with_suffix("")).parent)
         self._prune()
-
-    def _key_of_changed_data(self, before: Mapping[str, str] | str) -> str:
-        if self._config.rollout.from_file:
-            return "rollout.from_file"
-        if isinstance(before, str) or isinstance(self._data, str):
-            return "data.train"
-        return ", ".join(
-            f"tasks.{task}.data.train" for task in self._data if self._data[task] != before[task]
-        )
 
     def _partial(self, progress: Progress) -> Path:
         return self._run / "checkpoints" / f"{step_name(progress.step)}.partial"

@@ -11,6 +11,7 @@ from pathlib import Path
 from megarl.batch import Batch
 from megarl.batch.files import write_rollouts
 from megarl.config import Config
+from megarl.config.history import earlier_settings, settings_file
 from megarl.config.load import dump_config
 from megarl.errors import InputError
 from megarl.writing import write_whole, writing
@@ -30,6 +31,7 @@ class RunFolder:
             raise InputError("run.dir: is required")
         self._config, self.path = config, Path(config.run.dir)
         self.logs, self.rollouts = self.path / "logs", self.path / "rollouts"
+        self.validation = self.path / "validation"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -46,17 +48,32 @@ class RunFolder:
                 raise InputError(f"run.dir: another run is using {self.path}") from None
             yield
 
-    def begin_after(self, step: int) -> Path | None:
-        """Records the config. Moves an earlier attempt's later steps aside, and says where to."""
-        later = [path for path in self._rollout_files() if step_of(path) > step]
+    def begin_after(self, step: int, replaced: Config | None = None, *, fork: bool = False) -> Path | None:
+        """Records the config, and the one that it has `replaced`, which held until `step`.
+
+        Moves an earlier attempt's later steps aside, and says where to.
+        """
+        last_kept = 0 if fork else step
+        later = [path for path in _step_files(self.rollouts) if step_of(path) > last_kept]
+        later += [path for path in _step_files(self.validation) if step_of(path) > last_kept or not last_kept]
+        outdated = [path for last, path in earlier_settings(self.path).items() if last >= last_kept]
         metrics, config, aside = self.path / "metrics.jsonl", self.path / "config.yaml", None
-        if later or (metrics.exists() and (step == 0 or self._config.checkpoint.keep_rollouts == 0)):
+        if later or (metrics.exists() and (not last_kept or self._config.checkpoint.keep_rollouts == 0)):
             aside = self.logs / time.strftime(f"superseded-%Y%m%d-%H%M%S-{os.getpid()}")
             aside.mkdir(exist_ok=True)
-            for path in filter(Path.exists, (metrics, config)):
+            for path in filter(Path.exists, (metrics, config, *outdated)):
                 shutil.copy(path, aside)
             for path in later:
-                path.rename(aside / path.name)
+                path.rename(
+                    aside / (path.name if path.parent == self.rollouts else f"validation_{path.name}")
+                )
+        if fork:
+            metrics.unlink(missing_ok=True)
+        for path in outdated:
+            path.unlink()
+        if replaced:
+            settings_file(self.path, step).parent.mkdir(exist_ok=True)
+            write_whole(settings_file(self.path, step), dump_config(replaced).encode())
         write_whole(config, dump_config(self._config).encode())
         return aside
 
@@ -67,13 +84,20 @@ class RunFolder:
             with writing(path):
                 write_rollouts(path, batch, step)
         if keep is not None:
-            for path in self._rollout_files():
+            for path in _step_files(self.rollouts):
                 if step_of(path) <= step - keep:
                     path.unlink()
+
+    def write_validation(self, batch: Batch, step: int) -> None:
+        if self._config.checkpoint.keep_rollouts != 0:
+            path = self.validation / f"{step_name(step)}.parquet"
+            with writing(path):
+                write_rollouts(path, batch, step)
 
     def write_timeline(self, trace: str, step: int) -> None:
         (self.logs / "timelines").mkdir(exist_ok=True)
         write_whole(self.logs / "timelines" / f"{step_name(step)}.json", trace.encode())
 
-    def _rollout_files(self) -> list[Path]:
-        return list(self.rollouts.glob("step_*[0-9].parquet"))
+
+def _step_files(folder: Path) -> list[Path]:
+    return list(folder.glob("step_*[0-9].parquet"))

@@ -120,7 +120,7 @@ class Loop:
             return {}
         timer = Timer()
         with timer("validation"):
-            metrics = self.crew.validator.validate()
+            metrics = self.crew.validator.validate(self.step)
         return without_idle(metrics, self.crew.objective) | timer.metrics
 
     def _note(self, update: Update) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from megarl.batch.files import write_rollouts
 from megarl.cluster.nodes import count_gpus_per_node
 from megarl.cluster.placement import place
 from megarl.cluster.runtime import ray_session
@@ -19,6 +20,7 @@ from megarl.controller.folder import RunFolder
 from megarl.controller.inputs import Inputs, read_inputs
 from megarl.controller.startup import Startup
 from megarl.errors import InputError, RunError, WorkerLost
+from megarl.metrics.batches import validation_metrics
 from megarl.planning.plan import check_plan
 
 log = logging.getLogger(__name__)
@@ -37,11 +39,14 @@ def train(config: Config) -> int:
     display, folder, inputs = Display(config.algorithm.objective), RunFolder(config), check(config)
     with folder.locked():
         attempt = Attempt(config, inputs, folder, display)
-        if (step := attempt.progress.step) >= config.run.steps:
+        if (step := attempt.start.progress.step) >= config.run.steps:
             length = "run.epochs" if config.run.epochs else "run.steps"
             display.status(f"{folder.path} is already at step {step}; raise {length} to go on")
             return step
-        display.status(f"continuing {folder.path} after step {step}" if step else f"run folder {folder.path}")
+        if not step or attempt.start.is_fork:
+            display.status(f"run folder {folder.path}")
+        for line in attempt.start.describe():
+            display.status(line)
         with _cluster(config, display):
             _check_plan(config, inputs)  # a cluster's GPUs may be known only now
             restarts, limit = 0, config.cluster.max_restarts
@@ -57,13 +62,18 @@ def train(config: Config) -> int:
                         raise
                     restarts, attempt = restarts + 1, Attempt(config, inputs, folder, display)
                     log.warning("%s", error)
-                    display.status(f"restart {restarts} of {limit}, after step {attempt.progress.step}")
+                    display.status(f"restart {restarts} of {limit}, after step {attempt.start.progress.step}")
     display.status(f"stopped after step {step}" if step < config.run.steps else "done")
     return step
 
 
-def evaluate(config: Config) -> dict[str, float]:
-    """The validation metrics of `model.path`, or of whatever the engines in `rollout.urls` hold."""
+def evaluate(config: Config, out: Path | None = None) -> dict[str, float]:
+    """The validation metrics of `model.path`, or of whatever the engines in `rollout.urls` hold.
+
+    The graded samples go to `out`, as a rollout file.
+    """
+    if out:
+        _check_out(out)
     display, inputs = Display(), read_inputs(config, train=False)
     if config.cluster.address is None:
         place(config, count_gpus_per_node(config), train=False)
@@ -71,7 +81,22 @@ def evaluate(config: Config) -> dict[str, float]:
         logs = Path(config.run.dir or tempfile.mkdtemp(prefix="megarl-")) / "logs" / "eval"
         validator = Startup(config, inputs, stack, display.status).for_evaluation(logs)
         display.status(f"scoring {len(inputs.validation)} prompts")
-        return validator.validate()
+        batch = validator.sample()
+        if out:
+            with writing(out):
+                write_rollouts(out, batch, 0)
+        return validation_metrics(batch)
+
+
+def _check_out(out: Path) -> None:
+    """Before the samples have cost anything."""
+    if out.suffix.lower() != ".parquet" or out.is_dir():
+        raise InputError(f"--out: {out} must be a file whose name ends in .parquet")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out.parent).close()
+    except OSError as error:
+        raise InputError(f"--out: cannot write to {out.parent}: {error.strerror}") from None
 
 
 def _check_plan(config: Config, inputs: Inputs) -> None:

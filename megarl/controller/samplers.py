@@ -9,10 +9,9 @@ from megarl.cluster.nodes import Nodes
 from megarl.cluster.placement import Slot
 from megarl.cluster.workers import Call, WorkerGroup
 from megarl.config import Config
-from megarl.config.tasks import naming_task
 from megarl.controller.dispatcher import HEALTH_CHECK_SECONDS
 from megarl.engines.fleet import Engines
-from megarl.engines.server import prompt_limit
+from megarl.engines.server import prompt_limits
 from megarl.errors import WorkerLost
 from megarl.workers.rollout import Collected, Job, RolloutWorker
 
@@ -41,11 +40,9 @@ class RolloutWorkers:
     def wait_until_ready(self) -> None:
         self._workers.wait(self._starting)
         self._engines.wait_until_ready()
-        capacity, limits = self._engines.capacity, {}
-        for task, own in self._config.task_configs.items():
-            with naming_task(task):
-                limits[task] = prompt_limit(own, capacity, "the engine's context and cache")
-        self._workers.call(RolloutWorker.limit_prompts, limits, capacity - _SPARE_TOKENS)
+        config, capacity = self._config, self._engines.capacity
+        training, validating = prompt_limits(config, capacity, "the engine's context and cache")
+        self._workers.call(RolloutWorker.limit_prompts, training, capacity - _SPARE_TOKENS, validating)
 
     def submit(self, by_engine: dict[int, dict[int, Job]]) -> None:
         self._follow_replacements()

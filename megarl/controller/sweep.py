@@ -9,8 +9,8 @@ from typing import Any
 
 from megarl.config import Config
 from megarl.config.effects import keys_without_effect
-from megarl.config.load import read_tree
-from megarl.config.resume import check_resumable
+from megarl.config.history import read_history
+from megarl.config.resume import check_same_training
 from megarl.config.sweep import Sweep
 from megarl.errors import RunError
 from megarl.metrics.loggers import read_metrics
@@ -69,7 +69,7 @@ def _finished_steps(config: Config) -> list[dict[str, float]] | None:
     folder = Path(str(config.run.dir))
     if not (steps := read_metrics(folder)):
         return None
-    check_resumable(config, read_tree(folder / "config.yaml"), folder)
+    check_same_training(config, read_history(folder).latest, folder)
     saved = not config.checkpoint.every or not any(folder.glob("checkpoints/*.partial"))
     if steps[-1]["step"] < config.run.steps or not saved:
         return None

@@ -11,6 +11,7 @@ from megarl.batch.episodes import join_episodes
 from megarl.config import Config
 from megarl.config.tasks import task_prefix
 from megarl.controller.dispatcher import Dispatcher
+from megarl.controller.folder import RunFolder
 from megarl.data import Prompt
 from megarl.engines.client import Sampling
 from megarl.errors import RunError
@@ -24,7 +25,13 @@ class Validator:
     def __init__(self, config: Config, prompts: Sequence[Prompt], dispatcher: Dispatcher) -> None:
         self._config, self._prompts, self._dispatcher = config, prompts, dispatcher
 
-    def validate(self) -> dict[str, float]:
+    def validate(self, step: int) -> dict[str, float]:
+        """Keeps the samples in the run's folder."""
+        batch = self.sample()
+        RunFolder(self._config).write_validation(batch, step)
+        return validation_metrics(batch)
+
+    def sample(self) -> Batch:
         jobs = [self._job(group, prompt) for group, prompt in enumerate(self._prompts)]
         groups = []
         for ticket in self._dispatcher.submit(jobs):
@@ -35,14 +42,14 @@ class Validator:
         check_grading(batch, self._config)
         if too_long := len(batch.group[batch.loss_multiplier == 0].unique()):
             log.warning("%d validation prompts are over data.max_prompt_tokens and were not scored", too_long)
-        return validation_metrics(batch)
+        return batch
 
     def _job(self, group: int, prompt: Prompt) -> Job:
         rollout, validation = self._config.for_task(prompt.task).rollout, self._config.validation
         temperature = rollout.temperature if validation.temperature is None else validation.temperature
         sampling = Sampling(temperature, validation.top_p or rollout.top_p, rollout.stop, top_k=rollout.top_k)
         unmasked = dataclasses.replace(prompt, loss_multiplier=1.0)
-        return Job(group, unmasked, validation.samples_per_prompt, sampling)
+        return Job(group, unmasked, validation.samples_per_prompt, sampling, validates=True)
 
 
 def check_grading(batch: Batch, config: Config) -> None:

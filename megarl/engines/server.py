@@ -7,6 +7,7 @@ from typing import Any
 from megarl.cluster.variables import check_variables
 from megarl.config import Config
 from megarl.config.tasks import naming_task
+from megarl.config.validation import CAP_KEY, validation_configs
 from megarl.engines.cpu import PLATFORM
 from megarl.engines.deltas import LOADER, sync_mode
 from megarl.engines.launcher import KEY_VARIABLE
@@ -122,9 +123,7 @@ def check_engine(config: Config, model: Architecture, *, train: bool = True) -> 
             f"rollout.sglang.moe_runner_backend: {backend} records no experts for actor.replay_experts; "
             "triton and flashinfer_trtllm_routed do"
         )
-    for task, own in config.task_configs.items():
-        with naming_task(task):
-            prompt_limit(own, *_stated_capacity(options, model))
+    prompt_limits(config, *_stated_capacity(options, model))
 
 
 def _stated_capacity(options: dict[str, Any], model: Architecture) -> tuple[int, str]:
@@ -144,20 +143,33 @@ def cache_capacity(tokens: int, page_size: int) -> int:
     return tokens - 2 * page_size
 
 
-def prompt_limit(config: Config, capacity: int, limited_by: str) -> int:
+def prompt_limits(config: Config, capacity: int, limited_by: str) -> tuple[dict[str, int], dict[str, int]]:
+    """By task: in training, and in a validation that has a cap of its own."""
+
+    def limits(configs: dict[str, Config], key: str) -> dict[str, int]:
+        by_task = {}
+        for task, own in configs.items():
+            with naming_task(task):
+                by_task[task] = prompt_limit(own, capacity, limited_by, key)
+        return by_task
+
+    return limits(config.task_configs, "rollout.max_new_tokens"), limits(validation_configs(config), CAP_KEY)
+
+
+def prompt_limit(config: Config, capacity: int, limited_by: str, key: str = "rollout.max_new_tokens") -> int:
     """The longest prompt that is sampled. The engine's own limit must never decide what is truncated."""
     response, prompt = config.rollout.max_new_tokens, config.data.max_prompt_tokens
     if response + (prompt or 1) > capacity:
-        raise InputError(_too_long(prompt, response, capacity, limited_by))
+        raise InputError(_too_long(prompt, response, capacity, limited_by, key))
     # The engine also wants a few tokens to spare after a prompt, however short the response.
     return min(prompt or capacity, capacity - max(response, 5))
 
 
-def _too_long(prompt: int | None, response: int, capacity: int, limited_by: str) -> str:
+def _too_long(prompt: int | None, response: int, capacity: int, limited_by: str, key: str) -> str:
     allows = f"tokens do not fit; {limited_by} allows {capacity} with the prompt"
     if prompt is None:
-        return f"rollout.max_new_tokens: {response} {allows}; lower it by as much as your prompts need"
-    room = {"data.max_prompt_tokens": capacity - response, "rollout.max_new_tokens": capacity - prompt}
-    cure = " or ".join(f"{key}={tokens}" for key, tokens in room.items() if tokens > 0)
-    problem = f"data.max_prompt_tokens + rollout.max_new_tokens: {prompt} + {response} {allows}"
+        return f"{key}: {response} {allows}; lower it by as much as your prompts need"
+    room = {"data.max_prompt_tokens": capacity - response, key: capacity - prompt}
+    cure = " or ".join(f"{name}={tokens}" for name, tokens in room.items() if tokens > 0)
+    problem = f"data.max_prompt_tokens + {key}: {prompt} + {response} {allows}"
     return f"{problem}; {cure} fits" if cure else problem

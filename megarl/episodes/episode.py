@@ -2,9 +2,11 @@
 
 import asyncio
 import math
-from typing import Protocol
+from typing import Any, Protocol
 
 from megarl.batch import Batch
+from megarl.batch.files import to_json
+from megarl.batch.loops import ends_in_a_loop
 from megarl.config import Config
 from megarl.data.prompt import Prompt
 from megarl.engines.completion import Generate
@@ -15,6 +17,7 @@ from megarl.episodes.stage import Sample, Stage
 from megarl.episodes.turns import Environments, SingleTurns
 
 _EXCERPT_CHARACTERS = 200  # of a prompt that is too long to keep
+_REPEATED_CHARACTERS = 2**14  # a longer answer or `extra_info`, such as test cases, is kept once a group
 
 
 class Player(Protocol):
@@ -73,6 +76,7 @@ class Episodes:
         names = {name for score in scores for name in score.components}
         openings = [tuple(row.prompt_ids) for row in rows]
         texts = {ids: decode(list(ids)) if ids else _excerpt(prompt) for ids in set(openings)}
+        loops = [_is_looping(episode) for episode in episodes]
         batch = Batch(
             group=[group] * len(rows),
             prompt_ids=[row.prompt_ids for row in rows],
@@ -80,6 +84,7 @@ class Episodes:
             response_mask=[row.response_mask for row in rows],
             logprobs=[row.logprobs for row in rows],
             truncated=[sample.truncated for sample in samples],
+            looping=[loops[number] for number in numbers],
             weight_version=[min(row.weight_versions, default=0) for row in rows],
             reward=[score.reward for score in scores],
             components={name: [score.components.get(name, math.nan) for score in scores] for name in names},
@@ -92,6 +97,8 @@ class Episodes:
                 decode(row.response_ids) if sample.text is None else sample.text
                 for row, sample in zip(rows, samples, strict=True)
             ],
+            ground_truth=_for_each_row(prompt.ground_truth, len(rows)),
+            extra_info=_for_each_row(prompt.extra_info or None, len(rows)),
             prompt_index=[prompt.index] * len(rows),
             data_source=[prompt.data_source] * len(rows),
             task=[prompt.task] * len(rows),
@@ -101,6 +108,15 @@ class Episodes:
         if self._config.actor.replay_experts:
             batch = batch.replace(routed_experts=[row.routed_experts() for row in rows])
         return batch
+
+
+def _is_looping(episode: Sample) -> bool:
+    return episode.truncated and any(ends_in_a_loop(row.response_ids) for row in episode.rows)
+
+
+def _for_each_row(value: Any, rows: int) -> list[str]:
+    text = "" if value is None else to_json(value)
+    return [text] + [text if len(text) <= _REPEATED_CHARACTERS else ""] * (rows - 1)
 
 
 def _excerpt(prompt: Prompt) -> str:

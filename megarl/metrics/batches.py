@@ -10,7 +10,7 @@ from torch import Tensor
 from megarl.algorithms import kl_estimate
 from megarl.batch import Batch
 from megarl.batch.episodes import join_episodes
-from megarl.batch.reasons import Reason
+from megarl.batch.reasons import Reason, masks_by_rule
 from megarl.config import Config
 
 # Named `[B]` tensors, NaN where a row lacks the fact.
@@ -64,15 +64,10 @@ def batch_metrics(batch: Batch, config: Config) -> dict[str, float]:
 def validation_metrics(batch: Batch) -> dict[str, float]:
     """Rewards and pass@k: of the whole batch, of each task and, where there are several, of each source."""
     batch = join_episodes(batch)
-    facts, passed = _outcome_facts(batch), torch.full_like(batch.reward, math.nan)
-    kinds = list(zip(batch.task, batch.data_source, strict=True))
-    for kind in set(kinds):
-        rows = torch.tensor([own == kind for own in kinds])
-        passed[rows] = _passed(batch, rows)
-    subsets = {}
+    facts, passed, subsets = _outcome_facts(batch), passes(batch), {}
     for task, rows in rows_by_task(batch).items():
         subsets[f"{task}val/"] = rows
-        sources = [kinds[row][1] for row in rows.tolist()]
+        sources = [batch.data_source[row] for row in rows.tolist()]
         if len(set(sources)) > 1:
             for source in sorted(set(sources)):
                 subsets[f"{task}val/{source or 'unnamed'}/"] = rows[[name == source for name in sources]]
@@ -84,12 +79,23 @@ def validation_metrics(batch: Batch) -> dict[str, float]:
     return _finite(metrics)
 
 
+def passes(batch: Batch) -> Tensor:
+    """1 for a row that is right and 0 for one that is wrong; NaN where that is unknown."""
+    passed = torch.full_like(batch.reward, math.nan)
+    kinds = list(zip(batch.task, batch.data_source, strict=True))
+    for kind in set(kinds):
+        rows = torch.tensor([own == kind for own in kinds])
+        passed[rows] = _passed(batch, rows)
+    return passed
+
+
 def batch_totals(batch: Batch, config: Config) -> TotalsByTask:
     """All that `summarize` needs of a batch, in a few numbers."""
     batch = join_episodes(batch)
     facts = _outcome_facts(batch) | {
         name: reason.holds(batch.reasons) for reason, name in _REASON_COUNTS.items()
     }
+    facts |= {f"mask/num_{name}_filtered": rows for name, rows in masks_by_rule(batch).items()}
     facts["valid"] = batch.sample_mask > 0
     moments = _token_moments(batch, config)
     if "advantage" in batch:
@@ -133,7 +139,7 @@ def _summarize(totals: Totals) -> dict[str, float]:
     counts = {
         "mask/num_samples": totals["valid"][1],
         "mask/num_valid_samples": totals["valid"][0],
-        **{name: totals[name][0] for name in _REASON_COUNTS.values()},
+        **{name: totals[name][0] for name in totals if name.startswith("mask/")},
         "advantage/num_groups": totals["group_share"][0],
         "advantage/num_groups_without_signal": totals["idle_group_share"][0],
     }
@@ -171,6 +177,7 @@ def _outcome_facts(batch: Batch) -> RowFacts:
         f"reward/{name}": column for name, column in (batch.components | {"mean": batch.reward}).items()
     } | {
         "truncated": batch.truncated.double().where(generated, math.nan),
+        "looping": batch.looping.double().where(generated, math.nan),
         "length": lengths.double().where(generated, math.nan),
         "failed": ~batch.reward.isfinite() & (batch.loss_multiplier > 0),
     }
@@ -182,6 +189,7 @@ def _outcome_metrics(totals: Totals, reward_prefix: str, prefix: str) -> dict[st
 
     return {reward_prefix + name: mean(name) for name in sorted(totals) if name.startswith("reward/")} | {
         f"{prefix}truncated_fraction": mean("truncated"),
+        f"{prefix}looping_fraction": mean("looping"),
         f"{prefix}response_length": mean("length"),
         f"{prefix}num_failed_gradings": int(totals["failed"][0]),
     }

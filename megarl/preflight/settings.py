@@ -25,7 +25,7 @@ def small_config(real: Config, model: Architecture, folder: Path) -> Config:
         gpus_per_node=0, colocate=real.cluster.colocate, env=real.cluster.env, timeout=900, max_restarts=0
     )
     config.checkpoint = CheckpointConfig(every=STEPS)
-    _set(config.run, dir=str(folder / "run"), steps=STEPS, epochs=None, loggers=[])
+    _set(config.run, dir=str(folder / "run"), steps=STEPS, epochs=None, loggers=[], start_from=None)
     _set(config.validation, every=0, before_training=False)
     _limit(config.validation, max_prompts=2, samples_per_prompt=2)
 

@@ -15,6 +15,7 @@ from megarl.batch import Batch
 from megarl.cluster.store import store
 from megarl.config import Config
 from megarl.config.tasks import naming_task
+from megarl.config.validation import validation_configs
 from megarl.data.prompt import Prompt
 from megarl.engines.client import Client, Sampling
 from megarl.episodes.episode import Episodes
@@ -28,6 +29,7 @@ class Job:
     prompt: Prompt
     samples: int
     sampling: Sampling
+    validates: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,20 +56,27 @@ class RolloutWorker:
         handler.setLevel(logging.WARNING)
         logging.getLogger("megarl.episodes").addHandler(handler)
 
-        async def start() -> tuple[Client, dict[str, Episodes]]:
+        async def connect() -> Client:
+            return Client(url, key)
+
+        async def start(configs: dict[str, Config]) -> dict[str, Episodes]:
             episodes = {}
-            for task, own in config.task_configs.items():
+            for task, own in configs.items():
                 with naming_task(task):
                     episodes[task] = Episodes(own, max_prompt_tokens=0)
                     await episodes[task].started()
-            return Client(url, key), episodes
+            return episodes
 
-        self._client, self._episodes = self._on_loop(start())
+        self._episodes = self._on_loop(start(config.task_configs))
+        self._validating = self._episodes | self._on_loop(start(validation_configs(config)))
+        self._client = self._on_loop(connect())
 
-    def limit_prompts(self, by_task: dict[str, int], input_tokens: int) -> None:
+    def limit_prompts(self, by_task: dict[str, int], input_tokens: int, validating: dict[str, int]) -> None:
         """Known only once the engines have started. `input_tokens` bounds what precedes any turn."""
         for task, tokens in by_task.items():
             self._episodes[task].limit(tokens, input_tokens)
+        for task, tokens in validating.items():  # those with a cap of their own
+            self._validating[task].limit(tokens, input_tokens)
 
     def redirect(self, url: str) -> None:
         self._client.url = url
@@ -109,7 +118,8 @@ class RolloutWorker:
                 self._finished.put((ticket, task))
 
         generate = self._client.for_group(job.sampling, job.samples)
-        group = self._episodes[job.prompt.task].run_group(job.prompt, job.group, job.samples, generate)
+        episodes = (self._validating if job.validates else self._episodes)[job.prompt.task]
+        group = episodes.run_group(job.prompt, job.group, job.samples, generate)
         self._running[ticket] = asyncio.create_task(group)
         self._running[ticket].add_done_callback(finish)
 
