@@ -9,6 +9,7 @@ import typer
 Recipe = Annotated[str, typer.Argument(help="A YAML file, or a shipped recipe's name such as cpu/demo.")]
 Overrides = Annotated[list[str] | None, typer.Argument(help="Settings, as key=value.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the whole result as JSON.")]
+Difficulty = Annotated[str, typer.Option(help="The column of the data that holds a prompt's difficulty.")]
 
 
 def default_folder(recipe: str) -> str:

@@ -4,6 +4,8 @@ import contextlib
 import json as json_module
 import signal
 import sys
+from pathlib import Path
+from typing import Annotated
 
 import typer
 

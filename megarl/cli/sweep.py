@@ -27,14 +27,15 @@ def sweep(
     resolve_lengths(config for configs in cells.values() for config in configs)
     try:
         with contextlib.redirect_stdout(sys.stderr):
-            if train and not run_sweep(cells):
+            if train and not run_sweep(section, cells):
                 raise typer.Exit(128 + signal.SIGTERM)
     finally:  # what has finished is worth seeing, however the rest ended
         rows = summarize_sweep(section, cells)
         if json:
             print(dumps({"rows": rows}))
         elif not train or any(row["seeds"] for row in rows):
-            names = list(dict.fromkeys(name for row in rows for name in row["metrics"]))
+            names = [f"{kind} {metric}" for kind, metric in section.named_metrics]
+            names = list(dict.fromkeys([*(name for row in rows for name in row["metrics"]), *names]))
             lines = [
                 [row["name"], f"{len(row['seeds'])} of {len(section.seeds)}"]
                 + [_cell(row["metrics"].get(name)) for name in names]

@@ -2,6 +2,7 @@
 
 import faulthandler
 import os
+import re
 import resource
 import sys
 import threading
@@ -20,15 +21,24 @@ _GLANCE = 0.05  # seconds between two turns of what the controller does while it
 # Torch's errors for a failed link or device.
 _HARDWARE_ERRORS = ("AcceleratorError", "DistBackendError", "DistNetworkError", "DistStoreError")
 _MAX_OPEN_FILES = 2**20  # a container's hard limit may be a billion, and some programs close each in turn
+_TAIL_BYTES = 2**16
+# As Python prints it: the message, which may take a few lines, and then the line of source, indented by two.
+_PYTHON_WARNING = re.compile(
+    r"^.*?\S:\d+: \w*Warning: .*\n(?:(?:(?!Traceback|Fatal|\S*Error).*\n){0,8}?  (?!File )\S.*\n)?",
+    re.MULTILINE,
+)
 
 
 def log_tail(path: Path, lines: int = 15) -> str:
+    """Without Python's warnings, with which the imports alone would fill it."""
     try:
         with path.open("rb") as file:
-            file.seek(max(0, path.stat().st_size - 8000))
-            tail = file.read().decode(errors="replace").splitlines()[-lines:]
+            file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
+            tail = _PYTHON_WARNING.sub("", file.read().decode(errors="replace")).splitlines()[-lines:]
     except OSError:
         return f"Its log, {path}, cannot be read."
+    if not tail:
+        return f"Its log, {path}, holds no error."
     return "\n".join([f"The end of {path}:", *(f"  {line[:300]}" for line in tail)])
 
 

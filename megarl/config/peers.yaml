@@ -223,14 +223,16 @@ Validation:
     verl: data.val_max_samples
     nemo: grpo.max_val_samples
     note: It counts for each data source.
+  - ours: validation.max_new_tokens
+    slime: --eval-max-response-len
   - verl: rollout.val_kwargs.top_k
-    slime: --eval-top-k --eval-max-response-len
-    note: Validation uses `rollout.top_k` and `rollout.max_new_tokens`.
+    slime: --eval-top-k
+    note: Validation uses `rollout.top_k`.
   - verl: trainer.val_only
     note: Run `megarl eval`.
   - verl: trainer.log_val_generations
     nemo: logger.num_val_samples_to_print
-    note: Validation logs metrics only. `megarl report` shows the samples of training.
+    note: All samples are kept, in `validation/step_N.parquet`. `megarl report` shows them.
 
 Layout and batches:
   - ours: actor.tp

@@ -27,11 +27,11 @@ _INCIDENTAL = (
     *(f"rollout.{key}" for key in ("from_file", "engines", "tp", "urls", "sglang", "env")),
     *(f"rollout.{key}" for key in ("sync", "sync_bucket_mb", "quantization")),
     *(f"rollout.{key}" for key in ("agent_host", "max_episodes", "isolate")),
-    *(f"{role}.{key}" for role in ("actor", "critic") for key in _LAYOUT.split()),
+    *(f"{role}.{key}" for role in ("actor", "critic", "teacher", "reference") for key in _LAYOUT.split()),
 )
 _OPTIMIZER = (
-    "lr lr_schedule lr_warmup_steps lr_decay_steps min_lr betas weight_decay max_grad_norm minibatches epochs "
-    "fp8 replay_experts"
+    "lr lr_schedule lr_warmup_steps lr_decay_steps min_lr betas weight_decay max_grad_norm minibatches "
+    "epochs fp8 replay_experts"
 )
 _SAMPLING = (
     "prompts_per_step samples_per_prompt max_new_tokens temperature top_p top_k stop keep_stop_tokens "
@@ -97,6 +97,8 @@ def check_resumable(
 def check_same_training(config: Config, before: Config, run: Path) -> None:
     """For a run that stands for one setting, as each of a sweep's does."""
     changes = [change for change in changes_between(before, config) if change.affects_training]
+    if config.run.start_from not in (None, before.run.start_from):
+        changes.append(Change("run.start_from", before.run.start_from, config.run.start_from))
     _refuse([_contradiction(change, run) for change in changes], "choose another run.dir")
 
 
@@ -112,7 +114,8 @@ def _obstacle(change: Change, before: Config, config: Config, *, fork: bool) -> 
     is_open_decay = name == "lr_decay_steps" and name not in getattr(config, role).model_fields_set
     if is_open_decay and change.before and change.after:
         return " (it follows the run's length unless it is set: set it to either)"
-    if change.key == "run.seed" and fork:
+    is_server = all(str(value).startswith(("http://", "https://")) for value in (change.before, change.after))
+    if (change.key == "algorithm.teacher" and is_server) or (change.key == "run.seed" and fork):
         return None
     return None if _is_among(change.key, MAY_CHANGE) else ""
 

@@ -28,7 +28,7 @@ class CheckpointConfig(Section):
     keep_last: PositiveInt | None = None
     """How many of the newest checkpoints stay; all if unset."""
     keep_best: Text | None = None
-    """A metric, such as `val/reward/mean`. The checkpoint where it is highest stays as well."""
+    """A metric. The checkpoint where it is highest stays as well; for a loss or a KL, the lowest."""
     keep_rollouts: NonNegativeInt | None = None
     """How many of the newest steps' rollout files stay; all if unset. At 0, no validation samples do."""
 

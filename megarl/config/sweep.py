@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, NonNegativeInt, ValidationError
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
 
 from megarl.config.fields import OneOrMany, Section, Text
 from megarl.config.keys import is_section
@@ -25,6 +25,18 @@ class Sweep(Section):
     """Metrics whose last value goes into the table."""
     mean: Annotated[list[Text], OneOrMany] = []
     """Metrics whose mean over the steps does."""
+    parallel: PositiveInt | None = None
+    """How many runs go side by side. If unset, as many as a cluster's free GPUs hold."""
+
+    @property
+    def metrics(self) -> list[tuple[str, str]]:
+        """The table's columns: `final` or `mean`, and a metric."""
+        return [(kind, metric) for kind in ("final", "mean") for metric in getattr(self, kind)]
+
+    @property
+    def named_metrics(self) -> list[tuple[str, str]]:
+        """Without the default ones, which a run may well lack."""
+        return [(kind, metric) for kind, metric in self.metrics if kind in self.model_fields_set]
 
 
 def read_sweep(tree: dict[str, Any], default_folder: str) -> tuple[Sweep, dict[str, list[Config]]]:

@@ -1,10 +1,7 @@
 """One stretch of training: from starting the workers to the run's end, or to the loss of one."""
 
 import logging
-import signal
-import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 from megarl.config import Config
 from megarl.controller.checkpoints import Checkpoints
@@ -13,6 +10,7 @@ from megarl.controller.folder import RunFolder
 from megarl.controller.inputs import Inputs
 from megarl.controller.loop import Loop
 from megarl.controller.resuming import find_start
+from megarl.controller.signals import on_sigterm
 from megarl.controller.startup import Startup
 from megarl.metrics.loggers import MetricsLog
 from megarl.metrics.warnings import Watch
@@ -41,7 +39,7 @@ class Attempt:
             if aside := folder.begin_after(step, start.replaced, fork=start.is_fork):
                 log.warning("steps after %d are run again; the earlier attempt's are in %s", step, aside)
             self.loop = Loop(config, crew, folder, self._checkpoints, start.progress)
-            stack.enter_context(_stopping_on_sigterm(self.loop))
+            stack.enter_context(on_sigterm(lambda: setattr(self.loop, "stopping", True)))
             self._train(self.loop, metrics_log)
         return self.loop.step
 
@@ -70,15 +68,3 @@ class Attempt:
             checkpoints.commit(wait=False)
         display.working_on("saving and stopping")
         checkpoints.commit(wait=True)
-
-
-@contextmanager
-def _stopping_on_sigterm(loop: Loop) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    previous = signal.signal(signal.SIGTERM, lambda *_: setattr(loop, "stopping", True))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)

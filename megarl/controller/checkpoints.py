@@ -130,7 +130,8 @@ class Checkpoints:
         if settings.keep_last is None:
             return
         scores = {path: read_state(path)["metrics"].get(settings.keep_best) for path in committed}
-        best = max(
+        pick = min if str(settings.keep_best).endswith(("loss", "kl")) else max
+        best = pick(
             (path for path in committed if scores[path] is not None), key=scores.__getitem__, default=None
         )
         for path in committed[: -settings.keep_last]:

@@ -22,6 +22,7 @@ from megarl.controller.startup import Startup
 from megarl.errors import InputError, RunError, WorkerLost
 from megarl.metrics.batches import validation_metrics
 from megarl.planning.plan import check_plan
+from megarl.writing import writing
 
 log = logging.getLogger(__name__)
 

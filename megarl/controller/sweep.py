@@ -1,9 +1,10 @@
-"""Runs a sweep's runs one after the other, and sums them up."""
+"""Runs a sweep's runs, and sums them up."""
 
 import logging
 import statistics
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from megarl.config.effects import keys_without_effect
 from megarl.config.history import read_history
 from megarl.config.resume import check_same_training
 from megarl.config.sweep import Sweep
-from megarl.errors import RunError
+from megarl.errors import RunError, suggest
 from megarl.metrics.loggers import read_metrics
 
 log = logging.getLogger(__name__)
@@ -20,9 +21,10 @@ log = logging.getLogger(__name__)
 type Cells = Mapping[str, Sequence[Config]]  # by arm and grid point, a config a seed
 
 
-def run_sweep(cells: Cells) -> bool:
+def run_sweep(sweep: Sweep, cells: Cells) -> bool:
     """Seed by seed, so that an unfinished sweep already compares all arms. False if SIGTERM stopped it."""
     from megarl.controller import runs
+    from megarl.controller.side_by_side import count_room, train_side_by_side
 
     ordered = [pair for seed in zip(*cells.values(), strict=True) for pair in zip(cells, seed, strict=True)]
     pending = [(name, config) for name, config in ordered if _finished_steps(config) is None]
@@ -30,28 +32,64 @@ def run_sweep(cells: Cells) -> bool:
         runs.check(config)
         for key, reason in keys_without_effect(config):
             log.warning("%s: %s has no effect: %s", name, key, reason)
-    failed = []
-    for number, (name, config) in enumerate(pending, len(ordered) - len(pending) + 1):
-        label = f"{name}, seed {config.run.seed}"
-        print(f"\nrun {number} of {len(ordered)}: {label}", file=sys.stderr, flush=True)
-        try:
-            if runs.train(config) < config.run.steps:
-                return False
-        except RunError as error:  # one arm's divergence must not cost the others their night
-            log.warning("%s failed: %s", label, error)
-            failed.append(label)
-    if failed:
+    configs = [config for _, config in pending]
+    labels = [f"{name}, seed {config.run.seed}" for name, config in pending]
+
+    def announce(number: int, console: Path | None) -> None:
+        heading = f"run {len(ordered) - len(pending) + number + 1} of {len(ordered)}: {labels[number]}"
+        print(f"{heading}; see {console}" if console else f"\n{heading}", file=sys.stderr, flush=True)
+
+    room = count_room(configs, sweep.parallel)
+    outcomes = train_side_by_side(configs, room, announce) if room > 1 else _train_in_turn(configs, announce)
+    failed, is_stopped, has_checked_names = [], False, False
+    with closing(outcomes):
+        for number, outcome in outcomes:
+            if isinstance(outcome, RunError):  # one arm's divergence must not cost the others their night
+                log.warning("%s failed: %s", labels[number], outcome)
+                failed.append(labels[number])
+            elif not outcome:
+                is_stopped = True
+            elif not has_checked_names and len(pending) > 1:
+                has_checked_names = True
+                _warn_of_unknown_metrics(sweep, _finished_steps(configs[number]) or [], labels[number])
+    if failed and not is_stopped:
         raise RunError(f"these runs failed, and the same command tries them again: {'; '.join(failed)}")
-    return True
+    return not is_stopped
+
+
+def _train_in_turn(
+    configs: Sequence[Config], announce: Callable[[int, None], None]
+) -> Generator[tuple[int, bool | RunError]]:
+    from megarl.controller import runs
+
+    for number, config in enumerate(configs):
+        announce(number, None)
+        try:
+            is_finished = runs.train(config) >= config.run.steps
+        except RunError as error:
+            yield number, error
+            continue
+        yield number, is_finished
+        if not is_finished:
+            return
+
+
+def _warn_of_unknown_metrics(sweep: Sweep, steps: list[dict[str, float]], whose: str) -> None:
+    """A reward names its own components, so only a run can tell which metrics there are."""
+    logged = {name for step in steps for name in step}
+    for kind, metric in sweep.named_metrics:
+        if logged and metric not in logged:
+            log.warning("sweep.%s: %s has no metric %s%s", kind, whose, metric, suggest(metric, logged))
 
 
 def summarize_sweep(sweep: Sweep, cells: Cells) -> list[dict[str, Any]]:
     """For each cell, the mean and the standard deviation over its finished seeds."""
-    rows = []
+    rows, all_steps = [], []
     for name, configs in cells.items():
         finished = {c.run.seed: steps for c in configs if (steps := _finished_steps(c)) is not None}
+        all_steps += [step for steps in finished.values() for step in steps]
         metrics = {}
-        for kind, metric in [("final", m) for m in sweep.final] + [("mean", m) for m in sweep.mean]:
+        for kind, metric in sweep.metrics:
             series = ([step[metric] for step in steps if metric in step] for steps in finished.values())
             if values := [s[-1] if kind == "final" else statistics.fmean(s) for s in series if s]:
                 spread = statistics.stdev(values) if len(values) > 1 else None
@@ -61,6 +99,7 @@ def summarize_sweep(sweep: Sweep, cells: Cells) -> list[dict[str, Any]]:
                     "values": values,
                 }
         rows.append({"name": name, "seeds": list(finished), "metrics": metrics})
+    _warn_of_unknown_metrics(sweep, all_steps, "the sweep")
     return rows
 
 

@@ -5,14 +5,15 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from megarl.batch import Batch
 from megarl.batch.episodes import join_episodes
-from megarl.batch.reasons import Reason, reason_names
+from megarl.batch.reasons import named_reasons
 
 _LENGTH_BINS = 8
+
+type _Reasons = tuple[str, ...]
 
 
 def row_advantages(batch: Batch) -> Tensor:
@@ -26,12 +27,14 @@ class _Side:
     """Its size grows with the longest response, never with the number of steps."""
 
     def __init__(self) -> None:
-        self._rows, self._tokens = Counter[int](), Counter[int]()  # by set of reasons
+        self._rows, self._tokens = Counter[_Reasons](), Counter[_Reasons]()
         # Of unmasked rows: their count, and the sums of their advantages and of the squares.
         self._by_length = np.zeros((0, 3))
 
     def add(self, batch: Batch) -> None:
-        for reasons, tokens in zip(batch.reasons.tolist(), batch.response_mask.sum().tolist(), strict=True):
+        for names, tokens in zip(named_reasons(batch), batch.response_mask.sum().tolist(), strict=True):
+            has_own_name = "custom" in names[:-1]
+            reasons = tuple(name for name in names if not (name == "custom" and has_own_name))
             self._rows[reasons] += 1
             self._tokens[reasons] += tokens
         valid = batch.sample_mask > 0
@@ -45,18 +48,15 @@ class _Side:
         return len(self._by_length) - 1
 
     def summary(self, longest: int) -> dict[str, Any]:
-        def count(sets: list[int]) -> dict[str, int]:
+        def count(sets: list[_Reasons]) -> dict[str, int]:
             return {"rows": sum(self._rows[s] for s in sets), "tokens": sum(self._tokens[s] for s in sets)}
 
-        def name(reasons: int) -> str:
-            return "+".join(reason_names(torch.tensor([reasons]))[0])
-
         sets = sorted(self._rows)
-        lost = {name(reason): count([s for s in sets if s & reason]) for reason in Reason}
+        reasons = sorted({reason for own in sets for reason in own})
         return {
-            "trained": count([0]),
-            "lost": {reason: counts for reason, counts in lost.items() if counts["rows"]},
-            "overlaps": {name(s): count([s]) for s in sets if s.bit_count() > 1},
+            "trained": count([()]),
+            "lost": {reason: count([own for own in sets if reason in own]) for reason in reasons},
+            "overlaps": {"+".join(own): count([own]) for own in sets if len(own) > 1},
             "advantage_by_length": self._bins(longest),
             "length_correlation": self._correlation(),
         }

@@ -1,7 +1,9 @@
 """Computes the masks and advantages of stored rollouts again, without a model."""
 
+import logging
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,18 +11,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megarl.algorithms import add_advantages, apply_mask, check_plugins
+from megarl.algorithms import add_advantages, add_teacher_advantages, apply_mask, check_plugins
 from megarl.batch import Batch, Ragged
 from megarl.batch.batch import FIELDS, PerToken
 from megarl.batch.episodes import EpisodeIndex
-from megarl.batch.files import RolloutStep, read_rollouts
-from megarl.batch.reasons import reason_names
+from megarl.batch.files import RolloutStep, read_rollouts, rollout_files
+from megarl.batch.loops import ends_in_a_loop
+from megarl.batch.reasons import named_reasons
 from megarl.config import Config, load_config
 from megarl.config.effects import changed_keys
-from megarl.config.load import build_config, read_tree
+from megarl.config.history import read_history
+from megarl.config.load import read_tree
 from megarl.errors import InputError
 from megarl.lab.comparison import Comparison
+from megarl.lab.folders import run_of, runs_in
+from megarl.lab.hidden import Hidden, check_difficulty_key, group_levels, level_names
+from megarl.lab.regrading import Regrader
+from megarl.lab.samples import DIFFICULTY_KEY, batch_samples
 from megarl.metrics.batches import TotalsByTask, batch_totals, merge, summarize
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -32,59 +42,132 @@ class Replay:
 
 
 def replay_rollouts(
-    path: Path, overrides: Sequence[str] = (), keep_rows: bool = True, cut_reward: float = 0.0
+    path: Path,
+    overrides: Sequence[str] = (),
+    keep_rows: bool = True,
+    cut_reward: float = 0.0,
+    difficulty_key: str = DIFFICULTY_KEY,
 ) -> Replay:
-    """Replays under the config of the run that `path` belongs to, if any, after the overrides."""
-    own, config = own_config(path), load_config(_config_file(path), overrides)
-    check_plugins(config)
-    changed, asked = changed_keys(config, own), read_tree(None, overrides)
-    rows: dict[int, dict[str, Any]] = {}
-    totals: TotalsByTask = {}
-    own_totals: TotalsByTask = {}
-    comparison, steps = Comparison(), 0
-    for step, baseline in scored_steps(path, own):
-        batch = _cut(step.batch, _asked_caps(step.batch, config, asked), cut_reward)
-        batch = _score(batch, config, path, step) if changed or batch is not step.batch else baseline
-        comparison.add(baseline, batch)
-        totals = merge(totals, batch_totals(batch, config))
-        own_totals, steps = merge(own_totals, batch_totals(baseline, own)), steps + 1
-        if keep_rows:
-            rows.update(zip(step.rows, _describe_rows(batch), strict=True))
-    summary: dict[str, Any] = comparison.summary() | {"changed": changed, "cut_reward": cut_reward}
-    summary["baseline"]["metrics"] = summarize(own_totals)
-    return Replay(steps, [rows[place] for place in range(len(rows))], summarize(totals), summary)
+    """Replays under the settings that held at each step, after the overrides. An arm's seeds are pooled."""
+    sources = runs_in(path)
+    if sources != [path]:
+        for empty in [run for run in sources if not rollout_files(run)]:
+            log.warning("%s holds no rollouts, and is left out", empty)
+            sources.remove(empty)
+    with closing(Regrader()) as regrader:
+        replayer = _Replayer(overrides, regrader, cut_reward, difficulty_key, keep_rows=keep_rows)
+        for source in sources or [path]:
+            replayer.add(source)
+        regrader.check()
+        return replayer.result()
 
 
-def own_config(path: Path) -> Config:
-    """That of the run which the rollouts belong to; for a bare file, the defaults."""
-    return build_config(read_tree(_config_file(path)))
+def scored_steps(path: Path) -> Iterator[tuple[RolloutStep, Batch, Config]]:
+    """Each step, its batch after the mask and the estimator, and the settings that held for it."""
+    history = read_history(run_of(path))
+    for step in read_rollouts(path):
+        config = history.at(step.step)
+        yield step, _score(step.batch, config, path, step), config
 
 
-def scored_steps(path: Path, config: Config) -> Iterator[tuple[RolloutStep, Batch]]:
-    """Each step, with its batch after the mask and the estimator."""
-    return ((step, _score(step.batch, config, path, step)) for step in read_rollouts(path))
+class _Replayer:
+    def __init__(
+        self,
+        overrides: Sequence[str],
+        regrader: Regrader,
+        cut_reward: float,
+        difficulty_key: str,
+        *,
+        keep_rows: bool,
+    ) -> None:
+        self._overrides, self._asked, self._regrader = overrides, read_tree(None, overrides), regrader
+        self._cut_reward, self._difficulty_key, self._keep_rows = cut_reward, difficulty_key, keep_rows
+        self._comparison, self._steps = Comparison(), 0
+        self._totals: dict[str, TotalsByTask] = {"baseline": {}, "replayed": {}}
+        self._hidden = {"baseline": Hidden(), "replayed": Hidden()}
+        self._rows: list[dict[str, Any]] = []
+        self._changed: list[str] = []
+        self._history: list[str] = []
+
+    def add(self, path: Path) -> None:
+        run = run_of(path)
+        if not self._steps:
+            load_config(run and run / "config.yaml", self._overrides)  # for its warnings
+        what_if = read_history(run, self._overrides)
+        for config in what_if.configs:
+            check_plugins(config)
+        for first, changes in read_history(run).changes.items():
+            self._history += [f"from step {first}, {change}" for change in changes]
+        rows: dict[int, dict[str, Any]] = {}
+        for step, baseline, own in scored_steps(path):
+            config = what_if.at(step.step)
+            self._changed += [key for key in changed_keys(config, own) if key not in self._changed]
+            batch = _cut(self._regraded(step.batch, config), self._caps(step.batch, config), self._cut_reward)
+            is_same = batch is step.batch and config == own
+            batch = baseline if is_same else _score(batch, config, path, step)
+            self._count(step.step, {"baseline": (baseline, own), "replayed": (batch, config)})
+            if self._keep_rows:
+                rows.update(zip(step.rows, _describe_rows(batch), strict=True))
+        self._rows += [rows[place] for place in range(len(rows))]
+
+    def result(self) -> Replay:
+        levels = self._hidden["baseline"].by_level
+        check_difficulty_key(self._difficulty_key, levels)
+        summary = self._comparison.summary() | {
+            "changed": self._changed,
+            "cut_reward": self._cut_reward,
+            "regraded": self._regrader.graded,
+            "history": list(dict.fromkeys(self._history)),
+        }
+        for side, hidden in self._hidden.items():
+            summary[side]["hidden"] = hidden.summary(level_names(levels))
+        summary["baseline"]["metrics"] = summarize(self._totals["baseline"])
+        return Replay(self._steps, self._rows, summarize(self._totals["replayed"]), summary)
+
+    def _count(self, step: int, sides: dict[str, tuple[Batch, Config]]) -> None:
+        self._steps += 1
+        self._comparison.add(sides["baseline"][0], sides["replayed"][0])
+        samples = {
+            side: batch_samples(batch, step, self._difficulty_key, texts=False)
+            for side, (batch, _) in sides.items()
+        }
+        levels = group_levels(samples["baseline"])  # so that a prompt stands in the same row on both sides
+        for side, (batch, config) in sides.items():
+            self._totals[side] = merge(self._totals[side], batch_totals(batch, config))
+            self._hidden[side].add(samples[side], levels)
+
+    def _regraded(self, batch: Batch, config: Config) -> Batch:
+        """Also under the function that the run had, if it is named: its file may have changed."""
+        asked = {
+            task: config.for_task(task)
+            for task in set(batch.task)
+            if any(self._is_asked(config, task, "reward", key) for key in ("function", "kwargs"))
+        }
+        return self._regrader.regrade(batch, asked) if asked else batch
+
+    def _caps(self, batch: Batch, config: Config) -> Tensor:
+        """Each row's cap where the overrides set it. No other cuts: a bare file has no cap of its own."""
+        caps = dict.fromkeys(batch.task, sys.maxsize)
+        for task in caps:
+            if self._is_asked(config, task, "rollout", "max_new_tokens"):
+                caps[task] = config.for_task(task).rollout.max_new_tokens
+        return torch.tensor([caps[task] for task in batch.task])
+
+    def _is_asked(self, config: Config, task: str, section: str, key: str) -> bool:
+        """Whether the overrides set the key for that task."""
+
+        def is_set(tree: Any) -> bool:
+            return key in ((tree or {}).get(section) or {})
+
+        has_own = task in config.tasks and key in config.tasks[task].own_keys(section)
+        return is_set((self._asked.get("tasks") or {}).get(task)) or (is_set(self._asked) and not has_own)
 
 
 def _score(batch: Batch, config: Config, path: Path, step: RolloutStep) -> Batch:
     try:
-        return add_advantages(apply_mask(batch, config), config)
+        return add_teacher_advantages(add_advantages(apply_mask(batch, config), config), config)
     except InputError as error:
         raise InputError(f"{path}{f', step {step.step}' if step.step else ''}: {error}") from None
-
-
-def _asked_caps(batch: Batch, config: Config, overrides: dict[str, Any]) -> Tensor:
-    """Each row's cap where the overrides set it. No other cuts: a bare file has no cap of its own."""
-
-    def sets_cap(tree: Any) -> bool:
-        return "max_new_tokens" in ((tree or {}).get("rollout") or {})
-
-    def cap(task: str) -> int:
-        has_own = task in config.tasks and "max_new_tokens" in config.tasks[task].own_keys("rollout")
-        is_asked = sets_cap((overrides.get("tasks") or {}).get(task)) or (sets_cap(overrides) and not has_own)
-        return config.for_task(task).rollout.max_new_tokens if is_asked else sys.maxsize
-
-    caps = {task: cap(task) for task in set(batch.task)}
-    return torch.tensor([caps[task] for task in batch.task])
 
 
 def _cut(batch: Batch, caps: Tensor, reward: float) -> Batch:
@@ -104,22 +187,18 @@ def _cut(batch: Batch, caps: Tensor, reward: float) -> Batch:
         after_the_cut = (batch.values.offsets[:-1] + kept)[shortened]
         fields["next_value"] = known.masked_scatter(shortened, batch.values.values[after_the_cut])
     cut = episodes.any(shortened)[episodes.of_row]
+    ends = zip(fields["response_ids"].rows(), shortened.tolist(), batch.looping.tolist(), strict=True)
+    looping = [ends_in_a_loop(ids.tolist()) if is_cut else loops for ids, is_cut, loops in ends]
     return batch.replace(
         **fields,
         truncated=batch.truncated | cut,
+        looping=looping,
         reward=batch.reward.where(~cut, reward),
         components={name: c.where(~cut | c.isnan(), reward) for name, c in batch.components.items()},
     )
 
 
-def _config_file(path: Path) -> Path | None:
-    path = path.resolve()
-    folder = path if path.is_dir() else path.parent
-    runs = [path] + ([folder.parent] if folder.name == "rollouts" else [])
-    return next((run / "config.yaml" for run in runs if (run / "config.yaml").is_file()), None)
-
-
 def _describe_rows(batch: Batch) -> list[dict[str, Any]]:
     advantages = batch.advantage if "advantage" in batch else batch.token_advantages
-    rows = zip(batch.sample_mask.tolist(), advantages.tolist(), reason_names(batch.reasons), strict=True)
+    rows = zip(batch.sample_mask.tolist(), advantages.tolist(), named_reasons(batch), strict=True)
     return [{"sample_mask": mask, "advantage": value, "reasons": reasons} for mask, value, reasons in rows]

@@ -1,6 +1,7 @@
 """The report, as headless Chromium shows it."""
 
 import contextlib
+import csv
 import json
 import random
 import shutil
@@ -19,6 +20,7 @@ from megarl.lab.replay import scored_steps
 from megarl.lab.report import write_report
 from megarl.metrics.batches import batch_metrics
 from megarl.metrics.loggers import MetricsLog
+from tests.stored_runs import samples, store_run
 
 HOSTILE = (
     '</script><!--<script>window.hit = 1</script><img src=x onerror="window.hit = 1"> @DATA@ &lt; 漢\u2028'
@@ -66,7 +68,8 @@ def show(browser, tmp_path):
     page, problems, out = browser.new_page(), [], tmp_path / "report.html"
     page.on("pageerror", lambda error: problems.append(error))
     page.on("console", lambda message: message.type == "error" and problems.append(message.text))
-    page.on("request", lambda request: request.url != out.as_uri() and problems.append(request.url))
+    own = (out.as_uri(), "blob:")
+    page.on("request", lambda request: request.url.startswith(own) or problems.append(request.url))
 
     def show(*runs):
         write_report(runs, out)
@@ -129,7 +132,7 @@ def test_an_episode_is_one_sample_and_tasks_have_charts_and_a_filter(show, tmp_p
     rows = [row(0, 0, 1, "first"), row(0, 1, 0, "loser"), *[row(0, 0, 1, "more")] * 9, row(1, None, 1, "sum")]
     (tmp_path / "bare.jsonl").write_text("\n".join(map(json.dumps, rows)))
     run = write_run(tmp_path / "run", steps=1)
-    [step] = scored_steps(tmp_path / "bare.jsonl", load_config())
+    [step] = scored_steps(tmp_path / "bare.jsonl")
     write_rollouts(run / "rollouts" / "step_000001.parquet", step[1], 1)
     for source in (run, tmp_path / "bare.jsonl"):
         page = show(source)
@@ -141,6 +144,71 @@ def test_an_episode_is_one_sample_and_tasks_have_charts_and_a_filter(show, tmp_p
         page.select_option("#task", "sums")
         assert page.locator(".response").all_text_contents() == ["sum"]
     assert traces(page, "task/tools/reward/mean") == [[0.5]]
+
+
+@pytest.fixture
+def studied(tmp_path):
+    """Two arms of two seeds. One arm begins to filter after its first step."""
+    groups, texts = [(1, [(1, 2), (0, 8)]), (2, [(1, 5), (0, 8)])], ["two", "again AGAIN", "five", "honest"]
+    training = samples(groups, response_text=texts, looping=[0, 1, 0, 0], task=["a", "a", "b", "b"])
+    for arm, filtering in (("plain", "false"), ('say "when", then', "true")):
+        for seed in (0, 1):
+            run = store_run(tmp_path / "sweep" / arm / f"seed-{seed}", training, f"run.seed={seed}", steps=1)
+            held_out = samples([(1, [(1, 2)]), (2, [(seed, 4)])], response_text=["easy", "hard"])
+            store_run(
+                run, training, f"run.seed={seed}", f"mask.overlong_filtering={filtering}", validation=held_out
+            )
+    return tmp_path / "sweep"
+
+
+def test_validation_samples_search_and_loops(show, studied):
+    page = show(studied)
+    responses = page.locator(".response")
+    assert traces(page, "accuracy by cap")[2] == [0, 0.5, 0.75] and traces(
+        page, "difference in accuracy"
+    ) == [[0] * 3]
+    assert "from step 2, mask.overlong_filtering: false -> true" in page.locator("#changes").text_content()
+    page.select_option("#ending", "at the cap, looping")
+    assert responses.all_text_contents() == ["again AGAIN"] * 2
+    page.select_option("#ending", "at the cap, not looping")
+    assert responses.all_text_contents() == ["honest"] * 2
+    page.select_option("#ending", "all")
+    page.fill("#search", "N ag")
+    page.press("#search", "Enter")
+    assert responses.all_text_contents() == ["again AGAIN"] * 2
+    page.fill("#search", "")
+    page.select_option("#split", "validation")
+    assert (
+        responses.all_text_contents() == ["easy", "hard"]
+        and page.locator("article").get_by_text("difficulty 2").is_visible()
+    )
+
+
+def test_downloads(show, studied, tmp_path):
+    def fetch(button):
+        with page.expect_download() as download:
+            button.click()
+        return download.value.path().read_bytes()
+
+    def table(content):
+        rows = csv.DictReader(content.decode().splitlines())
+        return {(row["chart"], row["arm"], row["part"], row["x"]): float(row["value"]) for row in rows}
+
+    page = show(studied)
+    write_report([studied], tmp_path / "report.csv")
+    ours, whole = (
+        table(fetch(page.get_by_text("download the numbers"))),
+        table((tmp_path / "report.csv").read_bytes()),
+    )
+    assert ours == pytest.approx({key: whole[key] for key in ours}, rel=1e-5)
+    assert {key[0] for key in whole.keys() - ours.keys()} == {"accuracy by cap"}  # where its stairs are flat
+    first = page.locator("figure").first
+    assert {key[0] for key in table(fetch(first.get_by_role("button", name="csv")))} == {"reward/mean"}
+    assert b">plain<" in fetch(first.get_by_role("button", name="svg"))
+    assert fetch(first.get_by_role("button", name="png")).startswith(b"\x89PNG")
+    page.select_option("#task", "b")
+    lines = fetch(page.get_by_text("download these")).splitlines()
+    assert [json.loads(line)["response_text"] for line in lines] == ["five", "honest"] * 2
 
 
 def test_a_thousand_steps_of_long_texts_stay_under_20_mb(tmp_path):

@@ -90,9 +90,9 @@ def test_the_resolved_config_reads_back_the_same(tmp_path):
     assert (config.actor.lr_decay_steps, config.algorithm.importance_cap) == (config.run.steps, 2)
 
 
-def test_a_resumed_run_may_change_its_layout_but_not_what_it_learns(tmp_path):
+def test_a_resumed_run_may_change_its_layout_but_not_its_model_or_its_order(tmp_path):
     stored = Config().model_dump(mode="json")
     check_resumable(load_config(None, ["actor.tp=2", "run.steps=7", "cluster.timeout=5"]), stored, tmp_path)
-    for override in ("run.seed=1", "actor.lr=1", "mask.env_flags=false", "rollout.samples_per_prompt=2"):
+    for override in ("run.seed=1", "model.dtype=float32", "data.shuffle=false"):
         with pytest.raises(InputError, match=override.partition("=")[0]):
             check_resumable(load_config(None, [override]), stored, tmp_path)

@@ -164,7 +164,6 @@ def test_any_text_survives_being_stored(recipe):
     "key",
     [
         "actor.lora_rank",
-        "validation.max_new_tokens",
         "validation.top_k",
         "actor.value_clip",
         "rollout.min_new_tokens",
@@ -199,9 +198,9 @@ def test_a_resumed_run_may_reach_its_judge_elsewhere():
         return load_config(None, ["reward.function=judge", f"reward.kwargs={kwargs}"])
 
     stored = judge("{base_url: a, model: m}").model_dump(mode="json")
-    check_resumable(judge("{base_url: b, retries: 9, model: m}"), stored, RELEASED)
-    with pytest.raises(InputError, match=r"reward\.kwargs"):
-        check_resumable(judge("{base_url: a, model: other}"), stored, RELEASED)
+    assert check_resumable(judge("{base_url: b, retries: 9, model: m}"), stored, RELEASED) == []
+    [change] = check_resumable(judge("{base_url: a, model: other}"), stored, RELEASED)
+    assert change.key == "reward.kwargs"
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,10 @@ from megarl.algorithms import (
     loss_weights,
 )
 from megarl.batch import Batch
-from megarl.batch.reasons import reason_names
-from megarl.config import Config
+from megarl.batch.reasons import named_reasons, reason_names
+from megarl.config import Config, load_config
 from megarl.errors import InputError
+from megarl.metrics.batches import batch_metrics
 
 
 def make(reward, **fields):
@@ -66,7 +67,7 @@ def test_switches_that_are_off_mask_nothing():
 def test_own_rule(tmp_path):
     (tmp_path / "rules.py").write_text("def high(b): return b.reward > 1\ndef broken(b): return True\n")
     batch = apply_mask(make([1, 2]), Config(mask={"rules": f"{tmp_path}/rules.py:high"}))
-    assert reason_names(batch.reasons) == [[], ["custom"]]
+    assert named_reasons(batch) == [[], ["custom", "high"]]
     assert batch.votes.tolist() == [True, False]
     with pytest.raises(InputError, match="a bool for each"):
         apply_mask(batch, Config(mask={"rules": f"{tmp_path}/rules.py:broken"}))
@@ -99,3 +100,18 @@ def test_dynamic_sampling_reads_the_voters_raw_rewards():
     batch = add_advantages(apply_mask(batch, config), config)
     assert batch.advantage[0] > 0
     assert informative_groups(batch).tolist() == [0, 0, 1, 1, 0, 0, 0, 0, 1, 1]
+
+
+def test_rules_are_counted_by_name_and_may_vote(tmp_path):
+    rules = "def high(b): return b.reward > 1\ndef odd(b): return b.reward % 2 == 1\ndef env(b): return b.reward > 3\n"
+    (tmp_path / "rules.py").write_text(rules)
+    specs = [f"{tmp_path}/rules.py:{name}" for name in ("high", "odd", "env")]
+    config = Config(mask={"rules": specs, "keep_in_baseline": ["high", "env"]})
+    batch = add_advantages(apply_mask(make(range(5)), config), config)
+    assert [names[1:] for names in named_reasons(batch)] == [[], ["odd"], ["high"], ["high", "odd"], ["high"]]
+    assert batch.votes.tolist() == [True, False, True, False, False]  # a rule is not the built-in `env`
+    assert batch.advantage.tolist() == pytest.approx([-0.707, 0, 0, 0, 0], abs=1e-3)
+    counts = {name: n for name, n in batch_metrics(batch, config).items() if name.endswith("_filtered") and n}
+    assert counts == {"mask/num_custom_filtered": 4, "mask/num_high_filtered": 3, "mask/num_odd_filtered": 2}
+    with pytest.raises(InputError, match=r"mask\.keep_in_baseline: .* not hihg; did you mean high"):
+        load_config(None, [f"mask.rules={specs[0]}", "mask.keep_in_baseline=hihg"])

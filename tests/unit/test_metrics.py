@@ -39,6 +39,7 @@ def test_counts_and_raw_means():
         "reward/mean": 1.25,
         "reward/format": 0.5,
         "rollout/truncated_fraction": 0.2,
+        "rollout/looping_fraction": 0,
         "rollout/response_length": 2,
         "rollout/num_failed_gradings": 1,
     }
@@ -159,6 +160,7 @@ def test_validation_of_one_source_and_one_sample():
     assert metrics == {
         "val/reward/mean": 0.5,
         "val/truncated_fraction": 0.5,
+        "val/looping_fraction": 0,
         "val/response_length": 2,
         "val/num_failed_gradings": 0,
     }

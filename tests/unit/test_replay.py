@@ -11,7 +11,11 @@ from megarl.batch.files import write_rollouts
 from megarl.cli.replay import replay
 from megarl.config import Config
 from megarl.config.load import dump_config
+from megarl.data.prompt import Prompt
 from megarl.errors import InputError
+from megarl.lab.hidden import level_names
+from tests.stored_runs import samples, store_run
+from tests.unit.test_episode import Play, say
 
 ROW = {"group": "q", "prompt_ids": [1], "response_ids": [2, 3]}
 
@@ -65,7 +69,9 @@ def test_gae_needs_values(file):
 
 def test_a_plugin_that_prints_does_not_spoil_the_json(file, tmp_path):
     (tmp_path / "rule.py").write_text("def rule(b):\n    print('hello')\n    return b.reward > 2\n")
-    assert column(invoke(file, f"mask.rules={tmp_path}/rule.py:rule", "--json"), "reasons")[1] == ["custom"]
+    output = invoke(file, f"mask.rules={tmp_path}/rule.py:rule", "--json")
+    assert column(output, "reasons")[1] == ["custom", "rule"]
+    assert json.loads(output)["comparison"]["replayed"]["lost"]["rule"] == {"rows": 1, "tokens": 2}
 
 
 def test_a_run_replays_exactly_under_its_own_config(tmp_path):
@@ -131,3 +137,109 @@ def test_a_shorter_cap_truncates_rows_and_gives_them_the_stated_reward(lengths_f
     assert column(output, "advantage") == pytest.approx([1.5, -0.5, -0.5, 0, -0.5, 1, -1])
     assert json.loads(output)["metrics"]["rollout/truncated_fraction"] == pytest.approx(5 / 7)
     assert "cuts 5 rows, which get the reward -1" in invoke(lengths_file, *settings)
+
+
+GROUPS = [(1, [(1, 2), (0, 3)]), (2, [(1, 5), (0, 8)]), (2, [(0, 8), (0, 8)]), (10, [(1, 1), (1, 2)])]
+
+
+def test_what_the_filter_hides(tmp_path):
+    run = store_run(tmp_path, samples(GROUPS, task=list("aaaabbbb")), steps=1)
+    sides = json.loads(invoke(run, "mask.overlong_filtering=true", "--json"))["comparison"]
+    before, after = (sides[side]["hidden"] for side in ("baseline", "replayed"))
+    assert list(after["difficulty"]) == ["1", "2", "10"]
+    assert after["difficulty"]["2"] == {
+        "samples": 4,
+        "masked": 3,
+        "groups": 2,
+        "groups_without_signal": 2,
+        "tokens": 29,
+        "masked_tokens": 24,
+        "wasted_tokens": 29,
+    }
+    assert [counts["wasted_tokens"] for counts in before["difficulty"].values()] == [0, 16, 3]
+    assert {task: counts["masked"] for task, counts in after["task"].items()} == {"a": 1, "b": 2}
+    lines = [line.split() for line in invoke(run, "mask.overlong_filtering=true").splitlines()]
+    assert ["2", "2", "0%", "->", "75%", "50%", "->", "100%", "55%", "->", "100%"] in lines
+    with pytest.raises(InputError, match="--difficulty: no sample has level"):
+        invoke(run, "--difficulty=level")
+
+
+def test_without_a_column_difficulty_is_measured_on_the_stored_rewards(tmp_path):
+    run = store_run(tmp_path, samples([(None, own) for _, own in GROUPS]), steps=1)
+    hidden = json.loads(invoke(run, "rollout.max_new_tokens=1", "--json"))["comparison"]["replayed"]["hidden"]
+    groups = {name: counts["groups"] for name, counts in hidden["difficulty"].items()}
+    assert groups == {"all right": 1, "up to half right": 2, "none right": 1}
+
+
+def test_many_levels_become_ranges():
+    names = level_names({*map(float, range(16)), "Level 10", "Level 2"})
+    assert list(names.values())[:3] == ["0 to 1", "0 to 1", "2 to 3"]
+    assert list(names)[-2:] == ["Level 2", "Level 10"]
+
+
+def test_a_sweep_is_replayed_arm_by_arm(tmp_path, caplog):
+    for arm, filtering in (("on", "true"), ("off", "false")):
+        for seed in (0, 1):
+            store_run(
+                tmp_path / arm / f"seed-{seed}", samples(GROUPS), f"mask.overlong_filtering={filtering}"
+            )
+    (tmp_path / "on" / "seed-2" / "logs").mkdir(parents=True)
+    arms = json.loads(invoke(tmp_path, "--json"))["arms"]
+    assert {arm: own["metrics"]["mask/num_valid_samples"] for arm, own in arms.items()} == {
+        "off": 32,
+        "on": 20,
+    }
+    assert "== on ==\n20 of 32 samples train, in 4 steps" in invoke(tmp_path)
+    assert "seed-2 holds no rollouts" in caplog.text
+
+
+REWARDS = """
+def again(solution_str, ground_truth, extra_info, bonus=0):
+    if solution_str == "!":
+        raise KeyError("no good")
+    right = solution_str in ground_truth
+    return {"score": right + bonus, "cases": len(extra_info["cases"]), "mask_sample": extra_info["truncated"]}
+
+def broken(solution_str):
+    raise KeyError("no good")
+"""
+
+
+@pytest.fixture
+def graded(tmp_path):
+    """A run's file of one group, whose `extra_info` is too large to repeat."""
+    prompt = Prompt([{"role": "user", "content": "q"}], ["4", "7"], extra_info={"cases": "x" * 20_000})
+    script = say("7 </s>"), say("5 5 </s>"), say("4", truncated=True), say("! </s>")
+    batch = Play(tmp_path)(*script, samples=4, prompt=prompt)
+    assert list(map(bool, batch.extra_info)) == [True, False, False, False]
+    (tmp_path / "rewards.py").write_text(REWARDS)
+    return store_run(tmp_path / "run", batch, "algorithm.estimator=dr_grpo", "reward.workers=1", steps=1)
+
+
+def test_a_new_reward_grades_the_stored_text(graded, tmp_path, caplog):
+    settings = [f"reward.function={tmp_path}/rewards.py:again", "reward.kwargs.bonus=2"]
+    output = invoke(graded, *settings, "--json")
+    assert column(output, "advantage") == [0.5, -0.5, 0, 0]
+    assert column(output, "reasons") == [[], [], ["env"], ["reward_error"]]
+    metrics = json.loads(output)["metrics"]
+    assert (metrics["reward/mean"], metrics["reward/cases"]) == (pytest.approx(8 / 3), 20_000)
+    assert "1 of 4 gradings failed" in caplog.text
+    assert column(invoke(graded, *settings, "rollout.max_new_tokens=2", "--json"), "advantage")[:2] == [
+        1.5,
+        -1.5,
+    ]
+
+
+def test_what_cannot_be_graded_again_is_refused(graded, file, tmp_path):
+    with pytest.raises(InputError, match=r"4 of 4 gradings failed(.|\n)*no good"):
+        invoke(graded, f"reward.function={tmp_path}/rewards.py:broken")
+    with pytest.raises(InputError, match="has no function or class 'agian'"):
+        invoke(graded, f"reward.function={tmp_path}/rewards.py:agian")
+    for row, message in (
+        ({}, "needs response_text"),
+        ({"response_text": "4"}, "arithmetic needs ground_truth"),
+        ({"response_mask": [1, 0]}, "several turns"),
+    ):
+        file.write_text(json.dumps(ROW | {"reward": 0} | row))
+        with pytest.raises(InputError, match=message):
+            invoke(file, "reward.function=arithmetic")

@@ -193,3 +193,20 @@ def test_info_is_an_optional_column_and_may_be_an_object(tmp_path):
     assert next(read_rollouts(tmp_path / "plain.parquet")).batch.info == [""] * 3
     (tmp_path / "rows.jsonl").write_text(json.dumps(ROW | {"info": {"pred": "12"}}))
     assert next(read_rollouts(tmp_path / "rows.jsonl")).batch.info == ['{"pred": "12"}']
+
+
+@pytest.mark.parametrize("answers", [["4", '"x"', None], ["4", 4, [4]], [{"tests": [1.5]}, None, True]])
+def test_answers_keep_their_types(tmp_path, answers):
+    rows = [ROW | {"ground_truth": answer, "extra_info": {"level": 2}} for answer in answers]
+    batch = next(read_rollouts(jsonl(tmp_path, *rows))).batch
+    assert [json.loads(text or "null") for text in batch.ground_truth] == answers
+    write_rollouts(tmp_path / "r.parquet", batch, 1)
+    assert contents(next(read_rollouts(tmp_path / "r.parquet")).batch) == contents(batch)
+    if answers[1] == '"x"':  # all are text, and stand there as it is
+        assert pq.read_table(tmp_path / "r.parquet")["ground_truth"].to_pylist() == answers
+
+
+@pytest.mark.parametrize("extra_info", ["{broken", "[1, 2]", 3])
+def test_extra_info_is_an_object(tmp_path, extra_info):
+    with pytest.raises(InputError, match=r"r\.jsonl:1: extra_info must be"):
+        list(read_rollouts(jsonl(tmp_path, ROW | {"extra_info": extra_info})))

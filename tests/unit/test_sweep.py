@@ -1,11 +1,15 @@
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from megarl.cli.sweep import sweep
+from megarl.cluster.workers import log_tail
 from megarl.config.load import dump_config, read_tree
 from megarl.config.sweep import read_sweep
+from megarl.controller.side_by_side import count_room, runs_that_fit
 from megarl.errors import InputError
 from megarl.metrics.loggers import MetricsLog
 
@@ -69,3 +73,60 @@ def test_the_table_covers_finished_runs_of_these_settings_alone(recipe, capsys):
     assert first["metrics"]["mean reward/mean"]["values"] == [0.5, 2]
     with pytest.raises(InputError, match=r"algorithm\.kl_coef: is 0\.1"):
         sweep(recipe, ["algorithm.kl_coef=0.1"], train=False)
+
+
+def test_a_misspelt_metric_keeps_its_column_and_gets_a_hint(recipe, capsys, caplog):
+    config = cells(recipe)["plain,actor.lr=1e-05"][0]
+    MetricsLog(config).write(2, {"reward/mean": 1, "val/reward/mean": 1})
+    Path(config.run.dir, "config.yaml").write_text(dump_config(config))
+    sweep(recipe, ["sweep.final=val/reward/maen"], train=False)
+    assert "final val/reward/maen" in capsys.readouterr().out
+    assert caplog.messages == [
+        "sweep.final: the sweep has no metric val/reward/maen; did you mean val/reward/mean?"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("needs", "nodes", "free", "runs"),
+    [
+        ([[8, 8]], [8] * 5, 40, 2),
+        ([[2], [3]], [8, 8], 16, 4),
+        ([[2]], [8], 5, 2),
+        ([[2, 2]], [8, 2], 10, 1),
+        ([[8]], [8], 0, 1),
+        ([[0]], [0, 0], 0, 1),
+    ],
+)
+def test_how_many_runs_a_cluster_holds(needs, nodes, free, runs):
+    assert runs_that_fit(needs, nodes, free) == runs
+
+
+def test_runs_never_share_engines_or_gpus(recipe):
+    def room(asked, *overrides):
+        return count_room(cells(recipe, *overrides)["plain,actor.lr=1e-05"], asked)
+
+    assert (room(None), room(2, "cluster.gpus_per_node=0")) == (1, 2)
+    for override, message in (
+        ("rollout.urls=http://127.0.0.1:1", "weights"),
+        ("cluster.gpus_per_node=2", "same GPUs"),
+    ):
+        with pytest.raises(InputError, match=f"sweep.parallel: .*{message}"):
+            room(2, override)
+
+
+def test_a_failed_workers_last_lines_are_not_its_warnings(tmp_path):
+    (tmp_path / "worker.py").write_text(
+        "import sys, warnings\n"
+        "print('cannot bind the port', file=sys.stderr)\n"
+        "for n in range(30):\n"
+        "    warnings.warn(f'old {n}' + '\\nuse the new one' * (n % 3), DeprecationWarning)\n"
+        "warnings.warn_explicit('no source', FutureWarning, '<string>', 1)\n"
+        "raise KeyError('gone')\n"
+    )
+    with (tmp_path / "log").open("w") as log:
+        subprocess.run([sys.executable, tmp_path / "worker.py"], stderr=log)
+    tail = log_tail(tmp_path / "log")
+    assert all(
+        text in tail for text in ("cannot bind the port", "Traceback", "raise KeyError", "KeyError: 'gone'")
+    )
+    assert "Warning" not in tail and "new one" not in tail

@@ -14,10 +14,11 @@ from megarl.config.load import dump_config, read_tree
 from megarl.config.resume import check_resumable
 from megarl.config.secrets import without_secrets
 from megarl.config.sweep import read_sweep
-from megarl.controller.checkpoints import Checkpoints, Progress
+from megarl.controller.checkpoints import Progress
 from megarl.controller.display import Display
 from megarl.controller.inputs import read_inputs
 from megarl.controller.prompts import check_data, resolve_lengths
+from megarl.controller.resuming import find_start
 from megarl.controller.validation import check_grading
 from megarl.data import Position, TaskMix
 from megarl.errors import InputError, RunError
@@ -171,11 +172,15 @@ def test_a_resumed_run_is_held_to_each_tasks_settings(load, tmp_path):
         "sums.rollout.max_new_tokens=8",
         "products.reward.kwargs.base_url=b",
     ):
-        check_resumable(load(*judge, f"tasks.{harmless}"), stored, tmp_path)
+        assert check_resumable(load(*judge, f"tasks.{harmless}"), stored, tmp_path) == []
+    changed = load(*judge, "tasks.sums.weight=1", "tasks.products.rollout.max_new_tokens=null")
+    assert set(map(str, check_resumable(changed, stored, tmp_path))) == {
+        "tasks.sums.weight: 2.0 -> 1.0",
+        "tasks.products.rollout.max_new_tokens: 32 -> 8",
+    }
     for override, message in {
-        "tasks.sums.weight=1": "tasks.sums.weight: is 1.0, but .* 2.0",
-        "tasks.products.rollout.max_new_tokens=null": "products.rollout.max_new_tokens: is 8, but .* 32",
-        "tasks.products.reward.kwargs.model=n": "tasks.products.reward.kwargs",
+        "tasks.sums.weight=0": "tasks.sums.weight: is 0.0, but .* 2.0",
+        "tasks.products.data.shuffle=false": "tasks.products.data.shuffle",
         "tasks.sums=null": r"tasks: is \['products'\]",
     }.items():
         with pytest.raises(InputError, match=message):
@@ -250,9 +255,9 @@ def test_a_checkpoint_keeps_a_position_a_task_and_names_the_one_whose_data_chang
     state = {"progress": progress.to_json(), "data": hashes, "config": config.model_dump(mode="json")}
     (checkpoint := tmp_path / "checkpoints" / "step_000003").mkdir(parents=True)
     (checkpoint / "state.json").write_text(json.dumps(state | {"format_version": 3}))
-    assert Checkpoints(config, tmp_path, tmp_path, hashes).resume_point()[0] == progress
+    assert find_start(config, tmp_path, hashes).progress == progress
     with pytest.raises(InputError, match=r"tasks\.sums\.data\.train: the data differ"):
-        Checkpoints(config, tmp_path, tmp_path, hashes | {"sums": "other"}).resume_point()
+        find_start(config, tmp_path, hashes | {"sums": "other"})
 
 
 def test_a_released_checkpoints_position_is_that_of_the_unnamed_task():

@@ -53,8 +53,8 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(
     assert status == 143 and "after step 4" in output
     assert (checkpoints / f"step_{read_metrics(killed.run)[-1]['step']:06}").exists()
 
-    with pytest.raises(InputError, match=r"algorithm\.kl_coef: is 0\.2, but .* was trained with 0\.1"):
-        runs.train(load_config(None, [*settings, f"run.dir={killed.run}", "algorithm.kl_coef=0.2", *ON_CPU]))
+    with pytest.raises(InputError, match=r"run\.seed: is 1, but .* was trained with 0"):
+        runs.train(load_config(None, [*settings, f"run.dir={killed.run}", "run.seed=1", *ON_CPU]))
     results = []
     for run in (killed.run, tmp_path / "unbroken"):
         runs.train(load_config(None, [*settings, f"run.dir={run}", *ON_CPU]))

@@ -471,11 +471,13 @@ def test_a_sweep_continues_where_it_stopped(configure, tmp_path, capsys):
 
 
 @pytest.mark.long
-def test_eval_scores_without_training_and_stops_on_a_broken_grader(configure):
-    config = configure(
-        f"reward.function={plugins.__file__}:flagging_reward", "validation.samples_per_prompt=4"
-    )
-    metrics = runs.evaluate(config)
+def test_eval_scores_without_training_and_stops_on_a_broken_grader(configure, tmp_path):
+    caps = ["rollout.max_new_tokens=2", "validation={samples_per_prompt: 4, max_new_tokens: 40}"]
+    config = configure(f"reward.function={plugins.__file__}:flagging_reward", *caps)
+    metrics = runs.evaluate(config, tmp_path / "samples.parquet")
+    kept = next(read_rollouts(tmp_path / "samples.parquet")).batch
+    assert len(kept) == 48 and 2 < kept.response_ids.lengths.max() <= 40
+    assert kept.reward.mean().item() == pytest.approx(metrics["val/reward/mean"])
     assert 0 < metrics["val/reward/mean"] < metrics["val/pass@1"] <= metrics["val/pass@4"]
     greedy = runs.evaluate(
         config.model_copy(update={"rollout": config.rollout.model_copy(update={"top_k": 1})})

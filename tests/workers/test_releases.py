@@ -12,8 +12,8 @@ import torch
 from megarl.algorithms import add_advantages, apply_mask
 from megarl.batch.files import read_rollouts
 from megarl.config import load_config
-from megarl.controller.checkpoints import Checkpoints
 from megarl.controller.inputs import read_inputs
+from megarl.controller.resuming import find_start
 from megarl.controller.runs import export, train
 from megarl.metrics.loggers import read_metrics
 from tests import models
@@ -40,7 +40,9 @@ def compared(metrics):
 def test_a_run_opens_whole_and_may_resume(release, run):
     config = load_config(release / run / "config.yaml")
     inputs = read_inputs(config)
-    progress, _ = Checkpoints(config, release / run, inputs.model_files, inputs.fingerprint).resume_point()
+    start = find_start(config, release / run, inputs.fingerprint)
+    progress = start.progress
+    assert not start.changes
     assert (progress.step, progress.positions[""].prompts) == (2, 4 if run == "live" else 0)
     files = sorted((release / run / "rollouts").iterdir())
     for path, metrics in zip(files, read_metrics(release / run), strict=True):

@@ -10,6 +10,7 @@ from megarl.metrics.loggers import MetricsLog
 TWO_RUNS = """
 import sys
 from contextlib import suppress
+from pathlib import Path
 from types import SimpleNamespace
 
 from megarl.cluster.runtime import ray_session
@@ -25,12 +26,11 @@ def start(self, *args):
 attempt.Startup.for_training = start
 attempt.Loop = lambda config, *args: SimpleNamespace(step=config.run.steps)
 attempt.Checkpoints = lambda *args: SimpleNamespace(
-    resume_point=lambda: (SimpleNamespace(step=0), None),
     discard_partial=lambda: None,
     commit=lambda wait: None,
 )
 inputs = SimpleNamespace(model_files=None, fingerprint="", recorded=None)
-folder = SimpleNamespace(path=None, logs=None, begin_after=lambda step: None)
+folder = SimpleNamespace(path=Path(sys.argv[1]), logs=None, begin_after=lambda *args, fork: None)
 for name in ("crashed", "finished"):
     config = Config(run={"dir": f"{sys.argv[1]}/{name}", "loggers": "wandb"})
     with suppress(ZeroDivisionError), ray_session(None):
