@@ -79,7 +79,9 @@ def _warn_of_unknown_metrics(sweep: Sweep, steps: list[dict[str, float]], whose:
     logged = {name for step in steps for name in step}
     for kind, metric in sweep.named_metrics:
         if logged and metric not in logged:
-            log.warning("sweep.%s: %s has no metric %s%s", kind, whose, metric, suggest(metric, logged))
+            of_its_kind = [name for name in logged if name.startswith(metric.partition("/")[0])]
+            hint = suggest(metric, of_its_kind) or suggest(metric, logged)
+            log.warning("sweep.%s: %s has no metric %s%s", kind, whose, metric, hint)
 
 
 def summarize_sweep(sweep: Sweep, cells: Cells) -> list[dict[str, Any]]:

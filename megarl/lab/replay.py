@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megarl.algorithms import add_advantages, add_teacher_advantages, apply_mask, check_plugins
+from megarl.algorithms import add_advantages, apply_mask, check_plugins
 from megarl.batch import Batch, Ragged
 from megarl.batch.batch import FIELDS, PerToken
 from megarl.batch.episodes import EpisodeIndex
@@ -165,7 +165,7 @@ class _Replayer:
 
 def _score(batch: Batch, config: Config, path: Path, step: RolloutStep) -> Batch:
     try:
-        return add_teacher_advantages(add_advantages(apply_mask(batch, config), config), config)
+        return add_advantages(apply_mask(batch, config), config)
     except InputError as error:
         raise InputError(f"{path}{f', step {step.step}' if step.step else ''}: {error}") from None
 
@@ -187,12 +187,12 @@ def _cut(batch: Batch, caps: Tensor, reward: float) -> Batch:
         after_the_cut = (batch.values.offsets[:-1] + kept)[shortened]
         fields["next_value"] = known.masked_scatter(shortened, batch.values.values[after_the_cut])
     cut = episodes.any(shortened)[episodes.of_row]
-    ends = zip(fields["response_ids"].rows(), shortened.tolist(), batch.looping.tolist(), strict=True)
-    looping = [ends_in_a_loop(ids.tolist()) if is_cut else loops for ids, is_cut, loops in ends]
+    ends = zip(fields["response_ids"].rows(), cut.tolist(), strict=True)
+    loops = episodes.any(torch.tensor([is_cut and ends_in_a_loop(ids.tolist()) for ids, is_cut in ends]))
     return batch.replace(
         **fields,
         truncated=batch.truncated | cut,
-        looping=looping,
+        looping=batch.looping.where(~cut, loops[episodes.of_row]),
         reward=batch.reward.where(~cut, reward),
         components={name: c.where(~cut | c.isnan(), reward) for name, c in batch.components.items()},
     )

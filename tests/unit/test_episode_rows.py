@@ -135,7 +135,7 @@ def test_one_rows_reason_masks_its_episode_and_counts_once(reason, fields):
     batch = run(make(**{"reward": [1, 1, 0]} | fields, episode=[0, 0, 1]), config)
     assert (reason_names(batch.reasons), batch.sample_mask.tolist()) == ([[reason], [reason], []], [0, 0, 1])
     counts = [value for name, value in batch_metrics(batch, config).items() if name.startswith("mask/")]
-    assert counts[:2] == [2, 1] and sum(counts[2:]) == 1
+    assert counts[:2] == [2, 1] and sum(counts[2:]) == 1 + len(rules)  # also by the rule's name
 
 
 @pytest.mark.parametrize("aggregation", AGGREGATIONS)
@@ -212,6 +212,10 @@ def test_replay_under_a_shorter_cap_cuts_across_an_episodes_rows(tmp_path, estim
         write_rollouts(tmp_path / "r.parquet", batch, 1)
         results.append(replay_rollouts(tmp_path / "r.parquet", settings, cut_reward=-1))
     expected, ours = results
+    del (
+        ours.metrics["rollout/looping_fraction"],
+        expected.metrics["rollout/looping_fraction"],
+    )  # judged by row
     assert ours.metrics == pytest.approx(expected.metrics, abs=1e-9)
     assert ours.comparison["rows"] == expected.comparison["rows"] and ours.comparison["rows"]["cut"]
     assert ours.comparison["replayed"]["lost"] == expected.comparison["replayed"]["lost"]

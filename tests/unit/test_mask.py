@@ -103,8 +103,11 @@ def test_dynamic_sampling_reads_the_voters_raw_rewards():
 
 
 def test_rules_are_counted_by_name_and_may_vote(tmp_path):
-    rules = "def high(b): return b.reward > 1\ndef odd(b): return b.reward % 2 == 1\ndef env(b): return b.reward > 3\n"
-    (tmp_path / "rules.py").write_text(rules)
+    (tmp_path / "rules.py").write_text(
+        "def high(b): return b.reward > 1\n"
+        "def odd(b): return b.reward % 2 == 1\n"
+        "def env(b): return b.reward > 3\n"
+    )
     specs = [f"{tmp_path}/rules.py:{name}" for name in ("high", "odd", "env")]
     config = Config(mask={"rules": specs, "keep_in_baseline": ["high", "env"]})
     batch = add_advantages(apply_mask(make(range(5)), config), config)

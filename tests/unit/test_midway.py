@@ -118,7 +118,7 @@ def test_plan_says_what_a_resume_would(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # which `plan` sets for good
     model = f"model.path={__file__.removesuffix('unit/test_midway.py')}releases/0.1.0/dense"
     run = store_run(tmp_path / "run", BATCH, model)
-    plan(str(run / "config.yaml"), [FILTER, "cluster.gpus_per_node=0"])
+    plan(str(run / "config.yaml"), [FILTER, "cluster.gpus_per_node=0", "rollout.max_new_tokens=8"])
     assert "from step 3, mask.overlong_filtering: false -> true" in capsys.readouterr().out
     with pytest.raises(InputError, match=r"run\.seed: is 1"):
         plan(str(run / "config.yaml"), ["run.seed=1"])
