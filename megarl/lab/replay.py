@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megarl.algorithms import add_advantages, apply_mask, check_plugins
+from megarl.algorithms import add_advantages, add_teacher_advantages, apply_mask, check_plugins
 from megarl.batch import Batch, Ragged
 from megarl.batch.batch import FIELDS, PerToken
 from megarl.batch.episodes import EpisodeIndex
@@ -113,7 +113,7 @@ class _Replayer:
     def result(self) -> Replay:
         levels = self._hidden["baseline"].by_level
         check_difficulty_key(self._difficulty_key, levels)
-        summary = self._comparison.summary() | {
+        summary: dict[str, Any] = self._comparison.summary() | {
             "changed": self._changed,
             "cut_reward": self._cut_reward,
             "regraded": self._regrader.graded,
@@ -165,7 +165,7 @@ class _Replayer:
 
 def _score(batch: Batch, config: Config, path: Path, step: RolloutStep) -> Batch:
     try:
-        return add_advantages(apply_mask(batch, config), config)
+        return add_teacher_advantages(add_advantages(apply_mask(batch, config), config), config)
     except InputError as error:
         raise InputError(f"{path}{f', step {step.step}' if step.step else ''}: {error}") from None
 

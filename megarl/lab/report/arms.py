@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from megarl.config import Config
 from megarl.config.history import History
@@ -78,7 +79,7 @@ def _settings(run: Run) -> str:
     if history is None or history.latest.model.path is None:
         return str(run.path)
     if _folder(run) == run.path:
-        left_out = {"run": True, "cluster": True, "rollout": {"urls"}}
+        left_out: dict[str, Any] = {"run": True, "cluster": True, "rollout": {"urls"}}
         settings = [config.model_dump_json(exclude=left_out) for config in history.configs]
         return repr((history.last_steps, settings))
     # A sweep lets its later seeds run on another layout.

@@ -113,7 +113,8 @@ def _hidden_charts(arms: list[Arm], levels: dict[Level, str]) -> Iterator[Chart]
 
 
 def _length_chart(arms: list[Arm]) -> Chart:
-    series, marks = [], []
+    series: list[Series] = []
+    marks: list[Mark] = []
     for arm in arms:
         configs = arm.history.configs if arm.history else []
         caps = sorted({own.rollout.max_new_tokens for c in configs for own in c.task_configs.values()})

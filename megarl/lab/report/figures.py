@@ -75,9 +75,14 @@ def _draw_line(axes: Axes, series: Series, colour: str, *, is_stairs: bool) -> N
     )
     if series.std:
         value, std = np.array(series.value), np.array([own or 0 for own in series.std])
-        step = "post" if is_stairs else None
         axes.fill_between(
-            series.x, value - std, value + std, step=step, color=colour, alpha=0.15, linewidth=0
+            series.x,
+            value - std,
+            value + std,
+            step="post" if is_stairs else None,
+            color=colour,
+            alpha=0.15,
+            linewidth=0,
         )
 
 
