@@ -1,42 +1,16 @@
 """A reusable trainer rank that takes the GPU's branches, on the tests' own kernels."""
 
+import time
+from unittest import mock
+
 from tests import transformer_engine_on_cpu
 
 transformer_engine_on_cpu.activate()
 
-import time  # noqa: E402
-
 import torch  # noqa: E402
-from torch.multiprocessing.reductions import StorageWeakRef  # noqa: E402
-from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
-from torch.utils._pytree import tree_leaves  # noqa: E402
 
 from tests.transformer_engine_on_cpu.kernels import CALLS  # noqa: E402
 from tests.workers.rank import ReusableRank  # noqa: E402
-
-
-class Allocations(TorchDispatchMode):
-    """Follows each new storage. torch's profiler would miss those that gloo's threads free."""
-
-    def __init__(self):
-        super().__init__()
-        self._sizes = {}
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        given = storages_in((args, kwargs))
-        result = function(*args, **(kwargs or {}))
-        self._sizes |= {
-            storage: size for storage, size in storages_in(result).items() if storage not in given
-        }
-        return result
-
-    def bytes_alive(self):
-        return sum(size for storage, size in self._sizes.items() if not storage.expired())
-
-
-def storages_in(values):
-    storages = [value.untyped_storage() for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
-    return {StorageWeakRef(storage): storage.nbytes() for storage in storages}
 
 
 class GpuRank(ReusableRank):
@@ -68,15 +42,27 @@ class GpuRank(ReusableRank):
 
     def watch_activations(self):
         """Notes how many bytes each forward pass leaves allocated for its backward pass."""
-        self._kept = []
+        self._kept, collectives, wait = [], [], torch.distributed.Work.wait
+
+        def hold(work, *args):
+            """The profiler misses what gloo's threads free, so this thread must be the last to let go."""
+            collectives.append(work)
+            return wait(work, *args)
+
+        holding = mock.patch.object(torch.distributed.Work, "wait", hold)
 
         def begin(*_):
-            self._allocations = Allocations().__enter__()
+            holding.start()
+            self._profile = torch.profiler.profile(profile_memory=True)
+            self._profile.start()
 
         def end(*_):
-            self._allocations.__exit__(None, None, None)
-            time.sleep(0.5)  # gloo's threads let go of their last tensors
-            self._kept.append(self._allocations.bytes_alive())
+            holding.stop()
+            time.sleep(0.5)
+            collectives.clear()
+            self._profile.stop()
+            events = self._profile.profiler.kineto_results.events()
+            self._kept.append(sum(event.nbytes() for event in events if event.name() == "[memory]"))
 
         decoder = self.trainer.chunks[0].decoder
         decoder.register_forward_pre_hook(begin)
