@@ -33,7 +33,7 @@ test-quick: install
 	$(BIN)/pytest tests/unit
 
 test-long: $(TRANSFORMER_ENGINE)
-	$(BIN)/pytest -m long
+	$(BIN)/pytest -m 'long and not slow'
 
 test-all: $(TRANSFORMER_ENGINE)
 	$(BIN)/pytest -m ''

@@ -35,6 +35,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.long
 def test_a_cluster_recipe_becomes_two_small_runs_that_pass_all_checks(recipe, folder, tmp_path):
     prompts = write_prompts(tmp_path / "prompts.jsonl")
     real = load_config(f"cluster/{recipe}", [f"data.train={prompts}", f"data.validation={prompts}"])

@@ -18,6 +18,7 @@ from tests.workers import plugins
 from tests.workers.conftest import ON_CPU, read_metrics, write_prompts
 
 
+@pytest.mark.long
 def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(
     ray, command, model_folder, rollout_file, tmp_path
 ):

@@ -40,6 +40,7 @@ def test_without_a_gpu_the_nodes_are_checked_and_the_rest_is_skipped(ray):
         pytest.param("deepep", "ok", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.long
 def test_the_optional_libraries_checks_with_torch_for_their_kernels(tmp_path, names, verdicts):
     command = [sys.executable, "-m", "tests.workers.doctor_without_kernels", tmp_path, *names.split()]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=400)

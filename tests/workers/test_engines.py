@@ -194,6 +194,7 @@ def test_a_delta_gives_the_bits_of_a_full_sync(ranks, engines, model_folder):
     check_deltas(ranks, engines, model_folder("llama", **DENSE), "tp=2 pp=2 vpp=2")
 
 
+@pytest.mark.long
 def test_deltas_in_bfloat16_reach_experts_on_two_engine_ranks(ranks, model_folder, tmp_path):
     folder = model_folder("qwen3_moe", moe_intermediate_size=64)
     with launched_engines(folder, tmp_path, "model.dtype=bfloat16", "rollout.tp=2") as engines:
@@ -256,6 +257,7 @@ def test_a_completion_survives_a_sync_and_keeps_its_oldest_version(ranks, engine
     assert completion.weight_version < version - 1
 
 
+@pytest.mark.long
 def test_an_exported_mixture_of_experts_loads_in_sglang_and_syncs(ranks, model_folder, tmp_path):
     folder = model_folder("qwen3_moe", **MOE)
     save(ranks.start(folder, *layout_keys("tp=2 ep=2")), tmp_path / "actor")

@@ -40,6 +40,8 @@ SOLUTIONS = ROOT.parent / "shared/data/gsm8k/example_model_solutions.jsonl"
 UNFUSED = "megatron.moe_permute_fusion=false"
 PRECISION_AWARE = "megatron.use_precision_aware_optimizer=true"
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module")
 def _gpu_ranks(ray, tmp_path_factory):

@@ -33,6 +33,8 @@ CASES = list(itertools.product([*RECIPES, REPLAY, NO_REPLAY, NVLS, TURNED_OFF, F
 # As many users have it in their shell.
 INHERITED = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True", "PATH": os.environ["PATH"]}
 
+pytestmark = pytest.mark.long
+
 
 class PaperNodes(Nodes):
     """Nodes with GPUs and no Ray, whose hosts write down what they are to launch."""

@@ -25,6 +25,8 @@ YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 
 BLOCKS = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64}
 GATED_BLOCKS = {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module")
 def sglang(ray, tmp_path_factory):
