@@ -11,8 +11,12 @@ def export(
     out: Annotated[Path, typer.Argument(help="The folder to create.")],
     step: Annotated[int | None, typer.Option(help="The checkpoint's step; the newest if unset.")] = None,
     shard_gb: Annotated[float, typer.Option(min=0, help="The size of a safetensors file, in GB.")] = 5,
+    adapter: Annotated[
+        bool, typer.Option("--adapter", help="Write a LoRA run's adapters alone, for PEFT, and not merged.")
+    ] = False,
 ) -> None:
     """Write a checkpoint as a Hugging Face folder."""
     from megarl.controller.export import export as export_run
 
-    print(f"exported {export_run(run, out, step, int(shard_gb * 10**9))} to {out}")
+    checkpoint = export_run(run, out, step, int(shard_gb * 10**9), adapter=adapter)
+    print(f"exported {checkpoint} to {out}")

@@ -44,6 +44,7 @@ def plan(
     from megarl.config.tasks import naming_task
     from megarl.controller.prompts import check_data
     from megarl.controller.resuming import find_start
+    from megarl.engines.adapters import describe_sync
     from megarl.planning.plan import Planner, stated_architecture
     from megarl.training.layout import adjust_layout
 
@@ -79,6 +80,7 @@ def plan(
             "start": start.describe(),
             "adjusted": adjusted,
             "not_streamed": why_not_streamed(config),
+            "lora_sync": describe_sync(config, model),
             "rehearsed": _rehearse(config, model, result) if rehearse else {},
         }
     print(dumps(summary) if json else "\n".join(_describe(summary)))
@@ -166,6 +168,8 @@ def _describe(summary: dict[str, Any]) -> Iterator[str]:
     yield from summary["adjusted"]
     reason = summary["not_streamed"]
     yield f"the update is not streamed: {reason}" if reason else "the update is streamed"
+    if summary["lora_sync"]:
+        yield summary["lora_sync"]
     for role, stages in summary["rehearsed"].items():
         yield f"rehearsed the {role}'s stages {stages}: names, shapes and counts agree"
     yield "fits" if summary["fits"] else "does not fit:"

@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import signal
 import socket
 import subprocess
@@ -78,6 +79,17 @@ class Host:
         return Path(
             ray._private.worker.global_worker.node.get_session_dir_path(), f"megarl-{uuid.uuid4().hex}"
         )
+
+    def write_files(self, folder: Path, files: dict[str, Any]) -> None:
+        """Each is given by its name, as bytes or as a reference to them in Ray's store."""
+        import ray
+
+        folder.mkdir(parents=True, exist_ok=True)  # nodes may share a disk
+        for name, contents in files.items():
+            (folder / name).write_bytes(contents if isinstance(contents, bytes) else ray.get(contents))
+
+    def remove_folder(self, folder: Path) -> None:
+        shutil.rmtree(folder, ignore_errors=True)
 
     def launch(self, name: str, module: str, args: list[str], env: dict[str, str], log: Path) -> None:
         """Runs a Python module in a process that dies with this one."""

@@ -131,6 +131,7 @@ def _rules(config: Config) -> Iterator[tuple[object, str, str]]:
     for role, trainer in config.trainers.items():
         yield trainer.tp == 1 and trainer.sequence_parallel, f"{role}.sequence_parallel", f"{role}.tp is 1"
         yield trainer.ep == 1, f"{role}.deep_ep", f"{role}.ep is 1"
+        yield not trainer.lora_rank, f"{role}.lora_alpha {role}.lora_targets", f"{role}.lora_rank is 0"
         yield trainer.recompute != "layers", f"{role}.recompute_layers", f"{role}.recompute is not layers"
         yield (
             trainer.lr_schedule == "constant",

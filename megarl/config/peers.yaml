@@ -14,8 +14,13 @@ Model and data:
   - verl: actor.megatron.use_mbridge actor.megatron.use_dist_checkpointing actor.megatron.dist_checkpointing_path
     slime: --ref-load
     note: Hugging Face folders load with no conversion step.
-  - verl: model.lora_rank model.lora_alpha model.lora.*
-    note: All weights train; there is no LoRA.
+  - ours: actor.lora_rank
+    verl: model.lora_rank model.lora.rank
+  - ours: actor.lora_alpha
+    verl: model.lora_alpha model.lora.alpha
+  - ours: actor.lora_targets
+    verl: model.target_modules model.lora.target_modules
+    note: In Hugging Face's names. Unset, it is verl's all-linear.
   - ours: data.train
     verl: data.train_files
     nemo: data.dataset_name data.train_data_path

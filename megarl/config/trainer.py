@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from megarl.config.fields import Section
+from megarl.config.fields import OneOrMany, Section, Text
 from megarl.config.model import ModelConfig
 
 
@@ -62,6 +62,12 @@ class LayoutConfig(Section):
 
 
 class TrainerConfig(LayoutConfig):
+    lora_rank: NonNegativeInt = 0
+    """Train [LoRA](lora.md) adapters of this rank, and freeze the model. At 0 all weights train."""
+    lora_alpha: PositiveFloat = 32
+    """An adapter's output is scaled by this over `lora_rank`."""
+    lora_targets: Annotated[list[Text], OneOrMany] = []
+    """The modules that get an adapter, such as `q_proj`. If unset, all of attention and the MLPs."""
     minibatches: PositiveInt = 1
     """Optimizer steps in one pass over a step's batch."""
     epochs: PositiveInt = 1

@@ -28,7 +28,7 @@ class RolloutWorkers:
         self._workers: WorkerGroup[RolloutWorker] = nodes.workers("rollout", slots, compute=False, calls=2)
         folders = [nodes.model_folders[slot.node] for slot in slots]
         self._starting = [
-            self._workers.build(rank, RolloutWorker, config, folders[rank], url, engines.key)
+            self._workers.build(rank, RolloutWorker, config, folders[rank], url, engines.key, engines.adapter)
             for rank, url in enumerate(engines.urls)
         ]
         self._collecting: dict[int, Call[Collected]] = {}

@@ -27,10 +27,11 @@ from megarl.controller.teacher import ServedTeacher
 from megarl.controller.trainers import TrainerGroup
 from megarl.controller.validation import Validator
 from megarl.data import PromptCursor
+from megarl.engines.adapters import served_lora
 from megarl.engines.fleet import Engines, check_within_reach
 from megarl.engines.server import can_start_empty
 from megarl.errors import WorkerLost
-from megarl.sync.coordinator import ColocatedSync, WeightSync
+from megarl.sync.coordinator import AdapterSync, ColocatedSync, WeightSync
 from megarl.workers.tokens import TokenWorker
 from megarl.workers.trainer import TrainerWorker
 
@@ -114,7 +115,7 @@ class Startup:
         config, colocate = self._config, self._config.cluster.colocate
         engines, workers = self._launch_engines(nodes, progress.step)
         self._launch_ranks(nodes)
-        kind = ColocatedSync if colocate else WeightSync
+        kind = AdapterSync if engines.adapter else ColocatedSync if colocate else WeightSync
         sync = kind(self._ranks["actor"], engines, nodes.placement, config.actor.pp)
         healer = Healer(engines, sync)
         dispatcher = Dispatcher(workers, healer.heal, config.cluster.timeout)
@@ -145,7 +146,9 @@ class Startup:
     def _reserve(self, logs: Path, *, train: bool) -> Nodes:
         config = self._config
         placement = place(config, count_gpus_per_node(config), train=train)
-        nodes = Nodes(config, placement, logs, engines_start_empty=train and can_start_empty(config))
+        # An engine that takes adapters alone reads the frozen model itself.
+        empty = train and can_start_empty(config) and not served_lora(config, self._inputs.model)
+        nodes = Nodes(config, placement, logs, engines_start_empty=empty)
         self._stack.callback(nodes.stop)
         self._status("fetching the model")
         nodes.start(self._status)

@@ -37,8 +37,8 @@ class _Failed(Exception):
 
 
 class Client:
-    def __init__(self, url: str, key: str, retry_seconds: float = 0.5) -> None:
-        self.url, self._retry_seconds = url, retry_seconds
+    def __init__(self, url: str, key: str, retry_seconds: float = 0.5, adapter: str | None = None) -> None:
+        self.url, self._retry_seconds, self._adapter = url, retry_seconds, adapter
         self._unreachable = False
         # Requests wait here for a connection rather than use up the files that the graders need too.
         files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -135,7 +135,7 @@ class Client:
         return None
 
     async def _prefill(self, input_ids: list[int]) -> None:
-        body = {"input_ids": input_ids, "sampling_params": {"max_new_tokens": 0}}
+        body = {"input_ids": input_ids, "sampling_params": {"max_new_tokens": 0}, "lora_path": self._adapter}
         with suppress(aiohttp.ClientError):  # the samples' own requests will report it
             async with self._session.post(f"{self.url}/generate", json=body) as reply:
                 await reply.read()
@@ -154,6 +154,7 @@ class Client:
             "sampling_params": parameters,
             "return_logprob": True,
             "return_routed_experts": sampling.routed_experts,
+            "lora_path": self._adapter,
         }
         reply = await self._post("generate", body)
         meta = reply["meta_info"]

@@ -1,5 +1,7 @@
 """An out-of-tree SGLang platform on which the stock wheel serves with plain torch operations."""
 
+from collections.abc import Callable
+
 import torch
 from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.device_mixin import PlatformEnum
@@ -38,7 +40,10 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
     def post_load_model(self, model: torch.nn.Module) -> None:
         """Supplies what only some models need. They have imported its libraries by now."""
         from sglang.srt.layers.radix_linear_attention import RadixLinearAttention
+        from sglang.srt.runtime_context import get_lora
 
+        if get_lora().enable_lora:
+            _pin_nothing()
         modules = list(model.modules())
         if any(hasattr(module, "kv_b_proj") for module in modules):
             _attend_to_latents()
@@ -50,6 +55,16 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
             from megarl.engines.cpu_fp8 import compute_dequantized
 
             compute_dequantized(model)
+
+
+def _pin_nothing() -> None:
+    """SGLang's LoRA layers pin their tables without asking the platform, and that needs CUDA."""
+
+    def unpinned(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+        return lambda *args, pin_memory=False, **kwargs: factory(*args, **kwargs)
+
+    torch.tensor, torch.zeros = unpinned(torch.tensor), unpinned(torch.zeros)
+    torch.Tensor.pin_memory = lambda tensor, *_: tensor  # type: ignore[method-assign]
 
 
 def _attend_to_latents() -> None:

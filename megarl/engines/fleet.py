@@ -21,10 +21,11 @@ from megarl.cluster.host import Host
 from megarl.cluster.nodes import Nodes
 from megarl.cluster.workers import log_tail
 from megarl.config import Config
-from megarl.engines import deltas, server
+from megarl.engines import adapters, deltas, server
 from megarl.engines.launcher import KEY_VARIABLE
 from megarl.engines.model import ServedModel
 from megarl.errors import InputError, RunError, WorkerLost
+from megarl.models import peft
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +62,8 @@ class Engines:
         self._processes: dict[int, list[str]] = {}  # by engine, a name for each of its nodes
         stated = nodes.hosts.call_one(0, Host.model_config, nodes.model_folders[0])
         self._model = ServedModel(config, stated, synced=bool(nodes.placement.trainers))
+        self.adapter = adapters.NAME if self._model.lora else None  # which every request must name
+        self._with_adapter: set[str] = set()  # the URLs of the engines that hold one
         self.urls = [_full_url(url) for url in config.rollout.urls]
         self.urls += [self._launch(index) for index in range(len(nodes.placement.engines))]
         self._pool = ThreadPoolExecutor(len(self.urls))
@@ -129,6 +132,32 @@ class Engines:
             self._nodes.hosts.call(Host.kill, self._processes[index])
             self.urls[index] = self._launch(index)
         self.wait_until_ready()
+
+    def load_adapter(self, weights: Sequence[Any]) -> None:
+        """In the last one's place. `weights` refer to safetensors files in Ray's store.
+
+        They go to the engines' nodes as files. As tensors, a request would hold a copy for each rank.
+        """
+        assert self._model.lora
+        hosts = self._nodes.hosts
+        folder = hosts.call_one(0, Host.scratch_file)
+        files = {f"{number}-{peft.WEIGHTS}": file for number, file in enumerate(weights)}
+        files[peft.CONFIG] = json.dumps(peft.peft_config(self._model.lora, None)).encode()
+        nodes = {slot.node for slots in self._nodes.placement.engines for slot in slots}
+        hosts.wait([hosts.submit(node, Host.write_files, folder, files) for node in nodes])
+
+        def load(url: str) -> None:
+            if url in self._with_adapter:
+                self._request("POST", url, "unload_lora_adapter", {"lora_name": self.adapter})
+            self._request(
+                "POST", url, "load_lora_adapter", {"lora_name": self.adapter, "lora_path": str(folder)}
+            )
+
+        try:
+            list(self._pool.map(load, self.urls))
+        finally:
+            hosts.wait([hosts.submit(node, Host.remove_folder, folder) for node in nodes])
+        self._with_adapter = set(self.urls)
 
     def post(self, path: str, **body: Any) -> None:
         self.post_each(path, [body] * len(self.urls))

@@ -5,7 +5,9 @@ from functools import cached_property
 from typing import Any
 
 from megarl.config import Config
+from megarl.engines.adapters import adapter_options, served_lora
 from megarl.engines.fp8 import QUANTIZATION_CONFIG
+from megarl.models.adapters import Lora
 from megarl.models.architecture import Architecture
 from megarl.models.parts.attention import AttentionPart
 from megarl.models.reading import overridden, parse_architecture, transformers_config
@@ -25,9 +27,16 @@ class ServedModel:
     def options(self, *, on_gpu: bool) -> dict[str, Any]:
         """SGLang's, for this kind of model."""
         options = self._on_gpu() if on_gpu else self._on_cpu()
+        if self.lora:
+            options |= adapter_options(self.lora, on_gpu=on_gpu)
         if fields := _merged(self.changed_fields(), self._fields_for_sglang(on_gpu=on_gpu)):
             options["json_model_override_args"] = fields
         return options
+
+    @cached_property
+    def lora(self) -> Lora | None:
+        """The adapters that it is served with."""
+        return served_lora(self.config, self._model) if self.synced and self.config.actor.lora_rank else None
 
     def changed_fields(self) -> dict[str, Any]:
         """Of config.json: those in which the actor's model differs from the folder's."""

@@ -97,7 +97,7 @@ def read_block(weight: Weight, offset: Sequence[int], target: Tensor, read: Read
     columns = [slice(start, start + size) for start, size in zip(offset[1:], target.shape[1:], strict=True)]
     target[max(0, stop - first) :] = 0
     for link in weight.links:
-        ours, theirs = _paired_rows(weight, link)
+        ours, theirs = paired_rows(weight, link)
         within = (first <= ours) & (ours < stop)
         ours, theirs = ours[within], theirs[within]
         if not len(ours):
@@ -114,7 +114,8 @@ def read_block(weight: Weight, offset: Sequence[int], target: Tensor, read: Read
         target[(ours - first).to(target.device)] = part.to(target)
 
 
-def _paired_rows(weight: Weight, link: Link) -> tuple[Tensor, Tensor]:
+def paired_rows(weight: Weight, link: Link) -> tuple[Tensor, Tensor]:
+    """The numbers of the rows that the link equates: ours, and theirs."""
     ours = torch.arange(weight.shape[0])
     theirs = torch.arange(len(link.matrix(torch.empty(link.shape, device="meta"))))
     return _select(ours, link.ours), _select(theirs, link.theirs)

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 from megarl.config import Config
 from megarl.config.trainer import FrozenModel, TrainerConfig
+from megarl.engines.adapters import served_lora
 from megarl.engines.deltas import sync_mode
 from megarl.engines.fp8 import quantized_parameters
 from megarl.engines.server import frees_graphs, server_options
+from megarl.models.adapters import Lora
 from megarl.models.architecture import Architecture, Layer
 from megarl.training.layout import stage_chunks
 
@@ -59,14 +61,21 @@ def trainer_memory(config: Config, role: str, model: Architecture, ranks: int) -
         ranks // trainer.pp // trainer.tp,
         ranks // trainer.pp // (trainer.ep * trainer.etp),
     )
-    footprints = _footprints(trainer, model)
+    footprints, lora = _footprints(trainer, model), Lora.of(trainer, model)
     embedding = model.padded_vocab(trainer.tp) * model.hidden // trainer.tp
     tokens = _microbatch_tokens(config, trainer)
+    sends_deltas = role == "actor" and _sends_deltas(config, model)
     stages = []
     for index, chunks in enumerate(stage_chunks(role, trainer, len(model.layers))):
         last = index == trainer.pp - 1
         dense, experts = _stage_parameters(trainer, model, chunks, critic=role == "critic")
-        weights, gradients = width * (dense + experts), 4 * (dense + experts)
+        frozen = 0
+        if lora:  # which every tensor-parallel rank holds whole
+            head = model.hidden + 1 if last and role == "critic" else 0
+            frozen = dense + experts - head
+            in_dense, in_experts = lora.parameters([number for chunk in chunks for number in chunk])
+            dense, experts = in_dense + head, in_experts // trainer.ep
+        weights, gradients = width * (frozen + dense + experts), 4 * (dense + experts)
         share = dense / replicas + experts / expert_replicas  # the parameters that this rank optimizes
         on_host = float(trainer.megatron.get("optimizer_offload_fraction", 1)) if trainer.cpu_adam else 0
         optimizer = round(_state_bytes(trainer, width) * share * (1 - on_host))
@@ -75,17 +84,17 @@ def trainer_memory(config: Config, role: str, model: Architecture, ranks: int) -
             # The hidden states, gathered and picked, with their gradients; a slice of logits; and the
             # placeholder that autograd gets for the output layer's gradient.
             activations += tokens * model.hidden * (3 * width + 4) + width * (_SLICE_LOGITS + embedding)
-        reference = weights if role == "actor" and config.actor_holds_reference else 0
+        reference = weights if role == "actor" and config.actor_holds_reference and not lora else 0
         passing = max(activations, reference)  # the reference is on the device only for a pass of its own
         changing = max(passing, optimizer) if trainer.optimizer_offload else passing + optimizer
         takes_turns = config.cluster.colocate and config.uses_engines and role == "actor"
         host = reference + round(_CPU_ADAM_BYTES * share * on_host)
         host += optimizer if trainer.optimizer_offload or takes_turns else 0
         # Colocated, the weights wait there; for a delta sync, a copy of those last sent does.
-        host += weights if takes_turns or (role == "actor" and _sends_deltas(config)) else 0
+        host += weights if takes_turns or sends_deltas else 0
         stage = Stage(
             layers=sum(map(len, chunks)),
-            parameters=dense + experts,
+            parameters=frozen + dense + experts,
             weights=weights,
             gradients=gradients,
             optimizer=optimizer,
@@ -133,6 +142,8 @@ def engine_memory(config: Config, model: Architecture, gpu_bytes: float) -> Engi
     weights = width * (whole + (model.parameters - whole) // tp)
     if config.rollout.quantization == "fp8":
         weights -= (width - 1) * quantized_parameters(model) // tp
+    if lora := served_lora(config, model):
+        weights += width * sum(lora.parameters(range(len(model.layers))))
     cache = max(0, int(share * gpu_bytes) - weights)
     per_token = width * sum(count * part.cached(tp) for part, count in model.parts.items())
     return Engine(weights, cache, cache // max(1, per_token), resident_graph_bytes(config))
@@ -171,8 +182,8 @@ def _microbatch_tokens(config: Config, trainer: TrainerConfig) -> int:
     return math.ceil(max(trainer.max_tokens_per_microbatch, longest_row(config)) / trainer.cp)
 
 
-def _sends_deltas(config: Config) -> bool:
-    return config.uses_engines and sync_mode(config) != "full"
+def _sends_deltas(config: Config, model: Architecture) -> bool:
+    return config.uses_engines and sync_mode(config) != "full" and not served_lora(config, model)
 
 
 def _width(config: Config) -> int:

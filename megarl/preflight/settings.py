@@ -9,10 +9,12 @@ from megarl.config.model import ModelConfig
 from megarl.config.run import CheckpointConfig
 from megarl.config.schema import ClusterConfig
 from megarl.config.trainer import TrainerConfig
+from megarl.engines.adapters import served_lora
 from megarl.models.architecture import Architecture
 
 STEPS = 2
 _LEARNING_RATE = 5e-6  # enough that a missed sync shows; at far more, the model unlearns to end its turns
+_LORA_GAIN = 320
 _ENTROPY_COEF = 0.01
 _FOR_GPUS = ("transformer_engine", "fp8", "deep_ep", "cpu_adam", "optimizer_offload", "megatron", "env")
 
@@ -30,6 +32,8 @@ def small_config(real: Config, model: Architecture, folder: Path) -> Config:
     _limit(config.validation, max_prompts=2, samples_per_prompt=2)
 
     _set(config.rollout, engines=1, tp=1, urls=[], env={}, sync="auto", quantization="none")
+    if real.actor.lora_rank and not served_lora(real, model):
+        config.rollout.sync = "full"  # merged weights, as the real engines get
     _limit(config.rollout, prompts_per_step=4, samples_per_prompt=4)
     config.rollout.sglang = {"max_total_tokens": _cache_tokens(model), "max_running_requests": 32}
     for reward in (config.reward, *(task.reward for task in config.tasks.values())):
@@ -44,6 +48,8 @@ def small_config(real: Config, model: Architecture, folder: Path) -> Config:
     for trainer in config.trainers.values():
         _set(trainer, **{key: getattr(TrainerConfig(), key) for key in _FOR_GPUS})
         _set(trainer, lr=_LEARNING_RATE, min_lr=0.0, lr_warmup_steps=0, lr_decay_steps=100)
+        if trainer.lora_rank:  # a step moves the weights far less, in proportion to lora_alpha
+            trainer.lr *= _LORA_GAIN / trainer.lora_alpha
         _limit(trainer, minibatches=2, epochs=2, recompute_layers=1)
     _stand_in_for_frozen(config, real)
     if config.rollout.from_file:

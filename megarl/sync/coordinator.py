@@ -157,6 +157,30 @@ class WeightSync:
                 self._engines.post_each("update_weights_from_tensor", bodies)
 
 
+class AdapterSync(WeightSync):
+    """Engines that have read the frozen model from its files, and get LoRA's adapters alone."""
+
+    def connect(self) -> None:
+        """Adapters go through Ray's store, and need no process group."""
+
+    def _push(self, changed: bool) -> None:
+        if not changed:
+            return
+        self._actor.call(SendingRank.finish_step)
+        storing = [
+            self._actor.submit(r, SendingRank.store_adapters) for r in self._first_rank_of_each_stage()
+        ]
+        files, sizes = zip(*self._actor.wait(storing), strict=True)
+        # SGLang unloads no adapter that a request still uses. Aborted ones go on from their tokens.
+        self._engines.post("pause_generation", mode="abort")
+        self._engines.post("pause_generation", mode="retract")
+        self._engines.post("flush_cache")
+        self._engines.load_adapter(files)
+        self._engines.post("update_weight_version", new_version=str(self._version), abort_all_requests=False)
+        self._engines.post("continue_generation")
+        self.bytes_sent += sum(sizes)
+
+
 class ColocatedSync(WeightSync):
     """Engines on the actor's GPUs. Only the two sets of weights are ever in memory together."""
 

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+import safetensors.torch
 from torch import Tensor
 
 from megarl.cluster.rank import Rank
@@ -43,12 +44,10 @@ class SendingRank(Rank):
 
     def begin_sync(self, *, remember: bool) -> None:
         """Of all weights. A delta can follow if they are remembered."""
-        from megarl.training.mcore.weights import Snapshot
-
         self._begin_gathering()
         self._snapshot = None  # freed before the next is taken
         if remember:
-            self._snapshot = Snapshot(self.trainer.chunks, self.trainer.model)
+            self._snapshot = self.trainer.snapshot()
 
     def begin_delta(self) -> None:
         assert self._snapshot
@@ -72,6 +71,16 @@ class SendingRank(Rank):
         if bucket and isinstance(self._sender, BroadcastSender):
             return [self._sender.send_delta(bucket, changed)]
         return []
+
+    def finish_step(self) -> None:
+        self.trainer.optimizer.finish_step()
+
+    def store_adapters(self) -> tuple[Any, int]:
+        """Puts this stage's into Ray's store, as the bytes of a file. Returns the reference, and the size."""
+        import ray
+
+        contents = safetensors.torch.save(self.trainer.adapter_tensors())
+        return ray.put(contents), len(contents)
 
     def finish_sync(self) -> Receipt:
         self._changes = iter(())

@@ -15,37 +15,69 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from megarl.config.model import ModelConfig
+from megarl.config.trainer import TrainerConfig
 from megarl.errors import InputError
+from megarl.models import peft
+from megarl.models.adapters import Lora
 from megarl.models.architecture import EMBEDDING, Architecture
 from megarl.models.folder import INDEX
 from megarl.models.reading import overridden, read_architecture, read_config
 from megarl.models.registry import find_family
 from megarl.models.stored import StoredTensors, fetch_tensors
 from megarl.models.table import to_huggingface
+from megarl.training.merging import MergedWeights, read_factors
 
 type _Shard = Callable[[], dict[str, Tensor]]
 
 
 def export_weights(
-    checkpoint: Path, out: Path, shard_bytes: int, settings: ModelConfig | None = None
+    checkpoint: Path,
+    out: Path,
+    shard_bytes: int,
+    settings: ModelConfig | None = None,
+    actor: TrainerConfig | None = None,
 ) -> None:
-    """Adds the weights to `out`, which already holds the model's config. `settings` are the run's."""
+    """Adds the weights to `out`, which already holds the model's config. The settings are the run's."""
     settings = settings or ModelConfig()
     model = read_architecture(out, settings)
-    stored: dict[str, Any] = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
-    dtype = stored[EMBEDDING].properties.dtype
+    lora = Lora.of(actor, model) if actor else None
+    weights = MergedWeights(checkpoint, lora, settings) if lora else _TrainedWeights(checkpoint, model)
+    dtype = weights.dtypes[EMBEDDING]
     sizes = (
-        (keys, sum(stored[key].size.numel() * stored[key].properties.dtype.itemsize for key in keys))
+        (keys, sum(model.table[key].size * weights.dtypes[key].itemsize for key in keys))
         for keys in _inseparable_keys(model)
     )
     shards: list[_Shard] = [
-        functools.partial(_read_trained, checkpoint, {key: stored[key] for key in keys}, model)
-        for keys in _fill(sizes, shard_bytes)
+        functools.partial(_read_shard, weights.read, keys, model) for keys in _fill(sizes, shard_bytes)
     ]
     if model.kept:
         shards += _kept_shards(model, settings, dtype, shard_bytes)
     _write_shards(shards, out)
     _write_config(out, settings, dtype)
+
+
+def export_adapter(checkpoint: Path, out: Path, lora: Lora, settings: ModelConfig) -> None:
+    """Writes PEFT's two files into `out`."""
+    factors = read_factors(checkpoint, lora, lora.rank, getattr(torch, settings.dtype))
+    tensors = dict(peft.dense_tensors(lora, factors)) | dict(peft.expert_tensors(lora, factors))
+    save_file(tensors, out / peft.WEIGHTS, metadata={"format": "pt"})
+    (out / peft.CONFIG).write_text(json.dumps(peft.peft_config(lora, settings.path), indent=2))
+
+
+class _TrainedWeights:
+    """Those of a checkpoint that holds them all."""
+
+    def __init__(self, checkpoint: Path, model: Architecture) -> None:
+        self._checkpoint = checkpoint
+        stored: dict[str, Any] = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
+        self._shapes = {key: stored[key].size for key in model.table}
+        self.dtypes = {key: stored[key].properties.dtype for key in model.table}
+
+    def read(self, keys: list[str]) -> dict[str, Tensor]:
+        loaded = {key: torch.empty(self._shapes[key], dtype=self.dtypes[key]) for key in keys}
+        with warnings.catch_warnings(action="ignore"):  # it warns that there is no process group
+            dcp.load(loaded, checkpoint_id=self._checkpoint, no_dist=True)
+        return loaded
 
 
 def _inseparable_keys(model: Architecture) -> Iterator[list[str]]:
@@ -75,11 +107,11 @@ def _fill(runs: Iterable[tuple[list[str], int]], limit: int) -> Iterator[list[st
         yield names
 
 
-def _read_trained(checkpoint: Path, stored: dict[str, Any], model: Architecture) -> dict[str, Tensor]:
-    loaded = {key: torch.empty(entry.size, dtype=entry.properties.dtype) for key, entry in stored.items()}
-    with warnings.catch_warnings(action="ignore"):  # it warns that there is no process group
-        dcp.load(loaded, checkpoint_id=checkpoint, no_dist=True)
-    tensors = to_huggingface(((key, loaded.pop(key)) for key in stored), model.table)
+def _read_shard(
+    read: Callable[[list[str]], dict[str, Tensor]], keys: list[str], model: Architecture
+) -> dict[str, Tensor]:
+    loaded = read(keys)
+    tensors = to_huggingface(((key, loaded.pop(key)) for key in keys), model.table)
     return {name: _in_own_memory(tensor) for name, tensor in tensors}
 
 

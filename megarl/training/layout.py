@@ -2,9 +2,16 @@
 
 from megarl.config.trainer import TrainerConfig
 from megarl.errors import InputError
+from megarl.models.adapters import Lora
 from megarl.models.architecture import Architecture
 
 _DEFAULTS = TrainerConfig()
+# With these, Megatron does not call its linear layers, or changes what goes into or comes out of them.
+_NOT_WITH_LORA = (
+    "moe_mlp_glu_interleave_size",
+    "moe_shared_expert_overlap",
+    "use_transformer_engine_op_fuser",
+)
 
 
 def adjust_layout(role: str, trainer: TrainerConfig, model: Architecture) -> list[str]:
@@ -44,6 +51,18 @@ def check_layout(role: str, trainer: TrainerConfig, model: Architecture) -> None
         must_be_unset(("vpp", "first_stage_layers", "last_stage_layers"), f"needs {role}.pp of 2 or more")
     for layers in stage_layers(role, trainer, len(model.layers)):
         must_divide("vpp", layers, "layers of a pipeline stage")
+    if lora := Lora.of(trainer, model):
+        _check_lora(role, trainer, lora)
+
+
+def _check_lora(role: str, trainer: TrainerConfig, lora: Lora) -> None:
+    lora.check_targets(role)
+    for key in _NOT_WITH_LORA:
+        if trainer.megatron.get(key):
+            raise InputError(f"{role}.megatron.{key}: cannot be combined with {role}.lora_rank")
+    for stage, chunks in enumerate(stage_chunks(role, trainer, len(lora.model.layers))):
+        if not all(any(lora.parameters(layers)) for layers in chunks):
+            raise InputError(f"{role}.lora_targets: leave layers of pipeline stage {stage} nothing to train")
 
 
 def _check_experts(role: str, trainer: TrainerConfig) -> None:

@@ -109,8 +109,10 @@ class _Head(torch.autograd.Function):
         d_logprobs = torch.zeros_like(entropy) if d_logprobs is None else d_logprobs.contiguous()
         d_entropy = None if d_entropy is None else d_entropy.contiguous()
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        in_place = hasattr(weight, "main_grad")
-        d_weight = weight.main_grad if in_place else torch.zeros_like(weight, dtype=torch.float32)
+        d_weight = getattr(weight, "main_grad", None)
+        in_place = d_weight is not None
+        if weight.requires_grad and not in_place:
+            d_weight = torch.zeros_like(weight, dtype=torch.float32)
         for rows in _slices(hidden, ctx.real_rows):
             d_logits = kernels_for(hidden).differentiate(
                 hidden @ weight[rows].T,
@@ -122,10 +124,12 @@ class _Head(torch.autograd.Function):
                 d_entropy,
             )
             _add_product(d_hidden, d_logits, weight[rows])
-            _add_product(d_weight[rows], d_logits.T, hidden)
+            if d_weight is not None:
+                _add_product(d_weight[rows], d_logits.T, hidden)
             del d_logits
-        returned = _mark_as_added(weight) if in_place else d_weight.to(weight.dtype)
-        return d_hidden.to(hidden.dtype), returned, None, None, None, None
+        if d_weight is not None:
+            d_weight = _mark_as_added(weight) if in_place else d_weight.to(weight.dtype)
+        return d_hidden.to(hidden.dtype), d_weight, None, None, None, None
 
 
 def _mark_as_added(weight: Any) -> Tensor | None:

@@ -41,7 +41,7 @@ class Collected:
 class RolloutWorker:
     """Takes two calls at a time, so that jobs can arrive while `collect` waits."""
 
-    def __init__(self, config: Config, folder: Path, url: str, key: str) -> None:
+    def __init__(self, config: Config, folder: Path, url: str, key: str, adapter: str | None = None) -> None:
         # On a thread of its own, the loop goes on generating between the controller's calls.
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
@@ -57,7 +57,7 @@ class RolloutWorker:
         logging.getLogger("megarl.episodes").addHandler(handler)
 
         async def connect() -> Client:
-            return Client(url, key)
+            return Client(url, key, adapter=adapter)
 
         async def start(configs: dict[str, Config]) -> dict[str, Episodes]:
             episodes = {}

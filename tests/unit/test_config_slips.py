@@ -163,7 +163,7 @@ def test_any_text_survives_being_stored(recipe):
 @pytest.mark.parametrize(
     "key",
     [
-        "actor.lora_rank",
+        "actor.dropout",
         "validation.top_k",
         "actor.value_clip",
         "rollout.min_new_tokens",

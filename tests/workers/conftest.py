@@ -150,9 +150,10 @@ def layout_keys(layout, role="actor"):
 
 @contextlib.contextmanager
 def launched_engines(folder, logs, *overrides, for_training=False):
-    """Those for training start empty."""
+    """Those for training start empty, unless they are to take adapters."""
     config = load_config(None, [f"model.path={folder}", *ON_CPU, *overrides])
-    nodes = Nodes(config, place(config, 0, train=for_training), logs, engines_start_empty=for_training)
+    empty = for_training and not config.actor.lora_rank
+    nodes = Nodes(config, place(config, 0, train=for_training), logs, engines_start_empty=empty)
     nodes.start()
     engines = Engines(config, nodes, first_step=0)
     try:

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import threading
 import time
+import zlib
 from pathlib import Path
 from unittest import mock
 
@@ -53,6 +54,12 @@ class ReusableRank(TrainerWorker):
                 lottery = (weight.double() * 1e6 * (seed + 0.37)).frac().abs()
                 weight[lottery < share] *= -1.125
 
+    def randomize_adapters(self, seed):
+        """At first every B is zero, which hides A and its gradient. For float32 alone."""
+        for name, factor in self.trainer.adapters.factors.items():
+            random = torch.Generator().manual_seed(zlib.crc32(name.encode()) + seed)
+            factor.data.normal_(std=0.1, generator=random)
+
     def bytes_remembered(self):
         return sum(copy.nbytes for copy in self._snapshot._copies.values())
 
@@ -78,7 +85,7 @@ class ReusableRank(TrainerWorker):
         states = [item for part in self.trainer.optimizer.parts for item in part.optimizer.state.items()]
         kinds = {
             "weights": weights,
-            "gradients": [weight.main_grad for weight in weights],
+            "gradients": [weight.main_grad for weight in weights if weight.requires_grad],
             "optimizer": [tensor for master, state in states for tensor in (master, *state.values())],
         }
         seen, held = set(), dict.fromkeys(kinds, 0)

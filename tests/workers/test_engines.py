@@ -51,7 +51,7 @@ def engines(ray, model_folder, tmp_path_factory):
 
 def sample(engines, count, max_tokens, temperature=1.0, stop=(), engine=0, prompt=PROMPT, **options):
     async def run():
-        client = Client(engines.urls[engine], engines.key, retry_seconds=0)
+        client = Client(engines.urls[engine], engines.key, retry_seconds=0, adapter=engines.adapter)
         sampling = Sampling(temperature, 1.0, list(stop), **options)
         try:
             requests = (client.generate(sampling, prompt, max_tokens) for _ in range(count))

@@ -13,6 +13,7 @@ from tests.workers.conftest import ROOT, layout_keys
 # As published with the models, or as transformers counts them: see tests/unit/test_families.py.
 PARAMETERS = {
     "llama3.3-70b-grpo": 70_553_706_496,
+    "llama3.3-70b-lora": 70_553_706_496,
     "llama3.3-70b-ppo": 70_553_706_496,
     "qwen2.5-72b-dapo": 72_706_203_648,
     "overlong-72b": 72_706_203_648,

@@ -20,7 +20,9 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_repl
 from torch import Tensor
 
 from megarl.models.architecture import EMBEDDING, OUTPUT, Architecture
+from megarl.training.base import StoredBase, checksums_block
 from megarl.training.blocks import Block, boxes, read_blocks, write_blocks
+from megarl.training.mcore.lora import Adapters
 from megarl.training.mcore.model import Chunk
 from megarl.training.mcore.optimizer import STATE_NAMES, Optimizer, Share
 from megarl.training.mcore.weights import shards_by_parameter
@@ -32,9 +34,14 @@ class Checkpointer:
     """Stores tensors and an update count alone, so that layout, layer spec and Adam's kind may all change."""
 
     def __init__(
-        self, chunks: list[Chunk], optimizer: Optimizer, model: Architecture, timeout: float
+        self,
+        chunks: list[Chunk],
+        optimizer: Optimizer,
+        model: Architecture,
+        timeout: float,
+        adapters: Adapters | None,
     ) -> None:
-        self._optimizer, self._vocab = optimizer, model.vocab
+        self._optimizer, self._model = optimizer, model
         self._shards = {key: own for chunk in chunks for key, own in shards_by_parameter(chunk).items()}
         # The optimizer knows nothing of these, and an export needs them.
         self._buffers = [
@@ -42,6 +49,10 @@ class Checkpointer:
             for shard, *_ in self._shards.values()
             if shard.key in model.table and not model.table[shard.key].trained
         ]
+        self._base: list[int] = []  # the checksums that stand for a frozen model
+        if adapters:
+            self._shards |= adapters.shards_by_parameter()
+            self._buffers, self._base = [], adapters.base_checksums(chunks[0].config.params_dtype)
         # The writer's collectives run beside those of training, so they need a group of their own.
         self._group: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
         self._writer = ThreadPoolExecutor(1)
@@ -50,6 +61,8 @@ class Checkpointer:
     def begin_save(self, folder: Path) -> None:
         """Copies this rank's share to the host, and writes it while training goes on."""
         blocks = [_count(self._optimizer.updates)] if dist.get_rank() == 0 else []
+        if self._base and dist.get_rank() == 0:
+            blocks.append(checksums_block(self._base))
         with self._optimizer.state_on_device():
             for share in filter(self._is_original, self._optimizer.shares()):
                 blocks += map(_on_host, self._blocks(share, share.weights, share.state()))
@@ -72,6 +85,10 @@ class Checkpointer:
         writing.result()
 
     def load(self, folder: Path) -> None:
+        if self._base:
+            stored = StoredBase(folder, self._model)
+            for key, found in zip(self._model.table, self._base, strict=True):
+                stored.check(key, found)
         self._load_shares(folder)
         self._optimizer.gather_weights()
         self._optimizer.set_updates(_read_updates(folder))
@@ -113,7 +130,7 @@ class Checkpointer:
         """The whole tensor's shape, and how many elements of the shard lie within it."""
         rows, *others = shard.global_shape
         if shard.key in (EMBEDDING, OUTPUT):
-            rows = min(rows, self._vocab)
+            rows = min(rows, self._model.vocab)
         own_rows = min(shard.local_shape[0], rows - shard.global_offset[0])
         return (rows, *others), own_rows * math.prod(shard.local_shape[1:])
 

@@ -73,7 +73,7 @@ class Optimizer:
             group["weight_decay"] = settings.optimizer.weight_decay * group["wd_mult"]
         weights = [parameter for chunk in chunks for parameter in chunk.parameters()]
         self.weights = Parking(weights)
-        self.gradients = Parking([weight.main_grad for weight in weights], keep_contents=False)
+        self.gradients = Parking([w.main_grad for w in weights if w.requires_grad], keep_contents=False)
         # Without master weights, what Adam updates are the model's own.
         models_own = {weight.untyped_storage().data_ptr() for weight in weights}
         self.state = Parking(

@@ -14,7 +14,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from megarl.config import Config
 from megarl.config.trainer import TrainerConfig
 from megarl.errors import InputError, RunError
+from megarl.models.adapters import Lora
 from megarl.models.architecture import EMBEDDING, OUTPUT, Architecture
+from megarl.training.mcore.lora import Adapters
 from megarl.training.mcore.model import build_chunks, form_groups
 from megarl.training.mcore.settings import MEGATRON_REFUSES, Platform, Settings, find_platform
 from megarl.training.mcore.weights import shards
@@ -59,6 +61,8 @@ def rehearse(config: Config, role: str, model: Architecture, ranks: int, stage: 
         form_groups(trainer)
         with _OnMeta():
             chunks = build_chunks(settings, model, critic=role == "critic", replay=trainer.replay_experts)
+            if lora := Lora.of(trainer, model):
+                Adapters(chunks, lora, critic=role == "critic")
         found = {shard.key: shard for chunk in chunks for shard in shards(chunk)}
     finally:
         parallel_state.destroy_model_parallel()

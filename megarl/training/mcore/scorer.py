@@ -86,9 +86,12 @@ class Scorer:
         start = time.time()
         packs = [self._pack(batch, read_end=self.is_critic and not train) for batch in microbatches]
         flops = sum(forward_flops(packed, self.model, critic=self.is_critic) for packed in packs)
+        passes = 1
+        if train:  # a frozen weight needs no gradient of its own
+            passes = 2 if self.role_config.lora_rank else 3
         result = PassResult(
             tokens=sum(len(packed.tokens) for packed in packs) * self.role_config.cp,
-            flops=flops * self.role_config.cp * (3 if train else 1),
+            flops=flops * self.role_config.cp * passes,
             peak_flops=max(self._peaks) * self.role_config.replica_size,
             start=start,
         )

@@ -9,12 +9,15 @@ from torch import Tensor
 
 from megarl.batch import Batch
 from megarl.config import Config
+from megarl.models.adapters import Lora
+from megarl.models.peft import dense_tensors
 from megarl.training.device import Parking, release_cache, synchronize
 from megarl.training.mcore.checkpoint import Checkpointer
+from megarl.training.mcore.lora import Adapters
 from megarl.training.mcore.model import Chunk
 from megarl.training.mcore.optimizer import Optimizer
 from megarl.training.mcore.scorer import Scorer
-from megarl.training.mcore.weights import gather_weights
+from megarl.training.mcore.weights import ShardReader, Snapshot, as_held, gather_weights
 from megarl.training.results import PassResult
 
 
@@ -23,14 +26,22 @@ class Trainer(Scorer):
         super().__init__(config, role, folder, config.model, config.trainers[role])
         self._accumulating = False
         self._reference: list[Chunk] = []
-        if config.actor_holds_reference and not self.is_critic:
+        self.adapters: Adapters | None = None
+        if lora := Lora.of(self.role_config, self.model):
+            self.adapters = Adapters(self.chunks, lora, critic=self.is_critic)
+            self.adapters.initialise(config.run.seed)
+        elif config.actor_holds_reference and not self.is_critic:
             self._reference = [chunk.requires_grad_(False) for chunk in self._load(folder)]
         self._reference_weights = Parking(p for chunk in self._reference for p in chunk.parameters())
         self._reference_weights.park()
         self.optimizer = Optimizer(self.settings, self.chunks, offload=self.role_config.optimizer_offload)
-        self.checkpointer = Checkpointer(self.chunks, self.optimizer, self.model, config.cluster.timeout)
+        self.checkpointer = Checkpointer(
+            self.chunks, self.optimizer, self.model, config.cluster.timeout, self.adapters
+        )
 
     def describe(self, *details: str) -> str:
+        if self.adapters:
+            details += (f"LoRA of rank {self.adapters.lora.rank}",)
         return super().describe(f"{self.optimizer.name} AdamW", *details)
 
     @torch.no_grad()
@@ -39,6 +50,9 @@ class Trainer(Scorer):
         if not reference:
             self.optimizer.finish_step()
             return self._run(self.chunks, microbatches, train=False)
+        if self.adapters:
+            with self.adapters.disabled():
+                return self._run(self.chunks, microbatches, train=False)
         self._reference_weights.restore()
         result = self._run(self._reference, microbatches, train=False)
         self._reference_weights.park()
@@ -61,8 +75,18 @@ class Trainer(Scorer):
         return result
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """With any adapters merged into them."""
         self.optimizer.finish_step()
-        return gather_weights(self.chunks, self.model)
+        return gather_weights(self.chunks, self.model, self._read_merged)
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.chunks, self.model, self._read_merged)
+
+    def adapter_tensors(self) -> dict[str, Tensor]:
+        """Those of this stage, under PEFT's names, in host memory. Not those of experts."""
+        assert self.adapters
+        tensors = dense_tensors(self.adapters.lora, self.adapters.factors)
+        return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors}
 
     def offload(self, *, weights: bool) -> None:
         """Frees the device of gradients and the optimizer's state, which come back when they are needed."""
@@ -75,6 +99,10 @@ class Trainer(Scorer):
 
     def wake(self) -> None:
         self.optimizer.weights.restore()
+
+    @property
+    def _read_merged(self) -> ShardReader:
+        return self.adapters.merged if self.adapters else as_held
 
     def _begin_gradient(self) -> None:
         if not self._accumulating:

@@ -18,6 +18,8 @@ from megarl.training.mcore.model import Chunk
 
 _EXPERT = re.compile(r"(?<=\.experts\.experts\.)\d+")
 
+type ShardReader = Callable[[ShardedTensor], Tensor]  # gives its values, perhaps with adapters added
+
 
 def shards_by_parameter(chunk: Chunk) -> dict[int, list[ShardedTensor]]:
     """By a parameter's `id`, views of it that are each a block of one of a checkpoint's whole tensors."""
@@ -48,18 +50,26 @@ def load_weights(chunks: list[Chunk], folder: Path, model: Architecture, *, crit
             read_block(model.table[shard.key], shard.global_offset, shard.data, read)
 
 
-def gather_weights(chunks: list[Chunk], model: Architecture) -> Iterator[tuple[str, Tensor]]:
+def as_held(shard: ShardedTensor) -> Tensor:
+    return shard.data.detach()
+
+
+@torch.no_grad()
+def gather_weights(
+    chunks: list[Chunk], model: Architecture, read: ShardReader
+) -> Iterator[tuple[str, Tensor]]:
     """This pipeline stage's weights as Hugging Face tensors, one at a time. All its ranks must iterate."""
-    return _gather_stage(chunks, model, lambda shard: shard.data.detach())
+    whole = (item for shard in _stage_shards(chunks) for item in _gather(shard, read(shard), model))
+    yield from to_huggingface(whole, model.table)
 
 
 class Snapshot:
     """This rank's shards as they were last sent, in host memory. Only the first replica of each is kept."""
 
-    def __init__(self, chunks: list[Chunk], model: Architecture) -> None:
-        self._chunks, self._model = chunks, model
+    def __init__(self, chunks: list[Chunk], model: Architecture, read: ShardReader) -> None:
+        self._chunks, self._model, self._read = chunks, model, read
         self._copies = {
-            (shard.key, shard.global_offset): shard.data.detach().to("cpu", copy=True)
+            (shard.key, shard.global_offset): read(shard).to("cpu", copy=True)
             for shard in _stage_shards(chunks)
             if is_main_replica(shard.replica_id)
         }
@@ -69,12 +79,13 @@ class Snapshot:
 
         All of a stage's ranks must iterate, and its first gets the true answer.
         """
-        return _gather_stage(self._chunks, self._model, self._advance_shard)
+        return gather_weights(self._chunks, self._model, self._advance_shard)
 
     def _advance_shard(self, shard: ShardedTensor) -> Tensor:
-        current, copy = shard.data.detach(), self._copies.get((shard.key, shard.global_offset))
+        copy = self._copies.get((shard.key, shard.global_offset))
         if copy is None:
-            return torch.zeros_like(current, dtype=torch.bool)
+            return torch.zeros_like(shard.data, dtype=torch.bool)
+        current = self._read(shard)
         bits = torch.int16 if current.itemsize == 2 else torch.int32  # as numbers, 0 and -0 would be equal
         changed = current.view(bits).bitwise_xor(copy.to(current.device).view(bits)).bool()
         copy.copy_(current)
@@ -85,14 +96,6 @@ def _stage_shards(chunks: list[Chunk]) -> Iterator[ShardedTensor]:
     """All but the last stage's copy of a tied embedding."""
     for chunk in chunks:
         yield from (shard for shard in shards(chunk) if shard.key != EMBEDDING or chunk.pre_process)
-
-
-@torch.no_grad()
-def _gather_stage(
-    chunks: list[Chunk], model: Architecture, read: Callable[[ShardedTensor], Tensor]
-) -> Iterator[tuple[str, Tensor]]:
-    whole = (item for shard in _stage_shards(chunks) for item in _gather(shard, read(shard), model))
-    yield from to_huggingface(whole, model.table)
 
 
 def _gather(shard: ShardedTensor, own: Tensor, model: Architecture) -> Iterator[tuple[str, Tensor]]:

@@ -1,0 +1,75 @@
+"""Whether a LoRA run's engines can take its adapters alone, and what they are started with for that."""
+
+from typing import Any
+
+from megarl.config import Config
+from megarl.models.adapters import Lora
+from megarl.models.architecture import Architecture
+from megarl.models.parts.attention import Attention
+from megarl.models.parts.mlp import Mlp
+
+NAME = "actor"  # of the adapter, in requests
+# SGLang fuses these layers, and fills in zeros for only some that an adapter lacks.
+_FUSED = (
+    ({"q_proj", "k_proj", "v_proj"}, {"q_proj", "v_proj"}),
+    ({"gate_proj", "up_proj"}, {"gate_proj"}),
+)
+# The starts of SGLang's options under which its adapters are not known to work.
+_OBSTACLES = (
+    "quantiz",
+    "torchao",
+    "load_format",
+    "speculative",
+    "enable_dp_attention",
+    "attn_dp",
+    "cpu_offload",
+)
+
+
+def served_lora(config: Config, model: Architecture) -> Lora | None:
+    """The actor's adapters, if the engines take them alone."""
+    lora = Lora.of(config.actor, model)
+    return None if lora is None or why_merged(config, lora) else lora
+
+
+def describe_sync(config: Config, model: Architecture) -> str | None:
+    """None without LoRA, or without engines."""
+    lora = Lora.of(config.actor, model)
+    if lora is None or not config.uses_engines:
+        return None
+    reason = why_merged(config, lora)
+    return f"the engines get merged weights: {reason}" if reason else "the engines get the adapters alone"
+
+
+def why_merged(config: Config, lora: Lora) -> str | None:
+    rollout = config.rollout
+    if rollout.sync != "auto":
+        return f"rollout.sync is {rollout.sync}"
+    if config.cluster.colocate:
+        return "under cluster.colocate, the engines drop their weights while the actor trains"
+    if rollout.urls:
+        return "adapters go by files, which cannot reach the servers of rollout.urls"
+    if rollout.quantization != "none":
+        return "rollout.quantization is set"
+    for key, value in rollout.sglang_options.items():
+        if value and key.startswith(_OBSTACLES):
+            return f"rollout.sglang.{key} is set"
+    if config.model.family or any(type(part) not in (Attention, Mlp) for part in lora.model.parts):
+        return "the model's layers are not of Llama's kind"
+    if lora.model.quantization:
+        return "the model's files are quantised"
+    modules = lora.linear_names
+    for fused, needed in _FUSED:
+        if modules & fused and (missing := needed - modules):
+            return f"SGLang wants {' and '.join(sorted(missing))} among actor.lora_targets too"
+    return None
+
+
+def adapter_options(lora: Lora, *, on_gpu: bool) -> dict[str, Any]:
+    options = {
+        "enable_lora": True,
+        "max_lora_rank": lora.rank,
+        "lora_target_modules": sorted(lora.linear_names),
+        "max_loras_per_batch": 1,
+    }
+    return options if on_gpu else options | {"lora_backend": "torch_native"}

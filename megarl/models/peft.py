@@ -1,0 +1,86 @@
+"""Adapters under the names and shapes of PEFT's files, which SGLang reads too."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megarl.models.adapters import Adapter, Lora
+from megarl.models.table import paired_rows
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_PREFIX = "base_model.model."
+
+
+def peft_config(lora: Lora, base: str | None) -> dict[str, Any]:
+    """The contents of adapter_config.json. `base` is the model's path."""
+    config: dict[str, Any] = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "r": lora.rank,
+        "lora_alpha": lora.alpha,
+        "target_modules": sorted({_ending(a.module) for a in lora if a.weight.expert is None}),
+    }
+    if lora.model.kept:  # a vision tower has layers of the same names
+        towers = (re.escape(prefix.removeprefix("model.")) for prefix in lora.model.kept)
+        config["exclude_modules"] = rf"(.*\.)?({'|'.join(towers)}).*"
+    stacks = {_ending(name): len(experts[0]) for name, experts in _stacks(lora).items()}
+    if stacks:
+        config["target_parameters"] = sorted(stacks)
+        config["rank_pattern"] = {name: count * lora.rank for name, count in stacks.items()}
+        config["alpha_pattern"] = {name: count * lora.alpha for name, count in stacks.items()}
+    return config
+
+
+def dense_tensors(lora: Lora, factors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Those of `factors` that are not an expert's."""
+    for adapter in lora:
+        if adapter.weight.expert is None and adapter.names[0] in factors:
+            yield from _named(adapter.module, *(factors[name] for name in adapter.names))
+
+
+def expert_tensors(lora: Lora, factors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Transformers stacks a layer's experts, with gate and up in one tensor, and PEFT their adapters."""
+    stacks = _stacks(lora)
+    for name, experts in stacks.items():
+        a, b = zip(*(_joined(adapters, factors) for adapters in experts.values()), strict=True)
+        module, _, parameter = name.rpartition(".")
+        # PEFT wraps the module once for each parameter, and the later one is outermost.
+        if parameter == "gate_up_proj" and f"{module}.down_proj" in stacks:
+            module += ".base_layer"
+        yield from _named(module, torch.cat(a), torch.stack(b, dim=-1).flatten(1))
+
+
+def _stacks(lora: Lora) -> dict[str, dict[int, list[Adapter]]]:
+    """By the name of a stacked tensor, and by expert."""
+    stacks: dict[str, dict[int, list[Adapter]]] = defaultdict(lambda: defaultdict(list))
+    for adapter in replace(lora, model=lora.model.with_stacked_experts()):
+        if adapter.weight.expert is not None:
+            stacks[adapter.links[0].name][adapter.weight.expert].append(adapter)
+    return stacks
+
+
+def _joined(adapters: list[Adapter], factors: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """One adapter for all rows of an expert, with the sum of these ranks."""
+    all_a, all_b = [], []
+    for adapter in adapters:
+        [link], (a, b) = adapter.links, (factors[name] for name in adapter.names)
+        outputs = link.shape[2 if link.transposed else 1]
+        all_a.append(a)
+        all_b.append(b.new_zeros(outputs, len(a)).index_copy(0, paired_rows(adapter.weight, link)[1], b))
+    return torch.cat(all_a), torch.cat(all_b, dim=1)
+
+
+def _named(module: str, a: Tensor, b: Tensor) -> Iterator[tuple[str, Tensor]]:
+    yield f"{_PREFIX}{module}.lora_A.weight", a
+    yield f"{_PREFIX}{module}.lora_B.weight", b
+
+
+def _ending(name: str) -> str:
+    """Enough of it to tell an MLP's layer from a shared expert's."""
+    return ".".join(name.split(".")[-2:])

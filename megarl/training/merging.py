@@ -1,0 +1,60 @@
+"""Reads a LoRA checkpoint outside the trainer: its adapters, and the frozen model with them added."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from megarl.config.model import ModelConfig
+from megarl.errors import InputError
+from megarl.models.adapters import Adapter, Lora
+from megarl.models.checks import as_stored
+from megarl.models.folder import model_folder
+from megarl.models.stored import StoredTensors
+from megarl.models.table import read_block
+from megarl.training.base import StoredBase, checksum
+from megarl.training.blocks import Block, read_blocks
+
+
+def read_factors(
+    checkpoint: Path, adapters: Iterable[Adapter], rank: int, dtype: torch.dtype
+) -> dict[str, Tensor]:
+    blocks = [
+        Block(name, shape, (0, 0), torch.empty(shape, dtype=dtype))
+        for adapter in adapters
+        for name, shape in zip(adapter.names, adapter.shapes(rank), strict=True)
+    ]
+    read_blocks(blocks, checkpoint)
+    return {block.key: block.data for block in blocks}
+
+
+class MergedWeights:
+    def __init__(self, checkpoint: Path, lora: Lora, settings: ModelConfig) -> None:
+        self._checkpoint, self._lora, self._dtype = checkpoint, lora, getattr(torch, settings.dtype)
+        try:
+            self._files = StoredTensors(
+                model_folder(str(settings.path), weights=True), lora.model.quantization
+            )
+        except InputError as error:
+            raise InputError(f"{error}. The export adds the adapters to the original model") from None
+        self._original, self._base = as_stored(lora.model, self._files), StoredBase(checkpoint, lora.model)
+        self.dtypes = {
+            key: self._dtype if w.trained else torch.float32 for key, w in lora.model.table.items()
+        }
+
+    def read(self, keys: list[str]) -> dict[str, Tensor]:
+        """These tensors of the table."""
+        lora = self._lora
+        adapters = (adapter for key in keys for adapter in lora.by_key.get(key, ()))
+        factors = read_factors(self._checkpoint, adapters, lora.rank, self._dtype)
+        return {key: lora.merged(key, (0, 0), self._read_frozen(key), factors) for key in keys}
+
+    def _read_frozen(self, key: str) -> Tensor:
+        weight, shapes = self._original.table[key], self._original.shapes
+        tensor = torch.empty(weight.shape, dtype=self.dtypes[key])
+        read_block(
+            weight, [0] * tensor.ndim, tensor, lambda name, at: self._files.read(name, shapes[name], at)
+        )
+        self._base.check(key, int(checksum(tensor, self._dtype)))
+        return tensor

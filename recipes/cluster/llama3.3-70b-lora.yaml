@@ -1,0 +1,20 @@
+# GRPO with LoRA on one node of 8 x 80 GB: four GPUs train, while an engine on the other four samples ahead.
+extends: llama3.3-70b-grpo.yaml
+cluster:
+  address: null
+  nodes: 1
+rollout:
+  engines: 1
+  tp: 4
+  prompts_per_step: 16
+  samples_per_prompt: 8
+  max_staleness: 1
+validation:
+  samples_per_prompt: 2
+actor:
+  lora_rank: 32
+  lr: 1e-5 # adapters want about ten times the rate of full training
+  tp: 4
+  pp: 1
+  vpp: 1
+  optimizer_offload: false
