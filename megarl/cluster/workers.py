@@ -3,7 +3,6 @@
 import faulthandler
 import os
 import re
-import resource
 import sys
 import threading
 import time
@@ -15,12 +14,12 @@ from pathlib import Path
 from typing import Any, Concatenate
 
 from megarl.errors import InputError, RunError, WorkerLost
+from megarl.open_files import allow_many_open_files
 
 _GRACE = 1.0  # seconds in which the cause of a failure may surface behind its effects
 _GLANCE = 0.05  # seconds between two turns of what the controller does while it waits
 # Torch's errors for a failed link or device.
 _HARDWARE_ERRORS = ("AcceleratorError", "DistBackendError", "DistNetworkError", "DistStoreError")
-_MAX_OPEN_FILES = 2**20  # a container's hard limit may be a billion, and some programs close each in turn
 _TAIL_BYTES = 2**16
 # As Python prints it: the message, which may take a few lines, and then the line of source, indented by two.
 _PYTHON_WARNING = re.compile(
@@ -44,8 +43,7 @@ def log_tail(path: Path, lines: int = 15) -> str:
 
 def _settle_in() -> None:
     """Undoes what a worker, and each engine that it starts, would inherit from the way Ray was started."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MAX_OPEN_FILES)), hard))
+    allow_many_open_files()
     # Ray runs under a throwaway HOME, where compiled kernels would be lost with each job.
     if home := os.environ.get("MEGARL_HOME"):
         os.environ["HOME"] = home

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from megarl.config import load_config
+from megarl.config.keys import KINDS
 from megarl.config.resume import MAY_CHANGE
 
 ROOT = Path(__file__).parents[2]
@@ -16,9 +17,35 @@ def test_the_configuration_page_is_current():
     assert tool["PAGE"].read_text(encoding="utf-8") == tool["page"](), "run tools/config_docs.py"
 
 
-def test_the_keys_that_a_resumed_run_may_change_are_listed():
-    page = (ROOT / "docs" / "checkpoints.md").read_text(encoding="utf-8")
-    assert [key for key in MAY_CHANGE if f"`{key.rpartition('.')[2]}`" not in page] == []
+def listed_keys(page):
+    """The whole keys in tables whose rows are `| sections | their keys, or all |`."""
+    for sections, keys in re.findall(r"^\| (`.*`|a task) \| (.*) \|$", page, re.MULTILINE):
+        keys, _, critics = re.sub(r"\(.*?\)", "", keys).partition("; the critic's")
+        yield from (f"critic.{name}" for name in quoted(critics))
+        if sections == "a task":
+            yield from quoted(keys)
+        for section in quoted(sections):
+            yield from [section] if keys == "all" else (f"{section}.{name}" for name in quoted(keys))
+
+
+def quoted(text):
+    return re.findall(r"`(\w+)`", text)
+
+
+def test_the_keys_that_a_resumed_run_may_change_are_listed_and_no_others():
+    def among(names):
+        return {key for key in (*KINDS, "weight") if key in names or key.partition(".")[0] in names}
+
+    listed = set(listed_keys((ROOT / "docs" / "checkpoints.md").read_text(encoding="utf-8")))
+    assert among(listed) == among(MAY_CHANGE) | {"algorithm.teacher"}  # a server's address may change
+
+
+def test_every_key_that_the_manual_names_exists():
+    sections = "|".join({key.partition(".")[0] for key in KINDS})
+    named = re.compile(rf"(?<![\w./-])(?:{sections})\.(?!py|yaml|json|safetensors)\w+(?=[`=.])")
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        if page.name != "migration.md":  # which names other trainers' too
+            assert set(named.findall(page.read_text(encoding="utf-8"))) - KINDS.keys() == set(), page.name
 
 
 def test_links_lead_to_files():
