@@ -44,7 +44,7 @@ class TeacherServer:
         rows = []
         for reply, response in zip(self._request("generate", body), responses, strict=True):
             entries = reply["meta_info"].get("input_token_logprobs", [])[1:]
-            if [entry[1] for entry in entries] != response or any(entry[0] is None for entry in entries):
+            if not _scores_each(entries, response):
                 raise RunError(
                     f"algorithm.teacher: {self.url} gave no finite log-prob for each of {len(response)} "
                     f"tokens; its request ended with {reply['meta_info'].get('finish_reason')}"
@@ -71,3 +71,11 @@ class TeacherServer:
             return orjson.loads(reply.content)
         except orjson.JSONDecodeError:
             raise RunError(f"{where} is not SGLang's: its answer to /{path} is not JSON") from None
+
+
+def _scores_each(entries: list[list[Any]], tokens: list[int]) -> bool:
+    """SGLang scores its vocabulary's last token like any other, but names it 0."""
+    return len(entries) == len(tokens) and all(
+        logprob is not None and named in (token, 0)
+        for (logprob, named, *_), token in zip(entries, tokens, strict=True)
+    )

@@ -10,6 +10,7 @@ from megarl.batch.files import read_rollouts
 from megarl.config import load_config
 from megarl.controller import runs
 from megarl.engines.launcher import KEY_VARIABLE
+from megarl.engines.teacher import TeacherServer
 from megarl.errors import InputError
 from megarl.lab.replay import replay_rollouts
 from tests import models
@@ -165,6 +166,10 @@ def test_a_served_teacher_beside_a_reward(ray, live_run, model_folder, tmp_path,
         with pytest.raises(InputError, match="17 is 'x17' to the model, and 'w17' to the teacher"):
             train(run, *settings, f"model.path={renamed}")
         steps = train(run, *settings)
+        with_last_token = [5, models.VOCAB - 1, 6]
+        [served] = TeacherServer(server.urls[0], 60, retries=False).logprobs([[1, 4]], [with_last_token])
+        expected = models.logprobs(models.load_model(teacher), [1, 4], with_last_token)
+        assert served == pytest.approx(expected.tolist(), abs=1e-4)
     with pytest.raises(InputError, match="did not answer"):
         train(tmp_path / "later", *settings)
 
