@@ -1,12 +1,14 @@
 """`python -m megarl.engines.launcher ARGS...`: SGLang's server, with a key that `ps` and logs never show."""
 
 import logging
+import multiprocessing
 import os
 import runpy
 import sys
 from typing import Any
 
 KEY_VARIABLE = "MEGARL_ENGINE_KEY"
+FORK_VARIABLE = "MEGARL_ENGINE_FORKS"
 
 
 def _hide_in_logs(key: str) -> None:
@@ -21,11 +23,19 @@ def _hide_in_logs(key: str) -> None:
     logging.setLogRecordFactory(make_clean_record)
 
 
+def _fork_children() -> None:
+    """SGLang spawns them for CUDA's sake, and each then spends half a minute of a CPU on imports."""
+    multiprocessing.set_start_method("fork")
+    multiprocessing.set_start_method = lambda *_, **__: None
+
+
 if __name__ in ("__main__", "__mp_main__"):  # the latter in each process that SGLang spawns
     # SGLang's debugging tools import Megatron if they can, and fail with any library that it fails to load.
     sys.modules["megatron"] = None  # type: ignore[assignment]
 
 if __name__ == "__main__":
     _hide_in_logs(os.environ[KEY_VARIABLE])
+    if os.environ.get(FORK_VARIABLE) == "1":
+        _fork_children()
     sys.argv.append(f"--api-key={os.environ.pop(KEY_VARIABLE)}")
     runpy.run_module("sglang.launch_server", run_name="__main__")

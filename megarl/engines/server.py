@@ -10,7 +10,7 @@ from megarl.config.tasks import naming_task
 from megarl.config.validation import CAP_KEY, validation_configs
 from megarl.engines.cpu import PLATFORM
 from megarl.engines.deltas import LOADER, sync_mode
-from megarl.engines.launcher import KEY_VARIABLE
+from megarl.engines.launcher import FORK_VARIABLE, KEY_VARIABLE
 from megarl.engines.model import ServedModel
 from megarl.engines.options import as_arguments, check_options, users_options
 from megarl.engines.sharding import check_sharding
@@ -101,6 +101,8 @@ def server_env(config: Config, address: str, key: str, *, on_gpu: bool) -> dict[
         if config.rollout.tp > 1:  # else it wants a NUMA node for each rank
             all_cores = f"0-{(os.cpu_count() or 1) - 1}"
             env["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join([all_cores] * config.rollout.tp)
+        else:
+            env[FORK_VARIABLE] = "1"
     elif frees_graphs(config):
         env["SGLANG_MEMORY_SAVER_CUDA_GRAPH"] = "1"
     return env
