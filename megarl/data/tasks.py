@@ -6,6 +6,8 @@ import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from megarl.data.running_sums import RunningSums
+
 
 @dataclass(frozen=True)
 class Task:
@@ -29,7 +31,8 @@ def _scramble(pair: tuple[int, ...]) -> bytes:
 
 
 SPLITS = ("train", "validation")
-TASKS = {
+TASKS: dict[str, Task | RunningSums] = {
     "arithmetic": Task("What is {a} + {b}? Answer briefly.", range(1, 10), operator.add, 10),
     "products": Task("What is {a} * {b}?", range(12, 100), operator.mul, 32),
+    "sums": RunningSums(),
 }

@@ -394,3 +394,22 @@ def test_gsm8k_keeps_its_worked_solutions():
     prompts = load_prompts([str(GSM8K)], DataConfig(), require_answer=True)
     assert len(prompts) == 1319
     assert all("\n#### " in prompt.answer for prompt in prompts)
+
+
+def test_running_sums_are_worked_out_step_by_step_and_validation_is_unseen():
+    seen = {}
+    for split in ("train", "validation"):
+        prompts = load_prompts([f"sums:{split}"], DataConfig(), require_answer=True)
+        seen[split] = set()
+        for prompt in prompts:
+            numbers = [int(word) for word in re.findall(r"\d+", prompt.messages[0]["content"])]
+            assert (prompt.ground_truth, prompt.extra_info["difficulty"]) == (str(sum(numbers)), len(numbers))
+            seen[split].add(frozenset(numbers))
+            total, *left = numbers
+            for step in prompt.extra_info["solution"].split(" so "):
+                carried, *added, result = map(int, re.findall(r"\d+", step))
+                assert (carried, added, result) == (total, left[: len(added)], total + sum(added))
+                total, left = result, left[len(added) :]
+            assert not left
+        assert len(prompts) == {"train": 48_000, "validation": 144}[split]
+    assert not seen["train"] & seen["validation"]

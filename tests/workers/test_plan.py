@@ -24,6 +24,8 @@ PARAMETERS = {
     "qwen3.5-35b-a3b-grpo": 34_660_610_688,
     "qwen3-8b-grpo": 8_190_735_360,
     "qwen2.5-1.5b-grpo": 1_543_714_304,
+    "sums": 378_528,
+    "sums-warm-up": 378_528,
 }
 SMOLLM2 = 134_515_008
 PLAN_EACH = "import sys; from megarl.cli.plan import plan; [plan(r, [], True, True) for r in sys.argv[1:]]"
