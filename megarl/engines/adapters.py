@@ -9,6 +9,7 @@ from megarl.models.parts.attention import Attention
 from megarl.models.parts.mlp import Mlp
 
 NAME = "actor"  # of the adapter, in requests
+_CPU_BLOCK = 32  # to which SGLang rounds up a rank's share of an MLP
 # SGLang fuses these layers, and fills in zeros for only some that an adapter lacks.
 _FUSED = (
     ({"q_proj", "k_proj", "v_proj"}, {"q_proj", "v_proj"}),
@@ -58,6 +59,10 @@ def why_merged(config: Config, lora: Lora) -> str | None:
         return "the model's layers are not of Llama's kind"
     if lora.model.quantization:
         return "the model's files are quantised"
+    widths = [part.width for part in lora.model.parts if isinstance(part, Mlp)]
+    is_split_on_cpus = config.cluster.gpus_per_node == 0 and rollout.tp > 1
+    if is_split_on_cpus and any(width % (_CPU_BLOCK * rollout.tp) for width in widths):
+        return "on CPUs, SGLang pads the MLP for this rollout.tp, and does not pad its adapters"
     modules = lora.linear_names
     for fused, needed in _FUSED:
         if modules & fused and (missing := needed - modules):

@@ -455,7 +455,7 @@ def test_ppo_with_an_environment_and_stale_samples_resumes_on_the_same_prompts(c
         )
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_sweep_continues_where_it_stopped(configure, tmp_path, capsys):
     one_epoch = ["run.epochs=1", "rollout.prompts_per_step=8", "rollout.samples_per_prompt=2"]
     settings = [*one_epoch, "validation.before_training=false", "checkpoint.every=0"]
@@ -509,7 +509,7 @@ def test_a_given_engine_must_have_been_told_of_the_overrides(engines, monkeypatc
     engines._check_given(url, real | {"json_model_override_args": str(refusal.value).split("'")[-2]})
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_limits_that_the_engine_cannot_hold_are_refused(configure):
     with pytest.raises(InputError, match=r"230 \+ 40 tokens do not fit; the engine's context"):
         runs.evaluate(configure("reward.function=arithmetic", "data.max_prompt_tokens=230"))
