@@ -14,7 +14,7 @@ model:
       max_position_embeddings: 8192
       tie_word_embeddings: true
 run:
-  steps: 20
+  steps: 12
 cluster:
   gpus_per_node: 0
 algorithm:
@@ -29,4 +29,5 @@ rollout:
   sync_bucket_mb: 30
 actor:
   lr: 2e-5
+  lr_schedule: linear # at a constant rate, the KL climbs again after about ten steps
   stream_update: false # on two cores, each role does better with both in its turn
