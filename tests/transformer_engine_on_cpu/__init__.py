@@ -43,10 +43,10 @@ def activate():
     Autotuner._bench = lambda *args, **kwargs: [0.0] * 3  # the interpreter has no clock to tune by
     from megarl.training import logprobs
     from megarl.training.kernels import logits_triton
-    from megarl.training.mcore import settings, trainer
+    from megarl.training.mcore import scorer, settings
 
     logprobs.kernels_for = lambda hidden: logits_triton
-    trainer.find_platform = lambda: dataclasses.replace(settings.find_platform(), gpu=True)
+    scorer.find_platform = lambda: dataclasses.replace(settings.find_platform(), gpu=True)
 
 
 def set_apex(present):
