@@ -48,7 +48,7 @@ def test_a_line_counts_unless_there_is_a_reason():
     }
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_last_lines_of_a_killed_process_are_measured(tmp_path):
     env = os.environ | {"MEGARL_COVERAGE": str(tmp_path), "PYTHONPATH": str(ROOT)}
     program = (

@@ -413,7 +413,7 @@ def test_flags_travel_from_the_reward_and_the_engine_to_the_loss(configure, mode
     assert [row["advantage"] for row in replayed] == pytest.approx(advantage.tolist())
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_ppo_with_an_environment_and_stale_samples_resumes_on_the_same_prompts(configure, tmp_path):
     settings = [
         f"rollout.environment={plugins.__file__}:Echo",
@@ -472,7 +472,7 @@ def test_a_sweep_continues_where_it_stopped(configure, tmp_path, capsys):
     assert row["metrics"]["final reward/mean"]["values"] == [m[-1]["reward/mean"] for m in runs_metrics]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_eval_scores_without_training_and_stops_on_a_broken_grader(configure, tmp_path):
     caps = ["rollout.max_new_tokens=2", "validation={samples_per_prompt: 4, max_new_tokens: 40}"]
     config = configure(f"reward.function={plugins.__file__}:flagging_reward", *caps)

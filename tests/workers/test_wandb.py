@@ -59,7 +59,7 @@ def exit_code(run):
         at += 7 + length
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_wandb_outlives_ray_and_tells_a_crash_from_an_end(tmp_path):
     result = subprocess.run([sys.executable, "-c", TWO_RUNS, tmp_path], capture_output=True, text=True)
     assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
