@@ -237,7 +237,7 @@ def test_an_engine_takes_the_adapters_alone(ranks, model_folder, tmp_path):
                 assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
                 assert completion.weight_version == version
         adapters = sum(factor.nbytes for factor in trained(model).values())
-        assert adapters < sync.bytes_sent < 1.2 * adapters
+        assert adapters < sync.bytes_sent < 1.3 * adapters  # with the files' headers
 
         unbroken = test_engines.sample(engines, 1, 200, temperature=0)[0]
         with ThreadPoolExecutor() as pool:
