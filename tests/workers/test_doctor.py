@@ -12,7 +12,7 @@ from tests.transformer_engine_on_cpu import INSTALLED_AT
 from tests.workers.conftest import ROOT
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_checks_pass_on_a_cpu(tmp_path):
     """`colocated` differs from `nccl` in a setting, and test_commands.py runs that."""
     names = ["attention", "sinks", "ipc", "nccl"]
