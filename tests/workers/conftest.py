@@ -3,6 +3,8 @@ import copy
 import functools
 import json
 import pkgutil
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -162,6 +164,21 @@ def launched_engines(folder, logs, *overrides, for_training=False):
     finally:
         engines.stop()
         nodes.stop()
+
+
+def pass_preflight(recipe, tokenizer, folder, *overrides):
+    """The finished command, and its `--out`."""
+    prompts, out = write_prompts(folder / "prompts.jsonl"), folder / "out"
+    settings = [
+        f"data={{train: {prompts}, validation: {prompts}}}",
+        f"reward.function={ROOT}/tests/workers/plugins.py:flagging_reward",
+        *overrides,
+    ]
+    options = ["--tokenizer", tokenizer, "--out", out]
+    command = [sys.executable, "-m", "megarl", "preflight", recipe, *settings, *options]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=1200)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result, out
 
 
 def read_metrics(run):

@@ -19,8 +19,8 @@ from megarl.planning.memory import trainer_memory
 from megarl.sync.coordinator import AdapterSync
 from megarl.training.export import export_adapter, export_weights
 from tests import models
-from tests.workers import plugins, test_engines
-from tests.workers.conftest import launched_engines, layout_keys, weights_of, write_prompts
+from tests.workers import test_engines
+from tests.workers.conftest import launched_engines, layout_keys, pass_preflight, weights_of
 from tests.workers.test_checkpoints import save
 from tests.workers.test_gpu_branches import UNFUSED, _gpu_ranks, gpu_ranks, kernels_called  # noqa: F401
 from tests.workers.test_parity import PLAIN_DESCENT, SMALL
@@ -249,21 +249,13 @@ def test_an_engine_takes_the_adapters_alone(ranks, model_folder, tmp_path):
 
 @pytest.mark.slow
 def test_the_cluster_recipe_passes_preflight_and_its_run_exports_an_adapter(model_folder, tmp_path):
-    prompts, out = write_prompts(tmp_path / "prompts.jsonl"), tmp_path / "out"
-    settings = [
-        f"data={{train: {prompts}, validation: {prompts}}}",
-        f"reward.function={plugins.__file__}:flagging_reward",
-        "algorithm.kl_coef=0.1",
-    ]
-    options = ["--tokenizer", model_folder("llama"), "--out", out]
-    megarl = [sys.executable, "-m", "megarl"]
-    command = [*megarl, "preflight", "cluster/llama3.3-70b-lora", *settings, *options]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=1200)
-    assert result.returncode == 0, result.stdout + result.stderr
+    recipe, tokenizer = "cluster/llama3.3-70b-lora", model_folder("llama")
+    result, out = pass_preflight(recipe, tokenizer, tmp_path, "algorithm.kl_coef=0.1")
     for subject in ("engine against trainer", "trainer against transformers", "resumed trainer"):
         assert f"\nok      {subject}" in result.stdout
     print(result.stdout)
 
+    megarl = [sys.executable, "-m", "megarl"]
     subprocess.check_call([*megarl, "export", out / "run", tmp_path / "adapter", "--adapter", "--step=2"])
     assert json.loads((tmp_path / "adapter" / "adapter_config.json").read_text())["r"] == 32
     base, merged = (models.stored_tensors(models.load_model(out / name)) for name in ("model", "export"))
