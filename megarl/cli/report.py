@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich import filesize
 
 from megarl.cli.common import Difficulty, table
 
@@ -29,7 +30,7 @@ def report(
     for each in write_report(runs, out, only=chart or [], baseline=baseline, difficulty_key=difficulty):
         if each.kind == "intervals":
             print(*_describe(each), "", sep="\n")
-    print(f"wrote {out} ({out.stat().st_size / 1e6:.1f} MB)")
+    print(f"wrote {out} ({filesize.decimal(out.stat().st_size)})")
 
 
 def _describe(chart: "Chart") -> Iterator[str]:
