@@ -18,7 +18,9 @@ from pydantic_core.core_schema import ValidationInfo
 
 
 def _listed(value: Any) -> Any:
-    return [] if value is None else value if isinstance(value, list | tuple) else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list | tuple) else [value]
 
 
 def _absolute(path: str) -> str:

@@ -115,7 +115,9 @@ class Startup:
         config, colocate = self._config, self._config.cluster.colocate
         engines, workers = self._launch_engines(nodes, progress.step)
         self._launch_ranks(nodes)
-        kind = AdapterSync if engines.adapter else ColocatedSync if colocate else WeightSync
+        kind: type[WeightSync] = ColocatedSync if colocate else WeightSync
+        if engines.adapter:
+            kind = AdapterSync
         sync = kind(self._ranks["actor"], engines, nodes.placement, config.actor.pp)
         healer = Healer(engines, sync)
         dispatcher = Dispatcher(workers, healer.heal, config.cluster.timeout)

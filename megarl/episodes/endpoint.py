@@ -26,7 +26,9 @@ class Endpoint:
             self._socket = socket.create_server((host, 0), family=family, backlog=_BACKLOG)
         except OSError as error:
             raise InputError(f"rollout.agent_host: cannot listen on {host}: {error.strerror}") from None
-        name = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
+        name = f"[{host}]" if ":" in host else host
+        if host in ("0.0.0.0", "::"):
+            name = socket.gethostname()
         self.url = f"http://{name}:{self._socket.getsockname()[1]}/v1"
         server = web.Server(self._handle, handler_cancellation=True, access_log=None)
         self._runner = web.ServerRunner(server, shutdown_timeout=1)

@@ -34,9 +34,12 @@ class Episodes:
 
     def __init__(self, config: Config, max_prompt_tokens: int) -> None:
         self._config, self._stage = config, Stage(config, max_prompt_tokens)
-        rollout = config.rollout
-        kind = Agents if rollout.agent else Environments if rollout.environment else SingleTurns
-        self._player: Player = kind(self._stage)
+        if config.rollout.agent:
+            self._player: Player = Agents(self._stage)
+        elif config.rollout.environment:
+            self._player = Environments(self._stage)
+        else:
+            self._player = SingleTurns(self._stage)
 
     def limit(self, prompt_tokens: int, input_tokens: int) -> None:
         """The longest prompt that is sampled, and the longest input that the engine takes at any turn."""

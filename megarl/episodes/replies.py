@@ -20,7 +20,10 @@ class Answer:
             "model": request.model,
         }
         self._message = draft.reply.message()
-        self._finish = "length" if completion.truncated else "tool_calls" if draft.reply.calls else "stop"
+        if completion.truncated:
+            self._finish = "length"
+        else:
+            self._finish = "tool_calls" if draft.reply.calls else "stop"
         self._usage = {
             "prompt_tokens": draft.input_tokens,
             "completion_tokens": len(completion.token_ids),

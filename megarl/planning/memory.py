@@ -172,8 +172,11 @@ def _stage_parameters(
     if chunks[0].start == 0:
         dense += embedding
     if chunks[-1].stop == len(model.layers):
-        head = model.hidden + 1 if critic else 0 if model.tied and trainer.pp == 1 else embedding
-        dense += model.hidden + head
+        dense += model.hidden  # the last norm
+        if critic:
+            dense += model.hidden + 1
+        elif not model.tied or trainer.pp > 1:
+            dense += embedding
     experts = sum(layer.experts_whole + layer.experts_split // trainer.etp for layer in layers)
     return dense, experts // trainer.ep
 
