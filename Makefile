@@ -1,6 +1,13 @@
 BIN := .venv/bin
 UV := .tools/bin/uv
 TRANSFORMER_ENGINE := .venv/transformer-engine
+# Two tests at a time need about 16 GB. With less, run `make test JOBS=0`.
+JOBS ?= 2
+PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup
+
+# Without bytecode, each of the many processes that the tests start would compile what it imports.
+export UV_COMPILE_BYTECODE ?= 1
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-quick test-long test-all drill gpu-lines lint
 
@@ -13,12 +20,12 @@ $(UV):
 
 .venv/installed: pyproject.toml constraints.txt | $(UV)
 	$(UV) venv --allow-existing .venv
-	$(UV) pip install --python .venv --compile-bytecode --constraints constraints.txt --editable '.[dev]'
+	$(UV) pip install --python .venv --constraints constraints.txt --editable '.[dev]'
 	touch $@
 
 # For the tests alone, in a folder that is not on the path: without its compiled extension, nothing else can use it.
 $(TRANSFORMER_ENGINE): .venv/installed
-	$(UV) pip install --python .venv --compile-bytecode --constraints constraints.txt --no-deps --target $@ \
+	$(UV) pip install --python .venv --constraints constraints.txt --no-deps --target $@ \
 		transformer-engine transformer-engine-cu13 nvdlfw-inspect onnx onnx-ir onnxscript lazy-importer importlib-metadata zipp \
 		fla-core
 	touch $@
@@ -27,13 +34,13 @@ demo: install
 	$(BIN)/megarl train recipes/cpu/demo.yaml run.dir=runs/demo-$$(date +%Y%m%d-%H%M%S)
 
 test: $(TRANSFORMER_ENGINE)
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-quick: install
-	$(BIN)/pytest tests/unit
+	$(PYTEST) tests/unit
 
 test-long: $(TRANSFORMER_ENGINE)
-	$(BIN)/pytest -m 'long and not slow'
+	$(PYTEST) -m 'long and not slow'
 
 test-all: $(TRANSFORMER_ENGINE)
 	$(BIN)/pytest -m ''

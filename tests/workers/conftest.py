@@ -25,6 +25,21 @@ from tests.workers.command import Command
 
 ROOT = Path(__file__).parents[2]
 ON_CPU = ["model.dtype=float32", "cluster.gpus_per_node=0", "cluster.timeout=300"]
+# Fixtures that take long to start, and the group of tests that one process runs to share each.
+GROUPS = {
+    "_ranks": "ranks",
+    "engines": "ranks",
+    "_gpu_ranks": "gpu-ranks",
+    "sglang": "sglang",
+    "verdicts": "verdicts",
+    "parser": "parser",
+}
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if groups := [group for fixture, group in GROUPS.items() if fixture in item.fixturenames]:
+            item.add_marker(pytest.mark.xdist_group(groups[0]))
 
 
 @pytest.fixture(scope="session")
