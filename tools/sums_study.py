@@ -16,6 +16,14 @@ from megarl.config import load_config
 
 WARM_UP, SWEEP = "experiments/sums-warm-up", "experiments/sums"
 SIGNS = ("<unk>", "</s>", "+", "=", "?", "so")
+FIGURE = (
+    "accuracy by prompts",
+    "difference in accuracy",
+    "accuracy by cap",
+    "rollout/response_length",
+    "rollout/truncated_fraction",
+    "tokens generated for nothing*",
+)
 
 
 def save_random_model(folder: Path, dimensions: dict[str, Any]) -> None:
@@ -60,8 +68,10 @@ def main() -> None:
     if not (before := arms.parent / "before.parquet").exists():
         megarl("eval", SWEEP, "--out", before)
     megarl("sweep", SWEEP)
+    report = ("report", arms, "--baseline", "no-filtering")
     for name in ("report.html", "report.csv"):
-        megarl("report", arms, "--baseline", "no-filtering", "--out", arms.parent / name)
+        megarl(*report, "--out", arms.parent / name)
+    megarl(*report, *(f"--chart={chart}" for chart in FIGURE), "--out", arms.parent / "sums.png")
 
 
 if __name__ == "__main__":
