@@ -1,7 +1,7 @@
 BIN := .venv/bin
 UV := .tools/bin/uv
 TRANSFORMER_ENGINE := .venv/transformer-engine
-# Two tests at a time need about 16 GB. With less, run `make test JOBS=0`.
+# Two tests at a time need about 12 GB. With less, run `make test JOBS=0`.
 JOBS ?= 2
 PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup
 
