@@ -72,8 +72,16 @@ class Chat:
             i for i, token in added.items() if token.special and not is_tag(token.content)
         }
 
-    def encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        """Raises InputError for a lone surrogate, which the JSON escape `\\ud83d` gives, for one."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            around = text[max(0, error.start - 40) : error.end + 20]
+            raise InputError(
+                f"the tokenizer cannot take half of a character, {text[error.start]!r}, in {around!r:.200}"
+            ) from None
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
     def decode(self, ids: list[int], *, special: bool = False) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
@@ -100,7 +108,7 @@ class Chat:
         # A template writes its own BOS, and so does text that was templated beforehand.
         bos = self.tokenizer.bos_token
         has_special = self._config.chat_template or bool(bos and text.startswith(bos))
-        ids = self.tokenizer.encode(text, add_special_tokens=not has_special, verbose=False)
+        ids = self.encode(text, add_special_tokens=not has_special)
         if not ids:
             raise InputError(f"{name} has no tokens")
         return ids if limit is None or len(ids) <= limit else []
