@@ -1,7 +1,9 @@
 """Gives every rank of every role a place: a node, and a GPU on it."""
 
+import ipaddress
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from megarl.config import Config
@@ -33,16 +35,20 @@ class Placement:
 def place(config: Config, gpus_per_node: int, *, train: bool = True) -> Placement:
     """Fills the nodes in order: actor, critic, engines, frozen models.
 
-    Colocated engines lie over the actor.
+    Colocated engines share the actor's GPUs, and fill them unless `rollout.engines` says otherwise.
     """
     cluster, rollout = config.cluster, config.rollout
-    engines = rollout.engines if config.uses_engines and not rollout.urls else 0
+    launches = config.uses_engines and not rollout.urls
+    engines = (rollout.engines or 1) if launches else 0
     colocated = cluster.colocate and train
     own_gpus = 0 if colocated else engines * rollout.tp
     frozen = {role: model.layout for role, model in config.frozen.items()} if train else {}
     scoring = {role: _count_frozen_ranks(role, layout) for role, layout in frozen.items()}
     left = cluster.nodes * gpus_per_node - own_gpus - sum(scoring.values())
     ranks = _count_ranks(config, left, gpus_per_node > 0) if train else {}
+    if launches and rollout.engines is None and cluster.colocate and gpus_per_node:
+        # An evaluation has no actor, and leaves the engines all GPUs.
+        engines = max(1, ranks.get("actor", cluster.nodes * gpus_per_node) // rollout.tp)
     counts = ranks | {"engines": own_gpus} | scoring
     per_node = gpus_per_node or math.ceil(sum(counts.values()) / cluster.nodes) or 1
     taken = 0
@@ -81,6 +87,25 @@ def place(config: Config, gpus_per_node: int, *, train: bool = True) -> Placemen
             f"but the layout needs {taken} GPUs ({roles}){hint}"
         )
     return Placement(cluster.nodes, gpus_per_node, trainers, engine_slots, frozen_slots)
+
+
+def order_by_address(addresses: Sequence[str], gpus: Sequence[int]) -> list[int]:
+    """For each node of a placement, which of the reserved hosts plays it.
+
+    Host `i` has the address `addresses[i]` and holds `gpus[i]` GPUs, as many as node `i` needs. Hosts with
+    neighbouring addresses mostly share a switch, and neighbouring ranks communicate most, so hosts that hold
+    equally many GPUs are put in the order of their addresses.
+    """
+    hosts = sorted(range(len(addresses)), key=lambda host: _address_key(addresses[host]))
+    by_gpus = {count: iter([host for host in hosts if gpus[host] == count]) for count in set(gpus)}
+    return [next(by_gpus[count]) for count in gpus]
+
+
+def _address_key(address: str) -> tuple[int, str]:
+    try:
+        return int(ipaddress.ip_address(address)), ""
+    except ValueError:  # a host name; the shorter first, so that node9 comes before node10
+        return len(address), address
 
 
 def _count_ranks(config: Config, gpus: int, on_gpus: bool) -> dict[str, int]:

@@ -119,7 +119,7 @@ Nodes:
   - ours: rollout.engines
     nemo: policy.generation.colocated.resources.*
     slime: --rollout-num-gpus
-    note: The engines' GPUs ÷ `rollout.tp`. verl starts engines on all GPUs; the default here is one.
+    note: The engines' GPUs ÷ `rollout.tp`. If unset, colocated engines fill the GPUs, as in verl; otherwise there is one.
   - ours: cluster.env actor.env rollout.env
     verl: ray_kwargs.ray_init.runtime_env.env_vars.*
     nemo: policy.megatron_cfg.env_vars.*

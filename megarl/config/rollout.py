@@ -48,8 +48,8 @@ class RolloutConfig(Section):
     """How many weight versions a sample may lag behind. Above 0, the engines work ahead of the actor."""
     order: Literal["prompt", "ready"] = "prompt"
     """Train groups in the order of their prompts, or as they finish, as far as `max_staleness` allows."""
-    engines: PositiveInt = 1
-    """How many SGLang servers to launch."""
+    engines: PositiveInt | None = None
+    """How many SGLang servers to launch. If unset, one; colocated on GPUs, as many as fill the actor's."""
     tp: PositiveInt = 1
     """Each engine's tensor parallelism, whatever the trainer's."""
     urls: Annotated[list[Text], OneOrMany] = []

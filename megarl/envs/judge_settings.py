@@ -95,7 +95,7 @@ def check_judge(config: Config) -> None:
 def calls_per_engine(config: Config) -> int:
     """Each engine's graders get an equal share of the run's limit."""
     limit = read_settings(config.reward.kwargs).max_concurrency
-    engines = len(config.rollout.urls) or config.rollout.engines
+    engines = len(config.rollout.urls) or config.rollout.engines or 1
     if limit is None:
         return _DEFAULT_CALLS_PER_ENGINE
     if limit < engines:

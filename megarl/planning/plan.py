@@ -196,8 +196,10 @@ def _frozen_layouts(role: str, model: Architecture) -> Iterator[_Change]:
 
 def _engine_layouts(config: Config) -> Iterator[_Change]:
     """On no more GPUs than the engines have now, if one engine fits on those."""
-    gpus = config.rollout.engines * config.rollout.tp
-    return ({"rollout.tp": tp, "rollout.engines": max(1, gpus // tp)} for tp in (1, 2, 4, 8, 16, 32))
+    gpus = (config.rollout.engines or 1) * config.rollout.tp
+    fills_gpus = config.cluster.colocate and config.rollout.engines is None
+    for tp in (1, 2, 4, 8, 16, 32):
+        yield {"rollout.tp": tp, "rollout.engines": None if fills_gpus else max(1, gpus // tp)}
 
 
 def _end_layers(layers: int, stages: int) -> tuple[int | None, int | None]:

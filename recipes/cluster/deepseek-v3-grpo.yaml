@@ -33,7 +33,6 @@ cluster:
   timeout: 7200
 rollout:
   prompts_per_step: 256
-  engines: 32
   tp: 16
   quantization: fp8
   sglang:

@@ -22,7 +22,6 @@ cluster:
   nodes: 8
   colocate: true
 rollout:
-  engines: 8
   tp: 8
 actor:
   tp: 2

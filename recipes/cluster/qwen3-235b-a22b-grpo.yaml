@@ -20,7 +20,6 @@ cluster:
   nodes: 16
   colocate: true
 rollout:
-  engines: 8
   tp: 16
 actor:
   tp: 2

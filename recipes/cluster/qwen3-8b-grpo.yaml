@@ -19,6 +19,5 @@ data:
   chat_template_args: {enable_thinking: false} # its thinking rarely ends within the cap
 rollout:
   prompts_per_step: 64
-  engines: 8
 actor:
   tp: 2

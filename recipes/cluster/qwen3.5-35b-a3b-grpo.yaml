@@ -27,7 +27,6 @@ cluster:
   nodes: 2
   colocate: true
 rollout:
-  engines: 4
   tp: 4
 actor:
   tp: 2

@@ -1,7 +1,8 @@
 import pytest
 
-from megarl.cluster.placement import Slot, place
+from megarl.cluster.placement import Slot, order_by_address, place
 from megarl.config import load_config
+from megarl.config.load import dump_config
 from megarl.errors import InputError
 
 
@@ -27,6 +28,43 @@ def test_a_tensor_parallel_group_stays_on_one_node_or_fills_whole_ones():
 def test_colocated_engines_lie_over_the_actor():
     placement = placed("cluster.colocate=true actor.tp=4 rollout.tp=2 rollout.engines=4")
     assert [slot for slots in placement.engines for slot in slots] == placement.trainers["actor"]
+
+
+@pytest.mark.parametrize("recipe", ["qwen3-8b", "qwen3.5-35b-a3b", "gpt-oss-120b", "deepseek-v3"])
+def test_a_colocated_recipe_fills_any_number_of_nodes_with_engines(recipe):
+    nodes = 2 * load_config(f"cluster/{recipe}-grpo").cluster.nodes
+    config = load_config(f"cluster/{recipe}-grpo", ["cluster.address=auto", f"cluster.nodes={nodes}"])
+    everywhere = [Slot(node, index) for node in range(nodes) for index in range(8)]
+    for train in (True, False):
+        assert [slot for slots in place(config, 8, train=train).engines for slot in slots] == everywhere
+
+
+@pytest.mark.parametrize(
+    ("settings", "gpus", "engines"),
+    [
+        ("cluster.colocate=true rollout.engines=3", 8, 3),
+        ("cluster.colocate=true algorithm.estimator=gae rollout.tp=2", 8, 2),  # the critic has four GPUs
+        ("cluster.colocate=true actor.dp=2", 0, 1),
+        ("", 8, 1),
+    ],
+)
+def test_how_many_engines_there_are(settings, gpus, engines):
+    assert len(placed(settings, gpus).engines) == engines
+
+
+def test_a_stored_config_keeps_its_engines(tmp_path):
+    """Earlier releases stored their default of 1, like every other value."""
+    stored = dump_config(load_config(None, ["cluster.colocate=true"]))
+    for value, engines in (("null", 8), ("1", 1)):
+        (tmp_path / "config.yaml").write_text(stored.replace("engines: null", f"engines: {value}"))
+        assert len(place(load_config(tmp_path / "config.yaml"), 8).engines) == engines
+
+
+def test_hosts_take_their_places_in_the_order_of_their_addresses():
+    assert order_by_address(["10.0.1.2", "10.0.0.10", "10.0.0.9", "10.0.0.200"], [8] * 4) == [2, 1, 3, 0]
+    assert order_by_address(["node10", "node9"], [8, 8]) == [1, 0]
+    # The last node needs four GPUs, and only the host that holds four can play it.
+    assert order_by_address(["10.0.0.3", "10.0.0.2", "10.0.0.1"], [8, 8, 4]) == [1, 0, 2]
 
 
 def test_cpus_take_any_layout_with_one_replica():

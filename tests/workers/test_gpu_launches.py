@@ -82,7 +82,7 @@ def verdicts(tmp_path_factory):
     folder, launches, found = tmp_path_factory.mktemp("launches"), [], {}
     for case, gpu in CASES:
         config, nodes = launch_on_paper(case, tmp_path_factory.mktemp("model"))
-        last = nodes.launches[-len(nodes.launches) // config.rollout.engines :]
+        last = nodes.launches[-len(nodes.launches) // len(nodes.placement.engines) :]
         found[case, gpu] = config, nodes, slice(len(launches), len(launches) + len(last))
         launches += [{"gpu": gpu, "args": args, "env": env} for args, env in last]
     (folder / "in").write_text(json.dumps(launches))
