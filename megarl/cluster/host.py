@@ -1,5 +1,6 @@
 """The worker that stands for a node: it holds the node's GPUs and runs its engine processes."""
 
+import itertools
 import os
 import random
 import shutil
@@ -20,7 +21,9 @@ from megarl.cluster.variables import role_env
 from megarl.config import Config
 
 # Below the ports that the kernel hands to outgoing connections, which could take one before its engine does.
-_PORTS = range(20000, 32000)
+# Under DP attention SGLang also takes the ports 1 to 13 above the rendezvous port, or 233 to 239 above the
+# HTTP port. None of those is a multiple of 16.
+_PORTS = range(20000, 32000, 16)
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class Host:
             for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
         }
         self._node = Node(address, gpus, min(cores, psutil.cpu_count(False) or cores), network)
-        self._ports = iter(random.SystemRandom().sample(_PORTS, len(_PORTS)))
+        self._ports = itertools.cycle(random.SystemRandom().sample(_PORTS, len(_PORTS)))
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
 
     def describe(self) -> Node:
@@ -66,7 +69,7 @@ class Host:
         return read_config(folder)
 
     def free_port(self) -> int:
-        """One that nothing listens on, and that this host has not given out before."""
+        """One that nothing listens on, and that this host has not given out lately."""
         while True:
             port = next(self._ports)
             with suppress(OSError), socket.create_server((self._node.address, port)):

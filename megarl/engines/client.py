@@ -4,6 +4,7 @@ import asyncio
 import errno
 import logging
 import resource
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -30,6 +31,7 @@ class Sampling:
     stop: list[str]
     routed_experts: bool = False
     top_k: int | None = None
+    dp_rank: int | None = None  # under DP attention, the rank that is to serve the request
 
 
 class _Failed(Exception):
@@ -39,6 +41,8 @@ class _Failed(Exception):
 class Client:
     def __init__(self, url: str, key: str, retry_seconds: float = 0.5, adapter: str | None = None) -> None:
         self.url, self._retry_seconds, self._adapter = url, retry_seconds, adapter
+        self.dp_ranks = 1  # the engine's `attn_dp_size`
+        self._requests_in_flight, self._groups_assigned = Counter[int](), Counter[int]()  # by DP rank
         self._unreachable = False
         # Requests wait here for a connection rather than use up the files that the graders need too.
         files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -54,17 +58,37 @@ class Client:
         await self._session.close()
 
     def for_group(self, sampling: Sampling, samples: int) -> Generate:
-        """Caches the prompt before the group's samples go out: in one batch, each would compute it."""
+        """Caches the prompt before the group's samples go out: in one batch, each would compute it.
+
+        Under DP attention each rank has a cache of its own, so all of a group's requests go to one rank.
+        """
         cached: asyncio.Task[None] | None = None
+        rank: int | None = None
 
         async def generate(input_ids: list[int], max_tokens: int, stop: Sequence[str] = ()) -> Completion:
-            nonlocal cached
-            if samples > 1:
-                cached = cached or asyncio.create_task(self._prefill(input_ids))
-                await asyncio.shield(cached)
-            return await self.generate(replace(sampling, stop=[*sampling.stop, *stop]), input_ids, max_tokens)
+            nonlocal cached, rank
+            if rank is None:
+                rank = self._assign_dp_rank()
+            dp_rank = rank if self.dp_ranks > 1 else None  # else SGLang logs that it ignores it
+            self._requests_in_flight[rank] += 1
+            try:
+                if samples > 1:
+                    cached = cached or asyncio.create_task(self._prefill(input_ids, dp_rank))
+                    await asyncio.shield(cached)
+                own = replace(sampling, stop=[*sampling.stop, *stop], dp_rank=dp_rank)
+                return await self.generate(own, input_ids, max_tokens)
+            finally:
+                self._requests_in_flight[rank] -= 1
 
         return generate
+
+    def _assign_dp_rank(self) -> int:
+        """The least busy one. Ranks that are equally busy take turns."""
+        rank = min(
+            range(self.dp_ranks), key=lambda r: (self._requests_in_flight[r], self._groups_assigned[r])
+        )
+        self._groups_assigned[rank] += 1
+        return rank
 
     async def generate(self, sampling: Sampling, input_ids: list[int], max_tokens: int) -> Completion:
         """An aborted response is continued from its tokens; a broken one is sampled again."""
@@ -134,8 +158,13 @@ class Client:
                     return count, stop
         return None
 
-    async def _prefill(self, input_ids: list[int]) -> None:
-        body = {"input_ids": input_ids, "sampling_params": {"max_new_tokens": 0}, "lora_path": self._adapter}
+    async def _prefill(self, input_ids: list[int], dp_rank: int | None) -> None:
+        body = {
+            "input_ids": input_ids,
+            "sampling_params": {"max_new_tokens": 0},
+            "lora_path": self._adapter,
+            "routed_dp_rank": dp_rank,
+        }
         with suppress(aiohttp.ClientError):  # the samples' own requests will report it
             async with self._session.post(f"{self.url}/generate", json=body) as reply:
                 await reply.read()
@@ -155,6 +184,7 @@ class Client:
             "return_logprob": True,
             "return_routed_experts": sampling.routed_experts,
             "lora_path": self._adapter,
+            "routed_dp_rank": sampling.dp_rank,
         }
         reply = await self._post("generate", body)
         meta = reply["meta_info"]

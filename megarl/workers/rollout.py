@@ -78,6 +78,10 @@ class RolloutWorker:
         for task, tokens in validating.items():  # those with a cap of their own
             self._validating[task].limit(tokens, input_tokens)
 
+    def set_dp_ranks(self, count: int) -> None:
+        """The engine's `attn_dp_size`, which is likewise known once it has started."""
+        self._client.dp_ranks = count
+
     def redirect(self, url: str) -> None:
         self._client.url = url
 

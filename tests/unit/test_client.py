@@ -4,6 +4,7 @@ import asyncio
 import base64
 import os
 import resource
+from collections import defaultdict
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 
 import numpy as np
@@ -146,3 +147,38 @@ def test_running_out_of_files_is_reported_instead_of_retried_for_ever():
 
     with pytest.raises(RunError, match="too many open files"):
         asyncio.run(run())
+
+
+@pytest.mark.parametrize(("dp_ranks", "expected"), [(1, [None] * 4), (3, [0, 1, 2, 1])])
+def test_a_group_stays_on_the_dp_rank_that_was_least_busy(dp_ranks, expected):
+    """Group 0 is still sampling when group 3 starts, and the groups between have finished."""
+    ranks_of_group, last_has_finished = defaultdict(list), asyncio.Event()
+
+    async def handle(request):
+        body = await request.json()
+        [group] = body["input_ids"]
+        ranks_of_group[group].append(body["routed_dp_rank"])
+        if group == 0:
+            await last_has_finished.wait()
+        return web.json_response(reply([5], type="stop", matched=5))
+
+    async def run():
+        app = web.Application()
+        app.add_routes([web.post("/generate", handle)])
+        async with Server(app, host="127.0.0.1") as server:
+            client = Client(f"http://127.0.0.1:{server.port}", "key")
+            client.dp_ranks = dp_ranks
+
+            def start(group):
+                generate = client.for_group(Sampling(1.0, 1.0, []), 2)
+                return asyncio.gather(generate([group], 3), generate([group], 3))
+
+            first = start(0)
+            for group in (1, 2, 3):
+                await start(group)
+            last_has_finished.set()
+            await first
+            await client.close()
+
+    asyncio.run(run())
+    assert ranks_of_group == {group: [rank] * 3 for group, rank in enumerate(expected)}  # with the prefill
