@@ -6,6 +6,7 @@ import reprlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -183,6 +184,11 @@ def to_json(value: Any) -> str:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, Decimal) and value.is_finite():  # from Parquet; a regrading must find a number
+        number = int(value) if value == int(value) else float(value)
+        return number if Decimal(repr(number)) == value else str(value)
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
 
 

@@ -43,7 +43,7 @@ def plan(
     from megarl.config.streaming import why_not_streamed
     from megarl.config.tasks import naming_task
     from megarl.controller.prompts import check_data
-    from megarl.controller.resuming import find_start
+    from megarl.controller.resuming import find_start, keep_stored_defaults
     from megarl.engines.adapters import describe_sync
     from megarl.planning.plan import Planner, stated_architecture
     from megarl.training.layout import adjust_layout
@@ -63,8 +63,10 @@ def plan(
             if not config.is_supervised and (own.reward.function or own.rollout.has_turns):
                 with naming_task(task):
                     envs.check_plugins(own)
+        run = Path(config.run.dir or default_folder(recipe))
+        keep_stored_defaults(config, run)
         data = check_data(config)
-        start = find_start(config, Path(config.run.dir or default_folder(recipe)), data=None)
+        start = find_start(config, run, data=None)
         _check_megatron_keys(config, model, on_gpus=gpus > 0)
         planner = Planner(model, gpus, memory)
         result = planner.plan(config)

@@ -21,9 +21,10 @@ def sweep(
     from megarl.config.load import read_tree
     from megarl.config.sweep import read_sweep
     from megarl.controller.prompts import resolve_lengths
-    from megarl.controller.sweep import run_sweep, summarize_sweep
+    from megarl.controller.sweep import keep_sweep_defaults, run_sweep, summarize_sweep
 
     section, cells = read_sweep(read_tree(recipe, overrides or []), default_folder(recipe))
+    keep_sweep_defaults(cells)
     resolve_lengths(config for configs in cells.values() for config in configs)
     try:
         with contextlib.redirect_stdout(sys.stderr):

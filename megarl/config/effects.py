@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from megarl.config.earlier import OLD_DEFAULTS
 from megarl.config.schema import Config
 from megarl.config.tasks import SECTIONS, task_may_set
 
@@ -47,6 +48,8 @@ def _idle_keys(config: Config) -> dict[str, str]:
     rules = [(prefixes.split(), reason) for holds, prefixes, reason in _rules(config) if holds]
     idle: dict[str, str] = {}
     for key in changed_keys(config, Config()):
+        if key.removeprefix("data.") in OLD_DEFAULTS:  # an earlier release's run has them unasked
+            continue
         for prefixes, reason in rules:
             if any(key == prefix or key.startswith(f"{prefix}.") for prefix in prefixes):
                 idle.setdefault(key, reason)
@@ -67,7 +70,7 @@ def _rules(config: Config) -> Iterator[tuple[object, str, str]]:
         config.is_supervised,
         " ".join(f"rollout.{key}" for key in type(rollout).model_fields if key not in used)
         + "".join(f" algorithm.{key}" for key in f"{estimation} {policy} {kl}".split())
-        + " reward critic reference cluster.colocate mask.max_logprob_gap data.answers_as_text"
+        + " reward critic reference cluster.colocate mask.max_logprob_gap"
         + " validation.samples_per_prompt validation.temperature validation.top_p validation.max_new_tokens",
         "sft samples nothing, and its loss is the mean cross-entropy",
     )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from megarl.config.earlier import OLD_DEFAULTS
 from megarl.config.effects import changed_keys, settings_of
 from megarl.config.schema import Config
 from megarl.config.secrets import without_secrets
@@ -22,7 +23,7 @@ _LAYOUT = (
 _INCIDENTAL = (
     *["checkpoint", "cluster", "validation", "model.dimensions", "actor.stream_update"],
     *(f"run.{key}" for key in ("dir", "steps", "epochs", "loggers", "start_from")),
-    *(f"data.{key}" for key in ("train", "validation", "max_row_bytes")),
+    *(f"data.{key}" for key in ("train", "validation", "max_row_bytes", "strict")),
     *(f"reward.{key}" for key in ("timeout", "workers", "max_error_fraction")),
     *(f"rollout.{key}" for key in ("from_file", "engines", "tp", "urls", "sglang", "env")),
     *(f"rollout.{key}" for key in ("sync", "sync_bucket_mb", "quantization")),
@@ -92,6 +93,12 @@ def check_resumable(
     ]
     _refuse(refused, "start from an export of it" if fork else "choose another run.dir")
     return changes
+
+
+def keep_defaults_of(before: Config, config: Config) -> None:
+    """Where the recipe leaves open a key whose default has changed, the run goes on with what it had."""
+    unset = OLD_DEFAULTS.keys() - config.data.model_fields_set
+    config.data = config.data.model_copy(update={key: getattr(before.data, key) for key in unset})
 
 
 def check_same_training(config: Config, before: Config, run: Path) -> None:

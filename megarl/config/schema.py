@@ -14,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from megarl.config.earlier import with_old_defaults
 from megarl.config.fields import Fraction, OneOrMany, PathOrName, Plugin, Section, Text
 from megarl.config.frozen import FrozenConfig
 from megarl.config.mask import MaskConfig
@@ -58,8 +59,10 @@ class DataConfig(Section):
     """The prompt's column; found by its usual names if unset. A dot reaches into a nested column."""
     answer_key: Text | None = None
     """The answer's column; found by its usual names if unset."""
-    answers_as_text: bool = True
-    """Hand `ground_truth` to the reward as text. Off, it keeps the type that it was stored with."""
+    answers_as_text: bool = False
+    """Turn an answer that is stored as a number or a bool into text. Off, it keeps its stored type."""
+    strict: bool = True
+    """Refuse rows that look damaged, or of which the run would lose a part. Off, they draw a warning."""
     max_prompt_tokens: PositiveInt | None = None
     """A longer templated prompt is masked; under `sft`, a longer row. If unset, what the model can hold."""
     chat_template: bool = True
@@ -74,6 +77,11 @@ class DataConfig(Section):
     """Visit the training prompts in a new order in each epoch."""
     max_row_bytes: PositiveInt = 16 * 2**20
     """A larger row is refused."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _complete_earlier_releases(cls, values: Any) -> Any:
+        return with_old_defaults(values)
 
 
 class RewardConfig(Section):

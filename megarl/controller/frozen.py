@@ -17,7 +17,6 @@ from megarl.models.architecture import Architecture
 from megarl.models.checks import check_tokenizer, check_weights
 from megarl.models.folder import model_folder
 from megarl.models.reading import read_architecture
-from megarl.planning.memory import longest_row
 from megarl.training.layout import adjust_layout, check_layout
 
 log = logging.getLogger(__name__)
@@ -26,8 +25,9 @@ _PLACEHOLDER = re.compile(r"<\|?(reserved_special_token_|unused)\d+\|?>")  # num
 _ANSWER_SECONDS = 60
 
 
-def check_frozen(config: Config, files: Path, student: Architecture) -> None:
-    """`files` has the student's tokenizer."""
+def check_frozen(config: Config, files: Path, student: Architecture) -> int | None:
+    """Returns the shortest of their contexts, if there are any. `files` has the student's tokenizer."""
+    contexts = []
     for role, frozen in config.frozen.items():
         with naming_model(role):
             folder = model_folder(str(frozen.model.path), weights=False)
@@ -37,11 +37,13 @@ def check_frozen(config: Config, files: Path, student: Architecture) -> None:
             model = _read_model(role, frozen, folder)
         context, limited_by = model.context
         _check_context(config, student, f"algorithm.{role}: its {limited_by} is {context}", context)
+        contexts.append(context)
     if config.teacher_url:
         try:
-            _check_server(config, config.teacher_url, files, student)
+            contexts.append(_check_server(config, config.teacher_url, files, student))
         except RunError as error:
             raise InputError(str(error)) from None
+    return min(contexts, default=None)
 
 
 def check_same_tokens(role: str, student: Path, other: Path) -> None:
@@ -51,6 +53,16 @@ def check_same_tokens(role: str, student: Path, other: Path) -> None:
     _compare(
         role, *({i: token for token, i in ids.items()} for ids in (_tokenizer(student).get_vocab(), theirs))
     )
+
+
+def within_context(config: Config, prompt_limits: dict[str, int], context: int | None) -> dict[str, int]:
+    """Lowers each task's longest prompt, so that no sample is longer than the teacher or reference reads."""
+    if context is None:
+        return prompt_limits
+    return {
+        task: min(limit, context - config.for_task(task).rollout.max_new_tokens)
+        for task, limit in prompt_limits.items()
+    }
 
 
 def last_token(files: Path) -> int:
@@ -70,7 +82,8 @@ def _read_model(role: str, frozen: FrozenModel, folder: Path) -> Architecture:
     return model
 
 
-def _check_server(config: Config, url: str, files: Path, student: Architecture) -> None:
+def _check_server(config: Config, url: str, files: Path, student: Architecture) -> int:
+    """Returns the most tokens that it reads."""
     server, tokenizer = TeacherServer(url, _ANSWER_SECONDS, retries=False), _tokenizer(files)
     ids = sorted(tokenizer.get_vocab().values())
     # Some tokenizers tidy up the spaces around a token as they spell it.
@@ -80,6 +93,7 @@ def _check_server(config: Config, url: str, files: Path, student: Architecture) 
     )
     longest = server.longest_input()
     _check_context(config, student, f"algorithm.teacher: the server reads at most {longest} tokens", longest)
+    return longest
 
 
 def _compare(role: str, ours: Mapping[int, str], theirs: Mapping[int, str]) -> None:
@@ -100,13 +114,13 @@ def _compare(role: str, ours: Mapping[int, str], theirs: Mapping[int, str]) -> N
 def _check_context(config: Config, student: Architecture, limit: str, context: int) -> None:
     if context >= student.context[0] or config.rollout.from_file:
         return
-    if longest_row(config) > context:
+    tasks = config.task_configs.values()
+    longest = max((own.data.max_prompt_tokens or 1) + own.rollout.max_new_tokens for own in tasks)
+    if longest > context:
         raise InputError(
-            f"{limit}, and a sample may take {longest_row(config)}; "
+            f"{limit}, and a sample may take {longest}; "
             "lower data.max_prompt_tokens or rollout.max_new_tokens"
         )
-    if any(own.data.max_prompt_tokens is None for own in config.task_configs.values()):
-        log.warning("%s, fewer than the model; set data.max_prompt_tokens so that every sample fits", limit)
 
 
 def _tokenizer(folder: Path) -> Any:

@@ -19,6 +19,7 @@ from megarl.config.objective import check_objective
 from megarl.config.tasks import naming_task
 from megarl.controller.frozen import check_frozen
 from megarl.controller.prompts import read_task_prompts, require_sources
+from megarl.controller.resuming import keep_stored_defaults
 from megarl.data import Prompt, fingerprint_of_tasks
 from megarl.engines.server import check_engine
 from megarl.episodes.chat import check_chat_template
@@ -50,6 +51,7 @@ class Inputs:
     train: Mapping[str, Sequence[Prompt]] = field(default_factory=dict)  # by task
     validation: Sequence[Prompt] = ()
     recorded: Batch | None = field(default=None, repr=False)
+    frozen_context: int | None = None  # the most tokens that the teacher and the reference both read
 
     @cached_property
     def fingerprint(self) -> str | dict[str, str]:
@@ -73,10 +75,13 @@ def read_inputs(config: Config, *, train: bool = True) -> Inputs:
         )
     if train:
         check_objective(config)
+        if config.run.dir:
+            keep_stored_defaults(config, Path(config.run.dir))
     folder = model_folder(config.model.path, weights=False)
     model = read_architecture(folder, config.model)
     if Path(config.model.path).is_dir():
         check_weights(folder, model)
+    frozen_context = None
     if train:
         for role, trainer in config.trainers.items():
             check_layout(role, trainer, model)
@@ -84,7 +89,7 @@ def read_inputs(config: Config, *, train: bool = True) -> Inputs:
                 log.warning("%s", reason)
         algorithms.check_plugins(config)
         check_loggers(config)
-        check_frozen(config, folder, model)
+        frozen_context = check_frozen(config, folder, model)
         if config.rollout.from_file:
             resolve_epochs(config, prompts=0)
             return Inputs(folder, model, recorded=_read_recorded(config, model))
@@ -105,7 +110,7 @@ def read_inputs(config: Config, *, train: bool = True) -> Inputs:
             check_chat_template(folder, own.data, itertools.chain(training.get(task, ()), held_out))
             if config.is_supervised:
                 Examples(folder, own.data).check(itertools.chain(training.get(task, ()), held_out))
-    return Inputs(folder, model, training, validation)
+    return Inputs(folder, model, training, validation, frozen_context=frozen_context)
 
 
 def _read_recorded(config: Config, model: Architecture) -> Batch:

@@ -1,7 +1,6 @@
 """A config's prompts: for a run, and for the commands that only look ahead at one."""
 
 import itertools
-import logging
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -11,11 +10,9 @@ from megarl.config import Config
 from megarl.config.epochs import resolve_epochs
 from megarl.config.tasks import naming_task, task_prefix
 from megarl.data import Prompt
-from megarl.data.load import PackedPrompts, Reading, load_prompts
+from megarl.data.load import PackedPrompts, load_prompts
 from megarl.data.sources import MissingFile, needs_download, open_source
 from megarl.errors import InputError
-
-log = logging.getLogger(__name__)
 
 
 def require_sources(config: Config, *, train: bool) -> None:
@@ -37,7 +34,6 @@ def read_task_prompts(config: Config, *, train: bool) -> tuple[dict[str, Sequenc
         with naming_task(task):
             held_out = read_prompts(own, "data.validation", own.data.validation)
             training = read_prompts(own, "data.train", own.data.train if trains else [])
-            warn_of_changed_answers(own, [*training.readings, *held_out.readings])
             if not config.is_supervised:
                 envs.check_prompts(own, itertools.chain(training, held_out))
         training.task = held_out.task = task
@@ -70,19 +66,6 @@ def read_prompts(config: Config, key: str, sources: Sequence[str]) -> PackedProm
     )
 
 
-def warn_of_changed_answers(config: Config, readings: Iterable[Reading]) -> None:
-    """A user's `int(guess) == ground_truth` is never true of text. Setting the key either way ends this."""
-    function = config.reward.function
-    own_code = config.rollout.has_turns or (function and function not in envs.BUILTIN_REWARDS)
-    changed = [reading.source for reading in readings if reading.answers_made_text]
-    if own_code and changed and "answers_as_text" not in config.data.model_fields_set:
-        log.warning(
-            "%s stores answers that are not text, and your reward gets them as text, such as '6' for 6; "
-            "set data.answers_as_text=false to keep their type, or true if text is right",
-            changed[0],
-        )
-
-
 def resolve_lengths(configs: Iterable[Config]) -> None:
     """Turns each `run.epochs` into steps. Runs with the same data read it once."""
     sizes: dict[str, int] = {}
@@ -108,7 +91,6 @@ def check_data(config: Config) -> list[str]:
     if config.rollout.from_file:
         return [_check_recorded(Path(config.rollout.from_file))]
     lines: list[str] = []
-    readings: dict[str, list[Reading]] = {task: [] for task in config.task_configs}
     counts, weights = [], config.task_weights
     for task, weight in weights.items():
         if task:
@@ -118,24 +100,22 @@ def check_data(config: Config) -> list[str]:
             )
         if not config.for_task(task).data.train:
             lines.append(f"{task_prefix(task)}data.train: is not set; training needs it")
-        counts.append(_check_sources(config, task, "train", lines, readings[task]))
+        counts.append(_check_sources(config, task, "train", lines))
     if config.run.epochs and all(counts):
         resolve_epochs(config, sum(counts))
         lines.append(f"run.epochs={config.run.epochs}: the run ends at step {config.run.steps:,}")
-    for task, own in config.task_configs.items():
-        _check_sources(config, task, "validation", lines, readings[task])
-        warn_of_changed_answers(own, readings[task])
+    for task in config.task_configs:
+        _check_sources(config, task, "validation", lines)
     return lines
 
 
-def _check_sources(config: Config, task: str, split: str, lines: list[str], readings: list[Reading]) -> int:
-    """Adds to both lists. Returns how many prompts there are, or 0 unless all sources are here."""
+def _check_sources(config: Config, task: str, split: str, lines: list[str]) -> int:
+    """Adds to `lines`. Returns how many prompts there are, or 0 unless all sources are here."""
     own, key = config.for_task(task), f"data.{split}"
     sources = getattr(own.data, split)
     with naming_task(task):
         absent = {spec: why for spec in sources if (why := _why_absent(own, key, spec))}
         prompts = read_prompts(own, key, [spec for spec in sources if spec not in absent])
-    readings += prompts.readings
     found = list(absent.values())
     if prompts:
         found.append(f"{key}: {len(prompts):,} prompts{' in the other sources' if absent else ''}")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from megarl.config import Config
-from megarl.config.resume import Change, check_resumable
+from megarl.config.resume import Change, check_resumable, keep_defaults_of
 from megarl.controller.checkpoints import STATE_FILE, Progress, list_checkpoints, read_state
 from megarl.errors import InputError
 
@@ -50,6 +50,14 @@ def find_start(config: Config, run: Path, data: Fingerprint | None) -> Start:
         length = "run.epochs" if config.run.epochs else "run.steps"
         raise InputError(f"{length}: a fork goes on counting after step {progress.step}; raise it")
     return Start(progress, checkpoint, is_fork, changes, before if changes else None)
+
+
+def keep_stored_defaults(config: Config, run: Path) -> None:
+    """Call it before the data are read: a resumed or forked run reads them as its checkpoint did."""
+    own, source = list_checkpoints(run), config.run.start_from
+    if own or source:
+        checkpoint = own[-1] if own else _fork_point(Path(str(source)), run)
+        keep_defaults_of(Config.model_validate(read_state(checkpoint)["config"]), config)
 
 
 def _fork_point(source: Path, run: Path) -> Path:

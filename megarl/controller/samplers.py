@@ -10,6 +10,7 @@ from megarl.cluster.placement import Slot
 from megarl.cluster.workers import Call, WorkerGroup
 from megarl.config import Config
 from megarl.controller.dispatcher import HEALTH_CHECK_SECONDS
+from megarl.controller.frozen import within_context
 from megarl.engines.fleet import Engines
 from megarl.engines.server import prompt_limits
 from megarl.errors import WorkerLost
@@ -21,8 +22,14 @@ _SPARE_TOKENS = 5  # SGLang wants them after any input, however short the respon
 
 
 class RolloutWorkers:
-    def __init__(self, config: Config, nodes: Nodes, engines: Engines) -> None:
-        """Starts one beside each engine, and does not wait for them."""
+    def __init__(
+        self, config: Config, nodes: Nodes, engines: Engines, frozen_context: int | None = None
+    ) -> None:
+        """Starts one beside each engine, and does not wait for them.
+
+        `frozen_context` is the most tokens that the teacher and the reference read.
+        """
+        self._frozen_context = frozen_context
         self._config, self._engines, self._urls = config, engines, list(engines.urls)
         slots = [slots[0] for slots in nodes.placement.engines] or [Slot(0, 0)] * len(engines.urls)
         self._workers: WorkerGroup[RolloutWorker] = nodes.workers("rollout", slots, compute=False, calls=2)
@@ -42,6 +49,7 @@ class RolloutWorkers:
         self._engines.wait_until_ready()
         config, capacity = self._config, self._engines.capacity
         training, validating = prompt_limits(config, capacity, "the engine's context and cache")
+        training = within_context(config, training, self._frozen_context)
         self._workers.call(RolloutWorker.limit_prompts, training, capacity - _SPARE_TOKENS, validating)
 
     def submit(self, by_engine: dict[int, dict[int, Job]]) -> None:

@@ -161,7 +161,7 @@ class Startup:
         self._stack.callback(engines.stop)
         # Where an engine has died, that is the likely cause of a failure.
         self._stack.push(lambda kind, *_: engines.check_alive() if kind is WorkerLost else None)
-        return engines, RolloutWorkers(self._config, nodes, engines)
+        return engines, RolloutWorkers(self._config, nodes, engines, self._inputs.frozen_context)
 
     def _wait_for_engines(self, workers: RolloutWorkers) -> None:
         self._status("waiting for SGLang")

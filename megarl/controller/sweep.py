@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from megarl.config import Config
+from megarl.config.earlier import OLD_DEFAULTS
 from megarl.config.effects import keys_without_effect
 from megarl.config.history import read_history
-from megarl.config.resume import check_same_training
+from megarl.config.resume import check_same_training, keep_defaults_of
 from megarl.config.sweep import Sweep
 from megarl.errors import RunError, suggest
 from megarl.metrics.loggers import read_metrics
@@ -19,6 +20,18 @@ from megarl.metrics.loggers import read_metrics
 log = logging.getLogger(__name__)
 
 type Cells = Mapping[str, Sequence[Config]]  # by arm and grid point, a config a seed
+
+
+def keep_sweep_defaults(cells: Cells) -> None:
+    """A sweep that an earlier release began keeps that release's defaults, so that its runs compare."""
+    configs = [config for seeds in cells.values() for config in seeds]
+    begun = [config for config in configs if (Path(str(config.run.dir)) / "config.yaml").is_file()]
+    if begun:
+        # What an arm has set for itself says nothing of the defaults.
+        plainest = min(begun, key=lambda config: len(OLD_DEFAULTS.keys() & config.data.model_fields_set))
+        before = read_history(Path(str(plainest.run.dir))).latest
+        for config in configs:
+            keep_defaults_of(before, config)
 
 
 def run_sweep(sweep: Sweep, cells: Cells) -> bool:

@@ -28,7 +28,6 @@ class Reading:
     source: str
     prompt_column: str
     answer_column: str | None
-    answers_made_text: int  # that were stored as numbers or the like
 
 
 def load_prompts(
@@ -70,7 +69,7 @@ def _read_into(
     prompts: "PackedPrompts", spec: str, source: Source, config: DataConfig, reader: RowReader
 ) -> Reading:
     doubts = Doubts(spec, source.unit, config.prompt_suffix)
-    first, made_text = None, 0
+    first = None
     for number, row in source.rows:
         first = first or (number, row)
         try:
@@ -80,12 +79,10 @@ def _read_into(
         except RecursionError:
             raise BadRow(number, TOO_DEEP) from None
         doubts.look_at(number, prompt, reader.stored_answer)
-        if isinstance(prompt.ground_truth, str) and not isinstance(reader.stored_answer, str):
-            made_text += 1
     if first and config.answer_key and not reader.answer.found:
         raise BadRow(first[0], reader.answer.missing(first[1]))
     doubts.warn()
-    return Reading(spec, str(reader.prompt.found), reader.answer.found, made_text)
+    return Reading(spec, str(reader.prompt.found), reader.answer.found)
 
 
 class PackedPrompts(Sequence[Prompt]):

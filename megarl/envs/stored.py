@@ -1,17 +1,20 @@
 """Reads the answer that is stored with a prompt, in whatever form a data set keeps it."""
 
 import ast
+import contextlib
 import json
 import math
 import re
 import reprlib
 from typing import Any
 
+from megarl.data.prompt import scalar_text
 from megarl.envs.answers import answer_text, marked_answer
 from megarl.envs.prose import is_formula, last_value
 from megarl.envs.score import GradingError
 
 _SAVED_LIST = re.compile(r"""\[\s*(["']).*["']\s*\]""", re.DOTALL)  # `[1, 2]` is an interval
+_STRING = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")\s*,?""")
 _FORMULA_AT_END = re.compile(r"(?:\$|\\\)|\\\])\.?$")
 
 
@@ -29,7 +32,7 @@ def stored_answers(ground_truth: Any, *, numeric: bool = False) -> list[list[str
     is_nan = isinstance(value, float) and math.isnan(value)
     if value is None or is_nan or isinstance(value, dict | list | tuple) or not str(value).strip():
         raise no_answer(ground_truth)
-    text = answer_text(str(value)).strip()
+    text = answer_text(scalar_text(value)).strip()
     if (marked := marked_answer(text)) is not None:
         readings = [marked]
     elif is_formula(text):
@@ -50,13 +53,14 @@ def no_answer(ground_truth: Any) -> GradingError:
 
 
 def _unpacked(value: Any) -> Any:
-    """A list that was saved as text, by JSON or by Python, is a list again."""
+    """A list that was saved as text, by JSON, Python or NumPy, is a list again."""
     if isinstance(value, bytes):
         return value.decode()
     if isinstance(value, str) and _SAVED_LIST.fullmatch(value.strip()):
-        for read in (json.loads, ast.literal_eval):
-            try:
-                return read(value.strip())
-            except (ValueError, SyntaxError):
-                continue
+        with contextlib.suppress(ValueError):
+            return json.loads(value)
+        # NumPy prints no commas, and Python would join '4' '5' into '45'.
+        with_commas = _STRING.sub(lambda match: f"{match[1]},", value.strip())
+        with contextlib.suppress(ValueError, SyntaxError):
+            return ast.literal_eval(with_commas)
     return value

@@ -12,6 +12,7 @@ from megarl.batch import Batch
 from megarl.batch.episodes import EpisodeIndex
 from megarl.config import Config
 from megarl.config.tasks import naming_task
+from megarl.data.values import as_ground_truth
 from megarl.envs.graders import Graders
 from megarl.envs.info import info_text
 from megarl.envs.request import Context
@@ -69,7 +70,7 @@ class Regrader:
             raise InputError(_SEVERAL_TURNS)
         if not any(batch.response_text) and (batch.response_ids.lengths > 1).any():
             raise InputError("reward.function: grading again needs response_text, which the rollouts lack")
-        requests = _requests(batch, is_built_in=config.reward.function in envs.BUILTIN_REWARDS)
+        requests = _requests(batch, config)
         if any(ground_truth is None for _, _, ground_truth, *_ in requests):
             if envs.needs_answer(config):
                 name = config.reward.function
@@ -98,8 +99,11 @@ class Regrader:
         return self._graders[settings]
 
 
-def _requests(batch: Batch, *, is_built_in: bool) -> list[tuple[Any, ...]]:
+def _requests(batch: Batch, config: Config) -> list[tuple[Any, ...]]:
+    is_built_in = config.reward.function in envs.BUILTIN_REWARDS
     answers, extras = _by_row(batch, batch.ground_truth), _by_row(batch, batch.extra_info)
+    if config.data.answers_as_text:
+        answers = [None if answer is None else as_ground_truth(answer, as_text=True) for answer in answers]
     prompts, responses, requests = batch.prompt_ids.tolist(), batch.response_ids.tolist(), []
     for row, (prompt, text) in enumerate(zip(batch.prompt_text, batch.response_text, strict=True)):
         length = len(responses[row])

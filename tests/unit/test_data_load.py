@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from megarl.config.earlier import OLD_DEFAULTS
 from megarl.config.schema import DataConfig
 from megarl.data import Prompt, fingerprint, load_prompts
 from megarl.errors import InputError
@@ -28,8 +29,8 @@ def user(text):
 
 
 EXPECTED = [
-    Prompt(user(ROWS[0]["question"]), "4", "set", {"topic": "sums"}, 1.0, 0),
-    Prompt(user(ROWS[1]["question"]), "0.5", "set", {}, 0.5, 1),
+    Prompt(user(ROWS[0]["question"]), 4, "set", {"topic": "sums"}, 1.0, 0),
+    Prompt(user(ROWS[1]["question"]), 0.5, "set", {}, 0.5, 1),
 ]
 
 
@@ -92,7 +93,7 @@ def test_a_spreadsheets_csv(load):
 def test_lines_above_the_header(load, caplog, above, separator):
     table = "question,answer,topic\nq,4,sums\n".replace(",", separator)
     text = above.replace(",", separator) + table
-    assert load(text, "set.csv") == [Prompt(user("q"), "4", "set", {"topic": "sums"}, 1.0, 0)]
+    assert load(text, "set.csv") == [Prompt(user("q"), 4, "set", {"topic": "sums"}, 1.0, 0)]
     assert len(caplog.messages) == (0 if above.startswith("sep=") else 1)
     with pytest.raises(InputError, match=f"line {text.count(chr(10)) + 1}: 1 cells"):
         load(text + "x\n", "set.csv")
@@ -136,12 +137,12 @@ def test_deep_rows_are_refused_with_their_line(load, column, depth):
             load(text, name)
 
 
-def test_answers_can_keep_their_stored_type(load):
+def test_answers_keep_their_stored_type(load):
     stored = [6, 4.0, False, "6", ["a"]]
-    prompts = load([{"prompt": "q", "answer": value} for value in stored], answers_as_text=False)
+    prompts = load([{"prompt": "q", "answer": value} for value in stored])
     assert [repr(p.ground_truth) for p in prompts] == list(map(repr, stored))
     assert [p.answer for p in prompts] == ["6", "4", "false", "6", '["a"]']
-    prompts = load("prompt,answer\nq,6\nq,-0.5\nq,007\nq,1/2\n", "a.csv", answers_as_text=False)
+    prompts = load("prompt,answer\nq,6\nq,-0.5\nq,007\nq,1/2\n", "a.csv")
     assert [repr(p.ground_truth) for p in prompts] == ["6", "-0.5", "'007'", "'1/2'"]
 
 
@@ -159,7 +160,7 @@ def test_answers_can_keep_their_stored_type(load):
     ],
 )
 def test_doubtful_values_are_kept_with_one_warning(load, caplog, row, doubt):
-    prompts = load(f"prompt;answer\nq;1,000\n{row}\n{row}\n", "a.csv")
+    prompts = load(f"prompt;answer\nq;1,000\n{row}\n{row}\n", "a.csv", answers_as_text=True)
     assert prompts[-1].answer == row.split(";")[1]
     (warning,) = caplog.messages
     assert "a.csv, line 3: " in warning and doubt in warning and "(2 in all)" in warning
@@ -172,7 +173,8 @@ def test_the_fingerprint_is_that_of_the_release(load):
         {"prompt": "r", "answer": 1e-7},
         {"prompt": "s", "answer": [True]},
     ]
-    prompts = load(rows) + load("prompt,answer\nq,4.0\nr,4E+00\ns,['4' '5']\nTotal,n/a\n", "a.csv")
+    table = "prompt,answer\nq,4.0\nr,4E+00\ns,['4' '5']\nTotal,n/a\n"
+    prompts = load(rows, **OLD_DEFAULTS) + load(table, "a.csv", **OLD_DEFAULTS)
     assert fingerprint(prompts) == "6e2a380084a8891aa555e3f523b0af714f8dc00a1e285ff3ae8c6a895279bda6"
 
 
@@ -202,7 +204,7 @@ def test_verl_rows_with_nested_nulls(load, name):
 @pytest.mark.parametrize("metadata", [{"tools": 2}, '{"tools": 2}'])
 def test_slime_rows(load, metadata):
     rows = [{"prompt": "q", "label": 3, "metadata": metadata, "gap": float("nan")}]
-    assert load(rows) == [Prompt(user("q"), "3", "set", {"tools": 2}, 1.0, 0)]
+    assert load(rows) == [Prompt(user("q"), 3, "set", {"tools": 2}, 1.0, 0)]
 
 
 def test_keys_choose_nested_and_flattened_columns(load):
@@ -226,15 +228,15 @@ def test_keys_choose_nested_and_flattened_columns(load):
         (None, None, ""),
     ],
 )
-def test_answers(load, value, truth, answer):
-    (prompt,) = load([{"prompt": "q", "answer": value}])
+def test_answers_as_text(load, value, truth, answer):
+    (prompt,) = load([{"prompt": "q", "answer": value}], answers_as_text=True)
     assert (prompt.ground_truth, prompt.answer) == (truth, answer)
 
 
 @pytest.mark.parametrize("column", [pa.array([0.1], pa.float32()), pa.array([Decimal("0.100")])])
 def test_parquet_number_types(tmp_path, column):
     pq.write_table(pa.table({"prompt": ["q"], "answer": column}), tmp_path / "a.parquet")
-    assert load_prompts([str(tmp_path / "a.parquet")], DataConfig())[0].ground_truth == "0.1"
+    assert load_prompts([str(tmp_path / "a.parquet")], DataConfig())[0].answer == "0.1"
 
 
 def test_system_prompt_and_suffix(load):

@@ -18,6 +18,7 @@ from megarl.algorithms import (
 from megarl.batch import Batch
 from megarl.cluster.placement import place
 from megarl.config import load_config
+from megarl.controller.frozen import within_context
 from megarl.controller.inputs import read_inputs
 from megarl.errors import InputError
 from megarl.metrics.batches import batch_metrics
@@ -137,6 +138,19 @@ def test_what_cannot_train_is_refused_before_the_start(student, settings, messag
     base = [f"model.path={student}", *DISTILL, f"algorithm.teacher={student}", "rollout.max_new_tokens=32"]
     with pytest.raises(InputError, match=message):
         read_inputs(load_config(None, [*base, "data.train=arithmetic:train", *settings]))
+
+
+def test_a_prompt_that_the_teacher_could_not_read_with_its_response_is_over_the_limit(student):
+    settings = [
+        f"model.path={student}",
+        *DISTILL,
+        f"algorithm.teacher={student}",
+        "data.train=arithmetic:train",
+    ]
+    shorter = ["rollout.max_new_tokens=32", "teacher.overrides.max_position_embeddings=40"]
+    config = load_config(None, [*settings, *shorter])
+    context = read_inputs(config).frozen_context
+    assert [within_context(config, {"": limit}, context) for limit in (400, 5)] == [{"": 8}, {"": 5}]
 
 
 @pytest.mark.parametrize("role", ["teacher", "reference"])

@@ -31,19 +31,3 @@ def test_absent_data_are_mentioned_and_bad_data_refused(numbers, tmp_path, monke
     numbers.write_text('{"prompt": "q"}')
     with pytest.raises(InputError, match=r"a\.jsonl, line 1: no answer"):
         check_data(config)
-
-
-@pytest.mark.parametrize(
-    ("settings", "warnings"),
-    [
-        ("reward.function=mine.py:f", 1),
-        ("rollout.environment=mine:Env", 1),
-        ("reward.function=math", 0),
-        ("reward.function=mine.py:f data.answers_as_text=false", 0),
-        ("reward.function=mine.py:f data.answers_as_text=true", 0),
-        ("reward.function=mine.py:f data.train=arithmetic:train data.validation=null", 0),
-    ],
-)
-def test_numbers_that_reach_a_users_reward_as_text_draw_one_warning(numbers, caplog, settings, warnings):
-    check_data(load_config(None, [f"data.train={numbers}", f"data.validation={numbers}", *settings.split()]))
-    assert ["data.answers_as_text=false" in message for message in caplog.messages] == [True] * warnings
