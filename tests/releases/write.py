@@ -4,8 +4,8 @@ Run it from a checkout of the release, in that release's environment:
 
     python PATH/TO/write.py /tmp/megarl-release
 
-and copy that folder here, under the release's version. Each run has four steps, and keeps the checkpoint of
-the second: its later metrics say what a resumed run must compute.
+and copy that folder here, under the release's version or commit. Each run has four steps, and keeps the
+checkpoint of the second: its later metrics say what a resumed run must compute.
 """
 
 import json
@@ -36,9 +36,11 @@ def write(out):
     runs = {
         "ppo": [f"model.path={dense}", *recorded, "algorithm.estimator=gae", "actor.tp=2", "critic.lr=3e-3"],
         "moe": [f"model.path={experts}", *recorded, "actor.dp=2", "actor.ep=2"],
+        "lora": [f"model.path={dense}", *recorded, "actor.lora_rank=4"],
         "live": [
             f"model.path={dense}",
             f"data.train={out}/prompts.jsonl",
+            f"data.validation={out}/prompts.jsonl",
             f"reward.function={out}/reward.py:reward",
             "rollout={prompts_per_step: 2, samples_per_prompt: 4, max_new_tokens: 8}",
         ],

@@ -20,10 +20,11 @@ from tests import models
 from tests.workers.conftest import ROOT, layout_keys, weights_of
 
 WRITTEN_AT = "/tmp/megarl-release"
+STORED_RUNS = [path.parent.parts[-2:] for path in sorted(ROOT.glob("tests/releases/*/*/config.yaml"))]
 COMPARED = ("actor/loss", "actor/grad_norm", "critic/loss", "critic/grad_norm")
 
 
-@pytest.fixture(params=["0.1.0"])
+@pytest.fixture(params=["0.1.0", "58f637b"])
 def release(request, tmp_path):
     """A copy, in which the paths lead to the copy."""
     folder = shutil.copytree(ROOT / "tests" / "releases" / request.param, tmp_path / "release")
@@ -32,11 +33,15 @@ def release(request, tmp_path):
     return folder
 
 
+def trained_steps(run):
+    return [metrics for metrics in read_metrics(run) if metrics["step"]]
+
+
 def compared(metrics):
     return {name: metrics[name] for name in COMPARED if name in metrics}
 
 
-@pytest.mark.parametrize("run", ["ppo", "moe", "live"])
+@pytest.mark.parametrize(("release", "run"), STORED_RUNS, indirect=["release"])
 def test_a_run_opens_whole_and_may_resume(release, run):
     config = load_config(release / run / "config.yaml")
     inputs = read_inputs(config)
@@ -45,14 +50,21 @@ def test_a_run_opens_whole_and_may_resume(release, run):
     assert not start.changes
     assert (progress.step, progress.positions[""].prompts) == (2, 4 if run == "live" else 0)
     files = sorted((release / run / "rollouts").iterdir())
-    for path, metrics in zip(files, read_metrics(release / run), strict=True):
+    for path, metrics in zip(files, trained_steps(release / run), strict=True):
         batch = apply_mask(next(read_rollouts(path)).batch, config)
         assert int((batch.sample_mask > 0).sum()) == metrics["mask/num_valid_samples"]
 
 
 @pytest.mark.parametrize(
-    ("run", "model", "layout", "tolerance"),
-    [("moe", "experts", "tp=2 ep=2 pp=2", 1e-4), ("live", "dense", "dp=2", 0.02)],
+    ("release", "run", "model", "layout", "tolerance"),
+    [
+        ("0.1.0", "moe", "experts", "tp=2 ep=2 pp=2", 1e-4),
+        ("0.1.0", "live", "dense", "dp=2", 0.02),
+        ("58f637b", "moe", "experts", "tp=2 ep=2 pp=2", 1e-4),
+        ("58f637b", "live", "dense", "dp=2", 0.02),
+        ("58f637b", "lora", "dense", "tp=2 lora_rank=4", 1e-4),
+    ],
+    indirect=["release"],
 )
 def test_a_checkpoint_exports_and_trains_on_in_another_layout(
     ranks, release, tmp_path, run, model, layout, tolerance
@@ -63,8 +75,8 @@ def test_a_checkpoint_exports_and_trains_on_in_another_layout(
     )
     actor.workers.call("load", export(release / run, tmp_path / "export") / "actor")
     exported = models.stored_tensors(models.load_model(tmp_path / "export"))
-    torch.testing.assert_close(weights_of(actor), exported, atol=0, rtol=0)
-    for then in read_metrics(release / run)[2:]:  # the second step shows Adam's state
+    torch.testing.assert_close(weights_of(actor), exported, atol=1e-6 if run == "lora" else 0, rtol=0)
+    for then in trained_steps(release / run)[2:]:  # the second step shows Adam's state
         stored = next(read_rollouts(release / run / "rollouts" / f"step_{then['step']:06}.parquet")).batch
         fields = {name: value for name, value in stored.fields.items() if name != "old_logprobs"}
         batch = add_advantages(apply_mask(type(stored)(**fields), config), config)

@@ -1,0 +1,2 @@
+def reward(solution_str):
+    return len(solution_str) % 3
