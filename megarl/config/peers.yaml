@@ -198,8 +198,8 @@ Engines:
   - verl: rollout.engine_kwargs.* rollout.enforce_eager
     nemo: policy.generation.vllm_cfg.* policy.generation.vllm_kwargs.*
     note: It is another engine's. SGLang's options go under `rollout.sglang`.
-  - verl: rollout.quantization
-    note: Engines hold the weights in `model.dtype`.
+  - ours: rollout.quantization
+    verl: rollout.quantization
   - ours: rollout.sync_bucket_mb
     verl: rollout.checkpoint_engine.update_weights_bucket_megabytes
     slime: --update-weight-buffer-size
@@ -293,7 +293,7 @@ Layout and batches:
     verl: actor.ppo_epochs
     nemo: ppo.ppo_epochs
   - verl: ref.*
-    note: The reference runs on the actor's ranks, in its layout.
+    note: The reference runs on the actor's ranks, in its layout, unless the section `reference` gives it one.
 
 Memory and kernels:
   - ours: actor.recompute
@@ -451,7 +451,7 @@ Algorithm:
   - ours: algorithm.kl_coef algorithm.kl_in=reward
     verl: algorithm.use_kl_in_reward algorithm.kl_ctrl.kl_coef
     slime: --kl-coef
-    note: Only if the KL is in the reward. It goes there or into the loss, never both.
+    note: Only if the KL is in the reward. It goes there or into the loss, never both. Halve it if rewards of ±1 become 0 or 1.
   - ours: algorithm.kl_estimator
     verl: actor.kl_loss_type algorithm.kl_penalty
     nemo: loss_fn.reference_policy_kl_type
@@ -471,7 +471,7 @@ Algorithm:
     note: The filter reads the raw reward.
   - ours: algorithm.max_refills
     verl: algorithm.filter_groups.max_num_gen_batches
-    note: One less, since the first round is no refill.
+    note: One less, since the first round is no refill. Here 0 means no refills; for verl's 0, which is no limit, write a large number.
   - ours: mask.overlong_filtering
     nemo: grpo.overlong_filtering
 
@@ -497,4 +497,4 @@ Rewards:
   - ours: reward.overlong_penalty
     verl: reward_model.reward_kwargs.overlong_buffer_cfg.penalty_factor reward_model.overlong_buffer.penalty_factor
     nemo: grpo.reward_shaping.overlong_buffer_penalty
-    note: With a built-in grader, halve verl's number. Its DAPO reward is ±1, and ours 0 or 1, so its 1.0 is 0.5 here.
+    note: With a built-in grader, halve verl's number. Its DAPO reward is ±1, and ours 0 or 1, so its 1.0 is 0.5 here. Halve NeMo RL's too if it scales its rewards to ±1.

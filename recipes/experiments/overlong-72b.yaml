@@ -2,6 +2,7 @@
 extends: ../cluster/qwen2.5-72b-dapo.yaml
 reward:
   overlong_buffer: 0
+  overlong_penalty: null
 mask:
   overlong_filtering: false
 sweep:
@@ -12,7 +13,7 @@ sweep:
     filtered:
       mask: {overlong_filtering: true}
     soft-penalty:
-      reward: {overlong_buffer: 4096}
+      reward: {overlong_buffer: 4096, overlong_penalty: 0.5} # DAPO's strength
   seeds: [0, 1, 2]
   final: [val/reward/accuracy, val/truncated_fraction, val/response_length]
   mean: [reward/mean, rollout/truncated_fraction]

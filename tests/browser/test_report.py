@@ -151,7 +151,7 @@ def studied(tmp_path):
     """Two arms of two seeds. One arm begins to filter after its first step."""
     groups, texts = [(1, [(1, 2), (0, 8)]), (2, [(1, 5), (0, 8)])], ["two", "again AGAIN", "five", "honest"]
     training = samples(groups, response_text=texts, looping=[0, 1, 0, 0], task=["a", "a", "b", "b"])
-    for arm, filtering in (("plain", "false"), ('say "when", then', "true")):
+    for arm, filtering in (("plain", "false"), ('=say("when", then)', "true")):
         for seed in (0, 1):
             run = store_run(tmp_path / "sweep" / arm / f"seed-{seed}", training, f"run.seed={seed}", steps=1)
             held_out = samples([(1, [(1, 2)]), (2, [(seed, 4)])], response_text=["easy", "hard"])
@@ -200,6 +200,7 @@ def test_downloads(show, studied, tmp_path):
         table(fetch(page.get_by_text("download the numbers"))),
         table((tmp_path / "report.csv").read_bytes()),
     )
+    assert {key[1] for key in ours} == {"plain", """'=say("when", then)"""}
     assert ours == pytest.approx({key: whole[key] for key in ours}, rel=1e-5)
     assert {key[0] for key in whole.keys() - ours.keys()} == {"accuracy by cap"}  # where its stairs are flat
     first = page.locator("figure").first

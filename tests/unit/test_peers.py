@@ -11,6 +11,7 @@ from megarl.config.keys import kinds_of
 from megarl.config.peers import advice_for, read_table
 from megarl.errors import InputError
 
+RECIPES = Path(__file__).parents[2] / "recipes"
 ROWS = [row for rows in read_table().values() for row in rows]
 # By prefix, the names that verl's examples/grpo_trainer/run_qwen3_30b_a3b_megatron.sh sets.
 PARALLEL = " ".join(
@@ -91,6 +92,14 @@ def test_a_pasted_verl_script_gets_an_answer_for_each_setting():
 )
 def test_a_peers_setting_gets_ours(setting, advice):
     assert advice in refusal(setting)
+
+
+@pytest.mark.parametrize("recipe", sorted(RECIPES.glob("*/*dapo*.yaml")), ids=lambda path: path.stem)
+def test_a_dapo_recipes_penalty_is_half_the_gap_between_right_and_wrong(recipe):
+    """The paper takes up to 1 from rewards of -1 and 1. The built-in graders give 0 and 1."""
+    reward = load_config(recipe).reward
+    assert reward.function in ("math", "arithmetic") and reward.overlong_buffer
+    assert reward.overlong_penalty == 0.5
 
 
 def test_a_peers_recipe_gets_ours(tmp_path):

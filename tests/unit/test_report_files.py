@@ -2,6 +2,7 @@
 
 import csv
 import random
+import shutil
 import statistics
 from pathlib import Path
 from xml.etree import ElementTree
@@ -102,11 +103,34 @@ def test_runs_without_validation_samples_differ_over_their_seeds(tmp_path):
     for arm in ARMS:
         for seed in range(3):
             run, held_out = tmp_path / arm / f"seed-{seed}", samples(validation(arm, seed))
-            store_run(run, samples(TRAINING), "checkpoint.keep_rollouts=0", validation=held_out)
+            settings = ["checkpoint.keep_rollouts=0", f"run.seed={seed}"]
+            store_run(run, samples(TRAINING), *settings, validation=held_out)
             finals.setdefault(arm, []).append(read_metrics(run)[-1]["val/reward/mean"])
     row = numbers([tmp_path], tmp_path)["difference in val/reward/mean", "_plain", "all"]
     welch = stats.ttest_ind(*finals.values(), equal_var=False).confidence_interval()
     assert (float(row["low"]), float(row["high"])) == pytest.approx(tuple(welch))
+
+
+def test_one_seed_is_never_pooled_as_two(tmp_path):
+    def arms(*names):
+        rows = numbers([tmp_path / name for name in names], tmp_path)
+        return {(arm, row["seeds"]) for (_, arm, _), row in rows.items()}
+
+    for name, seed in (("a", 0), ("b", 0), ("c", 1), ("arm/seed-0", 0)):
+        store_run(tmp_path / name, samples(TRAINING), f"run.seed={seed}")
+    shutil.copytree(tmp_path / "arm/seed-0", tmp_path / "arm/seed-1")
+    assert arms("a", "c") == {("a, c", "2")}
+    assert arms("a", "b", "c") == {("a", "1"), ("b", "1"), ("c", "1")}
+    assert arms("arm") == {("seed-0", "1"), ("seed-1", "1")}
+
+
+@pytest.mark.parametrize("name", ["=1+1", "+A1", "-1+1", "@SUM(A1)", "\t=1", " =1"])
+def test_no_cell_is_a_formula(tmp_path, name):
+    groups = [(name, [(-1, 2), (-2, 3)]), ("-3", [(-1, 2), (-2, 3)])]
+    rows = numbers([store_run(tmp_path / name, samples(groups))], tmp_path)
+    assert {arm for _, arm, _ in rows} == {f"'{name}"}
+    assert {x for chart, _, x in rows if chart == "share masked, by difficulty"} == {f"'{name}", "-3"}
+    assert rows["reward/mean", f"'{name}", "1"]["value"] == "-1.5"
 
 
 def test_figures(sweep, tmp_path):

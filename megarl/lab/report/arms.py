@@ -1,4 +1,4 @@
-"""Groups runs that differ only in their seed."""
+"""Groups runs that differ in their seed, and in nothing else."""
 
 import logging
 import os
@@ -45,23 +45,35 @@ def read_arms(paths: Sequence[Path], sample_bytes: int, difficulty_key: str) -> 
         runs = started
     check_difficulty_key(difficulty_key, levels_of(runs))
 
-    groups = defaultdict(list)
+    by_settings = defaultdict(list)
     for run in runs:
-        groups[_settings(run)].append(run)
-    names = [_name({_folder(run) for run in group}, root) for group in groups.values()]
+        by_settings[_settings(run)].append(run)
+    groups = [group for alike in by_settings.values() for group in _split_unless_seeds_differ(alike)]
+    names = [_name({_folder(run) for run in group}, root) for group in groups]
     uses = Counter(names)
     return [
         Arm(
             name if uses[name] == 1 else _name({run.path for run in group}, root),
             {str(run.path.relative_to(root)): run for run in group},
         )
-        for name, group in zip(names, groups.values(), strict=True)
+        for name, group in zip(names, groups, strict=True)
     ]
 
 
 def levels_of(runs: Sequence[Run]) -> set[Level]:
     stated = {s.difficulty for run in runs for s in run.last_validation if s.difficulty is not None}
     return {level for run in runs for level in run.hidden.by_level}.union(stated)
+
+
+def _split_unless_seeds_differ(runs: list[Run]) -> list[list[Run]]:
+    """Two runs with one seed are copies, or differ in something that is not stored, such as their code."""
+    seeds = Counter(run.history.latest.run.seed for run in runs if run.history)
+    repeated = [run for run in runs if run.history and seeds[run.history.latest.run.seed] > 1]
+    if not repeated:
+        return [runs]
+    paths = ", ".join(str(run.path) for run in repeated)
+    log.warning("%s repeat a run.seed, so the runs with their settings are shown one by one", paths)
+    return [[run] for run in runs]
 
 
 def _folder(run: Run) -> Path:

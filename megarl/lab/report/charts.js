@@ -46,11 +46,13 @@ function plotOf(chart) {
 }
 
 function csvOf(charts) {
+  const formula = new RegExp(data.formula);
+  const asText = (value) => (typeof value === "string" && formula.test(value) ? `'${value}` : value);
   const cell = (value) => (/[",\r\n]/.test(value ?? "") ? `"${value.replaceAll('"', '""')}"` : value ?? "");
   const rows = charts.flatMap((chart) => visible(chart.series).flatMap((series) => series.x.map(
     (_, i) => [chart.name, series.arm, series.part, ...data.columns.map((name) => series[name]?.[i])],
   )));
-  return [["chart", "arm", "part", ...data.columns], ...rows].map((row) => `${row.map(cell).join(",")}\n`).join("");
+  return [["chart", "arm", "part", ...data.columns], ...rows].map((row) => `${row.map(asText).map(cell).join(",")}\n`).join("");
 }
 
 async function downloadImage(chart, format) {

@@ -9,7 +9,7 @@ from plotly.offline import get_plotlyjs
 from megarl.lab.report.arms import Arm
 from megarl.lab.report.chart import COLOURS, Chart, Series
 from megarl.lab.report.excerpts import as_shown, embed
-from megarl.lab.report.numbers import POINT_COLUMNS
+from megarl.lab.report.numbers import FORMULA, POINT_COLUMNS
 
 
 def as_page(arms: list[Arm], charts: list[Chart]) -> bytes:
@@ -21,6 +21,7 @@ def as_page(arms: list[Arm], charts: list[Chart]) -> bytes:
         "changes": [f"{arm.name}: {text}" for arm in arms for text in arm.changes.values()],
         "charts": [_chart(chart) for chart in charts],
         "columns": POINT_COLUMNS,
+        "formula": FORMULA,
         "runs": [
             {"name": name, "samples": {split: list(map(as_shown, own)) for split, own in run.shown.items()}}
             for arm in arms

@@ -68,6 +68,8 @@ def validation_charts(arms: list[Arm], levels: dict[Level, str], baseline: str |
             if arm != baseline
         ]
         note = f"less that of {baseline}, with 95% intervals; {note}"
+        if alone:
+            note += f"; {', '.join(alone)} had one seed, so the intervals do not allow for other seeds"
         yield Chart(
             f"difference in {measure}", "intervals", "prompts", [own for own in series if own.x], note=note
         )
