@@ -31,12 +31,13 @@ def fetch(path: str, patterns: Sequence[str], progress_bar: type | None = None) 
     """A local folder with at least those of the model's files that match."""
     if Path(path).is_dir():
         return Path(path)
-    from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
+
+    from megarl.models.hub import download
 
     try:
         with disable_progress_bars():
-            return Path(snapshot_download(path, allow_patterns=list(patterns), tqdm_class=progress_bar))
+            return download(path, patterns, progress_bar)
     except Exception as error:
         cause = str(error).strip().splitlines()[0]
         raise InputError(f"model.path: {path} is no folder, and the hub cannot give it: {cause}") from None

@@ -1,0 +1,97 @@
+"""Downloads a model's files from the Hugging Face hub, or from a mirror that cannot list them."""
+
+import json
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub.errors import CachedRepoTreeNotFoundError, HfHubHTTPError
+from huggingface_hub.utils import tqdm
+
+from megarl.models.folder import INDEX, WEIGHTS
+
+# The names that a pattern stands for where the hub gives no list.
+_USUAL_NAMES = {
+    "tokenizer*": ("tokenizer.json", "tokenizer_config.json", "tokenizer.model"),
+    "chat_template.*": ("chat_template.jinja", "chat_template.json"),
+    "*processor_config.json": (
+        "processor_config.json",
+        "preprocessor_config.json",
+        "video_preprocessor_config.json",
+    ),
+}
+_ABSENT = (403, 404)  # a mirror on object storage answers 403 for a file that it lacks
+_THREADS = 8
+
+
+def download(model: str, patterns: Sequence[str], progress_bar: type | None) -> Path:
+    """The model's folder in the hub's cache, with the files that match."""
+    try:
+        folder = Path(hub.snapshot_download(model, allow_patterns=list(patterns), tqdm_class=progress_bar))
+    except Exception:
+        return _download_by_name(model, patterns, progress_bar)
+    if _has_listing(model):
+        return folder
+    # Without a listing, the hub's client has returned whatever the cache holds, which may be only a part.
+    try:
+        return _download_by_name(model, patterns, progress_bar)
+    except Exception as error:
+        has_weights = all(any(folder.glob(name)) for name in patterns if name.endswith(".safetensors"))
+        if has_weights and _http_status(error) is None:  # offline, the cache is all that there is
+            return folder
+        raise
+
+
+def _has_listing(model: str) -> bool:
+    try:
+        return bool(hub.get_cached_repo_tree(model))
+    except CachedRepoTreeNotFoundError:
+        return False
+
+
+def _download_by_name(model: str, patterns: Sequence[str], progress_bar: type | None) -> Path:
+    folder = Path(hub.hf_hub_download(model, "config.json")).parent
+    file_bar = _adding_to(progress_bar(unit="B")) if progress_bar else None
+
+    def get(name: str) -> None:
+        try:
+            file = hub.hf_hub_download(model, name, tqdm_class=file_bar)
+        except Exception as error:
+            if name.endswith(".safetensors") or _http_status(error) not in _ABSENT:
+                raise OSError(f"{name}: {error.__cause__ or error}") from error
+        else:
+            if Path(file) != folder / name:
+                raise OSError("the model changed during the download; try again")
+
+    names = [name for p in patterns if p != WEIGHTS for name in _USUAL_NAMES.get(p, [p])]
+    with ThreadPoolExecutor(_THREADS) as pool:
+        list(pool.map(get, names))
+        if WEIGHTS in patterns:
+            get(INDEX)
+            list(pool.map(get, _weight_files(folder)))
+    return folder
+
+
+def _weight_files(folder: Path) -> list[str]:
+    if not (folder / INDEX).exists():
+        return ["model.safetensors"]
+    return sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
+
+
+def _http_status(error: BaseException) -> int | None:
+    """The status of the hub's answer that led to this error, if there was an answer."""
+    if isinstance(error, HfHubHTTPError):
+        return error.response.status_code
+    return _http_status(error.__cause__) if error.__cause__ else None
+
+
+def _adding_to(total: Any) -> Any:
+    """A class for the files' progress bars, which adds their bytes to one bar."""
+
+    class FileBar(tqdm):
+        def update(self, n: float | None = 1) -> None:
+            total.update(n)
+
+    return FileBar
