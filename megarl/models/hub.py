@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
-from huggingface_hub.errors import CachedRepoTreeNotFoundError, HfHubHTTPError
+from huggingface_hub.errors import CachedRepoTreeNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 from huggingface_hub.utils import tqdm
 
 from megarl.models.folder import INDEX, WEIGHTS
@@ -52,7 +52,10 @@ def _has_listing(model: str) -> bool:
 
 
 def _download_by_name(model: str, patterns: Sequence[str], progress_bar: type | None) -> Path:
-    folder = Path(hub.hf_hub_download(model, "config.json")).parent
+    try:
+        folder = Path(hub.hf_hub_download(model, "config.json")).parent
+    except LocalEntryNotFoundError as error:  # its own message blames the connection, whatever the cause
+        raise OSError(error.__cause__ or error) from error
     file_bar = _adding_to(progress_bar(unit="B")) if progress_bar else None
 
     def get(name: str) -> None:
