@@ -8,7 +8,7 @@ from torch import Tensor
 from megarl.algorithms.shaping import overlong_fraction, overlong_penalty
 from megarl.batch import Batch
 from megarl.config import Config
-from megarl.errors import suggest
+from megarl.errors import InputError, suggest
 
 log = logging.getLogger(__name__)
 
@@ -75,11 +75,24 @@ def gdpo(batch: Batch, reward: Tensor, config: Config) -> Tensor:
         if name in columns and columns[name].isfinite().any():
             terms.append((columns[name], weight))
         else:
-            hint = suggest(name, columns.keys() - {name})
-            log.warning("algorithm.component_weights: no row has the component %s%s", name, hint)
+            _report_absent_component(name, batch, config)
     total = torch.zeros_like(reward)
     for values, factor in terms:
         total += factor * Groups(batch.group, batch.votes & values.isfinite()).standardize(values)
     # Each group sums to 0, so the voters' mean is 0. Subtracting a computed one would only add rounding.
     variance = total.square().sum() / (batch.votes.sum() - 1).clamp(min=1)
     return total / (variance + 1e-8).sqrt()
+
+
+def _report_absent_component(name: str, batch: Batch, config: Config) -> None:
+    """Refuses one that looks misspelt, or that the first step lacks. A rare one may miss a later step."""
+    graded = batch.reward.isfinite()
+    tasks = {task for task, is_graded in zip(batch.task, graded.tolist(), strict=True) if is_graded}
+    has_all_tasks = bool(tasks) and (not config.tasks or tasks >= config.task_weights.keys())
+    hint = suggest(name, {*batch.components, "score"} - config.algorithm.component_weights.keys())
+    problem = f"algorithm.component_weights: no row has the component {name}"
+    if has_all_tasks and (hint or not batch.weight_version.any()):
+        known = ", ".join(sorted({*batch.components, "score"} - {name}))
+        cure = "weight one of these, or have the reward return it for every response"
+        raise InputError(f"{problem}, only {known}; {cure}{hint}")
+    log.warning("%s", problem)

@@ -38,10 +38,10 @@ def data(
 ) -> None:
     """Show the prompts as they are read."""
     from megarl.config import load_config
-    from megarl.data import load_prompts
+    from megarl.controller.prompts import read_prompts
 
     config = load_config(None, overrides or [])
-    prompts = load_prompts([file], config.data, key="FILE", supervised=config.is_supervised)
+    prompts = read_prompts(config, "FILE", [file])
     renderer = _renderer(config, prompts) if render else None
     if json:
         sys.stdout.writelines(_as_json(prompts, renderer))
@@ -73,7 +73,7 @@ def _renderer(config: "Config", prompts: Sequence["Prompt"]) -> _Render:
     if config.model.path is None:
         raise InputError("--render: needs model.path=FOLDER, or a hub name, for the tokenizer")
     folder = model_folder(config.model.path, weights=False)
-    check_chat_template(folder, config.data, prompts)
+    check_chat_template(folder, config.data, prompts, has_agent=bool(config.rollout.agent))
     if not config.is_supervised:
         return functools.partial(_prompt_rows, Chat(folder, config.data))
     examples = Examples(folder, config.data)
@@ -82,7 +82,7 @@ def _renderer(config: "Config", prompts: Sequence["Prompt"]) -> _Render:
 
 
 def _prompt_rows(chat: "Chat", prompt: "Prompt") -> list[_Row]:
-    name = f"prompt {prompt.index + 1:,}"
+    name = prompt.origin
     text = chat.template.render(prompt.messages, name, prompt.tools)
     return [_Row(text, len(chat.prompt(prompt.messages, name, tools=prompt.tools)))]
 

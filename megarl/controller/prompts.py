@@ -1,6 +1,5 @@
 """A config's prompts: for a run, and for the commands that only look ahead at one."""
 
-import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ from megarl.config import Config
 from megarl.config.epochs import resolve_epochs
 from megarl.config.tasks import naming_task, task_prefix
 from megarl.data import Prompt
+from megarl.data.checks import RowUse
 from megarl.data.load import PackedPrompts, load_prompts
 from megarl.data.sources import MissingFile, needs_download, open_source
 from megarl.errors import InputError
@@ -34,8 +34,6 @@ def read_task_prompts(config: Config, *, train: bool) -> tuple[dict[str, Sequenc
         with naming_task(task):
             held_out = read_prompts(own, "data.validation", own.data.validation)
             training = read_prompts(own, "data.train", own.data.train if trains else [])
-            if not config.is_supervised:
-                envs.check_prompts(own, itertools.chain(training, held_out))
         training.task = held_out.task = task
         validation += _first_of_each_source(held_out, config.validation.max_prompts)
         if trains:
@@ -63,6 +61,16 @@ def read_prompts(config: Config, key: str, sources: Sequence[str]) -> PackedProm
         key=key,
         require_answer=envs.needs_answer(config),
         supervised=config.is_supervised,
+        use=None if config.is_supervised else _row_use(config),
+    )
+
+
+def _row_use(config: Config) -> RowUse:
+    function = config.reward.function
+    return RowUse(
+        maths_grader=function if envs.needs_answer(config) else None,
+        has_own_reward=function is not None and function not in envs.BUILTIN_REWARDS,
+        has_turns=config.rollout.has_turns,
     )
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import TextIO
 
+from megarl.data.doubts import refuse_if_strict
 from megarl.data.rows import CODE_FENCE, BadRow, Cell, Rows, check_size, read_lines
 
 _HEADER_WITHIN_LINES = 30
@@ -15,8 +16,10 @@ _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\r?\n', re.IGNORECASE)  # Excel
 log = logging.getLogger(__name__)
 
 
-def read_csv(stream: TextIO, limit: int, *, name: str, count_known: Callable[[list[str]], int]) -> Rows:
-    """`count_known` says how well some cells would do as the header."""
+def read_csv(
+    stream: TextIO, limit: int, *, name: str, count_known: Callable[[list[str]], int], strict: bool
+) -> Rows:
+    """`count_known` says how well some cells would do as the header. `strict` is `data.strict`."""
     csv.field_size_limit(max(limit, csv.field_size_limit()))
     lines = read_lines(stream, limit)
     head = list(islice(lines, _HEADER_WITHIN_LINES))
@@ -26,14 +29,21 @@ def read_csv(stream: TextIO, limit: int, *, name: str, count_known: Callable[[li
     if head and head[0].startswith("```"):
         raise BadRow(1, CODE_FENCE)
     start = _find_header(head, separator, count_known)
-    if any(_filled(line, separator) for line in head[:start]):
-        log.warning("%s: the header is on line %d, and what stands above it is ignored", name, start + 1)
-
-    header_line = "".join(head[start : start + 1])
-    records = _records(chain(head[start:], lines), start, _dialect(header_line, separator))
+    dialect = _dialect("".join(head[start : start + 1]), separator)
+    records = _records(chain(head[start:], lines), start, dialect)
     header_number, header = next(records, (0, []))
     header = _column_names(header, header_number)
+    _check_title(name, [_filled(line, dialect.delimiter) for line in head[:start]], header, strict=strict)
+
+    class FileCell(Cell):
+        separator = dialect.delimiter
+
     for number, cells in records:
+        if (
+            len(header) > 1
+            and [cell.strip().removeprefix("\ufeff") for cell in cells[: len(header)]] == header
+        ):
+            refuse_if_strict(f"{name}, line {number}: this is the header again; delete it", strict=strict)
         check_size("".join(cells), number, limit)
         if len(cells) < len(header) or any(cells[len(header) :]):
             cause = "is a quote or a cell missing?"
@@ -41,7 +51,19 @@ def read_csv(stream: TextIO, limit: int, *, name: str, count_known: Callable[[li
                 cause = f"line {header_number} is taken for it; delete a title, or set data.prompt_key"
             raise BadRow(number, f"{len(cells)} cells, but the header has {len(header)}; {cause}")
         # An unnamed column is pandas' index.
-        yield number, {key: Cell(cell) or None for key, cell in zip(header, cells, strict=False) if key}
+        yield number, {key: FileCell(cell) or None for key, cell in zip(header, cells, strict=False) if key}
+
+
+def _check_title(name: str, above: list[list[str]], header: list[str], *, strict: bool) -> None:
+    """`above` has the filled cells of each line above the header. Sorting a sheet can put rows there."""
+    where = f"the header is on line {len(above) + 1}"
+    columns = max(2, len(list(filter(None, header))))
+    for number, cells in enumerate(above, 1):
+        if len(cells) >= columns and not cells[0].startswith("#"):
+            problem = f"{name}, line {number}: this row would be ignored, since {where}"
+            refuse_if_strict(f"{problem}; move it below the header, or delete it", strict=strict)
+    if any(above):
+        log.warning("%s: %s, and what stands above it is ignored", name, where)
 
 
 def _find_header(head: list[str], separator: str | None, count_known: Callable[[list[str]], int]) -> int:

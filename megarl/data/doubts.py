@@ -1,70 +1,60 @@
-"""Values that can be read, but that a spreadsheet or a slip has probably changed. They draw a warning."""
+"""Rows that can be read, but that would not train as their author meant.
+
+Under `data.strict` they are refused. A few depend on what the user's own reward makes of them, and those
+only draw a warning.
+"""
 
 import logging
-import re
 import reprlib
-from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from collections import Counter, defaultdict
+from dataclasses import dataclass
 
-from megarl.data.prompt import Prompt
-from megarl.data.rows import Cell
+from megarl.errors import InputError
 
-# By what it looks like, the pattern of a whole answer in a CSV cell.
-_ANSWER_CELLS = {
-    "a spreadsheet's error": r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!)",
-    "a missing value": r"(?i:nan|n/a|null)",
-    "a number with a decimal comma": r"-?(\d+|\d{1,3}([. \xa0\u202f]\d{3})+),(\d{1,2}|\d{4,})|-?0,\d+",
-    "a negative number as accountants write it": r"\([\d.]+\)|[\d.]+-",
-    "a number that a spreadsheet rounded": r"-?\d(\.\d+)?E[-+]\d\d",
-    "a fraction that a spreadsheet made a date": r"\d\d?-(Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)",
-    "a list that was saved as text": r"\[\s*['\"].*['\"]\s*\]",
-}
-_ANY_ANSWER_CELL = re.compile("|".join(f"(?:{pattern})" for pattern in _ANSWER_CELLS.values()))
-# JSON reads \boxed, \frac, \text and \times as a control character and the rest of the word.
-_LOST_BACKSLASH = re.compile(r"\x08(?:oxed|egin|inom|eta)|\x0crac|\t(?:ext\{|imes\b|heta\b)")
-_TOTAL = re.compile(r"((grand|sub) ?)?(totals?|sum):?", re.IGNORECASE)
+_LISTED_ROWS = 6
 
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Doubt:
+    """The parts of a message. Rows with the same `cause` are reported together."""
+
+    value: object
+    cause: str
+    cure: str
+    is_harmful: bool = True
+
+
+def refuse_if_strict(problem: str, *, strict: bool) -> None:
+    if strict:
+        raise InputError(f"{problem}. To use such rows as they stand, set data.strict=false")
+    log.warning("%s", problem)
+
+
 class Doubts:
-    """Collects them over one source, and gives one warning for each kind."""
+    """Collects them over one source, so that one message can name all rows of a kind."""
 
-    def __init__(self, source: str, unit: str, suffix: str) -> None:
-        self._source, self._unit, self._suffix = source, unit, suffix
+    def __init__(self, source: str, unit: str) -> None:
+        """`unit` is what the rows' numbers count."""
+        self._source, self._unit = source, unit
+        self._first: dict[str, Doubt] = {}
+        self._numbers: dict[str, list[int]] = defaultdict(list)
         self._counts: Counter[str] = Counter()
-        self._first: dict[str, tuple[int, str]] = {}
 
-    def look_at(self, number: int, prompt: Prompt, stored_answer: Any) -> None:
-        question = prompt.messages[-1]["content"].removesuffix(self._suffix)
-        for text, doubt in [*_doubts(question, stored_answer), *_doubts_of_tools(prompt)]:
-            self._counts[doubt] += 1
-            self._first.setdefault(doubt, (number, reprlib.repr(text)))
+    def add(self, number: int, doubt: Doubt) -> None:
+        self._first.setdefault(doubt.cause, doubt)
+        numbers = self._numbers[doubt.cause]
+        if numbers[-1:] != [number]:
+            self._counts[doubt.cause] += 1
+            numbers[_LISTED_ROWS:] = [number]  # the latest stays, so that a row counts once
 
-    def warn(self) -> None:
-        for doubt, (number, text) in self._first.items():
-            place = f"{self._source}, {self._unit} {number}"
-            log.warning(
-                "%s: %s %s; it is used as it stands (%d in all)", place, text, doubt, self._counts[doubt]
-            )
-
-
-def _doubts_of_tools(prompt: Prompt) -> Iterator[tuple[str, str]]:
-    tools = prompt.extra_info.get("tools")
-    if isinstance(tools, list | dict | str) and "{" in str(tools) and not prompt.tools:
-        yield str(tools), "is not a list of functions' schemas, so the model gets no tools"
-
-
-def _doubts(question: str, answer: Any) -> Iterator[tuple[str, str]]:
-    for text in (question, answer):
-        if isinstance(text, str) and (lost := _LOST_BACKSLASH.search(text)):
-            yield lost[0], "looks like LaTeX whose backslash was not doubled"
-    if not isinstance(answer, Cell):
-        return
-    if _TOTAL.fullmatch(question):
-        yield question, "looks like a row of totals, not a prompt"
-    if _ANY_ANSWER_CELL.fullmatch(answer):
-        for kind, pattern in _ANSWER_CELLS.items():
-            if re.fullmatch(pattern, answer):
-                yield str(answer), f"looks like {kind}"
+    def report(self, *, strict: bool) -> None:
+        for cause, doubt in self._first.items():
+            first, *others = self._numbers[cause][:_LISTED_ROWS]
+            problem = f"{self._source}, {self._unit} {first}: {reprlib.repr(doubt.value)} {cause}"
+            if others:
+                count = self._counts[cause]
+                listed = ", ".join(map(str, others)) + (", ..." if count > _LISTED_ROWS else "")
+                problem += f" (also {self._unit} {listed}; {count:,} in all)"
+            refuse_if_strict(f"{problem}; {doubt.cure}", strict=strict and doubt.is_harmful)

@@ -1,5 +1,6 @@
 """Sources, read into one data set."""
 
+import bisect
 import pickle
 import tempfile
 import weakref
@@ -10,8 +11,8 @@ from pathlib import Path
 from typing import overload
 
 from megarl.config.schema import DataConfig
+from megarl.data.checks import RowChecker, RowUse
 from megarl.data.columns import ExampleReader, RowReader
-from megarl.data.doubts import Doubts
 from megarl.data.prompt import Prompt
 from megarl.data.rows import TOO_DEEP, BadRow
 from megarl.data.sources import Source, open_source
@@ -28,6 +29,8 @@ class Reading:
     source: str
     prompt_column: str
     answer_column: str | None
+    unit: str  # what its rows' numbers count
+    end: int  # the index after its last prompt
 
 
 def load_prompts(
@@ -37,6 +40,7 @@ def load_prompts(
     key: str = "data.train",
     require_answer: bool = False,
     supervised: bool = False,
+    use: RowUse | None = None,
 ) -> "PackedPrompts":
     """The prompts of all sources, in order. `key` is the setting that named them, for messages.
 
@@ -56,8 +60,9 @@ def load_prompts(
         reader = (
             ExampleReader(own, source.name) if supervised else RowReader(own, source.name, require_answer)
         )
+        checker = RowChecker(spec, source.unit, own, use or RowUse(), supervised=supervised)
         try:
-            prompts.readings.append(_read_into(prompts, spec, source, own, reader))
+            prompts.readings.append(_read_into(prompts, spec, source, own, reader, checker))
         except BadRow as error:
             raise InputError(f"{spec}, {source.unit} {error.number}: {error}") from None
         if len(prompts) == before:
@@ -66,23 +71,28 @@ def load_prompts(
 
 
 def _read_into(
-    prompts: "PackedPrompts", spec: str, source: Source, config: DataConfig, reader: RowReader
+    prompts: "PackedPrompts",
+    spec: str,
+    source: Source,
+    config: DataConfig,
+    reader: RowReader,
+    checker: RowChecker,
 ) -> Reading:
-    doubts = Doubts(spec, source.unit, config.prompt_suffix)
     first = None
     for number, row in source.rows:
         first = first or (number, row)
         try:
-            prompts.append(prompt := reader.read(row))
+            prompts.append(prompt := reader.read(row), number)
         except ValueError as error:
             raise BadRow(number, str(error)) from None
         except RecursionError:
             raise BadRow(number, TOO_DEEP) from None
-        doubts.look_at(number, prompt, reader.stored_answer)
+        if not source.generated:
+            checker.look_at(number, prompt, reader.stored_answer)
     if first and config.answer_key and not reader.answer.found:
         raise BadRow(first[0], reader.answer.missing(first[1]))
-    doubts.warn()
-    return Reading(spec, str(reader.prompt.found), reader.answer.found)
+    checker.finish()
+    return Reading(spec, str(reader.prompt.found), reader.answer.found, source.unit, len(prompts))
 
 
 class PackedPrompts(Sequence[Prompt]):
@@ -98,11 +108,12 @@ class PackedPrompts(Sequence[Prompt]):
         weakref.finalize(self, self._rows.close)
         self._offsets = array("q", [0])
 
-    def append(self, p: Prompt) -> None:
+    def append(self, p: Prompt, number: int) -> None:
+        """`number` is its line or row in the source."""
         fields = (p.messages, p.ground_truth, p.data_source, p.extra_info, p.loss_multiplier, len(self))
         self._rows.seek(self._offsets[-1])
         with writing(Path(tempfile.gettempdir())):
-            self._rows.write(pickle.dumps(fields))
+            self._rows.write(pickle.dumps((*fields, number)))
         self._offsets.append(self._rows.tell())
 
     def __len__(self) -> int:
@@ -120,4 +131,6 @@ class PackedPrompts(Sequence[Prompt]):
     def _unpack(self, place: int) -> Prompt:
         self._rows.seek(self._offsets[place])
         row = self._rows.read(self._offsets[place + 1] - self._offsets[place])
-        return replace(Prompt(*pickle.loads(row)), task=self.task)
+        *fields, number = pickle.loads(row)
+        reading = self.readings[bisect.bisect_right(self.readings, place, key=lambda each: each.end)]
+        return replace(Prompt(*fields), task=self.task, origin=f"{reading.source}, {reading.unit} {number}")

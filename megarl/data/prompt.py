@@ -21,6 +21,7 @@ class Prompt:
     loss_multiplier: float = 1.0
     index: int = -1  # its place in the data set
     task: str = ""  # its name among the run's `tasks`
+    origin: str = field(default="", compare=False)  # for messages, such as "train.jsonl, line 7"
 
     @property
     def tools(self) -> list[Tool]:

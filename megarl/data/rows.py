@@ -21,6 +21,8 @@ class BadRow(Exception):
 class Cell(str):
     """A CSV value: text that may stand for a number."""
 
+    separator = ","  # of its file, which hints at how the numbers are written
+
 
 def check_size(text: str, number: int, limit: int) -> None:
     """Refuses a row that is too large, or that holds bytes which the stream had to escape."""

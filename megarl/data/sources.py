@@ -67,7 +67,9 @@ def open_source(spec: str, config: DataConfig, key: str) -> Source:
     suffix = inner.suffix.lower()
     if suffix in _TEXT_SUFFIXES:
         known = functools.partial(count_known_columns, config)
-        read = _JSON_READERS.get(suffix) or functools.partial(read_csv, name=spec, count_known=known)
+        read = _JSON_READERS.get(suffix) or functools.partial(
+            read_csv, name=spec, count_known=known, strict=config.strict
+        )
         return Source(inner.stem, "line", _read_text(path, read, zipped, max_row_bytes))
     if suffix == ".parquet" and not zipped:
         return Source(inner.stem, "row", _sized(_read_parquet(path), max_row_bytes))

@@ -15,6 +15,7 @@ _SAVED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|tool_calls)["']\
 _SAVED_OBJECT = re.compile(r"""\s*\{\s*["'}]""")
 _SAVED_FLOAT = re.compile(r"-?(\d+\.0|\d(\.\d+)?e[-+]\d{2,3})")  # as Python writes them: 4.0, 1e-07
 _SAVED_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")  # not 007
+_MEDIA_PART = re.compile("image|video|audio")
 _MAX_DEPTH = 200  # whatever copies, sends or stores a row must not run out of stack
 
 
@@ -83,6 +84,10 @@ def _message(item: Any) -> Message:
     if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
         raise ValueError(f"a message needs a role and content, not {reprlib.repr(item)}")
     content = message.get("content", "" if "tool_calls" in message else None)
+    for part in content if isinstance(content, list) else ():
+        # Parquet gives every part every field, so an image may have a `text` too.
+        if isinstance(part, dict) and (kind := _MEDIA_PART.search(str(part.get("type")))):
+            raise ValueError(f"a message's content must be text: megarl cannot train on its {kind[0]} part")
     if isinstance(content, list) and all(isinstance(p, dict) and type(p.get("text")) is str for p in content):
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):

@@ -1,6 +1,6 @@
 """Rewards, graders, environments and agents. Nothing here imports torch or transformers."""
 
-from megarl.envs.checks import check_plugins, check_prompts, needs_answer
+from megarl.envs.checks import check_plugins, needs_answer
 from megarl.envs.environment import Environment, Step, ToolCall, Turn
 from megarl.envs.loading import BUILTIN_REWARDS
 
@@ -11,6 +11,5 @@ __all__ = [
     "ToolCall",
     "Turn",
     "check_plugins",
-    "check_prompts",
     "needs_answer",
 ]

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import logging
-from collections import Counter
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from megarl.envs.loading import BUILTIN_REWARDS, load_agent, load_environment, load_reward
@@ -12,11 +9,6 @@ from megarl.errors import InputError
 
 if TYPE_CHECKING:
     from megarl.config import Config
-    from megarl.data.prompt import Prompt
-
-log = logging.getLogger(__name__)
-
-_ADDED_TO_EXTRA_INFO = ("truncated", "response_tokens")
 
 
 def check_plugins(config: Config) -> None:
@@ -46,16 +38,3 @@ def check_plugins(config: Config) -> None:
 def needs_answer(config: Config) -> bool:
     """Whether every prompt must have an answer. A judge, or a user's own code, may do without."""
     return config.reward.function in BUILTIN_REWARDS and config.reward.function != "judge"
-
-
-def check_prompts(config: Config, prompts: Iterable[Prompt]) -> None:
-    """Warns, once, of the rows' own values that the reward function will not see."""
-    if not config.reward.function:
-        return
-    rows = Counter(name for prompt in prompts for name in _ADDED_TO_EXTRA_INFO if name in prompt.extra_info)
-    if rows:
-        log.warning(
-            "the data has its own %s, which the reward function will not see: megarl puts a fact about "
-            "the response there. Rename it to keep it",
-            " and ".join(f'extra_info["{name}"] ({count} rows)' for name, count in rows.items()),
-        )

@@ -1,19 +1,18 @@
 """Messages to tokens and tokens to text, by the model's tokenizer and chat template."""
 
 import json
-import logging
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from megarl.config.schema import DataConfig
+from megarl.data.doubts import refuse_if_strict
 from megarl.data.prompt import Message, Prompt
 from megarl.data.tools import Tool
 from megarl.envs.thinking import is_tag
 from megarl.episodes.template import MARK, Template
 from megarl.errors import InputError
-
-log = logging.getLogger(__name__)
 
 IGNORED_TOOLS = (
     "the chat template ignores tools, so the model does not see them. Describe them in a system message, or "
@@ -23,10 +22,13 @@ _CUT_MARGIN_TOKENS = 64  # far more than cutting a text can add to the count of 
 _CHARACTERS_PER_TOKEN = 8  # a first guess, generous for most text
 
 
-def check_chat_template(folder: Path, config: DataConfig, prompts: Iterable[Prompt] = ()) -> None:
+def check_chat_template(
+    folder: Path, config: DataConfig, prompts: Iterable[Prompt] = (), *, has_agent: bool = False
+) -> None:
     """Raises InputError if a template is wanted and the folder has none, or it cannot render a prompt.
 
     It tries one prompt of each sequence of roles. Without prompts it only reads files.
+    An agent passes the tools that it wants by itself, so a row's need not reach the template.
     """
     if config.chat_template and not (folder / "chat_template.jinja").is_file():
         path = folder / "tokenizer_config.json"
@@ -40,17 +42,38 @@ def check_chat_template(folder: Path, config: DataConfig, prompts: Iterable[Prom
                 "set data.chat_template=false to use the prompts' text as it stands"
             )
     kinds: dict[tuple[tuple[str, ...], bool], Prompt] = {}
+    needs_tools: Prompt | None = None
     for prompt in prompts:
         kinds.setdefault((tuple(message["role"] for message in prompt.messages), bool(prompt.tools)), prompt)
+        if not (needs_tools or has_agent) and prompt.loss_multiplier and not _describes_its_tools(prompt):
+            needs_tools = prompt
     if kinds:
         template = Chat(folder, config).template
         for prompt in kinds.values():
             template.render(prompt.messages, prompt_name(prompt), prompt.tools)
-        if any(has_tools for _, has_tools in kinds) and not template.shows_tools:
-            log.warning("the data has a column of tools, but %s", IGNORED_TOOLS)
+        if needs_tools and not template.shows_tools:
+            refuse_if_strict(
+                f"{prompt_name(needs_tools)} has tools, but {IGNORED_TOOLS}", strict=config.strict
+            )
+
+
+def _describes_its_tools(prompt: Prompt) -> bool:
+    """Whether a system message names each, or a schema in the text does. True if it has none."""
+    names = [re.escape(tool["function"]["name"]) for tool in prompt.tools]
+    if not names:
+        return True
+    texts = [m["content"] for m in prompt.messages if m["role"] != "assistant"]
+    instructions = [m["content"] for m in prompt.messages if m["role"].lower() in ("system", "developer")]
+    return all(
+        re.search(rf"(?<!\w){name}(?!\w)", "\n".join(instructions))
+        or re.search(rf"""name["']: ?["']{name}["']""", "\n".join(texts))
+        for name in names
+    )
 
 
 def prompt_name(prompt: Prompt) -> str:
+    if prompt.origin:
+        return prompt.origin
     return f"prompt {prompt.index}" + (f" of {prompt.data_source}" if prompt.data_source else "")
 
 

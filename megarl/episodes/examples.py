@@ -2,19 +2,17 @@
 
 import bisect
 import json
-import logging
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from megarl.config.schema import DataConfig
+from megarl.data.doubts import refuse_if_strict
 from megarl.data.prompt import Message, Prompt, trained_turns
 from megarl.envs.thinking import opened_thinking
 from megarl.episodes.chat import Chat, prompt_name, shared_length
 from megarl.episodes.template import MARK
 from megarl.errors import InputError
-
-log = logging.getLogger(__name__)
 
 _END_OF_THINKING = "</think>"
 _THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking")
@@ -88,7 +86,7 @@ class Examples:
     def check(self, prompts: Iterable[Prompt]) -> None:
         """Tries one conversation of each shape, so that a template's fault shows before the run."""
         kinds: dict[object, Prompt] = {}
-        for prompt in prompts:
+        for prompt in (prompt for prompt in prompts if prompt.loss_multiplier):
             shapes = ((m["role"], bool(m.get("tool_calls")), *_parts(m)) for m in prompt.messages)
             kinds.setdefault(frozenset(shapes), prompt)
         left_out: dict[str, Prompt] = {}
@@ -97,9 +95,17 @@ class Examples:
             for index in trained_turns(prompt.messages):
                 parts = _parts(prompt.messages[index])
                 left_out |= {name: prompt for name, text in parts.items() if text not in trained}
+        arguments = self._config.chat_template_args
+        is_thinking_off = any("think" in key and value is False for key, value in arguments.items())
         for name, prompt in left_out.items():
-            where = prompt_name(prompt)
-            log.warning("the chat template leaves out a turn's %s, as in %s; it does not train", name, where)
+            cure = (
+                "write it into the content between <think> tags" if name in _THINKING_FIELDS else "remove it"
+            )
+            refuse_if_strict(
+                f"{prompt_name(prompt)}: the chat template leaves out a turn's {name}, so that would not "
+                f"train; {cure}, or give a template that shows it in data.chat_template_args.chat_template",
+                strict=self._config.strict and (name == "content" or not is_thinking_off),
+            )
 
     def _plain(self, prompt: Prompt) -> Iterator[tuple[str, str]]:
         """Without a template, a turn follows its context directly, as a sampled one does."""

@@ -187,10 +187,28 @@ def test_gdpo_whitens_over_responses():
     assert run(batch.select([0]), config).advantage.tolist() == [0]
 
 
-def test_gdpo_warns_of_a_component_that_no_row_has(caplog):
-    config = Config(algorithm={"estimator": "gdpo", "component_weights": {"acuracy": 1}})
-    run(make([0, 1], components={"accuracy": [0, 1]}), config)
-    assert "acuracy; did you mean accuracy" in caplog.text
+@pytest.mark.parametrize(
+    ("name", "version", "message"),
+    [("acuracy", 7, "did you mean accuracy"), ("format", 0, "component format, only accuracy, score")],
+)
+def test_gdpo_refuses_a_component_that_is_misspelt_or_absent_from_the_start(name, version, message):
+    config = Config(algorithm={"estimator": "gdpo", "component_weights": {name: 1}})
+    with pytest.raises(InputError, match=message):
+        run(make([0, 1], components={"accuracy": [0, 1]}, weight_version=[version] * 2), config)
+
+
+@pytest.mark.parametrize(
+    ("rewards", "fields", "tasks"),
+    [
+        ([0, 1], {"weight_version": [7, 7]}, {}),
+        ([math.nan, math.nan], {}, {}),
+        ([0, 1], {"task": ["a", "a"]}, {"a": {}, "b": {}}),
+    ],
+)
+def test_gdpo_goes_on_where_a_step_may_rightly_lack_a_component(caplog, rewards, fields, tasks):
+    config = Config(algorithm={"estimator": "gdpo", "component_weights": {"format": 1}}, tasks=tasks)
+    assert run(make(rewards, **fields), config).advantage.tolist() == [0, 0]
+    assert "no row has the component format" in caplog.text
 
 
 @pytest.mark.parametrize("estimator", GROUP_ESTIMATORS)

@@ -146,26 +146,6 @@ def test_answers_keep_their_stored_type(load):
     assert [repr(p.ground_truth) for p in prompts] == ["6", "-0.5", "'007'", "'1/2'"]
 
 
-@pytest.mark.parametrize(
-    ("row", "doubt"),
-    [
-        ("Total;12", "a row of totals"),
-        ("q;#DIV/0!", "a spreadsheet's error"),
-        ("q;1.234,5", "decimal comma"),
-        ("q;(7)", "accountants"),
-        ("q;1.23E+15", "rounded"),
-        ("q;2-Jan", "a date"),
-        ("q;['4' '5']", "a list"),
-        ("Use \boxed{};1", "backslash was not doubled"),
-    ],
-)
-def test_doubtful_values_are_kept_with_one_warning(load, caplog, row, doubt):
-    prompts = load(f"prompt;answer\nq;1,000\n{row}\n{row}\n", "a.csv", answers_as_text=True)
-    assert prompts[-1].answer == row.split(";")[1]
-    (warning,) = caplog.messages
-    assert "a.csv, line 3: " in warning and doubt in warning and "(2 in all)" in warning
-
-
 def test_the_fingerprint_is_that_of_the_release(load):
     """The hash was computed by commit 7f0e9f5. A checkpoint resumes only if it stays."""
     rows = [

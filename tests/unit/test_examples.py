@@ -142,9 +142,12 @@ def test_every_turn_trains_once_whatever_it_says(tmp_path, template):
         assert spell(trained) == "".join(f"{text}</s>" for text in contents[1::2])
 
 
-def test_thinking_in_a_field_that_the_template_ignores_gets_a_warning(tmp_path, caplog):
+def test_thinking_in_a_field_that_the_template_ignores_is_refused(tmp_path, caplog):
     messages = [*talk("q"), {"role": "assistant", "content": "x", "reasoning_content": "hm"}]
-    Examples(save(tmp_path, PLAIN), DataConfig()).check([Prompt(talk("q", "x")), Prompt(messages)])
+    prompts = [Prompt(talk("q", "x")), Prompt(messages, origin="a.jsonl, line 2")]
+    with pytest.raises(InputError, match="line 2: the chat template leaves out a turn's reasoning_content"):
+        Examples(save(tmp_path, PLAIN), DataConfig()).check(prompts)
+    Examples(tmp_path, DataConfig(strict=False)).check(prompts)
     assert "leaves out a turn's reasoning_content" in caplog.text
 
 

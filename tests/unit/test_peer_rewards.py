@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from megarl.config import Config
 from megarl.data.prompt import Prompt
 from megarl.engines.completion import Completion
-from megarl.envs import check_plugins, check_prompts
+from megarl.envs import check_plugins
 from megarl.episodes.episode import Episodes
 from megarl.errors import InputError
 from tests.unit.test_episode import TEMPLATE, numbers, save_tokenizer
@@ -182,12 +182,3 @@ def test_built_ins_know_that_the_template_opened_the_thinking(run, ending, speci
     run.use(TEMPLATE + "{{ " + json.dumps(ending) + " }}", special)
     turns = [r"\boxed{12}</think>15</s>", r"\boxed{15}, but", r"\boxed{15}</s>"]
     assert numbers(run("math", *turns, prompt=Prompt(QUESTION, 15)).reward) == rewards
-
-
-def test_one_warning_for_all_rows_whose_own_values_are_replaced(caplog):
-    config = Config(reward={"function": "math"})
-    check_prompts(config, [Prompt(QUESTION, extra_info={"level": 1})])
-    assert not caplog.messages
-    check_prompts(config, [Prompt(QUESTION, extra_info={"truncated": False})] * 3)
-    (warning,) = caplog.messages
-    assert 'extra_info["truncated"] (3 rows)' in warning

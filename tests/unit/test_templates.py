@@ -68,13 +68,25 @@ def test_a_column_of_tools_is_in_the_prompt(tmp_path, capsys, caplog, column):
     assert row["tools"] == [TOOL] and not caplog.messages
 
 
-def test_tools_that_the_model_cannot_see_get_a_warning(tmp_path, caplog):
-    check_chat_template(
-        save(tmp_path, PLAIN), DataConfig(), [Prompt(messages("user"), extra_info={"tools": [TOOL]})]
-    )
-    (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "q", "tools": [{"title": "add"}]}))
-    assert load_prompts([str(tmp_path / "a.jsonl")], DataConfig())[0].tools == []
-    assert "ignores tools" in caplog.messages[0] and "the model gets no tools" in caplog.messages[1]
+def test_tools_that_the_model_cannot_see_are_refused_by_file_and_line(tmp_path, caplog):
+    def check(template, content, role="user", has_agent=False, **settings):
+        prompt = [{"role": role, "content": content}, {"role": "user", "content": "q"}]
+        rows = [{"prompt": "q"}, {"prompt": prompt, "tools": [TOOL]}]
+        (tmp_path / "a.jsonl").write_text("\n\n".join(map(json.dumps, rows)))
+        config = DataConfig(**settings)
+        prompts = load_prompts(["arithmetic:validation", str(tmp_path / "a.jsonl")], config)
+        check_chat_template(save(tmp_path, template), config, prompts, has_agent=has_agent)
+
+    for settings in ({}, {"chat_template": False}):
+        with pytest.raises(InputError, match=r"a\.jsonl, line 3 has tools, but the chat template ignores"):
+            check(PLAIN, "Please add 2 and 3.", **settings)
+    check(WITH_TOOLS, "q")
+    check(PLAIN, "q", has_agent=True)
+    check(PLAIN, "You may call add(x, y).", role="system")
+    check(PLAIN, f"<tools>{json.dumps(TOOL)}</tools>", chat_template=False)
+    assert not caplog.messages
+    check(PLAIN, "q", strict=False)
+    assert "ignores tools" in caplog.text
 
 
 def test_the_view_shows_the_text_and_the_lengths(tmp_path, capsys):

@@ -1,0 +1,59 @@
+r"""Finds LaTeX that has lost a backslash. JSON and Python read "\frac" as a form feed and "rac"."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from megarl.data.doubts import Doubt
+from megarl.data.prompt import Prompt
+
+_LETTER_OF = {"\a": "a", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t", "\v": "v"}
+# After such a character, these mean nothing but the rest of a command.
+_CERTAIN = re.compile(
+    r"""(?: \a (?:lpha|ngle|pprox|rc(?:sin|cos|tan))
+      | \x08 (?:ar|egin|eta|igg?(?:[lr]|cup|cap)?|inom|mod|old(?:symbol)?|ot|oxed|ullet|ecause|ackslash)
+      | \f (?:rac|orall|box)
+      | \n (?:abla|otin)
+      | \r (?:ho|ight|ightarrow|angle|floor|ceil|m)
+      | \t (?:imes|heta|riangle|herefore|ilde|ext(?:bf|it|rm|sf|tt)?(?=\{)|frac(?=[{\d]))
+      | \v (?:ec|ert|dots|ar(?:epsilon|phi|theta|nothing))
+    )(?![a-zA-Z])""",
+    re.VERBOSE,
+)
+# These may as well begin a line or follow a tab, so they count only in a formula.
+_POSSIBLE = r"(?:\n(?:eq|eg|ot|mid|leq|geq|(?:e|u)(?! ?=))|\t(?:anh?|au|op?))(?![a-zA-Z.):])"
+_IN_FORMULA = re.compile(rf"(?<![\w$])\$(?! )[^$\n\t]*({_POSSIBLE})[^$\n]*(?<! )\$(?!\w)")
+_NO_PROSE = r"(?!.*[a-zA-Z]{2} [a-zA-Z]{2})"
+_WHOLE_FORMULA = re.compile(rf"{_NO_PROSE}[^\n\t]*({_POSSIBLE})(?:[^\n\t]|{_POSSIBLE})*")
+
+
+def lost_backslashes(prompt: Prompt, *, answer_is_formula: bool) -> Iterator[Doubt]:
+    answers = list(_texts(prompt.ground_truth))
+    for text in [*(message["content"] for message in prompt.messages), *answers]:
+        if text.isprintable():  # the quick way to tell that it has no control character
+            continue
+        if match := _CERTAIN.search(text):
+            yield _doubt(match[0])
+        elif "$" in text and (match := _IN_FORMULA.search(text)):
+            yield _doubt(match[1])
+    for text in answers if answer_is_formula else ():
+        if match := _WHOLE_FORMULA.fullmatch(text):
+            yield _doubt(match[1])
+
+
+def _texts(answer: Any) -> Iterator[str]:
+    if isinstance(answer, str):
+        yield answer
+    elif isinstance(answer, list | dict):
+        for part in answer.values() if isinstance(answer, dict) else answer:
+            yield from _texts(part)
+
+
+def _doubt(damaged: str) -> Doubt:
+    letter = _LETTER_OF[damaged[0]]
+    command = f"\\{letter}{damaged[1:]}"
+    return Doubt(
+        damaged,
+        "is LaTeX whose backslash was not doubled",
+        f"JSON and Python read \\{letter} as a control character, so write \\{command} for {command}",
+    )
