@@ -7,7 +7,7 @@ from typing import Any
 
 from megarl.cluster.fetching import fetch_model
 from megarl.cluster.host import Host, Node
-from megarl.cluster.placement import Placement, Slot
+from megarl.cluster.placement import Placement, Slot, order_by_address
 from megarl.cluster.workers import WorkerGroup
 from megarl.config import Config
 from megarl.config.frozen import naming_model
@@ -58,6 +58,7 @@ class Nodes:
         if not self._reservation.wait(_RESERVATION_SECONDS):
             ray.util.remove_placement_group(self._reservation)
             raise InputError(f"{needs}, and only {ray.available_resources().get('GPU', 0):g} GPUs are free")
+        self._bundles = order_by_address(self._bundle_addresses(), gpus)  # by node
         specs = [self._options(node, {}) | {"num_gpus": count} for node, count in enumerate(gpus)]
         self.hosts: WorkerGroup[Host] = self._group("host", specs)
         self.nodes: list[Node] = []
@@ -112,6 +113,13 @@ class Nodes:
             group.stop()
         ray.util.remove_placement_group(self._reservation)
 
+    def _bundle_addresses(self) -> list[str]:
+        import ray
+
+        addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
+        node_ids = ray.util.placement_group_table(self._reservation)["bundles_to_node_id"]
+        return [addresses[node_ids[bundle]] for bundle in range(self.placement.nodes)]
+
     def _group(self, role: str, specs: list[dict[str, Any]]) -> WorkerGroup[Any]:
         self._groups.append(WorkerGroup(role, specs, self.logs, self._config.cluster.timeout))
         return self._groups[-1]
@@ -121,6 +129,6 @@ class Nodes:
 
         env = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"} | self._config.cluster.env | own
         return {
-            "scheduling_strategy": PlacementGroupSchedulingStrategy(self._reservation, node),
+            "scheduling_strategy": PlacementGroupSchedulingStrategy(self._reservation, self._bundles[node]),
             "runtime_env": {"env_vars": env},
         }
