@@ -101,6 +101,8 @@ def _check_megatron_keys(config: "Config", model: "Architecture", *, on_gpus: bo
 
 
 def _roles(config: "Config", plan: "Plan") -> dict[str, Any]:
+    from megarl.engines.sharding import Sharding
+
     def where(slots: Sequence["Slot"]) -> dict[str, Any]:
         return {"ranks": len(slots), "nodes": sorted({slot.node for slot in slots})}
 
@@ -118,8 +120,14 @@ def _roles(config: "Config", plan: "Plan") -> dict[str, Any]:
             "stages": [dataclasses.asdict(stage) for stage in (plan.stages | plan.frozen).get(role, ())],
         }
     if engines := plan.placement.engines:
+        sharding = Sharding.of(config)
         roles["engines"] = where([slot for slots in engines for slot in slots]) | {
-            "layout": {"engines": len(engines), "tp": config.rollout.tp},
+            "layout": {
+                "engines": len(engines),
+                "tp": sharding.tp,
+                "attn_dp": sharding.attn_dp,
+                "ep": sharding.ep,
+            },
             **(dataclasses.asdict(plan.engine) if plan.engine else {}),
         }
     return roles
@@ -157,10 +165,7 @@ def _describe(summary: dict[str, Any]) -> Iterator[str]:
         ]:
             yield from (f"  {line}" for line in table(["GiB a rank", "layers", *_BYTES], rows))
         if "kv_cache" in role:
-            weights, cache, tokens = role["weights"] / 2**30, role["kv_cache"] / 2**30, role["kv_tokens"]
-            yield f"  weights {weights:.1f} GiB a rank, KV cache {cache:.1f} GiB: {tokens:,} tokens"
-        if role.get("graphs"):
-            yield f"  CUDA graphs {role['graphs'] / 2**30:.1f} GiB, which stay, and are in the actor's peak"
+            yield from (f"  {line}" for line in _describe_engine(role))
     yield ""
     kept, checkpoint = (size / 2**30 for size in summary["host_memory"].values())
     if checkpoint:
@@ -177,3 +182,18 @@ def _describe(summary: dict[str, Any]) -> Iterator[str]:
     yield "fits" if summary["fits"] else "does not fit:"
     yield from (f"  {problem}" for problem in summary["problems"])
     yield from (f"try: {suggestion}" for suggestion in summary["suggestions"])
+
+
+def _describe_engine(engine: dict[str, Any]) -> Iterator[str]:
+    names = {"weights": "weights", "kv_cache": "KV cache", "state_cache": "recurrent states"}
+    sizes = ", ".join(f"{name} {engine[key] / 2**30:.1f}" for key, name in names.items() if engine[key])
+    yield f"GiB a rank: {sizes}; mem_fraction_static={engine['mem_fraction_static']:g}"
+    if engine["left_by_actor"]:
+        yield f"that leaves room for {engine['left_by_actor'] / 2**30:.1f} GiB that the actor cannot offload"
+    if engine["graphs"]:
+        yield f"CUDA graphs {engine['graphs'] / 2**30:.1f} GiB, which stay, and are in the actor's peak"
+    holds, needs = engine["kv_tokens"], engine["step_tokens"]
+    yield f"an engine's cache holds {holds:,} tokens; its share of a step needs up to {needs:,}"
+    if engine["state_samples"] is not None:
+        holds, needs = engine["state_samples"], engine["step_samples"]
+        yield f"its recurrent states serve {holds:,} samples at once; its share of a step has {needs:,}"

@@ -32,6 +32,8 @@ class Node:
     gpus: list[str]
     cores: int
     network: dict[str, str]  # variables that keep collectives on the network that Ray uses
+    gpu_bytes: int | None = None  # of one GPU
+    capability: tuple[int, int] | None = None  # CUDA's compute capability
 
 
 class Host:
@@ -47,7 +49,8 @@ class Host:
             if any(entry.address == address for entry in entries)
             for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
         }
-        self._node = Node(address, gpus, min(cores, psutil.cpu_count(False) or cores), network)
+        cores = min(cores, psutil.cpu_count(False) or cores)
+        self._node = Node(address, gpus, cores, network, *(_describe_gpu() if gpus else (None, None)))
         self._ports = itertools.cycle(random.SystemRandom().sample(_PORTS, len(_PORTS)))
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
 
@@ -116,3 +119,13 @@ class Host:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
+
+
+def _describe_gpu() -> tuple[int | None, tuple[int, int] | None]:
+    """The memory and compute capability of this node's first GPU. Asking makes no CUDA context."""
+    import torch
+
+    if not torch.cuda.is_available():
+        return None, None
+    gpu = torch.cuda.get_device_properties(0)
+    return gpu.total_memory, (gpu.major, gpu.minor)

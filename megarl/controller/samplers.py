@@ -13,6 +13,7 @@ from megarl.controller.dispatcher import HEALTH_CHECK_SECONDS
 from megarl.controller.frozen import within_context
 from megarl.engines.fleet import Engines
 from megarl.engines.server import prompt_limits
+from megarl.engines.sharding import Sharding
 from megarl.errors import WorkerLost
 from megarl.workers.rollout import Collected, Job, RolloutWorker
 
@@ -33,6 +34,9 @@ class RolloutWorkers:
         self._config, self._engines, self._urls = config, engines, list(engines.urls)
         slots = [slots[0] for slots in nodes.placement.engines] or [Slot(0, 0)] * len(engines.urls)
         self._workers: WorkerGroup[RolloutWorker] = nodes.workers("rollout", slots, compute=False, calls=2)
+        # The workers divide a judge's concurrency among the engines, so they must know how many there are.
+        counted = config.rollout.model_copy(update={"engines": len(engines.urls)})
+        config = config.model_copy(update={"rollout": counted})
         folders = [nodes.model_folders[slot.node] for slot in slots]
         self._starting = [
             self._workers.build(rank, RolloutWorker, config, folders[rank], url, engines.key, engines.adapter)
@@ -47,6 +51,7 @@ class RolloutWorkers:
     def wait_until_ready(self) -> None:
         self._workers.wait(self._starting)
         self._engines.wait_until_ready()
+        self._workers.call(RolloutWorker.set_dp_ranks, Sharding.of(self._config).attn_dp)
         config, capacity = self._config, self._engines.capacity
         training, validating = prompt_limits(config, capacity, "the engine's context and cache")
         training = within_context(config, training, self._frozen_context)

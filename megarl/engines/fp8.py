@@ -34,7 +34,7 @@ def quantize_weights(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     result = {}
     for stored_name, stored in weights.items():
         for name, tensor in _expert_by_expert(stored_name, stored):
-            if _is_quantized(name):
+            if is_quantized(name):
                 result[name], result[f"{name}_scale_inv"] = quantize(tensor)
             else:
                 result[name] = tensor
@@ -53,10 +53,10 @@ def quantize(matrix: Tensor) -> tuple[Tensor, Tensor]:
 
 @functools.cache
 def quantized_parameters(model: Architecture) -> int:
-    return sum(math.prod(shape) for name, shape in model.shapes.items() if _is_quantized(name))
+    return sum(math.prod(shape) for name, shape in model.shapes.items() if is_quantized(name))
 
 
-def _is_quantized(name: str) -> bool:
+def is_quantized(name: str) -> bool:
     return name.removesuffix(".weight").rpartition(".")[2] in _QUANTIZED
 
 

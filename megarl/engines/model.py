@@ -7,6 +7,9 @@ from typing import Any
 from megarl.config import Config
 from megarl.engines.adapters import adapter_options, served_lora
 from megarl.engines.fp8 import QUANTIZATION_CONFIG
+from megarl.engines.options import get_option
+from megarl.engines.sharding import Sharding
+from megarl.errors import InputError
 from megarl.models.adapters import Lora
 from megarl.models.architecture import Architecture
 from megarl.models.parts.attention import AttentionPart
@@ -16,6 +19,7 @@ from megarl.models.registry import find_family
 # SGLang reads these, which are in DeepSeek's own configs and not in those that transformers writes.
 _OF_DEEPSEEK = {"moe_layer_freq": 1, "scoring_func": "sigmoid", "topk_method": "noaux_tc"}
 _RECURRENT_REQUESTS_ON_CPU = 64  # each has a state; else those take most of the host's memory
+_ADA, _BLACKWELL = (8, 9), (10, 0)  # CUDA compute capabilities
 
 
 @dataclass(frozen=True)
@@ -24,9 +28,9 @@ class ServedModel:
     stated: dict[str, Any]  # the folder's config.json
     synced: bool  # whether the weights come from the actor, and not from the folder
 
-    def options(self, *, on_gpu: bool) -> dict[str, Any]:
-        """SGLang's, for this kind of model."""
-        options = self._on_gpu() if on_gpu else self._on_cpu()
+    def options(self, *, on_gpu: bool, capability: tuple[int, int] | None = None) -> dict[str, Any]:
+        """SGLang's, for this kind of model, on GPUs of this compute capability if that is known."""
+        options = self._on_gpu(capability) if on_gpu else self._on_cpu()
         if self.lora:
             options |= adapter_options(self.lora, on_gpu=on_gpu)
         if fields := _merged(self.changed_fields(), self._fields_for_sglang(on_gpu=on_gpu)):
@@ -74,16 +78,42 @@ class ServedModel:
             return fields | {"language_model_only": True, "text_config": text}
         return fields | text
 
-    def _on_gpu(self) -> dict[str, Any]:
-        options: dict[str, Any] = {}
+    def _on_gpu(self, capability: tuple[int, int] | None) -> dict[str, Any]:
         if self._holds_fp8:
-            # On Blackwell, the default kernels repack their scales at the start, and then take no others.
-            options["fp8_gemm_backend"] = "triton"
-            if self.config.rollout.sglang_options.get("moe_a2a_backend", "none") == "none":
-                options["moe_runner_backend"] = "triton"
-        elif self.synced and self._model.quantization:
-            options["quantization"] = "unquant"  # on Blackwell it would look into the files
-        return options
+            return self._fp8_kernels(capability)
+        if self.synced and self._model.quantization:
+            return {"quantization": "unquant"}  # on Blackwell it would look into the files
+        return {}
+
+    def _fp8_kernels(self, capability: tuple[int, int] | None) -> dict[str, Any]:
+        """Those that keep FP8 weights and their scales as a sync sends them.
+
+        Others repack them as the engine starts, and can then load no more: Marlin, which SGLang takes on GPUs
+        without FP8 units, and DeepGEMM on Blackwell. On Hopper, DeepGEMM repacks nothing.
+        """
+        if capability and capability < _ADA:
+            raise InputError(
+                "rollout.quantization: fp8 needs GPUs of compute capability 8.9 or more, such as H100s. "
+                f"On these ({capability[0]}.{capability[1]}) SGLang repacks FP8 weights, and can take no sync"
+            )
+        if capability and capability < _BLACKWELL:
+            return {}
+        all_to_all = Sharding.of(self.config).all_to_all
+        kernels = {"fp8_gemm_backend": "triton"} | ({} if all_to_all else {"moe_runner_backend": "triton"})
+        if capability is None:  # Triton's run anywhere
+            return kernels
+        users = self.config.rollout.sglang_options
+        refused = [(name, get_option(users, name)) for name in ("fp8_gemm_backend", "moe_runner_backend")]
+        refused = [(name, value) for name, value in refused if value in ("auto", "deep_gemm")]
+        if all_to_all:  # its experts run on DeepGEMM, and not on Triton
+            refused.append(("moe_a2a_backend", all_to_all))
+        if refused:
+            name, value = refused[0]
+            raise InputError(
+                f"rollout.sglang.{name}: on Blackwell GPUs, {value} repacks FP8 scales as the engine starts, "
+                "and can then take no sync; leave it unset, or set rollout.quantization=none"
+            )
+        return kernels
 
     def _on_cpu(self) -> dict[str, Any]:
         options: dict[str, Any] = {}

@@ -63,6 +63,15 @@ def users_options(config: Config) -> dict[str, Any]:
     return options
 
 
+def get_option(options: dict[str, Any], *names: str) -> Any:
+    """The value that SGLang takes for the option with these names, or None.
+
+    As on its command line, the start of a name stands for the whole, and the last value wins.
+    """
+    values = [value for key, value in options.items() if any(name.startswith(key) for name in names)]
+    return values[-1] if values else None
+
+
 def as_arguments(options: dict[str, Any]) -> list[str]:
     args = []
     for key, value in options.items():

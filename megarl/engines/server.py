@@ -11,9 +11,10 @@ from megarl.config.validation import CAP_KEY, validation_configs
 from megarl.engines.cpu import PLATFORM
 from megarl.engines.deltas import LOADER, sync_mode
 from megarl.engines.launcher import FORK_VARIABLE, KEY_VARIABLE
+from megarl.engines.memory import ASSUMED_GPU_BYTES, GIB, default_mem_fraction
 from megarl.engines.model import ServedModel
-from megarl.engines.options import as_arguments, check_options, users_options
-from megarl.engines.sharding import check_sharding
+from megarl.engines.options import as_arguments, check_options, get_option, users_options
+from megarl.engines.sharding import Sharding, check_sharding
 from megarl.errors import InputError
 from megarl.models.architecture import Architecture
 
@@ -30,18 +31,27 @@ _ON_CPU = {
 }
 _COLOCATED = {
     "enable_memory_saver": True,
-    "mem_fraction_static": 0.6,  # leaves room for the actor's weights during a sync
     "disable_prefill_cuda_graph": True,  # the memory saver cannot free these graphs
 }
 # These choose the experts inside one kernel, and so record none.
 _OPAQUE_MOE_BACKENDS = ("flashinfer_trtllm", "experimental_sgl_trtllm", "flashinfer_mxfp4", "triton_kernel")
+# Under any other, a rank records the experts of other tokens than those that it reports them for.
+_RECORDING_ALL_TO_ALL = (None, "deepep", "deepep_v2")
 # The starts of the options under which an engine may hold tensors that no sync sends.
 _LOADING_OPTIONS = ("load_", "model_", "quantiz", "torchao", "speculative", "weight_cache")
 
 
-def server_options(config: Config, *, on_gpu: bool, model: ServedModel | None = None) -> dict[str, Any]:
-    """What all of a run's servers have in common. Without `model`, only what any model's would have."""
-    users, of_model = users_options(config), model.options(on_gpu=on_gpu) if model else {}
+def server_options(
+    config: Config,
+    *,
+    on_gpu: bool,
+    model: ServedModel | None = None,
+    gpu_bytes: float | None = None,
+    capability: tuple[int, int] | None = None,
+) -> dict[str, Any]:
+    """All but a server's place and ports. Without `model`, only what any model's server would have."""
+    users = users_options(config)
+    of_model = model.options(on_gpu=on_gpu, capability=capability) if model else {}
     options: dict[str, Any] = {
         "dtype": config.model.dtype,
         "tp_size": config.rollout.tp,
@@ -55,11 +65,14 @@ def server_options(config: Config, *, on_gpu: bool, model: ServedModel | None = 
     if not on_gpu:
         return options | _ON_CPU | of_model | users
     if config.cluster.colocate:
-        options |= _COLOCATED
-    if config.actor.replay_experts and users.get("moe_a2a_backend", "none") == "none":
-        options["moe_runner_backend"] = (
-            "triton"  # SGLang's choice on Hopper; on Blackwell it is an opaque one
-        )
+        gpu_bytes = gpu_bytes or (config.cluster.gpu_memory_gb or 0) * GIB or ASSUMED_GPU_BYTES
+        options |= _COLOCATED | {"mem_fraction_static": default_mem_fraction(config, gpu_bytes)}
+    if config.actor.replay_experts:
+        sharding = Sharding.of(config)
+        if not sharding.all_to_all:
+            options["moe_runner_backend"] = "triton"  # as on Hopper; Blackwell's default records no experts
+            if sharding.attn_dp > 1:
+                options["disable_prefill_cuda_graph"] = True  # see `replay_problem`
     return options | of_model | users
 
 
@@ -120,12 +133,37 @@ def check_engine(config: Config, model: Architecture, *, train: bool = True) -> 
             "whose weights are not in the format that the actor sends"
         )
     options = server_options(config, on_gpu=True)
-    if config.actor.replay_experts and (backend := options.get("moe_runner_backend")) in _OPAQUE_MOE_BACKENDS:
+    if config.actor.replay_experts:
+        _check_replay(options, Sharding.of(config))
+    prompt_limits(config, *_stated_capacity(options, model))
+
+
+def _check_replay(options: dict[str, Any], sharding: Sharding) -> None:
+    if (backend := get_option(options, "moe_runner_backend")) in _OPAQUE_MOE_BACKENDS:
         raise InputError(
             f"rollout.sglang.moe_runner_backend: {backend} records no experts for actor.replay_experts; "
             "triton and flashinfer_trtllm_routed do"
         )
-    prompt_limits(config, *_stated_capacity(options, model))
+    graphs = options.get("cuda_graph_config")
+    named = get_option(options, "cuda_graph_backend_prefill") or (
+        isinstance(graphs, dict) and graphs.get("prefill", {}).get("backend")
+    )
+    graphs_on = named != "disabled" if named else not get_option(options, "disable_prefill_cuda_graph")
+    if problem := replay_problem(sharding.attn_dp, sharding.all_to_all, prefill_graphs=graphs_on):
+        raise InputError(f"rollout.sglang: {problem}")
+
+
+def replay_problem(attn_dp: int, all_to_all: str | None, *, prefill_graphs: bool) -> str | None:
+    """Why such a server would report the wrong experts for a token, without any error."""
+    if all_to_all not in _RECORDING_ALL_TO_ALL:
+        return f"moe_a2a_backend={all_to_all} reports wrong experts for actor.replay_experts; deepep does not"
+    # SGLang then looks for a rank's tokens where a decode graph would have put them.
+    if attn_dp > 1 and not all_to_all and prefill_graphs:
+        return (
+            "with attn_dp_size, CUDA graphs for prefill report wrong experts for actor.replay_experts; "
+            "turn them off with disable_prefill_cuda_graph"
+        )
+    return None
 
 
 def _stated_capacity(options: dict[str, Any], model: Architecture) -> tuple[int, str]:

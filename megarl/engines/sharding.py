@@ -1,49 +1,95 @@
-"""Whether an engine's ranks can divide a model among them."""
+"""How an engine's ranks divide a model among them, and whether they can."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from megarl.config import Config
 from megarl.engines.fp8 import BLOCK
+from megarl.engines.options import get_option
 from megarl.errors import InputError
 from megarl.models.architecture import Architecture
 from megarl.models.parts.attention import AttentionPart
 from megarl.models.parts.experts import Experts
 from megarl.models.parts.mlp import Mlp
+from megarl.models.parts.part import Part
 
-# Under these options SGLang shards otherwise, and checks for itself as it starts.
-_OTHER_SHARDINGS = ("attn_dp_size", "moe_dense_tp_size", "moe_a2a_backend")
+
+@dataclass(frozen=True)
+class Sharding:
+    """An engine's parallelism, from `rollout.tp` and SGLang's options."""
+
+    tp: int  # all of its ranks
+    attn_dp: (
+        int  # DP attention: so many groups of ranks each attend to their own requests, in their own cache
+    )
+    ep: int
+    dense_tp: int  # the ranks that share a dense MLP
+    all_to_all: str | None  # the back end, such as DeepEP, that sends tokens to their experts
+    dp_lm_head: bool
+
+    @staticmethod
+    def of(config: Config) -> "Sharding":
+        options, tp = config.rollout.sglang_options, config.rollout.tp
+        backend = get_option(options, "moe_a2a_backend")
+        all_to_all = None if backend == "none" else backend
+        return Sharding(
+            tp=tp,
+            attn_dp=int(get_option(options, "attn_dp_size", "attention_data_parallel_size") or 1),
+            ep=tp if all_to_all else int(get_option(options, "ep_size", "expert_parallel_size") or 1),
+            dense_tp=int(get_option(options, "moe_dense_tp_size") or tp),
+            all_to_all=all_to_all,
+            dp_lm_head=bool(get_option(options, "enable_dp_lm_head")),
+        )
+
+    @property
+    def attn_tp(self) -> int:
+        return self.tp // self.attn_dp
+
+    @property
+    def expert_tp(self) -> int:
+        return self.tp // self.ep
+
+    @property
+    def head_tp(self) -> int:
+        return self.attn_tp if self.dp_lm_head else self.tp
+
+    def tp_of(self, part: Part) -> int:
+        """How many ranks share this part of a layer; of a mixture of experts, its shared expert."""
+        if isinstance(part, Experts):
+            return 1 if self.all_to_all else self.tp
+        return self.dense_tp if isinstance(part, Mlp) else self.attn_tp
 
 
 def check_sharding(config: Config, model: Architecture) -> None:
-    options, tp = config.rollout.sglang_options, config.rollout.tp
-    ep = int(options.get("ep_size") or options.get("expert_parallel_size") or options.get("ep") or 1)
-    if tp % ep:
-        raise InputError(f"rollout.sglang.ep_size: {ep} does not divide rollout.tp, {tp}")
+    sharding = Sharding.of(config)
+    for name, size in (("ep_size", sharding.ep), ("attn_dp_size", sharding.attn_dp)):
+        if size < 1 or sharding.tp % size:
+            raise InputError(f"rollout.sglang.{name}: {size} does not divide rollout.tp, {sharding.tp}")
     if config.rollout.quantization == "fp8":
         _check_fp8(config, model)
-    if any(options.get(name) not in (None, "none") for name in _OTHER_SHARDINGS):
-        return
+    ranks = sharding.attn_tp
+    sharers = f"{ranks} (rollout.tp / attn_dp_size)" if sharding.attn_dp > 1 else str(ranks)
     for core in model.cores:
-        if core.heads % tp:
+        if core.heads % ranks:
             raise InputError(
-                f"rollout.tp: {tp} does not divide the {core.heads} attention heads of the model"
+                f"rollout.tp: {sharers} does not divide the {core.heads} attention heads of the model"
             )
-        if core.kv_heads % tp and tp % core.kv_heads:
+        if core.kv_heads % ranks and ranks % core.kv_heads:
             raise InputError(
-                f"rollout.tp: {tp} and the {core.kv_heads} key-value heads do not divide each other"
+                f"rollout.tp: {sharers} and the {core.kv_heads} key-value heads do not divide each other"
             )
-    ranks = {"tp": ("rollout.tp", tp), "ep": ("rollout.sglang.ep_size", ep), "etp": ("rollout.tp", tp // ep)}
     for part in model.parts:
         if not isinstance(part, AttentionPart):  # unlike the trainer, an engine copies key-value heads
+            counts = {"tp": sharding.tp_of(part), "ep": sharding.ep, "etp": sharding.expert_tp}
             for kind, size, things in part.divisors():
-                if kind in ranks and size % ranks[kind][1]:
-                    key, count = ranks[kind]
-                    raise InputError(f"{key}: {count} does not divide the {size} {things}")
+                if kind in counts and size % counts[kind]:
+                    key = "rollout.sglang.ep_size" if kind == "ep" else "rollout.tp"
+                    raise InputError(f"{key}: {counts[kind]} does not divide the {size} {things}")
     if config.rollout.quantization == "fp8":
-        for share, things in _shares(model, tp, ep):
+        for share, things in _shares(model, sharding):
             if share % BLOCK:
                 raise InputError(
-                    f"rollout.quantization: under rollout.tp={tp}, a rank has {share} {things}; "
+                    f"rollout.quantization: under rollout.tp={sharding.tp}, a rank has {share} {things}; "
                     f"fp8 needs a multiple of {BLOCK}"
                 )
 
@@ -55,15 +101,16 @@ def _check_fp8(config: Config, model: Architecture) -> None:
         raise InputError("rollout.quantization: SGLang loads no FP8 experts that have biases")
 
 
-def _shares(model: Architecture, tp: int, ep: int) -> Iterator[tuple[int, str]]:
+def _shares(model: Architecture, sharding: Sharding) -> Iterator[tuple[int, str]]:
     """Of the quantised matrices, along the side that is cut or joined to another's."""
+    tp = sharding.attn_tp
     for core in model.cores:
         yield core.heads // tp * core.key_size, "rows of the queries' projection"
         yield max(1, core.kv_heads // tp) * core.key_size, "rows of the keys' projection"
         yield core.heads // tp * core.value_size, "columns of attention's output projection"
     for part in model.parts:
         if isinstance(part, Mlp):
-            yield part.width // tp, "hidden units of an MLP"
+            yield part.width // sharding.tp_of(part), "hidden units of an MLP"
         elif isinstance(part, Experts):
-            yield part.width // (tp // ep), "hidden units of an expert"
-            yield part.shared_width // tp, "hidden units of the shared expert"
+            yield part.width // sharding.expert_tp, "hidden units of an expert"
+            yield part.shared_width // sharding.tp_of(part), "hidden units of the shared expert"

@@ -1,25 +1,28 @@
-"""The bytes that each GPU of a layout holds, and each rank on its host, from the model's dimensions alone."""
+"""The bytes that each rank of a Megatron model holds on its GPU and its host, from the dimensions alone."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from megarl.config import Config
 from megarl.config.trainer import FrozenModel, TrainerConfig
 from megarl.engines.adapters import served_lora
 from megarl.engines.deltas import sync_mode
-from megarl.engines.fp8 import quantized_parameters
-from megarl.engines.server import frees_graphs, server_options
+from megarl.engines.memory import left_by_engine
+from megarl.engines.server import frees_graphs
 from megarl.models.adapters import Lora
 from megarl.models.architecture import Architecture, Layer
+from megarl.models.parts.experts import Experts
 from megarl.training.layout import stage_chunks
 
 GIB = 2**30
 USABLE = 0.9  # of a GPU's memory; the rest is for CUDA's context, NCCL's buffers and fragmentation
-_WIDTHS = {"bfloat16": 2, "float32": 4}
+WIDTHS = {"bfloat16": 2, "float32": 4}
 _SLICE_LOGITS = 2**28  # logits that the head computes at a time
 # Two moments; and master weights and gradients, which are pinned, and so half as large again on average.
 _CPU_ADAM_BYTES = 8 + 12
-_ENGINE_SHARE = 0.8  # about what SGLang takes for weights and cache when it is not told
+# Routers are not balanced, and RL does not balance them. So under expert parallelism, a rank's experts are
+# planned to get this many times their even share of a micro-batch's tokens.
+_EXPERT_LOAD = 2
 
 
 @dataclass(frozen=True)
@@ -36,16 +39,6 @@ class Stage:
     peak: int
     host: int  # what waits in host memory, or lives there
     checkpoint: int  # more host memory, while one is written or read
-
-
-@dataclass(frozen=True)
-class Engine:
-    """One rank of an engine."""
-
-    weights: int
-    kv_cache: int
-    kv_tokens: int  # how many fit the cache
-    graphs: int  # the pools of its CUDA graphs, if they stay on the GPU while a colocated actor trains
 
 
 def longest_row(config: Config) -> int:
@@ -92,6 +85,7 @@ def trainer_memory(config: Config, role: str, model: Architecture, ranks: int) -
         host += optimizer if trainer.optimizer_offload or takes_turns else 0
         # Colocated, the weights wait there; for a delta sync, a copy of those last sent does.
         host += weights if takes_turns or sends_deltas else 0
+        engine = left_by_engine(config) + resident_graph_bytes(config) if takes_turns else 0
         stage = Stage(
             layers=sum(map(len, chunks)),
             parameters=frozen + dense + experts,
@@ -100,7 +94,7 @@ def trainer_memory(config: Config, role: str, model: Architecture, ranks: int) -
             optimizer=optimizer,
             activations=activations,
             reference=reference,
-            peak=weights + gradients + changing + (resident_graph_bytes(config) if takes_turns else 0),
+            peak=weights + gradients + changing + engine,
             host=host,
             checkpoint=round((width + 12) * share),  # its share of the weights, and of the state in float32
         )
@@ -110,7 +104,7 @@ def trainer_memory(config: Config, role: str, model: Architecture, ranks: int) -
 
 def frozen_memory(config: Config, role: str, frozen: FrozenModel, model: Architecture) -> list[Stage]:
     """Of a model that only scores. Its passes hold one layer's activations at a time."""
-    layout, width = frozen.layout.as_trainer(), _WIDTHS[frozen.model.dtype]
+    layout, width = frozen.layout.as_trainer(), WIDTHS[frozen.model.dtype]
     footprints, tokens = _footprints(layout, model), _microbatch_tokens(config, layout)
     stages = []
     for index, chunks in enumerate(stage_chunks(role, layout, len(model.layers))):
@@ -133,24 +127,6 @@ def frozen_memory(config: Config, role: str, frozen: FrozenModel, model: Archite
         )
         stages.append(stage)
     return stages
-
-
-def engine_memory(config: Config, model: Architecture, gpu_bytes: float) -> Engine:
-    tp, width = config.rollout.tp, _width(config)
-    share = float(server_options(config, on_gpu=True).get("mem_fraction_static", _ENGINE_SHARE))
-    whole = sum(layer.whole for layer in model.layer_parameters)
-    weights = width * (whole + (model.parameters - whole) // tp)
-    if config.rollout.quantization == "fp8":
-        weights -= (width - 1) * quantized_parameters(model) // tp
-    if lora := served_lora(config, model):
-        weights += width * sum(lora.parameters(range(len(model.layers))))
-    cache = max(0, int(share * gpu_bytes) - weights)
-    per_token = width * sum(count * part.cached(tp) for part, count in model.parts.items())
-    return Engine(weights, cache, cache // max(1, per_token), resident_graph_bytes(config))
-
-
-def largest_tensor_bytes(config: Config, model: Architecture) -> int:
-    return _width(config) * model.largest_tensor
 
 
 def resident_graph_bytes(config: Config) -> int:
@@ -190,7 +166,7 @@ def _sends_deltas(config: Config, model: Architecture) -> bool:
 
 
 def _width(config: Config) -> int:
-    return _WIDTHS[config.model.dtype]
+    return WIDTHS[config.model.dtype]
 
 
 def _state_bytes(trainer: TrainerConfig, width: int) -> int:
@@ -215,9 +191,13 @@ def _footprints(trainer: TrainerConfig, model: Architecture) -> list[_Footprint]
     residual = model.hidden / (trainer.tp if trainer.uses_sequence_parallel else 1)
 
     def footprint(layer: Layer) -> _Footprint:
-        whole = 4 * residual + sum(part.activations(model.hidden, trainer) for part in layer) / trainer.tp
+        parts = list(layer)
+        if trainer.ep > 1:
+            routed = [replace(part, shared_width=0) for part in layer if isinstance(part, Experts)]
+            parts += routed * (_EXPERT_LOAD - 1)
+        whole = 4 * residual + sum(part.activations(model.hidden, trainer) for part in parts) / trainer.tp
         is_selective = trainer.recompute in ("attention", "selective")
-        spared = sum(part.recomputed(trainer) for part in layer) / trainer.tp if is_selective else 0
+        spared = sum(part.recomputed(trainer) for part in parts) / trainer.tp if is_selective else 0
         return _Footprint(residual, whole - spared, whole)
 
     return model.for_each_layer(footprint)

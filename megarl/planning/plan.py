@@ -12,22 +12,16 @@ from megarl.config import Config
 from megarl.config.frozen import naming_model
 from megarl.config.model import ModelConfig
 from megarl.config.trainer import TrainerConfig
+from megarl.engines.memory import left_by_engine
+from megarl.engines.options import get_option
 from megarl.engines.server import check_engine
+from megarl.engines.sharding import Sharding
 from megarl.errors import InputError
 from megarl.models.architecture import Architecture
 from megarl.models.folder import model_folder
 from megarl.models.reading import parse_architecture, read_architecture
-from megarl.planning.memory import (
-    GIB,
-    USABLE,
-    Engine,
-    Stage,
-    engine_memory,
-    frozen_memory,
-    largest_tensor_bytes,
-    longest_row,
-    trainer_memory,
-)
+from megarl.planning.engine import Engine, colocated_sync_bytes, engine_memory
+from megarl.planning.memory import GIB, USABLE, Stage, frozen_memory, longest_row, trainer_memory
 from megarl.planning.recomputation import settle_recomputation
 from megarl.training.layout import check_layout
 
@@ -97,7 +91,7 @@ class Planner:
             plan.problems.append(f"cluster.host_memory_gb: a node needs {needs:.0f} GiB, and {usable}")
         if self._memory:
             if plan.placement.engines:
-                plan.engine = engine_memory(config, self._model, self._memory)
+                plan.engine = engine_memory(config, self._model, self._memory, len(plan.placement.engines))
             plan.problems += _overflows(config, self._model, plan, USABLE * self._memory)
         return plan
 
@@ -170,19 +164,27 @@ def _overflows(config: Config, model: Architecture, plan: Plan, usable: float) -
         peaks = [stage.peak for stage in stages]
         if max(peaks) > usable:
             yield f"{role}: stage {peaks.index(max(peaks))} needs {too_much(max(peaks))}"
-    if plan.engine is None:
+    engine = plan.engine
+    if engine is None:
         return
-    if plan.engine.kv_tokens < longest_row(config):
+    beside = f"rollout.tp: beside {engine.weights / GIB:.1f} GiB of weights a GPU, an engine's cache holds"
+    # Under DP attention, a sample must fit the cache of one rank.
+    if (tokens := engine.kv_tokens // Sharding.of(config).attn_dp) < longest_row(config):
+        yield f"{beside} {tokens} tokens, and one sample may take {longest_row(config)}"
+    elif engine.state_samples == 0:
+        yield f"{beside} the recurrent states of no sample"
+    if not config.cluster.colocate:
+        return
+    generating = engine.weights + engine.kv_cache + engine.state_cache + engine.left_by_actor
+    if get_option(config.rollout.sglang_options, "mem_fraction_static") and generating > usable:
         yield (
-            f"rollout.tp: beside {plan.engine.weights / GIB:.1f} GiB of weights a GPU, an engine's cache "
-            f"holds {plan.engine.kv_tokens} tokens, and one sample may take {longest_row(config)}"
+            "rollout.sglang.mem_fraction_static: with what the actor cannot offload, the engine's "
+            f"weights and cache need {too_much(generating)}; if it is unset, the plan chooses it"
         )
-    if config.cluster.colocate:
-        buckets = 2 * (config.actor.pp + 1) * config.rollout.sync_bucket_mb * 2**20
-        buckets += 2 * largest_tensor_bytes(config, model)  # which is never cut
-        both = plan.engine.weights + max(stage.weights for stage in plan.stages["actor"]) + buckets
-        if both > usable:
-            yield f"rollout.tp: in a sync, the engine's and the actor's weights need {too_much(both)}"
+    weights = engine.weights + max(stage.weights for stage in plan.stages["actor"])
+    syncing = weights + left_by_engine(config) + colocated_sync_bytes(config, model)
+    if syncing > usable:
+        yield f"rollout.tp: in a sync, engine weights, actor weights and buckets need {too_much(syncing)}"
 
 
 def _frozen_layouts(role: str, model: Architecture) -> Iterator[_Change]:

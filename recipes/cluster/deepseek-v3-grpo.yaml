@@ -36,7 +36,11 @@ rollout:
   tp: 16
   quantization: fp8
   sglang:
-    mem_fraction_static: 0.8 # more than colocation usually leaves: a rank of the actor has few weights
+    attn_dp_size: 8 # else all 16 ranks of an engine would hold the same cache
+    ep_size: 16
+    # Larger batches than these would need memory that now holds the cache.
+    cuda_graph_max_bs_decode: 64
+    chunked_prefill_size: 4096
 actor:
   tp: 4
   pp: 16

@@ -21,6 +21,10 @@ cluster:
   colocate: true
 rollout:
   tp: 16
+  sglang:
+    attn_dp_size: 4 # so that four ranks share the four key-value heads, and none holds a copy
+    ep_size: 16
+    cuda_graph_max_bs_decode: 128 # graphs for larger batches would need memory that now holds the cache
 actor:
   tp: 2
   pp: 8

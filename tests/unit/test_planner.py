@@ -1,11 +1,14 @@
 import json
+from dataclasses import replace
 
 import pytest
 
 from megarl.cli.plan import plan
 from megarl.config import load_config
+from megarl.engines import server
 from megarl.errors import InputError
-from megarl.planning.memory import resident_graph_bytes
+from megarl.planning.memory import kept_per_token, resident_graph_bytes
+from megarl.planning.plan import stated_architecture
 
 LLAMA, QWEN_MOE = "cluster/llama3.3-70b-grpo", "cluster/qwen3-235b-a22b-grpo"
 
@@ -26,6 +29,12 @@ def planned(capsys, monkeypatch):
     return planned
 
 
+@pytest.fixture(autouse=True)
+def without_sglangs_parser(monkeypatch):
+    """It takes seconds to import. The recipes' options meet it in tests/workers/test_gpu_launches.py."""
+    monkeypatch.setattr(server, "check_options", lambda config: None)
+
+
 def test_a_middle_stage_and_an_engine_worked_by_hand(planned):
     roles = planned(LLAMA)["roles"]
     layer = (2 * 8192 * 8192 + 2 * 1024 * 8192 + 3 * 28672 * 8192) // 4 + 2 * 8192
@@ -33,8 +42,9 @@ def test_a_middle_stage_and_an_engine_worked_by_hand(planned):
     assert roles["actor"]["stages"][1].items() >= expected.items()
     assert (roles["actor"]["nodes"], roles["engines"]["nodes"]) == ([0, 1, 2, 3], [4, 5, 6, 7])
     norms = 80 * 2 * 8192  # which every rank has whole
-    cache = 64 * 2**30 - 2 * (norms + (70_553_706_496 - norms) // 8)
-    assert roles["engines"]["kv_tokens"] == cache // (80 * 2 * 128 * 2)
+    cache = 0.81 * 78 * 2**30 - 2 * (norms + (70_553_706_496 - norms) // 8)
+    assert roles["engines"]["kv_tokens"] == pytest.approx(cache // (80 * 2 * 128 * 2), abs=1)
+    assert roles["engines"]["step_tokens"] == 128 // 4 * (2048 + 16 * 8192)
 
 
 @pytest.mark.parametrize(
@@ -85,6 +95,22 @@ def test_auto_recomputes_the_least_that_fits(planned):
     assert stage["peak"] + 0.2 * stage["activations"] > 0.9 * 60 * 2**30
 
 
+@pytest.mark.parametrize("recipe", ["cluster/gpt-oss-120b-grpo", "cluster/qwen3.5-35b-a3b-grpo"])
+def test_a_ranks_experts_are_planned_for_twice_their_even_share(recipe):
+    """Without expert parallelism, a rank has all experts, and gets exactly its own tokens."""
+    config = load_config(recipe, ["actor.recompute=none"])
+    model = stated_architecture(config.model)
+
+    def with_top_k(top_k):
+        def change(part):
+            return replace(part, top_k=top_k) if part == model.experts else part
+
+        return replace(model, layers=tuple(tuple(map(change, layer)) for layer in model.layers))
+
+    whole = config.actor.model_copy(update={"ep": 1})
+    assert kept_per_token(config.actor, model) == kept_per_token(whole, with_top_k(2 * model.experts.top_k))
+
+
 def test_graphs_count_only_where_a_colocated_engine_cannot_free_them():
     breakable = "rollout.sglang.cuda_graph_backend_prefill=breakable"
     assert resident_graph_bytes(load_config("cluster/qwen3-8b-grpo")) == 0
@@ -104,6 +130,7 @@ def test_the_plan_as_text_shows_its_choice_and_the_hosts_memory(capsys, monkeypa
     plan(LLAMA)
     text = capsys.readouterr().out
     assert "vpp=2 dp=2 recompute=layers recompute_layers=" in text and "more to save or resume" in text
+    assert "cache holds 1,225,544 tokens; its share of a step needs up to 4,259,840" in text
 
 
 def test_a_host_with_too_little_memory_is_named(planned):

@@ -61,6 +61,52 @@ def test_a_backend_that_records_no_experts_is_refused_with_replay():
 
 
 @pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("{attn_dp_size: 2}", None),
+        ("{attn_dp_size: 2, moe_a2a_backend: deepep, disable_prefill_cuda_graph: false}", None),
+        ("{attn_dp_size: 2, disable_prefill_cuda_graph: false}", "CUDA graphs for prefill"),
+        ("{attn_dp: 2, cuda_graph_backend_prefill: breakable}", "CUDA graphs for prefill"),
+        ("{attn_dp_size: 2, cuda_graph_config: {prefill: {backend: full}}}", "CUDA graphs for prefill"),
+        ("{moe_a2a_backend: mooncake}", "mooncake reports wrong experts"),
+    ],
+)
+def test_options_under_which_sglang_reports_wrong_experts_are_refused_with_replay(options, message):
+    settings = ["rollout.tp=2", f"rollout.sglang={options}"]
+    check(*settings)
+    with pytest.raises(InputError, match=message) if message else contextlib.nullcontext():
+        check(*settings, "actor.replay_experts=true")
+
+
+TRITON = {"fp8_gemm_backend": "triton", "moe_runner_backend": "triton"}
+
+
+@pytest.mark.parametrize(
+    ("capability", "options", "expected"),
+    [
+        ((9, 0), "{}", {}),
+        ((9, 0), "{moe_a2a_backend: deepep}", {}),
+        ((10, 0), "{}", TRITON),
+        ((12, 0), "{}", TRITON),
+        (None, "{}", TRITON),
+        ((8, 0), "{}", "capability 8.9 or more"),
+        ((10, 0), "{moe_a2a_backend: deepep}", "moe_a2a_backend: on Blackwell"),
+        ((10, 0), "{fp8_gemm_backend: deep_gemm}", "fp8_gemm_backend: on Blackwell"),
+        ((10, 3), "{moe_runner_backend: deep_gemm}", "moe_runner_backend: on Blackwell"),
+    ],
+)
+def test_fp8_kernels_go_by_the_gpu_and_those_that_cannot_sync_are_refused(capability, options, expected):
+    config = configured("rollout.quantization=fp8", f"rollout.sglang={options}")
+    model = ServedModel(config, SHAPE | {"model_type": "llama"}, synced=True)
+    if isinstance(expected, str):
+        with pytest.raises(InputError, match=expected):
+            model.options(on_gpu=True, capability=capability)
+    else:
+        chosen = model.options(on_gpu=True, capability=capability)
+        assert {name: value for name, value in chosen.items() if name.endswith("backend")} == expected
+
+
+@pytest.mark.parametrize(
     ("options", "freed"),
     [
         ("{}", True),
@@ -109,6 +155,14 @@ def test_engines_of_other_hosts_are_refused_where_the_run_listens_on_loopback(mo
         ("deepseek_v3", {}, "rollout.tp=4 rollout.sglang.ep_size=3", "3 does not divide rollout.tp"),
         ("deepseek_v3", {"moe_intermediate_size": 36}, "rollout.tp=8", "the 36 hidden units of an expert"),
         ("qwen3_moe", {"moe_intermediate_size": 36}, "rollout.tp=8 rollout.sglang.ep_size=2", None),
+        ("deepseek_v3", {}, "rollout.tp=8 rollout.sglang.attn_dp_size=3", "attn_dp_size: 3 does not divide"),
+        ("deepseek_v3", {}, "rollout.tp=256 rollout.sglang.attn_dp_size=2", None),
+        (
+            "deepseek_v3",
+            {},
+            "rollout.tp=32 rollout.quantization=fp8 rollout.sglang.attn_dp_size=8",
+            "576 hid",
+        ),
         ("qwen3_next", {"linear_num_key_heads": 4}, "rollout.tp=8", "8 does not divide the 4 "),
         ("gpt_oss", {}, "rollout.quantization=fp8", "no FP8 experts that have biases"),
         ("llama", {}, "rollout.quantization=fp8 model.dtype=float32", "needs model.dtype=bfloat16"),
