@@ -16,6 +16,7 @@ from megarl.errors import InputError
 
 _END_OF_THINKING = "</think>"
 _THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_CURES = {"content": "give it a turn of its own", "<think> block": "turn the template's thinking on"}
 
 
 @dataclass(frozen=True)
@@ -98,12 +99,10 @@ class Examples:
         arguments = self._config.chat_template_args
         is_thinking_off = any("think" in key and value is False for key, value in arguments.items())
         for name, prompt in left_out.items():
-            cure = (
-                "write it into the content between <think> tags" if name in _THINKING_FIELDS else "remove it"
-            )
+            cure = _CURES.get(name, "move it to the field that the template reads, or into <think> tags")
             refuse_if_strict(
                 f"{prompt_name(prompt)}: the chat template leaves out a turn's {name}, so that would not "
-                f"train; {cure}, or give a template that shows it in data.chat_template_args.chat_template",
+                f"train; {cure}, or remove it, or give another template in data.chat_template_args",
                 strict=self._config.strict and (name == "content" or not is_thinking_off),
             )
 
