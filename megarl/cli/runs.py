@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from megarl.cli.common import AsJson, Overrides, Recipe, default_folder
+from megarl.cli.container import check_outlives_container
 
 
 def train(recipe: Recipe, overrides: Overrides = None) -> None:
@@ -18,6 +19,7 @@ def train(recipe: Recipe, overrides: Overrides = None) -> None:
 
     config = load_config(recipe, overrides or [])
     config.run.dir = config.run.dir or default_folder(recipe)
+    check_outlives_container("run.dir", config.run.dir)
     from megarl.controller import runs
 
     if runs.train(config) < config.run.steps:
@@ -34,6 +36,8 @@ def evaluate(
     from megarl.config import load_config
 
     config = load_config(recipe, overrides or [])
+    if out:
+        check_outlives_container("--out", out)
     from megarl.controller import runs
 
     with contextlib.redirect_stdout(sys.stderr):  # a user's reward file may print

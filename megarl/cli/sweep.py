@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from megarl.cli.common import AsJson, Overrides, Recipe, default_folder, table
+from megarl.cli.container import check_outlives_container
 
 
 def sweep(
@@ -24,6 +25,8 @@ def sweep(
     from megarl.controller.sweep import keep_sweep_defaults, run_sweep, summarize_sweep
 
     section, cells = read_sweep(read_tree(recipe, overrides or []), default_folder(recipe))
+    for first, *_ in cells.values():
+        check_outlives_container("run.dir", str(first.run.dir))
     keep_sweep_defaults(cells)
     resolve_lengths(config for configs in cells.values() for config in configs)
     try:
