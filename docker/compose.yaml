@@ -26,6 +26,7 @@ x-node: &node
     RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:?give all nodes one secret, such as the output of openssl rand -hex 32}
     MEGARL_HEAD: ${MEGARL_HEAD:?give the head's address}
     MEGARL_NODES: ${MEGARL_NODES:-1}
+    MEGARL_CONTAINER: 1
     HF_TOKEN:
     WANDB_API_KEY:
   volumes:

@@ -5,11 +5,12 @@ usage() {
 usage: megarl-node head COMMAND...   start the cluster, wait for its nodes, check them, run the command
        megarl-node worker            join it
 
-RAY_AUTH_TOKEN   a secret that all nodes share, such as the output of `openssl rand -hex 32`
-MEGARL_HEAD      the head's name or address, on the network that the run is to use
-MEGARL_NODES     how many nodes there are, with the head (1)
-MEGARL_PORT      the head's port (6379)
-MEGARL_WAIT      seconds that the nodes wait for each other (600)
+RAY_AUTH_TOKEN       a secret that all nodes share, such as the output of `openssl rand -hex 32`
+MEGARL_HEAD          the head's name or address, on the network that the run is to use
+MEGARL_NODES         how many nodes there are, with the head (1)
+MEGARL_PORT          the head's port (6379)
+MEGARL_WAIT          seconds that the nodes wait for each other (600)
+MEGARL_IGNORE_USR1   if set, only INT and TERM stop the command
 END
     refuse "$1"
 }
@@ -56,11 +57,12 @@ ulimit -S -n "$(ulimit -H -n)"
 # into one cache folder, so that a container keeps them with one volume.
 export MEGARL_HOME=$HOME
 export XDG_CACHE_HOME=${XDG_CACHE_HOME:-$HOME/.cache}
-export SGLANG_CACHE_DIR=${SGLANG_CACHE_DIR:-$XDG_CACHE_HOME/sglang}
-export SGLANG_JIT_CACHE_DIR=${SGLANG_JIT_CACHE_DIR:-$SGLANG_CACHE_DIR/jit}
-export TRITON_HOME=${TRITON_HOME:-$XDG_CACHE_HOME}
-export TORCHINDUCTOR_CACHE_DIR=${TORCHINDUCTOR_CACHE_DIR:-$XDG_CACHE_HOME/torchinductor}
-export CUDA_CACHE_PATH=${CUDA_CACHE_PATH:-$XDG_CACHE_HOME/cuda}
+# Nodes often share that folder. Each compiles into its own part of it, since compilers race on shared files.
+kernels=$XDG_CACHE_HOME/megarl/kernels/$(uname -n)
+for name in CUDA_CACHE_PATH EP_JIT_CACHE_DIR FLASHINFER_WORKSPACE_BASE SGLANG_CACHE_DIR SGLANG_JIT_CACHE_DIR \
+    TILELANG_CACHE_DIR TORCH_EXTENSIONS_DIR TORCHINDUCTOR_CACHE_DIR TRITON_HOME TVM_FFI_CACHE_DIR; do
+    export "$name=${!name:-$kernels/${name,,}}"
+done
 
 # Without this file in its HOME, Ray asks cloud metadata addresses where it runs.
 home=$(mktemp -d)
@@ -79,16 +81,19 @@ until grep --quiet "Ray runtime started" "$home/output"; do
     sleep 0.5
 done
 if [[ $role == worker ]]; then
-    echo "$address has joined $MEGARL_HEAD:$port"
+    echo "$address has joined $MEGARL_HEAD:$port" >&2
     wait "$ray" || ray_failed
     exit
 fi
 
-megarl doctor --quick --wait "$patience" cluster.address=auto cluster.nodes="$nodes"
+# Standard output is the command's alone, since it may be JSON.
+megarl doctor --quick --wait "$patience" cluster.address=auto cluster.nodes="$nodes" >&2
 "$@" &
 command=$!
 # The command saves and stops on TERM. Ray must outlive it.
-trap 'kill "$command" 2>/dev/null || true' USR1 INT TERM
+stop_signals=(INT TERM)
+[[ ${MEGARL_IGNORE_USR1:-} ]] || stop_signals+=(USR1)
+trap 'kill "$command" 2>/dev/null || true' "${stop_signals[@]}"
 while kill -0 "$command" 2>/dev/null; do
     wait "$command" || true
 done

@@ -6,7 +6,10 @@ kind: RayJob
 metadata:
   name: megarl
 spec:
-  entrypoint: megarl train cluster/llama3.3-70b-grpo cluster.address=auto run.dir=/workspace/runs/llama
+  # `megarl sweep` and `megarl eval` take the same settings. The host memory is the limit below.
+  entrypoint: >-
+    megarl-job run megarl train cluster/llama3.3-70b-grpo run.dir=/workspace/runs/llama
+    cluster.address=auto cluster.host_memory_gb=900
   backoffLimit: 3 # each try gets a new cluster, and continues from the newest checkpoint
   shutdownAfterJobFinishes: true
   rayClusterSpec:
@@ -18,11 +21,20 @@ spec:
         disable-usage-stats: "true"
       template: &node
         spec:
+          terminationGracePeriodSeconds: 1800 # for the last step and its checkpoint
           containers:
             - name: ray
               image: megarl
               workingDir: /workspace
+              # Kubernetes would end Ray at once, and the run with it. This holds the pod until the run has saved.
+              lifecycle:
+                preStop:
+                  exec: {command: [megarl-job, stop]}
               env:
+                - {name: CLUSTER_NAME, valueFrom: {fieldRef: {fieldPath: "metadata.labels['ray.io/cluster']"}}}
+                - {name: MEGARL_JOB_DIR, value: "/workspace/jobs/$(CLUSTER_NAME)"}
+                - {name: RAY_JOB_STOP_WAIT_TIME_S, value: "1800"} # by default Ray kills a job 3 s after stopping it
+                - {name: MEGARL_CONTAINER, value: "1"}
                 - {name: HF_HOME, value: /workspace/huggingface}
                 - {name: TRITON_HOME, value: /root/.cache}
                 - {name: TORCHINDUCTOR_CACHE_DIR, value: /root/.cache/torchinductor}
@@ -31,7 +43,10 @@ spec:
               envFrom:
                 - secretRef: {name: megarl, optional: true}
               resources:
+                # No limit on CPUs, which would throttle the ranks. Shared memory counts as memory.
+                requests: {cpu: 64, memory: 900Gi}
                 limits:
+                  memory: 900Gi
                   nvidia.com/gpu: 8 # for InfiniBand, add the resource that your RDMA plugin offers
               securityContext:
                 capabilities:
