@@ -9,7 +9,7 @@ PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup
 export UV_COMPILE_BYTECODE ?= 1
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-quick test-long test-all drill gpu-lines lint
+.PHONY: install demo test test-quick test-long test-all drill gpu-lines lint image image-cpu
 
 install: .venv/installed
 
@@ -58,3 +58,13 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/hadolint docker/Dockerfile docker/Dockerfile.cpu
 	$(BIN)/shellcheck .ci/run docker/*.sh docker/*.sbatch docker/install/*.sh
+
+# The images, which CI does not build. BASE replaces the base image, such as by one from docker/base.sh.
+BUILD ?= $(if $(shell docker info >/dev/null 2>&1 && echo yes),docker build,buildah build --layers)
+IMAGE_BUILD = $(BUILD) $(if $(BASE),--build-arg BASE=$(BASE)) $(BUILD_ARGS)
+
+image:
+	$(IMAGE_BUILD) --file docker/Dockerfile --tag megarl .
+
+image-cpu:
+	$(IMAGE_BUILD) --file docker/Dockerfile.cpu --tag megarl-cpu .
