@@ -66,9 +66,6 @@ class LiveSource:
     ) -> None:
         self._config, self._buffer, self._workers = config, buffer, workers
         self._engines, self._sync, self._healer = engines, sync, healer
-        # Colocated engines give up their memory, which they can only with no request in flight.
-        has_surplus = config.rollout.max_staleness > 0 or config.algorithm.dynamic_sampling
-        self._pauses = config.cluster.colocate and has_surplus
         self._metrics: dict[str, float] = {}
         self._busy_before = 0.0
 
@@ -95,8 +92,6 @@ class LiveSource:
     def refresh(self, version: int, timer: Timer, *, changed: bool) -> None:
         with timer("sync"):
             self._sync.push(version, changed=changed)
-            if self._pauses:
-                self._engines.post("continue_generation")
         self._metrics["sync/bytes"] = self._sync.bytes_sent
 
     def metrics(self, seconds: float) -> dict[str, float]:
@@ -111,8 +106,6 @@ class LiveSource:
         if self._config.algorithm.dynamic_sampling:
             dropped = [int(group.group[0]) for group in self._buffer.dropped]
             self._metrics |= sampling_metrics(sampled, dropped)
-        if self._pauses:  # the clients keep the tokens so far, and go on from them after the sync
-            self._engines.post("pause_generation", mode="abort")
         self._sync.yield_to_trainer()
 
     def _check_staleness(self, batch: Batch, version: int) -> None:

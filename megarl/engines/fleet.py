@@ -8,9 +8,9 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -24,10 +24,15 @@ from megarl.config import Config
 from megarl.engines import adapters, deltas, server
 from megarl.engines.launcher import KEY_VARIABLE
 from megarl.engines.model import ServedModel
+from megarl.engines.waiting import side_by_side
 from megarl.errors import InputError, RunError, WorkerLost
 from megarl.models import peft
 
 log = logging.getLogger(__name__)
+
+# The weight version of an engine that outlives a run which stopped in the middle of a sync.
+INCOMPLETE_VERSION = "incomplete"
+_CLEANUP_SECONDS = 30  # for a request that is answered at once, unless the engine is stuck in NCCL
 
 
 def check_within_reach(urls: Sequence[str], own_address: str) -> None:
@@ -66,7 +71,6 @@ class Engines:
         self._with_adapter: set[str] = set()  # the URLs of the engines that hold one
         self.urls = [_full_url(url) for url in config.rollout.urls]
         self.urls += [self._launch(index) for index in range(len(nodes.placement.engines))]
-        self._pool = ThreadPoolExecutor(len(self.urls))
         self.sizes: list[int] = []  # of each engine's tensor-parallel group
         self.capacity = 0  # the most tokens, prompt and response, that every engine grants a request
         self.replacements = 0  # since rollouts last came through
@@ -87,6 +91,9 @@ class Engines:
         if self._config.rollout.urls and self._nodes.placement.trainers:
             for url, info in zip(self.urls, infos, strict=True):
                 self._check_given(url, info)
+        elif self._config.rollout.urls:
+            for url in self.urls:
+                self._check_weights_whole(url)
         self.sizes = [info["tp_size"] for info in infos]
         self.capacity = min(
             # SGLang reports 4 less than it grants.
@@ -109,10 +116,17 @@ class Engines:
             name = next(iter(exited))
             raise WorkerLost(f"{name} exited with status {exited[name]}. {self._tail(name)}")
 
+    def check_responsive(self) -> None:
+        """Raises if an engine has died or frozen. One whose scheduler is busy, or waits in NCCL, passes."""
+        self.check_alive()
+        side_by_side(
+            (partial(self._request, "GET", url, "model_info") for url in self.urls), self.check_alive
+        )
+
     def lost(self) -> list[int]:
         """The engines that are dead or hung, if they may be replaced."""
         # Unlike /health, this request goes through the scheduler.
-        answers = self._pool.map(lambda url: self._answers(url, "server_info"), self.urls)
+        answers = side_by_side(partial(self._answers, url, "server_info") for url in self.urls)
         lost = [index for index, answered in enumerate(answers) if not answered]
         self.replacements += bool(lost)
         for index in lost:
@@ -126,10 +140,13 @@ class Engines:
             log.warning("%s is dead or hung, and is being replaced. %s", name, self._tail(name))
         return lost
 
-    def replace(self, indices: Iterable[int]) -> None:
+    def kill(self, indices: Iterable[int]) -> None:
+        self._nodes.hosts.call(Host.kill, [name for index in indices for name in self._processes[index]])
+
+    def replace(self, indices: Sequence[int]) -> None:
         """The new servers have new URLs, so that no request reaches one before the current weights do."""
+        self.kill(indices)
         for index in indices:
-            self._nodes.hosts.call(Host.kill, self._processes[index])
             self.urls[index] = self._launch(index)
         self.wait_until_ready()
 
@@ -154,7 +171,7 @@ class Engines:
             )
 
         try:
-            list(self._pool.map(load, self.urls))
+            side_by_side((partial(load, url) for url in self.urls), self.check_responsive)
         finally:
             hosts.wait([hosts.submit(node, Host.remove_folder, folder) for node in nodes])
         self._with_adapter = set(self.urls)
@@ -162,14 +179,53 @@ class Engines:
     def post(self, path: str, **body: Any) -> None:
         self.post_each(path, [body] * len(self.urls))
 
-    def post_each(self, path: str, bodies: Sequence[dict[str, Any]]) -> None:
-        """Sends each engine its own request, all at once."""
-        list(self._pool.map(lambda url, body: self._request("POST", url, path, body), self.urls, bodies))
+    def post_each(
+        self, path: str, bodies: Sequence[dict[str, Any]], check_peers: Callable[[], None] = lambda: None
+    ) -> None:
+        """Sends each engine its own request, all at once. The first failure or death ends the wait.
+
+        `check_peers` is called while they take long. It raises if a process that they wait for has failed.
+        """
+
+        def check() -> None:
+            check_peers()
+            self.check_responsive()
+
+        pairs = zip(self.urls, bodies, strict=True)
+        side_by_side((partial(self._request, "POST", url, path, body) for url, body in pairs), check)
+
+    def clean_up(self, indices: Iterable[int], steps: Sequence[tuple[str, dict[str, Any]]]) -> list[int]:
+        """Posts each path and body to these engines, and ignores refusals. Returns those that got stuck."""
+        seconds = min(_CLEANUP_SECONDS, self._config.cluster.engine_timeout)
+
+        def stuck(index: int) -> list[int]:
+            for path, body in steps:
+                try:
+                    self._request("POST", self.urls[index], path, body, seconds)
+                except WorkerLost:
+                    return [index]
+                except RunError:
+                    continue
+            return []
+
+        return list(itertools.chain(*side_by_side(partial(stuck, index) for index in indices)))
+
+    def abort_and_pause(self) -> None:
+        """Returns when the engines are idle. They hold new requests back until /continue_generation."""
+        self.post("pause_generation", mode="abort")
+        # That waits only for requests whose clients are still there. This waits for the scheduler itself.
+        self.post(f"flush_cache?timeout={self._config.cluster.engine_timeout:g}")
 
     def stop(self) -> None:
-        self._pool.shutdown(wait=False)
         with suppress(RunError):  # a dead host has taken its engines with it
-            self._nodes.hosts.call(Host.kill, list(itertools.chain(*self._processes.values())))
+            self.kill(self._processes)
+
+    def _check_weights_whole(self, url: str) -> None:
+        if self._request("GET", url, "model_info").json()["weight_version"] == INCOMPLETE_VERSION:
+            raise InputError(
+                f"rollout.urls: the engine at {url} holds a mix of two steps' weights, because a run stopped "
+                "in the middle of a weight sync; resume that run, or restart the engine"
+            )
 
     def _check_given(self, url: str, info: dict[str, Any]) -> None:
         """Refuses a server of `rollout.urls` that a run cannot train with."""
@@ -189,11 +245,13 @@ class Engines:
             log.info("all weights are sent at each sync, for the engine at %s: %s", url, obstacle)
             self.sync_mode = "full"
 
-    def _request(self, method: str, url: str, path: str, body: Any = None) -> requests.Response:
+    def _request(
+        self, method: str, url: str, path: str, body: Any = None, timeout: float | None = None
+    ) -> requests.Response:
         cluster, headers = self._config.cluster, {"Authorization": f"Bearer {self.key}"}
         # A server of `rollout.urls` that cannot reach the actor would keep trying for half an hour.
         is_quick = method == "GET" or (path == "init_weights_update_group" and self._config.rollout.urls)
-        timeout = cluster.engine_timeout if is_quick else cluster.timeout
+        timeout = timeout or (cluster.engine_timeout if is_quick else cluster.timeout)
         with requests.Session() as session:
             session.trust_env = False  # engines are never behind the user's proxy
             try:
@@ -204,7 +262,10 @@ class Engines:
         if reply.status_code == 401:
             raise InputError(f"rollout.urls: the engine at {url} wants its API key in {KEY_VARIABLE}")
         if not reply.ok:
-            raise RunError(f"the engine at {url} refused /{path}: {reply.text[:500]}")
+            # A broadcast breaks when a peer dies, and the engines that survive may be the first to say so.
+            is_broken = "Failed to receive weights" in reply.text and "out of memory" not in reply.text
+            kind = WorkerLost if is_broken else RunError
+            raise kind(f"the engine at {url} refused /{path}: {reply.text[:500]}")
         return reply
 
     def _answers(self, url: str, path: str) -> bool:

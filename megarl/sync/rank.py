@@ -1,6 +1,5 @@
 """What a weight sync asks of each of the actor's ranks."""
 
-import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -9,13 +8,14 @@ from torch import Tensor
 
 from megarl.cluster.rank import Rank
 from megarl.engines.fp8 import quantize_weights
-from megarl.sync.buckets import buckets, units
+from megarl.sync.buckets import buckets
+from megarl.sync.deltas import Tallies
 from megarl.sync.senders import BroadcastSender, HandleSender, Receipt
-from megarl.training.device import backend
+from megarl.training.device import backend, device
 
 if TYPE_CHECKING:
+    from megarl.training.mcore.snapshot import Snapshot
     from megarl.training.mcore.trainer import Trainer
-    from megarl.training.mcore.weights import Snapshot
 
 
 class SendingRank(Rank):
@@ -26,7 +26,7 @@ class SendingRank(Rank):
         self._sender: BroadcastSender | HandleSender | None = None
         self._buckets: Iterator[dict[str, Tensor]] = iter(())
         self._snapshot: Snapshot | None = None
-        self._changes: Iterator[tuple[str, Tensor]] = iter(())
+        self._tallies: Tallies | None = None  # during a delta sync
 
     def offload(self, *, weights: bool) -> None:
         self.trainer.offload(weights=weights)
@@ -42,18 +42,20 @@ class SendingRank(Rank):
     def open_handles(self, *, has_engine: bool) -> None:
         self._sender = HandleSender(self.trainer.chunks[0].pg_collection.pp, has_engine=has_engine)
 
-    def begin_sync(self, *, remember: bool) -> None:
-        """Of all weights. A delta can follow if they are remembered."""
-        self._begin_gathering()
-        self._snapshot = None  # freed before the next is taken
-        if remember:
-            self._snapshot = self.trainer.snapshot()
+    def begin_sync(self) -> None:
+        """Of all weights."""
+        self._snapshot = self._tallies = None
+        self._fill_buckets(self.trainer.weights())
+
+    def remember_weights(self) -> None:
+        """Called when the engines hold them, so that the next sync can be a delta."""
+        self._snapshot = self.trainer.snapshot()
 
     def begin_delta(self) -> None:
         assert self._snapshot
-        self._begin_gathering()
-        # In the buckets' order.
-        self._changes = (change for unit in units(self._snapshot.advance()) for change in unit.items())
+        self.finish_step()
+        self._tallies = Tallies(self.trainer.model.shapes, device())
+        self._fill_buckets(self._snapshot.advance(self._tallies.add))
 
     def send_bucket(self) -> list[Any]:
         """Every rank takes part in the gathering, whether it sends or not."""
@@ -66,11 +68,14 @@ class SendingRank(Rank):
 
     def send_delta(self) -> list[Any]:
         """The changes to the next bucket. Buckets go by whole sizes, on which all ranks agree."""
-        bucket = next(self._buckets, {})
-        changed = dict(itertools.islice(self._changes, len(bucket)))
+        bucket = next(self._buckets, None)
         if bucket and isinstance(self._sender, BroadcastSender):
-            return [self._sender.send_delta(bucket, changed)]
+            return [self._sender.send_delta(bucket)]
         return []
+
+    def check_sender(self) -> None:
+        if isinstance(self._sender, BroadcastSender):
+            self._sender.check()
 
     def finish_step(self) -> None:
         self.trainer.optimizer.finish_step()
@@ -83,9 +88,10 @@ class SendingRank(Rank):
         return ray.put(contents), len(contents)
 
     def finish_sync(self) -> Receipt:
-        self._changes = iter(())
+        expected = self._tallies.over_all_ranks() if self._tallies else {}
+        if isinstance(self._sender, BroadcastSender):
+            return self._sender.finish(expected)
         return self._sender.finish() if self._sender else Receipt()
 
-    def _begin_gathering(self) -> None:
-        limit = int(self.trainer.config.rollout.sync_bucket_mb * 2**20)
-        self._buckets = buckets(self.trainer.weights(), limit)
+    def _fill_buckets(self, tensors: Iterator[tuple[str, Tensor]]) -> None:
+        self._buckets = buckets(tensors, int(self.trainer.config.rollout.sync_bucket_mb * 2**20))

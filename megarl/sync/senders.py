@@ -3,9 +3,12 @@
 import base64
 import json
 import pickle
+import threading
+import time
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
@@ -13,9 +16,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megarl.errors import RunError
 from megarl.sync.buckets import Manifest, flatten
-from megarl.sync.deltas import encode, mismatched, tally
+from megarl.sync.deltas import encode, mismatched
 from megarl.training.device import backend, device, synchronize
+
+# The controller sets this key in a sender's store to close its group. A Ray call could not do that: it would
+# queue behind the very call that is stuck.
+CLOSE_KEY = "megarl-close"
+_POLL_SECONDS = 0.2
 
 
 @dataclass
@@ -35,10 +44,15 @@ class BroadcastSender:
         # Joining and broadcasting block until the engines do the same, which the controller tells them
         # to do only when this rank has answered. So both happen on a thread.
         own_device = device()
-        select_device = torch.get_device_module(own_device).set_device
-        self._thread = ThreadPoolExecutor(1, initializer=select_device, initargs=(own_device,))
-        self._name, self._receipt = name, Receipt()
+        self._accelerator = torch.get_device_module(own_device)
+        self._thread = ThreadPoolExecutor(1, initializer=self._accelerator.set_device, initargs=(own_device,))
+        # NCCL runs on the current stream. On the default one, the next bucket's gathers would wait for it.
+        self._stream = self._accelerator.Stream()
+        self._store, self._name = store, name
+        self._size = 0  # in bytes, of what this sync has sent
+        self._held: dict[str, list[int]] = {}  # the engines' tallies of the tensors of this sync's deltas
         self._sending: deque[Future[None]] = deque()
+        self._closed: Future[None] = Future()
         self._group = self._thread.submit(
             init_custom_process_group,
             backend(),
@@ -48,47 +62,77 @@ class BroadcastSender:
             group_name=name,
             timeout=timedelta(seconds=timeout),
         )
+        self._watcher = threading.Thread(target=self._close_when_told, daemon=True)
+        self._watcher.start()
 
     def send(self, bucket: dict[str, Tensor] | None) -> list[Manifest]:
         if bucket is None:
             return []
         self._wait(leave=1)
         manifest, flat = flatten(bucket)
-        synchronize()
-        self._sending.append(self._thread.submit(self._broadcast, flat))
+        self._start(lambda: self._broadcast(flat))
         return [manifest]
 
-    def send_delta(self, bucket: dict[str, Tensor], changed: dict[str, Tensor]) -> str:
+    def send_delta(self, bucket: dict[str, Tensor]) -> str:
         """Returns the request that makes an engine's ranks call `megarl.sync.loader.load_delta`."""
         self._wait(leave=1)
-        entries, parts = zip(*(encode(name, bucket[name], changed[name]) for name in bucket), strict=True)
-        flat = torch.cat(parts)
-        expected = tally(bucket)
-        synchronize()
-        self._sending.append(self._thread.submit(self._deliver_delta, flat, expected))
-        header = {"group": self._name, "entries": [asdict(entry) for entry in entries]}
+        header, message = encode(bucket)
+        self._start(lambda: self._exchange(message, header["manifest"]["names"]))
         # SGLang hands a loader nothing but named tensors, so the header is the name of a token one.
-        return _serialize_on_cpu([(json.dumps(header), torch.zeros(1))])
+        return _serialize_on_cpu([(json.dumps({"group": self._name, "header": header}), torch.zeros(1))])
 
-    def finish(self) -> Receipt:
+    def check(self) -> None:
+        """Raises if a broadcast has failed, for which the engines may still be waiting."""
+        for future in self._sending:
+            if future.done():
+                future.result()
+
+    def finish(self, expected: dict[str, list[int]]) -> Receipt:
+        """`expected` has the actor's own tallies of the tensors that went as deltas."""
         self._wait(leave=0)
-        receipt, self._receipt = self._receipt, Receipt()
+        receipt = Receipt(self._size, mismatched(expected, self._held))
+        self._size, self._held = 0, {}
         return receipt
+
+    def _start(self, transfer: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                with self._accelerator.stream(self._stream):
+                    transfer()
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:  # gloo has no type of its own for a peer that is gone
+                raise dist.DistNetworkError(f"the weights did not reach the engines: {error}") from error
+
+        synchronize()  # the other stream must not read the message before it is written
+        self._sending.append(self._thread.submit(run))
 
     def _wait(self, *, leave: int) -> None:
         while len(self._sending) > leave:
+            wait([self._sending[0], self._closed], return_when=FIRST_COMPLETED)
+            if self._closed.done():
+                raise RunError("the controller has given up on this weight sync")
             self._sending.popleft().result()
 
-    def _deliver_delta(self, flat: Tensor, expected: dict[str, list[int]]) -> None:
-        self._broadcast(flat)
-        tallies = torch.zeros(len(expected), 2, dtype=torch.int64, device=flat.device)
+    def _exchange(self, message: Tensor, names: list[str]) -> None:
+        self._broadcast(message)
+        tallies = message.new_zeros(len(names), 2, dtype=torch.int64)
         dist.all_reduce(tallies, group=self._group.result())
-        self._receipt.mismatched += mismatched(expected, tallies.tolist())
+        self._held |= zip(names, tallies.tolist(), strict=True)
 
     def _broadcast(self, flat: Tensor) -> None:
         dist.broadcast(flat, group=self._group.result(), group_src=0)
-        synchronize()
-        self._receipt.size += len(flat)
+        synchronize()  # before the bucket's memory goes back to the default stream
+        self._size += len(flat)
+
+    def _close_when_told(self) -> None:
+        while not self._store.check([CLOSE_KEY]):
+            time.sleep(_POLL_SECONDS)
+        self._closed.set_result(None)
+        self._thread.shutdown(wait=False, cancel_futures=True)
+        if not self._group.cancelled() and not self._group.exception():
+            # Unlike destroying the group, this stops a broadcast that waits for a dead engine.
+            dist.distributed_c10d._abort_process_group(self._group.result())
 
 
 class HandleSender:

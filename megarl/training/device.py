@@ -1,11 +1,13 @@
 """The device of this rank, and moving tensors off it."""
 
 import gc
+import weakref
 from collections.abc import Iterable
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.cuda._pin_memory_utils import pin_memory, unpin_memory
 
 
 def on_gpu() -> bool:
@@ -31,6 +33,18 @@ def smallest_gpu_bytes() -> float | None:
 def to_device(tensor: Tensor) -> Tensor:
     """Queues the copy behind the device's work, where a plain `to` would wait for all of that."""
     return tensor.pin_memory().to(device(), non_blocking=True) if on_gpu() else tensor
+
+
+def pinned_bytes(size: int) -> Tensor:
+    """Host memory that a GPU copies to and from without waiting, for as long as this very tensor lives.
+
+    Torch's own `pin_memory=True` would round the size up to a power of two, and never give it back.
+    """
+    memory = torch.empty(size, dtype=torch.uint8)
+    if on_gpu() and size:
+        pin_memory(memory.data_ptr(), size)
+        weakref.finalize(memory, unpin_memory, memory.data_ptr())
+    return memory
 
 
 def synchronize() -> None:

@@ -1,12 +1,23 @@
+from collections import Counter
+
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from megarl.config import load_config
 from megarl.engines.deltas import LOADER, obstacle_in_server, sync_mode
 from megarl.engines.server import server_options
 from megarl.errors import InputError
-from megarl.sync.deltas import CHECKSUM_MODULUS, checksum, decode, encode, mismatched, tally
+from megarl.sync.deltas import CHECKSUM_MODULUS, decode, encode, mismatched, tally
 from megarl.sync.loader import apply_delta
+
+
+def checksum(tensor):
+    return tally(tensor)[1]
+
+
+def tallies(bucket):
+    return {name: tally(tensor).tolist() for name, tensor in bucket.items()}
 
 
 def same_bits(a, b):
@@ -22,14 +33,55 @@ def test_a_delta_holds_exactly_the_changes(dtype, share):
         edges = [0, 2**15, 2**16 - 1, 2**16, tensor.numel() - 1]
         changed.view(-1)[edges] = True
         tensor.view(-1)[edges] = torch.tensor([-0.0, torch.inf, 1e-39, 0.0, -3.0], dtype=dtype)
-    entry, data = encode("w", tensor, changed)
+    header, data = encode({"w": tensor.masked_fill(~changed, torch.nan)})
     unaligned = torch.cat([data[:1], data])[1:]
-    decoded = decode(entry, unaligned)
-    if share > 0.25:
-        assert same_bits(decoded, tensor) and entry.size == tensor.nbytes
-    else:
-        assert torch.equal(decoded.isnan(), ~changed) and same_bits(decoded[changed], tensor[changed])
-        assert entry.size == 4 * 4 + changed.sum() * (2 + dtype.itemsize)
+    decoded = decode(header, unaligned)["w"]
+    assert torch.equal(decoded.isnan(), ~changed) and same_bits(decoded[changed], tensor[changed])
+    assert len(data) == (tensor.nbytes if share > 0.25 else 4 * 4 + changed.sum() * (2 + dtype.itemsize))
+
+
+def random_delta(tensors, shares):
+    """With odd sizes and mixed dtypes. `shares` has, by dtype, how many of the elements have changed."""
+    bucket = {}
+    for number in range(tensors):
+        dtype = list(shares)[number % len(shares)]
+        tensor = torch.randn(torch.randint(1, 300, [1 + number % 2]).tolist()).to(dtype)
+        bucket[f"w{number}"] = tensor.masked_fill(torch.rand(tensor.shape) >= shares[dtype], torch.nan)
+    return bucket
+
+
+@pytest.mark.parametrize("wide_share", [0, 0.1, 1])
+@pytest.mark.parametrize("narrow_share", [0, 0.1, 1])
+def test_a_bucket_of_mixed_dtypes_comes_back_as_it_was(wide_share, narrow_share):
+    torch.manual_seed(0)
+    bucket = random_delta(24, {torch.bfloat16: narrow_share, torch.float32: wide_share, torch.float16: 0.1})
+    decoded = decode(*encode(bucket))
+    assert decoded.keys() == bucket.keys()
+    for name, tensor in bucket.items():
+        torch.testing.assert_close(decoded[name], tensor, rtol=0, atol=0, equal_nan=True)
+
+
+class Operations(TorchDispatchMode):
+    """Counts those that would launch work on a GPU, which views do not."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.counts[func.overloadpacket.__name__] += not func.is_view
+        return func(*args, **(kwargs or {}))
+
+
+def test_a_bucket_takes_the_same_few_operations_and_one_wait_however_many_tensors_it_has():
+    torch.manual_seed(0)
+    counts = []
+    for bucket in (random_delta(tensors, {torch.bfloat16: 0.02}) for tensors in (2, 200)):
+        with Operations() as operations:
+            decode(*encode(bucket))
+        counts.append(+operations.counts)
+    assert counts[0] == counts[1] and counts[0].total() < 25
+    assert [counts[0][waiting] for waiting in ("_local_scalar_dense", "nonzero", "bincount")] == [1, 0, 0]
 
 
 @pytest.mark.parametrize(("dtype", "bits"), [(torch.bfloat16, torch.int16), (torch.float32, torch.int32)])
@@ -61,27 +113,40 @@ class SecondOfTwoRanks(torch.nn.Module):
 def test_a_models_own_loader_places_the_changes_and_what_it_loads_otherwise_is_not_vouched_for():
     model, new = SecondOfTwoRanks(), torch.ones(3, 4, 6)
     new[0, 1, 4], new[1, 2, 0], new[1, 3, 5] = 5, 6, 7
-    entries, parts = zip(*map(encode, "abc", new, new != 1), strict=True)
-    tallies = apply_delta(model, entries, torch.cat(parts))
+    held = apply_delta(model, *encode(dict(zip("abc", new.masked_fill(new == 1, torch.nan), strict=True))))
     assert torch.equal(model.fused, new[:2, :, 3:])
-    assert tallies.tolist() == [[12, checksum(new[0, :, 3:])], [12, checksum(new[1, :, 3:])], [0, 0]]
+    assert held.tolist() == [[12, checksum(new[0, :, 3:])], [12, checksum(new[1, :, 3:])], [0, 0]]
+
+
+class LoadsInReverse(torch.nn.ParameterDict):
+    def load_weights(self, tensors):
+        for name, tensor in reversed(list(tensors)):
+            self[name].data[1:].copy_(tensor[1:])
+
+
+def test_a_tensor_that_a_loader_keeps_for_later_is_tallied_under_its_own_name():
+    dtypes = {"a": torch.bfloat16, "b": torch.float32, "c": torch.bfloat16}
+    new = {name: torch.randn(5).to(dtype) for name, dtype in dtypes.items()}
+    header, message = encode(new)
+    model = LoadsInReverse({name: torch.zeros_like(tensor) for name, tensor in new.items()})
+    held = dict(zip(header["manifest"]["names"], apply_delta(model, header, message).tolist(), strict=True))
+    assert held == tallies({name: tensor[1:] for name, tensor in new.items()})
 
 
 def test_padding_does_not_count_and_a_tensor_of_zeros_must_stay_one():
     bucket = {"w": torch.randn(6), "b": torch.zeros(3)}
-    padded = list(
-        tally({name: torch.cat([tensor, torch.zeros(2)]) for name, tensor in bucket.items()}).values()
-    )
-    assert mismatched(tally(bucket), padded) == []
-    assert mismatched(tally(bucket), [[0, 0], padded[0]]) == ["w", "b"]
+    padded = tallies({name: torch.cat([tensor, torch.zeros(2)]) for name, tensor in bucket.items()})
+    assert mismatched(tallies(bucket), padded) == []
+    assert mismatched(tallies(bucket), {"w": [0, 0], "b": padded["w"]}) == ["w", "b"]
 
 
 def test_engines_must_hold_whole_copies_and_joined_tensors_count_as_one():
     query, key, other = "l.q_a_proj.weight", "l.kv_a_proj_with_mqa.weight", "l.o_proj.weight"
-    expected = tally({query: torch.randn(4), key: torch.randn(6), other: torch.randn(8)})
+    expected = tallies({query: torch.randn(4), key: torch.randn(6), other: torch.randn(8)})
     joined = [2 * (a + b) for a, b in zip(expected[query], expected[key], strict=True)]
-    assert mismatched(expected, [[0, 0], joined, expected[other]]) == []
-    assert mismatched(expected, [[0, 0], expected[key], [8, expected[other][1] + 1]]) == [key, other]
+    assert mismatched(expected, {query: [0, 0], key: joined, other: expected[other]}) == []
+    wrong = {query: [0, 0], key: expected[key], other: [8, expected[other][1] + 1]}
+    assert mismatched(expected, wrong) == [key, other]
 
 
 @pytest.mark.parametrize(

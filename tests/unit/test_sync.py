@@ -1,3 +1,6 @@
+import random
+
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -5,6 +8,7 @@ from megarl.cluster.placement import place
 from megarl.config import load_config
 from megarl.sync import senders
 from megarl.sync.buckets import buckets, flatten
+from megarl.sync.choice import SyncChoice
 from megarl.sync.coordinator import ColocatedSync
 
 
@@ -44,7 +48,8 @@ class SharedGpu:
 
     def __init__(self):
         self.resident, self.history, self.delivered = {"weights", "kv_cache", "cuda_graph"}, [], []
-        self.rounds = iter([[[f"rank{rank}"] for rank in range(4)], [[]] * 4])
+        self.rounds = iter([[[f"rank{rank}"] for rank in range(4)], [[]] * 4, [senders.Receipt(size=10)] * 4])
+        self.is_generating = True
 
     def __len__(self):
         return 4
@@ -52,25 +57,32 @@ class SharedGpu:
     def lost(self):
         return []
 
+    def check_responsive(self):
+        pass
+
+    def abort_and_pause(self):
+        self.is_generating = False
+
     def post(self, path, tags=()):
+        assert not self.is_generating
+        self.is_generating = path == "continue_generation"
         self.resident = self.resident - set(tags) if path.startswith("release") else self.resident | set(tags)
         self.history.append(set(self.resident))
 
-    def call(self, method, weights=False, remember=False):
+    def call(self, method, weights=False):
         if method.__name__ == "wake":
             self.resident |= {"actor", "optimizer"}
         if method.__name__ == "offload":
             self.resident -= {"optimizer", "actor"} if weights else {"optimizer"}
         self.history.append(set(self.resident))
-        return [senders.Receipt(size=10)] * len(self)
 
-    def post_each(self, path, bodies):
+    def post_each(self, path, bodies, check_peers):
         self.delivered.append((set(self.resident), [body["serialized_named_tensors"] for body in bodies]))
 
     def submit_all(self, method):
         return next(self.rounds)
 
-    def wait(self, messages):
+    def wait(self, messages, meanwhile=None):
         return messages
 
 
@@ -116,7 +128,35 @@ def test_colocated_roles_take_turns_and_each_engine_rank_gets_its_own_gpus_handl
     assert gpu.resident == {"actor", "optimizer"}
     sync.push(1, changed=False)
     assert gpu.delivered == [({"actor", "weights"}, [["rank0", "rank1"], ["rank2", "rank3"]])]
-    assert gpu.resident == {"weights", "kv_cache", "cuda_graph"}
+    assert gpu.resident == {"weights", "kv_cache", "cuda_graph"} and gpu.is_generating
     assert sync.bytes_sent == 10  # every rank of a stage hands over the same weights
     for resident in gpu.history:
         assert not {"optimizer", "weights"} <= resident and not {"actor", "kv_cache"} <= resident
+
+
+def kinds_chosen(mode, seconds, syncs):
+    """A letter for each sync. `seconds` scripts how long a kind takes at each."""
+    choice, kinds = SyncChoice(mode), ""
+    for sync in range(syncs):
+        kind = choice.next
+        choice.record(kind, seconds(kind, sync))
+        kinds += kind[0]
+    return kinds
+
+
+@pytest.mark.parametrize(("faster", "slower"), [("full", "delta"), ("delta", "full")])
+def test_auto_takes_the_faster_kind_despite_warm_up_and_noise(faster, slower):
+    noise = random.Random(0)
+
+    def seconds(kind, sync):
+        return (2 if kind == faster else 3) + noise.random() / 2 + 60 * (sync in (0, 2, 17))
+
+    assert kinds_chosen("auto", seconds, 110) == "ffdd" + faster[0] * 96 + slower[0] * 2 + faster[0] * 8
+    assert kinds_chosen(slower, seconds, 110) == slower[0] * 110
+
+
+def test_auto_follows_deltas_that_get_slower_and_then_faster_again():
+    def seconds(kind, sync):
+        return 5 if kind == "full" else 9 if 10 <= sync < 50 else 1
+
+    assert kinds_chosen("auto", seconds, 120) == "ff" + "d" * 10 + "f" * 88 + "d" * 20

@@ -12,6 +12,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from megarl.sync.senders import CLOSE_KEY, BroadcastSender
 from megarl.training.mcore.scorer import parallel_state
 from megarl.workers.trainer import TrainerWorker
 
@@ -23,6 +24,9 @@ class ReusableRank(TrainerWorker):
         gc.freeze()  # so that collecting does not walk all that was imported
 
     def reset(self):
+        if isinstance(self._sender, BroadcastSender):
+            self._sender._store.set(CLOSE_KEY, "")
+            self.wait_until_closed()
         parallel_state.destroy_model_parallel()
         if dist.is_initialized():
             dist.destroy_process_group()
@@ -61,7 +65,18 @@ class ReusableRank(TrainerWorker):
             factor.data.normal_(std=0.1, generator=random)
 
     def bytes_remembered(self):
-        return sum(copy.nbytes for copy in self._snapshot._copies.values())
+        return sum(copy.values.nbytes for copy in self._snapshot._copies.values()) if self._snapshot else 0
+
+    def wait_until_closed(self):
+        if self._sender:
+            self._sender._watcher.join()
+
+    def process_groups(self):
+        return len(dist.distributed_c10d._world.pg_map)
+
+    def broadcasts_on_own_stream(self):
+        """While one is under way. On a CPU, torch keeps one current stream for all threads."""
+        return torch.cpu.current_stream() is self._sender._stream
 
     def gloo_threads(self):
         names = (Path(f"/proc/self/task/{thread.id}/comm") for thread in psutil.Process().threads())

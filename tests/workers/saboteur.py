@@ -14,5 +14,8 @@ class Saboteur:
             os.kill(os.getpid(), signal.SIGKILL if how == "die" else signal.SIGSTOP)
         time.sleep(60)
 
+    def check_sender(self):
+        pass
+
     def pid(self):
         return os.getpid()

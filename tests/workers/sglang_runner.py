@@ -49,7 +49,7 @@ class Runner:
     def sync_delta(self, messages):
         updater = self._runner.weight_updater
         updater.begin_weight_update()
-        tallies = [apply_delta(self._runner.model, entries, flat).tolist() for entries, flat in messages]
+        tallies = [apply_delta(self._runner.model, *message).tolist() for message in messages]
         updater.end_weight_update(run_post_load=False)
         return tallies
 

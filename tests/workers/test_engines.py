@@ -1,6 +1,7 @@
 """Real SGLang servers: sampling, weight sync, and whole runs through the controller."""
 
 import asyncio
+import http.client
 import json
 import shutil
 import time
@@ -22,7 +23,7 @@ from megarl.engines.client import Client, Sampling
 from megarl.errors import InputError, RunError
 from megarl.lab.replay import replay_rollouts
 from megarl.models.reading import read_architecture
-from megarl.sync.coordinator import WeightSync
+from megarl.sync.coordinator import ColocatedSync, WeightSync
 from megarl.training.export import export_weights
 from tests import models
 from tests.workers import openai_agent, plugins
@@ -202,11 +203,49 @@ def test_deltas_in_bfloat16_reach_experts_on_two_engine_ranks(ranks, model_folde
         check_deltas(ranks, engines, folder, "pp=2 dp=2 ep=2", "model.dtype=bfloat16")
 
 
+def script_times(sync, **seconds):
+    record = sync._choice.record
+    sync._choice.record = lambda kind, measured: record(kind, seconds[kind])
+
+
+@pytest.mark.parametrize(("delta_seconds", "kinds"), [(1, "ffddd"), (3, "ffddf")])
+def test_auto_tries_both_kinds_and_keeps_a_snapshot_only_for_deltas(
+    ranks, engines, model_folder, delta_seconds, kinds
+):
+    actor = ranks.start(model_folder("llama", **DENSE))
+    sync, sent = connected(actor, engines, "auto"), []
+    script_times(sync, full=2, delta=delta_seconds)
+    for version in range(len(kinds)):
+        actor.workers.call("nudge", version, 0.01)
+        sync.push(version)
+        sent.append(sync.bytes_sent)
+    sync.disconnect()
+    assert "".join("f" if size == sent[0] else "d" for size in sent) == kinds and max(sent) == sent[0]
+    assert bool(actor.workers.call_one(0, "bytes_remembered")) == (kinds[-1] == "d")
+
+
+def test_memory_is_released_while_abandoned_requests_run(engines):
+    """SGLang asserts that it is idle, and takes seconds to notice that a client has left."""
+    client = http.client.HTTPConnection(engines.urls[0].removeprefix("http://"))
+    body = {"input_ids": [PROMPT] * 32, "sampling_params": {"max_new_tokens": 240, "ignore_eos": True}}
+    headers = {"Authorization": f"Bearer {engines.key}", "Content-Type": "application/json"}
+    client.request("POST", "/generate", json.dumps(body), headers)
+    while not is_decoding(engines):
+        time.sleep(0.01)
+    client.close()
+    ColocatedSync.release(engines)
+    engines.post("resume_memory_occupation")
+    engines.post("continue_generation")
+    assert not engines.lost() and sample(engines, 1, 2)[0].token_ids
+
+
 @pytest.mark.parametrize("mode", ["auto", "delta"])
 def test_an_engine_that_has_drifted_gets_all_weights(ranks, engines, model_folder, caplog, mode):
     sync = connected(ranks.start(model_folder("llama", **DENSE)), engines, mode)
+    script_times(sync, full=2, delta=1)
     sync.push(0)
     whole, right = sync.bytes_sent, digests(engines)
+    sync.push(0)  # under auto, the last full one
 
     def spoil_one_tensor_and_push():
         others = [name for name in right[0] if name != "model.norm.weight"]

@@ -69,12 +69,12 @@ def check_delta(sglang, weights):
     random = torch.Generator().manual_seed(0)
     changed = {name: torch.rand(tensor.shape, generator=random) < 0.1 for name, tensor in weights.items()}
     new = {name: torch.where(changed[name], -tensor, tensor) for name, tensor in weights.items()}
-    parts, messages = list(buckets(new.items(), limit=2**16)), []
-    for bucket in parts:
-        entries, data = zip(*(encode(name, bucket[name], changed[name]) for name in bucket), strict=True)
-        messages.append((entries, torch.cat(data)))
-    before, tallies = sglang("tensors"), sglang("sync_delta", messages)
-    failed = [name for pair in zip(map(tally, parts), tallies, strict=True) for name in mismatched(*pair)]
+    delta = {name: tensor.masked_fill(~changed[name], torch.nan) for name, tensor in new.items()}
+    messages = [encode(bucket) for bucket in buckets(delta.items(), limit=2**16)]
+    before, held = sglang("tensors"), {}
+    for (header, _), tallies in zip(messages, sglang("sync_delta", messages), strict=True):
+        held |= zip(header["manifest"]["names"], tallies, strict=True)
+    failed = mismatched({name: tally(tensor).tolist() for name, tensor in new.items()}, held)
     assert not failed, failed
     after_delta = sglang("tensors")
     sync(sglang, new)

@@ -4,13 +4,11 @@ import os
 import signal
 import subprocess
 import sys
-from unittest import mock
 
 import pytest
 
 from megarl.cluster.runtime import object_store_bytes
-from megarl.errors import RunError, WorkerLost
-from megarl.sync.coordinator import WeightSync
+from megarl.errors import RunError
 from tests.workers.conftest import ROOT, NamingGroup, launched_engines
 
 
@@ -31,28 +29,6 @@ def test_the_guilty_rank_is_named_with_its_last_lines(ray, tmp_path, how, messag
         group.wait([group.submit(0, "act", "wait"), group.submit(1, "act", how)])
     if how == "freeze":
         os.kill(pids[1], signal.SIGKILL)
-    group.stop()
-
-
-def test_a_rank_that_dies_in_a_sync_is_blamed_and_not_the_engine(ray, tmp_path):
-    """The engines are scripted, as are the ranks' buckets."""
-    spec = {"runtime_env": {"env_vars": {"PYTHONPATH": str(ROOT)}}}
-    group = NamingGroup("actor", [spec] * 2, tmp_path, timeout=60)
-    group.build_all("tests.workers.saboteur:Saboteur")
-    pids = group.call("pid")
-    sync = WeightSync(group, mock.Mock(), None, 1)
-
-    def refuse(messages, options):
-        raise RunError("the engine refused")
-
-    def kill_and_refuse(messages, options):
-        os.kill(pids[1], signal.SIGKILL)
-        refuse(messages, options)
-
-    with pytest.raises(RunError, match="the engine refused"):
-        sync._send("pid", refuse, "any")
-    with pytest.raises(WorkerLost, match="actor rank 1 died"):
-        sync._send("pid", kill_and_refuse, "any")
     group.stop()
 
 

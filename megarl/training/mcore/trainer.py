@@ -17,7 +17,8 @@ from megarl.training.mcore.lora import Adapters
 from megarl.training.mcore.model import Chunk
 from megarl.training.mcore.optimizer import Optimizer
 from megarl.training.mcore.scorer import Scorer
-from megarl.training.mcore.weights import ShardReader, Snapshot, as_held, gather_weights
+from megarl.training.mcore.snapshot import Snapshot
+from megarl.training.mcore.weights import ShardReader, as_held, gather_weights
 from megarl.training.results import PassResult
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
-from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory, is_main_replica
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from torch import Tensor
 
 from megarl.models.architecture import EMBEDDING, Architecture
@@ -59,40 +59,11 @@ def gather_weights(
     chunks: list[Chunk], model: Architecture, read: ShardReader
 ) -> Iterator[tuple[str, Tensor]]:
     """This pipeline stage's weights as Hugging Face tensors, one at a time. All its ranks must iterate."""
-    whole = (item for shard in _stage_shards(chunks) for item in _gather(shard, read(shard), model))
+    whole = (item for shard in stage_shards(chunks) for item in _gather(shard, read(shard), model))
     yield from to_huggingface(whole, model.table)
 
 
-class Snapshot:
-    """This rank's shards as they were last sent, in host memory. Only the first replica of each is kept."""
-
-    def __init__(self, chunks: list[Chunk], model: Architecture, read: ShardReader) -> None:
-        self._chunks, self._model, self._read = chunks, model, read
-        self._copies = {
-            (shard.key, shard.global_offset): read(shard).to("cpu", copy=True)
-            for shard in _stage_shards(chunks)
-            if is_main_replica(shard.replica_id)
-        }
-
-    def advance(self) -> Iterator[tuple[str, Tensor]]:
-        """For each tensor of `gather_weights`, which elements have changed. The snapshot takes them.
-
-        All of a stage's ranks must iterate, and its first gets the true answer.
-        """
-        return gather_weights(self._chunks, self._model, self._advance_shard)
-
-    def _advance_shard(self, shard: ShardedTensor) -> Tensor:
-        copy = self._copies.get((shard.key, shard.global_offset))
-        if copy is None:
-            return torch.zeros_like(shard.data, dtype=torch.bool)
-        current = self._read(shard)
-        bits = torch.int16 if current.itemsize == 2 else torch.int32  # as numbers, 0 and -0 would be equal
-        changed = current.view(bits).bitwise_xor(copy.to(current.device).view(bits)).bool()
-        copy.copy_(current)
-        return changed
-
-
-def _stage_shards(chunks: list[Chunk]) -> Iterator[ShardedTensor]:
+def stage_shards(chunks: list[Chunk]) -> Iterator[ShardedTensor]:
     """All but the last stage's copy of a tied embedding."""
     for chunk in chunks:
         yield from (shard for shard in shards(chunk) if shard.key != EMBEDDING or chunk.pre_process)

@@ -1,0 +1,74 @@
+"""The weights that the engines were last sent, so that a delta sync can tell which have changed."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_replica
+from torch import Tensor
+
+from megarl.models.architecture import Architecture
+from megarl.models.table import Weight, paired_rows
+from megarl.training.device import pinned_bytes, synchronize, to_device
+from megarl.training.mcore.model import Chunk
+from megarl.training.mcore.weights import ShardReader, gather_weights, stage_shards
+
+_ALIGNMENT = 8  # bytes, so that a copy of any dtype can follow any other
+
+
+@dataclass(frozen=True)
+class _Copy:
+    values: Tensor  # in host memory
+    rows: list[tuple[str, slice | Tensor]]  # by Hugging Face tensor, the shard's rows that belong to it
+
+
+class Snapshot:
+    """This rank's shards, in pinned host memory. Of a shard that several ranks have, one keeps a copy."""
+
+    def __init__(self, chunks: list[Chunk], model: Architecture, read: ShardReader) -> None:
+        self._chunks, self._model, self._read = chunks, model, read
+        shards = [shard for shard in stage_shards(chunks) if is_main_replica(shard.replica_id)]
+        sizes = [math.ceil(read(shard).nbytes / _ALIGNMENT) * _ALIGNMENT for shard in shards]
+        self._memory = pinned_bytes(sum(sizes))
+        self._copies: dict[tuple[str, tuple[int, ...]], _Copy] = {}
+        for shard, space in zip(shards, self._memory.split(sizes), strict=True):
+            current = read(shard)
+            values = space[: current.nbytes].view(current.dtype).view(current.shape)
+            values.copy_(current, non_blocking=True)
+            rows = list(_rows_by_tensor(model.table[shard.key], shard.global_offset[0], len(current)))
+            self._copies[shard.key, shard.global_offset] = _Copy(values, rows)
+        synchronize()
+
+    @torch.no_grad()
+    def advance(self, observe: Callable[[str, Tensor], None]) -> Iterator[tuple[str, Tensor]]:
+        """As `gather_weights`, but with NaN for each element that has not changed. Updates the snapshot.
+
+        All of a stage's ranks must iterate. No rank gets to see the unchanged elements of the others, so each
+        calls `observe` with its own parts of the Hugging Face tensors. Together they show every element once.
+        """
+
+        def read_changes(shard: ShardedTensor) -> Tensor:
+            current, copy = self._read(shard), self._copies.get((shard.key, shard.global_offset))
+            if copy is None:  # the rank that sends never gathers from this replica
+                return current
+            for name, rows in copy.rows:
+                observe(name, current[rows])
+            # Compared as numbers, 0 and -0 would be equal.
+            bits = torch.int16 if current.itemsize == 2 else torch.int32
+            unchanged = current.view(bits) == copy.values.to(current.device, non_blocking=True).view(bits)
+            copy.values.copy_(current, non_blocking=True)
+            return current.masked_fill(unchanged, math.nan)
+
+        yield from gather_weights(self._chunks, self._model, read_changes)
+        synchronize()
+
+
+def _rows_by_tensor(weight: Weight, first: int, count: int) -> Iterator[tuple[str, slice | Tensor]]:
+    """For a shard with `count` of the weight's rows. Those that pad the vocabulary belong to no tensor."""
+    for link in weight.links:
+        rows = paired_rows(weight, link)[0] - first
+        rows = rows[(rows >= 0) & (rows < count)]
+        if len(rows):
+            start, stop = int(rows[0]), int(rows[-1]) + 1
+            yield link.name, slice(start, stop) if stop - start == len(rows) else to_device(rows)
