@@ -22,7 +22,7 @@ _DECIMAL_POINT = re.compile(r"-?\d*\.\d+")
 _E_NOTATION = re.compile(r"-?\d(?:\.(?P<decimals>\d+))?E\+(?P<exponent>\d\d)")
 # What the answer looks like, and how to mend it.
 _CHANGED = {
-    r"(?i:nan|n/a|null|na)": ("a missing value", "give the answer, or delete the row"),
+    r"(?i:nan|n/a|null)|NA": ("a missing value", "give the answer, or delete the row"),
     r"\([$€£]?\d[\d.,]*\)|\d[\d.,]*-": (
         "a negative number as accountants write it",
         "write -7 for (7) or 7-, and 7 if it is positive",
