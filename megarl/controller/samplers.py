@@ -13,7 +13,6 @@ from megarl.controller.dispatcher import HEALTH_CHECK_SECONDS
 from megarl.controller.frozen import within_context
 from megarl.engines.fleet import Engines
 from megarl.engines.server import prompt_limits
-from megarl.engines.sharding import Sharding
 from megarl.errors import WorkerLost
 from megarl.workers.rollout import Collected, Job, RolloutWorker
 
@@ -51,7 +50,8 @@ class RolloutWorkers:
     def wait_until_ready(self) -> None:
         self._workers.wait(self._starting)
         self._engines.wait_until_ready()
-        self._workers.call(RolloutWorker.set_dp_ranks, Sharding.of(self._config).attn_dp)
+        counts = enumerate(self._engines.dp_ranks)
+        self._workers.wait([self._workers.submit(rank, RolloutWorker.set_dp_ranks, n) for rank, n in counts])
         config, capacity = self._config, self._engines.capacity
         training, validating = prompt_limits(config, capacity, "the engine's context and cache")
         training = within_context(config, training, self._frozen_context)

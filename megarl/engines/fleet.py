@@ -72,6 +72,7 @@ class Engines:
         self.urls = [_full_url(url) for url in config.rollout.urls]
         self.urls += [self._launch(index) for index in range(len(nodes.placement.engines))]
         self.sizes: list[int] = []  # of each engine's tensor-parallel group
+        self.dp_ranks: list[int] = []  # each engine's `attn_dp_size`
         self.capacity = 0  # the most tokens, prompt and response, that every engine grants a request
         self.replacements = 0  # since rollouts last came through
         self.record_experts = config.actor.replay_experts
@@ -95,6 +96,7 @@ class Engines:
             for url in self.urls:
                 self._check_weights_whole(url)
         self.sizes = [info["tp_size"] for info in infos]
+        self.dp_ranks = [info.get("attn_dp_size", 1) for info in infos]
         self.capacity = min(
             # SGLang reports 4 less than it grants.
             min(
@@ -235,6 +237,8 @@ class Engines:
             raise InputError(
                 f"actor.replay_experts: the engine at {url} needs --enable-return-routed-experts"
             )
+        if self.record_experts and (problem := server.replay_problem_of_server(info)):
+            raise InputError(f"rollout.urls: the engine at {url} cannot be trained with: {problem}")
         needed, given = self._model.changed_fields(), json.loads(info["json_model_override_args"])
         if any(name not in given or given[name] != value for name, value in needed.items()):
             flag = f"--json-model-override-args '{json.dumps(needed)}'"
@@ -284,7 +288,14 @@ class Engines:
         head = nodes.nodes[parts[0].node].address
         ports = [nodes.hosts.call_one(slot.node, Host.free_port) for slot in parts]
         common: dict[str, Any] = {"random_seed": next(self._seeds)}
-        common |= server.server_options(self._config, on_gpu=on_gpu, model=self._model)
+        first = nodes.nodes[parts[0].node]
+        common |= server.server_options(
+            self._config,
+            on_gpu=on_gpu,
+            model=self._model,
+            gpu_bytes=first.gpu_bytes,
+            capability=first.capability,
+        )
         if nodes.engines_start_empty:
             common["load_format"] = "dummy"
         common["nccl_port"] = nodes.hosts.call_one(parts[0].node, Host.free_port)

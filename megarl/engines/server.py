@@ -72,7 +72,7 @@ def server_options(
         if not sharding.all_to_all:
             options["moe_runner_backend"] = "triton"  # as on Hopper; Blackwell's default records no experts
             if sharding.attn_dp > 1:
-                options["disable_prefill_cuda_graph"] = True  # see `replay_problem`
+                options["disable_prefill_cuda_graph"] = True  # see `_replay_problem`
     return options | of_model | users
 
 
@@ -149,11 +149,18 @@ def _check_replay(options: dict[str, Any], sharding: Sharding) -> None:
         isinstance(graphs, dict) and graphs.get("prefill", {}).get("backend")
     )
     graphs_on = named != "disabled" if named else not get_option(options, "disable_prefill_cuda_graph")
-    if problem := replay_problem(sharding.attn_dp, sharding.all_to_all, prefill_graphs=graphs_on):
+    if problem := _replay_problem(sharding.attn_dp, sharding.all_to_all, prefill_graphs=graphs_on):
         raise InputError(f"rollout.sglang: {problem}")
 
 
-def replay_problem(attn_dp: int, all_to_all: str | None, *, prefill_graphs: bool) -> str | None:
+def replay_problem_of_server(info: dict[str, Any]) -> str | None:
+    """Why a running server would report the wrong experts, from its /server_info."""
+    all_to_all = None if info["moe_a2a_backend"] == "none" else info["moe_a2a_backend"]
+    graphs_on = info["cuda_graph_config"]["prefill"]["backend"] != "disabled"
+    return _replay_problem(info["attn_dp_size"], all_to_all, prefill_graphs=graphs_on)
+
+
+def _replay_problem(attn_dp: int, all_to_all: str | None, *, prefill_graphs: bool) -> str | None:
     """Why such a server would report the wrong experts for a token, without any error."""
     if all_to_all not in _RECORDING_ALL_TO_ALL:
         return f"moe_a2a_backend={all_to_all} reports wrong experts for actor.replay_experts; deepep does not"

@@ -15,7 +15,8 @@ from megarl.cluster.placement import place
 from megarl.cluster.variables import role_env
 from megarl.config import load_config
 from megarl.engines.fleet import Engines
-from megarl.engines.server import can_start_empty
+from megarl.engines.memory import GIB, default_mem_fraction
+from megarl.engines.server import can_start_empty, replay_problem_of_server
 from megarl.models.reading import read_config
 from tests.workers.conftest import ROOT
 
@@ -25,11 +26,16 @@ NO_REPLAY = "qwen3-235b-a22b-grpo actor.replay_experts=false"
 NVLS = "llama3.3-70b-grpo rollout.sglang.enable_nccl_nvls=true"
 TURNED_OFF = "qwen3-8b-grpo rollout.sglang.dllm_fdfo=false"
 FP8 = "deepseek-v3-grpo rollout.quantization=fp8 rollout.tp=16 actor.replay_experts=false"
+DEEP_EP = "qwen3-235b-a22b-grpo actor.replay_experts=true rollout.sglang.moe_a2a_backend=deepep"
+APART = "qwen3-235b-a22b-grpo cluster.colocate=false cluster.nodes=18"
+APART_WITH_REPLAY = f"{APART} actor.replay_experts=true"
+GPUS = {"H100": (80 * GIB, (9, 0)), "B200": (180 * GIB, (10, 0))}
 QUANTIZED_FILES = {
     "deepseek_v3": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
     "gpt_oss": {"quant_method": "mxfp4"},
 }
-CASES = list(itertools.product([*RECIPES, REPLAY, NO_REPLAY, NVLS, TURNED_OFF, FP8], ["H100", "B200"]))
+VARIANTS = [REPLAY, NO_REPLAY, NVLS, TURNED_OFF, FP8, DEEP_EP, APART, APART_WITH_REPLAY]
+CASES = list(itertools.product([*RECIPES, *VARIANTS], GPUS))
 # As many users have it in their shell.
 INHERITED = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True", "PATH": os.environ["PATH"]}
 
@@ -39,11 +45,11 @@ pytestmark = pytest.mark.long
 class PaperNodes(Nodes):
     """Nodes with GPUs and no Ray, whose hosts write down what they are to launch."""
 
-    def __init__(self, config, folder):
+    def __init__(self, config, folder, gpu):
         self._config, self._role_envs, self.launches = config, {}, []
         self.placement, self.logs = place(config, config.cluster.gpus_per_node), folder
         gpus = [str(gpu) for gpu in range(config.cluster.gpus_per_node)]
-        self.nodes = [Node("127.0.0.1", gpus, 96, {})] * config.cluster.nodes
+        self.nodes = [Node("127.0.0.1", gpus, 96, {}, *GPUS[gpu])] * config.cluster.nodes
         self.model_folders = [folder] * len(self.nodes)
         self.engines_start_empty = can_start_empty(config)
         ports = itertools.count(20000)
@@ -60,7 +66,7 @@ class PaperNodes(Nodes):
         )
 
 
-def launch_on_paper(case, folder):
+def launch_on_paper(case, gpu, folder):
     import transformers
 
     recipe, *overrides = case.split()
@@ -71,7 +77,7 @@ def launch_on_paper(case, folder):
     if model.model_type in QUANTIZED_FILES:
         model.quantization_config = QUANTIZED_FILES[model.model_type]
     model.save_pretrained(folder)
-    nodes = PaperNodes(config, folder)
+    nodes = PaperNodes(config, folder, gpu)
     Engines(config, nodes, first_step=0)
     return config, nodes
 
@@ -81,7 +87,7 @@ def verdicts(tmp_path_factory):
     """By case and GPU: the config, its nodes, and SGLang's verdict on each process of the last engine."""
     folder, launches, found = tmp_path_factory.mktemp("launches"), [], {}
     for case, gpu in CASES:
-        config, nodes = launch_on_paper(case, tmp_path_factory.mktemp("model"))
+        config, nodes = launch_on_paper(case, gpu, tmp_path_factory.mktemp("model"))
         last = nodes.launches[-len(nodes.launches) // len(nodes.placement.engines) :]
         found[case, gpu] = config, nodes, slice(len(launches), len(launches) + len(last))
         launches += [{"gpu": gpu, "args": args, "env": env} for args, env in last]
@@ -108,6 +114,9 @@ def test_sglang_accepts_the_launch_and_agrees_with_the_actor(verdicts, case, gpu
         for name in ("NCCL_CUMEM_ENABLE", "NCCL_NVLS_ENABLE"):
             assert env[name] == actor[name]
         assert options["enable_memory_saver"] == config.cluster.colocate
+        assert not (config.actor.replay_experts and replay_problem_of_server(options))
+        planned = default_mem_fraction(config, GPUS[gpu][0])
+        assert options["mem_fraction_static"] == pytest.approx(planned, abs=0.02)  # its own, if not colocated
         if config.cluster.colocate:
             graphs = options["cuda_graph_config"]
             assert env["SGLANG_MEMORY_SAVER_CUDA_GRAPH"] == "1"
@@ -116,11 +125,18 @@ def test_sglang_accepts_the_launch_and_agrees_with_the_actor(verdicts, case, gpu
 
 
 def test_options_take_effect(verdicts):
-    def resolved(case, name):
-        return verdicts[case, "B200"][2][0]["options"][name]
+    def resolved(case, name, gpu="B200"):
+        return verdicts[case, gpu][2][0]["options"][name]
 
     assert resolved(NO_REPLAY, "moe_runner_backend") == "flashinfer_trtllm"  # which records no experts
     assert resolved(REPLAY, "moe_runner_backend") == "triton"
     assert resolved(FP8, "moe_runner_backend") == resolved(FP8, "fp8_gemm_runner_backend") == "triton"
+    assert resolved(FP8, "fp8_gemm_runner_backend", "H100") == "auto"  # which is DeepGEMM there
+    assert [resolved("deepseek-v3-grpo", name) for name in ("attn_dp_size", "ep_size", "dp_size")] == [
+        8,
+        16,
+        1,
+    ]
+    assert "CUDA graphs for prefill" in replay_problem_of_server(verdicts[APART, "H100"][2][0]["options"])
     assert resolved("qwen3-8b-grpo", "dllm_fdfo") and not resolved(TURNED_OFF, "dllm_fdfo")
     assert resolved("llama3.3-70b-grpo", "cuda_graph_config")["prefill"]["backend"] == "breakable"
