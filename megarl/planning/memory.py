@@ -109,7 +109,8 @@ def frozen_memory(config: Config, role: str, frozen: FrozenModel, model: Archite
     stages = []
     for index, chunks in enumerate(stage_chunks(role, layout, len(model.layers))):
         parameters = sum(_stage_parameters(layout, model, chunks, critic=False))
-        numbers = tokens * max(footprints[number].whole for chunk in chunks for number in chunk)
+        layers = [footprints[number] for chunk in chunks for number in chunk]
+        numbers = tokens * max(layer.whole + layer.workspace for layer in layers)
         if index == layout.pp - 1:
             numbers += 2 * tokens * model.hidden + _SLICE_LOGITS
         weights, activations = width * parameters, round(width * numbers)
@@ -185,6 +186,7 @@ class _Footprint:
     input: float
     kept: float  # for the backward pass, unless the whole layer is recomputed
     whole: float
+    workspace: float  # more, while the layer runs
 
 
 def _footprints(trainer: TrainerConfig, model: Architecture) -> list[_Footprint]:
@@ -198,7 +200,8 @@ def _footprints(trainer: TrainerConfig, model: Architecture) -> list[_Footprint]
         whole = 4 * residual + sum(part.activations(model.hidden, trainer) for part in parts) / trainer.tp
         is_selective = trainer.recompute in ("attention", "selective")
         spared = sum(part.recomputed(trainer) for part in parts) / trainer.tp if is_selective else 0
-        return _Footprint(residual, whole - spared, whole)
+        workspace = max(part.workspace(trainer) for part in parts) / trainer.tp
+        return _Footprint(residual, whole - spared, whole, workspace)
 
     return model.for_each_layer(footprint)
 
@@ -215,6 +218,7 @@ def _activations_per_token(
     # One layer's gradients, and the layer itself if it is being recomputed.
     largest = max(footprints[number].whole for chunk in chunks for number in chunk)
     working = largest * (2 if trainer.recompute in ("layers", "full") else 1)
+    working += max(footprints[number].workspace for chunk in chunks for number in chunk)
     return in_flight * sum(_kept(trainer, footprints[chunk.start : chunk.stop]) for chunk in chunks) + working
 
 

@@ -47,6 +47,15 @@ def test_a_middle_stage_and_an_engine_worked_by_hand(planned):
     assert roles["engines"]["step_tokens"] == 128 // 4 * (2048 + 16 * 8192)
 
 
+def test_sharing_prompts_adds_one_kernel_calls_keys_and_their_gradients(planned):
+    def activations(shares):
+        roles = planned("cluster/deepseek-v3-grpo", f"actor.share_prompts={shares}")["roles"]
+        return roles["actor"]["stages"][1]["activations"]
+
+    keys_and_values = 10240 * 128 // 4 * (192 + 128) * 2
+    assert activations("true") - activations("false") == pytest.approx(2 * keys_and_values, abs=1)
+
+
 @pytest.mark.parametrize(
     ("recipe", "overrides", "problem"),
     [

@@ -46,12 +46,21 @@ class AttentionPart(Part):
         return self.core.products(queries, keys)
 
     def activations(self, hidden: int, trainer: TrainerConfig) -> float:
-        # Queries, rotated and not; outputs; keys and values as projected, and as gathered.
+        # Queries, rotated and not; outputs; keys and values as projected, and those of all cp ranks.
         queries = self.core.heads * (2 * self.core.key_size + self.core.value_size)
         return queries + self._keys_and_values * (1 + trainer.cp)
 
     def recomputed(self, trainer: TrainerConfig) -> float:
         return self._keys_and_values * trainer.cp
+
+    def workspace(self, trainer: TrainerConfig) -> float:
+        """One kernel call's gathered keys and values, which are no more than all cp ranks have tokens."""
+        if not trainer.share_prompts and trainer.cp == 1:
+            return 0
+        # With grouped queries, the kernels first compute their gradients for each head of queries.
+        sharing = self.core.heads // self.core.kv_heads
+        copies = 2 + (sharing if sharing > 1 else 0)
+        return copies * self._keys_and_values * trainer.cp
 
     @property
     def _keys_and_values(self) -> int:

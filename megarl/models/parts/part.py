@@ -67,6 +67,10 @@ class Part(ABC):
         """How many of those `recompute=attention` or `selective` does without."""
         return 0
 
+    def workspace(self, trainer: TrainerConfig) -> float:
+        """The further numbers that a token takes only while the part runs, over all tensor-parallel ranks."""
+        return 0
+
     def cached(self, tp: int) -> int:
         """The numbers that a rank of an engine keeps for each token."""
         return 0
