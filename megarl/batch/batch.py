@@ -161,6 +161,9 @@ class Batch:
     components = PerName(torch.float64, default={})
     truncated = PerSample(torch.bool, default=False)
     looping = PerSample(torch.bool, default=False)  # truncated, and repeating itself at its end
+    # Of an agent's whole episode, on each of its rows; 0 in other rows.
+    turns = PerSample(torch.int64, default=0)
+    cut_turns = PerSample(torch.int64, default=0)  # cut by a length limit, and the agent went on
     mask_sample = PerSample(torch.bool, default=False)
     loss_multiplier = PerSample(torch.float64, default=1.0)
     weight_version = PerSample(torch.int64, default=0)  # the oldest that sampled the row
@@ -224,6 +227,9 @@ class Batch:
 
     def replace(self, **fields: Any) -> "Batch":
         return Batch(**self.fields | fields)
+
+    def without(self, *names: str) -> "Batch":
+        return Batch(**{name: value for name, value in self.fields.items() if name not in names})
 
     def fetched(self) -> "Batch":
         """With every list in memory."""

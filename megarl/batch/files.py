@@ -32,7 +32,7 @@ _RESULTS = (
 _INPUTS = {name: field for name, field in FIELDS.items() if name not in _RESULTS}
 _COLUMNS = {*_INPUTS, *_RESULTS, "step", "format_version"}
 _DTYPES = {name: torch.empty(0, dtype=field.dtype).numpy().dtype for name, field in _INPUTS.items()}
-_NOT_NEGATIVE = ("prompt_ids", "response_ids", "loss_multiplier", "step")
+_NOT_NEGATIVE = ("prompt_ids", "response_ids", "loss_multiplier", "step", "turns", "cut_turns")
 # The Parquet metadata has this key if `ground_truth` holds JSON, as it does where some answer is not text.
 _TYPED_ANSWERS = b"ground_truth_is_json"
 # Keeps each Parquet column chunk far below the format's limit of 2**31 values.
@@ -60,6 +60,9 @@ def write_rollouts(path: str | Path, batch: Batch, step: int) -> None:
 
     optional = {name: in_any_row(name) for name in ("task", "info", "ground_truth", "extra_info")} | {
         "episode": bool((batch.episode >= 0).any()),
+        "turns": bool(batch.turns.any()),
+        "cut_turns": bool(batch.turns.any() or batch.cut_turns.any()),
+        "routed_experts": "routed_experts" in batch and bool(batch.routed_experts.lengths.any()),
         "components": bool(batch.components),  # Parquet has no empty struct
     }
     unused = {name for name, is_used in optional.items() if not is_used}

@@ -104,6 +104,7 @@ def _rules(config: Config) -> Iterator[tuple[object, str, str]]:
         "there is no environment or agent",
     )
     yield not config.reward.function, "reward.kwargs", "reward.function is not set"
+    yield not config.actor.replay_experts, "rollout.store_experts", "actor.replay_experts is off"
     yield not rollout.max_staleness, "rollout.order", "rollout.max_staleness is 0"
     yield not (rollout.stop or rollout.agent), "rollout.keep_stop_tokens", "rollout.stop is empty"
     yield not config.data.validation, "validation", "data.validation is not set"

@@ -64,6 +64,8 @@ class RolloutConfig(Section):
     """With `fp8`, the engines hold block-FP8 weights, which are quantised as they are sent."""
     sync_bucket_mb: PositiveFloat = 512
     """The size of a weight-sync message, in MiB. A larger tensor goes alone."""
+    store_experts: bool = False
+    """Write the engines' choices of experts into the rollout files. They are far larger than the rest."""
     from_file: LocalPath | None = None
     """Train on this rollout file, whole, at every step. Needs no data, reward or engine."""
 

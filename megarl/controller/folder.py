@@ -79,6 +79,8 @@ class RunFolder:
 
     def write_rollouts(self, batch: Batch, step: int) -> None:
         keep = self._config.checkpoint.keep_rollouts
+        if not self._config.rollout.store_experts:
+            batch = batch.without("routed_experts")
         if keep != 0:
             path = self.rollouts / f"{step_name(step)}.parquet"
             with writing(path):

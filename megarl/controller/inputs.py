@@ -117,11 +117,18 @@ def _read_recorded(config: Config, model: Architecture) -> Batch:
     """The file as one batch, without what another model computed for it."""
     parts, groups, where = [], 0, f"rollout.from_file: {config.rollout.from_file}"
     for step in read_rollouts(str(config.rollout.from_file)):
-        fields = {
-            name: value for name, value in step.batch.fields.items() if name not in _FROM_FORWARD_PASSES
-        }
-        ids, group = step.batch.group.unique(return_inverse=True)  # a group's id holds within its step
-        parts.append(Batch(**fields | {"group": group + groups}))
+        part = step.batch.without(*_FROM_FORWARD_PASSES)
+        if not config.actor.replay_experts:
+            part = part.without("routed_experts")
+        elif "routed_experts" not in part:
+            if part.response_ids.lengths.any():
+                raise InputError(
+                    f"{where} lacks the routed_experts that actor.replay_experts needs; record the rollouts "
+                    "with rollout.store_experts=true, or set actor.replay_experts=false"
+                )
+            part = part.replace(routed_experts=[[]] * len(part))
+        ids, group = part.group.unique(return_inverse=True)  # a group's id holds within its step
+        parts.append(part.replace(group=group + groups))
         groups += len(ids)
     batch = Batch.cat(parts)
     if (largest := int(torch.cat([batch.prompt_ids.values, batch.response_ids.values]).max())) >= model.vocab:
@@ -132,6 +139,9 @@ def _read_recorded(config: Config, model: Architecture) -> Batch:
         raise InputError(f"{where} has a row of {longest} tokens, and the model's {limited_by} is {context}")
     if config.actor.replay_experts:
         expected = (lengths * model.routes_per_token).where(batch.response_ids.lengths > 0, 0)
-        if "routed_experts" not in batch or not torch.equal(batch.routed_experts.lengths, expected):
-            raise InputError(f"{where} lacks the routed_experts that actor.replay_experts needs")
+        if not torch.equal(batch.routed_experts.lengths, expected):
+            raise InputError(
+                f"{where} has routed_experts that do not fit the model, which makes "
+                f"{model.routes_per_token} choices for each token; set actor.replay_experts=false"
+            )
     return batch

@@ -116,6 +116,25 @@ def test_recorded_rollouts_keep_their_steps_groups_apart_and_must_fit_the_model(
         read_inputs(config)
 
 
+def test_recorded_rollouts_need_their_experts_only_for_routing_replay(tmp_path):
+    folder = write_model(tmp_path, [], model_type="qwen3_moe", num_experts=4, num_experts_per_tok=2)
+    row = {"group": 0, "prompt_ids": [1], "response_ids": [2], "reward": 0}
+    path, experts = tmp_path / "rows.jsonl", [0, 1] * SHAPE["num_hidden_layers"] * 2
+
+    def read(second, replay):
+        rows = [row | {"step": 1, "routed_experts": experts}, row | {"step": 2, "routed_experts": second}]
+        path.write_text("\n".join(map(json.dumps, rows)))
+        keys = [f"model.path={folder}", f"rollout.from_file={path}", f"actor.replay_experts={replay}"]
+        return read_inputs(load_config(None, keys)).recorded
+
+    assert read(experts, replay=True).routed_experts.tolist() == [experts] * 2
+    assert "routed_experts" not in read(None, replay=False)
+    with pytest.raises(InputError, match=r"rollout\.store_experts=true, or set actor\.replay_experts=false"):
+        read(None, replay=True)
+    with pytest.raises(InputError, match="makes 8 choices for each token"):
+        read(experts[:-1], replay=True)
+
+
 def test_the_command_exits_with_2_and_one_message_and_starts_nothing(tmp_path):
     (tmp_path / "prompts.jsonl").write_text('{"frage": "?", "answer": 1}\n')
     args = ["train", "cpu/demo", *settings(write_model(tmp_path, [])), "data.train=prompts.jsonl"]

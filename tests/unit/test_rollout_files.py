@@ -10,6 +10,7 @@ from megarl.algorithms import add_advantages, apply_mask
 from megarl.batch import Batch, Ragged, files
 from megarl.batch.files import read_rollouts, write_rollouts
 from megarl.config import Config
+from megarl.controller.folder import RunFolder
 from megarl.errors import InputError
 
 ROW = {"group": 0, "prompt_ids": [1], "response_ids": [2, 3], "reward": 1.0}
@@ -20,6 +21,8 @@ FULL = Batch(
     reward=[0.1, math.nan, -math.inf],
     components={"точность": [1, math.nan, 0.3], "a.b": [math.nan] * 3},
     truncated=[1, 0, 0],
+    turns=[3, 0, 1],
+    cut_turns=[2, 0, 0],
     mask_sample=[0, 0, 1],
     loss_multiplier=[0.3, 0, 1],
     weight_version=[4, 0, 5],
@@ -69,6 +72,16 @@ def test_round_trip_is_exact_and_leaves_results_behind(tmp_path, monkeypatch, ro
     assert table["reward"][1].as_py() is None
     assert pa.types.is_large_list(table.schema.field("routed_experts").type)
     assert contents(next(read_rollouts(jsonl(tmp_path, *table.to_pylist()))).batch) == contents(FULL)
+
+
+@pytest.mark.parametrize("rollout", [{}, {"store_experts": True}])
+def test_a_run_stores_the_experts_only_when_asked(tmp_path, rollout):
+    config = Config(run={"dir": str(tmp_path)}, actor={"replay_experts": True}, rollout=rollout)
+    RunFolder(config).write_rollouts(FULL, 1)
+    expected = contents(FULL)
+    if not rollout:
+        del expected["routed_experts"]
+    assert contents(next(read_rollouts(tmp_path)).batch) == expected
 
 
 def test_more_rows_than_one_read(tmp_path):

@@ -108,7 +108,7 @@ def test_colocated_experts_train_until_ctrl_c_and_leave_nothing_behind(command, 
         "cluster.colocate=true",
         "cluster.env.HF_TOKEN=hunter2",
         "actor={pp: 2, lr: 1e-2, replay_experts: true}",
-        "rollout={prompts_per_step: 2, max_new_tokens: 12, sync_bucket_mb: 0.05}",
+        "rollout={prompts_per_step: 2, max_new_tokens: 12, sync_bucket_mb: 0.05, store_experts: true}",
     )
     run.until_step(4)
     assert any("sglang" in " ".join(process.cmdline()) for process in run.seen)
