@@ -91,8 +91,8 @@ class RewardConfig(Section):
     """Keyword arguments for the function; for `judge`, its settings."""
     special_tokens: bool = False
     """Keep special tokens in the text that rewards and environments see."""
-    timeout: PositiveFloat = 30
-    """Seconds that one grading, or one environment turn, may take."""
+    timeout: PositiveFloat | None = None
+    """Seconds for one grading (30 if unset), and for an environment or agent between turns (600 if unset)."""
     workers: PositiveInt = 2
     """Grader processes beside each engine."""
     max_error_fraction: Fraction = 0.9
@@ -101,6 +101,15 @@ class RewardConfig(Section):
     """DAPO's soft penalty rises over this many tokens before `rollout.max_new_tokens`. 0 is off."""
     overlong_penalty: NonNegativeFloat = 1.0
     """What the soft penalty takes from a response that reaches the cap."""
+
+    @property
+    def grading_timeout(self) -> float:
+        return self.timeout or 30.0
+
+    @property
+    def turn_timeout(self) -> float:
+        """Tools run tests and start containers. A short limit would mask the episodes that call many."""
+        return self.timeout or 600.0
 
 
 class AlgorithmConfig(Section):

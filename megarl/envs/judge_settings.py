@@ -82,7 +82,7 @@ def check_judge(config: Config) -> None:
             f"cluster.env.{variable}: the judge's key would be stored with the config; "
             "give the variable a name that ends in _API_KEY or _TOKEN"
         )
-    if settings.request_timeout and settings.request_timeout >= config.reward.timeout:
+    if settings.request_timeout and settings.request_timeout >= config.reward.grading_timeout:
         raise InputError(
             "reward.kwargs.request_timeout: must be below reward.timeout, which covers all tries"
         )

@@ -5,6 +5,7 @@ import reprlib
 from typing import Any
 
 from megarl.data.prompt import Message
+from megarl.envs.media import NO_MEDIA, has_media
 from megarl.envs.score import GradingError
 
 
@@ -19,6 +20,8 @@ def plain_messages(value: Any, what: str, limit: int) -> list[Message]:
         raise GradingError(
             f"{what} must be a list of messages with a role and a content, not {reprlib.repr(value)}"
         )
+    if any(map(has_media, value)):
+        raise GradingError(f"the environment gave an image, audio or video; {NO_MEDIA}")
     text = _dumps([message | {"content": _text(message.get("content"))} for message in value])
     return json.loads(text) if len(text) <= limit else []
 

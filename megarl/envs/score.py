@@ -1,6 +1,7 @@
 """One form for whatever a reward function or an environment gives."""
 
 import math
+import re
 import reprlib
 import traceback
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from megarl.envs.info import fit_info
 
 _RESERVED = ("score", "mean")
 _MAX_ERROR_CHARACTERS = 2000
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")  # tabs and newlines stay
 _MAX_REWARD = 1e30  # advantages and returns reach the trainers as float32
 _MAX_COMPONENTS = 256  # each becomes a column of the whole batch, and a metric
 
@@ -72,8 +74,8 @@ def read_result(result: Any) -> Score:
 
 
 def _storable(value: Any) -> str:
-    """As text that a rollout file can hold, which half of a character is not."""
-    return str(value).encode(errors="backslashreplace").decode()
+    """Spells out what a rollout file cannot hold or a terminal would obey, as `\\ud83d` and `\\x1b`."""
+    return _UNPRINTABLE.sub(lambda found: repr(found[0])[1:-1], str(value))
 
 
 def _pop_section(result: dict[str, Any], name: str) -> dict[str, Any]:

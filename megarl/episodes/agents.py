@@ -15,6 +15,8 @@ from megarl.episodes.endpoint import Endpoint
 from megarl.episodes.session import Flood, Session
 from megarl.episodes.stage import Sample, Stage
 
+_CHECK_SECONDS = 1  # between two looks at how long an agent has been silent
+
 
 class Agents:
     def __init__(self, stage: Stage) -> None:
@@ -41,10 +43,16 @@ class Agents:
             try:
                 score = await self._run(process, prompt, Session(self._stage, conversation))
             finally:
-                await process.interrupt(min(self._reward.timeout, GRACE_SECONDS))  # so that it may clean up
+                await process.interrupt(min(self._reward.turn_timeout, GRACE_SECONDS))  # it may clean up
         if conversation.rows:
             score = await self._grade(prompt, conversation, score)
-            return Sample(conversation.rows, score, conversation.truncated)
+            return Sample(
+                conversation.rows,
+                score,
+                conversation.truncated,
+                turns=conversation.turns,
+                cut_turns=conversation.cut_turns,
+            )
         # Its opening was too long, or the prompt is: a row that fails needs one.
         if conversation.out_of_tokens or not ids:
             return Sample([self._stage.transcript([])], skipped=True)
@@ -60,10 +68,10 @@ class Agents:
             endings: list[asyncio.Future[Any]] = [result, session.broken]
             try:
                 while not (result.done() or session.broken.done()):
-                    if (patience := self._reward.timeout - session.silent_seconds) <= 0:
-                        late = f"reward.timeout ({self._reward.timeout:g} s)"
+                    if session.silent_seconds > self._reward.turn_timeout:
+                        late = f"reward.timeout ({self._reward.turn_timeout:g} s)"
                         return failure(f"the agent neither made a request nor returned within {late}")
-                    await asyncio.wait(endings, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+                    await asyncio.wait(endings, timeout=_CHECK_SECONDS, return_when=asyncio.FIRST_COMPLETED)
             finally:
                 result.cancel()
                 await session.close()
@@ -85,8 +93,8 @@ class Agents:
         info = {}
         if score is None and not self._stage.config.reward.function:
             return failure("the agent returned None, and there is no reward.function to grade its episode")
-        if score and score.error and (conversation.out_of_tokens or conversation.out_of_turns):
-            # Few agents expect to be refused. Masking them would spare the model the cost of a limit.
+        if score and score.error and (conversation.truncated or conversation.out_of_turns):
+            # Few agents expect a refusal or half a reply. Masking them would hide the cost of a limit.
             info, score = {"agent_error": score.error}, None
         if score is None:
             turn, tokens = conversation.last_turn, conversation.response_tokens

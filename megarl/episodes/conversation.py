@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass, replace
+from typing import NoReturn
 
 from megarl.engines.completion import Completion, Generate
 from megarl.episodes.history import History, Said
@@ -35,12 +36,12 @@ class Draft:
     """A turn that is sampled. It trains only once the agent has been given it."""
 
     request: ChatRequest
+    number: int  # of the request, in its episode
     context: _Context
     input_tokens: int
     prompt_end: str
     completion: Completion
     reply: Reply
-    hit_cap: bool
 
     @property
     def cost(self) -> int:
@@ -53,16 +54,33 @@ class Conversation:
         self._history = History()
         self.rows: list[Transcript] = []
         self.last_turn: LastTurn | None = None
-        self.out_of_tokens = self.out_of_turns = False  # whether a request was refused for that
-        self._hit_cap = False
-        self._turns = 0  # with those under way
-        self._spent = 0  # tokens of drafts, kept or not yet
-        self._reserved = 0  # tokens that turns under way may still take
+        self.turns = 0  # that the agent was given
+        self.out_of_turns = False  # whether a request was refused for that
+        self._spent = 0  # tokens of the turns that the agent was given
+        self._open_turns = 0  # being sampled, or sampled and not yet given to the agent
+        self._reserved = 0  # tokens that the open turns may take
         self._released = asyncio.Event()
+        # The agent has gone on from a limit if it got a turn for a request that it sent afterwards. So each
+        # limit is noted as the number of requests that had come by then.
+        self._requests = 0
+        self._last_answered = 0  # the highest number of a request that got its turn
+        self._cuts: list[int] = []  # when the agent was given a turn that a length limit had cut
+        self._last_refusal = -1  # when a request was last refused for its length
+
+    @property
+    def cut_turns(self) -> int:
+        """How many turns a length limit has cut, and the agent has gone on from."""
+        return sum(cut < self._last_answered for cut in self._cuts)
+
+    @property
+    def out_of_tokens(self) -> bool:
+        """Whether the episode ends on a request that was too long."""
+        return self._last_refusal >= self._last_answered
 
     @property
     def truncated(self) -> bool:
-        return self._hit_cap or self.out_of_tokens
+        """Whether the episode ends on a length limit, be it the run's or the agent's own `max_tokens`."""
+        return self.out_of_tokens or len(self._cuts) > self.cut_turns
 
     @property
     def response_tokens(self) -> int:
@@ -70,20 +88,26 @@ class Conversation:
 
     async def draft(self, request: ChatRequest) -> Draft:
         """Each must then be kept or dropped. Raises Refusal."""
-        if self._turns == self._rollout.max_turns:
-            self.out_of_turns = True
-            reached = f"rollout.max_turns ({self._rollout.max_turns})"
-            self._stage.warn_once("turns", f"an agent asked for more turns than {reached}, and was refused")
-            raise Refusal(f"the episode has reached {reached}", "max_turns_reached")
+        self._requests += 1
+        number = self._requests
+        self._check_turns()
         context = self._context(request)
-        self._turns += 1
+        max_tokens = await self._wait_for_room(request, context)
+        reserved = context.cost + max_tokens
+        self._open_turns += 1
+        self._reserved += reserved
         try:
-            draft = await self._sample(request, context)
+            draft = await self._sample(request, number, context, max_tokens)
         except BaseException:
-            self._turns -= 1
+            self._release(1, reserved)
             raise
-        self._spent += draft.cost
+        self._release(0, reserved - draft.cost)
         return draft
+
+    def refuse_unread(self, why: str) -> NoReturn:
+        """Treats a request that is too large to read as any other that does not fit."""
+        self._check_turns()
+        raise self._no_room(why)
 
     def keep(self, draft: Draft) -> None:
         after = draft.context.after
@@ -97,12 +121,27 @@ class Conversation:
         row.add_turn(draft.completion)
         self._history.add(draft.context.digest, Said(draft.reply.message(), row, row.length, row.end_token))
         self.last_turn = LastTurn(draft.request.messages, draft.prompt_end, draft.completion, row)
-        self._hit_cap |= draft.hit_cap
-        self.out_of_tokens = False  # the agent has found a way on
+        self.turns += 1
+        self._spent += draft.cost
+        self._release(1, draft.cost)
+        self._last_answered = max(self._last_answered, draft.number)
+        if draft.completion.truncated:
+            self._cuts.append(self._requests)
 
     def drop(self, draft: Draft) -> None:
-        self._turns -= 1
-        self._spent -= draft.cost
+        self._release(1, draft.cost)
+
+    def _release(self, turns: int, tokens: int) -> None:
+        self._open_turns -= turns
+        self._reserved -= tokens
+        self._released.set()
+
+    def _check_turns(self) -> None:
+        if self.turns >= self._rollout.max_turns:
+            self.out_of_turns = True
+            reached = f"rollout.max_turns ({self._rollout.max_turns})"
+            self._stage.warn_once("turns", f"an agent asked for more turns than {reached}, and was refused")
+            raise Refusal(f"the episode has reached {reached}", "max_turns_reached")
 
     def _context(self, request: ChatRequest) -> _Context:
         stage, arguments = self._stage, request.template_arguments
@@ -132,31 +171,29 @@ class Conversation:
             raise Refusal(str(error), "invalid_value", "messages") from None
         return _Context(after, ids, digest)
 
-    async def _sample(self, request: ChatRequest, context: _Context) -> Draft:
-        cap = self._rollout.max_new_tokens
-        while True:  # turns run side by side only if all of them fit, however long they come out
-            room = cap - self._spent - context.cost
-            max_tokens = min(request.max_tokens or room, room)
+    async def _wait_for_room(self, request: ChatRequest, context: _Context) -> int:
+        """Returns the turn's token limit. Turns run side by side only if all fit at their longest."""
+        while True:
+            self._check_turns()
+            room = self._rollout.max_new_tokens - self._spent - context.cost
             if room < 1:
                 raise self._cap_reached()
-            if max_tokens <= room - self._reserved:
-                break
+            max_tokens = min(request.max_tokens or room, room)
+            has_turn = self.turns + self._open_turns < self._rollout.max_turns
+            if has_turn and max_tokens <= room - self._reserved:
+                return max_tokens
             self._released.clear()
             await self._released.wait()
-        self._reserved += context.cost + max_tokens
-        try:
-            ids = context.ids
-            completion = await self._generate(ids, max_tokens, request.stop)
-            prompt_end = self._stage.prompt_end(ids)
-            tools = [] if request.max_calls == 0 else request.tools
-            earlier_calls = sum(len(message.get("tool_calls", ())) for message in request.messages)
-            reply = await self._stage.parser.parse(prompt_end, completion, tools, earlier_calls)
-        finally:
-            self._reserved -= context.cost + max_tokens
-            self._released.set()
+
+    async def _sample(self, request: ChatRequest, number: int, context: _Context, max_tokens: int) -> Draft:
+        ids = context.ids
+        completion = await self._generate(ids, max_tokens, request.stop)
+        prompt_end = self._stage.prompt_end(ids)
+        tools = [] if request.max_calls == 0 else request.tools
+        earlier_calls = sum(len(message.get("tool_calls", ())) for message in request.messages)
+        reply = await self._stage.parser.parse(prompt_end, completion, tools, earlier_calls)
         reply = replace(reply, calls=reply.calls[: request.max_calls])
-        hit_cap = completion.truncated and self._spent + context.cost + max_tokens == cap
-        return Draft(request, context, len(ids), prompt_end, completion, reply, hit_cap)
+        return Draft(request, number, context, len(ids), prompt_end, completion, reply)
 
     def _cap_reached(self) -> Refusal:
         cap = self._rollout.max_new_tokens
@@ -165,7 +202,7 @@ class Conversation:
         )
 
     def _no_room(self, why: str) -> Refusal:
-        self.out_of_tokens = True
+        self._last_refusal = self._requests
         return Refusal(
             f"The maximum context length is exceeded: {why}", "context_length_exceeded", "messages"
         )

@@ -1,13 +1,14 @@
 """The HTTP server that agents talk to. A key opens one episode, and dies with it."""
 
 import contextlib
-import json
 import secrets
 import socket
 from collections.abc import Iterator
 
 from aiohttp import web
 
+from megarl.envs.media import NO_MEDIA, spells_out_media
+from megarl.episodes.keep_alive import KeptAlive
 from megarl.episodes.request import Refusal
 from megarl.episodes.session import Session
 from megarl.episodes.stage import Stage
@@ -50,15 +51,14 @@ class Endpoint:
         finally:
             del self._sessions[key]
 
-    async def _handle(self, request: web.BaseRequest) -> web.Response:
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        response = KeptAlive(request)
         try:
-            return await self._route(request)
+            return await self._route(request, response)
         except Refusal as refusal:
-            response = web.json_response(refusal.body, status=refusal.status)
-            response.headers["x-should-retry"] = "false"
-            return response
+            return await response.refuse(refusal)
 
-    async def _route(self, request: web.BaseRequest) -> web.Response:
+    async def _route(self, request: web.BaseRequest, response: KeptAlive) -> web.StreamResponse:
         session = self._sessions.get(request.headers.get("Authorization", "").removeprefix("Bearer "))
         if session is None:
             raise Refusal(
@@ -67,7 +67,9 @@ class Endpoint:
         session.count_request()
         match request.method, request.path.rstrip("/").split("/")[1:]:
             case "POST", ["v1", "chat", "completions"]:
-                return await self._complete(request, session)
+                is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"  # from OpenAI's clients
+                content = await self._read(request, session)
+                return await response.send(await session.complete(content, response, is_retry=is_retry))
             case "GET", ["v1", "models"]:
                 return web.json_response({"object": "list", "data": [_MODEL]})
             case "GET", ["v1", "models", *name]:
@@ -75,21 +77,14 @@ class Endpoint:
         message = f"{request.method} {request.path:.100} is not served; use POST /v1/chat/completions"
         raise Refusal(message, "unknown_url", status=404)
 
-    async def _complete(self, request: web.BaseRequest, session: Session) -> web.Response:
-        is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"  # from OpenAI's clients
-        answer = await session.complete(await self._read(request), is_retry=is_retry)
-        if not answer.is_stream:
-            return web.json_response(answer.whole())
-        events = [*map(json.dumps, answer.chunks()), "[DONE]"]
-        return web.Response(
-            text="".join(f"data: {event}\n\n" for event in events), content_type="text/event-stream"
-        )
-
-    async def _read(self, request: web.BaseRequest) -> bytes:
+    async def _read(self, request: web.BaseRequest, session: Session) -> bytes:
         content, limit = bytearray(), self._stage.most_bytes
+        # To the end even if it is too large, or the client may fail in sending and never see the refusal.
         async for part in request.content.iter_any():
-            content += part
-            if max(len(content), request.content_length or 0) > limit:
-                message = f"The maximum context length is exceeded: the request is over {limit:,} bytes"
-                raise Refusal(message, "context_length_exceeded", "messages", status=413)
-        return bytes(content)
+            if len(content) <= limit:
+                content += part
+        if len(content) <= limit:
+            return bytes(content)
+        if spells_out_media(content.decode(errors="replace")):
+            raise Refusal(f"messages: hold an image, audio or video; {NO_MEDIA}", "invalid_value", "messages")
+        session.refuse_unread(f"the request is over {limit:,} bytes")

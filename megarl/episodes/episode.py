@@ -8,6 +8,7 @@ from megarl.batch import Batch
 from megarl.batch.files import to_json
 from megarl.batch.loops import ends_in_a_loop
 from megarl.config import Config
+from megarl.config.tasks import naming_task
 from megarl.data.prompt import Prompt
 from megarl.engines.completion import Generate
 from megarl.envs.info import info_text
@@ -58,7 +59,8 @@ class Episodes:
             return self._batch(prompt, group, [Sample([stage.transcript(ids)], skipped=True)] * samples)
         tasks = [asyncio.create_task(self._player.play(prompt, ids, generate)) for _ in range(samples)]
         try:
-            return self._batch(prompt, group, await asyncio.gather(*tasks))
+            with naming_task(prompt.task):
+                return self._batch(prompt, group, await asyncio.gather(*tasks))
         except BaseException:
             for task in tasks:
                 if not task.cancelling():  # a second time would cut its cleaning up short
@@ -107,7 +109,11 @@ class Episodes:
             task=[prompt.task] * len(rows),
         )
         if self._config.rollout.agent:
-            batch = batch.replace(episode=numbers)
+            batch = batch.replace(
+                episode=numbers,
+                turns=[sample.turns for sample in samples],
+                cut_turns=[sample.cut_turns for sample in samples],
+            )
         if self._config.actor.replay_experts:
             batch = batch.replace(routed_experts=[row.routed_experts() for row in rows])
         return batch

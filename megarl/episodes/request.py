@@ -9,6 +9,7 @@ from pydantic import BaseModel, BeforeValidator, Field, PositiveInt, ValidationE
 
 from megarl.data.prompt import Message
 from megarl.data.tools import Tool, as_tools
+from megarl.envs.media import NO_MEDIA, has_media
 from megarl.errors import suggest
 
 # The run's own apply, so that log-probs stay right. By name, the value that asks for nothing.
@@ -118,6 +119,7 @@ def read_request(content: bytes) -> ChatRequest:
         raise Refusal("the request must be a JSON object", "invalid_json")
     given = {name: value for name, value in given.items() if value is not None}
     _check_parameters(given)
+    _check_for_media(given.get("messages"))
     try:
         body = _Body.model_validate(given)
     except ValidationError as error:
@@ -138,6 +140,14 @@ def read_request(content: bytes) -> ChatRequest:
         stream_usage=bool(body.stream_options.get("include_usage")),
         sampling={name: given[name] for name, idle in SAMPLING.items() if given.get(name, idle) != idle},
     )
+
+
+def _check_for_media(messages: Any) -> None:
+    for place, message in enumerate(messages if isinstance(messages, list) else ()):
+        # What the model wrote itself is text, whatever it looks like.
+        if isinstance(message, dict) and message.get("role") != "assistant" and has_media(message):
+            param = f"messages.{place}.content"
+            raise Refusal(f"{param}: holds an image, audio or video; {NO_MEDIA}", "invalid_value", param)
 
 
 def _check_parameters(given: dict[str, Any]) -> None:

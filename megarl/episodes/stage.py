@@ -38,6 +38,8 @@ class Sample:
     truncated: bool = False
     text: str | None = None  # of its only turn, if it is not a conversation
     skipped: bool = False  # for the prompt's sake
+    turns: int = 0  # that an agent was given
+    cut_turns: int = 0  # of those, how many a length limit cut and the agent went on from
 
 
 @dataclass(frozen=True)
@@ -93,8 +95,9 @@ class Stage:
             log.warning("%s", message)
 
     def check_tools(self, key: str, tools: list[Tool]) -> None:
+        """A mistake in the config, which would spoil every episode: so it ends the run."""
         if tools and not self.chat.template.shows_tools:
-            self.warn_once("tools", f"{key} has tools, but {IGNORED_TOOLS}")
+            raise InputError(f"{key}: has tools, but {IGNORED_TOOLS}")
 
     async def grade(self, prompt: Prompt, turn: LastTurn, response_tokens: int, truncated: bool) -> Score:
         """By the reward function alone; 0 if there is none."""
@@ -118,4 +121,4 @@ def _start_graders(config: Config) -> Graders | None:
     if not reward.function:
         return None
     max_jobs = calls_per_engine(config) if reward.function == "judge" else None
-    return Graders(reward.function, reward.workers, reward.timeout, reward.kwargs, max_jobs)
+    return Graders(reward.function, reward.workers, reward.grading_timeout, reward.kwargs, max_jobs)

@@ -73,10 +73,10 @@ class Environments:
     async def _environment(self) -> AsyncIterator[GuardedEnvironment]:
         config, most_bytes = self._stage.config, self._stage.most_bytes
         if self._processes is None:
-            yield LocalEnvironment(self._make, config.reward.timeout, most_bytes)
+            yield LocalEnvironment(self._make, config.reward.turn_timeout, most_bytes)
             return
         async with self._processes.one() as process:
-            yield (environment := IsolatedEnvironment(process, config.reward.timeout, most_bytes))
+            yield (environment := IsolatedEnvironment(process, config.reward.turn_timeout, most_bytes))
         if environment.shared_names and "isolate" not in config.rollout.model_fields_set:
             names = ", ".join(environment.shared_names)
             self._stage.warn_once(

@@ -94,7 +94,7 @@ class Regrader:
                 max_jobs = calls_per_engine(config)
             function = str(reward.function)
             self._graders[settings] = Graders(
-                function, reward.workers, reward.timeout, reward.kwargs, max_jobs
+                function, reward.workers, reward.grading_timeout, reward.kwargs, max_jobs
             )
         return self._graders[settings]
 

@@ -193,6 +193,8 @@ def _cut(batch: Batch, caps: Tensor, reward: float) -> Batch:
         **fields,
         truncated=batch.truncated | cut,
         looping=batch.looping.where(~cut, loops[episodes.of_row]),
+        turns=batch.turns.where(~cut, 0),  # which of them would have fitted is not stored
+        cut_turns=batch.cut_turns.where(~cut, 0),
         reward=batch.reward.where(~cut, reward),
         components={name: c.where(~cut | c.isnan(), reward) for name, c in batch.components.items()},
     )

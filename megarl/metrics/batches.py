@@ -178,6 +178,8 @@ def _outcome_facts(batch: Batch) -> RowFacts:
     } | {
         "truncated": batch.truncated.double().where(generated, math.nan),
         "looping": batch.looping.double().where(generated, math.nan),
+        "turns": batch.turns,
+        "cut_turns": batch.cut_turns,
         "length": lengths.double().where(generated, math.nan),
         "failed": ~batch.reward.isfinite() & (batch.loss_multiplier > 0),
     }
@@ -190,6 +192,7 @@ def _outcome_metrics(totals: Totals, reward_prefix: str, prefix: str) -> dict[st
     return {reward_prefix + name: mean(name) for name in sorted(totals) if name.startswith("reward/")} | {
         f"{prefix}truncated_fraction": mean("truncated"),
         f"{prefix}looping_fraction": mean("looping"),
+        f"{prefix}cut_turn_fraction": float(totals["cut_turns"][0] / totals["turns"][0]),
         f"{prefix}response_length": mean("length"),
         f"{prefix}num_failed_gradings": int(totals["failed"][0]),
     }

@@ -10,7 +10,7 @@ _WINDOW = 5  # steps, over which a small batch's noise averages out
 _REPEAT_AFTER = 50  # steps
 _MIN_GAP = 0.05  # bfloat16 alone gives 0.02 to 0.04
 _CAUSES = {
-    "truncated": "responses hit the cap: raise rollout.max_new_tokens",
+    "truncated": "responses hit the cap: raise rollout.max_new_tokens, or an agent's own max_tokens",
     "mask_sample": "the environment or the reward function sets mask_sample on them",
     "prompt": "their prompts are over data.max_prompt_tokens, or have a loss_multiplier of 0",
     "reward_error": "the grader fails on them: see the `error` column of the rollouts",

@@ -12,12 +12,16 @@ from pathlib import Path
 import psutil
 import pytest
 
+from megarl.algorithms import add_advantages, apply_mask
 from megarl.batch import Batch
+from megarl.batch.files import write_rollouts
 from megarl.config import Config, load_config
 from megarl.data.prompt import Prompt
 from megarl.envs import check_plugins
 from megarl.episodes.episode import Episodes
 from megarl.errors import InputError, RunError
+from megarl.lab.replay import replay_rollouts
+from megarl.metrics.batches import batch_metrics, validation_metrics
 from tests.unit.scripted_model import PLAIN, WITH_TOOLS, Engine, as_sampled, call, marked, save, spell
 
 UNRULY = Path(__file__).with_name("unruly.py")
@@ -116,7 +120,7 @@ def test_an_environment_fails_alone(start, caplog):
 
 
 def test_an_agent_fails_alone(start):
-    faults = FAULTS | {"floods": "floods its endpoint", "10 MB": "413"}
+    faults = FAULTS | {"floods": "floods its endpoint"}
     check_only_these_fail(start(AGENT).together([*faults, "", ""]), faults)
 
 
@@ -124,8 +128,7 @@ def test_odd_observations_cost_their_own_sample_at_most(start):
     play = start(ENVIRONMENT)
     for kind, text in {"a number": "42", "none": "", "a dict": '{"x": 1}'}.items():
         assert rows(play(kind)) == [f"{ASKED}«ab</s>»<tool>{text}</s><assistant>«ab</s>»"]
-    batch = play("10 MB")
-    assert rows(batch) == [f"{ASKED}«ab</s>»"] and batch.truncated[0] and batch.error == [""]
+    assert "text only" in play("an image").error[0]
 
 
 def test_an_observation_that_the_template_drops_fails_its_sample(start):
@@ -230,6 +233,59 @@ def test_an_agents_episodes(start, subtests, monkeypatch):
         batch = play()
         assert rows(batch) == [f"{ASKED}«ab»"] and batch.truncated[0]
         assert (batch.reward[0], batch.error[0]) == (2, "") and "context_length_exceeded" in batch.info[0]
+
+
+def test_an_agents_own_limit_truncates_all_rows_in_the_mask_the_metrics_the_file_and_replay(start, tmp_path):
+    play, limits = start(AGENT), [[2], [2, 2, 9], [9, 2, 2], [9]]
+    batch = Batch.cat(
+        [play(max_tokens=each).replace(episode=[i] * len(each)) for i, each in enumerate(limits)]
+    )
+    truncated = [True, False, False, False, True, True, True, False]
+    assert batch.truncated.tolist() == truncated and batch.error == [""] * 8
+
+    config = Config(mask={"overlong_filtering": True})
+    scored = add_advantages(apply_mask(batch, config), config)
+    assert (scored.sample_mask == 0).tolist() == truncated
+    write_rollouts(path := tmp_path / "step.parquet", scored, 1)
+    replay = replay_rollouts(path, ["mask.overlong_filtering=true"])
+    assert [row["reasons"] == ["truncated"] for row in replay.rows] == truncated
+    for prefix, metrics in [
+        ("rollout", batch_metrics(scored, config)),
+        ("rollout", replay.metrics),
+        ("val", validation_metrics(batch)),
+    ]:
+        assert (metrics[f"{prefix}/truncated_fraction"], metrics[f"{prefix}/cut_turn_fraction"]) == (
+            2 / 4,
+            3 / 8,
+        )
+    assert "val/cut_turn_fraction" not in validation_metrics(batch.without("turns", "cut_turns"))
+
+    # An agent that chokes on half a reply is not masked for that, but one that fails on a whole reply is.
+    cut, whole = (play("wants JSON", max_tokens=[limit]) for limit in (2, 9))
+    assert (cut.reward[0], cut.truncated[0], cut.error[0]) == (0, True, "") and "JSONDecode" in cut.info[0]
+    assert "JSONDecode" in whole.error[0] and not whole.truncated[0]
+
+
+@pytest.mark.parametrize("rollout", [AGENT, ENVIRONMENT], ids=["agent", "environment"])
+def test_an_observation_over_the_cap_truncates_whatever_its_size(start, rollout):
+    play = start(rollout)
+    for size in ("5 KB", "10 MB"):
+        batch = play(size)
+        assert rows(batch) == [f"{ASKED}«ab</s>»"] and batch.truncated[0]
+        assert (batch.reward[0], batch.error[0]) == (0, "")
+
+
+def test_tools_that_the_template_ignores_end_the_run(start):
+    with pytest.raises(InputError, match=r"rollout\.environment: has tools, but the chat template ignores"):
+        start(ENVIRONMENT)(declares=[{"name": "add"}])
+    with pytest.raises(InputError, match=r"rollout\.agent: has tools, but the chat template ignores"):
+        start({"agent": "megarl.envs.calculator_agent:run"})()
+
+
+def test_tools_get_longer_than_graders_unless_a_timeout_is_set():
+    unset, given = Config().reward, Config(reward={"timeout": 5}).reward
+    assert (unset.grading_timeout, unset.turn_timeout) == (30, 600)
+    assert (given.grading_timeout, given.turn_timeout) == (5, 5)
 
 
 def test_an_async_agent_is_not_timed_while_it_waits_and_may_clean_up(start):

@@ -12,11 +12,14 @@ import pytest
 
 from megarl.config import Config
 from megarl.envs.calculator_agent import TOOLS
+from megarl.episodes import keep_alive, session
 from megarl.episodes.conversation import Conversation
 from megarl.episodes.endpoint import Endpoint
 from megarl.episodes.session import Session
 from megarl.episodes.stage import Stage
+from megarl.errors import RunError
 from tests.unit.scripted_model import WITH_TOOLS, Engine, as_sampled, call, marked, save, spell
+from tests.unit.unruly import PNG, PNG_URL
 
 CALL = call("multiply", '{"b":5,"a":7.0}')
 
@@ -61,6 +64,19 @@ class Episode:
 
     async def say(self, *messages, **options):
         return (await self.ask(*messages, **options)).choices[0].message
+
+    async def read(self, *messages, stream, **options):
+        """The reply's text."""
+        if not stream:
+            return (await self.say(*messages, **options)).content
+        chunks = await self.ask(*messages, stream=True, **options)
+        return "".join([chunk.choices[0].delta.content or "" async for chunk in chunks])
+
+    async def hang_up(self, asking):
+        """Returns once the endpoint has noticed."""
+        asking.cancel()
+        while not any(exchange.abandoned for exchange in self.session._exchanges):
+            await asyncio.sleep(0.005)
 
     @property
     def rows(self):
@@ -140,6 +156,7 @@ async def test_thinking_that_the_template_opens(server):
         (call("multiply", "{oops"), {}, 0),
         (call("multiply", "[1]"), {}, 0),
         (call("divide", "{}"), {}, 0),
+        pytest.param(call("multiply", '{"a":' + "[" * 64 + "]" * 64 + "}"), {}, 0, id="too deep"),
     ],
 )
 @on_loop
@@ -203,6 +220,47 @@ async def test_a_requests_own_limits_end_only_its_turn(server):
     ask = "<user>q</s><assistant>"
     assert episode.rows == [f"{ask}|«12»</s>{ask}«6;»</s>{ask}«8<eos2>»{ask}«9</s>»"]
     assert not episode.conversation.truncated
+    assert (episode.conversation.turns, episode.conversation.cut_turns) == (4, 1)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@on_loop
+async def test_the_turn_that_an_episode_ends_on_decides_whether_it_is_truncated(server, seed):
+    """Whatever the rows, and whatever was refused in between."""
+    rng, histories, cuts, too_long = random.Random(seed), [[]], [], False
+    async with server.episode("123</s>", turns=12) as episode:
+        while len(cuts) < 12:
+            history = [*rng.choice(histories), user("q")]
+            if too_long := rng.random() < 0.25:
+                with pytest.raises(openai.BadRequestError, match="maximum context length"):
+                    await episode.say(*history, user("x" * rng.choice([5000, 2_000_000])))
+            else:
+                (choice,) = (await episode.ask(*history, max_tokens=rng.choice([2, 4]))).choices
+                histories.append([*history, choice.message])
+                cuts.append(choice.finish_reason == "length")
+            conversation = episode.conversation
+            assert conversation.truncated == (too_long or cuts[-1])
+            assert (conversation.turns, conversation.cut_turns) == (len(cuts), sum(cuts[:-1]))
+        for text in ("q", "x" * 2_000_000):  # the turn limit comes first, and changes nothing
+            with pytest.raises(openai.BadRequestError, match="max_turns"):
+                await episode.say(user(text))
+            assert conversation.truncated == cuts[-1]
+
+
+@pytest.mark.parametrize("limits", [(2, 9), (9, 2)])
+@on_loop
+async def test_an_episode_ends_on_all_of_its_last_concurrent_turns(server, limits):
+    async with server.episode("123</s>") as episode:
+        episode.engine.gate.clear()
+        turns = []
+        for limit in limits:
+            turns.append(asyncio.create_task(episode.say(user("q"), max_tokens=limit)))
+            await episode.engine.asked(len(turns))
+        episode.engine.gate.set()
+        await asyncio.gather(*turns)
+        assert episode.conversation.truncated and episode.conversation.cut_turns == 0
+        await episode.say(user("choose"))
+    assert not episode.conversation.truncated and episode.conversation.cut_turns == 1
 
 
 @on_loop
@@ -251,7 +309,8 @@ async def test_the_turn_limit_is_no_truncation(server):
 
 
 @on_loop
-async def test_a_retry_does_not_train_twice_but_asking_again_does_sample_again(server):
+async def test_a_retry_does_not_train_twice_but_asking_again_does_sample_again(server, monkeypatch):
+    monkeypatch.setattr(session, "_RETRY_SECONDS", [0])
     async with server.episode("1</s>", "2</s>", "3</s>", "4</s>") as episode:
         first = await episode.ask(user("q"))
         assert await episode.ask(user("q"), extra_headers={"x-stainless-retry-count": "1"}) == first
@@ -261,9 +320,7 @@ async def test_a_retry_does_not_train_twice_but_asking_again_does_sample_again(s
             episode.engine.gate.clear()
             asking = asyncio.create_task(episode.say(user(text)))
             await episode.engine.asked(len(episode.engine.requests) + 1)
-            asking.cancel()
-            while not episode.session.silent_seconds:
-                await asyncio.sleep(0.005)
+            await episode.hang_up(asking)
             episode.engine.gate.set()
             await episode.say(user(again))
     said = zip("qqrt", "1234", strict=True)
@@ -271,13 +328,103 @@ async def test_a_retry_does_not_train_twice_but_asking_again_does_sample_again(s
 
 
 @on_loop
-async def test_the_clients_own_retries_find_the_turn_under_way(server):
+async def test_the_clients_own_retries_find_the_turn_under_way(server, monkeypatch):
+    monkeypatch.setattr(keep_alive, "_MIN_SECONDS", 60)  # as behind a proxy that holds keep-alives back
     async with server.episode("1</s>", "2</s>") as episode:
         episode.engine.gate.clear()
         asyncio.get_running_loop().call_later(0.3, episode.engine.gate.set)
         episode.client = episode.client.with_options(timeout=0.2, max_retries=8)
         assert (await episode.say(user("q"))).content == "1"
     assert len(episode.rows) == len(episode.engine.requests) == 1
+
+
+@on_loop
+async def test_a_turn_waits_for_its_retry_while_the_agent_asks_for_another(server, monkeypatch):
+    monkeypatch.setattr(session, "_RETRY_SECONDS", [60])
+    async with server.episode("1</s>", "2</s>", "3</s>") as episode:
+        episode.engine.gate.clear()
+        asking = asyncio.create_task(episode.say(user("q"), max_tokens=9))
+        await episode.engine.asked(1)
+        await episode.hang_up(asking)
+        episode.engine.gate.set()
+        assert (await episode.say(user("r"), max_tokens=9)).content == "2"
+        assert (await episode.say(user("q"), max_tokens=9)).content == "1"
+    assert len(episode.rows) == len(episode.engine.requests) == 2
+
+
+@on_loop
+async def test_a_turn_that_the_agent_gave_up_costs_no_turn_and_no_tokens(server, monkeypatch):
+    monkeypatch.setattr(session, "_RETRY_SECONDS", [0.1])
+    monkeypatch.setattr(keep_alive, "_SECONDS", 0.05)
+    async with server.episode("123456789</s>", "1234567</s>", cap=8, turns=1) as episode:
+        episode.engine.gate.clear()
+        asking = asyncio.create_task(episode.say(user("q")))
+        await episode.engine.asked(1)
+        queued = asyncio.create_task(episode.say(user("r")))
+        await episode.hang_up(asking)
+        episode.engine.gate.set()
+        await queued
+    assert episode.rows == ["<user>r</s><assistant>|«1234567</s>»"] and not episode.conversation.truncated
+
+
+@on_loop
+async def test_retries_of_a_slow_turn_are_no_flood(server, monkeypatch):
+    monkeypatch.setattr(session, "_SPARE_REQUESTS", 0)
+    async with server.episode("1</s>", turns=1) as episode:
+        episode.engine.gate.clear()
+        for _ in range(4):
+            asking = asyncio.create_task(episode.say(user("q")))
+            while episode.session.silent_seconds and not asking.done():
+                await asyncio.sleep(0.005)
+            await episode.hang_up(asking)
+        episode.engine.gate.set()
+        assert (await episode.say(user("q"))).content == "1"
+    assert len(episode.engine.requests) == 1 and not episode.session.broken.done()
+
+
+@on_loop
+async def test_a_turn_may_take_longer_than_the_client_waits_for_a_byte(server):
+    async with server.episode("ab</s>") as episode:
+        await episode.say(user("the client's imports take their time"))
+        episode.client = episode.client.with_options(timeout=1, max_retries=0)
+        episode.engine.gate.clear()
+        turns = asyncio.gather(*(episode.read(user("q"), stream=on, max_tokens=9) for on in (False, True)))
+        await asyncio.wait([turns], timeout=2.5)
+        episode.engine.gate.set()
+        assert await turns == ["ab", "ab"]
+    assert len(episode.rows) == len(episode.engine.requests) == 3
+
+
+@pytest.mark.parametrize(
+    ("stream", "retries", "kind"),
+    [(True, 2, openai.APIError), (False, 2, openai.APIStatusError), (False, 0, openai.APIConnectionError)],
+)
+@pytest.mark.parametrize("code", ["context_length_exceeded", "engine_error"])
+@on_loop
+async def test_an_error_after_the_first_byte_is_still_an_error(
+    server, monkeypatch, stream, retries, kind, code
+):
+    """The second of two identical requests waits for the first, and must not get that one's reply."""
+    monkeypatch.setattr(keep_alive, "_SECONDS", 0.02)
+    script = ["123</s>"] if code == "context_length_exceeded" else ["</s>", RunError("broken")]
+    async with server.episode(*script, cap=4) as episode:
+        has_begun = asyncio.Semaphore(0)
+
+        async def note_headers(response):
+            has_begun.release()
+
+        async with openai.DefaultAsyncHttpxClient(event_hooks={"response": [note_headers]}) as http:
+            episode.client = episode.client.with_options(max_retries=retries, http_client=http)
+            episode.engine.gate.clear()
+            turns = []
+            for _ in range(2):
+                turns.append(asyncio.create_task(episode.read(user("q"), stream=stream)))
+                await has_begun.acquire()
+            episode.engine.gate.set()
+            first, error = await asyncio.gather(*turns, return_exceptions=True)
+    assert first == script[0].removesuffix("</s>") and isinstance(error, kind)
+    assert error.code == (code if retries else None)
+    assert len(episode.rows) == 1 and len(episode.engine.requests) == len(script)
 
 
 @pytest.mark.parametrize(
@@ -298,6 +445,10 @@ async def test_the_clients_own_retries_find_the_turn_under_way(server):
         ({"messages": []}, "messages"),
         ({"messages": [user(42)]}, "messages.0.content"),
         ({"messages": [user([{"type": "image_url", "image_url": {"url": "x"}}])]}, "messages.0.content"),
+        ({"messages": [user("q") | {"images": ["cat.png"]}]}, "messages.0.content"),
+        ({"messages": [user(PNG_URL)]}, "messages.0.content"),
+        ({"messages": [user(json.dumps({"type": "image", "data": PNG}))]}, "messages.0.content"),
+        ({"messages": [user([{"type": "image_url", "image_url": {"url": PNG_URL * 20_000}}])]}, "messages"),
     ],
 )
 @on_loop
@@ -321,7 +472,7 @@ async def test_what_cannot_be_honoured_is_refused(server, body, param):
             % (b"[" * 9000 + b"]" * 9000),
             400,
         ),
-        (b" " * 10**7, 413),
+        (b" " * 10**7, 400),
     ],
     ids=["broken", "a list", "half a character", "deep", "10 MB"],
 )

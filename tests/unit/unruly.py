@@ -1,8 +1,10 @@
 """Agents and environments as users write them. A prompt's data source says what goes wrong."""
 
 import asyncio
+import base64
 import contextlib
 import ctypes
+import json
 import os
 import random
 import subprocess
@@ -16,13 +18,17 @@ import openai
 
 from megarl.envs import Step
 
+PNG = base64.b64encode(b"\x89PNG\r\n\x1a\n" + bytes(60)).decode()
+PNG_URL = f"data:image/png;base64,{PNG}"
 OBSERVATIONS = {
+    "5 KB": "word " * 1000,
     "half a character": "\ud800",
     "10 MB": "word " * 2_000_000,
     "a number": [{"role": "tool", "content": 42}],
     "none": [{"role": "tool", "content": None}],
     "a dict": [{"role": "tool", "content": {"x": numpy.int64(1)}}],
     "no messages": [42],
+    "an image": [{"role": "tool", "content": [{"type": "image_url", "image_url": {"url": PNG_URL}}]}],
 }
 
 
@@ -84,6 +90,8 @@ def agent(prompt, base_url, api_key):
     client, messages = openai.OpenAI(base_url=base_url, api_key=api_key), prompt.messages
     if prompt.data_source == "is silent":
         return 1
+    if "max_tokens" in prompt.extra_info:
+        return _limited_turns(client, prompt)
     messages.append(client.chat.completions.create(model="any", messages=messages).choices[0].message)
     misbehave(prompt)
     while prompt.data_source == "floods":
@@ -94,6 +102,16 @@ def agent(prompt, base_url, api_key):
     messages.append({"role": "user", "content": OBSERVATIONS.get(prompt.data_source, "o")})
     client.chat.completions.create(model="any", messages=messages)
     return prompt.extra_info.get("returns", {"score": 1, **facts()})
+
+
+def _limited_turns(client, prompt):
+    """Each in a row of its own."""
+    for turn, limit in enumerate(prompt.extra_info["max_tokens"]):
+        messages = [{"role": "user", "content": str(turn)}]
+        reply = client.chat.completions.create(model="any", messages=messages, max_tokens=limit)
+    if prompt.data_source == "wants JSON":
+        json.loads(reply.choices[0].message.content)
+    return float(reply.choices[0].finish_reason == "stop")
 
 
 async def async_agent(prompt, reward):

@@ -24,10 +24,11 @@ _OUTCOMES = (
 _CAUSES = (
     r"rollout/truncated_fraction",
     r"rollout/looping_fraction",
+    r"rollout/cut_turn_fraction",
     r"rollout/response_length",
     r"mask/num_valid_samples",
     r"mask/num_\w+_filtered",
-    r"task/[^/]+/(rollout/(truncated_fraction|looping_fraction|response_length))",
+    r"task/[^/]+/(rollout/(truncated_fraction|looping_fraction|cut_turn_fraction|response_length))",
     r"task/[^/]+/mask/num_(valid_samples|\w+_filtered)",
     r"advantage/num_groups_without_signal",
     r"actor/entropy",
@@ -48,7 +49,7 @@ def make_charts(arms: list[Arm], only: Sequence[str], baseline: str | None) -> l
     runs = [run for arm in arms for run in arm.runs.values()]
     steps = [step for run in runs for step in run.metrics]
     logged = {name for step in steps for name, value in step.items() if _is_number(value)} - {"step"}
-    never = {name for name in logged if name.endswith(("_filtered", "looping_fraction"))}
+    never = {name for name in logged if name.endswith(("_filtered", "looping_fraction", "cut_turn_fraction"))}
     never -= {name for step in steps for name in never if step.get(name)}
     outcomes = _OUTCOMES if "reward/mean" in logged else ("actor/loss", *_OUTCOMES)
 
