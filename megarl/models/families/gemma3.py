@@ -15,16 +15,13 @@ from megarl.models.parts.mlp import Mlp
 from megarl.models.parts.part import Kit, Part
 from megarl.models.table import Weight, renamed
 
-_TANH_GELU = functools.partial(torch.nn.functional.gelu, approximate="tanh")
-
 
 @dataclass(frozen=True)
 class GeluMlp(Mlp):
     def settings(self) -> dict[str, Any]:
-        return super().settings() | {"activation_func": _TANH_GELU, "bias_activation_fusion": False}
-
-    def activations(self, hidden: int, trainer: TrainerConfig) -> float:
-        return 5 * self.width  # unfused, the activation keeps both of its factors
+        # Megatron's GELU is Gemma's tanh approximation only when it is fused, so it is fused on CPUs too.
+        gelu = {"activation_func": torch.nn.functional.gelu, "bias_activation_fusion": True}
+        return super().settings() | gelu
 
 
 @dataclass(frozen=True)

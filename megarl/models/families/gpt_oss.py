@@ -5,8 +5,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import Tensor
-
 from megarl.config.trainer import TrainerConfig
 from megarl.models.architecture import Architecture
 from megarl.models.family import Family
@@ -15,12 +13,8 @@ from megarl.models.parts.experts import Experts
 from megarl.models.parts.part import Kit
 from megarl.models.table import Link, Rows, Weight, renamed
 
-_SHARPNESS = 1.702
-_ACTIVATION_STEPS = 5  # results that the unfused activation keeps for its backward pass
-
-
-def _quick_gelu(gates: Tensor) -> Tensor:
-    return gates * (_SHARPNESS * gates).sigmoid()
+_SHARPNESS = 1.702  # of the sigmoid in Megatron's `quick_gelu`
+_CLAMPED_COPIES = 2  # of the gates and of the values, which the activation keeps for its backward pass
 
 
 @dataclass(frozen=True)
@@ -61,25 +55,32 @@ class ClampedExperts(Experts):
         super().build(layer, kit)
         if not (kit.transformer_engine and kit.grouped_gemm):
             expert = layer.mlp.keywords["submodules"].experts.keywords["submodules"]
+            expert.linear_fc1 = functools.partial(_biased_up_projection, expert.linear_fc1)
             expert.linear_fc2 = functools.partial(_biased_down_projection, expert.linear_fc2)
 
     def settings(self) -> dict[str, Any]:
+        from megatron.core.fusions.fused_bias_geglu import quick_gelu
+
         return super().settings() | {
             "add_bias_linear": True,
-            "activation_func": _quick_gelu,
+            "activation_func": quick_gelu,
             "activation_func_clamp_value": self.limit,
             "glu_linear_offset": 1.0,
-            "bias_activation_fusion": False,  # which would clamp before it adds the bias
         }
 
     def limits(self) -> Mapping[str, str]:
         return {"etp": "Megatron cannot split experts that have biases"}
 
     def activations(self, hidden: int, trainer: TrainerConfig) -> float:
-        return super().activations(hidden, trainer) + self.top_k * _ACTIVATION_STEPS * self.width
+        return super().activations(hidden, trainer) + self.top_k * _CLAMPED_COPIES * self.width
 
     def recomputed(self, trainer: TrainerConfig) -> float:
-        return super().recomputed(trainer) * (1 + _ACTIVATION_STEPS)
+        return super().recomputed(trainer) * (1 + _CLAMPED_COPIES)
+
+
+def _biased_up_projection(build_linear: Any, *args: Any, **kwargs: Any) -> Any:
+    """Adds its own bias, as grouped experts do. The fused activation would add it only after clamping."""
+    return build_linear(*args, **kwargs | {"skip_bias_add": False})
 
 
 def _biased_down_projection(build_linear: Any, *args: Any, **kwargs: Any) -> Any:
