@@ -2,11 +2,12 @@
 
 Every tensor-parallel rank holds a layer's adapters whole, uses the part that goes with its shard of the
 layer, and adds its gradient to the others'. So no layout changes an adapter's shape, name or first value.
+The experts of a grouped GEMM have their adapters stacked in one parameter, which takes one grouped product.
 """
 
 import math
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,6 +22,7 @@ from torch.nn.functional import linear, pad, rms_norm
 from megarl.models.adapters import Lora
 from megarl.training.base import checksum
 from megarl.training.device import device
+from megarl.training.kernels.grouped import grouped_low_rank
 from megarl.training.mcore.model import Chunk
 from megarl.training.mcore.weights import shards, shards_by_parameter
 
@@ -39,9 +41,7 @@ class Adapters:
                 chunk.embedding.register_forward_hook(_start_gradient)
             chunk.adapters = _Branches(self._attach(chunk))
             self._branches += chunk.adapters
-        self.factors: dict[str, Tensor] = {
-            name: factor for branch in self._branches for name, factor in branch.factors.items()
-        }
+        self.factors: Mapping[str, Tensor] = _Factors(self._branches)
 
     @torch.no_grad()
     def initialise(self, seed: int) -> None:
@@ -68,11 +68,12 @@ class Adapters:
     def shards_by_parameter(self) -> dict[int, list[ShardedTensor]]:
         """For checkpoints. Each factor is whole, and the first of its tensor-parallel copies counts."""
         return {
-            id(factor): [
+            id(stack): [
                 ShardedTensor.from_rank_offsets(name, factor, replica_id=(0, branch.group.rank(), 0))
+                for name, factor in zip(names, stack.detach(), strict=True)
             ]
             for branch in self._branches
-            for name, factor in branch.factors.items()
+            for names, stack in branch.stacks.items()
         }
 
     def base_checksums(self, dtype: torch.dtype) -> list[int]:
@@ -86,27 +87,27 @@ class Adapters:
         return sums.tolist()
 
     def _attach(self, chunk: Chunk) -> list["_Branch"]:
-        of_parameter, all_branches = shards_by_parameter(chunk), []
+        of_parameter, branches = shards_by_parameter(chunk), []
         for layer in chunk.decoder.modules():
-            branches = [
-                _Branch(self.lora, weight, of_parameter[id(weight)], chunk.config)
+            weights = [
+                weight
                 for weight in layer.parameters(recurse=False)
                 if any(shard.key in self.lora.by_key for shard in of_parameter.get(id(weight), ()))
             ]
-            if branches:
-                layer.register_forward_hook(self._adding(branches))
-            all_branches += branches
-        return all_branches
+            if weights:
+                matrices = [of_parameter[id(weight)] for weight in weights]
+                branches.append(_Branch(self.lora, weights[0], matrices, chunk.config))
+                layer.register_forward_hook(self._adding(branches[-1]))
+        return branches
 
-    def _adding(self, branches: list["_Branch"]) -> Any:
+    def _adding(self, branch: "_Branch") -> Any:
         def add(layer: Any, inputs: tuple[Any, ...], outputs: Any) -> Any:
             if not self._enabled:
                 return outputs
-            if hasattr(layer, "num_gemms"):  # the experts of a grouped GEMM, and how many tokens each has
-                parts = inputs[0].split(list(map(int, inputs[1])))
-                change = torch.cat([branch(part) for branch, part in zip(branches, parts, strict=True)])
+            if hasattr(layer, "num_gemms"):  # the experts of a grouped GEMM
+                change = branch(inputs[0], tokens_per_expert=inputs[1])
             else:
-                change = branches[0](inputs[0], getattr(layer, "layer_norm_weight", None))
+                change = branch(inputs[0], norm_weight=getattr(layer, "layer_norm_weight", None))
             return outputs + change if isinstance(outputs, Tensor) else (outputs[0] + change, *outputs[1:])
 
         return add
@@ -117,6 +118,28 @@ def _start_gradient(_embedding: Any, _inputs: Any, output: Tensor) -> Tensor:
     return output.detach().requires_grad_(torch.is_grad_enabled())
 
 
+class _Factors(Mapping[str, Tensor]):
+    """Each adapter's A and B by name. The views are made when asked for, since DDP moves the parameters."""
+
+    def __init__(self, branches: list["_Branch"]) -> None:
+        self._places = {
+            name: (stack, index)
+            for branch in branches
+            for names, stack in branch.stacks.items()
+            for index, name in enumerate(names)
+        }
+
+    def __getitem__(self, name: str) -> Tensor:
+        stack, index = self._places[name]
+        return stack.detach()[index]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+
 class _Branches(torch.nn.ModuleList):
     def sharded_state_dict(self, *_: Any, **__: Any) -> dict[str, Any]:
         """Nothing, so that the chunk's holds the table's tensors alone."""
@@ -124,13 +147,17 @@ class _Branches(torch.nn.ModuleList):
 
 
 class _Branch(torch.nn.Module):
-    """What the adapters of one of this rank's matrices add to its output."""
+    """What the adapters of one of this rank's linear layers add to its output."""
 
     def __init__(
-        self, lora: Lora, weight: Tensor, blocks: Sequence[ShardedTensor], config: TransformerConfig
+        self, lora: Lora, weight: Tensor, matrices: list[list[ShardedTensor]], config: TransformerConfig
     ) -> None:
-        """`blocks` are the matrix's rows, in order: one block, or a gated MLP's two."""
+        """The layer has one matrix, or one for each expert, all shaped and sharded like `weight`.
+
+        Each is given as its blocks of rows, in order: one block, or a gated MLP's two.
+        """
         super().__init__()
+        blocks = matrices[0]
         self._config, self._scale = config, lora.scale
         self._is_expert = lora.model.table[blocks[0].key].expert is not None
         self.group = (
@@ -141,24 +168,39 @@ class _Branch(torch.nn.Module):
         self._has_some_rows, self._has_some_columns = (parts > 1 for parts in blocks[0].axis_fragmentations)
         self._columns = slice(blocks[0].global_offset[1], blocks[0].global_offset[1] + weight.shape[1])
         self._rows = _rows_of_b(lora, blocks)
-        self.factors: dict[str, Tensor] = {}
-        for adapter in (adapter for block in blocks for adapter in lora.by_key.get(block.key, ())):
-            for name, shape in zip(adapter.names, adapter.shapes(lora.rank), strict=True):
-                self._add_factor(name, shape, weight)
+        # A and B of each adapter in turn, with a slice for each matrix, by the names of those slices.
+        self.stacks: dict[tuple[str, ...], Tensor] = {}
+        by_matrix = ([a for block in own for a in lora.by_key.get(block.key, ())] for own in matrices)
+        for alike in zip(*by_matrix, strict=True):
+            for factor, shape in enumerate(alike[0].shapes(lora.rank)):
+                self._add_stack(tuple(adapter.names[factor] for adapter in alike), shape, weight)
 
-    def forward(self, x: Tensor, norm_weight: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, *, norm_weight: Tensor | None = None, tokens_per_expert: Any = None
+    ) -> Tensor:
         """Transformer Engine norms the input within some layers, and `norm_weight` is then that norm's."""
-        config, factors = self._config, list(self.factors.values())
-        if self._is_expert:  # Megatron would sum their gradients over the wrong ranks
-            factors = [tensor_parallel.copy_to_tensor_model_parallel_region(f, self.group) for f in factors]
-        a, b = torch.cat(factors[::2])[:, self._columns], torch.block_diag(*factors[1::2])
-        if self._rows is not None:
-            b = pad(b, (0, 0, 0, 1)).index_select(0, self._rows)
+        config, (a, b) = self._config, self._joined_factors()
+        if tokens_per_expert is not None:
+            return grouped_low_rank(x, a, b, tokens_per_expert)
+        a, b = a.squeeze(0), b.squeeze(0)
         if norm_weight is not None:
             x = rms_norm(x.to(a.dtype), norm_weight.shape, eps=config.layernorm_epsilon)
             gain = 1 + norm_weight.float() if config.layernorm_zero_centered_gamma else norm_weight
             a = (a * gain).to(x.dtype)
-        return self._product(x, a, b * self._scale)
+        return self._product(x, a, b)
+
+    def _joined_factors(self) -> tuple[Tensor, Tensor]:
+        """For each matrix, one A and one scaled B that stand for all its adapters on this rank's shard."""
+        stacks = list(self.stacks.values())
+        if self._is_expert:  # Megatron would sum their gradients over the wrong ranks
+            stacks = [tensor_parallel.copy_to_tensor_model_parallel_region(s, self.group) for s in stacks]
+        all_a, all_b = stacks[::2], stacks[1::2]
+        rank, last = all_a[0].shape[1], len(all_b) - 1
+        block_diagonal = [pad(b, (place * rank, (last - place) * rank)) for place, b in enumerate(all_b)]
+        a, b = torch.cat(all_a, dim=1)[..., self._columns], torch.cat(block_diagonal, dim=1)
+        if self._rows is not None:
+            b = pad(b, (0, 0, 0, 1)).index_select(1, self._rows)
+        return a, b * self._scale
 
     def _product(self, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
         """With the layer's own communication, on the narrow side where sequence parallelism allows it."""
@@ -173,14 +215,15 @@ class _Branch(torch.nn.Module):
             return linear(tensor_parallel.reduce_scatter_to_sequence_parallel_region(linear(x, a), group), b)
         return tensor_parallel.reduce_from_tensor_model_parallel_region(linear(linear(x, a), b), group)
 
-    def _add_factor(self, name: str, shape: tuple[int, ...], weight: Tensor) -> None:
-        factor: Any = torch.nn.Parameter(torch.empty(shape, dtype=weight.dtype, device=weight.device))
-        tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(factor)
-        factor.allreduce = getattr(weight, "allreduce", True)  # false if the experts' replicas share it
+    def _add_stack(self, names: tuple[str, ...], shape: tuple[int, ...], weight: Tensor) -> None:
+        values = torch.empty(len(names), *shape, dtype=self._config.params_dtype, device=weight.device)
+        stack: Any = torch.nn.Parameter(values)
+        tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(stack)
+        stack.allreduce = getattr(weight, "allreduce", True)  # false if the experts' replicas share it
         is_partial = self._has_some_rows or self._has_some_columns or self._config.sequence_parallel
-        factor.sum_gradients_across_tp_domain = is_partial and not self._is_expert
-        self.register_parameter("_".join(name.split(".")[-2:]), factor)
-        self.factors[name] = factor
+        stack.sum_gradients_across_tp_domain = is_partial and not self._is_expert
+        self.register_parameter("_".join(names[0].split(".")[-2:]), stack)
+        self.stacks[names] = stack
 
 
 def _rows_of_b(lora: Lora, blocks: Sequence[ShardedTensor]) -> Tensor | None:
