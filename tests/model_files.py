@@ -1,6 +1,7 @@
 """Model folders as they are published: in shards, quantised, and with layers that do not train."""
 
 import json
+import re
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -27,6 +28,14 @@ def write_shards(folder, tensors):
     (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": files}))
 
 
+def narrow_folder(folder, but="^$"):
+    """Stores the model in bfloat16, but for the tensors whose names match. Returns the tensors."""
+    tensors = {n: t if re.search(but, n) else t.bfloat16() for n, t in read_tensors(folder).items()}
+    write_shards(folder, tensors)
+    edit_json(folder / "config.json", dtype="bfloat16")
+    return tensors
+
+
 def to_block_fp8(matrix, tile):
     """The FP8 numbers, their scales, and what the two stand for, tile by tile."""
     rows, columns = (range(0, size, side) for size, side in zip(matrix.shape, tile, strict=True))
@@ -45,7 +54,7 @@ def quantise_folder(folder, tensors, tile):
     """Stores the tensors with every projection in block FP8. Returns what they then stand for."""
     stored, widened = dict(tensors), dict(tensors)
     for name in tensors:
-        if "proj" in name and name.endswith("weight"):
+        if "proj" in name and name.endswith("weight") and tensors[name].ndim == 2:
             stored[name], stored[f"{name}_scale_inv"], widened[name] = to_block_fp8(tensors[name], tile)
     write_shards(folder, stored)
     settings = {
@@ -55,4 +64,21 @@ def quantise_folder(folder, tensors, tile):
         "weight_block_size": tile,
     }
     edit_json(folder / "config.json", quantization_config=settings)
+    return widened
+
+
+def quantise_experts(folder, tensors):
+    """Stores gpt-oss with random MXFP4 experts. Returns what the tensors stand for, by transformers."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    stored, widened, generator = dict(tensors), dict(tensors), torch.Generator().manual_seed(0)
+    for name in (name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))):
+        experts, inputs, outputs = stored.pop(name).shape
+        groups = (experts, outputs, inputs // 32)
+        blocks = torch.randint(256, (*groups, 16), dtype=torch.uint8, generator=generator)
+        scales = torch.randint(120, 124, groups, dtype=torch.uint8, generator=generator)
+        stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        widened[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    write_shards(folder, stored)
+    edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
     return widened

@@ -8,8 +8,9 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding
 
-from megarl.models.table import Reader, Shape
+from megarl.models.table import Index, Reader, Shape, shifted, span
 
 _EXPONENT_BIAS = 127  # of a scale that is stored as a power of two, in one byte
 
@@ -22,8 +23,8 @@ class Quantization(ABC):
         """The stored tensors that stand for this one; none if it is not quantised."""
 
     @abstractmethod
-    def read(self, name: str, block: tuple[slice, ...], read: Reader) -> Tensor:
-        """A block of a quantised tensor, in float32."""
+    def read(self, name: str, block: tuple[Index, ...], read: Reader) -> Tensor:
+        """A block of a quantised tensor in float32, computed on the device on which `read` gives pieces."""
 
 
 @dataclass(frozen=True)
@@ -39,15 +40,15 @@ class BlockFp8(Quantization):
         tiles = (math.ceil(size / side) for size, side in zip(shape[-2:], self.tile, strict=True))
         return {name: shape, f"{name}_scale_inv": (*shape[:-2], *tiles)}
 
-    def read(self, name: str, block: tuple[slice, ...], read: Reader) -> Tensor:
+    def read(self, name: str, block: tuple[Index, ...], read: Reader) -> Tensor:
         *experts, rows, columns = block
-        row_tiles = torch.arange(rows.start, rows.stop) // self.tile[0]
-        column_tiles = torch.arange(columns.start, columns.stop) // self.tile[1]
-        scales = read(f"{name}_scale_inv", (*experts, slice(None), slice(None)))
-        scales = (
-            torch.exp2(scales.float() - _EXPONENT_BIAS) if scales.dtype == torch.uint8 else scales.float()
-        )
-        return read(name, block).float() * scales[..., row_tiles[:, None], column_tiles]
+        numbers = read(name, block)
+        row_tiles, column_tiles = _tiles(rows, self.tile[0]), _tiles(columns, self.tile[1])
+        scales = read(f"{name}_scale_inv", (*experts, span(row_tiles), span(column_tiles)))
+        scales = _powers_of_two(scales) if scales.dtype == torch.uint8 else scales.float()
+        for axis, tiles in ((-1, column_tiles), (-2, row_tiles)):
+            scales = scales.index_select(axis, (tiles - tiles[0]).to(scales.device))
+        return numbers.float().mul_(scales)
 
 
 @dataclass(frozen=True)
@@ -65,16 +66,28 @@ class Mxfp4(Quantization):
         groups = (experts, outputs, inputs // self._GROUP)
         return {f"{name}_blocks": (*groups, self._GROUP // 2), f"{name}_scales": groups}
 
-    def read(self, name: str, block: tuple[slice, ...], read: Reader) -> Tensor:
+    def read(self, name: str, block: tuple[Index, ...], read: Reader) -> Tensor:
         experts, inputs, outputs = block
-        groups = slice(inputs.start // self._GROUP, math.ceil(inputs.stop / self._GROUP))
-        pairs = read(f"{name}_blocks", (experts, outputs, groups)).int()
-        exponents = read(f"{name}_scales", (experts, outputs, groups)).int() - _EXPONENT_BIAS
+        groups = span(_tiles(inputs, self._GROUP))
+        packed = read(f"{name}_blocks", (experts, outputs, groups))
+        scales = _powers_of_two(read(f"{name}_scales", (experts, outputs, groups)))
+        pairs = embedding(packed.int(), self._pairs_by_byte().to(packed.device))
+        values = pairs.flatten(-2).mul_(scales[..., None]).flatten(-2)
+        return values[..., shifted(inputs, groups.start * self._GROUP)].mT
+
+    def _pairs_by_byte(self) -> Tensor:
+        """The two numbers that each value of a byte stands for. The low four bits come first."""
         numbers = torch.tensor([*self._MAGNITUDES, *(-magnitude for magnitude in self._MAGNITUDES)])
-        codes = torch.stack([pairs % 16, pairs // 16], dim=-1).flatten(-2)
-        values = torch.ldexp(numbers[codes], exponents[..., None]).flatten(-2)
-        first = inputs.start % self._GROUP
-        return values[..., first : first + inputs.stop - inputs.start].mT
+        return torch.cartesian_prod(numbers, numbers).flip(1)
+
+
+def _tiles(index: Index, side: int) -> Tensor:
+    """For each of the positions, the number of the tile that it lies in."""
+    return (torch.arange(index.start, index.stop) if isinstance(index, slice) else index) // side
+
+
+def _powers_of_two(exponents: Tensor) -> Tensor:
+    return torch.exp2(exponents.float() - _EXPONENT_BIAS)
 
 
 def read_quantization(stated: dict[str, Any]) -> Quantization | None:

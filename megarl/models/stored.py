@@ -5,13 +5,14 @@ import json
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from megarl.errors import InputError
 from megarl.models.folder import INDEX, WEIGHTS, fetch
 from megarl.models.quantization import Quantization
-from megarl.models.table import Shape
+from megarl.models.table import Index, Shape, span
 
 _PLAIN_DTYPES = ("BF16", "F16", "F32", "F64")
 _OPEN_FILES = 4  # an open file keeps the pages that were read of it in this process's memory
@@ -57,19 +58,32 @@ class StoredTensors:
         """Just as it is stored."""
         return self._open(self.files[name]).get_tensor(name)
 
-    def read(self, name: str, shape: Shape, block: tuple[slice, ...] | None = None) -> Tensor:
-        """A block of the tensor, or all of it. A quantised one comes in float32."""
+    def read(
+        self,
+        name: str,
+        shape: Shape,
+        block: tuple[Index, ...] | None = None,
+        device: torch.device | None = None,
+    ) -> Tensor:
+        """A block of the tensor, or all of it.
+
+        A quantised one is moved to `device` while it is small, and unpacked there into float32.
+        """
         self.check(name, shape)
         block = block or tuple(slice(0, size) for size in shape)
         if self._quantization and self.is_quantised(name, shape):
-            return self._quantization.read(name, block, self._read)
+            return self._quantization.read(name, block, lambda *piece: self._read(*piece).to(device))
         return self._read(name, block)
 
     def _quantised_pieces(self, name: str, shape: Shape) -> dict[str, Shape]:
         return self._quantization.pieces(name, shape, self.files) if self._quantization else {}
 
-    def _read(self, name: str, block: tuple[slice, ...]) -> Tensor:
-        return self._slice(name)[block]
+    def _read(self, name: str, block: tuple[Index, ...]) -> Tensor:
+        around = self._slice(name)[tuple(map(span, block))]  # safetensors takes only ranges
+        for axis, index in enumerate(block):
+            if isinstance(index, Tensor):
+                around = around.index_select(axis, index - index[0])
+        return around
 
     def _slice(self, name: str) -> Any:
         if (path := self.files.get(name)) is None:

@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 type Shape = tuple[int, ...]
-type Reader = Callable[[str, tuple[slice, ...]], Tensor]  # gives a block of the named Hugging Face tensor
+type Index = slice | Tensor  # along one axis: a range, or ascending positions
+# Gives a part of the named Hugging Face tensor. At most one of the indices is a tensor.
+type Reader = Callable[[str, tuple[Index, ...]], Tensor]
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ def one_after_another(sizes: Mapping[str, int]) -> dict[str, Rows]:
 
 
 def read_block(weight: Weight, offset: Sequence[int], target: Tensor, read: Reader) -> None:
-    """Fills `target`, the block of the weight at `offset`, reading little more than that block.
+    """Fills `target`, the block of the weight at `offset`, reading only the numbers that it holds.
 
     Rows past the weight's end, which pad the vocabulary, become zero.
     """
@@ -102,16 +104,29 @@ def read_block(weight: Weight, offset: Sequence[int], target: Tensor, read: Read
         ours, theirs = ours[within], theirs[within]
         if not len(ours):
             continue
-        lowest, highest = int(theirs[0]), int(theirs[-1])
-        block = [slice(lowest, highest + 1), *columns]
+        block = [_as_index(theirs), *columns]
         if link.transposed:
             block.reverse()
         if link.index is not None:
             block.insert(0, slice(link.index, link.index + 1))
         part = replace(link, index=None if link.index is None else 0).matrix(read(link.name, tuple(block)))
-        if link.theirs:
-            part = part[theirs - lowest]
-        target[(ours - first).to(target.device)] = part.to(target)
+        target[_as_index(ours - first)] = part.to(target)
+
+
+def _as_index(positions: Tensor) -> Index:
+    """A slice if they have no gaps, since that needs no copy."""
+    whole = span(positions)
+    return whole if whole.stop - whole.start == len(positions) else positions
+
+
+def span(index: Index) -> slice:
+    """The range from its first position to its last."""
+    return index if isinstance(index, slice) else slice(int(index[0]), int(index[-1]) + 1)
+
+
+def shifted(index: Index, origin: int) -> Index:
+    """The same positions, counted from `origin`."""
+    return slice(index.start - origin, index.stop - origin) if isinstance(index, slice) else index - origin
 
 
 def paired_rows(weight: Weight, link: Link) -> tuple[Tensor, Tensor]:

@@ -1,14 +1,13 @@
 """What a LoRA checkpoint knows of the frozen model: a checksum for each tensor of the table, in its order."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from megarl.errors import InputError
 from megarl.models.architecture import Architecture
-from megarl.training.blocks import Block, read_blocks
+from megarl.training.blocks import Block, BlockReader
 
 _KEY = "base_checksums"
 
@@ -24,9 +23,9 @@ def checksums_block(checksums: Sequence[int]) -> Block:
 
 
 class StoredBase:
-    def __init__(self, checkpoint: Path, model: Architecture) -> None:
-        self._checkpoint, self._model = checkpoint, model
-        read_blocks([block := checksums_block([0] * len(model.table))], checkpoint)
+    def __init__(self, checkpoint: BlockReader, model: Architecture) -> None:
+        self._checkpoint, self._model = checkpoint.folder, model
+        checkpoint.read([block := checksums_block([0] * len(model.table))])
         self._checksums = dict(zip(model.table, block.data.tolist(), strict=True))
 
     def check(self, key: str, found: int) -> None:

@@ -4,12 +4,14 @@ The format knows each tensor by its whole shape, so other blocks can be read tha
 """
 
 import math
+import pickle
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -30,6 +32,10 @@ class Block:
     whole_shape: tuple[int, ...]
     offset: tuple[int, ...]
     data: Tensor
+
+    @staticmethod
+    def whole(key: str, data: Tensor) -> "Block":
+        return Block(key, tuple(data.shape), (0,) * data.ndim, data)
 
     @property
     def chunk(self) -> ChunkStorageMetadata:
@@ -65,11 +71,53 @@ def write_blocks(blocks: Sequence[Block], folder: Path, group: dist.ProcessGroup
         dcp.save({}, storage_writer=writer, planner=_Writing(blocks), process_group=group)
 
 
-def read_blocks(blocks: Sequence[Block], folder: Path) -> None:
-    """Fills the blocks, reading only the stored ones that overlap them. Involves no other rank."""
-    with _plain_errors(f"cannot read {folder}"), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        dcp.load({}, storage_reader=dcp.FileSystemReader(folder), planner=_Reading(blocks), no_dist=True)
+class BlockReader:
+    """Reads from one checkpoint, without involving any other rank.
+
+    The metadata has an entry for each stored block, and takes seconds to load for a large model. So keep
+    one reader for all reads.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        try:
+            self._files = _FilesWithMetadata(folder)
+        except (OSError, EOFError, pickle.UnpicklingError) as error:
+            raise RunError(f"cannot read {folder}: {error}") from None
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._files.metadata.state_dict_metadata
+
+    def dtype(self, key: str) -> torch.dtype:
+        return self._describe(key).properties.dtype
+
+    def read(self, blocks: Sequence[Block]) -> None:
+        """Fills the blocks, reading only the stored ones that overlap them."""
+        with _plain_errors(f"cannot read {self.folder}"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            dcp.load({}, storage_reader=self._files, planner=self._plan(blocks), no_dist=True)
+
+    def _plan(self, blocks: Sequence[Block]) -> "_Reading":
+        by_key: dict[str, list[Block]] = defaultdict(list)
+        for block in blocks:
+            by_key[block.key].append(block)
+        items = []
+        for key, own in by_key.items():
+            stored, shape = self._describe(key), own[0].whole_shape
+            # Version 1 also stored the rows that pad the vocabulary.
+            if stored.size[0] < shape[0] or tuple(stored.size[1:]) != shape[1:]:
+                raise InputError(
+                    f"cannot read {self.folder}: its {key} has the shape {tuple(stored.size)}, "
+                    f"and the model's {shape}"
+                )
+            items += create_read_items_for_chunk_list(key, stored, [block.chunk for block in own])
+        return _Reading(by_key, items)
+
+    def _describe(self, key: str) -> dcp.TensorStorageMetadata:
+        stored = self._files.metadata.state_dict_metadata.get(key)
+        if not isinstance(stored, dcp.TensorStorageMetadata):
+            raise InputError(f"cannot read {self.folder}: it lacks {key}, so it is of another model")
+        return stored
 
 
 @contextmanager
@@ -79,8 +127,6 @@ def _plain_errors(action: str) -> Iterator[None]:
         yield
     except dcp.CheckpointException as failure:
         error = next(iter(failure.failures.values()))[0]
-        if isinstance(error, InputError):
-            raise InputError(f"{action}: {error}") from None
         # Torch's own writer hides the system's error behind one about a position in the file.
         cause = "the disk may be full" if "unexpected pos" in str(error) else error
         raise RunError(f"{action}: {cause}") from failure
@@ -104,26 +150,24 @@ class _Writing(dcp.DefaultSavePlanner):
         return self._blocks[index].data
 
 
+class _FilesWithMetadata(dcp.FileSystemReader):
+    """Torch's own reader loads the metadata again for each `dcp.load`."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.metadata = super().read_metadata()
+
+    def read_metadata(self, *_: Any, **__: Any) -> dcp.Metadata:
+        return self.metadata
+
+
 class _Reading(dcp.DefaultLoadPlanner):
-    def __init__(self, blocks: Sequence[Block]) -> None:
+    def __init__(self, blocks: dict[str, list[Block]], items: list[dcp.ReadItem]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self._blocks: dict[str, list[Block]] = defaultdict(list)
-        for block in blocks:
-            self._blocks[block.key].append(block)
+        self._blocks, self._items = blocks, items
 
     def create_local_plan(self) -> dcp.LoadPlan:
-        assert self.metadata
-        items = []
-        for key, blocks in self._blocks.items():
-            stored = self.metadata.state_dict_metadata.get(key)
-            if not isinstance(stored, dcp.TensorStorageMetadata):
-                raise InputError(f"it lacks {key}, so it is of another model")
-            shape = blocks[0].whole_shape
-            # Version 1 also stored the rows that pad the vocabulary.
-            if stored.size[0] < shape[0] or tuple(stored.size[1:]) != shape[1:]:
-                raise InputError(f"its {key} has the shape {tuple(stored.size)}, and the model's {shape}")
-            items += create_read_items_for_chunk_list(key, stored, [block.chunk for block in blocks])
-        return dcp.LoadPlan(items)
+        return dcp.LoadPlan(self._items)
 
     def lookup_tensor(self, index: MetadataIndex) -> Tensor:
         assert index.index is not None

@@ -3,14 +3,11 @@
 import functools
 import json
 import math
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -19,12 +16,13 @@ from megarl.config.trainer import TrainerConfig
 from megarl.errors import InputError
 from megarl.models import peft
 from megarl.models.adapters import Lora
-from megarl.models.architecture import EMBEDDING, Architecture
+from megarl.models.architecture import Architecture
 from megarl.models.folder import INDEX
 from megarl.models.reading import overridden, read_architecture, read_config
 from megarl.models.registry import find_family
 from megarl.models.stored import StoredTensors, fetch_tensors
 from megarl.models.table import to_huggingface
+from megarl.training.blocks import Block, BlockReader
 from megarl.training.merging import MergedWeights, read_factors
 
 type _Shard = Callable[[], dict[str, Tensor]]
@@ -41,8 +39,9 @@ def export_weights(
     settings = settings or ModelConfig()
     model = read_architecture(out, settings)
     lora = Lora.of(actor, model) if actor else None
-    weights = MergedWeights(checkpoint, lora, settings) if lora else _TrainedWeights(checkpoint, model)
-    dtype = weights.dtypes[EMBEDDING]
+    reader = BlockReader(checkpoint)
+    weights = MergedWeights(reader, lora, settings) if lora else _TrainedWeights(reader, model)
+    dtype = min(weights.dtypes.values(), key=lambda dtype: dtype.itemsize)  # some may have stayed in float32
     sizes = (
         (keys, sum(model.table[key].size * weights.dtypes[key].itemsize for key in keys))
         for keys in _inseparable_keys(model)
@@ -58,7 +57,7 @@ def export_weights(
 
 def export_adapter(checkpoint: Path, out: Path, lora: Lora, settings: ModelConfig) -> None:
     """Writes PEFT's two files into `out`."""
-    factors = read_factors(checkpoint, lora, lora.rank, getattr(torch, settings.dtype))
+    factors = read_factors(BlockReader(checkpoint), lora, lora.rank, getattr(torch, settings.dtype))
     tensors = dict(peft.dense_tensors(lora, factors)) | dict(peft.expert_tensors(lora, factors))
     save_file(tensors, out / peft.WEIGHTS, metadata={"format": "pt"})
     (out / peft.CONFIG).write_text(json.dumps(peft.peft_config(lora, settings.path), indent=2))
@@ -67,16 +66,13 @@ def export_adapter(checkpoint: Path, out: Path, lora: Lora, settings: ModelConfi
 class _TrainedWeights:
     """Those of a checkpoint that holds them all."""
 
-    def __init__(self, checkpoint: Path, model: Architecture) -> None:
-        self._checkpoint = checkpoint
-        stored: dict[str, Any] = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
-        self._shapes = {key: stored[key].size for key in model.table}
-        self.dtypes = {key: stored[key].properties.dtype for key in model.table}
+    def __init__(self, checkpoint: BlockReader, model: Architecture) -> None:
+        self._checkpoint, self._table = checkpoint, model.table
+        self.dtypes = {key: checkpoint.dtype(key) for key in model.table}
 
     def read(self, keys: list[str]) -> dict[str, Tensor]:
-        loaded = {key: torch.empty(self._shapes[key], dtype=self.dtypes[key]) for key in keys}
-        with warnings.catch_warnings(action="ignore"):  # it warns that there is no process group
-            dcp.load(loaded, checkpoint_id=self._checkpoint, no_dist=True)
+        loaded = {key: torch.empty(self._table[key].shape, dtype=self.dtypes[key]) for key in keys}
+        self._checkpoint.read([Block.whole(key, tensor) for key, tensor in loaded.items()])
         return loaded
 
 

@@ -1,7 +1,6 @@
 """Reads a LoRA checkpoint outside the trainer: its adapters, and the frozen model with them added."""
 
 from collections.abc import Iterable
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -11,26 +10,27 @@ from megarl.errors import InputError
 from megarl.models.adapters import Adapter, Lora
 from megarl.models.checks import as_stored
 from megarl.models.folder import model_folder
+from megarl.models.precision import float32_keys
 from megarl.models.stored import StoredTensors
 from megarl.models.table import read_block
 from megarl.training.base import StoredBase, checksum
-from megarl.training.blocks import Block, read_blocks
+from megarl.training.blocks import Block, BlockReader
 
 
 def read_factors(
-    checkpoint: Path, adapters: Iterable[Adapter], rank: int, dtype: torch.dtype
+    checkpoint: BlockReader, adapters: Iterable[Adapter], rank: int, dtype: torch.dtype
 ) -> dict[str, Tensor]:
     blocks = [
-        Block(name, shape, (0, 0), torch.empty(shape, dtype=dtype))
+        Block.whole(name, torch.empty(shape, dtype=dtype))
         for adapter in adapters
         for name, shape in zip(adapter.names, adapter.shapes(rank), strict=True)
     ]
-    read_blocks(blocks, checkpoint)
+    checkpoint.read(blocks)
     return {block.key: block.data for block in blocks}
 
 
 class MergedWeights:
-    def __init__(self, checkpoint: Path, lora: Lora, settings: ModelConfig) -> None:
+    def __init__(self, checkpoint: BlockReader, lora: Lora, settings: ModelConfig) -> None:
         self._checkpoint, self._lora, self._dtype = checkpoint, lora, getattr(torch, settings.dtype)
         try:
             self._files = StoredTensors(
@@ -39,8 +39,10 @@ class MergedWeights:
         except InputError as error:
             raise InputError(f"{error}. The export adds the adapters to the original model") from None
         self._original, self._base = as_stored(lora.model, self._files), StoredBase(checkpoint, lora.model)
+        wide = float32_keys(lora.model, self._files)
         self.dtypes = {
-            key: self._dtype if w.trained else torch.float32 for key, w in lora.model.table.items()
+            key: self._dtype if weight.trained and key not in wide else torch.float32
+            for key, weight in lora.model.table.items()
         }
 
     def read(self, keys: list[str]) -> dict[str, Tensor]:

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from megarl.errors import RunError
-from megarl.training.blocks import Block, boxes, read_blocks
+from megarl.training.blocks import BlockReader, boxes
 from megarl.training.device import Parking
 
 
@@ -22,7 +22,7 @@ def test_boxes_are_a_flat_run_in_order(seed):
 
 def test_a_folder_without_a_checkpoint_is_named(tmp_path):
     with pytest.raises(RunError, match=f"cannot read {tmp_path}"):
-        read_blocks([Block("weight", (1,), (0,), torch.zeros(1))], tmp_path)
+        BlockReader(tmp_path)
 
 
 def test_parked_copies_are_powers_of_two_that_add_up_to_the_tensors():

@@ -1,5 +1,6 @@
 """What is wrong with a model's files is named before any worker starts."""
 
+import functools
 import json
 import math
 import shutil
@@ -11,11 +12,21 @@ from safetensors.torch import save_file
 from megarl.config import load_config
 from megarl.controller.inputs import read_inputs
 from megarl.errors import InputError
+from megarl.models.precision import float32_keys
 from megarl.models.quantization import Mxfp4
 from megarl.models.reading import read_architecture
 from megarl.models.stored import StoredTensors
+from megarl.models.table import read_block
 from tests import models
-from tests.model_files import INDEX, edit_json, quantise_folder, read_tensors, write_shards
+from tests.model_files import (
+    INDEX,
+    edit_json,
+    narrow_folder,
+    quantise_experts,
+    quantise_folder,
+    read_tensors,
+    write_shards,
+)
 from tests.unit.test_inputs import settings
 
 NORM, HEAD, EMBEDDING = "model.norm.weight", "lm_head.weight", "model.embed_tokens.weight"
@@ -178,3 +189,46 @@ def test_any_block_of_mxfp4_experts_is_what_transformers_unpacks(tmp_path):
         *(random_block(shape, generator) for _ in range(30)),
     ]:
         assert torch.equal(stored.read("down_proj", shape, block), expected[block])
+
+
+@pytest.mark.parametrize("kind", ["gpt_oss", "qwen3_5"])
+def test_a_rank_unpacks_its_own_numbers_once_and_on_its_device(tmp_path, kind):
+    """In gpt-oss's MXFP4, gates alternate with values; in Qwen3.5's FP8, queries with their gates."""
+    folder = models.save_model(tmp_path, kind)
+    quantise = quantise_experts if kind == "gpt_oss" else functools.partial(quantise_folder, tile=[20, 12])
+    widened = quantise(folder, read_tensors(folder))
+    model = read_architecture(folder)
+    stored, unpacked = StoredTensors(folder, model.quantization), []
+
+    def read(name, block):
+        values = stored.read(name, model.shapes[name], block)
+        if stored.is_quantised(name, model.shapes[name]):
+            unpacked.append(name)
+            assert stored.read(name, model.shapes[name], block, torch.device("meta")).is_meta
+        sizes.append(values.numel())
+        return values
+
+    for weight in model.table.values():
+        first = weight.shape[0] // 2
+        ours, expected = (torch.empty(weight.shape)[first:] for _ in range(2))
+        offset, sizes = [first, *[0] * (ours.ndim - 1)], []
+        read_block(weight, offset, ours, read)
+        read_block(weight, offset, expected, lambda name, block: widened[name][block])
+        assert torch.equal(ours, expected) and sum(sizes) == ours.numel()
+    assert unpacked
+
+
+def test_only_a_model_that_is_mostly_narrower_has_tensors_that_stay_in_float32(tmp_path):
+    def kept():
+        return float32_keys(read_architecture(folder), StoredTensors(folder, None))
+
+    folder = models.save_model(tmp_path, "qwen3_moe", num_hidden_layers=2)
+    assert kept() == set()
+    narrow_folder(folder, but=r"^model\.norm|layers\.1\.mlp\.experts\.2\.up_proj")
+    # Up is one parameter with gate, and a layer's experts are gathered together.
+    experts = {
+        f"decoder.layers.1.mlp.experts.experts.{e}.linear_fc1.weight_{h}" for e in range(4) for h in "wv"
+    }
+    assert kept() == {"decoder.final_layernorm.weight", *experts}
+    narrow_folder(folder)
+    assert kept() == set()

@@ -25,6 +25,7 @@ from megarl.planning.memory import kept_per_token
 from tests.transformer_engine_on_cpu import INSTALLED_AT, deep_ep
 from tests.workers.conftest import ROOT, Ranks, discarded_on_failure, layout_keys, weights_of
 from tests.workers.test_checkpoints import save
+from tests.workers.test_float32_tensors import EVERY_KIND, PUBLISHED_SO, check_float32_tensors
 from tests.workers.test_parity import (
     PLAIN_DESCENT,
     SMALL,
@@ -234,6 +235,35 @@ def test_checkpoints_move_between_layer_specs_and_adams(
         assert (weight - unbroken[name]).abs().mean() <= 0.02 * (unbroken[name] - saved[name]).abs().mean(), (
             name
         )
+
+
+@pytest.mark.parametrize(
+    ("kind", "names", "saved_as", "resumed_as"),
+    [
+        ("qwen3_5_moe", EVERY_KIND, f"tp=2 ep=2 {PRECISION_AWARE} {UNFUSED}", UNFUSED),
+        pytest.param("qwen3_5", PUBLISHED_SO, "cpu_adam=true dp=2", PRECISION_AWARE, marks=pytest.mark.slow),
+        pytest.param(
+            "gpt_oss",
+            EVERY_KIND,
+            f"dp=2 overlap_param_gather=true recompute=selective {UNFUSED}",
+            f"cpu_adam=true {UNFUSED}",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_float32_tensors_stay_so_in_its_layers_and_under_every_adam(
+    gpu_ranks, model_folder, batch, tmp_path, kind, names, saved_as, resumed_as
+):
+    check_float32_tensors(gpu_ranks, model_folder, batch, tmp_path, kind, names, saved_as, resumed_as)
+
+
+def test_the_stacked_adapters_of_grouped_experts_equal_pefts(gpu_ranks, model_folder, batch, tmp_path):
+    from tests.workers.test_lora import check_against_peft  # which imports this module
+
+    # With more experts than these rows have tokens, so that some get none.
+    folder = model_folder("qwen3_moe", num_hidden_layers=2, num_experts=32)
+    check_against_peft(gpu_ranks, folder, batch.select([0, 2]), f"tp=2 ep=2 {UNFUSED}", tmp_path)
+    assert "te_general_grouped_gemm" in kernels_called(gpu_ranks)
 
 
 def test_fp8_copies_of_the_weights_do_not_outlive_a_pass(gpu_ranks, model_folder, batch):

@@ -16,7 +16,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor
-from torch.nn.functional import silu, softplus
+from torch.nn.functional import rms_norm, silu, softplus
 from torch.utils.checkpoint import checkpoint
 
 from megarl.models.mcore.delta_rule import Runs, choose_kernels
@@ -25,6 +25,8 @@ from megarl.models.parts.delta_net import DeltaNet
 
 class PackedDeltaNet(MegatronModule):
     """Takes the place of Megatron's `SelfAttention`, and builds its projections from that one's spec."""
+
+    takes_float32 = True  # any of its own parameters may be float32 in a bfloat16 model
 
     def __init__(
         self, config: TransformerConfig, submodules: Any, pg_collection: Any, part: DeltaNet, **_: Any
@@ -46,7 +48,7 @@ class PackedDeltaNet(MegatronModule):
         self.conv_weight = self._split_parameter(self.key_heads * sum(part.convolved.values()), 1, part.taps)
         self.A_log, self.dt_bias = self._split_parameter(value_heads), self._split_parameter(value_heads)
         # Unlike the model's other norms, this is not zero-centred. All heads share it.
-        self.out_norm = torch.nn.RMSNorm(part.value_size, config.layernorm_epsilon, dtype=config.params_dtype)
+        self.out_norm = _OutputNorm(part.value_size, config.layernorm_epsilon, dtype=config.params_dtype)
         self.out_norm.weight.sum_gradients_across_tp_domain = True  # type: ignore[attr-defined]
         self.out_proj = submodules.linear_proj(
             part.value_heads * part.value_size,
@@ -77,7 +79,7 @@ class PackedDeltaNet(MegatronModule):
         """Gives `[tokens, value heads, value size]`. Each run starts with an empty state."""
         sizes, convolved = self.part.projected, list(self.part.convolved.values())
         mixed, strength, rate = inputs.split([sum(convolved), sizes["b"], sizes["a"]], dim=-1)
-        mixed = self.kernels.convolve(mixed.flatten(1), self.conv_weight, runs).view_as(mixed)
+        mixed = self.kernels.convolve(mixed.flatten(1), self.conv_weight.to(mixed.dtype), runs).view_as(mixed)
         query, key, value = mixed.split(convolved, dim=-1)
         value = value.reshape(len(value), -1, self.part.value_size)
         log_decay = -self.A_log.float().exp() * softplus(rate.flatten(1).float() + self.dt_bias)
@@ -115,6 +117,15 @@ class PackedDeltaNet(MegatronModule):
             own, prefix, dict.fromkeys(own, 0), sharded_offsets, **groups
         )
         return super().sharded_state_dict(prefix, sharded_offsets, metadata) | split
+
+
+class _OutputNorm(torch.nn.RMSNorm):
+    takes_float32 = True
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.weight.dtype == x.dtype:
+            return super().forward(x)
+        return (rms_norm(x, self.normalized_shape, eps=self.eps) * self.weight).to(x.dtype)
 
 
 def _turns(lengths: list[int], limit: int) -> Iterator[slice]:

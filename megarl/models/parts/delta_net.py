@@ -84,5 +84,5 @@ class DeltaNet(Part):
 
     def activations(self, hidden: int, trainer: TrainerConfig) -> float:
         convolved, projected = (self.key_heads * sum(of.values()) for of in (self.convolved, self.projected))
-        # The convolution's input and output, or the former of all ranks; and the four steps of gating.
-        return projected + convolved * max(2, trainer.cp) + self.value_heads * (_CHUNK + 4 * self.value_size)
+        # The convolution's input and output, or the former of all ranks; and the five steps of gating.
+        return projected + convolved * max(2, trainer.cp) + self.value_heads * (_CHUNK + 5 * self.value_size)

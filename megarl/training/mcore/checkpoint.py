@@ -14,14 +14,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_replica
 from torch import Tensor
 
 from megarl.models.architecture import EMBEDDING, OUTPUT, Architecture
 from megarl.training.base import StoredBase, checksums_block
-from megarl.training.blocks import Block, boxes, read_blocks, write_blocks
+from megarl.training.blocks import Block, BlockReader, boxes, write_blocks
 from megarl.training.mcore.lora import Adapters
 from megarl.training.mcore.model import Chunk
 from megarl.training.mcore.optimizer import STATE_NAMES, Optimizer, Share
@@ -85,22 +84,23 @@ class Checkpointer:
         writing.result()
 
     def load(self, folder: Path) -> None:
+        checkpoint = BlockReader(folder)
         if self._base:
-            stored = StoredBase(folder, self._model)
+            stored = StoredBase(checkpoint, self._model)
             for key, found in zip(self._model.table, self._base, strict=True):
                 stored.check(key, found)
-        self._load_shares(folder)
+        self._load_shares(checkpoint)
         self._optimizer.gather_weights()
-        self._optimizer.set_updates(_read_updates(folder))
+        self._optimizer.set_updates(_read_updates(checkpoint))
 
-    def _load_shares(self, folder: Path) -> None:
+    def _load_shares(self, checkpoint: BlockReader) -> None:
         shares = list(self._optimizer.shares())
         # Zeros, since no block covers the vocabulary's padding.
         states = [{name: torch.zeros(len(share.weights)) for name in STATE_NAMES} for share in shares]
         blocks = [_as_block(shard) for shard in self._buffers]
         for share, state in zip(shares, states, strict=True):
             blocks += self._blocks(share, share.weights, state)
-        read_blocks(blocks, folder)
+        checkpoint.read(blocks)
         with self._optimizer.state_on_device():
             for share, state in zip(shares, states, strict=True):
                 share.set_state(state)
@@ -113,7 +113,7 @@ class Checkpointer:
     def _blocks(self, share: Share, weights: Tensor, state: dict[str, Tensor]) -> Iterator[Block]:
         """Views of these flat tensors, each of which has an element for each of the share's."""
         by_prefix = {"": weights} | {f"optimizer.state.{name}.": state[name] for name in STATE_NAMES}
-        start = share.start  # within the shard; a gated MLP's parameter is two of them, one after the other
+        start = share.start  # within the shard; a parameter may be several of them, one after the other
         for shard in self._shards[id(share.parameter)]:
             shape, real_elements = self._without_padding(shard)
             first, stop = max(0, start), min(real_elements, start + len(weights))
@@ -147,8 +147,8 @@ def _count(updates: int) -> Block:
     return Block(_UPDATES, (1,), (0,), torch.tensor([updates]))
 
 
-def _read_updates(folder: Path) -> int:
-    if _UPDATES not in dcp.FileSystemReader(folder).read_metadata().state_dict_metadata:  # version 1
-        return dist_checkpointing.load_common_state_dict(str(folder))[_UPDATES]
-    read_blocks([count := _count(0)], folder)
+def _read_updates(checkpoint: BlockReader) -> int:
+    if _UPDATES not in checkpoint:  # version 1
+        return dist_checkpointing.load_common_state_dict(str(checkpoint.folder))[_UPDATES]
+    checkpoint.read([count := _count(0)])
     return int(count.data)

@@ -39,13 +39,23 @@ class Share:
 
     def state(self) -> dict[str, Tensor]:
         """In float32, whatever the optimizer keeps."""
-        tensors = self.part._get_main_param_and_optimizer_states(self.parameter)
-        return {name: tensors[name] for name in STATE_NAMES}
+        # The precision-aware Adam has a master copy of a float32 parameter too, but never updates it.
+        return self._held_state() | ({"param": self.weights} if self._is_float32 else {})
 
     @torch.no_grad()
     def set_state(self, state: dict[str, Tensor]) -> None:
-        own = {name: tensor.copy_(state[name]) for name, tensor in self.state().items()}
+        own = {name: tensor.copy_(state[name]) for name, tensor in self._held_state().items()}
         self.part._set_main_param_and_optimizer_states(self.parameter, own)  # narrower types gave copies
+        if self._is_float32:
+            self.weights.copy_(state["param"])
+
+    @property
+    def _is_float32(self) -> bool:
+        return self.parameter.dtype == torch.float32
+
+    def _held_state(self) -> dict[str, Tensor]:
+        tensors = self.part._get_main_param_and_optimizer_states(self.parameter)
+        return {name: tensors[name] for name in STATE_NAMES}
 
 
 class Optimizer:

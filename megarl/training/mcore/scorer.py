@@ -19,16 +19,20 @@ from megarl.batch.packing import Packed, pack
 from megarl.config import Config
 from megarl.config.model import ModelConfig
 from megarl.config.trainer import TrainerConfig
+from megarl.models.architecture import OUTPUT
 from megarl.models.checks import check_weights
+from megarl.models.precision import float32_keys
 from megarl.models.reading import read_architecture
+from megarl.models.stored import StoredTensors
 from megarl.training.device import device, to_device
 from megarl.training.flops import forward_flops, peak_flops
 from megarl.training.layout import adjust_layout
 from megarl.training.logprobs import logprobs_and_entropy
 from megarl.training.mcore.attention import describe_stream
+from megarl.training.mcore.loading import load_weights
 from megarl.training.mcore.model import Chunk, build_chunks, drop_fp8_weights, form_groups
+from megarl.training.mcore.precision import keep_in_float32
 from megarl.training.mcore.settings import Settings, find_platform
-from megarl.training.mcore.weights import load_weights
 from megarl.training.results import PassResult
 
 
@@ -46,7 +50,11 @@ class Scorer:
         form_groups(self.role_config, distributed_timeout_minutes=int(config.cluster.timeout / 60) + 2)
         self._seed(0)
         self._peaks: list[float] = []
-        self.chunks = self._load(folder)
+        self._float32_keys = float32_keys(self.model, StoredTensors(folder, self.model.quantization))
+        if self.is_critic:  # its head is not the files'
+            self._float32_keys.discard(OUTPUT)
+        self.chunks = self._build()
+        load_weights(self.chunks, folder, self.model, critic=self.is_critic)
 
     def describe(self, *details: str) -> str:
         layers = "Transformer Engine" if self.settings.transformer_engine else "portable"
@@ -73,12 +81,12 @@ class Scorer:
         torch.manual_seed(seed)
         tensor_parallel.model_parallel_cuda_manual_seed(seed)
 
-    def _load(self, folder: Path) -> list[Chunk]:
+    def _build(self) -> list[Chunk]:
         replay = self.role_config.replay_experts
         chunks = build_chunks(self.settings, self.model, critic=self.is_critic, replay=replay)
-        chunks = [chunk.to(device()) for chunk in chunks]
-        load_weights(chunks, folder, self.model, critic=self.is_critic)
-        return chunks
+        for chunk in chunks:
+            keep_in_float32(chunk, self._float32_keys)
+        return [chunk.to(device()) for chunk in chunks]
 
     def _run(self, chunks: list[Any], microbatches: Sequence[Batch], *, train: bool) -> PassResult:
         if len(self._peaks) < 3:  # more than once, as a measured rate suffers from whatever else runs
@@ -166,7 +174,7 @@ class Scorer:
         else:
             both = logprobs_and_entropy(
                 hidden,
-                weight,
+                weight.to(self.dtype),
                 to_device(packed.targets),
                 temperature=self.config.temperature,
                 vocab=self.model.vocab,

@@ -13,6 +13,7 @@ from megarl.models.adapters import Lora
 from megarl.models.peft import dense_tensors
 from megarl.training.device import Parking, release_cache, synchronize
 from megarl.training.mcore.checkpoint import Checkpointer
+from megarl.training.mcore.loading import copy_weights
 from megarl.training.mcore.lora import Adapters
 from megarl.training.mcore.model import Chunk
 from megarl.training.mcore.optimizer import Optimizer
@@ -32,7 +33,8 @@ class Trainer(Scorer):
             self.adapters = Adapters(self.chunks, lora, critic=self.is_critic)
             self.adapters.initialise(config.run.seed)
         elif config.actor_holds_reference and not self.is_critic:
-            self._reference = [chunk.requires_grad_(False) for chunk in self._load(folder)]
+            self._reference = [chunk.requires_grad_(False) for chunk in self._build()]
+            copy_weights(self.chunks, self._reference)
         self._reference_weights = Parking(p for chunk in self._reference for p in chunk.parameters())
         self._reference_weights.park()
         self.optimizer = Optimizer(self.settings, self.chunks, offload=self.role_config.optimizer_offload)

@@ -1,8 +1,7 @@
-"""Moves weights between this rank's Megatron shards and Hugging Face tensors."""
+"""This rank's Megatron shards, and gathering them into Hugging Face tensors."""
 
 import re
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -11,9 +10,7 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTenso
 from torch import Tensor
 
 from megarl.models.architecture import EMBEDDING, Architecture
-from megarl.models.checks import as_stored, check_finite
-from megarl.models.stored import StoredTensors
-from megarl.models.table import read_block, to_huggingface
+from megarl.models.table import to_huggingface
 from megarl.training.mcore.model import Chunk
 
 _EXPERT = re.compile(r"(?<=\.experts\.experts\.)\d+")
@@ -35,19 +32,6 @@ def shards_by_parameter(chunk: Chunk) -> dict[int, list[ShardedTensor]]:
 def shards(chunk: Chunk) -> Iterator[ShardedTensor]:
     for of_parameter in shards_by_parameter(chunk).values():
         yield from of_parameter
-
-
-@torch.no_grad()
-def load_weights(chunks: list[Chunk], folder: Path, model: Architecture, *, critic: bool) -> None:
-    stored = StoredTensors(folder, model.quantization)
-    model = as_stored(model, stored)
-
-    def read(name: str, block: tuple[slice, ...]) -> Tensor:
-        return check_finite(stored.read(name, model.shapes[name], block), name, folder)
-
-    for shard in (shard for chunk in chunks for shard in shards(chunk)):
-        if not (critic and shard.key.startswith("output_layer.")):
-            read_block(model.table[shard.key], shard.global_offset, shard.data, read)
 
 
 def as_held(shard: ShardedTensor) -> Tensor:

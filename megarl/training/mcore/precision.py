@@ -1,0 +1,57 @@
+"""Float32 parameters in a bfloat16 model.
+
+Megatron's DDP gives each dtype a buffer of its own, and its optimizer updates float32 parameters in place.
+Its layers and Transformer Engine's, though, want parameters of their input's dtype.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from megatron.core.transformer.moe.router import Router
+from megatron.core.utils import ensure_params_ready
+from torch import Tensor
+
+from megarl.training.mcore.model import Chunk
+from megarl.training.mcore.weights import shards_by_parameter
+
+
+def keep_in_float32(chunk: Chunk, keys: Collection[str]) -> None:
+    """Widens the parameters that hold these tensors of the table. Call it before their values are loaded."""
+    dtype = chunk.config.params_dtype
+    if not keys or dtype == torch.float32:
+        return
+    shards = shards_by_parameter(chunk)
+    for module in chunk.modules():
+        own = dict(module.named_parameters(recurse=False))
+        widened = {name: parameter for name, parameter in own.items() if shards[id(parameter)][0].key in keys}
+        for parameter in widened.values():
+            parameter.data = parameter.data.float()
+        if not widened or getattr(module, "takes_float32", False):
+            continue
+        if isinstance(module, Router):  # it computes in float32 anyway
+            if "weight" in widened:
+                module.register_forward_pre_hook(_widen_input)
+        else:
+            _compute_with_rounded_copies(module, widened, dtype)
+
+
+def _widen_input(_module: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return inputs[0].float(), *inputs[1:]
+
+
+def _compute_with_rounded_copies(module: Any, parameters: dict[str, Any], dtype: torch.dtype) -> None:
+    """While the module runs, copies stand in for the parameters, and pass their gradients on to them."""
+
+    def put_in_copies(*_: Any) -> None:
+        ensure_params_ready(parameters.values())  # under overlap_param_gather, they may still be on their way
+        copies: dict[str, Tensor] = {name: parameter.to(dtype) for name, parameter in parameters.items()}
+        module._parameters.update(copies)
+
+    module.register_forward_pre_hook(put_in_copies)
+    module.register_forward_hook(lambda *_: module._parameters.update(parameters), always_call=True)
+    if any(parameter.ndim > 1 for parameter in parameters.values()):
+        # The fused kernels add to a matrix's `main_grad`, which a copy lacks.
+        for switch in ("fuse_wgrad_accumulation", "gradient_accumulation_fusion"):
+            if hasattr(module, switch):
+                setattr(module, switch, False)
