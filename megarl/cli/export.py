@@ -14,9 +14,13 @@ def export(
     adapter: Annotated[
         bool, typer.Option("--adapter", help="Write a LoRA run's adapters alone, for PEFT, and not merged.")
     ] = False,
+    base: Annotated[
+        str | None,
+        typer.Option(help="With --adapter: the model to load them on; the run's model.path if unset."),
+    ] = None,
 ) -> None:
     """Write a checkpoint as a Hugging Face folder."""
     from megarl.controller.export import export as export_run
 
-    checkpoint = export_run(run, out, step, int(shard_gb * 10**9), adapter=adapter)
+    checkpoint = export_run(run, out, step, int(shard_gb * 10**9), adapter=adapter, base=base)
     print(f"exported {checkpoint} to {out}")

@@ -1,8 +1,8 @@
 """What the command `export` does."""
 
-import logging
 import shutil
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -13,18 +13,25 @@ from megarl.controller.checkpoints import MODEL_FILES, list_checkpoints, read_st
 from megarl.controller.folder import step_of
 from megarl.errors import InputError, RunError
 from megarl.models.adapters import Lora
+from megarl.models.architecture import Architecture
+from megarl.models.folder import model_folder
 from megarl.models.reading import read_architecture
 from megarl.writing import writing
 
-log = logging.getLogger(__name__)
-
 
 def export(
-    run: Path, out: Path, step: int | None = None, shard_bytes: int = 5 * 10**9, *, adapter: bool = False
+    run: Path,
+    out: Path,
+    step: int | None = None,
+    shard_bytes: int = 5 * 10**9,
+    *,
+    adapter: bool = False,
+    base: str | None = None,
 ) -> Path:
     """Writes the newest or the chosen checkpoint as a Hugging Face folder. Returns that checkpoint.
 
     LoRA's adapters are merged into the model; with `adapter`, they are written alone, as PEFT reads them.
+    `base` then names the model that they are to be loaded on, in place of the run's `model.path`.
     """
     from megarl.training.export import export_adapter, export_weights
 
@@ -41,8 +48,10 @@ def export(
     lora = Lora.of(actor, read_architecture(checkpoint / MODEL_FILES, settings))
     if adapter and lora is None:
         raise InputError(f"--adapter: {run} trained all weights, as its actor.lora_rank is 0")
-    if adapter and settings.overrides:
-        log.warning("an adapter does not hold model.overrides; load its model with %s", settings.overrides)
+    if base is not None and not adapter:
+        raise InputError("--base: needs --adapter")
+    if adapter and lora:
+        settings = _base_of_adapter(checkpoint, settings, lora.model, base)
     out.absolute().parent.mkdir(parents=True, exist_ok=True)
     with writing(out), tempfile.TemporaryDirectory(dir=out.absolute().parent, prefix=".export-") as scratch:
         partial = shutil.copytree(checkpoint / MODEL_FILES, Path(scratch) / "model")
@@ -56,3 +65,26 @@ def export(
             raise RunError(f"{out}: cannot be written: {error}") from None
         partial.rename(out.absolute())
     return checkpoint
+
+
+def _base_of_adapter(
+    checkpoint: Path, settings: ModelConfig, trained: Architecture, base: str | None
+) -> ModelConfig:
+    """An adapter cannot hold `model.overrides`, so its base must by itself be the model that was trained."""
+    plain = settings.model_copy(update={"overrides": {}, "path": base or settings.path})
+    folder = model_folder(base, weights=False) if base else checkpoint / MODEL_FILES
+    model = read_architecture(folder, plain)
+    if model.context[1] == "max_position_embeddings":  # which by itself changes no result
+        model = replace(model, context=trained.context)
+    if model == trained:
+        return plain
+    if base:
+        raise InputError(
+            f"--base: the config.json of {base} does not describe the model that was trained: "
+            f"{settings.path} with model.overrides={settings.overrides}"
+        )
+    raise InputError(
+        f"--adapter: an adapter cannot hold model.overrides={settings.overrides}, and would give wrong "
+        f"results on {settings.path}. Export merged weights, or name with --base a copy of that model "
+        "whose config.json has these fields"
+    )
