@@ -96,7 +96,8 @@ async def run_crowd() -> None:
     endings = (error.splitlines()[-1] if error else "no error" for error in batch.error)
     for (kind, ending), count in Counter(zip(batch.data_source, endings, strict=True)).items():
         print(f"{count:4} {kind}: {ending}")
-    assert [bool(error) for error in batch.error] == [kind != "sound" for kind in kinds]
+    assert [bool(error) for error in batch.error] == [kind not in ("sound", "10 MB") for kind in kinds]
+    assert batch.truncated.tolist() == [kind == "10 MB" for kind in kinds]
 
 
 if __name__ == "__main__":

@@ -8,6 +8,15 @@ from megarl.data.prompt import Message
 from megarl.envs.media import NO_MEDIA, has_media
 from megarl.envs.score import GradingError
 
+MAX_DEPTH = 64  # of nested lists and objects. Far deeper ones overflow the stack of whatever copies them
+
+
+def is_shallow(value: Any, depth: int = MAX_DEPTH) -> bool:
+    if not isinstance(value, dict | list | tuple):
+        return True
+    items = value.values() if isinstance(value, dict) else value
+    return depth > 0 and all(is_shallow(item, depth - 1) for item in items)
+
 
 def most_bytes(tokens: int) -> int:
     """More than messages of so many tokens take as JSON, so that a flood is known without tokenising it."""
@@ -20,6 +29,7 @@ def plain_messages(value: Any, what: str, limit: int) -> list[Message]:
         raise GradingError(
             f"{what} must be a list of messages with a role and a content, not {reprlib.repr(value)}"
         )
+    _check_depth(value)
     if any(map(has_media, value)):
         raise GradingError(f"the environment gave an image, audio or video; {NO_MEDIA}")
     text = _dumps([message | {"content": _text(message.get("content"))} for message in value])
@@ -27,7 +37,13 @@ def plain_messages(value: Any, what: str, limit: int) -> list[Message]:
 
 
 def plain_json(value: Any) -> Any:
+    _check_depth(value)
     return json.loads(_dumps(value))
+
+
+def _check_depth(value: Any) -> None:
+    if not is_shallow(value):
+        raise GradingError(f"the environment gave lists or objects that are nested over {MAX_DEPTH} deep")
 
 
 def _is_message(item: Any) -> bool:

@@ -45,7 +45,8 @@ def check_chat_template(
     needs_tools: Prompt | None = None
     for prompt in prompts:
         kinds.setdefault((tuple(message["role"] for message in prompt.messages), bool(prompt.tools)), prompt)
-        if not (needs_tools or has_agent) and prompt.loss_multiplier and not _describes_its_tools(prompt):
+        is_candidate = prompt.loss_multiplier and not (needs_tools or has_agent)
+        if is_candidate and not describes_tools(prompt.messages, prompt.tools):
             needs_tools = prompt
     if kinds:
         template = Chat(folder, config).template
@@ -57,13 +58,13 @@ def check_chat_template(
             )
 
 
-def _describes_its_tools(prompt: Prompt) -> bool:
-    """Whether a system message names each, or a schema in the text does. True if it has none."""
-    names = [re.escape(tool["function"]["name"]) for tool in prompt.tools]
+def describes_tools(messages: list[Message], tools: list[Tool]) -> bool:
+    """Whether a system message names each, or a schema in the text does. True if there are none."""
+    names = [re.escape(tool["function"]["name"]) for tool in tools]
     if not names:
         return True
-    texts = [m["content"] for m in prompt.messages if m["role"] != "assistant"]
-    instructions = [m["content"] for m in prompt.messages if m["role"].lower() in ("system", "developer")]
+    texts = [m["content"] for m in messages if m["role"] != "assistant"]
+    instructions = [m["content"] for m in messages if m["role"].lower() in ("system", "developer")]
     return all(
         re.search(rf"(?<!\w){name}(?!\w)", "\n".join(instructions))
         or re.search(rf"""name["']: ?["']{name}["']""", "\n".join(texts))

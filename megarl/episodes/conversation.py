@@ -7,7 +7,7 @@ from typing import NoReturn
 from megarl.engines.completion import Completion, Generate
 from megarl.episodes.history import History, Said
 from megarl.episodes.parser import Reply
-from megarl.episodes.request import ChatRequest, Refusal
+from megarl.episodes.request import ChatRequest, Refusal, check_for_media
 from megarl.episodes.stage import LastTurn, Stage
 from megarl.episodes.transcript import Transcript
 from megarl.errors import InputError
@@ -148,10 +148,11 @@ class Conversation:
         if unread := [name for name in arguments if not stage.chat.template.reads(name)]:
             message = f"{unread[0]:.100} cannot be honoured: the chat template does not read it"
             raise Refusal(message, "unsupported_parameter", unread[0][:100])
-        stage.check_tools("rollout.agent", request.tools)
+        stage.check_tools("rollout.agent", request.messages, request.tools)
         if len(request.messages) > stage.max_prompt_tokens + self._rollout.max_new_tokens:
             raise self._no_room("there are more messages than a row has tokens")
         after, covered, digest = self._history.find(request)
+        check_for_media(request, covered)
         try:
             if after:
                 calls = request.messages[covered - 1].get("tool_calls", ())

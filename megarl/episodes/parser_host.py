@@ -15,13 +15,13 @@ from sglang.srt.parser.reasoning_parser import ReasoningParser
 from megarl.config.schema import DataConfig
 from megarl.data.tools import Tool
 from megarl.envs import wire
+from megarl.envs.messages import is_shallow
 from megarl.episodes.chat import Chat, shared_length
 from megarl.episodes.template import function_tool
 from megarl.errors import InputError, suggest
 
 # Of parsers that read the same calls, these are tried first. The first also serves if none reads them.
 _USUAL_PARSERS = ("hermes", "llama3", "mistral", "pythonic")
-_MAX_DEPTH = 64  # of a call's arguments. Far deeper ones would overflow the stack of whatever copies them
 
 type Parsed = tuple[str, str, list[tuple[str, dict[str, Any]]]]  # reasoning, content, calls
 
@@ -70,9 +70,7 @@ class ParserHost:
             schemas = [SGLangTool.model_validate(tool) for tool in tools]
             content, found = FunctionCallParser(schemas, name, self._chat.tokenizer).parse_non_stream(text)
             calls = [(call.name, json.loads(call.parameters or "{}")) for call in found]
-            if calls and all(
-                isinstance(arguments, dict) and _is_shallow(arguments) for _, arguments in calls
-            ):
+            if calls and all(isinstance(arguments, dict) and is_shallow(arguments) for _, arguments in calls):
                 return content or "", calls
         return text, []
 
@@ -100,13 +98,6 @@ class ParserHost:
                 if self._find_calls(name, text, tools)[1] == [("look_up", arguments)]:
                     return name
         return detected or _USUAL_PARSERS[0]
-
-
-def _is_shallow(value: Any, depth: int = _MAX_DEPTH) -> bool:
-    if not isinstance(value, dict | list):
-        return True
-    items = value.values() if isinstance(value, dict) else value
-    return depth > 0 and all(_is_shallow(item, depth - 1) for item in items)
 
 
 def _check_name(key: str, name: str | None, known: dict[str, Any]) -> None:

@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, Field, PositiveInt, ValidationE
 from megarl.data.prompt import Message
 from megarl.data.tools import Tool, as_tools
 from megarl.envs.media import NO_MEDIA, has_media
+from megarl.envs.messages import MAX_DEPTH, is_shallow
 from megarl.errors import suggest
 
 # The run's own apply, so that log-probs stay right. By name, the value that asks for nothing.
@@ -54,7 +55,7 @@ def _as_text(content: Any) -> Any:
     if not isinstance(content, list):
         return "" if content is None else content
     if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-        raise ValueError("only text parts are supported")
+        raise ValueError(f"has a part that is not text; {NO_MEDIA}")
     return "".join(part["text"] for part in content)
 
 
@@ -100,6 +101,7 @@ class _Body(BaseModel):
 class ChatRequest:
     model: str
     messages: list[Message]
+    raw_messages: list[Message]  # as they were sent
     tools: list[Tool]
     max_calls: int | None  # of the tools, in one turn
     template_arguments: dict[str, Any]
@@ -117,9 +119,10 @@ def read_request(content: bytes) -> ChatRequest:
         raise Refusal(f"the request is not JSON in UTF-8: {error}", "invalid_json") from None
     if not isinstance(given, dict):
         raise Refusal("the request must be a JSON object", "invalid_json")
+    if not is_shallow(given):
+        raise Refusal(f"the request is nested over {MAX_DEPTH} deep", "invalid_value")
     given = {name: value for name, value in given.items() if value is not None}
     _check_parameters(given)
-    _check_for_media(given.get("messages"))
     try:
         body = _Body.model_validate(given)
     except ValidationError as error:
@@ -131,6 +134,7 @@ def read_request(content: bytes) -> ChatRequest:
     return ChatRequest(
         model=body.model,
         messages=[message.model_dump(exclude_none=True) for message in body.messages],
+        raw_messages=given["messages"],
         tools=body.tools,
         max_calls=0 if given.get("tool_choice") == "none" else max_calls,
         template_arguments=effort | body.chat_template_kwargs,
@@ -142,10 +146,11 @@ def read_request(content: bytes) -> ChatRequest:
     )
 
 
-def _check_for_media(messages: Any) -> None:
-    for place, message in enumerate(messages if isinstance(messages, list) else ()):
+def check_for_media(request: ChatRequest, start: int) -> None:
+    """Looks at the messages from `start` on: those before it have been in an earlier request."""
+    for place, message in enumerate(request.raw_messages[start:], start):
         # What the model wrote itself is text, whatever it looks like.
-        if isinstance(message, dict) and message.get("role") != "assistant" and has_media(message):
+        if message["role"] != "assistant" and has_media(message):
             param = f"messages.{place}.content"
             raise Refusal(f"{param}: holds an image, audio or video; {NO_MEDIA}", "invalid_value", param)
 

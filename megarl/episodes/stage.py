@@ -18,7 +18,7 @@ from megarl.envs.messages import most_bytes
 from megarl.envs.request import Context
 from megarl.envs.score import Score
 from megarl.envs.thinking import opened_thinking
-from megarl.episodes.chat import IGNORED_TOOLS, Chat
+from megarl.episodes.chat import IGNORED_TOOLS, Chat, describes_tools
 from megarl.episodes.parser import Parser
 from megarl.episodes.transcript import Transcript
 from megarl.errors import InputError
@@ -94,10 +94,13 @@ class Stage:
             self._warned.add(kind)
             log.warning("%s", message)
 
-    def check_tools(self, key: str, tools: list[Tool]) -> None:
-        """A mistake in the config, which would spoil every episode: so it ends the run."""
-        if tools and not self.chat.template.shows_tools:
+    def check_tools(self, key: str, messages: list[Message], tools: list[Tool]) -> None:
+        """Tools that the model never sees are a mistake in the config. That ends the run, not one episode."""
+        if not tools or self.chat.template.shows_tools or describes_tools(messages, tools):
+            return
+        if self.config.data.strict:
             raise InputError(f"{key}: has tools, but {IGNORED_TOOLS}")
+        self.warn_once("tools", f"{key} has tools, but {IGNORED_TOOLS}")
 
     async def grade(self, prompt: Prompt, turn: LastTurn, response_tokens: int, truncated: bool) -> Score:
         """By the reward function alone; 0 if there is none."""

@@ -95,7 +95,8 @@ class Environments:
         if not (opening := await environment.reset(prompt)):
             return failed
         messages, tools = opening
-        stage.check_tools("rollout.environment", tools)
+        if messages:  # else they were too large to send
+            stage.check_tools("rollout.environment", messages, tools)
         name = f"{prompt_name(prompt)}, as rollout.environment opens it"
         try:
             ids = stage.chat.prompt(messages, name, stage.max_prompt_tokens, tools) if messages else []

@@ -14,11 +14,13 @@ import pytest
 
 from megarl.algorithms import add_advantages, apply_mask
 from megarl.batch import Batch
-from megarl.batch.files import write_rollouts
+from megarl.batch.files import read_rollouts, write_rollouts
 from megarl.config import Config, load_config
 from megarl.data.prompt import Prompt
+from megarl.data.tools import as_tools
 from megarl.envs import check_plugins
 from megarl.episodes.episode import Episodes
+from megarl.episodes.stage import Stage
 from megarl.errors import InputError, RunError
 from megarl.lab.replay import replay_rollouts
 from megarl.metrics.batches import batch_metrics, validation_metrics
@@ -65,7 +67,7 @@ class Player:
             await engine.asked(len(kinds))
             self.config.reward.timeout = 3  # starting so many on a busy machine may take longer
             engine.gate.set()
-            return Batch.cat(await groups)
+            return Batch.cat(await groups).replace(group=list(range(len(kinds))))
 
         return self.run(play())
 
@@ -119,9 +121,13 @@ def test_an_environment_fails_alone(start, caplog):
         assert len(set(batch.components[name][-23:].tolist())) == 23
 
 
-def test_an_agent_fails_alone(start):
-    faults = FAULTS | {"floods": "floods its endpoint"}
-    check_only_these_fail(start(AGENT).together([*faults, "", ""]), faults)
+def test_an_agent_fails_alone_and_the_rollouts_are_written(start, tmp_path):
+    faults = FAULTS | {"floods": "floods its endpoint", "sends half a character": "half of a character"}
+    template = PLAIN.replace(
+        "</s>", "{% for c in m.tool_calls %}{{ c.function.arguments.a }}{% endfor %}</s>"
+    )
+    write_rollouts(tmp_path / "step.parquet", start(AGENT, template).together([*faults, "", ""]), 1)
+    check_only_these_fail(next(read_rollouts(tmp_path / "step.parquet")).batch, faults)
 
 
 def test_odd_observations_cost_their_own_sample_at_most(start):
@@ -275,11 +281,20 @@ def test_an_observation_over_the_cap_truncates_whatever_its_size(start, rollout)
         assert (batch.reward[0], batch.error[0]) == (0, "")
 
 
-def test_tools_that_the_template_ignores_end_the_run(start):
+def test_tools_that_the_template_ignores_end_the_run(start, caplog):
+    play = start(ENVIRONMENT)
     with pytest.raises(InputError, match=r"rollout\.environment: has tools, but the chat template ignores"):
-        start(ENVIRONMENT)(declares=[{"name": "add"}])
+        play(declares=[{"name": "add"}])
     with pytest.raises(InputError, match=r"rollout\.agent: has tools, but the chat template ignores"):
         start({"agent": "megarl.envs.calculator_agent:run"})()
+
+    stage, tools = Stage(play.config, 99), as_tools([{"name": "add"}])
+    stage.check_tools("rollout.agent", [{"role": "system", "content": "You may call add(a, b)."}], tools)
+    assert not caplog.messages
+    play.config.data.strict = False
+    for _ in range(2):
+        stage.check_tools("rollout.agent", [{"role": "user", "content": "add 1 and 2"}], tools)
+    assert len(caplog.messages) == 1
 
 
 def test_tools_get_longer_than_graders_unless_a_timeout_is_set():

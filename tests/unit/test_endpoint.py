@@ -461,27 +461,35 @@ async def test_what_cannot_be_honoured_is_refused(server, body, param):
     assert len(episode.engine.requests) == 1
 
 
+@on_loop
+async def test_half_a_character_in_the_models_call_is_refused_when_it_comes_back(server):
+    async with server.episode(call("multiply", '{"a":"\\ud83d"}') + "</s>") as episode:
+        (made,) = (await episode.say(user("q"), tools=TOOLS)).tool_calls
+        function = {"name": "multiply", "arguments": json.dumps(json.loads(made.function.arguments))}
+        with pytest.raises(openai.BadRequestError, match="half of a character"):
+            await episode.say(user("again"), assistant("", tool_calls=[{"function": function}]), tools=TOOLS)
+    assert not episode.session.broken.done()
+
+
 @pytest.mark.parametrize(
-    ("content", "status"),
+    "content",
     [
-        (b"{", 400),
-        (b"[]", 400),
-        (b'{"messages": [{"role": "user", "content": "\\ud800"}]}', 400),
-        (
-            b'{"messages": [{"role": "user"}], "tools": [{"name": "f", "x": %s}]}'
-            % (b"[" * 9000 + b"]" * 9000),
-            400,
-        ),
-        (b" " * 10**7, 400),
+        b"{",
+        b"[]",
+        b'{"messages": [{"role": "user", "content": "\\ud800"}]}',
+        b'{"messages": [{"role": "user"}], "tools": [{"name": "f", "x": %s}]}' % (b"[" * 9000 + b"]" * 9000),
+        b'{"messages": [{"role": "user", "tool_calls": [{"function": {"name": "f", "arguments": %s}}]}]}'
+        % (b'{"a":' * 900 + b"1" + b"}" * 900),
+        b" " * 10**7,
     ],
-    ids=["broken", "a list", "half a character", "deep", "10 MB"],
+    ids=["broken", "a list", "half a character", "deep", "too deep to copy", "10 MB"],
 )
 @on_loop
-async def test_a_bad_body_is_refused(server, content, status):
+async def test_a_bad_body_is_refused(server, content):
     async with server.episode("1</s>") as episode, aiohttp.ClientSession() as http:
         headers = {"Authorization": f"Bearer {episode.client.api_key}"}
         reply = await http.post(f"{server.endpoint.url}/chat/completions", data=content, headers=headers)
-        assert reply.status == status and (await reply.json())["error"]["message"]
+        assert reply.status == 400 and (await reply.json())["error"]["message"]
     assert not episode.session.broken.done()
 
 

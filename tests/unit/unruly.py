@@ -97,6 +97,9 @@ def agent(prompt, base_url, api_key):
     while prompt.data_source == "floods":
         with contextlib.suppress(openai.BadRequestError):
             client.chat.completions.create(model="any", messages=messages, n=2)
+    if prompt.data_source == "sends half a character":
+        function = {"name": "f", "arguments": '{"a": "\\ud83d"}'}
+        messages[-1] = {"role": "assistant", "tool_calls": [{"function": function}]}
     if prompt.data_source == "summarises":
         messages.clear()
     messages.append({"role": "user", "content": OBSERVATIONS.get(prompt.data_source, "o")})
