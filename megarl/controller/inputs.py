@@ -107,7 +107,8 @@ def read_inputs(config: Config, *, train: bool = True) -> Inputs:
     for task, own in config.task_configs.items():
         held_out = [prompt for prompt in validation if prompt.task == task]
         with naming_task(task):
-            check_chat_template(folder, own.data, itertools.chain(training.get(task, ()), held_out))
+            prompts = itertools.chain(training.get(task, ()), held_out)
+            check_chat_template(folder, own.data, prompts, has_agent=bool(own.rollout.agent))
             if config.is_supervised:
                 Examples(folder, own.data).check(itertools.chain(training.get(task, ()), held_out))
     return Inputs(folder, model, training, validation, frozen_context=frozen_context)

@@ -135,6 +135,15 @@ def test_recorded_rollouts_need_their_experts_only_for_routing_replay(tmp_path):
         read(experts[:-1], replay=True)
 
 
+def test_a_rows_tools_must_reach_the_model_unless_an_agent_passes_its_own(tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "w4", "answer": 1, "tools": [{"name": "add"}]}))
+    with_tools = [*settings(write_model(tmp_path, [])), f"data.train={tmp_path}/a.jsonl"]
+    with pytest.raises(InputError, match=r"a\.jsonl, line 1 has tools, but the chat template ignores"):
+        read_inputs(load_config(None, with_tools))
+    agent = "rollout.agent=megarl.envs.calculator_agent:run"
+    assert len(read_inputs(load_config(None, [*with_tools, agent])).train[""]) == 1
+
+
 def test_the_command_exits_with_2_and_one_message_and_starts_nothing(tmp_path):
     (tmp_path / "prompts.jsonl").write_text('{"frage": "?", "answer": 1}\n')
     args = ["train", "cpu/demo", *settings(write_model(tmp_path, [])), "data.train=prompts.jsonl"]
