@@ -9,7 +9,8 @@ NO_MEDIA = "megarl trains on text only, so leave it out or describe it in words"
 _KINDS = ("image", "audio", "video")
 # The `type` of a part in the formats of OpenAI, Anthropic, MCP and transformers.
 _PART_TYPES = [form.format(kind) for kind in _KINDS for form in ("{}", "{}_url", "input_{}")]
-_PAYLOAD_KEYS = {*_PART_TYPES, "url", "path", "data", "source", "base64", "file_id"}
+_PART_KEYS = {*_PART_TYPES, "type", "url", "path", "data", "source", "base64", "file_id", "detail"}
+_PART_KEYS |= {"mimeType", "mime_type", "annotations", "cache_control", "min_pixels", "max_pixels"}
 _MESSAGE_KEYS = [*_KINDS, *(f"{kind}s" for kind in _KINDS)]
 # How a data URL begins, and a PNG, JPEG, GIF or RIFF (WebP, WAV) file in base64.
 _STARTS = (*(f"data:{kind}/" for kind in _KINDS), "iVBORw0KGgo", "/9j/4", "/9j/2", "R0lGOD", "UklGR")
@@ -39,13 +40,11 @@ def _holds_media(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return any(map(_holds_media, value))
     if isinstance(value, dict):
-        kind = value.get("type")
-        # An entry of a file listing may have such a type too, but has no payload.
-        if (
-            isinstance(kind, str)
-            and kind in _PART_TYPES
-            and (len(value) == 1 or _PAYLOAD_KEYS & value.keys())
-        ):
-            return True
-        return any(map(_holds_media, value.values()))
+        return _is_media_part(value) or any(map(_holds_media, value.values()))
     return hasattr(value, "getpixel")  # one of Pillow's images
+
+
+def _is_media_part(value: dict[Any, Any]) -> bool:
+    """A search result or a file's entry may have such a type too, but has other keys, such as a title."""
+    keys = {key for key, item in value.items() if item is not None}
+    return isinstance(value.get("type"), str) and value["type"] in _PART_TYPES and keys <= _PART_KEYS

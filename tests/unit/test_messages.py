@@ -55,6 +55,7 @@ def test_images_beside_the_content_are_not_dropped():
         f'<p>Hello</p><img src="{URL}">',
         "data:image/png is how such a URL begins",
         [{"type": "image", "name": "cat.png", "bytes": 120}],
+        {"results": [{"type": "video", "title": "Cats", "url": "cats.html"}]},
         {"image": "python:3.12", "type": ["a", "list"]},
     ],
 )
