@@ -1,6 +1,8 @@
 """Run folders with given samples, written by the code that a run writes them with."""
 
 import json
+import shutil
+from pathlib import Path
 
 from megarl.algorithms import add_advantages, apply_mask
 from megarl.batch import Batch
@@ -12,6 +14,14 @@ from megarl.metrics.batches import batch_metrics, validation_metrics
 from megarl.metrics.loggers import MetricsLog
 
 DATA = "the hash of the prompts"
+
+
+def copy_release(name, into):
+    """What that release stored in tests/releases, with paths that lead to the copy."""
+    folder = shutil.copytree(Path(__file__).parent / "releases" / name, into / "release")
+    for path in [*folder.rglob("config.yaml"), *folder.rglob("state.json")]:
+        path.write_text(path.read_text().replace("/tmp/megarl-release", str(folder)))
+    return folder
 
 
 def samples(groups, **fields):

@@ -26,10 +26,12 @@ from megarl.controller.loop import Loop
 from megarl.controller.objective import Reinforcement
 from megarl.controller.recorder import Recorder
 from megarl.controller.samplers import RolloutWorkers
+from megarl.controller.signals import StopSignals
 from megarl.controller.sources import LiveSource
 from megarl.controller.startup import Crew
 from megarl.controller.trainers import TrainerGroup
 from megarl.data import Prompt, PromptCursor
+from megarl.metrics.loggers import MetricsLog
 from megarl.training.results import PassResult
 from megarl.workers.rollout import Collected, Job
 from megarl.workers.tokens import TokenWorker
@@ -105,7 +107,9 @@ def measure(tokens: int, steps: int) -> list[tuple[float, float]]:
         source = LiveSource(config, buffer, workers, engines, mock.Mock(), mock.Mock())
         objective, recorder = Reinforcement(config, token_worker), Recorder(token_worker)
         crew = Crew(source, objective, [TrainerGroup(config, "actor", ranks)], recorder, None)
-        loop = Loop(config, crew, RunFolder(config), mock.Mock(), Progress())
+        loop = Loop(
+            config, crew, RunFolder(config), Progress(), mock.Mock(), MetricsLog(config), StopSignals()
+        )
 
         before, readings = psutil.Process().memory_info().rss, []
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak

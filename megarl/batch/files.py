@@ -21,6 +21,7 @@ from megarl.batch.loops import ends_in_a_loop
 from megarl.batch.ragged import Ragged
 from megarl.batch.reasons import named_reasons
 from megarl.errors import InputError, suggest
+from megarl.step_files import by_step
 
 FORMAT_VERSION = 1
 _REQUIRED = ("group", "prompt_ids", "response_ids", "reward")
@@ -131,7 +132,7 @@ def rollout_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     folder = path / "rollouts" if (path / "rollouts").is_dir() else path
-    return sorted(folder.glob("step_*.parquet"), key=lambda file: (len(file.name), file.name))
+    return list(by_step(folder, ".parquet").values())
 
 
 def _read_file(path: Path) -> Iterator[_Row]:

@@ -42,8 +42,10 @@ def plan(
     from megarl.config.objective import check_objective
     from megarl.config.streaming import why_not_streamed
     from megarl.config.tasks import naming_task
+    from megarl.controller.inputs import read_inputs
     from megarl.controller.prompts import check_data
-    from megarl.controller.resuming import find_start, keep_stored_defaults
+    from megarl.controller.pruning import check_keep_best
+    from megarl.controller.resuming import find_checkpoint, find_start, keep_stored_defaults
     from megarl.engines.adapters import describe_sync
     from megarl.planning.plan import Planner, stated_architecture
     from megarl.training.layout import adjust_layout
@@ -66,7 +68,11 @@ def plan(
         run = Path(config.run.dir or default_folder(recipe))
         keep_stored_defaults(config, run)
         data = check_data(config)
-        start = find_start(config, run, data=None)
+        start = []
+        if find_checkpoint(config, run):  # then the data must be here, and be what the run trained on
+            inputs = read_inputs(config)
+            start = find_start(config, run, inputs.fingerprint, inputs.validation).describe()
+        check_keep_best(config)
         _check_megatron_keys(config, model, on_gpus=gpus > 0)
         planner = Planner(model, gpus, memory)
         result = planner.plan(config)
@@ -79,7 +85,7 @@ def plan(
             "roles": _roles(config, result),
             "host_memory": result.host_bytes(),
             "data": data,
-            "start": start.describe(),
+            "start": start,
             "adjusted": adjusted,
             "not_streamed": why_not_streamed(config),
             "lora_sync": describe_sync(config, model),

@@ -17,6 +17,7 @@ from megarl.errors import InputError, RunError, WorkerLost
 from megarl.open_files import allow_many_open_files
 
 _GRACE = 1.0  # seconds in which the cause of a failure may surface behind its effects
+_IDLE_WITHIN = 60  # seconds after which a worker that is still busy, as a run stops, counts as stuck
 _GLANCE = 0.05  # seconds between two turns of what the controller does while it waits
 # Torch's errors for a failed link or device.
 _HARDWARE_ERRORS = ("AcceleratorError", "DistBackendError", "DistNetworkError", "DistStoreError")
@@ -104,6 +105,7 @@ class WorkerGroup[T]:
         import ray
 
         self.role, self._timeout = role, timeout
+        self._has_failed = False
         self._logs = [logs / f"{role}-{rank}.log" for rank in range(len(specs))]
         actor = ray.remote(_Worker)
         self._actors = [
@@ -163,10 +165,12 @@ class WorkerGroup[T]:
                 meanwhile()
                 continue
             if not done:
+                self._has_failed = True
                 raise self._hang([call.rank for call in calls if call.reference not in results])
             try:
                 results[done[0]] = ray.get(done[0])
             except ray.exceptions.RayError as error:
+                self._has_failed = True
                 raise self._failure(calls, done[0], error) from None
         return [results[call.reference] for call in calls]
 
@@ -174,9 +178,21 @@ class WorkerGroup[T]:
         """Raises if a worker has died. One that is busy is not waited for."""
         import ray
 
-        pings = [Call[bool](rank, actor.__ray_ready__.remote()) for rank, actor in enumerate(self._actors)]
+        pings = self._ping()
         ray.wait([ping.reference for ping in pings], num_returns=len(pings), timeout=_GRACE)
         self.wait(self.ready(pings, 0))
+
+    def is_healthy(self) -> bool:
+        """Whether no call has failed so far, and every worker is alive and soon free for another."""
+        import ray
+
+        if self._has_failed:
+            return False
+        try:
+            ray.get([ping.reference for ping in self._ping()], timeout=_IDLE_WITHIN)
+        except ray.exceptions.RayError:
+            return False
+        return True
 
     def stop(self) -> None:
         import ray
@@ -186,6 +202,10 @@ class WorkerGroup[T]:
 
     def log_tail(self, rank: int) -> str:
         return log_tail(self._logs[rank])
+
+    def _ping(self) -> list[Call[bool]]:
+        """Each is answered after the calls that the worker already has."""
+        return [Call(rank, actor.__ray_ready__.remote()) for rank, actor in enumerate(self._actors)]
 
     def _hang(self, ranks: list[int]) -> RunError:
         rank = min(

@@ -11,6 +11,7 @@ from pathlib import Path
 from megarl.config.load import build_config, read_tree
 from megarl.config.resume import Change, changes_between
 from megarl.config.schema import Config
+from megarl.step_files import by_step, step_name
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,8 @@ def read_history(run: Path | None, overrides: Sequence[str] = ()) -> History:
 
 def earlier_settings(run: Path) -> dict[int, Path]:
     """By their last step, in order."""
-    files = (run / "settings").glob("until_step_*[0-9].yaml")
-    return dict(sorted((int(file.stem.rpartition("_")[2]), file) for file in files))
+    return by_step(run / "settings", ".yaml", prefix="until_")
 
 
 def settings_file(run: Path, last_step: int) -> Path:
-    return run / "settings" / f"until_step_{last_step:06}.yaml"
+    return run / "settings" / f"until_{step_name(last_step)}.yaml"

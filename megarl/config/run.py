@@ -24,13 +24,16 @@ class RunConfig(Section):
 
 class CheckpointConfig(Section):
     every: NonNegativeInt = 50
-    """Steps between checkpoints. The last step is saved too. 0 saves only on SIGTERM."""
+    """Steps between checkpoints. The last step is saved too. 0 saves only a run that stops early."""
     keep_last: PositiveInt | None = None
     """How many of the newest checkpoints stay; all if unset."""
     keep_best: Text | None = None
     """A metric. The checkpoint where it is highest stays as well; for a loss or a KL, the lowest."""
     keep_rollouts: NonNegativeInt | None = None
     """How many of the newest steps' rollout files stay; all if unset. At 0, no validation samples do."""
+
+    def is_due(self, step: int, last_step: int) -> bool:
+        return self.every > 0 and (step == last_step or step % self.every == 0)
 
 
 class ValidationConfig(Section):
@@ -48,3 +51,6 @@ class ValidationConfig(Section):
     """0 is greedy. If unset, the rollout's."""
     top_p: TopP | None = None
     """If unset, the rollout's."""
+
+    def is_due(self, step: int, last_step: int) -> bool:
+        return step == last_step or (self.every > 0 and step % self.every == 0)

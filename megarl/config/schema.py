@@ -95,8 +95,8 @@ class RewardConfig(Section):
     """Seconds for one grading (30 if unset), and for an environment or agent between turns (600 if unset)."""
     workers: PositiveInt = 2
     """Grader processes beside each engine."""
-    max_error_fraction: Fraction = 0.9
-    """The run stops when more than this share of a step's gradings fail."""
+    max_error_fraction: Fraction | None = None
+    """The share of a step's gradings that may fail. If unset: 0.9, and 0.2 in three steps in a row."""
     overlong_buffer: NonNegativeInt = 0
     """DAPO's soft penalty rises over this many tokens before `rollout.max_new_tokens`. 0 is off."""
     overlong_penalty: NonNegativeFloat = 1.0

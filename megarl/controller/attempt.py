@@ -1,17 +1,21 @@
 """One stretch of training: from starting the workers to the run's end, or to the loss of one."""
 
 import logging
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 from megarl.config import Config
-from megarl.controller.checkpoints import Checkpoints
+from megarl.controller.checkpoints import settle_saves
 from megarl.controller.display import Display
 from megarl.controller.folder import RunFolder
 from megarl.controller.inputs import Inputs
 from megarl.controller.loop import Loop
-from megarl.controller.resuming import find_start
-from megarl.controller.signals import on_sigterm
+from megarl.controller.pruning import Pruner
+from megarl.controller.resuming import find_start, record_start
+from megarl.controller.saving import CheckpointSaver
+from megarl.controller.signals import StopSignals
 from megarl.controller.startup import Startup
+from megarl.controller.validation import lacks_validation
 from megarl.metrics.loggers import MetricsLog
 from megarl.metrics.warnings import Watch
 
@@ -22,49 +26,102 @@ class Attempt:
     def __init__(self, config: Config, inputs: Inputs, folder: RunFolder, display: Display) -> None:
         """Finds the newest checkpoint, and refuses a config that contradicts it."""
         self._config, self._inputs, self._folder, self._display = config, inputs, folder, display
-        self._checkpoints = Checkpoints(config, folder.path, inputs.model_files, inputs.fingerprint)
-        self.start = find_start(config, folder.path, inputs.fingerprint)
+        self._pruner = Pruner(config.checkpoint, folder.path)
+        settle_saves(folder.path)  # those of a controller that was killed
+        self.start = find_start(config, folder.path, inputs.fingerprint, inputs.validation)
+        step = self.start.progress.step
+        if step:  # the run may have stopped between that step's save and its validation
+            self._validates_first = not self.start.is_fork and lacks_validation(config, step)
+        else:
+            self._validates_first = config.validation.before_training
+        self.signals = StopSignals()
         self.loop: Loop | None = None  # once the workers have started
+
+    @property
+    def has_work(self) -> bool:
+        return self._validates_first or self.start.progress.step < self._config.run.steps
 
     def run(self) -> int:
         """Returns the last step."""
-        config, folder, display, start = self._config, self._folder, self._display, self.start
-        step = start.progress.step
-        with ExitStack() as stack:
-            stack.callback(self._checkpoints.discard_partial)  # it may be what has filled the disk
+        config, folder, start = self._config, self._folder, self.start
+        with ExitStack() as workers:
+            workers.callback(settle_saves, folder.path)  # an unfinished one may be what has filled the disk
             metrics_log = MetricsLog(config)
-            stack.push(lambda error, *_: metrics_log.close(finished=error is None and self._reached_end))
-            startup = Startup(config, self._inputs, stack, display.status)
-            crew = startup.for_training(folder, start.progress, start.checkpoint)
-            if aside := folder.begin_after(step, start.replaced, fork=start.is_fork):
-                log.warning("steps after %d are run again; the earlier attempt's are in %s", step, aside)
-            self.loop = Loop(config, crew, folder, self._checkpoints, start.progress)
-            stack.enter_context(on_sigterm(lambda: setattr(self.loop, "stopping", True)))
-            self._train(self.loop, metrics_log)
+            workers.push(lambda error, *_: metrics_log.close(finished=error is None and self._reached_end))
+            # The engines stop before the last save, because colocated ones hold the memory that it needs.
+            with self._saving_at_the_end(), ExitStack() as engines:
+                startup = Startup(config, self._inputs, workers, engines, self._display.status)
+                crew = startup.for_training(folder, start.progress, start.checkpoint)
+                self._begin_run_folder()
+                saver = CheckpointSaver(config, self._inputs, start.provenance, crew.trainers)
+                self.loop = Loop(config, crew, folder, start.progress, saver, metrics_log, self.signals)
+                workers.enter_context(self.signals.handled())
+                self._train(self.loop, saver)
+            self._pruner.prune()
         return self.loop.step
 
     @property
     def _reached_end(self) -> bool:
         return self.loop is not None and self.loop.step >= self._config.run.steps
 
-    def _train(self, loop: Loop, metrics_log: MetricsLog) -> None:
-        display, checkpoints, steps = self._display, self._checkpoints, self._config.run.steps
-        watch = Watch(self._config)
+    def _begin_run_folder(self) -> None:
+        start, step = self.start, self.start.progress.step
+        if aside := self._folder.begin_after(step, start.replaced, fork=start.is_fork):
+            log.warning("steps after %d are run again; the earlier attempt's are in %s", step, aside)
+        record_start(self._folder.path, start)
 
-        def report(metrics: dict[str, float]) -> None:
-            metrics_log.write(loop.step, metrics)
-            checkpoints.note_metrics(loop.step, metrics)
-            display.step(loop.step, metrics)
-
-        if loop.step == 0 and self._config.validation.before_training:
+    def _train(self, loop: Loop, saver: CheckpointSaver) -> None:
+        display, steps, watch = self._display, self._config.run.steps, Watch(self._config)
+        if self._validates_first:
             display.working_on("validating")
-            if metrics := loop.validate():
-                report(metrics)
-        while loop.step < steps and not loop.stopped:
+            display.validation(loop.step, loop.validate())
+        while loop.step < steps and not self.signals.terminated:
             display.working_on(f"step {loop.step + 1} of {steps}")
-            report(metrics := loop.run_step())
+            metrics = loop.run_step()
+            display.step(loop.step, metrics)
             for warning in watch.observe(metrics):
                 log.warning("step %d: %s", loop.step, warning)
-            checkpoints.commit(wait=False)
+            if self._config.validation.is_due(loop.step, steps):
+                display.working_on("validating")
+                display.validation(loop.step, loop.validate())
+            saver.commit(wait=False)
+            self._pruner.prune()
         display.working_on("saving and stopping")
-        checkpoints.commit(wait=True)
+
+    @contextmanager
+    def _saving_at_the_end(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            if self.loop:
+                self._rescue(self.loop)
+            raise
+        assert self.loop
+        if self._reached_end:
+            self.loop.saver.commit(wait=True)
+        else:
+            self.loop.save_and_commit()
+
+    def _rescue(self, loop: Loop) -> None:
+        """Stores what can still be stored. The error that is ending the run stays the one to report."""
+        step = loop.progress.step
+        with _warning_on_failure(f"the rollouts of step {step} could not be written"):
+            loop.collect_record()
+        with _warning_on_failure(f"the metrics of step {step} could not be written"):
+            loop.write_metrics()
+        with _warning_on_failure(f"step {step} could not be saved"):
+            if not all(trainer.workers.is_healthy() for trainer in loop.crew.trainers):
+                loop.saver.wait_while_ranks_write()
+            elif loop.has_unsaved_step:
+                self._display.status(f"saving step {step} before stopping; Ctrl-C stops at once")
+                loop.save_and_commit()
+            else:
+                loop.saver.commit(wait=True)
+
+
+@contextmanager
+def _warning_on_failure(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        log.warning("%s: %s", problem, error)

@@ -34,6 +34,7 @@ class Buffer:
         self._chosen: list[Batch] = []
         self.used: list[Batch] = []  # by this step so far, dropped or not
         self.dropped: list[Batch] = []
+        self._failure: Exception | None = None  # from `tend`
 
     @property
     def is_complete(self) -> bool:
@@ -46,6 +47,7 @@ class Buffer:
 
     def begin(self, step: int) -> None:
         """The engines must have the step's weights."""
+        self._raise_failure()
         self.used, self.dropped = [], []
         for lane in self._lanes.values():
             lane.begin(step)
@@ -56,6 +58,7 @@ class Buffer:
     def take(self, *, whole: bool) -> list[Batch]:
         """The batch's groups that were not taken yet: all, or those that are sure so far, once one is."""
         self.tend()
+        self._raise_failure()
         while not self.is_complete and (whole or not self._chosen):
             self._dispatcher.wait()
             self._advance()
@@ -63,9 +66,19 @@ class Buffer:
         return chosen
 
     def tend(self) -> None:
-        """Replaces dropped groups, without waiting. The loop calls it while the trainers work."""
-        if self._dispatcher.poll():
-            self._advance()
+        """Replaces dropped groups, without waiting. The loop calls it while the trainers work.
+
+        A failure is kept for the next `begin` or `take`, so that the trainers finish and can still save.
+        """
+        try:
+            if not self._failure and self._dispatcher.poll():
+                self._advance()
+        except Exception as error:
+            self._failure = error
+
+    def _raise_failure(self) -> None:
+        if self._failure:
+            raise self._failure
 
     def _advance(self) -> None:
         was_complete = self.is_complete

@@ -1,29 +1,28 @@
-"""A run's checkpoints: writing them atomically, pruning them, and reading their state."""
+"""A run's checkpoints on disk: finding them, reading their state, and committing them.
+
+A checkpoint is written as `step_N.partial`, and committed by a rename. The controller writes its state
+first and the ranks write their metadata last, so the folder itself shows whether the save has finished.
+"""
 
 import dataclasses
 import json
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from megarl.config import Config
-from megarl.config.secrets import without_secrets
-from megarl.controller.folder import step_name, step_of
+from megarl.controller.run_lock import is_running
 from megarl.data import Position
 from megarl.errors import InputError
-from megarl.models.folder import SMALL_FILES
-from megarl.workers.trainer import TrainerWorker
-
-if TYPE_CHECKING:
-    from megarl.controller.recorder import Recorder
-    from megarl.controller.trainers import TrainerGroup
+from megarl.step_files import by_step
 
 FORMAT_VERSION = 3
 MODEL_FILES = "huggingface"
 STATE_FILE = "state.json"
+PARTIAL = ".partial"
+_RANKS_METADATA = ".metadata"  # torch writes it once every rank's file is on disk
 
 
 @dataclass(frozen=True)
@@ -51,9 +50,10 @@ class Progress:
         return Progress(stored["step"], stored["weight_version"], positions)
 
 
-def list_checkpoints(run: Path) -> list[Path]:
-    """The committed ones, oldest first."""
-    return sorted((path for path in (run / "checkpoints").glob("step_*") if not path.suffix), key=step_of)
+def checkpoints_by_step(run: Path) -> dict[int, Path]:
+    """By step, oldest first. A save that finished counts even if its controller died before committing it."""
+    committed, finished = by_step(run / "checkpoints"), _finished_saves(run)
+    return committed | finished if finished and not is_running(run) else committed
 
 
 def read_state(checkpoint: Path) -> dict[str, Any]:
@@ -66,77 +66,37 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
     return state
 
 
-class Checkpoints:
-    """A checkpoint is written as `step_N.partial` while training goes on, and committed by a rename."""
+def is_finished(save: Path) -> bool:
+    """Whether every trainer's ranks have written all of it."""
+    roles = [folder for folder in save.glob("*/") if folder.name != MODEL_FILES]
+    written = [save / STATE_FILE, *(role / _RANKS_METADATA for role in roles)]
+    return bool(roles) and all(path.is_file() for path in written)
 
-    def __init__(
-        self, config: Config, run: Path, model_files: Path, data_fingerprint: str | dict[str, str]
-    ) -> None:
-        self._config, self._run, self._model_files, self._data = config, run, model_files, data_fingerprint
-        self._writing: tuple[Progress, Sequence[TrainerGroup], Recorder] | None = None
-        self._metrics: Mapping[str, float] = {}
 
-    def begin(self, progress: Progress, trainers: Sequence["TrainerGroup"], recorder: "Recorder") -> None:
-        self.commit(wait=True)
-        self.discard_partial()
-        folder = self._partial(progress)
-        (folder / MODEL_FILES).mkdir(parents=True)
-        for file in (file for pattern in SMALL_FILES for file in self._model_files.glob(pattern)):
-            shutil.copyfile(file, folder / MODEL_FILES / file.name)
-        for trainer in trainers:
-            (folder / trainer.role).mkdir()
-            trainer.workers.call(TrainerWorker.begin_save, folder / trainer.role)
-        self._writing, self._metrics = (progress, trainers, recorder), {}
+def commit(save: Path) -> None:
+    for path in (*save.rglob("*"), save):
+        _flush(path)
+    _flush(save.rename(save.with_suffix("")).parent)
 
-    def discard_partial(self) -> None:
-        for leftover in (self._run / "checkpoints").glob("step_*.partial"):
-            shutil.rmtree(leftover, ignore_errors=True)  # a rank that is being stopped may still write
 
-    def note_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
-        if self._writing and self._writing[0].step == step:
-            self._metrics = metrics
+def delete(checkpoint: Path) -> None:
+    """Renames it first, so that a kill leaves no half-deleted checkpoint."""
+    shutil.rmtree(checkpoint.rename(checkpoint.with_suffix(PARTIAL)))
 
-    def commit(self, *, wait: bool) -> None:
-        """Commits the checkpoint being written; without `wait`, only if it and its step's rollouts are."""
-        if self._writing is None:
-            return
-        progress, trainers, recorder = self._writing
-        if not recorder.is_written(progress.step, wait=wait):
-            return
-        if not wait and not all(all(t.workers.call(TrainerWorker.is_written)) for t in trainers):
-            return
-        self._writing = None
-        for trainer in trainers:
-            trainer.workers.call(TrainerWorker.finish_save)
-        folder = self._partial(progress)
-        state = {
-            "format_version": FORMAT_VERSION,
-            "progress": progress.to_json(),
-            "data": self._data,
-            "metrics": self._metrics,
-            "config": without_secrets(self._config).model_dump(mode="json", exclude={"cluster"}),
-        }
-        (folder / STATE_FILE).write_text(json.dumps(state, indent=2))
-        for path in (*folder.rglob("*"), folder):
-            _flush(path)
-        _flush(folder.rename(folder.with_suffix("")).parent)
-        self._prune()
 
-    def _partial(self, progress: Progress) -> Path:
-        return self._run / "checkpoints" / f"{step_name(progress.step)}.partial"
+def settle_saves(run: Path) -> None:
+    """Once no rank writes any more: commits the saves that finished, and deletes the others."""
+    for save in _finished_saves(run).values():
+        commit(save)
+    for leftover in by_step(run / "checkpoints", PARTIAL).values():
+        shutil.rmtree(leftover, ignore_errors=True)  # a rank that is being stopped may still write
 
-    def _prune(self) -> None:
-        settings, committed = self._config.checkpoint, list_checkpoints(self._run)
-        if settings.keep_last is None:
-            return
-        scores = {path: read_state(path)["metrics"].get(settings.keep_best) for path in committed}
-        pick = min if str(settings.keep_best).endswith(("loss", "kl")) else max
-        best = pick(
-            (path for path in committed if scores[path] is not None), key=scores.__getitem__, default=None
-        )
-        for path in committed[: -settings.keep_last]:
-            if path != best:
-                shutil.rmtree(path.rename(path.with_suffix(".partial")))  # never a half-deleted checkpoint
+
+def _finished_saves(run: Path) -> dict[int, Path]:
+    """A partial folder older than the newest checkpoint is one that was being deleted."""
+    newest = max(by_step(run / "checkpoints"), default=0)
+    saves = by_step(run / "checkpoints", PARTIAL)
+    return {step: save for step, save in saves.items() if step > newest and is_finished(save)}
 
 
 def _flush(path: Path) -> None:

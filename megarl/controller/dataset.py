@@ -62,6 +62,7 @@ class DatasetSource:
         self._cursors, self._workers, self._last_step = cursors, workers, config.run.steps
         self._mix = TaskMix(config.task_weights, config.rollout.prompts_per_step)
         self.positions = {task: start.get(task, Position()) for task in config.task_weights}
+        self.sampling_metrics: dict[str, float] = {}
         self._ahead: list[Call[Batch]] = []
 
     def draw(self, step: int, version: int, timer: Timer, *, whole: bool) -> Iterator[tuple[Batch, bool]]:

@@ -60,14 +60,13 @@ class Display:
         print(f"[{minutes}:{seconds:02}] {what}", file=sys.stderr, flush=True)
 
     def step(self, step: int, metrics: Mapping[str, float]) -> None:
-        if step:
-            if not self._has_heading:
-                self._has_heading = True
-                print(" step" + "".join(f"{heading:>11}" for heading, _, _ in self._columns))
-            cells = (
-                format(metrics[name], spec) if name in metrics else "-" for _, name, spec in self._columns
-            )
-            print(f"{step:>5}" + "".join(f"{cell:>11}" for cell in cells), flush=True)
+        if not self._has_heading:
+            self._has_heading = True
+            print(" step" + "".join(f"{heading:>11}" for heading, _, _ in self._columns))
+        cells = (format(metrics[name], spec) if name in metrics else "-" for _, name, spec in self._columns)
+        print(f"{step:>5}" + "".join(f"{cell:>11}" for cell in cells), flush=True)
+
+    def validation(self, step: int, metrics: Mapping[str, float]) -> None:
         for task, scores in _validation_scores(metrics).items():
             print(f"validation at step {step}{f', {task}' if task else ''}: {', '.join(scores)}", flush=True)
 

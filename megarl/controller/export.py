@@ -9,8 +9,7 @@ from safetensors import SafetensorError
 
 from megarl.config.model import ModelConfig
 from megarl.config.trainer import ActorConfig
-from megarl.controller.checkpoints import MODEL_FILES, list_checkpoints, read_state
-from megarl.controller.folder import step_of
+from megarl.controller.checkpoints import MODEL_FILES, checkpoints_by_step, read_state
 from megarl.errors import InputError, RunError
 from megarl.models.adapters import Lora
 from megarl.models.architecture import Architecture
@@ -35,7 +34,7 @@ def export(
     """
     from megarl.training.export import export_adapter, export_weights
 
-    checkpoints = {step_of(path): path for path in list_checkpoints(run)}
+    checkpoints = checkpoints_by_step(run)
     if not checkpoints:
         raise InputError(f"{run} has no checkpoint")
     if step is not None and step not in checkpoints:

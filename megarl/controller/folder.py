@@ -1,10 +1,9 @@
 """The run folder."""
 
-import fcntl
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,16 +12,11 @@ from megarl.batch.files import write_rollouts
 from megarl.config import Config
 from megarl.config.history import earlier_settings, settings_file
 from megarl.config.load import dump_config
+from megarl.controller.run_lock import lock_run
 from megarl.errors import InputError
+from megarl.metrics.loggers import drop_steps
+from megarl.step_files import by_step, step_name
 from megarl.writing import write_whole, writing
-
-
-def step_name(step: int) -> str:
-    return f"step_{step:06}"
-
-
-def step_of(path: Path) -> int:
-    return int(path.stem.removeprefix("step_"))
 
 
 class RunFolder:
@@ -35,17 +29,9 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        try:
-            for folder in (self.logs, self.rollouts, self.path / "checkpoints"):
-                folder.mkdir(parents=True, exist_ok=True)
-            lock = (self.logs / "lock").open("w")
-        except OSError as error:
-            raise InputError(f"run.dir: cannot write to {self.path}: {error.strerror}") from None
-        with lock:
-            try:
-                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except (BlockingIOError, PermissionError):
-                raise InputError(f"run.dir: another run is using {self.path}") from None
+        with lock_run(self.path):
+            for folder in (self.rollouts, self.path / "checkpoints"):
+                folder.mkdir(exist_ok=True)
             yield
 
     def begin_after(self, step: int, replaced: Config | None = None, *, fork: bool = False) -> Path | None:
@@ -54,8 +40,8 @@ class RunFolder:
         Moves an earlier attempt's later steps aside, and says where to.
         """
         last_kept = 0 if fork else step
-        later = [path for path in _step_files(self.rollouts) if step_of(path) > last_kept]
-        later += [path for path in _step_files(self.validation) if step_of(path) > last_kept or not last_kept]
+        later = [path for own, path in _step_files(self.rollouts) if own > last_kept]
+        later += [path for own, path in _step_files(self.validation) if own > last_kept or not last_kept]
         outdated = [path for last, path in earlier_settings(self.path).items() if last >= last_kept]
         metrics, config, aside = self.path / "metrics.jsonl", self.path / "config.yaml", None
         if later or (metrics.exists() and (not last_kept or self._config.checkpoint.keep_rollouts == 0)):
@@ -63,12 +49,11 @@ class RunFolder:
             aside.mkdir(exist_ok=True)
             for path in filter(Path.exists, (metrics, config, *outdated)):
                 shutil.copy(path, aside)
-            for path in later:
-                path.rename(
-                    aside / (path.name if path.parent == self.rollouts else f"validation_{path.name}")
-                )
-        if fork:
-            metrics.unlink(missing_ok=True)
+        if metrics.exists():  # before the rollouts go, so that no logged step is without them
+            drop_steps(self.path, last_kept + 1 if last_kept else 0)
+        for path in later:
+            assert aside
+            path.rename(aside / (path.name if path.parent == self.rollouts else f"validation_{path.name}"))
         for path in outdated:
             path.unlink()
         if replaced:
@@ -86,8 +71,8 @@ class RunFolder:
             with writing(path):
                 write_rollouts(path, batch, step)
         if keep is not None:
-            for path in _step_files(self.rollouts):
-                if step_of(path) <= step - keep:
+            for own, path in _step_files(self.rollouts):
+                if own <= step - keep:
                     path.unlink()
 
     def write_validation(self, batch: Batch, step: int) -> None:
@@ -101,5 +86,5 @@ class RunFolder:
         write_whole(self.logs / "timelines" / f"{step_name(step)}.json", trace.encode())
 
 
-def _step_files(folder: Path) -> list[Path]:
-    return list(folder.glob("step_*[0-9].parquet"))
+def _step_files(folder: Path) -> Iterable[tuple[int, Path]]:
+    return by_step(folder, ".parquet").items()

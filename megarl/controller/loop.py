@@ -1,7 +1,7 @@
 """The training loop: the only one, for every algorithm and schedule."""
 
 import logging
-import math
+from collections.abc import Iterator
 
 import torch
 
@@ -9,13 +9,16 @@ from megarl.algorithms import apply_mask, has_gradient
 from megarl.batch import Batch
 from megarl.config import Config
 from megarl.config.streaming import why_not_streamed
-from megarl.controller.checkpoints import Checkpoints, Progress
+from megarl.controller.checkpoints import Progress
 from megarl.controller.folder import RunFolder
 from megarl.controller.objective import scorers, without_idle
+from megarl.controller.saving import CheckpointSaver
+from megarl.controller.signals import StopSignals
 from megarl.controller.startup import Crew
 from megarl.controller.timing import Timer, Work, timeline
 from megarl.controller.trainers import Outputs, StreamedUpdate, Update
 from megarl.errors import RunError
+from megarl.metrics.loggers import MetricsLog
 
 log = logging.getLogger(__name__)
 
@@ -24,44 +27,69 @@ _MAX_NON_FINITE_STEPS = 3  # in a row; after that, nothing suggests that the nex
 
 class Loop:
     def __init__(
-        self, config: Config, crew: Crew, folder: RunFolder, checkpoints: Checkpoints, progress: Progress
+        self,
+        config: Config,
+        crew: Crew,
+        folder: RunFolder,
+        progress: Progress,
+        saver: CheckpointSaver,
+        metrics_log: MetricsLog,
+        signals: StopSignals,
     ) -> None:
-        self.config, self.crew, self.folder, self.checkpoints = config, crew, folder, checkpoints
-        self.step, self.version = progress.step, progress.weight_version
-        self.stopping = False  # set by SIGTERM: save after this step, and end
-        self.stopped = False
-        self.metrics: dict[str, float] = {}
+        self.config, self.crew, self.folder, self.saver = config, crew, folder, saver
+        self._metrics_log, self._signals = metrics_log, signals
         self._scorers = scorers(crew.actor, crew.critic, crew.frozen)
+        # The step under way.
+        self.step, self.version, self._positions = progress.step, progress.weight_version, progress.positions
         self._timer = Timer()
+        self._step_metrics: dict[str, float] = {}
+        # The last step whose update is complete.
+        self.progress = progress
+        self.metrics: dict[str, float] = {}
+        self._saved_step = progress.step
+        self._is_updating = False  # then the trainers hold neither that step's weights nor the next one's
         self._non_finite = 0
 
     def run_step(self) -> dict[str, float]:
-        crew, version = self.crew, self.version
-        self.step, self.metrics, self._timer = self.step + 1, {"rollout/weight_version": version}, Timer()
+        version, self._timer = self.version, Timer()
+        self.step, self._step_metrics = self.step + 1, {"rollout/weight_version": version}
         with self._timer("step"):
             batch = self.train() if why_not_streamed(self.config) else self.train_streamed()
-            crew.recorder.begin(batch, self.step)
+            self.finish_update(batch)
             self.check_gradients()
-            self.save()
-            crew.source.refresh(self.version, self._timer, changed=self.version != version)
-            with self._timer("record"):
-                self.metrics = crew.recorder.metrics() | self.metrics
+            if self._signals.terminated or self.config.checkpoint.is_due(self.step, self.config.run.steps):
+                # A resume goes on after the checkpoint, so its step's rollouts and metrics come first.
+                self.collect_record()
+                self.write_metrics()
+                self.begin_save()
+            self.crew.source.refresh(self.version, self._timer, changed=self.version != version)
+            self.collect_record()
         self.metrics |= self._account()
-        if self._is_due(self.config.validation.every):
-            self.metrics |= self.validate()
-        return without_idle(self.metrics, crew.objective)
+        self.write_metrics()
+        return without_idle(self.metrics, self.crew.objective)
+
+    def draw(self, *, whole: bool) -> Iterator[tuple[Batch, bool]]:
+        """The step's batch, whole or in parts, each with whether it is the last."""
+        parts, is_last = self.crew.source.draw(self.step, self.version, self._timer, whole=whole), False
+        while not is_last:
+            with self._signals.interruptible():
+                part, is_last = next(parts)
+            self._positions = self.crew.source.positions
+            yield part, is_last
 
     def train(self) -> Batch:
-        [(batch, _)] = self.crew.source.draw(self.step, self.version, self._timer, whole=True)
+        [(batch, _)] = self.draw(whole=True)
         batch = self.prepare(batch)
+        self._is_updating = True
         self.update_critic(batch)
         return self.update_actor(batch)
 
     def train_streamed(self) -> Batch:
         """The same step, on each part of the batch as it comes. The weights change only after the last."""
         stream, parts = StreamedUpdate(self.crew.actor, self.step), []
-        for part, is_last in self.crew.source.draw(self.step, self.version, self._timer, whole=False):
+        for part, is_last in self.draw(whole=False):
             part = self.prepare(part)
+            self._is_updating = is_last
             with self._timer("actor"):
                 parts.append(_with_outputs(part, stream.add(part, is_last=is_last)))
         self._note(stream.update)
@@ -86,12 +114,12 @@ class Loop:
     def update_critic(self, batch: Batch) -> None:
         if self.crew.critic:
             with self._timer("critic"):
-                self.metrics |= self.crew.critic.update(batch, self.step).metrics
+                self._step_metrics |= self.crew.critic.update(batch, self.step).metrics
 
     def update_actor(self, batch: Batch) -> Batch:
         actor = self.crew.actor
         if not self.crew.objective.trains_actor(self.step):
-            self.metrics |= actor.update(batch.select([]), self.step).metrics
+            self._step_metrics |= actor.update(batch.select([]), self.step).metrics
             return batch
         if self.crew.objective.is_on_policy and not actor.steps_once:
             batch = self.score(batch, "old_logprobs", has_gradient(batch, self.config))
@@ -99,6 +127,12 @@ class Loop:
             update = actor.update(batch, self.step)
         self._note(update)
         return _with_outputs(batch, update.outputs or Outputs.unknown(batch))
+
+    def finish_update(self, batch: Batch) -> None:
+        """From here on the step counts: however the run ends, it is recorded and, if possible, saved."""
+        self.progress, self._is_updating = Progress(self.step, self.version, self._positions), False
+        self.metrics = self._step_metrics | self.crew.source.sampling_metrics
+        self.crew.recorder.begin(batch, self.step)
 
     def check_gradients(self) -> None:
         skipped = [t.role for t in self.crew.trainers if self.metrics[f"{t.role}/non_finite_steps"]]
@@ -108,23 +142,49 @@ class Loop:
         for role in skipped:
             log.warning("step %d: the %s's gradient was not finite, and was not applied", self.step, role)
 
-    def save(self) -> None:
-        every, self.stopped = self.config.checkpoint.every, self.stopping
-        if self.stopped or (every and self._is_due(every)):
-            with self._timer("checkpoint"):
-                progress = Progress(self.step, self.version, self.crew.source.positions)
-                self.checkpoints.begin(progress, self.crew.trainers, self.crew.recorder)
+    def collect_record(self) -> None:
+        """Waits for the step's rollout file, and takes the metrics that follow from its batch."""
+        with self._timer("record"):
+            self.metrics = self.crew.recorder.finish() | self.metrics
+
+    def write_metrics(self) -> None:
+        """Those of the last complete step that are known by now."""
+        metrics = without_idle(self.metrics, self.crew.objective)
+        if metrics:
+            self.saver.add_metrics(self.progress.step, metrics)
+            self._metrics_log.write(self.progress.step, metrics)
+
+    @property
+    def has_unsaved_step(self) -> bool:
+        """Not if the run has diverged: its weights must not take the place of the last checkpoint's."""
+        has_diverged = self._non_finite >= _MAX_NON_FINITE_STEPS
+        return self.progress.step > self._saved_step and not self._is_updating and not has_diverged
+
+    def begin_save(self) -> None:
+        with self._timer("checkpoint"):
+            self.saver.commit(wait=True)
+            self.saver.begin(self.progress, without_idle(self.metrics, self.crew.objective))
+            self._saved_step = self.progress.step
+            if self.progress.step == self.config.run.steps:  # the result is safe before anything else runs
+                self.saver.commit(wait=True)
+
+    def save_and_commit(self) -> None:
+        if self.has_unsaved_step:
+            self.begin_save()
+        self.saver.commit(wait=True)
 
     def validate(self) -> dict[str, float]:
         if not self.crew.validator:
             return {}
         timer = Timer()
-        with timer("validation"):
+        with timer("validation"), self._signals.interruptible():
             metrics = self.crew.validator.validate(self.step)
-        return without_idle(metrics, self.crew.objective) | timer.metrics
+        self.metrics |= metrics | timer.metrics
+        self.write_metrics()
+        return without_idle(metrics, self.crew.objective)
 
     def _note(self, update: Update) -> None:
-        self.metrics |= update.metrics
+        self._step_metrics |= update.metrics
         if update.steps:
             self.version += 1
         elif not update.non_finite:
@@ -140,9 +200,6 @@ class Loop:
             spans += work.spans
         self.folder.write_timeline(timeline(spans), self.step)
         return metrics
-
-    def _is_due(self, every: int) -> bool:
-        return self.step == self.config.run.steps or self.step % (every or math.inf) == 0
 
 
 def _with_outputs(batch: Batch, outputs: Outputs) -> Batch:

@@ -1,33 +1,31 @@
-"""Has each step's metrics computed and its rollout file written, beside the loop."""
+"""Has each step's metrics computed and its rollout file written, during the weight sync."""
 
 from megarl.batch import Batch
 from megarl.cluster.workers import Call, WorkerGroup
-from megarl.errors import RunError, WorkerLost
+from megarl.errors import WorkerLost
 from megarl.workers.tokens import TokenWorker
 
 
 class Recorder:
     def __init__(self, worker: WorkerGroup[TokenWorker]) -> None:
         self._worker = worker
+        self._unrecorded: tuple[Batch, int] | None = None
         self._calls: list[Call[dict[str, float]]] = []
-        self._step = 0
 
     def begin(self, batch: Batch, step: int) -> None:
-        self._calls, self._step = self._worker.submit_all(TokenWorker.record, batch, step), step
+        self._unrecorded = batch, step
+        self._calls = self._worker.submit_all(TokenWorker.record, batch, step)
 
-    def metrics(self) -> dict[str, float]:
-        """Of the last batch. They come before its file is written."""
-        return self._worker.wait(self._calls)[0]
-
-    def is_written(self, step: int, *, wait: bool) -> bool:
-        return self._worker.call_one(0, TokenWorker.is_written, step, wait=wait)
-
-    def close(self, error: type[BaseException] | None) -> None:
-        """Waits for the last file, unless a lost worker may have taken its tokens with it."""
-        if not self._calls or error is WorkerLost:
-            return
+    def finish(self) -> dict[str, float]:
+        """Waits for the file, and returns the batch's metrics once. After an error, it tries again."""
+        if self._unrecorded is None:
+            return {}
+        calls, self._calls = self._calls, []
+        calls = calls or self._worker.submit_all(TokenWorker.record, *self._unrecorded)
         try:
-            self.is_written(self._step, wait=True)
-        except RunError:
-            if error is None:  # else that is the failure to report
-                raise
+            [metrics] = self._worker.wait(calls)
+        except WorkerLost:
+            self._unrecorded = None  # a second try would only wait for it again
+            raise
+        self._unrecorded = None
+        return metrics

@@ -17,7 +17,10 @@ from megarl.controller.attempt import Attempt
 from megarl.controller.display import Display
 from megarl.controller.export import export as export  # the public name
 from megarl.controller.folder import RunFolder
+from megarl.controller.grading import GradingCheck
 from megarl.controller.inputs import Inputs, read_inputs
+from megarl.controller.pruning import check_keep_best
+from megarl.controller.resuming import pin_fork
 from megarl.controller.startup import Startup
 from megarl.errors import InputError, RunError, WorkerLost
 from megarl.metrics.batches import validation_metrics
@@ -30,6 +33,7 @@ log = logging.getLogger(__name__)
 def check(config: Config) -> Inputs:
     """Refuses all that can be refused before Ray starts."""
     inputs = read_inputs(config)
+    check_keep_best(config)
     if config.cluster.address is None or config.cluster.gpus_per_node is not None:
         _check_plan(config, inputs)
     return inputs
@@ -40,7 +44,9 @@ def train(config: Config) -> int:
     display, folder, inputs = Display(config.algorithm.objective), RunFolder(config), check(config)
     with folder.locked():
         attempt = Attempt(config, inputs, folder, display)
-        if (step := attempt.start.progress.step) >= config.run.steps:
+        pin_fork(config, attempt.start.checkpoint)
+        step = attempt.start.progress.step
+        if not attempt.has_work:
             length = "run.epochs" if config.run.epochs else "run.steps"
             display.status(f"{folder.path} is already at step {step}; raise {length} to go on")
             return step
@@ -59,7 +65,7 @@ def train(config: Config) -> int:
                     raise RunError(f"the run cannot restart: {error}") if restarts else error from None
                 except WorkerLost as error:
                     # A run that has never got going would fail the same way again.
-                    if restarts == limit or (attempt.loop.stopping if attempt.loop else not restarts):
+                    if restarts == limit or (attempt.signals.terminated if attempt.loop else not restarts):
                         raise
                     restarts, attempt = restarts + 1, Attempt(config, inputs, folder, display)
                     log.warning("%s", error)
@@ -80,12 +86,13 @@ def evaluate(config: Config, out: Path | None = None) -> dict[str, float]:
         place(config, count_gpus_per_node(config), train=False)
     with _cluster(config, display), ExitStack() as stack:
         logs = Path(config.run.dir or tempfile.mkdtemp(prefix="megarl-")) / "logs" / "eval"
-        validator = Startup(config, inputs, stack, display.status).for_evaluation(logs)
+        validator = Startup(config, inputs, stack, stack, display.status).for_evaluation(logs)
         display.status(f"scoring {len(inputs.validation)} prompts")
         batch = validator.sample()
         if out:
             with writing(out):
                 write_rollouts(out, batch, 0)
+        GradingCheck(config).check(batch)
         return validation_metrics(batch)
 
 

@@ -1,19 +1,64 @@
-"""SIGTERM, for those who stop in good order."""
+"""SIGTERM and Ctrl-C, for a run that stops in good order."""
 
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+
+
+class StopSignals:
+    """SIGTERM lets the step finish. Ctrl-C waits only while the trainers are at work.
+
+    An interrupt in the middle of an update or a weight sync would leave ranks that cannot save.
+    """
+
+    def __init__(self) -> None:
+        self.terminated = False
+        self._interrupted = self._interruptible = False
+
+    @contextmanager
+    def handled(self) -> Iterator[None]:
+        with on_sigterm(self._terminate):
+            if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+                with _on_signal(signal.SIGINT, self._interrupt):
+                    yield
+            else:  # it is ignored, as in a background job, or the calling program handles it
+                yield
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """In here, Ctrl-C raises KeyboardInterrupt at once; so does one that came earlier."""
+        self._interruptible = True
+        try:
+            if self._interrupted:
+                raise KeyboardInterrupt
+            yield
+        finally:
+            self._interruptible = False
+
+    def _terminate(self) -> None:
+        self.terminated = True
+
+    def _interrupt(self) -> None:
+        is_second, self._interrupted = self._interrupted, True
+        if is_second or self._interruptible:
+            raise KeyboardInterrupt
+        print("\nfinishing the update, then saving; Ctrl-C again stops at once", file=sys.stderr)
+
+
+def on_sigterm(handle: Callable[[], None]) -> AbstractContextManager[None]:
+    return _on_signal(signal.SIGTERM, handle)
 
 
 @contextmanager
-def on_sigterm(handle: Callable[[], None]) -> Iterator[None]:
+def _on_signal(number: int, handle: Callable[[], None]) -> Iterator[None]:
     """Only the main thread can handle a signal; in any other this does nothing."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    previous = signal.signal(signal.SIGTERM, lambda *_: handle())
+    previous = signal.signal(number, lambda *_: handle())
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        signal.signal(number, previous)

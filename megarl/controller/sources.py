@@ -7,10 +7,10 @@ from megarl.batch import Batch
 from megarl.cluster.store import store
 from megarl.config import Config
 from megarl.controller.buffer import Buffer
+from megarl.controller.grading import GradingCheck
 from megarl.controller.healing import Healer
 from megarl.controller.samplers import RolloutWorkers
 from megarl.controller.timing import Timer
-from megarl.controller.validation import check_grading
 from megarl.data import Position
 from megarl.engines.fleet import Engines
 from megarl.errors import RunError
@@ -19,6 +19,8 @@ from megarl.sync.coordinator import WeightSync
 
 
 class Source(Protocol):
+    sampling_metrics: dict[str, float]  # of the last batch, once all of it is drawn
+
     @property
     def positions(self) -> dict[str, Position]:
         """By task, what a resumed run needs to draw the batches that are still to come."""
@@ -30,7 +32,7 @@ class Source(Protocol):
         """Called after each step's update."""
 
     def metrics(self, seconds: float) -> dict[str, float]:
-        """Of the step, which has ended after so many seconds."""
+        """Its other metrics of the step, which has ended after so many seconds."""
 
 
 class RecordedSource:
@@ -38,6 +40,7 @@ class RecordedSource:
 
     def __init__(self, batch: Batch) -> None:
         self.positions: dict[str, Position] = {}
+        self.sampling_metrics: dict[str, float] = {}
         self._batch = store(batch)
 
     def draw(self, step: int, version: int, timer: Timer, *, whole: bool) -> Iterator[tuple[Batch, bool]]:
@@ -66,7 +69,8 @@ class LiveSource:
     ) -> None:
         self._config, self._buffer, self._workers = config, buffer, workers
         self._engines, self._sync, self._healer = engines, sync, healer
-        self._metrics: dict[str, float] = {}
+        self._grading = GradingCheck(config)
+        self.sampling_metrics: dict[str, float] = {}
         self._busy_before = 0.0
 
     @property
@@ -74,7 +78,7 @@ class LiveSource:
         return self._buffer.positions
 
     def draw(self, step: int, version: int, timer: Timer, *, whole: bool) -> Iterator[tuple[Batch, bool]]:
-        buffer, self._metrics = self._buffer, {}
+        buffer, self.sampling_metrics = self._buffer, {}
         with timer("rollout"):
             self._busy_before = self._workers.busy_seconds()
             buffer.begin(step)
@@ -92,20 +96,19 @@ class LiveSource:
     def refresh(self, version: int, timer: Timer, *, changed: bool) -> None:
         with timer("sync"):
             self._sync.push(version, changed=changed)
-        self._metrics["sync/bytes"] = self._sync.bytes_sent
 
     def metrics(self, seconds: float) -> dict[str, float]:
         busy = self._workers.busy_seconds() - self._busy_before
-        return self._metrics | {"time/engine_idle": max(0.0, seconds - busy)}
+        return {"sync/bytes": self._sync.bytes_sent, "time/engine_idle": max(0.0, seconds - busy)}
 
     def _end_sampling(self) -> None:
         sampled = Batch.cat(self._buffer.used)
         self._healer.note_success()
-        check_grading(sampled, self._config)
-        self._metrics |= reward_metrics(sampled)
+        self._grading.check(sampled)
+        self.sampling_metrics |= reward_metrics(sampled)
         if self._config.algorithm.dynamic_sampling:
             dropped = [int(group.group[0]) for group in self._buffer.dropped]
-            self._metrics |= sampling_metrics(sampled, dropped)
+            self.sampling_metrics |= sampling_metrics(sampled, dropped)
         self._sync.yield_to_trainer()
 
     def _check_staleness(self, batch: Batch, version: int) -> None:
@@ -114,4 +117,6 @@ class LiveSource:
             return
         if lag.max() > self._config.rollout.max_staleness or lag.min() < 0:
             raise RunError("an engine sampled with other weights than it was given; is it shared?")
-        self._metrics["rollout/staleness"] = max(int(lag.max()), self._metrics.get("rollout/staleness", 0))
+        self.sampling_metrics["rollout/staleness"] = max(
+            int(lag.max()), self.sampling_metrics.get("rollout/staleness", 0)
+        )

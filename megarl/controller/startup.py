@@ -1,4 +1,4 @@
-"""Starts a run's workers side by side. They need Ray to be running, and stop when the `stack` closes."""
+"""Starts a run's workers side by side. They need Ray to be running."""
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -62,9 +62,16 @@ class Crew:
 
 class Startup:
     def __init__(
-        self, config: Config, inputs: Inputs, stack: ExitStack, status: Callable[[str], None]
+        self,
+        config: Config,
+        inputs: Inputs,
+        workers: ExitStack,
+        engines: ExitStack,
+        status: Callable[[str], None],
     ) -> None:
-        self._config, self._inputs, self._stack, self._status = config, inputs, stack, status
+        """The engines stop when the stack `engines` closes, and all other processes when `workers` does."""
+        self._config, self._inputs, self._status = config, inputs, status
+        self._worker_stack, self._engine_stack = workers, engines
         self._ranks: dict[str, WorkerGroup[TrainerWorker]] = {}
         self._imports: dict[str, list[Call[None]]] = {}
 
@@ -94,9 +101,7 @@ class Startup:
             source, trainers, validator = self._start_live(nodes, progress, checkpoint)
         frozen = self._build_frozen(nodes, trainers[0].meanwhile)
         tokens.wait([building])
-        recorder = Recorder(tokens)
-        self._stack.push(lambda error, *_: recorder.close(error))
-        return Crew(source, choose_objective(config, tokens), trainers, recorder, validator, frozen)
+        return Crew(source, choose_objective(config, tokens), trainers, Recorder(tokens), validator, frozen)
 
     def _start_supervised(
         self, nodes: Nodes, progress: Progress, checkpoint: Path | None, tokens: WorkerGroup[TokenWorker]
@@ -131,7 +136,7 @@ class Startup:
             self._wait_for_engines(workers)
         self._status("sending the actor's weights to the engines")
         if config.rollout.urls:
-            self._stack.callback(sync.disconnect)
+            self._engine_stack.callback(sync.disconnect)
         sync.connect()
         sync.push(progress.weight_version)
         validator = (
@@ -151,16 +156,16 @@ class Startup:
         # An engine that takes adapters alone reads the frozen model itself.
         empty = train and can_start_empty(config) and not served_lora(config, self._inputs.model)
         nodes = Nodes(config, placement, logs, engines_start_empty=empty)
-        self._stack.callback(nodes.stop)
+        self._worker_stack.callback(nodes.stop)
         self._status("fetching the model")
         nodes.start(self._status)
         return nodes
 
     def _launch_engines(self, nodes: Nodes, first_step: int) -> tuple[Engines, RolloutWorkers]:
         engines = Engines(self._config, nodes, first_step)
-        self._stack.callback(engines.stop)
+        self._engine_stack.callback(engines.stop)
         # Where an engine has died, that is the likely cause of a failure.
-        self._stack.push(lambda kind, *_: engines.check_alive() if kind is WorkerLost else None)
+        self._engine_stack.push(lambda kind, *_: engines.check_alive() if kind is WorkerLost else None)
         return engines, RolloutWorkers(self._config, nodes, engines, self._inputs.frozen_context)
 
     def _wait_for_engines(self, workers: RolloutWorkers) -> None:

@@ -14,8 +14,9 @@ from megarl.config.effects import keys_without_effect
 from megarl.config.history import read_history
 from megarl.config.resume import check_same_training, keep_defaults_of
 from megarl.config.sweep import Sweep
-from megarl.errors import RunError, suggest
-from megarl.metrics.loggers import read_metrics
+from megarl.errors import RunError
+from megarl.metrics.loggers import read_metrics, suggest_metric
+from megarl.step_files import by_step
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ def keep_sweep_defaults(cells: Cells) -> None:
 def run_sweep(sweep: Sweep, cells: Cells) -> bool:
     """Seed by seed, so that an unfinished sweep already compares all arms. False if SIGTERM stopped it."""
     from megarl.controller import runs
+    from megarl.controller.resuming import find_checkpoint, pin_fork
     from megarl.controller.side_by_side import count_room, train_side_by_side
 
     ordered = [pair for seed in zip(*cells.values(), strict=True) for pair in zip(cells, seed, strict=True)]
@@ -46,6 +48,8 @@ def run_sweep(sweep: Sweep, cells: Cells) -> bool:
         for key, reason in keys_without_effect(config):
             log.warning("%s: %s has no effect: %s", name, key, reason)
     configs = [config for _, config in pending]
+    for config in configs:  # now, so that all arms fork one step of a run that is still going
+        pin_fork(config, find_checkpoint(config, Path(str(config.run.dir))))
     labels = [f"{name}, seed {config.run.seed}" for name, config in pending]
 
     def announce(number: int, console: Path | None) -> None:
@@ -92,8 +96,7 @@ def _warn_of_unknown_metrics(sweep: Sweep, steps: list[dict[str, float]], whose:
     logged = {name for step in steps for name in step}
     for kind, metric in sweep.named_metrics:
         if logged and metric not in logged:
-            of_its_kind = [name for name in logged if name.startswith(metric.partition("/")[0])]
-            hint = suggest(metric, of_its_kind) or suggest(metric, logged)
+            hint = suggest_metric(metric, logged)
             log.warning("sweep.%s: %s has no metric %s%s", kind, whose, metric, hint)
 
 
@@ -120,11 +123,17 @@ def summarize_sweep(sweep: Sweep, cells: Cells) -> list[dict[str, Any]]:
 
 def _finished_steps(config: Config) -> list[dict[str, float]] | None:
     """The run's metrics, if it has ended. One that ran under other settings is refused."""
+    from megarl.controller.validation import lacks_validation
+
     folder = Path(str(config.run.dir))
     if not (steps := read_metrics(folder)):
         return None
     check_same_training(config, read_history(folder).latest, folder)
-    saved = not config.checkpoint.every or not any(folder.glob("checkpoints/*.partial"))
-    if steps[-1]["step"] < config.run.steps or not saved:
+    last = config.run.steps
+    if steps[-1]["step"] < last or lacks_validation(config, last):
+        return None
+    # A step's time is logged after its save, and still tells of the save once checkpoints are deleted.
+    is_saved = "time/step" in steps[-1] or max(by_step(folder / "checkpoints"), default=0) >= last
+    if config.checkpoint.every and not is_saved:
         return None
     return [step for step in steps if step["step"] <= config.run.steps]

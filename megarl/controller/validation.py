@@ -1,21 +1,19 @@
-"""Scores the validation prompts, and checks that a batch's graders worked."""
+"""Scores the validation prompts."""
 
 import dataclasses
 import logging
 from collections.abc import Sequence
-
-import torch
+from pathlib import Path
 
 from megarl.batch import Batch
-from megarl.batch.episodes import join_episodes
 from megarl.config import Config
-from megarl.config.tasks import task_prefix
 from megarl.controller.dispatcher import Dispatcher
 from megarl.controller.folder import RunFolder
+from megarl.controller.grading import GradingCheck
 from megarl.data import Prompt
 from megarl.engines.client import Sampling
-from megarl.errors import RunError
 from megarl.metrics.batches import validation_metrics
+from megarl.metrics.loggers import read_metrics
 from megarl.workers.rollout import Job
 
 log = logging.getLogger(__name__)
@@ -29,6 +27,7 @@ class Validator:
         """Keeps the samples in the run's folder."""
         batch = self.sample()
         RunFolder(self._config).write_validation(batch, step)
+        GradingCheck(self._config).check(batch)
         return validation_metrics(batch)
 
     def sample(self) -> Batch:
@@ -39,7 +38,6 @@ class Validator:
                 self._dispatcher.wait()
             groups.append(ticket.group)
         batch = Batch.cat(groups)
-        check_grading(batch, self._config)
         if too_long := len(batch.group[batch.loss_multiplier == 0].unique()):
             log.warning("%d validation prompts are over data.max_prompt_tokens and were not scored", too_long)
         return batch
@@ -52,23 +50,10 @@ class Validator:
         return Job(group, unmasked, validation.samples_per_prompt, sampling, validates=True)
 
 
-def check_grading(batch: Batch, config: Config) -> None:
-    """A task that sets `reward.max_error_fraction` is counted alone, and the others together."""
-    batch = join_episodes(batch)
-    own_limits = {
-        name for name, task in config.tasks.items() if "max_error_fraction" in task.own_keys("reward")
-    }
-    pools = [task if task in own_limits else "" for task in batch.task]
-    for pool in sorted(set(pools)):
-        graded = (batch.loss_multiplier > 0) & torch.tensor([own == pool for own in pools])
-        failed = (graded & ~batch.reward.isfinite()).nonzero().flatten().tolist()
-        if not failed:
-            continue
-        first = batch.select(failed[:1])
-        of_task = f", of the task {first.task[0]}" if first.task[0] else ""
-        summary = (
-            f"{len(failed)} of {int(graded.sum())} gradings failed. The first{of_task}: {first.error[0]}"
-        )
-        if len(failed) > config.for_task(pool).reward.max_error_fraction * graded.sum():
-            raise RunError(f"{task_prefix(pool)}reward.max_error_fraction is exceeded: {summary}")
-        log.warning("%s", summary)
+def lacks_validation(config: Config, step: int) -> bool:
+    """Whether a validation was due after that step, and `metrics.jsonl` does not have it."""
+    has_prompts = any(own.data.validation for own in config.task_configs.values())
+    if config.rollout.from_file or not has_prompts or not config.validation.is_due(step, config.run.steps):
+        return False
+    lines = [line for line in read_metrics(Path(str(config.run.dir))) if line["step"] == step]
+    return not any(name.startswith(("val/", "time/validation")) for line in lines for name in line)

@@ -20,6 +20,7 @@ from megarl.batch.reasons import named_reasons
 from megarl.errors import InputError
 from megarl.lab.comparison import row_advantages
 from megarl.metrics.batches import passes
+from megarl.metrics.failed_gradings import has_failed
 
 DIFFICULTY_KEY = "difficulty"
 _LATER_ROWS = 7  # of an episode, whose texts are kept after its first
@@ -34,6 +35,7 @@ _FACTS = (
         "prompt_index",
         "extra_info",
         "reward",
+        "loss_multiplier",
         "components",
     ),
     *("advantage", "truncated", "looping", "reasons", "response_ids", "response_mask"),
@@ -52,6 +54,7 @@ class Sample:
     sampled_tokens: int
     reward: float = math.nan
     passed: float = math.nan  # 1 or 0, where there is a notion of right
+    failed: bool = False  # its grading
     advantage: float | None = None  # a run stores none under a per-token estimator, nor in validation
     truncated: bool = False
     looping: bool = False
@@ -88,6 +91,7 @@ def batch_samples(batch: Batch, step: int, difficulty_key: str, *, texts: bool) 
         "episode": episodes.of_row.tolist(),
         "reward": joined.reward[episodes.of_row].tolist(),
         "passed": passes(joined)[episodes.of_row].tolist(),
+        "failed": has_failed(joined)[episodes.of_row].tolist(),
         "advantage": row_advantages(joined)[episodes.of_row].tolist(),
         "reasons": named_reasons(batch),
         "length": batch.response_ids.lengths.tolist(),
@@ -115,6 +119,7 @@ def stored_samples(file: Path, difficulty_key: str, *, texts: bool) -> list[Samp
     for row, passed in zip(rows, _passed(rows), strict=True):
         row.pop("components", None)
         row["passed"] = passed
+        row["failed"] = row.pop("loss_multiplier", 1) > 0 and "reward" not in row
     return _episodes(rows, difficulty_key)
 
 

@@ -12,6 +12,7 @@ from megarl.batch import Batch
 from megarl.batch.episodes import join_episodes
 from megarl.batch.reasons import Reason, masks_by_rule
 from megarl.config import Config
+from megarl.metrics.failed_gradings import has_failed, with_failures_wrong
 
 # Named `[B]` tensors, NaN where a row lacks the fact.
 type RowFacts = dict[str, Tensor]
@@ -64,7 +65,8 @@ def batch_metrics(batch: Batch, config: Config) -> dict[str, float]:
 def validation_metrics(batch: Batch) -> dict[str, float]:
     """Rewards and pass@k: of the whole batch, of each task and, where there are several, of each source."""
     batch = join_episodes(batch)
-    facts, passed, subsets = _outcome_facts(batch), passes(batch), {}
+    counted = with_failures_wrong(batch)
+    facts, passed, subsets = _outcome_facts(counted) | {"failed": has_failed(batch)}, passes(counted), {}
     for task, rows in rows_by_task(batch).items():
         subsets[f"{task}val/"] = rows
         sources = [batch.data_source[row] for row in rows.tolist()]
@@ -181,7 +183,7 @@ def _outcome_facts(batch: Batch) -> RowFacts:
         "turns": batch.turns,
         "cut_turns": batch.cut_turns,
         "length": lengths.double().where(generated, math.nan),
-        "failed": ~batch.reward.isfinite() & (batch.loss_multiplier > 0),
+        "failed": has_failed(batch),
     }
 
 
@@ -260,7 +262,7 @@ def _passed(batch: Batch, rows: Tensor) -> Tensor:
 
 
 def _pass_rates(group: Tensor, passed: Tensor) -> Iterator[tuple[int, float]]:
-    """The unbiased pass@k. Every k has the same prompts: one with fewer graded samples draws them all."""
+    """The unbiased pass@k, over the prompts that were sampled and that have a notion of right."""
     _, index, sizes = group.unique(return_inverse=True, return_counts=True)
     samples = max(sizes.tolist(), default=0)
     if samples < 2:

@@ -6,13 +6,16 @@ import math
 import os
 import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from megarl.config import Config
 from megarl.config.secrets import without_secrets
-from megarl.errors import InputError
+from megarl.errors import InputError, suggest
+from megarl.writing import writing
 
 FORMAT_VERSION = 1
 
@@ -22,27 +25,41 @@ def check_loggers(config: Config) -> None:
         raise InputError("run.loggers: wandb is not installed; install megarl[wandb]")
 
 
+@dataclass(frozen=True)
+class _Line:
+    step: int
+    names: frozenset[str]
+
+
 class MetricsLog:
-    """The first write drops what an earlier attempt logged from that step on, as those steps run again."""
+    """Keeps a line for each step. A step's metrics may come in parts: its validation comes last."""
 
     def __init__(self, config: Config) -> None:
         assert config.run.dir is not None
         self._config, self._folder = config, Path(config.run.dir)
         self._path = self._folder / "metrics.jsonl"
-        self._started = False
+        self._line: _Line | None = None  # the file's last, from the first write on
         self._tensorboard: Any = None
         (self._folder / "logs").mkdir(parents=True, exist_ok=True)
         # Now, so that a failed login costs no step.
         self._wandb = _start_wandb(config, self._folder) if "wandb" in config.run.loggers else None
 
     def write(self, step: int, metrics: Mapping[str, float]) -> None:
-        if not self._started:
-            self._start(step)
-        finite = {name: value for name, value in metrics.items() if name != "step" and math.isfinite(value)}
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(
-                json.dumps({"step": step, "format_version": FORMAT_VERSION} | finite, default=float) + "\n"
-            )
+        """Starts the step's line, or adds to it the metrics that it lacks."""
+        last = self._line or self._start(step)
+        written = last.names if last.step == step else frozenset()
+        line = {"step": step, "format_version": FORMAT_VERSION} | dict(metrics) | {"step": step}
+        new = {name: value for name, value in line.items() if name not in written and math.isfinite(value)}
+        if not new:
+            return
+        text = json.dumps(new, default=float) + "\n"
+        with writing(self._path):
+            if written:
+                _replace_end(self._path, b"}\n", f", {text.removeprefix('{')}".encode())
+            else:
+                _replace_end(self._path, b"", text.encode())
+        self._line = _Line(step, written.union(new))
+        finite = {name: value for name, value in new.items() if name not in ("step", "format_version")}
         if self._tensorboard:
             for name, value in finite.items():
                 self._tensorboard.add_scalar(name, value, step)
@@ -57,13 +74,31 @@ class MetricsLog:
             self._wandb.finish(exit_code=0 if finished else 1)
         self._tensorboard = self._wandb = None
 
-    def _start(self, step: int) -> None:
-        self._started = True
-        _drop_steps(self._path, step)
+    def _start(self, step: int) -> _Line:
+        """Returns the last line that an earlier attempt wrote."""
+        drop_steps(self._folder, step + 1)
+        *_, last = [{"step": -1}, *read_metrics(self._folder)]
         if "tensorboard" in self._config.run.loggers:
             from torch.utils.tensorboard import SummaryWriter
 
-            self._tensorboard = SummaryWriter(self._folder / "logs" / "tensorboard", purge_step=step)
+            first_new = step + 1 if last["step"] == step else step
+            self._tensorboard = SummaryWriter(self._folder / "logs" / "tensorboard", purge_step=first_new)
+        self._line = _Line(int(last["step"]), frozenset([*last, "format_version"]))
+        return self._line
+
+
+def _replace_end(path: Path, old: bytes, new: bytes) -> None:
+    """In one write, so that a kill leaves the file as it was or as it is to be. So does a full disk."""
+    with path.open("r+b", buffering=0) as file:
+        start = file.seek(-len(old), os.SEEK_END)
+        try:
+            while new:
+                new = new[file.write(new) :]
+        except OSError:
+            with suppress(OSError):
+                file.truncate(start + len(old))
+                os.pwrite(file.fileno(), old, start)
+            raise
 
 
 def read_metrics(run: Path) -> list[dict[str, float]]:
@@ -87,9 +122,15 @@ def read_metrics(run: Path) -> list[dict[str, float]]:
     return steps
 
 
-def _drop_steps(path: Path, first: int) -> None:
-    """Cuts the file before step `first`, and before a last line that a crash left unfinished."""
-    with path.open("a+b") as file:
+def suggest_metric(metric: str, logged: Collection[str]) -> str:
+    """The end of a message about a metric that is not logged. One of its own section is preferred."""
+    of_its_section = [name for name in logged if name.startswith(metric.partition("/")[0])]
+    return suggest(metric, of_its_section) or suggest(metric, logged)
+
+
+def drop_steps(run: Path, first: int) -> None:
+    """Cuts `metrics.jsonl` before step `first`, and before a last line that a crash left unfinished."""
+    with (run / "metrics.jsonl").open("a+b") as file:
         file.seek(0)
         size = 0
         for line in file:

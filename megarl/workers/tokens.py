@@ -1,7 +1,6 @@
 """The worker that does, in the controller's place, whatever reads all of a batch's tokens."""
 
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
 from torch import Tensor
@@ -18,8 +17,6 @@ from megarl.metrics.gap import gap_metrics
 class TokenWorker:
     def __init__(self, config: Config, write_rollouts: Callable[[Batch, int], None]) -> None:
         self._config, self._write_rollouts = config, write_rollouts
-        self._writer = ThreadPoolExecutor(1)
-        self._writing: tuple[int, Future[None]] | None = None
 
     def add_advantages(self, batch: Batch) -> Batch:
         return store(add_advantages(batch, self._config))
@@ -29,19 +26,8 @@ class TokenWorker:
         return per_token.like(per_token.values.where(batch.response_mask.values, 0)).sum()
 
     def record(self, batch: Batch, step: int) -> dict[str, float]:
-        """Returns the batch's metrics, and starts on its file once the last one is written."""
+        """Writes the batch's rollout file, and returns its metrics."""
         with suppress(InputError):  # in a step that left the actor alone, or whose gradient was not finite
             batch = add_teacher_advantages(batch, self._config)
-        metrics = batch_metrics(batch, self._config) | gap_metrics(batch)
-        self.is_written(step - 1, wait=True)
-        self._writing = step, self._writer.submit(self._write_rollouts, batch, step)
-        return metrics
-
-    def is_written(self, step: int, *, wait: bool) -> bool:
-        """Whether the files up to this step's are whole. Raises what writing one raised."""
-        if self._writing is None or self._writing[0] > step:
-            return True
-        if not wait and not self._writing[1].done():
-            return False
-        self._writing[1].result()
-        return True
+        self._write_rollouts(batch, step)
+        return batch_metrics(batch, self._config) | gap_metrics(batch)

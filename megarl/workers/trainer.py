@@ -114,6 +114,7 @@ class TrainerWorker(SendingRank):
         return Report.of(microbatches, self.trainer.update(microbatches, lr, scale))
 
     def begin_save(self, folder: Path) -> None:
+        self.trainer.wake()  # a colocated run that stops during generation has offloaded its weights
         self.trainer.checkpointer.begin_save(folder)
 
     def is_written(self) -> bool:

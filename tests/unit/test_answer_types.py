@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import shutil
 from decimal import Decimal
 from pathlib import Path
 
@@ -20,7 +19,7 @@ from megarl.data import load_prompts
 from megarl.envs.loading import load_reward
 from megarl.episodes.episode import Episodes
 from megarl.errors import InputError
-from tests.stored_runs import store_run
+from tests.stored_runs import copy_release, store_run
 from tests.unit.scripted_model import PLAIN, Engine, save
 from tests.unit.test_replay import invoke
 
@@ -123,10 +122,7 @@ def test_a_list_that_was_saved_as_text_keeps_its_parts(saved):
 @pytest.fixture(params=sorted(path.parent.name for path in RELEASES.glob("*/live")))
 def release(request, tmp_path):
     """Its run `live` was trained on numbers that the reward got as text."""
-    folder = shutil.copytree(RELEASES / request.param, tmp_path / "release")
-    for path in [*folder.rglob("config.yaml"), *folder.rglob("state.json")]:
-        path.write_text(path.read_text().replace("/tmp/megarl-release", str(folder)))
-    return folder
+    return copy_release(request.param, tmp_path)
 
 
 def started(recipe, *settings):

@@ -19,8 +19,8 @@ from megarl.batch.episodes import EpisodeIndex
 from megarl.batch.files import read_rollouts, write_rollouts
 from megarl.batch.reasons import reason_names
 from megarl.config import Config
+from megarl.controller.grading import GradingCheck
 from megarl.controller.trainers import TrainerGroup
-from megarl.controller.validation import check_grading
 from megarl.errors import InputError, RunError
 from megarl.lab.replay import replay_rollouts
 from megarl.metrics.batches import batch_metrics, reward_metrics, validation_metrics
@@ -158,9 +158,9 @@ def test_optimizer_batches_hold_whole_episodes(aggregation):
 
 def test_failed_gradings_count_episodes():
     batch = make([math.nan] * 19 + [1], episode=[0] * 19 + [1], error=["it broke"] * 20)
-    check_grading(batch, Config())
+    GradingCheck(Config()).check(batch)
     with pytest.raises(RunError, match=r"1 of 2 gradings failed\. The first: it broke"):
-        check_grading(batch, Config(reward={"max_error_fraction": 0.4}))
+        GradingCheck(Config(reward={"max_error_fraction": 0.4})).check(batch)
 
 
 def write_lines(path, *rows):

@@ -67,7 +67,7 @@ def test_nothing_to_average(rows, estimator):
     metrics = measure(make([NAN] * rows), algorithm={"estimator": estimator})
     assert all(map(math.isfinite, metrics.values()))
     assert "reward/mean" not in metrics and metrics["mask/num_valid_samples"] == 0
-    assert "val/reward/mean" not in validation_metrics(make([NAN] * rows))
+    assert validation_metrics(make([NAN] * rows)).get("val/reward/mean") == (0 if rows else None)
 
 
 def test_token_metrics_cover_the_sampled_tokens_of_unmasked_rows():
@@ -104,7 +104,7 @@ def test_validation_by_source():
     )
     metrics = validation_metrics(batch)
     expected = {
-        "val/reward/mean": 1.6 / 11,
+        "val/reward/mean": 1.6 / 12,
         "val/reward/accuracy": 1 / 3,
         "val/num_failed_gradings": 1,
         "val/a/reward/mean": 0.1,
@@ -112,11 +112,24 @@ def test_validation_by_source():
         "val/a/pass@2": 1 - 6 / 15,
         "val/a/pass@4": 1 - 1 / 15,
         "val/a/pass@6": 1,
-        "val/b/pass@2": 0.4,
-        "val/pass@2": 0.5,
+        "val/b/pass@2": 1 / 3,
+        "val/b/pass@6": 1,
+        "val/pass@2": (1 - 6 / 15 + 1 / 3) / 2,
     }
     assert {name: metrics[name] for name in expected} == pytest.approx(expected)
-    assert "val/b/reward/accuracy" not in metrics and "val/b/pass@6" not in metrics
+    assert "val/b/reward/accuracy" not in metrics
+
+
+@pytest.mark.parametrize(("right", "wrong", "mean"), [(1, 0, 0.2), (1, -1, -0.6), (-2, -5, -4.4)])
+def test_a_failed_grading_counts_as_wrong_in_validation(right, wrong, mean):
+    graded = [right, right] if wrong == 0 else [right, right, wrong]
+    failures = [NAN] * (10 - len(graded))
+    accuracy = [float(reward == right) for reward in graded]
+    too_long = make([NAN], loss_multiplier=[0])  # never sampled, so it counts nowhere
+    batch = Batch.cat([make(graded + failures, components={"accuracy": accuracy + failures}), too_long])
+    metrics = validation_metrics(batch)
+    assert (metrics["val/reward/mean"], metrics["val/reward/accuracy"]) == pytest.approx((mean, 0.2))
+    assert metrics["val/num_failed_gradings"] == len(failures)
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -124,8 +137,8 @@ def test_pass_at_k_never_falls_when_gradings_fail(seed):
     rewards = random.Random(seed).choices([1, 0, 0, NAN], k=24)
     metrics = validation_metrics(make(rewards, group=[row // 4 for row in range(24)]))
     rates = [rate for name, rate in metrics.items() if "pass@" in name]
-    graded = [[reward for reward in rewards[i : i + 4] if reward == reward] for i in range(0, 24, 4)]
-    pairs = [list(itertools.combinations(group, min(2, len(group)))) for group in graded if group]
+    graded = [[reward == 1 for reward in rewards[i : i + 4]] for i in range(0, 24, 4)]
+    pairs = [list(itertools.combinations(group, 2)) for group in graded]
     assert rates == sorted(rates)
     assert rates[1] == pytest.approx(statistics.mean(statistics.mean(map(max, draws)) for draws in pairs))
 

@@ -1,5 +1,8 @@
 """Changing a run's settings on a resume, and forking it."""
 
+import importlib.metadata
+import json
+import re
 import shutil
 
 import pytest
@@ -8,12 +11,14 @@ from megarl.cli.plan import plan
 from megarl.config.history import read_history
 from megarl.config.load import read_tree
 from megarl.config.sweep import read_sweep
-from megarl.controller.resuming import find_start
+from megarl.controller import provenance
+from megarl.controller.resuming import find_start, pin_fork
 from megarl.engines.server import prompt_limits
 from megarl.errors import InputError
 from megarl.lab.replay import replay_rollouts
 from megarl.metrics.loggers import read_metrics
-from tests.stored_runs import DATA, configure, samples, store_run
+from tests.stored_runs import DATA, configure, copy_release, samples, store_run
+from tests.unit import scripted_run
 
 BATCH = samples([(None, [(1, 2), (0, 3), (0, 8)])])
 FILTER = "mask.overlong_filtering=true"
@@ -114,14 +119,55 @@ def test_each_seed_of_a_sweep_forks_its_own(tmp_path):
     assert [config.run.start_from for config in configs] == [f"{tmp_path}/seed-3", f"{tmp_path}/seed-4"]
 
 
-def test_plan_says_what_a_resume_would(tmp_path, capsys, monkeypatch):
+def test_a_fork_keeps_the_step_that_it_first_saw(tmp_path):
+    base, fork = store_run(tmp_path / "base", BATCH, steps=1), tmp_path / "fork"
+    source = f"run.start_from={base}"
+    pin_fork(configure(fork, source), start(fork, source).checkpoint)
+    store_run(base, BATCH, steps=3)
+    assert start(fork, source).describe() == [f"forking {base} after step 1"]
+    shutil.rmtree(base / "checkpoints" / "step_000001")
+    with pytest.raises(InputError, match=r"forked step 1 of .* name another, such as .*step_000003"):
+        start(fork, source)
+    assert start(fork, f"{source}/checkpoints/step_000003").progress.step == 3
+
+
+def test_changes_outside_the_config_are_told_and_recorded(tmp_path, monkeypatch, capsys):
+    run, reward = tmp_path / "run", tmp_path / "reward.py"
+
+    def train(steps):
+        config = scripted_run.configure(run, f"reward.function={reward}:reward", f"run.steps={steps}")
+        scripted_run.ScriptedRun(config).train()
+
+    reward.write_text("def reward(solution_str): return 0")
+    train(1)
+    train(2)
+    reward.write_text("def reward(solution_str): return 1")
+    monkeypatch.setattr(scripted_run, "VALIDATION", scripted_run.PROMPTS[:1])
+    version = importlib.metadata.version("megarl")
+    monkeypatch.setattr(provenance, "version", lambda package: "99")
+    train(3)
+    changes = [
+        f"megarl's version: {version} -> 99",
+        "data.validation: the prompts have changed",
+        "reward.function: its source file has changed",
+    ]
+    assert re.findall("from step (.*)", capsys.readouterr().err) == [f"3, {change}" for change in changes]
+    starts = [json.loads(line) for line in (run / "starts.jsonl").read_text().splitlines()]
+    recorded = [(line["after_step"], line["megarl"], line["changes"]) for line in starts]
+    assert recorded == [(0, version, []), (1, version, []), (2, "99", changes)]
+
+
+def test_plan_gives_the_verdict_that_a_resume_would(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # which `plan` sets for good
-    model = f"model.path={__file__.removesuffix('unit/test_midway.py')}releases/0.1.0/dense"
-    run = store_run(tmp_path / "run", BATCH, model)
-    plan(str(run / "config.yaml"), [FILTER, "cluster.gpus_per_node=0", "rollout.max_new_tokens=8"])
+    release = copy_release("58f637b", tmp_path)
+    stored = str(release / "live" / "config.yaml")
+    plan(stored, [FILTER])
     assert "from step 3, mask.overlong_filtering: false -> true" in capsys.readouterr().out
     with pytest.raises(InputError, match=r"run\.seed: is 1"):
-        plan(str(run / "config.yaml"), ["run.seed=1"])
+        plan(stored, ["run.seed=1"])
+    (release / "prompts.jsonl").write_text('{"prompt": "w4", "answer": 1}\n')
+    with pytest.raises(InputError, match=r"data\.train: the data differ"):
+        plan(stored, [])
 
 
 def test_the_engine_must_hold_validations_cap_too(tmp_path):

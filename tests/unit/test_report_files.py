@@ -53,6 +53,12 @@ def numbers(paths, out, **options):
         return {(row["chart"], row["arm"], row["x"]): row for row in csv.DictReader(file)}
 
 
+def test_a_failed_grading_counts_as_wrong_in_the_validation_charts(tmp_path):
+    held_out = samples([(None, [(1, 2)] * 2 + [(float("nan"), 2)] * 8)])
+    rows = numbers([store_run(tmp_path / "run", samples(TRAINING), validation=held_out)], tmp_path)
+    assert float(rows["accuracy by cap", "run", "2"]["value"]) == pytest.approx(0.2)
+
+
 def test_a_seed_that_never_started_is_no_arm_and_no_seed(sweep, tmp_path, caplog):
     rows = numbers([sweep], tmp_path)
     assert {(arm, row["seeds"]) for (_, arm, _), row in rows.items()} == {(arm, "3") for arm in ARMS}

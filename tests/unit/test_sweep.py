@@ -64,7 +64,7 @@ def test_the_table_covers_finished_runs_of_these_settings_alone(recipe, capsys):
     for config, rewards in zip(cells(recipe)["plain,actor.lr=1e-05"], ([0, 1], [1, 3], [9]), strict=True):
         log = MetricsLog(config)
         for step, reward in enumerate(rewards, 1):
-            log.write(step, {"reward/mean": reward, "val/reward/mean": reward})
+            log.write(step, {"reward/mean": reward, "val/reward/mean": reward, "time/step": 1})
         Path(config.run.dir, "config.yaml").write_text(dump_config(config))
     sweep(recipe, train=False, json=True)
     first, *others = json.loads(capsys.readouterr().out)["rows"]
@@ -77,7 +77,7 @@ def test_the_table_covers_finished_runs_of_these_settings_alone(recipe, capsys):
 
 def test_a_misspelt_metric_keeps_its_column_and_gets_a_hint(recipe, capsys, caplog):
     config = cells(recipe)["plain,actor.lr=1e-05"][0]
-    MetricsLog(config).write(2, {"reward/mean": 1, "val/reward/mean": 1})
+    MetricsLog(config).write(2, {"reward/mean": 1, "val/reward/mean": 1, "time/step": 1})
     Path(config.run.dir, "config.yaml").write_text(dump_config(config))
     sweep(recipe, ["sweep.final=val/reward/maen"], train=False)
     assert "final val/reward/maen" in capsys.readouterr().out

@@ -16,10 +16,10 @@ from megarl.config.secrets import without_secrets
 from megarl.config.sweep import read_sweep
 from megarl.controller.checkpoints import Progress
 from megarl.controller.display import Display
+from megarl.controller.grading import GradingCheck
 from megarl.controller.inputs import read_inputs
 from megarl.controller.prompts import check_data, resolve_lengths
 from megarl.controller.resuming import find_start
-from megarl.controller.validation import check_grading
 from megarl.data import Position, TaskMix
 from megarl.errors import InputError, RunError
 from megarl.lab.replay import replay_rollouts
@@ -304,9 +304,9 @@ def test_a_task_with_its_own_limit_on_failures_is_counted_alone(load):
     batch = make(
         [math.nan, 1, 1], group=[0, 1, 1], task=["products", "sums", "sums"], error=["broke", "", ""]
     )
-    check_grading(batch, load())
+    GradingCheck(load()).check(batch)
     with pytest.raises(RunError, match=r"tasks\.products\.reward\.max_error.* 1 of 1 .* products: broke"):
-        check_grading(batch, load("tasks.products.reward.max_error_fraction=0.9"))
+        GradingCheck(load("tasks.products.reward.max_error_fraction=0.9")).check(batch)
 
 
 def test_a_wasted_task_draws_a_warning_and_each_task_has_a_line_of_validation(load, capsys):
@@ -314,7 +314,7 @@ def test_a_wasted_task_draws_a_warning_and_each_task_has_a_line_of_validation(lo
     batch = make([0, 0, 1], group=[0, 1, 1], task=["products", "sums", "sums"], mask_sample=[1, 0, 0])
     [warning] = Watch(config).observe(batch_metrics(run(batch, config), config))
     assert warning.startswith("in the task products, 100% of the")
-    Display().step(0, validation_metrics(batch))
+    Display().validation(0, validation_metrics(batch))
     assert "validation at step 0, sums: mean 0.500" in capsys.readouterr().out
 
 

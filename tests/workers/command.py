@@ -1,6 +1,7 @@
 """`megarl train` in a process of its own, and the processes that it starts."""
 
 import contextlib
+import os
 import signal
 import subprocess
 import sys
@@ -22,6 +23,7 @@ class Command:
                 cwd=folder,
                 stdout=output,
                 stderr=subprocess.STDOUT,
+                process_group=0,
                 preexec_fn=lambda: signal.signal(
                     signal.SIGINT, signal.SIG_DFL
                 ),  # a background job ignores it
@@ -49,7 +51,9 @@ class Command:
 
     def end(self, signal_number=None):
         """The exit status and the output, once no process of the run is left."""
-        if signal_number:
+        if signal_number == signal.SIGINT:  # a terminal sends it to the whole process group
+            os.killpg(self.process.pid, signal_number)
+        elif signal_number:
             self.process.send_signal(signal_number)
         status = self.process.wait(timeout=600)
         watched = self.seen

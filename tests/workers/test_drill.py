@@ -1,4 +1,4 @@
-"""The fault drill: `make drill`."""
+"""The fault drill on real workers: `make drill`. CI runs the case that is marked long."""
 
 import re
 import signal
@@ -10,15 +10,13 @@ import torch
 
 from megarl.batch.files import read_rollouts
 from megarl.config import load_config
-from megarl.controller.checkpoints import list_checkpoints, read_state
-from megarl.controller.folder import step_of
+from megarl.controller.checkpoints import checkpoints_by_step, read_state
 from megarl.controller.runs import export
 from megarl.data import PromptCursor, load_prompts
 from tests import models
 from tests.workers.command import survivors
 from tests.workers.conftest import read_metrics
 
-pytestmark = pytest.mark.slow
 STEPS = 24
 SETTINGS = [f"run.steps={STEPS}", "checkpoint.every=4", "actor.pp=2"]
 MODES = {
@@ -57,8 +55,8 @@ def check_history(run, settings):
 def check_versions(run, metrics, initial):
     """A stale sample is far from the trainer by right, so it is held to the saved weights of its version."""
     versions = {0: models.load_model(initial)}
-    for checkpoint in list_checkpoints(run):
-        export(run, out := run.parent / f"exported-{checkpoint.name}", step_of(checkpoint))
+    for saved_step, checkpoint in checkpoints_by_step(run).items():
+        export(run, out := run.parent / f"exported-{checkpoint.name}", saved_step)
         versions[read_state(checkpoint)["progress"]["weight_version"]] = models.load_model(out)
     stale = 0
     for step, rollouts in zip(metrics, read_rollouts(run), strict=True):
@@ -72,20 +70,28 @@ def check_versions(run, metrics, initial):
     assert stale or not any(step["rollout/staleness"] for step in metrics)
 
 
+@pytest.mark.long
+def test_the_run_outlives_a_rank(command, live_run):
+    settings = [*live_run, *SETTINGS, *MODES["stale"]]
+    run = strike(command, settings, "actor-1", signal.SIGKILL, "actor rank 1 died(.|\n)*restart 1 of 3")
+    check_history(run.run, settings)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("victim", "blow", "mode", "message"),
     [
         ("engine-0", signal.SIGKILL, "ready", "engine-0 (is dead or hung|exited)"),
         ("engine-0", signal.SIGSTOP, "streamed", "engine-0 is dead or hung|did not answer"),
         ("actor-1", signal.SIGKILL, "barrier", "actor rank 1 died(.|\n)*restart 1 of 3"),
-        ("actor-1", signal.SIGKILL, "stale", "actor rank 1 died(.|\n)*restart 1 of 3"),
+        ("rollout-0", signal.SIGKILL, "stale", r"saving step (\d+)(.|\n)*restart 1 of 3, after step \1"),
         ("actor-1", signal.SIGSTOP, "streamed", "actor rank 1 did not answer(.|\n)*restart 1 of 3"),
     ],
     ids=[
         "kill-engine-ready",
         "freeze-engine-streamed",
         "kill-rank-barrier",
-        "kill-rank-stale",
+        "kill-rollout-worker-stale",
         "freeze-rank-streamed",
     ],
 )
@@ -99,6 +105,7 @@ def test_the_run_outlives_a_worker(command, live_run, victim, blow, mode, messag
     check_history(run.run, settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("victim", "message"),
     [("engine-0", "engine-0 (is dead or hung|exited)"), ("actor-1", "actor rank 1 died")],
@@ -130,6 +137,7 @@ def strike(command, settings, victim, blow, message):
     return run
 
 
+@pytest.mark.slow
 def test_the_run_outlives_its_controller(command, live_run):
     settings = [*live_run, *SETTINGS, *MODES["ready"]]  # whose checkpoints list the prompts that were put off
     killed = command(*settings)
@@ -143,6 +151,7 @@ def test_the_run_outlives_its_controller(command, live_run):
     check_history(resumed.run, settings)
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_over_200_steps(command, live_run):
     run = command(*live_run, "run.steps=220", "checkpoint={every: 20, keep_last: 2}", "algorithm.kl_coef=0.1")
     readings = []

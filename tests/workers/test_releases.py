@@ -4,7 +4,6 @@
 """
 
 import json
-import shutil
 
 import pytest
 import torch
@@ -17,20 +16,16 @@ from megarl.controller.resuming import find_start
 from megarl.controller.runs import export, train
 from megarl.metrics.loggers import read_metrics
 from tests import models
+from tests.stored_runs import copy_release
 from tests.workers.conftest import ROOT, layout_keys, weights_of
 
-WRITTEN_AT = "/tmp/megarl-release"
 STORED_RUNS = [path.parent.parts[-2:] for path in sorted(ROOT.glob("tests/releases/*/*/config.yaml"))]
 COMPARED = ("actor/loss", "actor/grad_norm", "critic/loss", "critic/grad_norm")
 
 
 @pytest.fixture(params=["0.1.0", "58f637b"])
 def release(request, tmp_path):
-    """A copy, in which the paths lead to the copy."""
-    folder = shutil.copytree(ROOT / "tests" / "releases" / request.param, tmp_path / "release")
-    for path in [*folder.rglob("config.yaml"), *folder.rglob("state.json")]:
-        path.write_text(path.read_text().replace(WRITTEN_AT, str(folder)))
-    return folder
+    return copy_release(request.param, tmp_path)
 
 
 def trained_steps(run):

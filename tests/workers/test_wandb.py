@@ -12,6 +12,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 from megarl.cluster.runtime import ray_session
 from megarl.config import Config
@@ -21,15 +22,12 @@ from megarl.controller import attempt
 def start(self, *args):
     if "crashed" in self._config.run.dir:
         raise ZeroDivisionError
+    return mock.Mock()
 
 
 attempt.Startup.for_training = start
-attempt.Loop = lambda config, *args: SimpleNamespace(step=config.run.steps)
-attempt.Checkpoints = lambda *args: SimpleNamespace(
-    discard_partial=lambda: None,
-    commit=lambda wait: None,
-)
-inputs = SimpleNamespace(model_files=None, fingerprint="", recorded=None)
+attempt.Loop = lambda config, *args: mock.Mock(step=config.run.steps, validate=dict)
+inputs = SimpleNamespace(model_files=None, fingerprint="", recorded=None, validation=())
 folder = SimpleNamespace(path=Path(sys.argv[1]), logs=None, begin_after=lambda *args, fork: None)
 for name in ("crashed", "finished"):
     config = Config(run={"dir": f"{sys.argv[1]}/{name}", "loggers": "wandb"})

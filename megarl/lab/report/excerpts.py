@@ -10,7 +10,7 @@ from typing import Any
 from megarl.lab.samples import Sample
 
 _TEXT_CHARACTERS = 1500
-_NOT_SHOWN = ("sampled_tokens", "passed", "data_source", "prompt_index")
+_NOT_SHOWN = ("sampled_tokens", "passed", "failed", "data_source", "prompt_index")
 
 
 def embed(value: Any) -> bytes:

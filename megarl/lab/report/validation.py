@@ -5,7 +5,7 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from megarl.lab.intervals import difference
 from megarl.lab.report.arms import Arm
 from megarl.lab.report.chart import Chart, Series, over_seeds
 from megarl.lab.samples import Sample
+from megarl.metrics.failed_gradings import wrong_score
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +91,23 @@ def _latest(arm: Arm) -> _Validated | None:
     if not seeds:
         return None
     step = max(samples[0].step for samples in seeds)
-    return _Validated(step, [samples for samples in seeds if samples[0].step == step])
+    return _Validated(step, [_with_failures_wrong(samples) for samples in seeds if samples[0].step == step])
+
+
+def _with_failures_wrong(samples: list[Sample]) -> list[Sample]:
+    """As the run's own validation metrics count them."""
+    graded: dict[tuple[str, str], list[Sample]] = defaultdict(list)
+    for sample in samples:
+        if math.isfinite(sample.reward):
+            graded[sample.task, sample.data_source].append(sample)
+
+    def as_wrong(sample: Sample) -> Sample:
+        others = graded[sample.task, sample.data_source]
+        has_accuracy = not others or any(math.isfinite(other.passed) for other in others)
+        reward = wrong_score(other.reward for other in others)
+        return replace(sample, reward=reward, passed=0.0 if has_accuracy else math.nan)
+
+    return [as_wrong(sample) if sample.failed else sample for sample in samples]
 
 
 def _accuracy_by_cap(arm: str, validated: _Validated) -> Series:
