@@ -20,6 +20,7 @@ class Packed:
     """One context-parallel rank's part of the stream."""
 
     tokens: Tensor
+    stream_length: int  # the tokens of all ranks' parts
     positions: Tensor
     # Each run of queries attends causally to its keys, the last query to all of them. Key j has position j.
     query_lengths: list[int]
@@ -99,6 +100,7 @@ def pack(
     owned = (place[reads] // len(local) == cp_rank).nonzero().flatten()
     return Packed(
         tokens=torch.cat(stream.tokens)[local].long(),
+        stream_length=stream.length,
         positions=positions[local],
         query_lengths=[count for count, _, _ in runs],
         key_lengths=[len(prefix) + len(own) for _, prefix, own in runs],

@@ -1,8 +1,8 @@
-"""The trainer's two kernels, in bfloat16, against plain torch in float64."""
+"""The trainer's kernels, in bfloat16, against plain torch in float64."""
 
 import dataclasses
 import functools
-import importlib
+import importlib.util
 import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,12 +14,18 @@ from megarl.batch.packing import pack
 from megarl.config import Config
 from megarl.doctor import tiny
 from megarl.doctor.finding import require_below
+from megarl.errors import RunError
+from megarl.models.parts.core import Core
 from megarl.models.reading import parse_architecture
-from megarl.training.device import device, on_gpu
-from megarl.training.kernels.attention import attention_by_run, flash_attention
+from megarl.planning.plan import stated_architecture
+from megarl.training.device import device, on_gpu, to_device
+from megarl.training.kernels.core_attention import Backend, CoreAttention, preferred_backend, why_no_kernel
+from megarl.training.kernels.gathering import split_into_calls
+from megarl.training.layout import check_layout
 from megarl.training.logprobs import logprobs_and_entropy
 
 _MAX_ERROR = 0.02  # bfloat16 rounds by up to 0.004
+_LONGEST_WINDOW = 1024  # that the rows outgrow; the reference holds all scores in float64
 
 
 def logprob_head(config: Config, folder: Path) -> str:
@@ -39,37 +45,61 @@ def logprob_head(config: Config, folder: Path) -> str:
 
 
 def packed_attention(config: Config, folder: Path) -> str:
-    return _check_attention(window=None, has_sinks=False)
+    """Each kind of attention layer that the configured model has, as a rank of the actor would run it."""
+    if not config.model.path:
+        return _check_attention(_tiny_core(), 1, _backend(transformer_engine=False))
+    model, actor = stated_architecture(config.model), config.actor
+    check_layout("actor", actor, model)
+    has_engine = actor.transformer_engine is not False and importlib.util.find_spec("transformer_engine")
+    preferred = _backend(transformer_engine=bool(has_engine))
+    if problem := why_no_kernel(model.cores, preferred):
+        raise RunError(problem)
+    return "\n".join(_check_attention(core, actor.tp, preferred) for core in model.cores)
 
 
 def attention_with_sinks(config: Config, folder: Path) -> str:
-    return _check_attention(window=40, has_sinks=True)
+    core = dataclasses.replace(_tiny_core(), window=40, sinks=True)
+    return _check_attention(core, 1, _backend(transformer_engine=False))
 
 
-def _check_attention(*, window: int | None, has_sinks: bool) -> str:
-    from megarl.training.mcore.attention import describe_stream
+def _tiny_core() -> Core:
+    return parse_architecture(tiny.DENSE, "the doctor's model").cores[0]
 
+
+def _backend(*, transformer_engine: bool) -> Backend:
+    return preferred_backend(torch.bfloat16, gpu=on_gpu(), transformer_engine=transformer_engine)
+
+
+def _check_attention(core: Core, tp: int, preferred: Backend) -> str:
     torch.manual_seed(0)
-    model = parse_architecture(tiny.DENSE, "the doctor's model")
-    core = dataclasses.replace(model.cores[0], window=window, sinks=has_sinks)
-    packed = pack(tiny.rollouts(), share_prompts=True)  # so that runs have more keys than queries
-    stream = describe_stream(packed, model, torch.bfloat16)
-    queries = torch.randn(sum(packed.query_lengths), core.heads, core.key_size)
-    keys, values = torch.randn(2, sum(packed.key_lengths), core.kv_heads, core.key_size)
+    # Rows that share their prompts, so that runs have more keys than queries, and that outgrow the window.
+    packed = pack(tiny.rollouts(prompt=70 + min(core.window or 0, _LONGEST_WINDOW)), share_prompts=True)
+    assert packed.keys is not None
+    attention, calls = CoreAttention(core, tp, preferred), split_into_calls(packed)
+    runs = list(zip(packed.query_lengths, to_device(packed.keys).split(packed.key_lengths), strict=True))
 
     def kernel(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
-        return (flash_attention if on_gpu() else attention_by_run)(query, key, value, stream, core, sinks)
+        return attention(query, key, value, calls, sinks)
 
     def plain(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
-        runs, reach = zip(packed.query_lengths, packed.key_lengths, strict=True), window or len(key)
-        visible = torch.block_diag(*(torch.ones(q, k).tril(k - q).triu(k - q - reach + 1) for q, k in runs))
         key, value = (heads.repeat_interleave(core.heads // core.kv_heads, 1) for heads in (key, value))
-        weights = (torch.einsum("qhd,khd->hqk", query, key) * core.scale).exp() * visible.to(device())
-        totals = weights.sum(2, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
-        return torch.einsum("hqk,khd->qhd", weights / totals, value)
+        outputs = []
+        for own, (count, places) in zip(query.split(packed.query_lengths), runs, strict=True):
+            last = len(places) - count  # the last key that the first query sees
+            visible = (
+                own.new_ones(count, len(places)).tril(last).triu(last - (core.window or len(places)) + 1)
+            )
+            weights = (torch.einsum("qhd,khd->hqk", own, key[places]) * core.scale).exp() * visible
+            totals = weights.sum(2, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
+            outputs.append(torch.einsum("hqk,khd->qhd", weights / totals, value[places]))
+        return torch.cat(outputs)
 
-    sinks = [torch.randn(core.heads) + 3] if has_sinks else []
-    return compare(kernel, plain, [queries, keys, values, *sinks])
+    inputs = [torch.randn(len(packed.tokens), *shape) for shape in core.shapes(tp)]
+    sinks = [torch.randn(core.heads // tp) + 3] if core.sinks else []
+    shape = f"{core.heads // tp} heads of {core.key_size}"
+    shape += f" and {core.value_size}" if core.value_size != core.key_size else ""
+    shape += (f", a window of {core.window}" if core.window else "") + (", sinks" if core.sinks else "")
+    return f"{attention.backend(calls)} for {shape}: {compare(kernel, plain, inputs + sinks)}"
 
 
 def delta_net(config: Config, folder: Path) -> str:

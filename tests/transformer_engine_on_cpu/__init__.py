@@ -1,8 +1,9 @@
 """Makes a process without a GPU take the trainer's GPU branches. For tests only.
 
-Transformer Engine's real Python runs, and so do Megatron's CPU Adam and its DeepEP dispatcher. What NVIDIA
-and DeepSeek compile is replaced by torch (`kernels.py`, `deep_ep.py`), and Triton's kernels run under its
-interpreter. That checks how megarl wires these libraries, and says nothing of their kernels, FP8 or speed.
+Transformer Engine's real Python runs, and so do Megatron's CPU Adam and its DeepEP dispatcher. Compiled
+kernels are replaced by torch (`kernels.py`, `flash_attention.py`, `deep_ep.py`), and Triton's run under its
+interpreter. The real core library says which shapes cuDNN's attention takes (`core_library.py`). That checks
+how megarl wires these libraries, and says nothing of their kernels, FP8 or speed.
 """
 
 import dataclasses
@@ -18,6 +19,8 @@ from pathlib import Path
 INSTALLED_AT = Path(sys.prefix) / "transformer-engine"
 # Their code is told that there is a GPU, and that its tensors are on it.
 _DECEIVED = ("/transformer_engine/", "/cpu_offloading/hybrid_optimizer.py")
+CAPABILITIES = {"A100": 8, "H100": 9, "B200": 10}
+_gpu = types.SimpleNamespace(major=9, minor=0, multi_processor_count=132, name="NVIDIA H100")
 
 
 def activate():
@@ -26,11 +29,12 @@ def activate():
     os.environ.update(NVTE_PROJECT_BUILDING="1", NVTE_TORCH_COMPILE="0", TRITON_INTERPRET="1")
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
     sys.path.append(str(INSTALLED_AT))
-    from tests.transformer_engine_on_cpu import deep_ep, extension
+    from tests.transformer_engine_on_cpu import deep_ep, extension, flash_attention
 
     sys.modules["transformer_engine_torch"] = extension.build(INSTALLED_AT)
     sys.modules["deep_ep"] = deep_ep
     sys.modules["flash_attn"] = None
+    flash_attention.install()
     _pretend_to_have_a_gpu()
     with warnings.catch_warnings(action="ignore"):  # that it finds no compiled extension
         import transformer_engine.common
@@ -60,6 +64,16 @@ def set_apex(present):
     layers.fused_weight_gradient_mlp_cuda = module if present else None
 
 
+def set_gpu(name):
+    """One of `CAPABILITIES`. Transformer Engine forgets what it knew of the last one."""
+    from transformer_engine.pytorch import utils
+    from transformer_engine.pytorch.attention.dot_product_attention import _attention_backends
+
+    _gpu.major, _gpu.name = CAPABILITIES[name], f"NVIDIA {name}"
+    utils._get_device_compute_capability.cache_clear()
+    _attention_backends["backend_selection_requires_update"] = True
+
+
 def _caller_is_deceived():
     file = sys._getframe(2).f_code.co_filename
     return any(part in file for part in _DECEIVED)
@@ -68,9 +82,8 @@ def _caller_is_deceived():
 def _pretend_to_have_a_gpu():
     import torch
 
-    h100 = types.SimpleNamespace(major=9, minor=0, multi_processor_count=132, name="NVIDIA H100")
-    torch.cuda.get_device_properties = lambda device=None: h100
-    torch.cuda.get_device_capability = lambda device=None: (h100.major, h100.minor)
+    torch.cuda.get_device_properties = lambda device=None: _gpu
+    torch.cuda.get_device_capability = lambda device=None: (_gpu.major, _gpu.minor)
     torch.cuda.is_current_stream_capturing = lambda: False
     torch.cuda.is_available = lambda: _caller_is_deceived()
 

@@ -1,10 +1,11 @@
 """A module in the place of `transformer_engine_torch`, which only nvcc can build."""
 
 import enum
+import functools
 import re
 import types
 
-from tests.transformer_engine_on_cpu import kernels
+from tests.transformer_engine_on_cpu import core_library, kernels
 
 # These are declared in the extension's own source, which is not in the wheels.
 _OWN_ENUMS = {
@@ -24,6 +25,10 @@ def build(installed_at):
         vars(module).update(_enums(header.read_text()))
     vars(module).update({name: enum.IntEnum(name, members, start=0) for name, members in _OWN_ENUMS.items()})
     vars(module).update(kernels.TRANSFORMER_ENGINE)
+    module.get_cudnn_version = functools.partial(core_library.cudnn_version, installed_at)
+    module.get_fused_attn_backend = functools.partial(
+        core_library.fused_attention_backend, installed_at, module.NVTEFusedAttnConfigAttribute
+    )
     # Transformer Engine reaches the last two through `import *`, and names them without calling them.
     module.__all__ = [*(name for name in vars(module) if name[0] != "_"), "layernorm_fwd", "layernorm_bwd"]
     module.__getattr__ = _absent

@@ -7,7 +7,6 @@ import torch
 
 CALLS = Counter()  # so that a test can tell that a path was taken
 TRANSFORMER_ENGINE = {
-    "get_cudnn_version": lambda: 92400,
     "get_cublasLt_version": lambda: 130101,
     "get_num_cublas_streams": lambda: 1,
 }
@@ -105,12 +104,7 @@ def multi_tensor_adam(_chunk, _flag, lists, lr, beta1, beta2, eps, step, decoupl
         weight.copy_(master)
 
 
-@_kernel
-def get_fused_attn_backend(*_):
-    return 1, ""  # cuDNN's for any length
-
-
-def _attend(query, key, value, sinks, query_bounds, key_bounds, scale, window):
+def _attend(query, key, value, query_bounds, key_bounds, scale, window):
     """Plain softmax attention a run, whose last query is its last key. A window counts earlier keys."""
     copies = query.shape[1] // key.shape[1]
     key, value = (heads.float().repeat_interleave(copies, dim=1) for heads in (key, value))
@@ -122,35 +116,28 @@ def _attend(query, key, value, sinks, query_bounds, key_bounds, scale, window):
         ages = positions[-scores.shape[1] :, None] - positions
         hidden = (ages < 0) | (ages > window) if window >= 0 else ages < 0
         scores = scores.masked_fill(hidden, -torch.inf)
-        log_total = scores.logsumexp(-1, keepdim=True)
-        if sinks is not None:
-            log_total = log_total.logaddexp(sinks[0])
-        outputs.append(torch.einsum("hqk,khd->qhd", (scores - log_total).exp(), value[keys]))
+        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), value[keys]))
     return torch.cat(outputs).to(query.dtype)
 
 
 @_kernel
 def fused_attn_fwd(_max_queries, _max_keys, _training, scale, dropout, _zero_fill, layout, *rest):
     *_, mask, softmax, window, bottom_right, query_bounds, key_bounds, query, key, value = rest[:12]
-    sinks = rest[20]
     assert (layout.name, mask.name) == ("NVTE_THD_THD_THD", "NVTE_PADDING_CAUSAL_BOTTOM_RIGHT_MASK")
-    assert softmax.name == ("NVTE_VANILLA_SOFTMAX" if sinks is None else "NVTE_LEARNABLE_SOFTMAX")
-    assert bottom_right and not dropout and window[1] == 0
-    output = _attend(query, key, value, sinks, query_bounds, key_bounds, scale, window[0])
+    assert softmax.name == "NVTE_VANILLA_SOFTMAX" and bottom_right and not dropout and window[1] == 0
+    output = _attend(query, key, value, query_bounds, key_bounds, scale, window[0])
     statistics, random_state = torch.zeros(1), torch.zeros(2)
-    return [output, statistics, random_state, *([] if sinks is None else [sinks.clone()])]
+    return [output, statistics, random_state]
 
 
 @_kernel
 def fused_attn_bwd(_max_queries, _max_keys, scale, *rest):
-    window, _, _, query_bounds, key_bounds, query, key, value, _output, gradient, _, saved = rest[11:23]
-    inputs = [tensor.detach().requires_grad_() for tensor in (query, key, value, *saved[2:])]
-    sinks = inputs[3] if saved[2:] else None
+    window, _, _, query_bounds, key_bounds, query, key, value, _output, gradient = rest[11:21]
+    inputs = [tensor.detach().requires_grad_() for tensor in (query, key, value)]
     with torch.enable_grad():
-        output = _attend(*inputs[:3], sinks, query_bounds, key_bounds, scale, window[0])
-    gradients = torch.autograd.grad(output, inputs, gradient.reshape(output.shape))
-    of_bias, of_sinks = None, None if sinks is None else gradients[3]
-    return [*gradients[:3], of_bias, of_sinks]
+        output = _attend(*inputs, query_bounds, key_bounds, scale, window[0])
+    of_bias, of_sinks = None, None
+    return [*torch.autograd.grad(output, inputs, gradient.reshape(output.shape)), of_bias, of_sinks]
 
 
 def wgrad_gemm_accum_fp32(inputs, gradient, main_grad):

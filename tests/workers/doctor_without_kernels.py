@@ -1,4 +1,4 @@
-"""`python -m ... FOLDER NAME...`: checks of `megarl.doctor.updates`, with torch for the compiled kernels."""
+"""`python -m ... FOLDER NAME...`: the doctor's checks of libraries, with torch for the compiled kernels."""
 
 import functools
 import os
@@ -11,7 +11,8 @@ from tests import transformer_engine_on_cpu
 transformer_engine_on_cpu.activate()  # also in spawned ranks, which import this module again
 transformer_engine_on_cpu.set_apex(True)
 
-from megarl.doctor import spawning, tiny, updates  # noqa: E402
+from megarl.config import load_config  # noqa: E402
+from megarl.doctor import kernels, spawning, tiny, updates  # noqa: E402
 from megarl.errors import RunError  # noqa: E402
 
 # Under Triton's interpreter, Transformer Engine's permutation takes its time over each token.
@@ -30,11 +31,19 @@ def idle_adam(config, folder):
         return updates.cpu_adam(config, folder)
 
 
+def cudnn_attention(config, folder):
+    """With DeepSeek's heads, whose keys and values differ in size."""
+    with mock.patch.object(kernels, "on_gpu", lambda: True):
+        found = kernels.packed_attention(load_config("cluster/deepseek-v3-grpo", []), folder)
+    assert found.startswith("cuDNN attention for 32 heads of 192 and 128"), found
+    return found
+
+
 if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     updates.in_new_processes = one_rank_in_place
     for name in sys.argv[2:]:
-        check = idle_adam if name == "idle_adam" else getattr(updates, name)
+        check = globals().get(name) or getattr(updates, name)
         try:
             print("ok", name, check(None, Path(sys.argv[1], name)))
         except RunError as error:

@@ -85,15 +85,18 @@ def check_forward(folder, role, *settings):
     return trainer.model
 
 
-def check_flash_attention_backward(model, core):
-    from megarl.training.mcore import attention
+def check_flash_attention_backward(core):
+    from megarl.training.kernels import attention, core_attention, gathering
 
+    packed = pack(ROWS, share_prompts=True)
     with mock.patch.object(attention, "to_device", lambda tensor: tensor.to("meta")):
-        stream = attention.describe_stream(pack(ROWS, share_prompts=True), model, torch.bfloat16)
-    queries, keys = len(stream.packed.tokens), len(stream.keys)
-    shapes = [(queries, 4, 16), (keys, 2, 16), (keys, 2, 16), *([(4,)] if core.sinks else [])]
+        calls = gathering.split_into_calls(packed)
+    shapes = [(len(packed.tokens), *each) for each in core.shapes(tp=1)]
+    shapes += [(core.heads,)] if core.sinks else []
     heads = [torch.empty(shape, dtype=torch.bfloat16, device="meta", requires_grad=True) for shape in shapes]
-    output = attention.flash_attention(*heads[:3], stream, core, *heads[3:])
+    output = core_attention.CoreAttention(core, 1, core_attention.Backend.FLASH)(
+        *heads[:3], calls, *heads[3:]
+    )
     assert [gradient.shape for gradient in torch.autograd.grad(output.sum(), heads)] == shapes
 
 
@@ -118,5 +121,5 @@ for folder in map(Path, sys.argv[1:]):
     check_forward(folder, "actor")
     check_forward(folder, "actor", "actor.tp=2", "actor.cp=2")
     model = check_forward(folder, "critic", "algorithm.estimator=gae")
-    check_flash_attention_backward(model, model.cores[0])
-    check_flash_attention_backward(model, dataclasses.replace(model.cores[0], window=2, sinks=True))
+    check_flash_attention_backward(model.cores[0])
+    check_flash_attention_backward(dataclasses.replace(model.cores[0], window=2, sinks=True))

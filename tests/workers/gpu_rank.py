@@ -21,6 +21,9 @@ class GpuRank(ReusableRank):
     def set_apex(self, present):
         transformer_engine_on_cpu.set_apex(present)
 
+    def describe(self):
+        return self.trainer.describe()
+
     def kernel_calls(self):
         return dict(CALLS)
 

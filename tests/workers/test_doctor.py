@@ -36,7 +36,7 @@ def test_without_a_gpu_the_nodes_are_checked_and_the_rest_is_skipped(ray):
 @pytest.mark.parametrize(
     ("names", "verdicts"),
     [
-        ("transformer_engine apex cpu_adam idle_adam", "ok ok ok FAILED"),
+        ("transformer_engine cudnn_attention apex cpu_adam idle_adam", "ok ok ok ok FAILED"),
         pytest.param("deepep", "ok", marks=pytest.mark.slow),
     ],
 )

@@ -147,7 +147,13 @@ def test_its_fused_attention_agrees_as_far_as_bfloat16_can(
         assert ((before[name] - after[name]) / 100 - gradient[name]).norm() < 0.1 * gradient[name].norm(), (
             name
         )
-    assert kernels_called(gpu_ranks) >= {"fused_attn_fwd", "fused_attn_bwd"}
+    cudnn, flash = (
+        {"fused_attn_fwd", "fused_attn_bwd"},
+        {"flash_attention_forward", "flash_attention_backward"},
+    )
+    assert kernels_called(gpu_ranks) & (cudnn | flash) == (flash if kind == "gpt_oss" else cudnn)
+    described = gpu_ranks.pool().call_one(0, "describe")
+    assert f"layers, {'FlashAttention' if kind == 'gpt_oss' else 'cuDNN attention'}, " in described
 
 
 @pytest.mark.parametrize("rows", [range(13), [0]])  # one row leaves a rank with an empty micro-batch

@@ -33,6 +33,7 @@ def trees():
         ("llama", "tp=2 sequence_parallel=false dp=2"),
         ("llama", f"pp=2 cp=2 recompute=full {SEVERAL}"),
         ("qwen3_moe", f"tp=2 dp=2 ep=2 {SEVERAL}"),
+        ("qwen3_5", "cp=2"),
     ],
 )
 def test_the_gradient_is_that_of_the_rows_one_by_one(ranks, model_folder, trees, kind, layout):

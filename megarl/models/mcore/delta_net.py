@@ -4,7 +4,6 @@ Megatron's own cannot be built without flash-linear-attention, and takes packed 
 kernels, with no shared prefix. This one uses Megatron's linear layers and the same kernels.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -68,8 +67,8 @@ class PackedDeltaNet(MegatronModule):
         stream, gates = packed_seq_params, self.part.projected["z"]
         projected = self.in_proj(hidden_states)[0].view(len(stream.packed.tokens), self.key_heads, -1)
         inputs, gate = projected.split([projected.shape[-1] - gates, gates], dim=-1)
-        if stream.keys is None:
-            output = self._recur(inputs, Runs(stream.packed.key_lengths, stream.cu_seqlens_kv))
+        if stream.packed.keys is None:
+            output = self._recur(inputs, Runs(stream.packed.key_lengths, stream.calls[0].key_bounds))
         else:
             output = self._recur_with_prefixes(inputs, stream)
         gated = self.out_norm(output).view_as(gate) * silu(gate)
@@ -88,27 +87,18 @@ class PackedDeltaNet(MegatronModule):
     def _recur_with_prefixes(self, inputs: Tensor, stream: Any) -> Tensor:
         """Where a run's prefix is shared or on another rank, the recurrence goes over it again.
 
-        All paths together may be far longer than the stream. So they take turns, and keep no activations.
+        All paths together may be far longer than the stream. So they go in several calls, as attention's do,
+        and keep no activations.
         """
         inputs = gather_from_sequence_parallel_region(inputs.contiguous(), group=self.cp_group)
-        packed = stream.packed
 
-        def take_turn(inputs: Tensor, turn: slice) -> Tensor:
-            lengths, start = packed.key_lengths[turn], sum(packed.key_lengths[: turn.start])
-            bounds = stream.cu_seqlens_kv[turn.start : turn.stop + 1] - start
-            paths = inputs.index_select(0, stream.keys[start : start + sum(lengths)])
-            outputs = self._recur(paths, Runs(lengths, bounds)).split(lengths)
-            return torch.cat(
-                [path[-own:] for path, own in zip(outputs, packed.query_lengths[turn], strict=True)]
-            )
+        def recur(inputs: Tensor, call: Any) -> Tensor:
+            paths = inputs.index_select(0, call.keys)
+            outputs = self._recur(paths, Runs(call.key_lengths, call.key_bounds)).split(call.key_lengths)
+            return torch.cat([path[-own:] for path, own in zip(outputs, call.query_lengths, strict=True)])
 
-        turns = _turns(packed.key_lengths, limit=len(inputs))
-        return torch.cat(
-            [
-                checkpoint(take_turn, inputs, turn, use_reentrant=False, preserve_rng_state=False)
-                for turn in turns
-            ]
-        )
+        options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
+        return torch.cat([checkpoint(recur, inputs, call, **options) for call in stream.calls])
 
     def sharded_state_dict(self, prefix: str, sharded_offsets: Any, metadata: dict[str, Any]) -> Any:
         own = dict(self.named_parameters(recurse=False))
@@ -126,14 +116,3 @@ class _OutputNorm(torch.nn.RMSNorm):
         if self.weight.dtype == x.dtype:
             return super().forward(x)
         return (rms_norm(x, self.normalized_shape, eps=self.eps) * self.weight).to(x.dtype)
-
-
-def _turns(lengths: list[int], limit: int) -> Iterator[slice]:
-    """Consecutive lengths that add up to no more than `limit`, which none exceeds by itself."""
-    first, total = 0, 0
-    for index, length in enumerate(lengths):
-        if total + length > limit:
-            yield slice(first, index)
-            first, total = index, 0
-        total += length
-    yield slice(first, len(lengths))

@@ -16,6 +16,11 @@ class Core:
     window: int | None = None  # the most keys that a query sees, its own among them
     sinks: bool = False  # a learned score for each head, which takes probability and has no value
 
+    def shapes(self, tp: int) -> list[tuple[int, int]]:
+        """The heads and their size, of a token's queries, keys and values on one of `tp` ranks."""
+        kv_heads = self.kv_heads // tp
+        return [(self.heads // tp, self.key_size), (kv_heads, self.key_size), (kv_heads, self.value_size)]
+
     def products(self, queries: int, keys: int) -> int:
         """For the last `queries` of a row of `keys` tokens."""
         pairs = self._pairs(keys) - self._pairs(keys - queries)

@@ -86,3 +86,10 @@ class DeltaNet(Part):
         convolved, projected = (self.key_heads * sum(of.values()) for of in (self.convolved, self.projected))
         # The convolution's input and output, or the former of all ranks; and the five steps of gating.
         return projected + convolved * max(2, trainer.cp) + self.value_heads * (_CHUNK + 5 * self.value_size)
+
+    def workspace(self, trainer: TrainerConfig) -> float:
+        """With prefixes, one call's recurrence and its gradients, for as many tokens as all cp ranks have."""
+        if not trainer.share_prompts and trainer.cp == 1:
+            return 0
+        convolved = self.key_heads * sum(self.convolved.values())
+        return 2 * trainer.cp * (2 * convolved + self.value_heads * (_CHUNK + self.value_size))

@@ -1,36 +1,47 @@
-"""Attention for runs of queries, each of which ends at the last of its run of keys.
+"""Torch's kernels for attention over runs of queries, each of which ends at the last of its run of keys.
 
 Tensors are `[tokens, heads, head size]`, with one head size. `sinks` has a score for each head of queries.
 """
 
-from typing import Any, Protocol
+import itertools
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from megarl.batch.packing import Packed
 from megarl.models.parts.core import Core
+from megarl.training.device import to_device
 
-_ALIGNMENT = 8  # fused kernels want head sizes that are multiples of this
+HEAD_ALIGNMENT = 8  # fused kernels want head sizes that are multiples of this
 
 
-class Runs(Protocol):
-    """Their lengths, and the same as bounds on the device."""
+@dataclass(frozen=True)
+class Runs:
+    """The runs of one kernel call. Their bounds are on the device, and are the kernels' `cu_seqlens`."""
 
-    packed: Packed
-    cu_seqlens_q: Tensor
-    cu_seqlens_kv: Tensor
-    max_seqlen_q: int
-    max_seqlen_kv: int
+    query_lengths: list[int]
+    key_lengths: list[int]
+    query_bounds: Tensor
+    key_bounds: Tensor
+    keys: Tensor | None  # where the keys are in the stream; None if they are just the queries
+
+    @classmethod
+    def of(cls, query_lengths: list[int], key_lengths: list[int], keys: Tensor | None = None) -> Self:
+        def bounds(lengths: list[int]) -> Tensor:
+            return to_device(torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32))
+
+        places = None if keys is None else to_device(keys)
+        return cls(query_lengths, key_lengths, bounds(query_lengths), bounds(key_lengths), places)
 
 
 def flash_attention(
-    query: Tensor, key: Tensor, value: Tensor, stream: Runs, core: Core, sinks: Tensor | None = None
+    query: Tensor, key: Tensor, value: Tensor, runs: Runs, core: Core, sinks: Tensor | None = None
 ) -> Tensor:
     """Torch's variable-length FlashAttention."""
-    bounds = (stream.cu_seqlens_q, stream.cu_seqlens_kv, stream.max_seqlen_q, stream.max_seqlen_kv)
+    bounds = (runs.query_bounds, runs.key_bounds, max(runs.query_lengths), max(runs.key_lengths))
     options: dict[str, Any] = {"scale": core.scale}
     if core.window:
         options |= {"window_size_left": core.window - 1, "window_size_right": 0}
@@ -77,16 +88,16 @@ class _FlashWithSinks(torch.autograd.Function):
 
 
 def attention_by_run(
-    query: Tensor, key: Tensor, value: Tensor, stream: Runs, core: Core, sinks: Tensor | None = None
+    query: Tensor, key: Tensor, value: Tensor, runs: Runs, core: Core, sinks: Tensor | None = None
 ) -> Tensor:
     """One fused kernel call a run: for CPUs, and for float32, which FlashAttention lacks."""
 
-    def runs(heads: Tensor, lengths: list[int]) -> tuple[Tensor, ...]:
+    def split(heads: Tensor, lengths: list[int]) -> tuple[Tensor, ...]:
         heads = heads.repeat_interleave(query.shape[1] // heads.shape[1], dim=1)
         return heads.transpose(0, 1)[None].split(lengths, dim=2)
 
-    queries = runs(query, stream.packed.query_lengths)
-    keys, values = runs(key, stream.packed.key_lengths), runs(value, stream.packed.key_lengths)
+    queries = split(query, runs.query_lengths)
+    keys, values = split(key, runs.key_lengths), split(value, runs.key_lengths)
     outputs = [_attend(q, k, v, core, sinks) for q, k, v in zip(queries, keys, values, strict=True)]
     return torch.cat(outputs, dim=2)[0].transpose(0, 1)
 
@@ -95,7 +106,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, core: Core, sinks: Tensor
     """One run, whose tensors are `[1, heads, tokens, head size]`."""
     size = value.shape[-1]
     if sinks is not None:
-        query, key, value = _sinks_as_first_key(query, key, value, sinks / core.scale)
+        query, key, value = _sinks_as_first_key(query, key, value, (sinks / core.scale).to(query.dtype))
     queries, keys = query.shape[2], key.shape[2]
     if core.window and core.window < keys:
         visible = torch.ones(queries, keys, dtype=torch.bool, device=query.device)
@@ -110,7 +121,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, core: Core, sinks: Tensor
 
 def _sinks_as_first_key(query: Tensor, key: Tensor, value: Tensor, products: Tensor) -> list[Tensor]:
     """Adds a key that has no value, and channels in which each query's product with it is its head's."""
-    query = torch.cat([query, products[:, None, None].expand(*query.shape[:-1], _ALIGNMENT)], dim=-1)
-    key, value = (pad(heads, (0, _ALIGNMENT, 1, 0)) for heads in (key, value))
+    query = torch.cat([query, products[:, None, None].expand(*query.shape[:-1], HEAD_ALIGNMENT)], dim=-1)
+    key, value = (pad(heads, (0, HEAD_ALIGNMENT, 1, 0)) for heads in (key, value))
     key[:, :, 0, -1] = 1
     return [query, key, value]

@@ -18,7 +18,7 @@ from torch import Tensor
 from megarl.config.trainer import TrainerConfig
 from megarl.models.architecture import Architecture, Layer
 from megarl.models.parts.part import Kit
-from megarl.training.mcore.attention import PackedAttention, TransformerEngineAttention
+from megarl.training.mcore.attention import PackedAttention
 from megarl.training.mcore.expert_replay import replay_experts_in
 from megarl.training.mcore.settings import Settings
 
@@ -117,13 +117,12 @@ def _scale_output(module: torch.nn.Module, scale: float, dtype: torch.dtype) -> 
 def _kit(settings: Settings) -> Kit:
     with_engine = settings.transformer_engine
     backend = get_backend("transformer_engine" if with_engine else "local")
-    attention = TransformerEngineAttention if with_engine else PackedAttention
     return Kit(
         transformer_engine=with_engine,
         grouped_gemm=settings.transformer.moe_grouped_gemm,
         backend=backend,
         norm=backend.layer_norm(rms_norm=True) if with_engine else RMSNorm,
-        core_attention=lambda core: functools.partial(attention, core=core),
+        core_attention=lambda core: functools.partial(PackedAttention, core=core, backend=settings.attention),
     )
 
 

@@ -28,7 +28,7 @@ from megarl.training.device import device, to_device
 from megarl.training.flops import forward_flops, peak_flops
 from megarl.training.layout import adjust_layout
 from megarl.training.logprobs import logprobs_and_entropy
-from megarl.training.mcore.attention import describe_stream
+from megarl.training.mcore.attention import describe_attention, describe_stream
 from megarl.training.mcore.loading import load_weights
 from megarl.training.mcore.model import Chunk, build_chunks, drop_fp8_weights, form_groups
 from megarl.training.mcore.precision import keep_in_float32
@@ -67,7 +67,8 @@ class Scorer:
             "DeepEP": self.settings.transformer.moe_token_dispatcher_type == "flex",
             f"{recompute} recomputation": recompute not in ("none", "auto"),
         }
-        basics = [device().type, f"{layers} layers", *details]
+        attention = describe_attention(self.model, self.role_config, self.settings.attention)
+        basics = [device().type, f"{layers} layers", attention, *details]
         return ", ".join(basics + [name for name, used in extras.items() if used])
 
     @torch.no_grad()

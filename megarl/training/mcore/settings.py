@@ -12,6 +12,7 @@ from megarl.config.trainer import TrainerConfig
 from megarl.errors import InputError
 from megarl.models.architecture import Architecture
 from megarl.training.device import on_gpu
+from megarl.training.kernels.core_attention import preferred_backend, why_no_kernel
 from megarl.training.mcore import DEEP_EP_PROBLEM
 from megarl.training.mcore.passthrough import CONFIG_CLASSES, read_passthrough
 
@@ -38,6 +39,11 @@ class Settings:
     ) -> None:
         self._trainer, self._model, self._platform = trainer, model, platform
         self.transformer_engine = platform.transformer_engine and trainer.transformer_engine is not False
+        self.attention = preferred_backend(
+            dtype, gpu=platform.gpu, transformer_engine=self.transformer_engine
+        )
+        if problem := why_no_kernel(model.cores, self.attention):
+            raise InputError(f"model.dtype: in bfloat16, {problem}. float32 trains without it")
         fixed = _model_fields(model, dtype) | _layout_fields(trainer) | _optimizer_fields(trainer)
         fields = self._defaults() | fixed | read_passthrough(role, trainer.megatron, fixed)
         if problem := self._what_is_missing(fields):

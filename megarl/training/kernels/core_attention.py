@@ -1,0 +1,87 @@
+"""Picks a layer's attention kernel, and runs it. None of the three holds a row's scores in memory."""
+
+import functools
+from collections.abc import Iterable
+from enum import StrEnum
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from torch.utils.checkpoint import checkpoint
+
+from megarl.models.parts.core import Core
+from megarl.training.kernels.attention import HEAD_ALIGNMENT, Runs, attention_by_run, flash_attention
+from megarl.training.kernels.cudnn_attention import CudnnAttention
+from megarl.training.kernels.gathering import Kernel, attend_gathered
+
+_LARGEST_HEAD = 256  # that FlashAttention takes, and cuDNN's backward pass too
+
+
+class Backend(StrEnum):
+    CUDNN = "cuDNN attention"
+    FLASH = "FlashAttention"
+    SDPA = "SDPA attention"  # torch's `scaled_dot_product_attention`, a run at a time
+
+
+def preferred_backend(dtype: torch.dtype, *, gpu: bool, transformer_engine: bool) -> Backend:
+    if not gpu or dtype != torch.bfloat16:
+        return Backend.SDPA
+    return Backend.CUDNN if transformer_engine else Backend.FLASH
+
+
+def why_no_kernel(cores: Iterable[Core], preferred: Backend) -> str | None:
+    """FlashAttention takes whatever cuDNN refuses, so its limits decide."""
+    if preferred == Backend.SDPA:
+        return None
+    largest = max((max(core.key_size, core.value_size) for core in cores), default=0)
+    if largest > _LARGEST_HEAD:
+        return f"fused attention takes heads of up to {_LARGEST_HEAD} numbers, and the model's have {largest}"
+    if torch.cuda.is_available() and (capability := torch.cuda.get_device_capability()) < (8, 0):
+        return "fused attention needs compute capability 8.0, and this GPU has {}.{}".format(*capability)
+    return None
+
+
+class CoreAttention(torch.nn.Module):
+    """Attention for the heads of one of `tp` ranks. Tensors are `[tokens, heads, head size]`."""
+
+    def __init__(self, core: Core, tp: int, preferred: Backend) -> None:
+        super().__init__()
+        self.core = core
+        self.fallback = Backend.SDPA if preferred == Backend.SDPA else Backend.FLASH
+        # With sinks, cuDNN has no packed backward pass before 9.26, and a faulty gradient of them until 9.30.
+        self.cudnn = CudnnAttention(core, tp) if preferred == Backend.CUDNN and not core.sinks else None
+
+    def backend(self, calls: list[Runs]) -> Backend:
+        """cuDNN's limits depend on the GPU and on the lengths, so this is asked for each micro-batch."""
+        return Backend.CUDNN if self.cudnn and all(map(self.cudnn.supports, calls)) else self.fallback
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, calls: list[Runs], sinks: Tensor | None = None
+    ) -> Tensor:
+        backend, core = self.backend(calls), self.core
+        if backend == Backend.CUDNN:
+            assert self.cudnn
+            return _attend(self.cudnn, query.contiguous(), key.contiguous(), value.contiguous(), calls)
+        # Torch's kernels want one size for keys and values. Zeros change neither scores nor outputs.
+        size = -(-max(core.key_size, core.value_size) // HEAD_ALIGNMENT) * HEAD_ALIGNMENT
+        query, key, value = (_widened(heads, size) for heads in (query, key, value))
+        kernel: Kernel
+        if backend == Backend.FLASH:
+            kernel = functools.partial(flash_attention, core=core, sinks=sinks)
+        else:
+            kernel = functools.partial(attention_by_run, core=core, sinks=sinks)
+            if (
+                calls[0].keys is not None
+            ):  # it would save copies of the gathered keys, and a mask for each run
+                kernel = functools.partial(checkpoint, kernel, use_reentrant=False, preserve_rng_state=False)
+        return _attend(kernel, query, key, value, calls)[..., : core.value_size]
+
+
+def _attend(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, calls: list[Runs]) -> Tensor:
+    if calls[0].keys is None:
+        return kernel(query, key, value, calls[0])
+    return attend_gathered(kernel, query, key, value, calls)
+
+
+def _widened(heads: Tensor, size: int) -> Tensor:
+    return heads.contiguous() if heads.shape[-1] == size else pad(heads, (0, size - heads.shape[-1]))

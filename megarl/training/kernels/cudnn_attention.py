@@ -1,0 +1,73 @@
+"""cuDNN's fused attention, through Transformer Engine."""
+
+import os
+
+import torch
+from torch import Tensor
+
+from megarl.models.parts.core import Core
+from megarl.training.kernels.attention import Runs
+
+_MASK = "padding_causal_bottom_right"
+
+
+class CudnnAttention(torch.nn.Module):
+    """For one of `tp` ranks. Keys and values may differ in size."""
+
+    def __init__(self, core: Core, tp: int) -> None:
+        from transformer_engine.pytorch import DotProductAttention
+
+        super().__init__()
+        # Without a kernel, it would otherwise hold every score of every row, which takes gigabytes a layer.
+        os.environ["NVTE_UNFUSED_ATTN"] = "0"
+        self.core = core
+        self.attention = DotProductAttention(
+            core.heads // tp,
+            (core.key_size, core.value_size),
+            num_gqa_groups=core.kv_heads // tp,
+            qkv_format="thd",
+            attn_mask_type=_MASK,
+            window_size=(core.window - 1, 0) if core.window else None,
+            softmax_scale=core.scale,
+        )
+
+    def supports(self, runs: Runs) -> bool:
+        """Whether Transformer Engine would pick cuDNN on this GPU.
+
+        It is always asked about training, so that old log-probs come from the kernel that the update uses.
+        """
+        from transformer_engine.pytorch.attention.dot_product_attention import utils
+
+        question = utils.AttentionParams(
+            qkv_dtype=torch.bfloat16,
+            qkv_layout="thd_thd_thd",
+            batch_size=len(runs.query_lengths),
+            num_heads=self.attention.num_attention_heads,
+            num_gqa_groups=self.attention.num_gqa_groups,
+            max_seqlen_q=max(runs.query_lengths),
+            max_seqlen_kv=max(runs.key_lengths),
+            num_tokens_q=sum(runs.query_lengths),
+            num_tokens_kv=sum(runs.key_lengths),
+            head_dim_qk=self.core.key_size,
+            head_dim_v=self.core.value_size,
+            attn_mask_type=_MASK,
+            window_size=self.attention.window_size,
+            core_attention_bias_requires_grad=False,
+            deterministic=self.attention.deterministic,
+            softmax_scale=self.core.scale,
+            is_training=True,
+        )
+        _uses_flash, _flash_version, uses_cudnn, *_ = utils.get_attention_backend(question)
+        return bool(uses_cudnn)
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, runs: Runs) -> Tensor:
+        output = self.attention(
+            query,
+            key,
+            value,
+            cu_seqlens_q=runs.query_bounds,
+            cu_seqlens_kv=runs.key_bounds,
+            max_seqlen_q=max(runs.query_lengths),
+            max_seqlen_kv=max(runs.key_lengths),
+        )
+        return output.view(*query.shape[:2], self.core.value_size)
