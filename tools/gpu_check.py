@@ -20,6 +20,7 @@ import updates
 
 from megarl.batch import Batch
 from megarl.training.device import device
+from megarl.training.mcore.attention import describe_attention
 
 ON_GPU = torch.cuda.is_available()
 SMALL = {
@@ -54,6 +55,9 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "qwen3_moe": EXPERTS | {"num_experts": 4},
     "deepseek_v3": BIASED_EXPERTS | LATENT,
     "glm4_moe": BIASED_EXPERTS,
+    # Sinks, which never go through cuDNN; and heads of 256, which on some GPUs do not. Both have a window.
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 4, "head_dim": 64, "sliding_window": 40},
+    "gemma3_text": {"head_dim": 256, "sliding_window": 40, "sliding_window_pattern": 2},
 }
 # bfloat16 against float32 transformers: the mean gap in log-probs, and the relative one in gradient norm.
 MAX_GAP, MAX_NORM_ERROR = 0.03, 0.03
@@ -92,6 +96,7 @@ def check_parity(family: str, overrides: list[str]) -> bool:
         expected = padded_backward(model, batch, rows_at_once=8)
         norm = float(torch.nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()]))
         with updates.one_rank(Path(folder), *overrides) as trainer:
+            attention = describe_attention(trainer.model, trainer.role_config, trainer.settings.attention)
             for savings in (False, True):
                 error = abs(updates.update(trainer, batch, savings=savings).grad_norm / norm - 1)
                 logprobs = torch.from_numpy(trainer.infer([batch]).outputs[0])
@@ -100,7 +105,7 @@ def check_parity(family: str, overrides: list[str]) -> bool:
                 mode = "shared prompts" if savings else "plain packing"
                 print(
                     f"{'ok' if ok else 'FAILED':<7}{family:<12} {mode:<15} "
-                    f"log-prob gap {gap:.4f}, gradient norm off by {error:.2%}"
+                    f"log-prob gap {gap:.4f}, gradient norm off by {error:.2%} ({attention})"
                 )
     return passed
 

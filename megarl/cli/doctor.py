@@ -16,6 +16,9 @@ _DEFAULTS = ["cluster.timeout=600"]  # a collective that hangs should not take a
 
 def doctor(
     overrides: Overrides = None,
+    recipe: Annotated[
+        str | None, typer.Option(help="Try attention with the shapes of this recipe's model.")
+    ] = None,
     wait: Annotated[float, typer.Option(min=0, help="Seconds to wait for cluster.nodes nodes to join.")] = 0,
     quick: Annotated[bool, typer.Option("--quick", help="Leave out the checks of the GPU's pieces.")] = False,
     only: Annotated[
@@ -29,6 +32,9 @@ def doctor(
     from megarl.doctor.cluster import examine_cluster
 
     config, named = load_config(None, [*_DEFAULTS, *(overrides or [])]), select(only or [])
+    if recipe:  # only these parts, since its cluster and engines are not this host's
+        run = load_config(recipe, overrides or [])
+        config.model, config.actor, config.cluster.env = run.model, run.actor, run.cluster.env
     if named and (quick or config.cluster.address):
         raise InputError(
             "--only: runs its checks on this host, and goes with neither --quick nor cluster.address"

@@ -29,7 +29,8 @@ CHECKS = (
     Check(
         "attention",
         "megarl.doctor.kernels:packed_attention",
-        cure="FlashAttention needs compute capability 8.0; model.dtype=float32 trains without it",
+        cure="actor.env.NVTE_FUSED_ATTN=0 replaces cuDNN's kernel by FlashAttention. That needs compute "
+        "capability 8.0; model.dtype=float32 trains without either",
     ),
     Check(
         "sinks",

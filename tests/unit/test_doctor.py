@@ -2,6 +2,7 @@ import contextlib
 import math
 import os
 import pkgutil
+import re
 import resource
 import types
 from pathlib import Path
@@ -19,6 +20,7 @@ from megarl.doctor.finding import Finding
 from megarl.doctor.isolation import Check, run_alone
 from megarl.doctor.spawning import in_new_processes
 from megarl.errors import InputError, RunError, WorkerLost
+from megarl.training.kernels import core_attention
 from tests.workers.command import survivors
 
 ROOT = Path(__file__).parents[2]
@@ -116,6 +118,35 @@ def test_the_command_picks_its_checks_and_goes_on_after_a_failure(monkeypatch, t
 def test_bad_choices_are_refused(arguments, message):
     error = CliRunner().invoke(app, ["doctor", *arguments]).exception
     assert isinstance(error, InputError) and message in str(error)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "shapes"),
+    [
+        ("gpt-oss-120b-grpo", ["8 heads of 64, a window of 128, sinks", "8 heads of 64, sinks"]),
+        ("deepseek-v3-grpo", ["16 heads of 192 and 128"]),
+    ],
+)
+def test_attention_is_tried_with_the_shapes_of_a_recipe(monkeypatch, tmp_path, recipe, shapes):
+    def in_this_process(check, config, folder, seconds):
+        return Finding("ok", check.name, pkgutil.resolve_name(check.function)(config, folder))
+
+    monkeypatch.setattr(checks, "run_alone", in_this_process)
+    arguments = ["doctor", "--only=attention", f"--recipe=cluster/{recipe}", "actor.tp=8"]
+    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    assert re.findall(r"SDPA attention for (.*): output off by", result.output) == shapes
+
+
+def test_attention_that_forgets_its_sinks_fails(monkeypatch):
+    right = core_attention.attention_by_run
+
+    def forgetful(*heads, core, sinks):
+        return right(*heads, core, sinks - 100)
+
+    assert "sinks: output off by" in kernels.attention_with_sinks(None, None)
+    monkeypatch.setattr(core_attention, "attention_by_run", forgetful)
+    with pytest.raises(RunError, match="wrong result"):
+        kernels.attention_with_sinks(None, None)
 
 
 def test_the_head_passes_and_a_wrong_one_does_not(monkeypatch):
