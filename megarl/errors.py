@@ -4,15 +4,24 @@ import difflib
 import re
 from collections.abc import Iterable
 
+from megarl.credentials import redact
+
 _CLOSE = 0.75  # one wrong letter in four
 _HEAD = re.compile(r"[^./]*[./]")
 
 
-class InputError(ValueError):
+class _Redacted(Exception):
+    """Messages quote settings, URLs and workers' logs, and end up in other logs."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redact(arg) if isinstance(arg, str) else arg for arg in args))
+
+
+class InputError(_Redacted, ValueError):
     """Bad input or config. The message names the key, or the file and line; the exit status is 2."""
 
 
-class RunError(RuntimeError):
+class RunError(_Redacted, RuntimeError):
     """A run that cannot go on. The message names what failed; the exit status is 1."""
 
 

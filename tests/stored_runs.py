@@ -7,6 +7,7 @@ from pathlib import Path
 from megarl.algorithms import add_advantages, apply_mask
 from megarl.batch import Batch
 from megarl.config import load_config
+from megarl.config.secrets import without_secrets
 from megarl.controller.checkpoints import FORMAT_VERSION, Progress
 from megarl.controller.folder import RunFolder
 from megarl.controller.resuming import find_start
@@ -65,7 +66,7 @@ def store_run(folder, batch, *overrides, steps=2, validation=None):
         "format_version": FORMAT_VERSION,
         "progress": Progress(steps, steps).to_json(),
         "data": DATA,
-        "config": config.model_dump(mode="json", exclude={"cluster"}),
+        "config": without_secrets(config).model_dump(mode="json", exclude={"cluster"}),
     }
     (checkpoint := folder / "checkpoints" / f"step_{steps:06}").mkdir()
     (checkpoint / "state.json").write_text(json.dumps(state))

@@ -9,6 +9,7 @@ import threading
 import typer
 
 from megarl.cli import data, doctor, export, plan, preflight, replay, report, runs, sweep
+from megarl.credentials import redact
 from megarl.errors import InputError, RunError
 
 app = typer.Typer(
@@ -34,7 +35,7 @@ app.command()(doctor.doctor)
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Looks up the stream each time, since the progress display replaces it.
-        print(f"warning: {record.getMessage()}", file=sys.stderr)
+        print(f"warning: {redact(record.getMessage())}", file=sys.stderr)
 
 
 def _repeat_lost_interrupt(unraisable: "sys.UnraisableHookArgs") -> None:
@@ -52,5 +53,5 @@ def main() -> None:
     try:
         app()
     except (InputError, RunError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {redact(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

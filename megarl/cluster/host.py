@@ -19,6 +19,7 @@ import psutil
 from megarl.cluster.download import Download, Fetched
 from megarl.cluster.variables import role_env
 from megarl.config import Config
+from megarl.references import with_variables
 
 # Below the ports that the kernel hands to outgoing connections, which could take one before its engine does.
 # Under DP attention SGLang also takes the ports 1 to 13 above the rendezvous port, or 233 to 239 above the
@@ -56,6 +57,10 @@ class Host:
 
     def describe(self) -> Node:
         return self._node
+
+    def check_references(self, cluster_env: dict[str, str]) -> None:
+        """Ray has put an empty string in the place of a variable that this node lacks."""
+        with_variables(os.environ, cluster_env, "cluster.env")
 
     def role_env(self, config: Config, role: str) -> dict[str, str]:
         return role_env(config, role, os.environ, on_gpu=bool(self._node.gpus))
@@ -102,7 +107,7 @@ class Host:
         with log.open("ab") as output:
             self._processes[name] = subprocess.Popen(
                 [sys.executable, "-m", "megarl.cluster.tethered", str(os.getpid()), module, *args],
-                env=os.environ | env,
+                env=with_variables(os.environ, env, "rollout.env"),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,

@@ -8,6 +8,7 @@ from typing import Any
 from megarl.cluster.fetching import fetch_model
 from megarl.cluster.host import Host, Node
 from megarl.cluster.placement import Placement, Slot, order_by_address
+from megarl.cluster.variables import for_ray
 from megarl.cluster.workers import WorkerGroup
 from megarl.config import Config
 from megarl.config.frozen import naming_model
@@ -66,11 +67,12 @@ class Nodes:
         self.frozen_folders: dict[str, list[Path]] = {}  # by role, and likewise one for each node
         # Then they read no weights, and wait for the actor's.
         self.engines_start_empty = engines_start_empty
-        self._role_envs: dict[str, list[dict[str, str]]] = {}  # by role, for each node
+        self._role_envs: dict[tuple[str, int], dict[str, str]] = {}  # by role and node
 
     def start(self, status: Callable[[str], None] = lambda _: None) -> None:
         self.hosts.wait([self.hosts.build(node, Host) for node in range(len(self.hosts))])
         self.nodes = self.hosts.call(Host.describe)
+        self.hosts.call(Host.check_references, self._config.cluster.env)
         if path := self._config.model.path:
             training = {slot.node for slots in self.placement.trainers.values() for slot in slots}
             weights = [node in training or not self.engines_start_empty for node in range(len(self.nodes))]
@@ -93,8 +95,8 @@ class Nodes:
 
     def device_env(self, role: str, node: int, role_slots: Sequence[Slot]) -> dict[str, str]:
         """A role's processes divide the cores, as roles take turns; all do if they run side by side."""
-        if role not in self._role_envs:
-            self._role_envs[role] = self.hosts.call(Host.role_env, self._config, role)
+        if (role, node) not in self._role_envs:  # only the role's own nodes need have its variables
+            self._role_envs[role, node] = self.hosts.call_one(node, Host.role_env, self._config, role)
         sharing = sum(slot.node == node for slot in role_slots)
         runs_ahead = self._config.rollout.max_staleness and not self._config.cluster.colocate
         overlaps = runs_ahead or why_not_streamed(self._config) is None
@@ -104,7 +106,7 @@ class Nodes:
             "CUDA_VISIBLE_DEVICES": ",".join(self.nodes[node].gpus),
             "OMP_NUM_THREADS": str(max(1, self.nodes[node].cores // sharing)),
             **self.nodes[node].network,
-        } | self._role_envs[role][node]
+        } | self._role_envs[role, node]
 
     def stop(self) -> None:
         import ray
@@ -130,5 +132,5 @@ class Nodes:
         env = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"} | self._config.cluster.env | own
         return {
             "scheduling_strategy": PlacementGroupSchedulingStrategy(self._reservation, self._bundles[node]),
-            "runtime_env": {"env_vars": env},
+            "runtime_env": {"env_vars": for_ray(env)},
         }

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from megarl.cluster.toolkit import toolkit_env
 from megarl.config import Config
 from megarl.errors import InputError
+from megarl.references import variable_of, with_variables
 
 # Torch caches no CPU memory, so glibc must: else every step faults its activations in anew.
 _MALLOC = {"hugetlb": 1, "mmap_threshold": 2**25, "trim_threshold": 2**31}
@@ -21,20 +22,37 @@ def role_env(config: Config, role: str, inherited: Mapping[str, str], *, on_gpu:
     """What a role's processes get on top of `inherited`, their node's environment.
 
     A default yields to the node's environment, that to `cluster.env`, and that to the role's own `env`.
+    References stay references, so that their values never leave the node.
     """
-    shared, own = {**inherited, **config.cluster.env}, _own_env(config, role)
+    shared = with_variables(inherited, config.cluster.env, "cluster.env")
+    own = _own_env(config, role)
+    final = with_variables(shared, own, f"{role}.env")
     if not on_gpu:
         return _ON_CPU | config.cluster.env | own
     defaults = _nccl_defaults(config)
     if role != "rollout":
         defaults |= _OF_TRAINERS
-        if not any(name in shared | own for name in _ALLOCATOR):
+        if not any(name in final for name in _ALLOCATOR):
             defaults[_ALLOCATOR[0]] = _EXPANDABLE  # micro-batches of all sizes would fragment fixed ones
     env = {name: shared.get(name, value) for name, value in defaults.items()} | config.cluster.env
     if role == "rollout" and config.cluster.colocate:  # the memory saver refuses expandable segments
         for name in shared.keys() & _ALLOCATOR:
             env[name] = shared[name].replace(_EXPANDABLE, "expandable_segments:False")
-    return env | own | toolkit_env(shared | own)
+    return env | own | toolkit_env(final)
+
+
+def for_ray(env: Mapping[str, str]) -> dict[str, str]:
+    """Writes each reference as `${NAME}`, which Ray expands on the worker's node."""
+    spelt = {}
+    for name, value in env.items():
+        variable = variable_of(value)
+        if variable is None:
+            spelt[name] = value
+        elif variable in env and not variable_of(env[variable]):  # Ray sets them in an order of its own
+            spelt[name] = env[variable]
+        elif variable != name:  # else the worker inherits it anyway
+            spelt[name] = f"${{{variable}}}"
+    return spelt
 
 
 def check_variables(config: Config) -> None:

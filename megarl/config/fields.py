@@ -16,6 +16,8 @@ from pydantic import (
 )
 from pydantic_core.core_schema import ValidationInfo
 
+from megarl.references import variable_of
+
 
 def _listed(value: Any) -> Any:
     if value is None:
@@ -24,7 +26,7 @@ def _listed(value: Any) -> Any:
 
 
 def _absolute(path: str) -> str:
-    return str(Path(path).expanduser().absolute())
+    return path if variable_of(path) else str(Path(path).expanduser().absolute())
 
 
 def _absolute_if_local(path: str) -> str:

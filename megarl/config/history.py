@@ -41,7 +41,9 @@ def read_history(run: Path | None, overrides: Sequence[str] = ()) -> History:
     """With the overrides over every step's settings. Without a run, it has only the defaults."""
     earlier = earlier_settings(run) if run else {}
     files = [*earlier.values(), run / "config.yaml" if run else None]
-    return History([build_config(read_tree(file, overrides)) for file in files], list(earlier))
+    return History(
+        [build_config(read_tree(file, overrides), read_only=True) for file in files], list(earlier)
+    )
 
 
 def earlier_settings(run: Path) -> dict[int, Path]:

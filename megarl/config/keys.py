@@ -30,6 +30,12 @@ def kinds_of(key: str) -> frozenset[Any]:
     return kinds if key in KINDS else kinds - {dict}
 
 
+def may_hold_secrets(key: str) -> bool:
+    """Whether it is a free-form mapping or a part of one. No message repeats such a value."""
+    kinds = kinds_of(".".join(split_task_key(key)[1].split(".")[:2]))
+    return dict in kinds and bool(kinds & {str, Any})
+
+
 def is_section(key: str) -> bool:
     """Whether it holds keys, as `data`, `tasks`, `tasks.a` and `tasks.a.data` do."""
     task, key = split_task_key(key)
@@ -137,4 +143,5 @@ def _bad_value(problem: ErrorDetails) -> str:
         cure = "; write `name: value`, with an ordinary space after the colon"
     if problem["type"] == "string_type":
         cure = "; put text in quotes"
-    return f"{key}: {message[0].lower()}{message[1:]}, not {value!r}{cure}"
+    given = "" if may_hold_secrets(key) else f", not {value!r}"
+    return f"{key}: {message[0].lower()}{message[1:]}{given}{cure}"

@@ -21,7 +21,9 @@ def _check_teacher(config: Config) -> None:
     if not config.teacher_url:
         return
     if "@" in urlsplit(config.teacher_url).netloc or "?" in config.teacher_url:
-        raise InputError("algorithm.teacher: the URL is stored with the run; put a key in MEGARL_ENGINE_KEY")
+        raise InputError(
+            "algorithm.teacher: the URL takes no user, password or query; put a key in MEGARL_ENGINE_KEY"
+        )
     if config.rollout.temperature != 1:
         raise InputError(
             "rollout.temperature: an SGLang server scores given tokens only at a temperature of 1; "

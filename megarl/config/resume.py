@@ -6,12 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megarl.config.earlier import OLD_DEFAULTS
+from megarl.config.earlier import OLD_DEFAULTS, with_dropped_entries
 from megarl.config.effects import changed_keys, settings_of
 from megarl.config.schema import Config
-from megarl.config.secrets import without_secrets
+from megarl.config.secrets import has_secret_name, without_secrets
 from megarl.config.tasks import split_task_key
+from megarl.config.texts import change_texts, texts_in
+from megarl.credentials import PLACEHOLDER
 from megarl.errors import InputError
+from megarl.references import Place, variable_of
 
 # How the work is laid out, which changes no result beyond rounding.
 _LAYOUT = (
@@ -52,6 +55,8 @@ _ADJUSTABLE = (
     *(f"{role}.{key}" for role in ("actor", "critic") for key in _OPTIMIZER.split()),
 )
 MAY_CHANGE = (*_INCIDENTAL, *_ADJUSTABLE)
+# The mappings that are handed to users' code.
+_ARGUMENTS = (("reward", "kwargs"), ("rollout", "environment_args"), ("rollout", "agent_args"))
 # How a judge is reached, which changes no verdict.
 _JUDGE_ACCESS = ("base_url", "api_key_env", "max_concurrency", "retries")
 
@@ -73,10 +78,24 @@ class Change:
 
 def changes_between(before: Config, after: Config) -> list[Change]:
     """Those that bear on what is learnt, or on how it is validated."""
-    before, after = _comparable(before), _comparable(after)
+    before, after = _comparable(completed_from(before, after)), _comparable(after)
+    before, after = _with_secrets_alike(before, after), _with_secrets_alike(after, before)
     then, now = (settings_of(config, inherited=True) for config in (before, after))
     changes = [Change(key, then[key], now[key]) for key in changed_keys(after, before)]
     return [change for change in changes if change.affects_training or change.key.startswith("validation.")]
+
+
+def completed_from(stored: Config, config: Config) -> Config:
+    """Earlier releases dropped some arguments without a trace. Takes those from `config`."""
+    if not stored.is_of_earlier_release:
+        return stored
+    completed = stored.model_copy(deep=True)
+    for task, owner in (("", completed), *completed.tasks.items()):
+        for name, key in _ARGUMENTS:
+            section, given = getattr(owner, name), getattr(config.for_task(task), name)
+            if not task or key in section.model_fields_set:  # else the task inherits them
+                setattr(section, key, with_dropped_entries(getattr(section, key), getattr(given, key)))
+    return completed
 
 
 def check_resumable(
@@ -140,6 +159,18 @@ def _refuse(problems: list[str], way_out: str) -> None:
 def _is_among(key: str, keys: Collection[str]) -> bool:
     key = split_task_key(key)[1]
     return key in keys or key.partition(".")[0] in keys
+
+
+def _with_secrets_alike(config: Config, other: Config) -> Config:
+    """A secret may be replaced by another, or move between a literal and a variable. That is no change."""
+    theirs = texts_in(other)
+
+    def alike(place: Place, text: str) -> str:
+        if variable_of(text) and has_secret_name(place):
+            return PLACEHOLDER
+        return theirs[place] if variable_of(text) and PLACEHOLDER in theirs.get(place, "") else text
+
+    return change_texts(config, alike)
 
 
 def _comparable(config: Config) -> Config:

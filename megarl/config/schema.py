@@ -5,16 +5,18 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
+    ModelWrapValidatorHandler,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
     SerializationInfo,
     field_serializer,
     model_validator,
 )
 
-from megarl.config.earlier import with_old_defaults
+from megarl.config.earlier import is_of_earlier_release, with_old_defaults
 from megarl.config.fields import Fraction, OneOrMany, PathOrName, Plugin, Section, Text
 from megarl.config.frozen import FrozenConfig
 from megarl.config.mask import MaskConfig
@@ -23,6 +25,7 @@ from megarl.config.rollout import RolloutConfig
 from megarl.config.run import CheckpointConfig, RunConfig, ValidationConfig
 from megarl.config.tasks import ROLLOUT_KEYS, SECTIONS, task_prefix
 from megarl.config.trainer import ActorConfig, CriticConfig, FrozenModel, TrainerConfig
+from megarl.references import Place
 
 
 class ClusterConfig(Section):
@@ -195,6 +198,19 @@ class Config(Section):
     tasks: dict[str, TaskConfig] = {}
     """By name, kinds of prompts that have files, rewards or caps of their own."""
 
+    _references: dict[Place, tuple[str, str]] = PrivateAttr(default_factory=dict)
+    _is_of_earlier_release: bool = PrivateAttr(default=False)
+
+    @property
+    def references(self) -> dict[Place, tuple[str, str]]:
+        """Each `${oc.env:NAME}` that loading has resolved, with its value."""
+        return self._references
+
+    @property
+    def is_of_earlier_release(self) -> bool:
+        """Whether a release stored it that dropped what looked like a secret, without a placeholder."""
+        return self._is_of_earlier_release
+
     def for_task(self, name: str) -> "Config":
         """The config as this task's prompts see it. For a name that it lacks, such as "", it is itself."""
         if name not in self.tasks:
@@ -271,6 +287,14 @@ class Config(Section):
     def trainers(self) -> dict[str, TrainerConfig]:
         """The models that train, by role."""
         return {"actor": self.actor} | ({"critic": self.critic} if self.uses_critic else {})
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _note_release(cls, values: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        config = validate(values)
+        if isinstance(values, dict):
+            config._is_of_earlier_release = is_of_earlier_release(values.get("data"))
+        return config
 
     @model_validator(mode="after")
     def _refuse_contradictions(self) -> Self:

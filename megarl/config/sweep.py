@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,7 +13,10 @@ from megarl.config.fields import OneOrMany, Section, Text
 from megarl.config.keys import is_section
 from megarl.config.load import apply_settings, build_config
 from megarl.config.schema import Config
+from megarl.config.secrets import has_secret_name
+from megarl.credentials import hide_url_credentials
 from megarl.errors import InputError, suggest
+from megarl.references import Place, map_texts, resolve_references, variable_of
 
 
 class Sweep(Section):
@@ -56,15 +60,18 @@ def read_sweep(tree: dict[str, Any], default_folder: str) -> tuple[Sweep, dict[s
     if len(set(sweep.seeds)) < len(sweep.seeds):
         raise InputError("sweep.seeds: a seed stands twice")
 
-    root = Path((tree.get("run") or {}).get("dir") or default_folder)
+    root = Path(resolve_references((tree.get("run") or {}).get("dir"), "run.dir") or default_folder)
     points = [
         dict(zip(sweep.grid, values, strict=True)) for values in itertools.product(*sweep.grid.values())
     ]
     cells: dict[str, list[Config]] = {}
     folders = set()
     for (arm, settings), point in itertools.product((sweep.arms or {"": None}).items(), points):
-        name = ",".join(filter(None, [arm, *(f"{key}={value}" for key, value in point.items())])) or "base"
-        folder = re.sub(r"[^\w.,=+-]+|^\.", "_", name)
+        name = _name(arm, {key: _label(key, value, sweep.grid[key]) for key, value in point.items()})
+        # An earlier release wrote every value into the folder's name.
+        earlier = _folder_name(_name(arm, point))
+        exists = os.path.isdir(root / earlier)  # noqa: PTH112 (pathlib raises on a name that is too long)
+        folder = earlier if exists else _folder_name(name)
         if folder in folders:
             raise InputError(f"sweep: two of its settings would share the folder {folder}")
         folders.add(folder)
@@ -73,6 +80,24 @@ def read_sweep(tree: dict[str, Any], default_folder: str) -> tuple[Sweep, dict[s
             for seed in sweep.seeds
         ]
     return sweep, cells
+
+
+def _name(arm: str, point: dict[str, Any]) -> str:
+    return ",".join(filter(None, [arm, *(f"{key}={value}" for key, value in point.items())])) or "base"
+
+
+def _folder_name(name: str) -> str:
+    return re.sub(r"[^\w.,=+-]+|^\.", "_", name)
+
+
+def _label(key: str, value: Any, values: list[Any]) -> Any:
+    """A value that may hold a secret goes by its place in the grid, since names are printed and logged."""
+
+    def public(place: Place, text: str) -> str:
+        return "" if has_secret_name(place) and not variable_of(text) else hide_url_credentials(text)
+
+    is_public = map_texts(value, public, tuple(key.split("."))) == value
+    return value if is_public else f"value-{values.index(value) + 1}"
 
 
 def _dotted(settings: dict[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, Literal
 
 import yaml
@@ -24,11 +24,13 @@ _COMMAND = (
     r"|n(?:eq|abla|otin|ewline|u|e(?= ))\b"
 )
 _LOST_BACKSLASH = re.compile(rf"(?<!\\)(?:\\\\)*(\\(?:{_COMMAND}))")
+_SPELT_LINE_BREAK = re.compile(r"\\n(?![a-z])")  # and not a LaTeX command
 _BACKSLASH_CURE = "inside double quotes a backslash is an escape; double it, or use single quotes"
 # What a line that YAML cannot read may hold, and what to say of it.
 _CAUSES = {
     r"^\s*```": "this line is a Markdown code fence; delete it",
     r"^ *\t": "this line is indented with a tab; use spaces",
+    r"[\[{,].*(?<![\"'])\$\{": "inside {} or [], a reference needs quotes, as in {key: '${oc.env:NAME}'}",
     "\xa0": "this line has a no-break space; type an ordinary one",
 }
 
@@ -66,7 +68,9 @@ def read_yaml(source: str | bytes, key: str = "") -> Any:
         text, root = _compose(text)
         if root is None:
             return None
-        stored = _is_stored_config(root)
+        stored = isinstance(root, MappingNode) and is_stored_config(
+            [str(name.value) for name, _ in root.value]
+        )
         for own_key, node in _walk(root, key):
             if isinstance(node, MappingNode):
                 _check_names(node, text, stored=stored)
@@ -88,6 +92,21 @@ def read_yaml(source: str | bytes, key: str = "") -> Any:
         raise
     except (yaml.YAMLError, ValueError) as error:
         raise BadYaml(f"cannot be read as UTF-8 YAML: {error}", None) from None
+
+
+def spelt_line_break(key: str, text: str) -> str | None:
+    """What to say of a prompt or a stop string that has a backslash and an n, but no real line break."""
+    if split_task_key(key)[1] not in PROSE or "\n" in text or not _SPELT_LINE_BREAK.search(text):
+        return None
+    return (
+        r"\n would reach the run as a backslash and an n. Put the text in double quotes, "
+        r"where \n is a line break and \\n those two characters"
+    )
+
+
+def is_stored_config(names: Collection[str]) -> bool:
+    """Whether a run wrote the file that has these names at its top level."""
+    return "format_version" in names and len(Config.model_fields.keys() & names) >= _RELEASED_SECTIONS
 
 
 def means_unset(key: str, word: str) -> bool:
@@ -134,11 +153,6 @@ def _without_value(mapping: MappingNode, text: str) -> list[ScalarNode]:
     ]
 
 
-def _is_stored_config(root: Node) -> bool:
-    names = {str(name.value) for name, _ in root.value} if isinstance(root, MappingNode) else set()
-    return "format_version" in names and len(names & Config.model_fields.keys()) >= _RELEASED_SECTIONS
-
-
 def _check_names(mapping: MappingNode, text: str, *, stored: bool) -> None:
     if bare := _without_value(mapping, text):
         raise BadYaml(f"{bare[0].value} has no value; write {{name: value}}", bare[0].start_mark)
@@ -156,6 +170,8 @@ def _slip(key: str, node: ScalarNode, text: str) -> str | None:
     written, after = text[node.start_mark.index : node.end_mark.index], text[node.end_mark.index :]
     if node.style == '"' and (command := _LOST_BACKSLASH.search(written)):
         return f"{command[1]} would not reach the run as written: {_BACKSLASH_CURE}"
+    if node.style in (None, "'") and (problem := spelt_line_break(key, node.value)):
+        return problem
     if node.style is not None:
         return None
     is_prose = split_task_key(key)[1] in PROSE
@@ -198,5 +214,7 @@ def _cause(error: yaml.MarkedYAMLError) -> str:
         if re.search(pattern, line):
             return cause
     if error.problem == "mapping values are not allowed here":
+        if mark.line and ":\xa0" in lines[mark.line - 1]:  # YAML has read on from there, as one text
+            return "the line before has a no-break space after its colon; type an ordinary one"
         return f"{error.problem}; check the indentation, and put text that holds ': ' in quotes"
     return str(error.problem)

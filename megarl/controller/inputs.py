@@ -14,6 +14,7 @@ from megarl import algorithms, envs
 from megarl.batch import Batch
 from megarl.batch.files import read_rollouts
 from megarl.config import Config
+from megarl.config.environment import check_references
 from megarl.config.epochs import resolve_epochs
 from megarl.config.objective import check_objective
 from megarl.config.tasks import naming_task
@@ -68,6 +69,7 @@ def read_inputs(config: Config, *, train: bool = True) -> Inputs:
     """Under `run.epochs`, this also sets the config's `run.steps`."""
     if config.model.path is None:
         raise InputError("model.path: is required")
+    check_references(config)
     if config.is_supervised and not train:
         raise InputError(
             "algorithm.objective: eval grades sampled answers, and sft has no reward; "

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from megarl.config import Config
-from megarl.config.resume import Change, check_resumable, keep_defaults_of
+from megarl.config.resume import Change, check_resumable, completed_from, keep_defaults_of
 from megarl.controller.checkpoints import PARTIAL, STATE_FILE, Progress, checkpoints_by_step, read_state
 from megarl.controller.provenance import VERSION, Provenance, describe_changes, read_provenance
 from megarl.data import Prompt
@@ -63,9 +63,8 @@ def find_start(config: Config, run: Path, data: Fingerprint, validation: Sequenc
         length = "run.epochs" if config.run.epochs else "run.steps"
         raise InputError(f"{length}: a fork goes on counting after step {progress.step}; raise it")
     other_changes = list(describe_changes(state.get("provenance", {}), provenance))
-    return Start(
-        provenance, progress, checkpoint, is_fork, changes, before if changes else None, other_changes
-    )
+    replaced = completed_from(before, config) if changes else None
+    return Start(provenance, progress, checkpoint, is_fork, changes, replaced, other_changes)
 
 
 def find_checkpoint(config: Config, run: Path) -> Path | None:

@@ -17,6 +17,7 @@ from megarl.cluster.variables import role_env
 from megarl.cluster.workers import log_tail
 from megarl.config import Config
 from megarl.doctor.finding import Finding
+from megarl.references import with_variables
 
 _STACK_DUMP_SECONDS = 2
 
@@ -44,7 +45,7 @@ def run_alone(check: Check, config: Config, folder: Path, seconds: float) -> Fin
     with log.open("wb") as output:
         process = subprocess.Popen(
             [*tether, "megarl.doctor.child", check.function, str(answer)],
-            env=os.environ | _variables(check, config),
+            env=with_variables(os.environ, _variables(check, config), "cluster.env"),
             stdin=subprocess.PIPE,  # the config may hold secrets, which no file or argument should
             stdout=output,
             stderr=subprocess.STDOUT,

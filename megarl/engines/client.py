@@ -13,6 +13,7 @@ from typing import Any
 import aiohttp
 import orjson
 
+from megarl.credentials import redact
 from megarl.engines.completion import Completion, Generate
 from megarl.engines.response import Response
 from megarl.errors import RunError
@@ -208,7 +209,7 @@ class Client:
                 if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
                     raise _Failed("too many open files in the rollout worker; raise `ulimit -Hn`") from None
                 if not self._unreachable:
-                    log.warning("waiting for the engine at %s: %s", self.url, error)
+                    log.warning("waiting for the engine at %s", redact(f"{self.url}: {error}"))
                 self._unreachable = True
                 await asyncio.sleep(4 * self._retry_seconds)
             except (aiohttp.ClientError, orjson.JSONDecodeError) as error:

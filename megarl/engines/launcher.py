@@ -1,11 +1,15 @@
 """`python -m megarl.engines.launcher ARGS...`: SGLang's server, with a key that `ps` and logs never show."""
 
+import json
 import logging
 import multiprocessing
 import os
 import runpy
 import sys
 from typing import Any
+
+from megarl.credentials import redact
+from megarl.references import resolve_references
 
 KEY_VARIABLE = "MEGARL_ENGINE_KEY"
 FORK_VARIABLE = "MEGARL_ENGINE_FORKS"
@@ -17,10 +21,30 @@ def _hide_in_logs(key: str) -> None:
     def make_clean_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = make_record(*args, **kwargs)
         if isinstance(record.msg, str):  # SGLang logs all of its arguments
-            record.msg = record.msg.replace(key, "<hidden>")
+            record.msg = redact(record.msg.replace(key, "<hidden>"))
         return record
 
     logging.setLogRecordFactory(make_clean_record)
+
+
+def resolve_arguments(arguments: list[str]) -> list[str]:
+    """Resolves the references of `rollout.sglang` here, on the engine's node and out of sight of `ps`."""
+    resolved, key = [], "rollout.sglang"
+    for argument in arguments:
+        if not argument.startswith("--"):  # an item of the last option's list
+            resolved.append(resolve_references(argument, key))
+            continue
+        option, equals, text = argument.partition("=")
+        name = option.removeprefix("--").replace("-", "_")
+        try:
+            value = json.loads(text) if text.startswith("{") else text
+        except ValueError:
+            value = text
+        given = resolve_references({name: value}, key)[name]
+        if given != value:
+            text = given if isinstance(given, str) else json.dumps(given)
+        resolved.append(f"{option}{equals}{text}")
+    return resolved
 
 
 def _fork_children() -> None:
@@ -37,5 +61,6 @@ if __name__ == "__main__":
     _hide_in_logs(os.environ[KEY_VARIABLE])
     if os.environ.get(FORK_VARIABLE) == "1":
         _fork_children()
+    sys.argv[1:] = resolve_arguments(sys.argv[1:])
     sys.argv.append(f"--api-key={os.environ.pop(KEY_VARIABLE)}")
     runpy.run_module("sglang.launch_server", run_name="__main__")

@@ -15,6 +15,7 @@ from megarl.envs.loading import Reward, load_reward
 from megarl.envs.request import Request
 from megarl.envs.score import Score, failure, read_result
 from megarl.errors import InputError
+from megarl.references import resolve_references
 
 
 def _serve_in_turn(channel: socket.socket, reward: Reward) -> None:
@@ -57,7 +58,7 @@ def main(descriptor: str, spec: str, timeout: str) -> None:
     with channel.makefile("rb") as stream:  # no job follows before the reply, so none is lost in its buffer
         kwargs = wire.read(stream)
     try:
-        reward = load_reward(spec, kwargs)
+        reward = load_reward(spec, resolve_references(kwargs, "reward.kwargs"))
     except InputError as error:
         channel.sendall(wire.encode(str(error)))
         return

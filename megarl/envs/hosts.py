@@ -23,6 +23,7 @@ from megarl.envs.loading import load_agent, load_environment
 from megarl.envs.score import Score, failure, read_result
 from megarl.envs.shared_state import SharedState
 from megarl.plugins import load_plugin
+from megarl.references import resolve_references
 
 _VARIABLES = {"base_url": "OPENAI_BASE_URL", "api_key": "OPENAI_API_KEY"}
 _SETTLING_SECONDS = 0.05  # for tasks and threads that are about to end
@@ -32,7 +33,7 @@ class EnvironmentHost(EnvironmentCalls):
     """All calls come from one task, on a loop that runs between them too."""
 
     def __init__(self, spec: str, arguments: dict[str, Any]) -> None:
-        super().__init__(load_environment(spec, arguments))
+        super().__init__(load_environment(spec, resolve_references(arguments, "rollout.environment_args")))
         self._shared = SharedState(load_plugin("rollout.environment", spec))
 
     def serve(self, channel: socket.socket) -> None:
@@ -58,7 +59,7 @@ class AgentHost:
     """A plain function has the main thread and no running loop, so it may start its own."""
 
     def __init__(self, spec: str, arguments: dict[str, Any]) -> None:
-        self._agent = load_agent(spec, arguments)
+        self._agent = load_agent(spec, resolve_references(arguments, "rollout.agent_args"))
         if "openai" in sys.modules:
             importlib.import_module("openai.resources")  # or each fork would, at its first request
 

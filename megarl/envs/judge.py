@@ -1,7 +1,6 @@
 """The `judge` reward: a model behind an OpenAI-compatible server scores the response by a rubric."""
 
 import json
-import os
 import re
 from typing import Any
 
@@ -35,13 +34,15 @@ class Judge:
     def __init__(self, kwargs: dict[str, Any]) -> None:
         settings = self._settings = read_settings(kwargs)
         self._instructions = _INSTRUCTIONS.format(rubric=settings.rubric, max_score=settings.max_score)
-        self._key = os.environ.get(settings.api_key_env, "").strip()
+        self._key = settings.read_key()
         self._client = openai.AsyncOpenAI(
             base_url=settings.base_url,
             api_key=self._key or "none",  # the client insists on one, and a server of one's own may not
             max_retries=settings.retries,
             timeout=settings.request_timeout,
         )
+        if not settings.is_openai:  # the client takes these from the environment too
+            self._client.organization = self._client.project = None
 
     async def __call__(
         self, solution_str: str, ground_truth: Any, messages: list[dict[str, Any]]
@@ -66,6 +67,8 @@ class Judge:
                 extra_body=self._settings.request,
             )
         except (openai.OpenAIError, ValueError) as error:
+            if isinstance(error, openai.AuthenticationError) and not self._key:
+                raise self._failure("wants a key", "name its variable in reward.kwargs.api_key_env") from None
             cause = f" ({error.__cause__})" if str(error.__cause__ or "") else ""
             raise self._failure("failed", f"{type(error).__name__}: {error}{cause}") from None
         try:

@@ -9,8 +9,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from megarl.config import Config
 from megarl.config.secrets import without_secrets
 from megarl.errors import InputError, suggest
+from megarl.references import variable_of
 
 _DEFAULT_CALLS_PER_ENGINE = 16
+_UNSET_KEY = "reward.kwargs.api_key_env: the environment variable that it names is not set"
 
 
 class JudgeSettings(BaseModel):
@@ -22,15 +24,30 @@ class JudgeSettings(BaseModel):
     max_score: float = Field(1, gt=0)
     pass_score: float | None = Field(None, gt=0)
     show_thinking: bool = False
-    api_key_env: str = "OPENAI_API_KEY"
+    api_key_env: str | None = None
     max_concurrency: int | None = Field(None, gt=0)
     retries: int = Field(3, ge=0)
     request_timeout: float | None = Field(None, gt=0)
     request: dict[str, Any] = {}
 
+    @property
+    def is_openai(self) -> bool:
+        parts = urlsplit(self.base_url)
+        return parts.scheme == "https" and f".{parts.hostname}".endswith(".api.openai.com")
+
+    def read_key(self) -> str:
+        """From the variable that the user names. OPENAI_API_KEY goes unasked only to OpenAI."""
+        if self.api_key_env is None:
+            return os.environ.get("OPENAI_API_KEY", "").strip() if self.is_openai else ""
+        if not (key := os.environ.get(self.api_key_env, "").strip()):
+            raise InputError(_UNSET_KEY)
+        return key
+
     @field_validator("base_url")
     @classmethod
     def _is_address(cls, url: str) -> str:
+        if variable_of(url):  # the graders check its value, on their nodes
+            return url
         parts = urlsplit(url)
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
             raise ValueError("must be an address such as http://localhost:8000/v1")
@@ -58,7 +75,7 @@ def read_settings(kwargs: dict[str, Any]) -> JudgeSettings:
     if "api_key" in kwargs:
         raise InputError(
             "reward.kwargs.api_key: the judge takes its key from the environment: "
-            "set OPENAI_API_KEY, or name another variable in reward.kwargs.api_key_env"
+            "name the variable in reward.kwargs.api_key_env"
         )
     known = JudgeSettings.model_fields
     if unknown := [name for name in kwargs if name not in known]:
@@ -77,7 +94,8 @@ def check_judge(config: Config) -> None:
     settings = read_settings(config.reward.kwargs)
     calls_per_engine(config)
     variable = settings.api_key_env
-    if variable in without_secrets(config).cluster.env:
+    given = config.cluster.env.get(variable or "")
+    if given and not variable_of(given) and without_secrets(config).cluster.env[str(variable)] == given:
         raise InputError(
             f"cluster.env.{variable}: the judge's key would be stored with the config; "
             "give the variable a name that ends in _API_KEY or _TOKEN"
@@ -87,9 +105,8 @@ def check_judge(config: Config) -> None:
             "reward.kwargs.request_timeout: must be below reward.timeout, which covers all tries"
         )
     # The nodes of a cluster that is joined have environments of their own.
-    is_required = "api_key_env" in settings.model_fields_set and config.cluster.address is None
-    if is_required and not (os.environ.get(variable) or config.cluster.env.get(variable)):
-        raise InputError("reward.kwargs.api_key_env: the environment variable that it names is not set")
+    if variable and config.cluster.address is None and not (given or os.environ.get(variable)):
+        raise InputError(_UNSET_KEY)
 
 
 def calls_per_engine(config: Config) -> int:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from megarl.credentials import redact
 from megarl.envs.info import fit_info
 
 _RESERVED = ("score", "mean")
@@ -43,7 +44,7 @@ def failure(cause: str | BaseException) -> Score:
         text = str(cause)
     else:
         text = "".join(traceback.format_exception(cause, limit=-3, chain=False)).strip()
-    text = _storable(text)
+    text = _storable(redact(text))
     half = _MAX_ERROR_CHARACTERS // 2
     return Score(math.nan, error=text if len(text) <= 2 * half else f"{text[:half]} [...] {text[-half:]}")
 

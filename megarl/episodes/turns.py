@@ -17,6 +17,7 @@ from megarl.episodes.parser import Reply
 from megarl.episodes.stage import LastTurn, Sample, Stage
 from megarl.episodes.transcript import Transcript
 from megarl.errors import InputError
+from megarl.references import resolve_references
 
 
 class SingleTurns:
@@ -51,7 +52,7 @@ class Environments:
                 "rollout.environment", program, (spec, arguments), rollout.max_episodes
             )
         else:
-            self._make = load_environment(spec, arguments)
+            self._make = load_environment(spec, resolve_references(arguments, "rollout.environment_args"))
 
     async def started(self) -> None:
         if self._processes:

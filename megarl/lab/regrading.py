@@ -11,6 +11,7 @@ from megarl import envs
 from megarl.batch import Batch
 from megarl.batch.episodes import EpisodeIndex
 from megarl.config import Config
+from megarl.config.secrets import refuse_placeholders
 from megarl.config.tasks import naming_task
 from megarl.data.values import as_ground_truth
 from megarl.envs.graders import Graders
@@ -19,6 +20,7 @@ from megarl.envs.request import Context
 from megarl.envs.score import Score
 from megarl.envs.thinking import opened_thinking
 from megarl.errors import InputError
+from megarl.references import resolve_references
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +36,7 @@ class Regrader:
         self.graded = 0
         self._failed, self._first_error = 0, ""
         self._lacked_answers = False
+        self._rewards: set[float] = set()
 
     def regrade(self, batch: Batch, configs: dict[str, Config]) -> Batch:
         """The rows of these tasks get their config's reward. The others keep theirs."""
@@ -44,6 +47,7 @@ class Regrader:
             if rows := [row for row in generated if batch.task[row] == task]:
                 with naming_task(task):
                     scores.update(zip(rows, self._grade(batch.select(rows), config), strict=True))
+        self._rewards.update(score.reward for score in scores.values() if not score.error)
         errors = [score.error for score in scores.values() if score.error]
         self.graded, self._failed = self.graded + len(scores), self._failed + len(errors)
         self._first_error = self._first_error or next(iter(errors), "")
@@ -51,8 +55,11 @@ class Regrader:
 
     def check(self) -> None:
         """After the last batch."""
-        if self._lacked_answers:
-            log.warning("some rollouts hold no ground_truth, so the reward function got None")
+        if self._lacked_answers:  # which is fine for a function that does not read it
+            problem = "some rollouts hold no ground_truth, so the reward function got None"
+            if len(self._rewards) == 1 and max(self._rewards) <= 0:
+                raise InputError(f"reward.function: {problem}, and it found every sample wrong")
+            log.warning("%s", problem)
         summary = f"{self._failed} of {self.graded} gradings failed. The first: {self._first_error}"
         if self._failed and self._failed == self.graded:
             raise InputError(f"reward.function: {summary}")
@@ -86,6 +93,8 @@ class Regrader:
     def _graders_of(self, config: Config) -> Graders:
         reward, settings = config.reward, config.reward.model_dump_json()
         if settings not in self._graders:
+            refuse_placeholders(config, under="reward.")
+            resolve_references(reward.kwargs, "reward.kwargs")  # the graders inherit this environment
             envs.check_plugins(config)
             max_jobs = None
             if reward.function == "judge":

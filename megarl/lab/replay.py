@@ -18,10 +18,10 @@ from megarl.batch.episodes import EpisodeIndex
 from megarl.batch.files import RolloutStep, read_rollouts, rollout_files
 from megarl.batch.loops import ends_in_a_loop
 from megarl.batch.reasons import named_reasons
-from megarl.config import Config, load_config
+from megarl.config import Config
 from megarl.config.effects import changed_keys
 from megarl.config.history import read_history
-from megarl.config.load import read_tree
+from megarl.config.load import read_tree, warn_of_idle_keys
 from megarl.errors import InputError
 from megarl.lab.comparison import Comparison
 from megarl.lab.folders import run_of, runs_in
@@ -91,9 +91,9 @@ class _Replayer:
 
     def add(self, path: Path) -> None:
         run = run_of(path)
-        if not self._steps:
-            load_config(run and run / "config.yaml", self._overrides)  # for its warnings
         what_if = read_history(run, self._overrides)
+        if not self._steps:
+            warn_of_idle_keys(what_if.latest)
         for config in what_if.configs:
             check_plugins(config)
         for first, changes in read_history(run).changes.items():
@@ -102,6 +102,7 @@ class _Replayer:
         for step, baseline, own in scored_steps(path):
             config = what_if.at(step.step)
             self._changed += [key for key in changed_keys(config, own) if key not in self._changed]
+            _refuse_other_text(config, own)
             batch = _cut(self._regraded(step.batch, config), self._caps(step.batch, config), self._cut_reward)
             is_same = batch is step.batch and config == own
             batch = baseline if is_same else _score(batch, config, path, step)
@@ -161,6 +162,14 @@ class _Replayer:
 
         has_own = task in config.tasks and key in config.tasks[task].own_keys(section)
         return is_set((self._asked.get("tasks") or {}).get(task)) or (is_set(self._asked) and not has_own)
+
+
+def _refuse_other_text(config: Config, stored: Config) -> None:
+    for key in changed_keys(config, stored):
+        if key.endswith("reward.special_tokens"):
+            raise InputError(
+                f"{key}: a replay has no tokenizer, and can grade only the text that the run stored"
+            )
 
 
 def _score(batch: Batch, config: Config, path: Path, step: RolloutStep) -> Batch:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from megarl.config import Config
+from megarl.config.location import origin_of
 from megarl.config.secrets import without_secrets
 from megarl.errors import InputError, suggest
 from megarl.writing import writing
@@ -141,16 +142,26 @@ def drop_steps(run: Path, first: int) -> None:
         file.truncate(size)
 
 
+def wandb_id(run: Path) -> str:
+    """A resumed or moved run keeps its id. A copy gets its own, or it would log into the original's."""
+
+    def stored_in(folder: Path | None) -> str | None:
+        file = folder / "logs" / "wandb_id" if folder else None
+        return file.read_text().strip() if file and os.access(file, os.R_OK) else None
+
+    if (own := stored_in(run)) and own != stored_in(origin_of(run)):
+        return own
+    (run / "logs" / "wandb_id").write_text(own := uuid.uuid4().hex[:16])
+    return own
+
+
 def _start_wandb(config: Config, folder: Path) -> Any:
     import wandb
 
-    id_file = folder / "logs" / "wandb_id"
-    if not id_file.exists():
-        id_file.write_text(uuid.uuid4().hex[:16])
     run = wandb.init(
         project=os.environ.get("WANDB_PROJECT", "megarl"),
         name=os.environ.get("WANDB_NAME", folder.name),
-        id=id_file.read_text().strip(),
+        id=wandb_id(folder),
         resume="allow",
         dir=folder / "logs",
         config=without_secrets(config).model_dump(mode="json", exclude={"cluster": {"env"}}),

@@ -67,9 +67,16 @@ def test_line_breaks_and_tabs_in_double_quotes_are_meant(recipe):
     assert recipe(f"data: {{prompt_suffix: {json.dumps(text)}}}").data.prompt_suffix == text
 
 
-def test_a_line_break_outside_double_quotes_draws_a_warning(caplog):
-    load_config(None, [r"data.system_prompt=a \neq b", r"data.prompt_suffix=\nAnswer:"])
-    assert [message.split()[0] for message in caplog.messages] == ["data.prompt_suffix"]
+def test_a_line_break_outside_double_quotes_is_refused(recipe):
+    for attempt in (
+        lambda: load_config(None, [r"data.prompt_suffix=\nAnswer:"]),
+        lambda: load_config(None, [r"rollout.stop=[END, '\n\n']"]),
+        lambda: recipe(r"data: {prompt_suffix: \nAnswer}"),
+    ):
+        with pytest.raises(InputError, match="a backslash and an n"):
+            attempt()
+    for given, text in ((r"a \neq b", r"a \neq b"), (r'"\nA"', "\nA"), (r'"\\nA"', r"\nA")):
+        assert load_config(None, [f"data.prompt_suffix={given}"]).data.prompt_suffix == text
 
 
 @pytest.mark.parametrize(
@@ -128,6 +135,7 @@ def test_slips_in_overrides(override, message):
         ("run:\n\tsteps: 1\n", "r.yaml:2: this line is indented with a tab"),
         ("run:\n  steps:\xa01\n", "ordinary space after the colon"),
         ("run:\n  seed: 1\n  steps:\xa01\n  dir: x\n", "no-break space"),
+        ("extends:\xa0cpu/demo\nrun:\n  steps: 1\n", "the line before has a no-break space"),
         ("run:\n\xa0\xa0steps: 1\n", "r.yaml:2: this line has a no-break space"),
         ("reward: {kwargs: {a: " + "[" * 900 + "]" * 900 + "}}", "nested too deeply"),
         ('sweep: {arms: {a: {data.prompt_suffix: "\\boxed"}}}', "double it"),

@@ -8,7 +8,7 @@ import pytest
 PACKAGE = Path(__file__).parents[2] / "megarl"
 # Each may import only those before it.
 ORDER = [
-    *["errors", "plugins", "writing", "open_files", "step_files"],
+    *["credentials", "errors", "references", "plugins", "writing", "open_files", "step_files"],
     *["config", "batch", "algorithms", "data", "envs", "metrics", "lab"],
     *["models", "training", "cluster", "engines", "episodes", "sync", "planning", "workers", "controller"],
     *["doctor", "preflight", "cli", "__main__"],

@@ -11,6 +11,7 @@ from megarl.config import Config
 from megarl.data.prompt import Prompt
 from megarl.envs import check_plugins, needs_answer
 from megarl.envs.judge import Judge
+from megarl.envs.judge_settings import read_settings
 from megarl.envs.score import GradingError
 from megarl.errors import InputError
 from tests.unit.test_episode import numbers
@@ -23,6 +24,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append((self.headers["Authorization"], body))
+        self.server.headers = str(self.headers)
         reply = self.server.reply(json.loads(body["messages"][-1]["content"]))
         status, content = reply if isinstance(reply, tuple) else (200, completion(reply))
         self.send_response(status)
@@ -47,6 +49,7 @@ def server(monkeypatch):
         server.requests = []
         url = f"http://127.0.0.1:{server.server_port}/v1"
         server.settings = {"base_url": url, "model": "m", "rubric": "Be {kind}.", "max_score": 10}
+        server.settings["api_key_env"] = "OPENAI_API_KEY"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -138,6 +141,28 @@ def test_a_reply_without_a_verdict_is_a_short_failure(server, reply, message):
     with pytest.raises(GradingError, match=message) as raised:
         judge(server, reply, '{"score": 10}')
     assert "\n" not in str(raised.value) and len(str(raised.value)) < 400
+
+
+def test_a_server_gets_no_key_that_was_not_named_for_it(server, monkeypatch):
+    monkeypatch.setenv("OPENAI_ORG_ID", "my-organization")
+    with pytest.raises(GradingError, match=r"wants a key: name its variable in reward\.kwargs\.api_key_env"):
+        judge(server, (401, "{}"), api_key_env=None)
+    assert KEY not in server.headers and "my-organization" not in server.headers
+
+
+@pytest.mark.parametrize(
+    ("url", "key"),
+    [
+        ("https://api.openai.com/v1", KEY),
+        ("https://eu.api.openai.com/v1", KEY),
+        ("http://api.openai.com/v1", ""),
+        ("https://api.openai.com.example/v1", ""),
+        ("https://judge.example/api.openai.com", ""),
+    ],
+)
+def test_only_openai_gets_its_key_unasked(monkeypatch, url, key):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    assert read_settings({"base_url": url, "model": "m", "rubric": "r"}).read_key() == key  # nothing is sent
 
 
 def test_the_thinking_can_be_shown(server):

@@ -230,7 +230,18 @@ def test_a_new_reward_grades_the_stored_text(graded, tmp_path, caplog):
     ]
 
 
+def test_a_function_that_needs_the_missing_answers_is_refused(file, tmp_path):
+    (tmp_path / "exact.py").write_text(
+        "def reward(solution_str, ground_truth): return solution_str == ground_truth"
+    )
+    file.write_text(json.dumps(ROW | {"reward": 1, "response_text": "4"}))
+    with pytest.raises(InputError, match="got None, and it found every sample wrong"):
+        invoke(file, f"reward.function={tmp_path}/exact.py:reward", "reward.workers=1")
+
+
 def test_what_cannot_be_graded_again_is_refused(graded, file, tmp_path):
+    with pytest.raises(InputError, match="a replay has no tokenizer"):
+        invoke(graded, "reward.special_tokens=true")
     with pytest.raises(InputError, match=r"4 of 4 gradings failed(.|\n)*no good"):
         invoke(graded, f"reward.function={tmp_path}/rewards.py:broken")
     with pytest.raises(InputError, match="has no function or class 'agian'"):

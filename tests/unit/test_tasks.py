@@ -12,7 +12,6 @@ from megarl.batch.files import write_rollouts
 from megarl.config import Config, load_config
 from megarl.config.load import dump_config, read_tree
 from megarl.config.resume import check_resumable
-from megarl.config.secrets import without_secrets
 from megarl.config.sweep import read_sweep
 from megarl.controller.checkpoints import Progress
 from megarl.controller.display import Display
@@ -100,9 +99,11 @@ def test_a_blank_task_inherits_everything_unless_it_removes_a_parents(load, tmp_
     assert list(load_config(tmp_path / "grandchild.yaml").tasks) == ["products", "plain"]
 
 
-def test_a_slip_in_a_tasks_name_draws_a_warning(load, caplog):
-    load("tasks.product.weight=3", "tasks.code.weight=1")
-    assert caplog.messages == ["tasks.product is none of the recipe's tasks; did you mean products?"]
+def test_a_slip_in_a_tasks_name_is_refused(load):
+    for slip in ("tasks.product.weight=3", "tasks.product=null", "tasks.product.data.shuffle=false"):
+        with pytest.raises(InputError, match="is none of the recipe's tasks; did you mean products"):
+            load(slip)
+    assert len(load("tasks.products2.data.train=more.jsonl", "tasks.code.weight=1").tasks) == 4
 
 
 @pytest.mark.parametrize(
@@ -137,12 +138,12 @@ def test_mistakes_name_the_nested_key(load, override, message):
 def test_slips_and_idle_keys_are_found_within_tasks(load, caplog):
     with pytest.raises(InputError, match="for a comment"):
         load(text="tasks:\n  a:\n    data:\n      prompt_suffix: End with #### 4\n")
-    load("tasks.sums.rollout.max_turns=2", "tasks.sums.rollout.stop=x", r"tasks.sums.data.prompt_suffix=\n")
+    with pytest.raises(InputError, match="a backslash and an n"):
+        load(r"tasks.sums.data.prompt_suffix=\n")
+    load("tasks.sums.rollout.max_turns=2", "tasks.sums.rollout.stop=x")
     assert [message.split()[0] for message in caplog.messages] == [
-        "data.prompt_suffix",
         "rollout.stop",
         "tasks.sums.rollout.max_turns",
-        "tasks.sums.data.prompt_suffix",
     ]
     caplog.clear()
     load(
@@ -158,10 +159,9 @@ def test_the_stored_config_reads_back_the_same_and_holds_no_secret(load, tmp_pat
     config = load("tasks.sums.reward.kwargs={api_key: hush, a: 1}", "rollout.environment_args.b=2")
     (tmp_path / "config.yaml").write_text(stored := dump_config(config))
     assert "hush" not in stored and config.for_task("sums").reward.kwargs["api_key"] == "hush"
-    again = load_config(tmp_path / "config.yaml")
-    assert again.task_configs == without_secrets(config).task_configs
+    again = load_config(tmp_path / "config.yaml", ["tasks.sums.reward.kwargs.api_key=hush"])
+    assert again.task_configs == config.task_configs
     assert again.for_task("sums").rollout.environment_args == {"b": 2}
-    assert again.for_task("sums").reward.kwargs == {"a": 1}
 
 
 def test_a_resumed_run_is_held_to_each_tasks_settings(load, tmp_path):
