@@ -153,7 +153,7 @@ class AlgorithmConfig(Section):
     kl_in: Literal["loss", "reward"] = "loss"
     """Where the KL term goes."""
     importance_cap: PositiveFloat | None = None
-    """Caps each token's trainer-over-engine importance weight. If unset: 2 with staleness, else off."""
+    """Caps each token's importance weight, trainer over engine. If unset, 2 with staleness or FP8."""
     dynamic_sampling: bool = False
     """Drop groups whose voters all have the same raw reward, and sample others in their place."""
     max_refills: NonNegativeInt = 3
@@ -330,6 +330,10 @@ class Config(Section):
     @model_validator(mode="after")
     def _resolve_defaults(self) -> Self:
         if self.rollout.max_staleness and self.algorithm.importance_cap is None:
+            self.algorithm.importance_cap = 2.0
+        # FP8 engines sample from another model than the one that trains. A written null leaves that alone.
+        holds_fp8 = self.uses_engines and self.rollout.quantization == "fp8"
+        if holds_fp8 and "importance_cap" not in self.algorithm.model_fields_set:
             self.algorithm.importance_cap = 2.0
         if self.run.epochs is None:  # otherwise the run's length is known once its data are
             self.resolve_decay()

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from megarl.config import load_config
 from megarl.engines.fp8 import quantize, quantize_weights
 
 
@@ -31,3 +32,12 @@ def test_only_projections_are_quantised_and_stacked_experts_go_one_by_one():
     names = [f"l.mlp.experts.{expert}.{part}_proj.weight" for expert in (0, 1) for part in ("gate", "up")]
     held = [float(sent.pop(name).float() * sent.pop(f"{name}_scale_inv")) for name in names]
     assert held == pytest.approx([1, 2, 3, 4]) and not sent
+
+
+def test_fp8_engines_get_importance_sampling_unless_the_config_says_otherwise():
+    def cap(*settings):
+        return load_config(None, list(settings)).algorithm.importance_cap
+
+    assert (cap(), cap("rollout.quantization=fp8")) == (None, 2)
+    assert cap("rollout.quantization=fp8", "algorithm.importance_cap=5") == 5
+    assert cap("rollout.quantization=fp8", "algorithm.importance_cap=null") is None  # as older runs stored it
