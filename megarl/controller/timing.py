@@ -45,6 +45,7 @@ class Work:
     def __init__(self, role: str) -> None:
         self.role = role
         self.spans: list[Span] = []
+        self.peak_memory_gb: list[float] = []  # by rank, as of the last pass
         self._offered = self._computed = 0
         self._flops = self.seconds = self._capacity = 0.0
 
@@ -73,6 +74,8 @@ class Work:
                 "tokens_per_second": self._computed / self.seconds,
                 "mfu": self._flops / self._capacity,
             }
+        if peaks := self.peak_memory_gb:  # every rank's is in its own log
+            metrics |= {"peak_memory_gb": max(peaks), "peak_memory_rank": peaks.index(max(peaks))}
         return {f"{self.role}/{name}": value for name, value in metrics.items()}
 
 

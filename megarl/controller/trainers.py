@@ -173,6 +173,7 @@ class TrainerGroup:
         reports = [of_ranks[self._reporting_rank(replica)] for replica in range(replicas)]
         results = [report.result for report in reports]
         self.work.add(method.__name__, results)
+        self.work.peak_memory_gb = [report.peak_memory_gb for report in of_ranks]
         dealt = [[row for microbatch in microbatches for row in microbatch] for microbatches in plan]
         return Outputs.gather(batch, list(zip(dealt, reports, strict=True))), results
 

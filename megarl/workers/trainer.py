@@ -19,6 +19,7 @@ from megarl.planning.memory import GIB
 from megarl.planning.recomputation import settle_recomputation
 from megarl.sync.rank import SendingRank
 from megarl.training.device import smallest_gpu_bytes
+from megarl.training.peak_memory import log_peak_memory
 from megarl.training.results import PassResult
 
 
@@ -49,11 +50,12 @@ class Report:
     places: list[Place] = field(default_factory=list)  # of the outputs, with NaN for tokens not sampled
     gaps: list[float] = field(default_factory=list)
     at_end: list[float] = field(default_factory=list)  # only from a critic's `infer`
+    peak_memory_gb: float = 0.0  # of this rank
 
     @staticmethod
     def of(microbatches: list[Batch], result: PassResult) -> "Report":
         if not result.outputs:
-            return Report(result)
+            return Report(result, peak_memory_gb=log_peak_memory())
         rows, gaps, at_end = [], [], []
         for batch, outputs in zip(microbatches, map(torch.from_numpy, result.outputs), strict=True):
             mask = batch.response_mask
@@ -63,7 +65,9 @@ class Report:
             rows += per_token.rows()
             gaps += row_gaps(batch, per_token).tolist()
             at_end += outputs[int(mask.values.sum()) :].tolist()
-        return Report(dataclasses.replace(result, outputs=[]), store_rows(rows), gaps, at_end)
+        return Report(
+            dataclasses.replace(result, outputs=[]), store_rows(rows), gaps, at_end, log_peak_memory()
+        )
 
 
 class TrainerWorker(SendingRank):

@@ -59,7 +59,11 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(
         runs.train(load_config(None, [*settings, f"run.dir={run}", *ON_CPU]))
         runs.export(run, run / "export")
         metrics = [
-            {k: v for k, v in m.items() if not k.startswith(("time/", "actor/mfu", "actor/tokens_per"))}
+            {
+                k: v
+                for k, v in m.items()
+                if not k.startswith(("time/", "actor/mfu", "actor/tokens_per", "actor/peak_"))
+            }
             for m in read_metrics(run)
         ]
         results.append((metrics, models.stored_tensors(models.load_model(run / "export"))))

@@ -118,6 +118,16 @@ def test_only_rows_with_a_gradient_are_computed_and_each_prompt_once(ranks, mode
     assert actor.work.metrics["actor/tokens_computed"] == (7 + 1 + 22) + (5 + 1 + 8 + 9 + 6 + 31 + 3) - 7
 
 
+def test_the_largest_peak_of_memory_is_a_metric_and_each_ranks_is_in_its_log(ranks, model_folder, batch):
+    actor = ranks.start(model_folder("llama"), "actor.pp=2")
+    actor.update(batch, 1)
+    peaks, metrics = actor.work.peak_memory_gb, actor.work.metrics
+    assert len(peaks) == 2 and 0.1 < min(peaks) <= max(peaks) < 20
+    assert metrics["actor/peak_memory_gb"] == peaks[metrics["actor/peak_memory_rank"]] == max(peaks)
+    for peak, log in zip(peaks, actor.workers._logs, strict=False):
+        assert f"peak memory: {peak:.1f} GiB" in log.read_text()
+
+
 def test_bad_batches_leave_the_weights_alone(ranks, model_folder, batch):
     actor = ranks.start(model_folder("llama"), *layout_keys("pp=2 lr=1e-2 weight_decay=0.1"))
     before = weights_of(actor)
