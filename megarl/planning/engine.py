@@ -17,9 +17,7 @@ from megarl.planning.memory import WIDTHS, resident_graph_bytes
 from megarl.training.layout import stage_chunks
 
 _STATE_TO_KV_RATIO = 0.9  # SGLang's default `mamba_full_memory_ratio`
-_STATES_PER_SAMPLE = (
-    5  # SGLang sets so many aside for each running request, most of them for its prefix cache
-)
+_STATES_PER_SAMPLE = 5  # that SGLang sets aside for a running request, mostly for its prefix cache
 
 
 @dataclass(frozen=True)
