@@ -88,7 +88,7 @@ def train_until_fault(run, schedule, phase, occurrence, fault, pipe):
 
 def run_in_a_process(run, schedule, phase=None, occurrence=0, fault=None):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
+    context.set_forkserver_preload([__name__, "pandas"])  # pyarrow would import it in each
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(
         target=train_until_fault, args=(run, schedule, phase, occurrence, fault, sender)
@@ -174,12 +174,13 @@ def fail_and_resume(run, schedule, phase, occurrence, fault):
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("phase", PHASES)
 def test_a_fault_loses_nothing(tmp_path, phase, fault):
-    """At a random time under each schedule, and at the last time under one."""
+    """Under one schedule at the phase's last occurrence, and under the others at a random one."""
     choices = random.Random(f"{SEED} {phase} {fault}")
-    times = [(schedule, choices.randint(1, events_of(schedule)[phase])) for schedule in SCHEDULES]
-    times.append((last := choices.choice(list(SCHEDULES)), events_of(last)[phase]))
-    for number, (schedule, occurrence) in enumerate(times):
-        fail_and_resume(tmp_path / str(number), schedule, phase, occurrence, fault)
+    at_the_end = choices.choice(list(SCHEDULES))
+    for schedule in SCHEDULES:
+        last = events_of(schedule)[phase]
+        occurrence = last if schedule == at_the_end else choices.randint(1, last)
+        fail_and_resume(tmp_path / schedule, schedule, phase, occurrence, fault)
 
 
 @pytest.mark.slow

@@ -285,7 +285,9 @@ def test_a_tasks_metrics_are_the_usual_ones_of_its_rows(estimator):
     config = everything_on(estimator)
     plain = run(random_batch(0), config)
     plain = plain.replace(
-        components={"acc": plain.reward}, data_source=["xy"[group > 5] for group in plain.group]
+        reward=plain.reward.abs(),  # else a failed grading would count as the lowest reward of its task
+        components={"acc": plain.reward.abs()},
+        data_source=["xy"[group > 5] for group in plain.group],
     )
     batch = plain.replace(task=["ab"[group % 2] for group in plain.group.tolist()])
     for measure in (
