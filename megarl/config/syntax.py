@@ -155,7 +155,8 @@ def _without_value(mapping: MappingNode, text: str) -> list[ScalarNode]:
 
 def _check_names(mapping: MappingNode, text: str, *, stored: bool) -> None:
     if bare := _without_value(mapping, text):
-        raise BadYaml(f"{bare[0].value} has no value; write {{name: value}}", bare[0].start_mark)
+        name = bare[0].value.partition("=")[0]  # what follows may be a secret
+        raise BadYaml(f"{name} has no value; write {{name: value}}", bare[0].start_mark)
     seen = set()
     for name, _ in mapping.value:
         if str(name.value) in seen:

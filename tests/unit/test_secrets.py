@@ -295,6 +295,7 @@ def test_grading_again_needs_the_rewards_secrets_and_no_others(plugins, tmp_path
         [f"cluster.env.HF_TOKEN={SECRET}"],
         ["cpu/demo", f"cluster.env=HF_TOKEN={SECRET}"],
         ["cpu/demo", f"reward.kwargs={{api_key: {SECRET}"],
+        ["cpu/demo", f"reward.kwargs={{api_key={SECRET}}}"],
         ["cpu/demo", f"tasks.a.reward.kwargs=[{SECRET}]"],
         ["cpu/demo", f"run.steps=http://me:{SECRET}@host"],
     ],
