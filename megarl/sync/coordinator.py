@@ -36,6 +36,11 @@ class _Group:
     store: dist.Store  # the sender's, through which it can be reached while it is stuck
 
 
+def _check_link(rank: int, error: str | None) -> None:
+    if error:
+        raise WorkerLost(f"the weights of actor rank {rank} did not reach the engines: {error}")
+
+
 class WeightSync:
     """Engines on devices of their own: each pipeline stage broadcasts over its own process group."""
 
@@ -44,7 +49,7 @@ class WeightSync:
     ) -> None:
         self._actor, self._engines, self._placement, self._stages = actor, engines, placement, stages
         self._groups: dict[int, _Group] = {}  # by sending rank
-        self._rank_checks: dict[int, Call[None]] = {}  # by rank, those that it has not answered yet
+        self._rank_checks: dict[int, Call[str | None]] = {}  # by rank, those that it has not answered yet
         self._paused = False
         self._updating = False  # whether the engines may hold only a part of the new weights
         self._version = 0
@@ -138,7 +143,9 @@ class WeightSync:
             if rank not in self._rank_checks:
                 self._rank_checks[rank] = self._actor.submit(rank, SendingRank.check_sender)
         answered = self._actor.ready(list(self._rank_checks.values()), 0)
-        self._actor.wait([self._rank_checks.pop(call.rank) for call in answered])
+        errors = self._actor.wait([self._rank_checks.pop(call.rank) for call in answered])
+        for call, error in zip(answered, errors, strict=True):
+            _check_link(call.rank, error)
 
     def _push(self, changed: bool) -> None:
         if not changed:
@@ -201,6 +208,8 @@ class WeightSync:
                 gathering = self._actor.submit_all(gather)
                 deliver(messages, options)
             receipts = self._wait_for_ranks(self._actor.submit_all(SendingRank.finish_sync))
+            for rank, receipt in enumerate(receipts):
+                _check_link(rank, receipt.broken_link)
         except BaseException as error:
             self._stop_senders()  # which leaves the ranks free to save a checkpoint
             if isinstance(error, RunError):  # it may be only the effect of a death

@@ -73,9 +73,8 @@ class SendingRank(Rank):
             return [self._sender.send_delta(bucket)]
         return []
 
-    def check_sender(self) -> None:
-        if isinstance(self._sender, BroadcastSender):
-            self._sender.check()
+    def check_sender(self) -> str | None:
+        return self._sender.check() if isinstance(self._sender, BroadcastSender) else None
 
     def finish_step(self) -> None:
         self.trainer.optimizer.finish_step()

@@ -33,6 +33,7 @@ class Receipt:
 
     size: int = 0  # in bytes
     mismatched: list[str] = field(default_factory=list)  # tensors that the engines hold otherwise than we do
+    broken_link: str | None = None  # see `BroadcastSender.check`
 
 
 class BroadcastSender:
@@ -52,6 +53,7 @@ class BroadcastSender:
         self._size = 0  # in bytes, of what this sync has sent
         self._held: dict[str, list[int]] = {}  # the engines' tallies of the tensors of this sync's deltas
         self._sending: deque[Future[None]] = deque()
+        self._broken_link: str | None = None
         self._closed: Future[None] = Future()
         self._group = self._thread.submit(
             init_custom_process_group,
@@ -81,28 +83,34 @@ class BroadcastSender:
         # SGLang hands a loader nothing but named tensors, so the header is the name of a token one.
         return _serialize_on_cpu([(json.dumps({"group": self._name, "header": header}), torch.zeros(1))])
 
-    def check(self) -> None:
-        """Raises if a broadcast has failed, for which the engines may still be waiting."""
+    def check(self) -> str | None:
+        """The error of a broadcast that did not get through. The engines may still be waiting for it.
+
+        It is returned and not raised, because the rank itself is healthy and can still save a checkpoint.
+        """
         for future in self._sending:
             if future.done():
                 future.result()
+        return self._broken_link
 
     def finish(self, expected: dict[str, list[int]]) -> Receipt:
         """`expected` has the actor's own tallies of the tensors that went as deltas."""
         self._wait(leave=0)
-        receipt = Receipt(self._size, mismatched(expected, self._held))
+        receipt = Receipt(self._size, mismatched(expected, self._held), self._broken_link)
         self._size, self._held = 0, {}
         return receipt
 
     def _start(self, transfer: Callable[[], None]) -> None:
         def run() -> None:
+            if self._broken_link:
+                return
             try:
                 with self._accelerator.stream(self._stream):
                     transfer()
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:  # gloo has no type of its own for a peer that is gone
-                raise dist.DistNetworkError(f"the weights did not reach the engines: {error}") from error
+                self._broken_link = f"{type(error).__name__}: {error}"
 
         synchronize()  # the other stream must not read the message before it is written
         self._sending.append(self._thread.submit(run))
@@ -112,7 +120,8 @@ class BroadcastSender:
             wait([self._sending[0], self._closed], return_when=FIRST_COMPLETED)
             if self._closed.done():
                 raise RunError("the controller has given up on this weight sync")
-            self._sending.popleft().result()
+            self._sending[0].result()  # one that has failed stays, for `check` to find
+            self._sending.popleft()
 
     def _exchange(self, message: Tensor, names: list[str]) -> None:
         self._broadcast(message)

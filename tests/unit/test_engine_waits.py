@@ -115,9 +115,8 @@ def test_a_replacement_destroys_the_old_groups_and_takes_along_an_engine_that_ha
 def test_given_engines_are_released_after_a_broken_sync_and_refuse_to_be_evaluated(fleet, sync, caplog):
     engines, (stuck, *others) = fleet
     others[0].script["end_weight_update"] = lambda body: (400, "no")
+    sync._send = mock.Mock()
     with pytest.raises(RunError, match="refused /end_weight_update"):
-        sync._actor.wait.side_effect = lambda calls, *args: [mock.Mock(size=0)] * 2 if calls == "end" else []
-        sync._actor.submit_all.side_effect = lambda method: "end" if method.__name__ == "finish_sync" else []
         sync.push(1)
     stuck.script["end_weight_update"] = stuck.block
     sync.disconnect()

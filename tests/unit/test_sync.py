@@ -91,7 +91,7 @@ def test_only_ranks_under_an_engine_lend_their_weights(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     gpu, made = SharedGpu(), []
     gpu.submit = lambda rank, method, has_engine: made.append(has_engine)
-    config = load_config(None, ["cluster.colocate=true", "rollout.tp=2"])
+    config = load_config(None, ["cluster.colocate=true", "rollout.engines=1", "rollout.tp=2"])
     ColocatedSync(gpu, gpu, place(config, 8), stages=1).connect()
     assert made == [rank < 2 for rank in range(8)]
     made.clear()

@@ -264,6 +264,10 @@ def test_an_engine_that_has_drifted_gets_all_weights(ranks, engines, model_folde
         sync.push(2)
         assert sync.bytes_sent == whole and digests(engines) == right
     sync.disconnect()
+    if mode == "delta":
+        with pytest.raises(InputError, match="holds a mix of two steps' weights"):
+            engines._check_weights_whole(engines.urls[0])
+        engines.post("update_weight_version", new_version="1")  # for the tests that follow
 
 
 def test_a_given_engine_without_the_loader_gets_all_weights(engines, monkeypatch):

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from functools import partial
 
 import pytest
 import torch.distributed as dist
@@ -18,19 +19,19 @@ UPDATE = "update_weights_from_distributed"
 @pytest.fixture
 def fleet(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    groups = []
 
-    def join(body):
+    def join(server, body):
         store, name = dist.TCPStore(body["master_address"], body["master_port"]), body["group_name"]
         for prefix in (name, f"{name}/", "cpu/"):  # as torch nests them
             store = dist.PrefixStore(prefix, store)
-        groups.append(dist.ProcessGroupGloo(store, body["rank_offset"], body["world_size"]))
+        server.group = dist.ProcessGroupGloo(store, body["rank_offset"], body["world_size"])
 
     with scripted_engines(2, "cluster.timeout=100") as (engines, servers):
         for server in servers:
-            server.script["init_weights_update_group"] = join
+            server.script["init_weights_update_group"] = partial(join, server)
         yield engines, servers
-    groups.clear()
+    for server in servers:
+        server.group = None
 
 
 @pytest.mark.parametrize("waiting_for", ["an engine", "the sender"])
@@ -57,6 +58,19 @@ def test_after_an_engine_dies_in_a_sync_the_ranks_can_save(ranks, fleet, model_f
     assert actor.workers.call_one(0, "broadcasts_on_own_stream")  # that broadcast is still blocked
     actor.workers.call("wait_until_closed")
     assert actor.workers.call("process_groups") == groups
+
+
+@pytest.mark.parametrize("engines_block", [True, False])
+def test_a_broken_link_ends_the_sync_though_no_process_has_died(ranks, fleet, model_folder, engines_block):
+    engines, servers = fleet
+    sync = WeightSync(ranks.start(model_folder("llama")).workers, engines, None, 1)
+    sync.connect()
+    for server in servers:
+        server.group = None
+        if engines_block:
+            server.script[UPDATE] = server.block
+    with pytest.raises(WorkerLost, match="the weights of actor rank 0 did not reach the engines"):
+        sync.push(1)
 
 
 @pytest.mark.parametrize("engine_does", ["block", "refuse"])
