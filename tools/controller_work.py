@@ -104,7 +104,7 @@ def measure(tokens: int, steps: int) -> list[tuple[float, float]]:
             workers = RolloutWorkers(config, nodes, engines)
         cursor = PromptCursor([Prompt([], "")], seed=0, shuffle=False)
         buffer = Buffer(config, {"": cursor}, Dispatcher(workers, lambda: None, 300), {})
-        source = LiveSource(config, buffer, workers, engines, mock.Mock(), mock.Mock())
+        source = LiveSource(config, buffer, workers, mock.Mock(), mock.Mock())
         objective, recorder = Reinforcement(config, token_worker), Recorder(token_worker)
         crew = Crew(source, objective, [TrainerGroup(config, "actor", ranks)], recorder, None)
         loop = Loop(

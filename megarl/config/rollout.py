@@ -59,7 +59,7 @@ class RolloutConfig(Section):
     env: dict[str, str] = {}
     """Environment variables for the engines, over those of `cluster.env`."""
     sync: Literal["auto", "full", "delta"] = "auto"
-    """Send the engines all weights, or only those that changed. `auto` does the latter where it can."""
+    """Send the engines all weights, or only those that changed. `auto` times both and takes the faster."""
     quantization: Literal["none", "fp8"] = "none"
     """With `fp8`, the engines hold block-FP8 weights, which are quantised as they are sent."""
     sync_bucket_mb: PositiveFloat = 512

@@ -12,7 +12,6 @@ from megarl.controller.healing import Healer
 from megarl.controller.samplers import RolloutWorkers
 from megarl.controller.timing import Timer
 from megarl.data import Position
-from megarl.engines.fleet import Engines
 from megarl.errors import RunError
 from megarl.metrics.batches import reward_metrics, sampling_metrics
 from megarl.sync.coordinator import WeightSync
@@ -63,12 +62,11 @@ class LiveSource:
         config: Config,
         buffer: Buffer,
         workers: RolloutWorkers,
-        engines: Engines,
         sync: WeightSync,
         healer: Healer,
     ) -> None:
         self._config, self._buffer, self._workers = config, buffer, workers
-        self._engines, self._sync, self._healer = engines, sync, healer
+        self._sync, self._healer = sync, healer
         self._grading = GradingCheck(config)
         self.sampling_metrics: dict[str, float] = {}
         self._busy_before = 0.0

@@ -142,7 +142,7 @@ class Startup:
         validator = (
             Validator(config, self._inputs.validation, dispatcher) if self._inputs.validation else None
         )
-        return LiveSource(config, buffer, workers, engines, sync, healer), trainers, validator
+        return LiveSource(config, buffer, workers, sync, healer), trainers, validator
 
     def _cursors(self) -> dict[str, PromptCursor]:
         return {

@@ -117,7 +117,7 @@ class ScriptedRun:
             dispatcher = Dispatcher(samplers, lambda: None, timeout=60)
             cursors = {"": PromptCursor(PROMPTS, config.run.seed, shuffle=True)}
             buffer = Buffer(config, cursors, dispatcher, progress.positions)
-            source = LiveSource(config, buffer, samplers, mock.Mock(), samplers, mock.Mock())
+            source = LiveSource(config, buffer, samplers, samplers, mock.Mock())
             tokens = Workers(TokenWorker(config, folder.write_rollouts))
             actor = Trainer(config, "actor", Workers(self.actor), buffer.tend)
             validator = Validator(config, VALIDATION, dispatcher)
