@@ -13,6 +13,8 @@ class StopSignals:
     An interrupt in the middle of an update or a weight sync would leave ranks that cannot save.
     """
 
+    sigterms_handled = 0  # by all runs of this process; a sweep starts no further run after one
+
     def __init__(self) -> None:
         self.terminated = False
         self._interrupted = self._interruptible = False
@@ -39,6 +41,7 @@ class StopSignals:
 
     def _terminate(self) -> None:
         self.terminated = True
+        StopSignals.sigterms_handled += 1
 
     def _interrupt(self) -> None:
         is_second, self._interrupted = self._interrupted, True

@@ -14,6 +14,7 @@ from megarl.config.effects import keys_without_effect
 from megarl.config.history import read_history
 from megarl.config.resume import check_same_training, keep_defaults_of
 from megarl.config.sweep import Sweep
+from megarl.controller.signals import StopSignals
 from megarl.errors import RunError
 from megarl.metrics.loggers import read_metrics, suggest_metric
 from megarl.step_files import by_step
@@ -79,7 +80,11 @@ def _train_in_turn(
 ) -> Generator[tuple[int, bool | RunError]]:
     from megarl.controller import runs
 
+    sigterms = StopSignals.sigterms_handled
     for number, config in enumerate(configs):
+        if StopSignals.sigterms_handled > sigterms:  # in the last step of the run before, or as that failed
+            yield number, False
+            return
         announce(number, None)
         try:
             is_finished = runs.train(config) >= config.run.steps

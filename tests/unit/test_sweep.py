@@ -1,16 +1,19 @@
 import json
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import typer
 
 from megarl.cli.sweep import sweep
 from megarl.cluster.workers import log_tail
 from megarl.config.load import dump_config, read_tree
 from megarl.config.sweep import read_sweep
 from megarl.controller.side_by_side import count_room, runs_that_fit
-from megarl.errors import InputError
+from megarl.controller.signals import StopSignals
+from megarl.errors import InputError, RunError
 from megarl.metrics.loggers import MetricsLog
 
 RECIPE = """
@@ -130,3 +133,22 @@ def test_a_failed_workers_last_lines_are_not_its_warnings(tmp_path):
         text in tail for text in ("cannot bind the port", "Traceback", "raise KeyError", "KeyError: 'gone'")
     )
     assert "Warning" not in tail and "new one" not in tail
+
+
+@pytest.mark.parametrize("ending", ["stops early", "was in its last step", "fails"])
+def test_sigterm_ends_a_sweep_with_143_however_its_run_ends(recipe, monkeypatch, ending):
+    started = []
+
+    def scripted_run(config):
+        started.append(config)
+        with StopSignals().handled():
+            signal.raise_signal(signal.SIGTERM)
+        if ending == "fails":
+            raise RunError("a worker was lost")
+        return config.run.steps - (ending == "stops early")
+
+    monkeypatch.setattr("megarl.controller.runs.check", lambda config: None)
+    monkeypatch.setattr("megarl.controller.runs.train", scripted_run)
+    with pytest.raises(typer.Exit) as stop:
+        sweep(str(recipe))
+    assert stop.value.exit_code == 143 and len(started) == 1
