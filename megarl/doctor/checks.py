@@ -29,8 +29,8 @@ CHECKS = (
     Check(
         "attention",
         "megarl.doctor.kernels:packed_attention",
-        cure="actor.env.NVTE_FUSED_ATTN=0 replaces cuDNN's kernel by FlashAttention. That needs compute "
-        "capability 8.0; model.dtype=float32 trains without either",
+        cure="actor.megatron.attention_backend=flash replaces cuDNN's kernel by FlashAttention. That needs "
+        "compute capability 8.0; model.dtype=float32 trains without either",
     ),
     Check(
         "sinks",

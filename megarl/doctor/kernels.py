@@ -51,7 +51,8 @@ def packed_attention(config: Config, folder: Path) -> str:
     model, actor = stated_architecture(config.model), config.actor
     check_layout("actor", actor, model)
     has_engine = actor.transformer_engine is not False and importlib.util.find_spec("transformer_engine")
-    preferred = _backend(transformer_engine=bool(has_engine))
+    allows_cudnn = actor.megatron.get("attention_backend", "fused") in ("fused", "auto")
+    preferred = _backend(transformer_engine=bool(has_engine) and allows_cudnn)
     if problem := why_no_kernel(model.cores, preferred):
         raise RunError(problem)
     return "\n".join(_check_attention(core, actor.tp, preferred) for core in model.cores)

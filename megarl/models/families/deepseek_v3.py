@@ -61,7 +61,14 @@ class LatentAttention(AttentionPart):
 
     def activations(self, hidden: int, trainer: TrainerConfig) -> float:
         latents = 2 * ((self.query_rank or 0) + self.kv_rank)  # before their norms, and after
-        return super().activations(hidden, trainer) + latents
+        core = self.core
+        # Queries, outputs, and all cp ranks' keys and values, as padded for FlashAttention; the cut outputs.
+        return core.heads * (core.key_size * (2 + 2 * trainer.cp) + core.value_size) + latents
+
+    def recomputed(self, trainer: TrainerConfig) -> float:
+        # This leaves queries and keys before their rotation, the projection that has the values, and outputs.
+        core = self.core
+        return core.heads * (2 * core.key_size * trainer.cp - core.rope.start - core.value_size)
 
     def cached(self, tp: int) -> int:
         return self.kv_rank + self.rotated

@@ -1,7 +1,5 @@
 """cuDNN's fused attention, through Transformer Engine."""
 
-import os
-
 import torch
 from torch import Tensor
 
@@ -18,8 +16,6 @@ class CudnnAttention(torch.nn.Module):
         from transformer_engine.pytorch import DotProductAttention
 
         super().__init__()
-        # Without a kernel, it would otherwise hold every score of every row, which takes gigabytes a layer.
-        os.environ["NVTE_UNFUSED_ATTN"] = "0"
         self.core = core
         self.attention = DotProductAttention(
             core.heads // tp,

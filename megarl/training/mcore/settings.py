@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.tensor_parallel import layers
+from megatron.core.transformer.enums import AttnBackend
 
 from megarl.config.trainer import TrainerConfig
 from megarl.errors import InputError
@@ -75,6 +76,7 @@ class Settings:
         """What `megatron:` may override."""
         trainer, platform = self._trainer, self._platform
         fields: dict[str, Any] = {
+            "attention_backend": AttnBackend.fused,  # so that Transformer Engine cannot fall back to unfused
             "bias_activation_fusion": platform.gpu,
             "deallocate_pipeline_outputs": True,
             "gradient_accumulation_fusion": self.transformer_engine or platform.apex,
