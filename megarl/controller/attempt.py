@@ -93,7 +93,8 @@ class Attempt:
         try:
             yield
         except BaseException:
-            if self.loop:
+            if self.loop and not self.signals.must_stop_at_once:
+                self.signals.stop_deferring()
                 self._rescue(self.loop)
             raise
         assert self.loop

@@ -17,7 +17,8 @@ class StopSignals:
 
     def __init__(self) -> None:
         self.terminated = False
-        self._interrupted = self._interruptible = False
+        self.must_stop_at_once = False  # after a second Ctrl-C, while the first was waiting
+        self._is_pending = self._interruptible = False
 
     @contextmanager
     def handled(self) -> Iterator[None]:
@@ -33,20 +34,26 @@ class StopSignals:
         """In here, Ctrl-C raises KeyboardInterrupt at once; so does one that came earlier."""
         self._interruptible = True
         try:
-            if self._interrupted:
+            if self._is_pending:
+                self._is_pending = False
                 raise KeyboardInterrupt
             yield
         finally:
             self._interruptible = False
+
+    def stop_deferring(self) -> None:
+        """For a run that is already stopping: the next Ctrl-C raises wherever it comes."""
+        self._is_pending, self._interruptible = False, True
 
     def _terminate(self) -> None:
         self.terminated = True
         StopSignals.sigterms_handled += 1
 
     def _interrupt(self) -> None:
-        is_second, self._interrupted = self._interrupted, True
-        if is_second or self._interruptible:
+        self.must_stop_at_once = self._is_pending
+        if self._is_pending or self._interruptible:
             raise KeyboardInterrupt
+        self._is_pending = True
         print("\nfinishing the update, then saving; Ctrl-C again stops at once", file=sys.stderr)
 
 

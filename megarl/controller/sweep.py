@@ -135,7 +135,7 @@ def _finished_steps(config: Config) -> list[dict[str, float]] | None:
         return None
     check_same_training(config, read_history(folder).latest, folder)
     last = config.run.steps
-    if steps[-1]["step"] < last or lacks_validation(config, last):
+    if steps[-1]["step"] < last or (steps[-1]["step"] == last and lacks_validation(config, last)):
         return None
     # A step's time is logged after its save, and still tells of the save once checkpoints are deleted.
     is_saved = "time/step" in steps[-1] or max(by_step(folder / "checkpoints"), default=0) >= last

@@ -61,7 +61,7 @@ class ScriptedRun:
     def __init__(self, config, seed=0, on_event=lambda phase: None, tell=lambda *news: None):
         """`tell` hears of each optimizer step, and of each save that the ranks finish."""
         self.config, self.random, self.tell = config, random.Random(seed), tell
-        self.validation_reward = lambda step: 1.0
+        self.validation_reward = self.grad_norm = lambda step: 1.0
         self._on_event, self._is_announcing = on_event, False
         self.actor = Rank(self)
 
@@ -152,8 +152,10 @@ class Workers:
 class Trainer(TrainerGroup):
     def run(self, method, batch, rows, /, *args):
         self.meanwhile()
-        self.workers.call(method, batch.group[rows].unique().tolist())
-        return Outputs.unknown(batch), [PassResult(1, 1, 1, time.time(), 1, [], {"loss": 0.0}, grad_norm=1.0)]
+        norm = self.workers.call(method, batch.group[rows].unique().tolist())[0]
+        return Outputs.unknown(batch), [
+            PassResult(1, 1, 1, time.time(), 1, [], {"loss": 0.0}, grad_norm=norm)
+        ]
 
 
 class Rank:
@@ -173,6 +175,7 @@ class Rank:
         self.weights, self._gradient, self.step = self.weights + self._gradient, [], self.step + 1
         self._run.tell("updated", self.step)
         self._run.event("update")
+        return self._run.grad_norm(self.step)
 
     def begin_save(self, folder):
         self._run.event("save")

@@ -6,6 +6,7 @@ gets the signal, or a limit of 0 bytes on the size of its files as its full disk
 
 import functools
 import itertools
+import math
 import multiprocessing
 import os
 import random
@@ -31,6 +32,12 @@ pytestmark = pytest.mark.xdist_group("faults")
 
 PHASES = ["generation", "grading", "update", "save", "commit", "prune", "sync", "validation", "logging"]
 FAULTS = ["error", "ctrl-c", "sigterm", "kill", "full-disk"]
+SIGNALS = {
+    "ctrl-c": [signal.SIGINT],
+    "ctrl-c twice": [signal.SIGINT, signal.SIGINT],
+    "sigterm": [signal.SIGTERM],
+    "kill": [signal.SIGKILL],
+}
 PRUNING = "checkpoint.keep_last=1"
 SCHEDULES = {
     "streamed": (PRUNING,),
@@ -55,9 +62,8 @@ def strike(fault):
     if fault == "full-disk":
         resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
     else:
-        signal.raise_signal(
-            {"ctrl-c": signal.SIGINT, "sigterm": signal.SIGTERM, "kill": signal.SIGKILL}[fault]
-        )
+        for number in SIGNALS[fault]:
+            signal.raise_signal(number)
 
 
 def train_until_fault(run, schedule, phase, occurrence, fault, pipe):
@@ -181,6 +187,39 @@ def test_a_fault_loses_nothing(tmp_path, phase, fault):
         last = events_of(schedule)[phase]
         occurrence = last if schedule == at_the_end else choices.randint(1, last)
         fail_and_resume(tmp_path / schedule, schedule, phase, occurrence, fault)
+
+
+def test_a_second_ctrl_c_does_not_wait_for_a_save(tmp_path):
+    outcome = run_in_a_process(tmp_path, "colocated", "sync", 1, "ctrl-c twice")
+    assert (outcome.status, outcome.last("updated"), checkpoints_by_step(tmp_path)) == (130, 1, {})
+
+
+def test_the_weights_are_saved_even_if_their_steps_rollouts_cannot_be(tmp_path, caplog):
+    (tmp_path / "rollouts" / ".step_000003.parquet.partial").mkdir(parents=True)  # in the way of the file
+    with pytest.raises(RunError):
+        ScriptedRun(configure(tmp_path)).train()
+    assert list(checkpoints_by_step(tmp_path)) == [2, 3] and read_metrics(tmp_path)[-1]["step"] == 3
+    assert "the rollouts of step 3 could not be written" in caplog.text
+
+
+def test_a_last_validation_that_fails_costs_nothing_and_is_made_up_for(tmp_path):
+    failing = ScriptedRun(configure(tmp_path, "checkpoint.every=50", "validation.before_training=false"))
+    failing.validation_reward = lambda step: math.nan if step == STEPS else 1.0
+    with pytest.raises(RunError, match="1 of 1 gradings failed"):
+        failing.train()
+    assert list(checkpoints_by_step(tmp_path)) == [STEPS]
+    before = read_metrics(tmp_path)[-1]
+    assert before["step"] == STEPS and "val/reward/mean" not in before
+    assert ScriptedRun(failing.config).train() == STEPS
+    assert read_metrics(tmp_path)[-1].items() >= (before | {"val/reward/mean": 1}).items()
+
+
+def test_a_run_that_diverges_saves_nothing_more(tmp_path):
+    scripted = ScriptedRun(configure(tmp_path, PRUNING, "run.steps=9"))
+    scripted.grad_norm = lambda step: 1.0 if step <= 4 else math.nan
+    with pytest.raises(RunError, match="not finite in 3 steps"):
+        scripted.train()
+    assert max(checkpoints_by_step(tmp_path)) == 6 and read_metrics(tmp_path)[-1]["step"] == 7
 
 
 @pytest.mark.slow
