@@ -111,15 +111,24 @@ def tally(tensor: Tensor) -> Tensor:
     return functools.reduce(torch.add, map(of_chunk, bits.reshape(-1).split(_CHUNK)))
 
 
+def accepted_tallies(tensor: Tensor) -> Tensor:
+    """Two tallies end to end: that of the tensor as it is, and that of an engine which holds it in bfloat16.
+
+    SGLang chooses its parameters' dtypes itself, and rounds some tensors that are published in float32.
+    """
+    exact = tally(tensor)
+    return torch.cat([exact, tally(tensor.bfloat16().float()) if tensor.dtype == torch.float32 else exact])
+
+
 class Tallies:
-    """Adds up the `tally` of each of a model's tensors from its parts, without waiting for the GPU."""
+    """Adds up the `accepted_tallies` of a model's tensors from their parts, without waiting for the GPU."""
 
     def __init__(self, names: Iterable[str], device: torch.device) -> None:
         self._places = {name: place for place, name in enumerate(names)}
-        self._totals = torch.zeros(len(self._places), 2, dtype=torch.int64, device=device)
+        self._totals = torch.zeros(len(self._places), 4, dtype=torch.int64, device=device)
 
     def add(self, name: str, part: Tensor) -> None:
-        self._totals[self._places[name]].add_(tally(part))
+        self._totals[self._places[name]].add_(accepted_tallies(part))
 
     def over_all_ranks(self) -> dict[str, list[int]]:
         """All ranks must call this."""
@@ -128,15 +137,23 @@ class Tallies:
 
 
 def mismatched(expected: dict[str, list[int]], held: dict[str, list[int]]) -> list[str]:
-    """The tensors that the engines hold otherwise than we do. `held` has the sums of their ranks' tallies."""
+    """The tensors that the engines hold otherwise than we do.
+
+    `expected` has one or more tallies of each, end to end. `held` has the sums over the engines' ranks.
+    """
     units = defaultdict(list)  # an engine tallies as one the tensors that it joins
     for name, theirs in held.items():
-        units[unit_of(name)].append(expected[name] + theirs)
+        units[unit_of(name)].append(theirs + expected[name])
     names = []
     for name, rows in units.items():
-        size, own_checksum, elements, their_checksum = map(sum, zip(*rows, strict=True))
-        # However they shard or replicate it, all engines' ranks together hold whole copies of a tensor.
-        copies, rest = divmod(elements, size) if size else (1, elements)
-        if not copies or rest or (their_checksum - copies * own_checksum) % CHECKSUM_MODULUS:
+        total, *accepted = itertools.batched(map(sum, zip(*rows, strict=True)), 2)
+        if not any(_is_whole_copies(total, ours) for ours in accepted):
             names.append(name)
     return names
+
+
+def _is_whole_copies(theirs: tuple[int, ...], ours: tuple[int, ...]) -> bool:
+    """However they shard or replicate a tensor, all engines' ranks together hold whole copies of it."""
+    (elements, their_checksum), (size, own_checksum) = theirs, ours
+    copies, rest = divmod(elements, size) if size else (1, elements)
+    return copies > 0 and not rest and not (their_checksum - copies * own_checksum) % CHECKSUM_MODULUS

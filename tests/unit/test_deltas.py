@@ -8,7 +8,7 @@ from megarl.config import load_config
 from megarl.engines.deltas import LOADER, obstacle_in_server, sync_mode
 from megarl.engines.server import server_options
 from megarl.errors import InputError
-from megarl.sync.deltas import CHECKSUM_MODULUS, decode, encode, mismatched, tally
+from megarl.sync.deltas import CHECKSUM_MODULUS, accepted_tallies, decode, encode, mismatched, tally
 from megarl.sync.loader import apply_delta
 
 
@@ -131,6 +131,21 @@ def test_a_tensor_that_a_loader_keeps_for_later_is_tallied_under_its_own_name():
     model = LoadsInReverse({name: torch.zeros_like(tensor) for name, tensor in new.items()})
     held = dict(zip(header["manifest"]["names"], apply_delta(model, header, message).tolist(), strict=True))
     assert held == tallies({name: tensor[1:] for name, tensor in new.items()})
+
+
+@pytest.mark.parametrize("held_as", [torch.float32, torch.bfloat16])
+def test_an_engine_may_round_a_float32_tensor_to_bfloat16_but_not_drift(held_as):
+    new = torch.randn(9, generator=torch.Generator().manual_seed(0))
+    new[0] = 0  # which this loader skips
+    model, expected = LoadsInReverse({"w": new.to(held_as, copy=True)}), {"w": accepted_tallies(new).tolist()}
+
+    def failures():
+        [held] = apply_delta(model, *encode({"w": torch.full_like(new, torch.nan)})).tolist()
+        return mismatched(expected, {"w": held})
+
+    assert failures() == []
+    model["w"].data.view(torch.uint8)[held_as.itemsize] ^= 1  # the last bit of one element
+    assert failures() == ["w"]
 
 
 def test_padding_does_not_count_and_a_tensor_of_zeros_must_stay_one():

@@ -11,8 +11,9 @@ from megarl.engines import fp8, server
 from megarl.engines.model import ServedModel
 from megarl.models.reading import overridden, read_architecture, read_config
 from megarl.sync.buckets import buckets, flatten
-from megarl.sync.deltas import encode, mismatched, tally
+from megarl.sync.deltas import accepted_tallies, encode, mismatched
 from tests import models
+from tests.model_files import narrow_folder
 from tests.workers.conftest import ON_CPU, ROOT, NamingGroup, weights_of
 
 ROWS = [
@@ -74,7 +75,7 @@ def check_delta(sglang, weights):
     before, held = sglang("tensors"), {}
     for (header, _), tallies in zip(messages, sglang("sync_delta", messages), strict=True):
         held |= zip(header["manifest"]["names"], tallies, strict=True)
-    failed = mismatched({name: tally(tensor).tolist() for name, tensor in new.items()}, held)
+    failed = mismatched({name: accepted_tallies(tensor).tolist() for name, tensor in new.items()}, held)
     assert not failed, failed
     after_delta = sglang("tensors")
     sync(sglang, new)
@@ -113,6 +114,19 @@ def test_an_empty_engine_computes_what_transformers_does_after_a_sync(
     assert gaps.max() < 1e-3, gaps.amax(-1)
     if model.experts:
         check_experts(sglang, reference, model)
+    check_delta(sglang, weights)
+
+
+def test_float32_tensors_reach_a_bfloat16_engine_as_exactly_as_it_holds_them(sglang, model_folder, tmp_path):
+    folder = shutil.copytree(model_folder("qwen3_5"), tmp_path / "model")
+    published = narrow_folder(folder, but=r"A_log|linear_attn\.norm")
+    weights = {name: published[name] for name in read_architecture(folder).shapes}
+    start_empty(sglang, folder, tmp_path, "model.dtype=bfloat16")
+    sync(sglang, weights)
+    held = {name.partition("layers.")[2]: tensor for name, tensor in sglang("tensors").items()}
+    ours = {name.partition("layers.")[2]: tensor for name, tensor in weights.items()}
+    decay, norm = "0.linear_attn.A_log", "0.linear_attn.norm.weight"
+    assert torch.equal(held[decay], ours[decay]) and torch.equal(held[norm], ours[norm].bfloat16().float())
     check_delta(sglang, weights)
 
 

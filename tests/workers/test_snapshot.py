@@ -30,6 +30,6 @@ def test_one_gather_brings_exactly_the_changes_and_the_ranks_tally_every_element
         expected = new[name].masked_fill(new[name] == old[name], torch.nan)
         torch.testing.assert_close(torch.tensor(values), expected, rtol=0, atol=0, equal_nan=True)
         bits = (new[name].view(torch.int32) >> (0 if is_wide else 16)).flatten().tolist()
-        count, checksum = answers[0][1][name]
+        count, checksum, *_ = answers[0][1][name]
         assert count == sum(map(bool, bits)), name
         assert (checksum - sum(x * (2 * x + 1) for x in bits)) % CHECKSUM_MODULUS == 0, name
