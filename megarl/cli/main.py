@@ -1,5 +1,6 @@
 """The `megarl` command."""
 
+import io
 import logging
 import os
 import signal
@@ -48,6 +49,8 @@ def _repeat_lost_interrupt(unraisable: "sys.UnraisableHookArgs") -> None:
 
 def main() -> None:
     sys.unraisablehook = _repeat_lost_interrupt
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot show must not end a run
+        sys.stdout.reconfigure(errors="backslashreplace")
     log = logging.getLogger("megarl")
     log.handlers, log.propagate = [_Warnings(logging.WARNING)], False
     try:

@@ -4,10 +4,14 @@ import base64
 import functools
 import io
 import json
+import logging
+import sys
 
 import pytest
 from PIL import Image
 
+from megarl.cli import main
+from megarl.controller.display import Display
 from megarl.envs.messages import plain_json, plain_messages
 from megarl.envs.score import GradingError, failure, make_score
 
@@ -76,3 +80,14 @@ def test_errors_and_names_spell_out_what_a_file_or_a_terminal_cannot_take():
     text, shown = "é\ud83d\0\x1b[2J\x9b\r", r"é\ud83d\x00\x1b[2J\x9b\r"
     assert failure(f"{text}\n\tso").error == f"{shown}\n\tso"
     assert make_score(1, {text: 2}).components == {shown: 2}
+
+
+def test_a_component_that_the_terminal_cannot_encode_does_not_end_the_run(monkeypatch):
+    terminal = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
+    monkeypatch.setattr(sys, "stdout", terminal)
+    log = logging.getLogger("megarl")
+    for owner, name in [(sys, "unraisablehook"), (log, "handlers"), (log, "propagate")]:
+        monkeypatch.setattr(owner, name, getattr(owner, name))  # the command sets these for good
+    monkeypatch.setattr(main, "app", lambda: Display().step(0, {"val/reward/é": 1.0}))
+    main.main()
+    assert terminal.buffer.getvalue() == b"validation at step 0: \\xe9 1.000\n"

@@ -580,6 +580,11 @@ def test_agents_train_through_the_openai_client_and_a_framework(configure, model
         # However a call came back, its row went on. Only a summary starts another.
         assert Counter(step.batch.task) == {"whole": 12, "streamed": 12, "framework": 6}
         assert all(metrics[f"task/{task}/reward/calls"] > 0 for task in config.tasks)
+        # The summary is the last turn, and has a max_tokens of its own. It decides for both rows.
+        pairs = step.batch.select([row for row, task in enumerate(step.batch.task) if task != "framework"])
+        is_cut = [ids[-1] != models.EOS for ids in pairs.response_ids.tolist()[1::2]]
+        assert pairs.truncated.tolist() == [cut for cut in is_cut for _ in range(2)] and any(is_cut)
+        assert 0 < metrics["rollout/cut_turn_fraction"] < 1
     assert sum("temperature=0" in message for message in caplog.messages) == 1
 
     batch, model = next(read_rollouts(tmp_path / "run")).batch, models.load_model(folder)
