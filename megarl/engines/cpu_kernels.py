@@ -14,6 +14,10 @@ class CpuAttention(TorchNativeAttnBackend):
 
     _sinks: Tensor | None = None  # of the layer that is running
 
+    def get_cpu_graph_seq_len_fill_value(self) -> int:
+        """The length of the dummy requests that pad a rank's batch under DP attention."""
+        return 1
+
     def forward_extend(self, *args: Any, sinks: Tensor | None = None, **kwargs: Any) -> Tensor:
         self._sinks = sinks
         return super().forward_extend(*args, **kwargs)
@@ -41,8 +45,10 @@ class CpuAttention(TorchNativeAttnBackend):
         sinks = None if self._sinks is None else self._sinks[:, None, None]
         counts = extend_seq_lens.tolist()
         requests = zip(req_pool_indices.tolist(), seq_lens.tolist(), strict=True)
+        tokens = sum(counts)  # under DP attention, padding may follow
+        output[tokens:] = 0
         for (request, length), queries, outputs in zip(
-            requests, query.split(counts), output.split(counts), strict=True
+            requests, query[:tokens].split(counts), output[:tokens].split(counts), strict=True
         ):
             slots = req_to_token[request, :length]
             keys, values = (cache[slots].transpose(0, 1)[None] for cache in (k_cache, v_cache))

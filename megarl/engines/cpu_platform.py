@@ -40,10 +40,16 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
     def post_load_model(self, model: torch.nn.Module) -> None:
         """Supplies what only some models need. They have imported its libraries by now."""
         from sglang.srt.layers.radix_linear_attention import RadixLinearAttention
-        from sglang.srt.runtime_context import get_lora
+        from sglang.srt.runtime_context import get_lora, get_parallel
+
+        from megarl.engines import cpu_parallel
 
         if get_lora().enable_lora:
             _pin_nothing()
+        if get_parallel().attn_dp_enabled:
+            cpu_parallel.enable_dp_attention()
+        if get_parallel().moe_ep_size > 1:
+            cpu_parallel.enable_expert_parallelism()
         modules = list(model.modules())
         if any(hasattr(module, "kv_b_proj") for module in modules):
             _attend_to_latents()
