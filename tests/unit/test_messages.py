@@ -88,6 +88,6 @@ def test_a_component_that_the_terminal_cannot_encode_does_not_end_the_run(monkey
     log = logging.getLogger("megarl")
     for owner, name in [(sys, "unraisablehook"), (log, "handlers"), (log, "propagate")]:
         monkeypatch.setattr(owner, name, getattr(owner, name))  # the command sets these for good
-    monkeypatch.setattr(main, "app", lambda: Display().step(0, {"val/reward/é": 1.0}))
+    monkeypatch.setattr(main, "app", lambda: Display().validation(0, {"val/reward/é": 1.0}))
     main.main()
     assert terminal.buffer.getvalue() == b"validation at step 0: \\xe9 1.000\n"
