@@ -486,6 +486,8 @@ Rewards:
     note: A slime function reads them from `args`.
   - ours: reward.kwargs.reward_key
     slime: --reward-key
+  - verl: reward_model.enable reward_model.model.*
+    note: megarl runs no reward model. Serve yours, and call it from `reward.function`; for a generative one, there is the `judge` reward.
   - verl: reward_model.reward_manager reward_model.reward_kwargs.overlong_buffer_cfg.log
     note: DAPO's reward manager is `reward.overlong_buffer`, and metrics show the raw reward.
   - ours: reward.overlong_buffer
