@@ -9,13 +9,18 @@ trap 'rm -rf "$stubs"' EXIT
 ln -s "${CUDA_HOME:-/usr/local/cuda}/lib64/stubs/libcuda.so" "$stubs/libcuda.so.1"
 export LD_LIBRARY_PATH=$stubs${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 
-# By default, each by its own name: Megatron and `import transformer_engine` hide an ImportError.
-modules=(transformer_engine.pytorch fused_weight_gradient_mlp_cuda amp_C apex.optimizers
-    fla.modules.causal_conv1d fla.ops.gated_delta_rule
+python=("$VIRTUAL_ENV/bin/python" -P)
+
+# Each by its own name: Megatron and `import transformer_engine` hide an ImportError.
+modules=(transformer_engine.pytorch fla.modules.causal_conv1d fla.ops.gated_delta_rule
     megarl.workers.trainer sglang.srt.entrypoints.http_server megarl.controller.runs)
-(($# == 0)) || modules=("$@")
+if "$VIRTUAL_ENV/bin/uv" pip show --quiet apex; then
+    modules+=(fused_weight_gradient_mlp_cuda amp_C apex.optimizers)
+fi
 for module in "${modules[@]}"; do
     echo "importing $module"
     # torch first, as in a run: its cuBLAS, not the toolkit's, is then the one that must do.
-    "$VIRTUAL_ENV/bin/python" -P -c "import torch, $module"
+    "${python[@]}" -c "import torch, $module"
 done
+echo "importing Megatron's model and optimizer"
+"${python[@]}" "$(dirname "$0")/check_megatron.py"
