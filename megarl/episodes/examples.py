@@ -30,6 +30,10 @@ class Text:
     def trained(self) -> list[str]:
         return [self.text[turn] for turn in self.turns]
 
+    def trains(self, part: str) -> bool:
+        """Whether a turn holds it. It may begin earlier, where the generation prompt spells its start."""
+        return any(part in self.text[max(0, turn.start - len(part) + 1) : turn.stop] for turn in self.turns)
+
 
 @dataclass(frozen=True)
 class Row:
@@ -92,10 +96,11 @@ class Examples:
             kinds.setdefault(frozenset(shapes), prompt)
         left_out: dict[str, Prompt] = {}
         for prompt in kinds.values():
-            trained = "".join(said for text in self.texts(prompt) for said in text.trained)
+            texts = self.texts(prompt)
             for index in trained_turns(prompt.messages):
-                parts = _parts(prompt.messages[index])
-                left_out |= {name: prompt for name, text in parts.items() if text not in trained}
+                for name, part in _parts(prompt.messages[index]).items():
+                    if not any(text.trains(part) for text in texts):
+                        left_out[name] = prompt
         arguments = self._config.chat_template_args
         is_thinking_off = any("think" in key and value is False for key, value in arguments.items())
         for name, prompt in left_out.items():
