@@ -504,11 +504,11 @@ def test_a_sweep_continues_where_it_stopped(configure, tmp_path, capsys):
     settings = [*one_epoch, "validation.before_training=false", "checkpoint.every=0"]
     config = configure(f"reward.function={plugins.__file__}:flagging_reward", *settings)
     (recipe := tmp_path / "sweep.yaml").write_text(dump_config(config))
-    sweep(str(recipe), ["sweep.seeds=[0]"])
+    sweep(str(recipe), [folder := f"run.dir={config.run.dir}", "sweep.seeds=[0]"])
     first = read_metrics(tmp_path / "run" / "base" / "seed-0")
     assert [(m["step"], "val/reward/mean" in m) for m in first] == [(1, False), (2, True)]  # 12 prompts
     capsys.readouterr()
-    sweep(str(recipe), ["sweep.seeds=[0,1]"], json=True)
+    sweep(str(recipe), [folder, "sweep.seeds=[0,1]"], json=True)
     runs_metrics = [read_metrics(tmp_path / "run" / "base" / f"seed-{seed}") for seed in (0, 1)]
     assert runs_metrics[0] == first
     (row,) = json.loads(capsys.readouterr().out)["rows"]
