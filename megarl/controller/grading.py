@@ -10,6 +10,7 @@ from megarl.batch.episodes import join_episodes
 from megarl.config import Config
 from megarl.config.tasks import task_prefix
 from megarl.errors import RunError
+from megarl.metrics.failed_gradings import has_failed
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +60,7 @@ class GradingCheck:
 def _failures(batch: Batch, rows: list[bool]) -> tuple[float, str]:
     """The share of these episodes' gradings that failed, and a sentence about them."""
     graded = (batch.loss_multiplier > 0) & torch.tensor(rows)
-    failed = (graded & ~batch.reward.isfinite()).nonzero().flatten().tolist()
+    failed = (graded & has_failed(batch)).nonzero().flatten().tolist()
     if not failed:
         return 0.0, ""
     first, count = batch.select(failed[:1]), int(graded.sum())

@@ -115,6 +115,5 @@ class LiveSource:
             return
         if lag.max() > self._config.rollout.max_staleness or lag.min() < 0:
             raise RunError("an engine sampled with other weights than it was given; is it shared?")
-        self.sampling_metrics["rollout/staleness"] = max(
-            int(lag.max()), self.sampling_metrics.get("rollout/staleness", 0)
-        )
+        of_earlier_parts = self.sampling_metrics.get("rollout/staleness", 0)
+        self.sampling_metrics["rollout/staleness"] = max(int(lag.max()), of_earlier_parts)
