@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Iterable
 
-from megarl.credentials import redact
+from megarl.utils.credentials import redact
 
 _CLOSE = 0.75  # one wrong letter in four
 _HEAD = re.compile(r"[^./]*[./]")

@@ -14,12 +14,12 @@ from pathlib import Path
 import psutil
 
 from megarl.batch import Batch
+from megarl.chat.tokenizer import Chat
 from megarl.config import Config, load_config
 from megarl.data import Prompt
 from megarl.engines.completion import Completion
-from megarl.episodes.chat import Chat
-from megarl.episodes.episode import Episodes
-from megarl.models.folder import model_folder
+from megarl.models.model_folder import model_folder
+from megarl.rollout.groups import Episodes
 
 AGENTS = Path(__file__).with_name("load_agents.py")
 FAULTS = ("hang", "spin", "raise", "exit", "abort", "10 MB")

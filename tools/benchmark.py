@@ -72,7 +72,7 @@ def update() -> None:
     import updates
 
     from megarl.config import load_config
-    from megarl.models.folder import model_folder
+    from megarl.models.model_folder import model_folder
 
     folder = model_folder(str(load_config(RECIPE).model.path), weights=True)
     with updates.one_rank(folder, "model.dtype=float32", "actor.max_tokens_per_microbatch=2048") as trainer:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from megarl.config import Config
 from megarl.config.schema import TaskConfig
-from megarl.config.trainer import LayoutConfig
+from megarl.config.schema.trainer import LayoutConfig
 
 PAGE = Path(__file__).parent.parent / "docs" / "configuration.md"
 MARK = "<!-- The rest is written by tools/config_docs.py. -->\n"

@@ -14,28 +14,28 @@ import psutil
 import torch
 
 from megarl.batch import Batch, Ragged
-from megarl.batch.stored import StoredRagged
-from megarl.cluster.store import store
-from megarl.cluster.workers import WorkerGroup
+from megarl.batch.remote_fields import StoredRagged
+from megarl.cluster.object_store import store
+from megarl.cluster.worker_group import WorkerGroup
 from megarl.config import load_config
-from megarl.controller.buffer import Buffer
-from megarl.controller.checkpoints import Progress
-from megarl.controller.dispatcher import Dispatcher
-from megarl.controller.folder import RunFolder
+from megarl.controller.forward_passes import Reinforcement
 from megarl.controller.loop import Loop
-from megarl.controller.objective import Reinforcement
 from megarl.controller.recorder import Recorder
-from megarl.controller.samplers import RolloutWorkers
+from megarl.controller.rollout_workers import RolloutWorkers
 from megarl.controller.signals import StopSignals
-from megarl.controller.sources import LiveSource
+from megarl.controller.sources.live import LiveSource
 from megarl.controller.startup import Crew
-from megarl.controller.trainers import TrainerGroup
+from megarl.controller.trainer_group import TrainerGroup
 from megarl.data import Prompt, PromptCursor
 from megarl.metrics.loggers import MetricsLog
+from megarl.rollout.schedule.buffer import Buffer
+from megarl.rollout.schedule.dispatcher import Dispatcher
+from megarl.runs.checkpoints import Progress
+from megarl.runs.run_folder import RunFolder
 from megarl.training.results import PassResult
-from megarl.workers.rollout import Collected, Job
-from megarl.workers.tokens import TokenWorker
-from megarl.workers.trainer import Report, Shard
+from megarl.workers.rollout_worker import Collected, Job
+from megarl.workers.token_worker import TokenWorker
+from megarl.workers.trainer_worker import Report, Shard
 
 GROUPS, SAMPLES, PROMPT, EXPERTS, REPLICAS = 128, 16, 512, 94 * 8, 32
 

@@ -7,7 +7,7 @@ from virtual_engines import VirtualEngines, buffer_on
 
 from megarl.config import Config
 from megarl.data import Position
-from megarl.workers.rollout import Job
+from megarl.workers.rollout_worker import Job
 
 ENGINES, GROUPS, SAMPLES, STEPS, WARM_UP = 64, 512, 16, 16, 6
 MEDIAN, SIGMA, CAP = 4096, 1.0, 32768  # of a response's tokens

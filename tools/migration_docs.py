@@ -1,8 +1,8 @@
-"""Writes the tables of docs/migration.md from megarl/config/peers.yaml: `python tools/migration_docs.py`."""
+"""Writes the tables of docs/migration.md from other_trainers.yaml: `python tools/migration_docs.py`."""
 
 from pathlib import Path
 
-from megarl.config.peers import PEERS, read_table
+from megarl.config.other_trainers import PEERS, read_table
 
 PAGE = Path(__file__).parent.parent / "docs" / "migration.md"
 MARK = "<!-- The rest is written by tools/migration_docs.py. -->\n"

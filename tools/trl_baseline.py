@@ -14,7 +14,7 @@ import trl
 
 from megarl.config import load_config
 from megarl.data import PromptCursor, load_prompts
-from megarl.envs.arithmetic import ends_with_answer
+from megarl.rewards.math.arithmetic import ends_with_answer
 
 
 def step_seconds(recipe: str, dtype: torch.dtype) -> list[float]:

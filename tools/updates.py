@@ -13,7 +13,7 @@ from megarl.batch import Batch
 from megarl.batch.partition import partition
 from megarl.config import load_config
 from megarl.training.device import backend, synchronize
-from megarl.training.mcore.scorer import parallel_state
+from megarl.training.mcore.model_runner import parallel_state
 from megarl.training.mcore.trainer import Trainer
 from megarl.training.results import PassResult
 

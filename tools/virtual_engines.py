@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 from megarl.batch import Batch
 from megarl.config import Config
-from megarl.controller.buffer import Buffer
-from megarl.controller.dispatcher import Dispatcher
 from megarl.data import Position, Prompt, PromptCursor
-from megarl.workers.rollout import Job
+from megarl.rollout.schedule.buffer import Buffer
+from megarl.rollout.schedule.dispatcher import Dispatcher
+from megarl.workers.rollout_worker import Job
 
 
 class VirtualEngines:

@@ -13,7 +13,7 @@ python=("$VIRTUAL_ENV/bin/python" -P)
 
 # Each by its own name: Megatron and `import transformer_engine` hide an ImportError.
 modules=(transformer_engine.pytorch fla.modules.causal_conv1d fla.ops.gated_delta_rule
-    megarl.workers.trainer sglang.srt.entrypoints.http_server megarl.controller.runs)
+    megarl.workers.trainer_worker sglang.srt.entrypoints.http_server megarl.controller.runs)
 if "$VIRTUAL_ENV/bin/uv" pip show --quiet apex; then
     modules+=(fused_weight_gradient_mlp_cuda amp_C apex.optimizers)
 fi

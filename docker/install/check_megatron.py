@@ -11,7 +11,7 @@ import megatron.core.optimizer
 
 # Only after Megatron: without a GPU, megarl hides the compiled libraries that are not yet imported.
 import megarl.training.mcore.trainer  # noqa: F401
-from megarl.training.mcore.settings import find_platform
+from megarl.training.mcore.megatron_config import find_platform
 
 platform, adam = find_platform(), megatron.core.optimizer.Adam.__module__
 print(f"Megatron has Transformer Engine: {platform.transformer_engine}, Apex: {platform.apex}, Adam: {adam}")

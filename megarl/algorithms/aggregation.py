@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from megarl.algorithms.policy import POLICY_LOSSES
-from megarl.algorithms.tasks import response_caps
+from megarl.algorithms.policy_losses import POLICY_LOSSES
+from megarl.algorithms.task_settings import response_caps
 from megarl.batch import Batch
 from megarl.batch.episodes import EpisodeIndex
 from megarl.config import Config

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from megarl.algorithms.kl import kl_estimate, kl_loss
-from megarl.algorithms.policy import PolicyTokens, load_policy_loss
+from megarl.algorithms.policy_losses import PolicyTokens, load_policy_loss
 from megarl.batch import Batch, Ragged
 from megarl.config import Config
 from megarl.errors import InputError

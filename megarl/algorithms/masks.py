@@ -8,11 +8,11 @@ from torch import Tensor
 
 from megarl.batch import Batch
 from megarl.batch.episodes import EpisodeIndex
-from megarl.batch.reasons import Reason
+from megarl.batch.mask_reasons import Reason
 from megarl.config import Config
-from megarl.config.mask import rule_name
+from megarl.config.schema.mask import rule_name
 from megarl.errors import InputError
-from megarl.plugins import load_plugin
+from megarl.utils.plugins import load_plugin
 
 
 def apply_mask(batch: Batch, config: Config) -> Batch:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from megarl.batch.ragged import LazyRagged, Ragged
-from megarl.batch.stored import StoredRagged, StoredTexts
+from megarl.batch.remote_fields import StoredRagged, StoredTexts
 from megarl.errors import suggest
 
 FIELDS: dict[str, "Field[Any]"] = {}

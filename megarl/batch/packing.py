@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from megarl.batch.batch import Batch
-from megarl.batch.prefixes import depth_first, spell
+from megarl.batch.prefix_tree import depth_first, spell
 
 
 @dataclass(frozen=True)

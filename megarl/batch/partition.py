@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from megarl.batch.batch import Batch
 from megarl.batch.episodes import EpisodeIndex
-from megarl.batch.prefixes import Edge, Path, row_paths
+from megarl.batch.prefix_tree import Edge, Path, row_paths
 
 
 class _Unit(NamedTuple):

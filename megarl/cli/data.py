@@ -14,11 +14,11 @@ import typer
 from megarl.errors import InputError
 
 if TYPE_CHECKING:
+    from megarl.chat.tokenizer import Chat
     from megarl.config import Config
     from megarl.data import Prompt
-    from megarl.data.load import PackedPrompts
-    from megarl.episodes.chat import Chat
-    from megarl.episodes.examples import Examples
+    from megarl.data.dataset import PackedPrompts
+    from megarl.rollout.demonstrations import Examples
 
 SHOWN_PROMPTS = 3
 SHOWN_SOURCES = 10
@@ -38,7 +38,7 @@ def data(
 ) -> None:
     """Show the prompts as they are read."""
     from megarl.config import load_config
-    from megarl.controller.prompts import read_prompts
+    from megarl.controller.task_prompts import read_prompts
 
     config = load_config(None, overrides or [])
     prompts = read_prompts(config, "FILE", [file])
@@ -66,9 +66,9 @@ type _Render = Callable[["Prompt"], list[_Row]]
 
 
 def _renderer(config: "Config", prompts: Sequence["Prompt"]) -> _Render:
-    from megarl.episodes.chat import Chat, check_chat_template
-    from megarl.episodes.examples import Examples
-    from megarl.models.folder import model_folder
+    from megarl.chat.tokenizer import Chat, check_chat_template
+    from megarl.models.model_folder import model_folder
+    from megarl.rollout.demonstrations import Examples
 
     if config.model.path is None:
         raise InputError("--render: needs model.path=FOLDER, or a hub name, for the tokenizer")

@@ -27,9 +27,9 @@ def doctor(
     deadline: Annotated[float | None, typer.Option(min=1, help="Seconds that each piece may take.")] = None,
 ) -> None:
     """Check the nodes, here or on cluster.address, and every piece that needs this host's GPUs."""
+    from megarl.checks.doctor.cluster_checks import examine_cluster
+    from megarl.checks.doctor.gpu_checks import examine_host, select
     from megarl.config import load_config
-    from megarl.doctor.checks import examine_host, select
-    from megarl.doctor.cluster import examine_cluster
 
     config, named = load_config(None, [*_DEFAULTS, *(overrides or [])]), select(only or [])
     if recipe:  # only these parts, since its cluster and engines are not this host's

@@ -9,9 +9,9 @@ import threading
 
 import typer
 
-from megarl.cli import data, doctor, export, plan, preflight, replay, report, runs, sweep
-from megarl.credentials import redact
+from megarl.cli import data, doctor, export, plan, preflight, replay, report, sweep, train
 from megarl.errors import InputError, RunError
+from megarl.utils.credentials import redact
 
 app = typer.Typer(
     help="Reinforcement learning for language models.",
@@ -21,8 +21,8 @@ app = typer.Typer(
 )
 # Unknown flags reach the config, which can answer those of other trainers.
 _WITH_SETTINGS = {"ignore_unknown_options": True}
-app.command(context_settings=_WITH_SETTINGS)(runs.train)
-app.command("eval", context_settings=_WITH_SETTINGS)(runs.evaluate)
+app.command(context_settings=_WITH_SETTINGS)(train.train)
+app.command("eval", context_settings=_WITH_SETTINGS)(train.evaluate)
 app.command()(export.export)
 app.command()(replay.replay)
 app.command()(data.data)

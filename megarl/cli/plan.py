@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from megarl.cluster.placement import Slot
     from megarl.config import Config
     from megarl.models.architecture import Architecture
-    from megarl.planning.plan import Plan
+    from megarl.planning.planner import Plan
 
 _ASSUMED_GPUS, _ASSUMED_MEMORY_GB = 8, 80
 _BYTES = ("weights", "gradients", "optimizer", "activations", "reference", "peak")
@@ -37,17 +37,18 @@ def plan(
     """Check a recipe's layout and memory, without weights or GPUs."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     logging.getLogger("torch.utils.cpp_extension").disabled = True  # it would warn of just that
-    from megarl import algorithms, envs
+    from megarl import algorithms
     from megarl.config import load_config
     from megarl.config.objective import check_objective
+    from megarl.config.schema.tasks import naming_task
     from megarl.config.streaming import why_not_streamed
-    from megarl.config.tasks import naming_task
     from megarl.controller.inputs import read_inputs
-    from megarl.controller.prompts import check_data
-    from megarl.controller.pruning import check_keep_best
-    from megarl.controller.resuming import find_checkpoint, find_start, keep_stored_defaults
-    from megarl.engines.adapters import describe_sync
-    from megarl.planning.plan import Planner, stated_architecture
+    from megarl.controller.task_prompts import check_data
+    from megarl.engines.lora_serving import describe_sync
+    from megarl.planning.planner import Planner, stated_architecture
+    from megarl.rollout import plugin_checks
+    from megarl.runs.pruning import check_keep_best
+    from megarl.runs.resuming import find_checkpoint, find_start, keep_stored_defaults
     from megarl.training.layout import adjust_layout
 
     config = load_config(recipe, overrides or [])
@@ -64,7 +65,7 @@ def plan(
         for task, own in config.task_configs.items():
             if not config.is_supervised and (own.reward.function or own.rollout.has_turns):
                 with naming_task(task):
-                    envs.check_plugins(own)
+                    plugin_checks.check_plugins(own)
         run = Path(config.run.dir or default_folder(recipe))
         keep_stored_defaults(config, run)
         data = check_data(config)
@@ -100,7 +101,7 @@ def _check_megatron_keys(config: "Config", model: "Architecture", *, on_gpus: bo
     roles = [role for role, trainer in config.trainers.items() if trainer.megatron]
     if roles:  # only then, as Megatron takes seconds to import
         with warnings.catch_warnings(action="ignore"):  # it misses the libraries of a GPU
-            from megarl.training.mcore.rehearsal import check_settings
+            from megarl.training.mcore.dry_run import check_settings
 
             for role in roles:
                 check_settings(config, role, model, on_gpus=on_gpus)
@@ -143,7 +144,7 @@ def _rehearse(config: "Config", model: "Architecture", plan: "Plan") -> dict[str
     """For each role, the stages that were built."""
     built = {role: sorted({0, len(stages) // 2, len(stages) - 1}) for role, stages in plan.stages.items()}
     with warnings.catch_warnings(action="ignore"):  # Megatron misses the libraries of a GPU
-        from megarl.training.mcore.rehearsal import rehearse
+        from megarl.training.mcore.dry_run import rehearse
 
         for role, stage in ((role, stage) for role, stages in built.items() for stage in stages):
             assert plan.placement

@@ -39,11 +39,11 @@ def preflight(
     sys.modules.setdefault("fla", None)  # type: ignore[arg-type]
     # In a process of its own: it may import Megatron, whose redirect to the CPU spoils transformers' models.
     with subprocess.Popen([sys.executable, "-m", "megarl", "plan", recipe, *(overrides or [])]) as plan:
+        from megarl.checks.preflight import trial_run
+        from megarl.checks.preflight.real_model import read_real_model
+        from megarl.checks.preflight.tiny_model import save_tiny_model
         from megarl.cluster.placement import place
         from megarl.config import load_config
-        from megarl.preflight import run
-        from megarl.preflight.model import save_tiny_model
-        from megarl.preflight.real import read_real_model
     if plan.returncode:
         raise typer.Exit(plan.returncode)
 
@@ -56,10 +56,10 @@ def preflight(
         model = save_tiny_model(real, source.stated, source.tokenizer, folder / "model")
         family = source.stated["model_type"]
         print(f"\na random {family} of {model.parameters:,} parameters stands in for the model", flush=True)
-        configs = run.stages(real, placement, model, folder)
-        findings += run.describe_layouts(real, placement, configs)
+        configs = trial_run.stages(real, placement, model, folder)
+        findings += trial_run.describe_layouts(real, placement, configs)
         with contextlib.redirect_stdout(sys.stderr):  # the steps' figures say nothing of the real model
-            findings += run.run_and_judge(configs, folder)
+            findings += trial_run.run_and_judge(configs, folder)
     except BaseException:
         if not out and not (folder / "run" / "logs").exists():
             shutil.rmtree(folder)

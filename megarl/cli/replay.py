@@ -14,7 +14,7 @@ from megarl.cli.common import AsJson, Difficulty, Overrides, table
 from megarl.errors import InputError
 
 if TYPE_CHECKING:
-    from megarl.lab.replay import Replay
+    from megarl.analysis.replay import Replay
 
 
 def replay(
@@ -29,8 +29,8 @@ def replay(
     """Compute the masks and advantages of stored rollouts, under their own settings and under others."""
     if not math.isfinite(cut_reward):
         raise InputError("--cut-reward: must be a finite number")
-    from megarl.lab.folders import arms_in
-    from megarl.lab.replay import replay_rollouts
+    from megarl.analysis.finding_runs import arms_in
+    from megarl.analysis.replay import replay_rollouts
 
     def replayed(path: Path) -> "Replay":
         with contextlib.redirect_stdout(sys.stderr):  # a user's estimator or rule may print

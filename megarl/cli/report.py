@@ -10,7 +10,7 @@ from rich import filesize
 from megarl.cli.common import Difficulty, table
 
 if TYPE_CHECKING:
-    from megarl.lab.report.chart import Chart, Series
+    from megarl.analysis.report.chart_data import Chart, Series
 
 
 def report(
@@ -25,7 +25,7 @@ def report(
     difficulty: Difficulty = "difficulty",
 ) -> None:
     """Compare runs: on one page that works offline, in figures, or as numbers."""
-    from megarl.lab.report import write_report
+    from megarl.analysis.report import write_report
 
     for each in write_report(runs, out, only=chart or [], baseline=baseline, difficulty_key=difficulty):
         if each.kind == "intervals":

@@ -19,10 +19,10 @@ def sweep(
     json: AsJson = False,
 ) -> None:
     """Run a recipe's `sweep:` section, or continue it, and print the mean and spread over its seeds."""
-    from megarl.config.load import read_tree
-    from megarl.config.sweep import read_sweep
-    from megarl.controller.prompts import resolve_lengths
-    from megarl.controller.sweep import keep_sweep_defaults, run_sweep, summarize_sweep
+    from megarl.analysis.sweeps.grid import read_sweep
+    from megarl.analysis.sweeps.running import keep_sweep_defaults, run_sweep, summarize_sweep
+    from megarl.config.loading import read_tree
+    from megarl.controller.task_prompts import resolve_lengths
 
     section, cells = read_sweep(read_tree(recipe, overrides or []), default_folder(recipe))
     for first, *_ in cells.values():

@@ -30,7 +30,7 @@ class Download:
             return Path(path)
         from tqdm import tqdm
 
-        from megarl.models.folder import model_folder
+        from megarl.models.model_folder import model_folder
 
         bars = self._bars
 

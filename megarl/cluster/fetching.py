@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from megarl.cluster.host import Host
-from megarl.cluster.workers import WorkerGroup
+from megarl.cluster.worker_group import WorkerGroup
 from megarl.errors import RunError
 
 _REPORT_SECONDS = 30.0

@@ -17,9 +17,9 @@ from typing import Any
 import psutil
 
 from megarl.cluster.download import Download, Fetched
-from megarl.cluster.variables import role_env
+from megarl.cluster.role_variables import role_env
 from megarl.config import Config
-from megarl.references import with_variables
+from megarl.utils.env_references import with_variables
 
 # Below the ports that the kernel hands to outgoing connections, which could take one before its engine does.
 # Under DP attention SGLang also takes the ports 1 to 13 above the rendezvous port, or 233 to 239 above the
@@ -72,7 +72,7 @@ class Host:
         return self._download.wait(seconds)
 
     def model_config(self, folder: Path) -> dict[str, Any]:
-        from megarl.models.reading import read_config
+        from megarl.models.hf_config import read_config
 
         return read_config(folder)
 

@@ -8,10 +8,10 @@ from typing import Any
 from megarl.cluster.fetching import fetch_model
 from megarl.cluster.host import Host, Node
 from megarl.cluster.placement import Placement, Slot, order_by_address
-from megarl.cluster.variables import for_ray
-from megarl.cluster.workers import WorkerGroup
+from megarl.cluster.role_variables import for_ray
+from megarl.cluster.worker_group import WorkerGroup
 from megarl.config import Config
-from megarl.config.frozen import naming_model
+from megarl.config.schema.frozen_models import naming_model
 from megarl.config.streaming import why_not_streamed
 from megarl.errors import InputError
 

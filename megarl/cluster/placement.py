@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from megarl.config import Config
-from megarl.config.trainer import LayoutConfig
+from megarl.config.schema.trainer import LayoutConfig
 from megarl.errors import InputError
 
 

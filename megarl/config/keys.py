@@ -7,9 +7,9 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from megarl.config.peers import advice_for
+from megarl.config.other_trainers import advice_for
 from megarl.config.schema import Config, TaskConfig
-from megarl.config.tasks import SECTIONS, split_task_key, task_may_set
+from megarl.config.schema.tasks import SECTIONS, split_task_key, task_may_set
 from megarl.errors import InputError, suggest
 
 KINDS: dict[str, frozenset[Any]] = {

@@ -4,9 +4,9 @@ import re
 
 from megarl.config.schema import Config
 from megarl.config.texts import change_texts, texts_in, within_task
-from megarl.credentials import PLACEHOLDER, hide_url_credentials, is_secret_name, remember_secrets
 from megarl.errors import InputError
-from megarl.references import Place, key_of, variable_of
+from megarl.utils.credentials import PLACEHOLDER, hide_url_credentials, is_secret_name, remember_secrets
+from megarl.utils.env_references import Place, key_of, variable_of
 
 # These mappings describe the model. Their names are full of "token" and "key", and an export needs them.
 _OF_THE_MODEL = ("overrides", "dimensions", "megatron")

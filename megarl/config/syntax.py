@@ -10,7 +10,7 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from megarl.config.keys import kinds_of
 from megarl.config.schema import Config
-from megarl.config.tasks import split_task_key
+from megarl.config.schema.tasks import split_task_key
 
 _TAG = "tag:yaml.org,2002:"
 PROSE = ("data.system_prompt", "data.prompt_suffix", "rollout.stop")

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from megarl.config.fields import Section
-from megarl.references import Place, map_texts
+from megarl.config.schema.fields import Section
+from megarl.utils.env_references import Place, map_texts
 
 
 def change_texts[S: Section](section: S, change: Callable[[Place, str], str], place: Place = ()) -> S:

@@ -5,19 +5,19 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from megarl.config import Config
-from megarl.controller.checkpoints import settle_saves
+from megarl.controller.checkpoint_saver import CheckpointSaver
 from megarl.controller.display import Display
-from megarl.controller.folder import RunFolder
 from megarl.controller.inputs import Inputs
 from megarl.controller.loop import Loop
-from megarl.controller.pruning import Pruner
-from megarl.controller.resuming import find_start, record_start
-from megarl.controller.saving import CheckpointSaver
 from megarl.controller.signals import StopSignals
 from megarl.controller.startup import Startup
 from megarl.controller.validation import lacks_validation
+from megarl.metrics.diagnoses import Watch
 from megarl.metrics.loggers import MetricsLog
-from megarl.metrics.warnings import Watch
+from megarl.runs.checkpoints import settle_saves
+from megarl.runs.pruning import Pruner
+from megarl.runs.resuming import find_start, record_start
+from megarl.runs.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

@@ -10,27 +10,28 @@ from pathlib import Path
 
 import torch
 
-from megarl import algorithms, envs
+from megarl import algorithms
 from megarl.batch import Batch
-from megarl.batch.files import read_rollouts
+from megarl.batch.rollout_files import read_rollouts
+from megarl.chat.tokenizer import check_chat_template
 from megarl.config import Config
-from megarl.config.environment import check_references
+from megarl.config.env_variables import check_references
 from megarl.config.epochs import resolve_epochs
 from megarl.config.objective import check_objective
-from megarl.config.tasks import naming_task
-from megarl.controller.frozen import check_frozen
-from megarl.controller.prompts import read_task_prompts, require_sources
-from megarl.controller.resuming import keep_stored_defaults
+from megarl.config.schema.tasks import naming_task
+from megarl.controller.frozen_checks import check_frozen
+from megarl.controller.task_prompts import read_task_prompts, require_sources
 from megarl.data import Prompt, fingerprint_of_tasks
 from megarl.engines.server import check_engine
-from megarl.episodes.chat import check_chat_template
-from megarl.episodes.examples import Examples
 from megarl.errors import InputError
 from megarl.metrics.loggers import check_loggers
 from megarl.models.architecture import Architecture
-from megarl.models.checks import check_tokenizer, check_weights
-from megarl.models.folder import model_folder
-from megarl.models.reading import read_architecture
+from megarl.models.file_checks import check_tokenizer, check_weights
+from megarl.models.hf_config import read_architecture
+from megarl.models.model_folder import model_folder
+from megarl.rollout import plugin_checks
+from megarl.rollout.demonstrations import Examples
+from megarl.runs.resuming import keep_stored_defaults
 from megarl.training.layout import adjust_layout, check_layout
 
 log = logging.getLogger(__name__)
@@ -101,7 +102,7 @@ def read_inputs(config: Config, *, train: bool = True) -> Inputs:
     for task, own in config.task_configs.items():
         with naming_task(task):
             if own.uses_reward or not train:
-                envs.check_plugins(own)
+                plugin_checks.check_plugins(own)
             check_chat_template(folder, own.data)
     if config.uses_engines or not train:
         check_engine(config, model, train=train)

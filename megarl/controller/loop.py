@@ -9,16 +9,16 @@ from megarl.algorithms import apply_mask, has_gradient
 from megarl.batch import Batch
 from megarl.config import Config
 from megarl.config.streaming import why_not_streamed
-from megarl.controller.checkpoints import Progress
-from megarl.controller.folder import RunFolder
-from megarl.controller.objective import scorers, without_idle
-from megarl.controller.saving import CheckpointSaver
+from megarl.controller.checkpoint_saver import CheckpointSaver
+from megarl.controller.forward_passes import scorers, without_idle
 from megarl.controller.signals import StopSignals
 from megarl.controller.startup import Crew
 from megarl.controller.timing import Timer, Work, timeline
-from megarl.controller.trainers import Outputs, StreamedUpdate, Update
+from megarl.controller.trainer_group import Outputs, StreamedUpdate, Update
 from megarl.errors import RunError
 from megarl.metrics.loggers import MetricsLog
+from megarl.runs.checkpoints import Progress
+from megarl.runs.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

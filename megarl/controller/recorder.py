@@ -1,9 +1,9 @@
 """Has each step's metrics computed and its rollout file written, during the weight sync."""
 
 from megarl.batch import Batch
-from megarl.cluster.workers import Call, WorkerGroup
+from megarl.cluster.worker_group import Call, WorkerGroup
 from megarl.errors import WorkerLost
-from megarl.workers.tokens import TokenWorker
+from megarl.workers.token_worker import TokenWorker
 
 
 class Recorder:

@@ -8,24 +8,24 @@ from pathlib import Path
 
 import torch
 
-from megarl.batch.files import write_rollouts
+from megarl.batch.rollout_files import write_rollouts
 from megarl.cluster.nodes import count_gpus_per_node
 from megarl.cluster.placement import place
 from megarl.cluster.runtime import ray_session
 from megarl.config import Config
 from megarl.controller.attempt import Attempt
 from megarl.controller.display import Display
-from megarl.controller.export import export as export  # the public name
-from megarl.controller.folder import RunFolder
-from megarl.controller.grading import GradingCheck
+from megarl.controller.grading_failures import GradingCheck
 from megarl.controller.inputs import Inputs, read_inputs
-from megarl.controller.pruning import check_keep_best
-from megarl.controller.resuming import pin_fork
 from megarl.controller.startup import Startup
 from megarl.errors import InputError, RunError, WorkerLost
-from megarl.metrics.batches import validation_metrics
-from megarl.planning.plan import check_plan
-from megarl.writing import writing
+from megarl.metrics.batch_metrics import validation_metrics
+from megarl.planning.planner import check_plan
+from megarl.runs.export import export as export  # the public name
+from megarl.runs.pruning import check_keep_best
+from megarl.runs.resuming import pin_fork
+from megarl.runs.run_folder import RunFolder
+from megarl.utils.files import writing
 
 log = logging.getLogger(__name__)
 

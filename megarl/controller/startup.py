@@ -8,32 +8,32 @@ from pathlib import Path
 from megarl.cluster.nodes import Nodes, count_gpus_per_node
 from megarl.cluster.placement import Slot, place
 from megarl.cluster.runtime import own_address
-from megarl.cluster.workers import Call, WorkerGroup
+from megarl.cluster.worker_group import Call, WorkerGroup
 from megarl.config import Config
-from megarl.config.frozen import naming_model
-from megarl.controller.buffer import Buffer
-from megarl.controller.checkpoints import Progress
-from megarl.controller.dataset import DatasetSource, ExampleWorkers, LossValidator
-from megarl.controller.dispatcher import Dispatcher
-from megarl.controller.folder import RunFolder
-from megarl.controller.frozen import last_token
-from megarl.controller.healing import Healer
+from megarl.config.schema.frozen_models import naming_model
+from megarl.controller.engine_recovery import Healer
+from megarl.controller.forward_passes import Frozen, Objective, choose_objective
+from megarl.controller.frozen_checks import last_token
 from megarl.controller.inputs import Inputs
-from megarl.controller.objective import Frozen, Objective, choose_objective
 from megarl.controller.recorder import Recorder
-from megarl.controller.samplers import RolloutWorkers
-from megarl.controller.sources import LiveSource, RecordedSource, Source
-from megarl.controller.teacher import ServedTeacher
-from megarl.controller.trainers import TrainerGroup
+from megarl.controller.rollout_workers import RolloutWorkers
+from megarl.controller.served_teacher import ServedTeacher
+from megarl.controller.sources.live import LiveSource, RecordedSource, Source
+from megarl.controller.sources.supervised import DatasetSource, ExampleWorkers, LossValidator
+from megarl.controller.trainer_group import TrainerGroup
 from megarl.controller.validation import Validator
 from megarl.data import PromptCursor
-from megarl.engines.adapters import served_lora
 from megarl.engines.fleet import Engines, check_within_reach
+from megarl.engines.lora_serving import served_lora
 from megarl.engines.server import can_start_empty
 from megarl.errors import WorkerLost
+from megarl.rollout.schedule.buffer import Buffer
+from megarl.rollout.schedule.dispatcher import Dispatcher
+from megarl.runs.checkpoints import Progress
+from megarl.runs.run_folder import RunFolder
 from megarl.sync.coordinator import AdapterSync, ColocatedSync, WeightSync
-from megarl.workers.tokens import TokenWorker
-from megarl.workers.trainer import TrainerWorker
+from megarl.workers.token_worker import TokenWorker
+from megarl.workers.trainer_worker import TrainerWorker
 
 
 @dataclass(frozen=True)

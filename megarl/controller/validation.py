@@ -7,14 +7,14 @@ from pathlib import Path
 
 from megarl.batch import Batch
 from megarl.config import Config
-from megarl.controller.dispatcher import Dispatcher
-from megarl.controller.folder import RunFolder
-from megarl.controller.grading import GradingCheck
+from megarl.controller.grading_failures import GradingCheck
 from megarl.data import Prompt
 from megarl.engines.client import Sampling
-from megarl.metrics.batches import validation_metrics
+from megarl.metrics.batch_metrics import validation_metrics
 from megarl.metrics.loggers import read_metrics
-from megarl.workers.rollout import Job
+from megarl.rollout.schedule.dispatcher import Dispatcher
+from megarl.runs.run_folder import RunFolder
+from megarl.workers.rollout_worker import Job
 
 log = logging.getLogger(__name__)
 

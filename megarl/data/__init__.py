@@ -1,7 +1,7 @@
 """Prompts: where they come from, and the order in which a run visits them."""
 
 from megarl.data.cursor import Position, PromptCursor, fingerprint, fingerprint_of_tasks
-from megarl.data.load import load_prompts
+from megarl.data.dataset import load_prompts
 from megarl.data.mix import TaskMix
 from megarl.data.prompt import Message, Prompt
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from megarl.data.doubts import Doubt
 from megarl.data.prompt import Prompt
+from megarl.data.suspect_rows import Doubt
 
 _LETTER_OF = {"\a": "a", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t", "\v": "v"}
 # After such a character, these mean nothing but the rest of a command.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
-from megarl.data.tools import Tool, tools_in_column
+from megarl.chat.tools import Tool, tools_in_column
 
 type Message = dict[str, Any]
 

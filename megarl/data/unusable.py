@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from megarl.data.doubts import Doubt
 from megarl.data.prompt import Prompt
+from megarl.data.suspect_rows import Doubt
 
 # The columns of verl's, slime's and TRL's rows, with the mark that stands for an item in the text.
 _MEDIA_MARKS = {name: f"<{kind}>" for kind in ("image", "video", "audio") for name in (kind, f"{kind}s")}

@@ -7,9 +7,9 @@ import reprlib
 from decimal import Decimal
 from typing import Any
 
-from megarl.data.literals import parse_literal
+from megarl.data.formats.rows import TOO_DEEP, Cell
 from megarl.data.prompt import Message, scalar_text
-from megarl.data.rows import TOO_DEEP, Cell
+from megarl.utils.literals import parse_literal
 
 _SAVED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|tool_calls)["']\s*:""")
 _SAVED_OBJECT = re.compile(r"""\s*\{\s*["'}]""")

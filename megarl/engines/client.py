@@ -13,10 +13,10 @@ from typing import Any
 import aiohttp
 import orjson
 
-from megarl.credentials import redact
 from megarl.engines.completion import Completion, Generate
 from megarl.engines.response import Response
 from megarl.errors import RunError
+from megarl.utils.credentials import redact
 
 log = logging.getLogger(__name__)
 

@@ -19,11 +19,11 @@ import requests
 
 from megarl.cluster.host import Host
 from megarl.cluster.nodes import Nodes
-from megarl.cluster.workers import log_tail
+from megarl.cluster.worker_group import log_tail
 from megarl.config import Config
-from megarl.engines import adapters, deltas, server
+from megarl.engines import delta_support, lora_serving, server
 from megarl.engines.launcher import KEY_VARIABLE
-from megarl.engines.model import ServedModel
+from megarl.engines.served_model import ServedModel
 from megarl.engines.waiting import side_by_side
 from megarl.errors import InputError, RunError, WorkerLost
 from megarl.models import peft
@@ -60,14 +60,14 @@ class Engines:
     def __init__(self, config: Config, nodes: Nodes, first_step: int) -> None:
         """Launches the servers, unless the config names running ones. Does not wait for them."""
         self._config, self._nodes = config, nodes
-        self.sync_mode = deltas.sync_mode(config)
+        self.sync_mode = delta_support.sync_mode(config)
         self.key = os.environ.get(KEY_VARIABLE) or secrets.token_hex(24)
         # Each launch, also in a resumed run, samples from a stream of its own.
         self._seeds = (hash((config.run.seed, launch, first_step)) % 2**31 for launch in itertools.count())
         self._processes: dict[int, list[str]] = {}  # by engine, a name for each of its nodes
         stated = nodes.hosts.call_one(0, Host.model_config, nodes.model_folders[0])
         self._model = ServedModel(config, stated, synced=bool(nodes.placement.trainers))
-        self.adapter = adapters.NAME if self._model.lora else None  # which every request must name
+        self.adapter = lora_serving.NAME if self._model.lora else None  # which every request must name
         self._with_adapter: set[str] = set()  # the URLs of the engines that hold one
         self.urls = [_full_url(url) for url in config.rollout.urls]
         self.urls += [self._launch(index) for index in range(len(nodes.placement.engines))]
@@ -243,7 +243,7 @@ class Engines:
         if any(name not in given or given[name] != value for name, value in needed.items()):
             flag = f"--json-model-override-args '{json.dumps(needed)}'"
             raise InputError(f"rollout.urls: to hold the actor's model, the engine at {url} needs {flag}")
-        if self.sync_mode != "full" and (obstacle := deltas.obstacle_in_server(info)):
+        if self.sync_mode != "full" and (obstacle := delta_support.obstacle_in_server(info)):
             if self.sync_mode == "delta":
                 raise InputError(f"rollout.sync: the engine at {url} cannot take a delta: {obstacle}")
             log.info("all weights are sent at each sync, for the engine at %s: %s", url, obstacle)

@@ -8,8 +8,8 @@ import runpy
 import sys
 from typing import Any
 
-from megarl.credentials import redact
-from megarl.references import resolve_references
+from megarl.utils.credentials import redact
+from megarl.utils.env_references import resolve_references
 
 KEY_VARIABLE = "MEGARL_ENGINE_KEY"
 FORK_VARIABLE = "MEGARL_ENGINE_FORKS"

@@ -4,16 +4,16 @@ import os
 from pathlib import Path
 from typing import Any
 
-from megarl.cluster.variables import check_variables
+from megarl.cluster.role_variables import check_variables
 from megarl.config import Config
-from megarl.config.tasks import naming_task
+from megarl.config.schema.tasks import naming_task
 from megarl.config.validation import CAP_KEY, validation_configs
 from megarl.engines.cpu import PLATFORM
-from megarl.engines.deltas import LOADER, sync_mode
+from megarl.engines.delta_support import LOADER, sync_mode
 from megarl.engines.launcher import FORK_VARIABLE, KEY_VARIABLE
-from megarl.engines.memory import ASSUMED_GPU_BYTES, GIB, default_mem_fraction
-from megarl.engines.model import ServedModel
+from megarl.engines.memory_fraction import ASSUMED_GPU_BYTES, GIB, default_mem_fraction
 from megarl.engines.options import as_arguments, check_options, get_option, users_options
+from megarl.engines.served_model import ServedModel
 from megarl.engines.sharding import Sharding, check_sharding
 from megarl.errors import InputError
 from megarl.models.architecture import Architecture

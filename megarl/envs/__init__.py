@@ -1,15 +1,5 @@
-"""Rewards, graders, environments and agents. Nothing here imports torch or transformers."""
+"""The protocol that a multi-turn environment implements."""
 
-from megarl.envs.checks import check_plugins, needs_answer
 from megarl.envs.environment import Environment, Step, ToolCall, Turn
-from megarl.envs.loading import BUILTIN_REWARDS
 
-__all__ = [
-    "BUILTIN_REWARDS",
-    "Environment",
-    "Step",
-    "ToolCall",
-    "Turn",
-    "check_plugins",
-    "needs_answer",
-]
+__all__ = ["Environment", "Step", "ToolCall", "Turn"]

@@ -10,7 +10,7 @@ from fractions import Fraction
 from typing import TYPE_CHECKING
 
 from megarl.envs import Step, Turn
-from megarl.envs.arithmetic import ends_with_answer
+from megarl.rewards.math.arithmetic import ends_with_answer
 
 if TYPE_CHECKING:
     from megarl.data.prompt import Message, Prompt

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from megarl.config import Config
-from megarl.config.location import origin_of
+from megarl.config.run_location import origin_of
 from megarl.config.secrets import without_secrets
 from megarl.errors import InputError, suggest
-from megarl.writing import writing
+from megarl.utils.files import writing
 
 FORMAT_VERSION = 1
 

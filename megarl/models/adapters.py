@@ -16,11 +16,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megarl.config.trainer import TrainerConfig
+from megarl.config.schema.trainer import TrainerConfig
 from megarl.errors import InputError, suggest
 from megarl.models.architecture import Architecture
 from megarl.models.parts.part import Part
-from megarl.models.table import Link, Shape, Weight, paired_rows
+from megarl.models.weight_mapping import Link, Shape, Weight, paired_rows
 
 _EXPERT_NUMBER = re.compile(r"(?<=\.experts)\.\d+")
 

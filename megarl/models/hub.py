@@ -10,7 +10,7 @@ import huggingface_hub as hub
 from huggingface_hub.errors import CachedRepoTreeNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 from huggingface_hub.utils import tqdm
 
-from megarl.models.folder import INDEX, WEIGHTS
+from megarl.models.model_folder import INDEX, WEIGHTS
 
 # The names that a pattern stands for where the hub gives no list.
 _USUAL_NAMES = {

@@ -4,8 +4,8 @@ import math
 import re
 
 from megarl.models.architecture import Architecture
-from megarl.models.checks import as_stored
-from megarl.models.stored import StoredTensors
+from megarl.models.file_checks import as_stored
+from megarl.models.safetensors_files import StoredTensors
 
 # What tells apart the experts of a layer, and the two halves of a gated MLP's first layer.
 _SIBLINGS = re.compile(r"(?<=\.experts\.experts\.)\d+|(?<=\.weight)_[wv]$|(?<=\.bias)_[wv]$")

@@ -4,7 +4,7 @@ import pkgutil
 
 from megarl.errors import InputError
 from megarl.models.family import Family
-from megarl.plugins import load_plugin
+from megarl.utils.plugins import load_plugin
 
 FAMILIES = {
     "deepseek_v3": "deepseek_v3:DeepseekV3",

@@ -4,7 +4,7 @@ from typing import Any
 
 from megarl.config import Config
 from megarl.models.architecture import Architecture
-from megarl.planning.memory import USABLE, longest_row, trainer_memory
+from megarl.planning.trainer_memory import USABLE, longest_row, trainer_memory
 from megarl.training.layout import stage_layers
 
 _HEADROOM = 0.2  # of the activations, which unlike the rest are an estimate

@@ -13,14 +13,14 @@ from typing import Any
 import torch.distributed as dist
 
 from megarl.cluster.placement import Placement
-from megarl.cluster.workers import Call, WorkerGroup
-from megarl.engines.deltas import LOADER
+from megarl.cluster.worker_group import Call, WorkerGroup
+from megarl.engines.delta_support import LOADER
 from megarl.engines.fleet import INCOMPLETE_VERSION, Engines
 from megarl.engines.waiting import now_and_then
 from megarl.errors import RunError, WorkerLost
 from megarl.sync.choice import SyncChoice
-from megarl.sync.rank import SendingRank
 from megarl.sync.senders import CLOSE_KEY, Receipt
+from megarl.sync.sending_rank import SendingRank
 
 log = logging.getLogger(__name__)
 

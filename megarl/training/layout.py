@@ -1,6 +1,6 @@
 """Checks that a trainer's parallel layout suits its model, and which layers it puts where."""
 
-from megarl.config.trainer import TrainerConfig
+from megarl.config.schema.trainer import TrainerConfig
 from megarl.errors import InputError
 from megarl.models.adapters import Lora
 from megarl.models.architecture import Architecture

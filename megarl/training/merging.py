@@ -5,15 +5,15 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from megarl.config.model import ModelConfig
+from megarl.config.schema.model import ModelConfig
 from megarl.errors import InputError
 from megarl.models.adapters import Adapter, Lora
-from megarl.models.checks import as_stored
-from megarl.models.folder import model_folder
+from megarl.models.file_checks import as_stored
+from megarl.models.model_folder import model_folder
 from megarl.models.precision import float32_keys
-from megarl.models.stored import StoredTensors
-from megarl.models.table import read_block
-from megarl.training.base import StoredBase, checksum
+from megarl.models.safetensors_files import StoredTensors
+from megarl.models.weight_mapping import read_block
+from megarl.training.base_checksums import StoredBase, checksum
 from megarl.training.blocks import Block, BlockReader
 
 

@@ -11,15 +11,15 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from megarl.algorithms import add_advantages, apply_mask
+from megarl.analysis.replay import scored_steps
+from megarl.analysis.report import write_report
 from megarl.batch import Batch
-from megarl.batch.files import write_rollouts
+from megarl.batch.rollout_files import write_rollouts
 from megarl.config import load_config
-from megarl.controller.folder import RunFolder
 from megarl.errors import InputError
-from megarl.lab.replay import scored_steps
-from megarl.lab.report import write_report
-from megarl.metrics.batches import batch_metrics
+from megarl.metrics.batch_metrics import batch_metrics
 from megarl.metrics.loggers import MetricsLog
+from megarl.runs.run_folder import RunFolder
 from tests.stored_runs import samples, store_run
 
 HOSTILE = (

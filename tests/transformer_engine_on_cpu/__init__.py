@@ -47,10 +47,10 @@ def activate():
     Autotuner._bench = lambda *args, **kwargs: [0.0] * 3  # the interpreter has no clock to tune by
     from megarl.training import logprobs
     from megarl.training.kernels import logits_triton
-    from megarl.training.mcore import scorer, settings
+    from megarl.training.mcore import megatron_config, model_runner
 
     logprobs.kernels_for = lambda hidden: logits_triton
-    scorer.find_platform = lambda: dataclasses.replace(settings.find_platform(), gpu=True)
+    model_runner.find_platform = lambda: dataclasses.replace(megatron_config.find_platform(), gpu=True)
 
 
 def set_apex(present):

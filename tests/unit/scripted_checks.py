@@ -5,7 +5,7 @@ import os
 import subprocess
 import time
 
-from megarl.doctor.finding import require_below
+from megarl.checks.finding import require_below
 
 
 def passes(config, folder):

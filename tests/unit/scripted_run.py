@@ -18,20 +18,20 @@ from unittest import mock
 
 from megarl.batch import Batch
 from megarl.config import load_config
-from megarl.controller import attempt, runs, saving
-from megarl.controller.buffer import Buffer
-from megarl.controller.dispatcher import Dispatcher
+from megarl.controller import attempt, checkpoint_saver, runs
+from megarl.controller.forward_passes import choose_objective
 from megarl.controller.inputs import Inputs
-from megarl.controller.objective import choose_objective
 from megarl.controller.recorder import Recorder
-from megarl.controller.sources import LiveSource
+from megarl.controller.sources.live import LiveSource
 from megarl.controller.startup import Crew
-from megarl.controller.trainers import Outputs, TrainerGroup
+from megarl.controller.trainer_group import Outputs, TrainerGroup
 from megarl.controller.validation import Validator
 from megarl.data import Prompt, PromptCursor
 from megarl.errors import RunError
+from megarl.rollout.schedule.buffer import Buffer
+from megarl.rollout.schedule.dispatcher import Dispatcher
 from megarl.training.results import PassResult
-from megarl.workers.tokens import TokenWorker
+from megarl.workers.token_worker import TokenWorker
 
 STEPS, PROMPTS_PER_STEP = 5, 3
 PROMPTS = [Prompt([], str(index), index=index) for index in range(STEPS * PROMPTS_PER_STEP + 6)]
@@ -72,8 +72,10 @@ class ScriptedRun:
             mock.patch.object(runs, "_check_plan"),
             mock.patch.object(runs, "ray_session", lambda address: contextlib.nullcontext()),
             mock.patch.object(attempt, "Startup", self._startup),
-            mock.patch.object(saving, "time", SimpleNamespace(monotonic=time.monotonic, sleep=self._sleep)),
-            mock.patch.object(saving, "_STALL_SECONDS", 0.2),
+            mock.patch.object(
+                checkpoint_saver, "time", SimpleNamespace(monotonic=time.monotonic, sleep=self._sleep)
+            ),
+            mock.patch.object(checkpoint_saver, "_STALL_SECONDS", 0.2),
         ):
             return runs.train(self.config)
 

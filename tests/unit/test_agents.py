@@ -13,17 +13,17 @@ import psutil
 import pytest
 
 from megarl.algorithms import add_advantages, apply_mask
+from megarl.analysis.replay import replay_rollouts
 from megarl.batch import Batch
-from megarl.batch.files import read_rollouts, write_rollouts
+from megarl.batch.rollout_files import read_rollouts, write_rollouts
+from megarl.chat.tools import as_tools
 from megarl.config import Config, load_config
 from megarl.data.prompt import Prompt
-from megarl.data.tools import as_tools
 from megarl.envs import check_plugins
-from megarl.episodes.episode import Episodes
-from megarl.episodes.stage import Stage
 from megarl.errors import InputError, RunError
-from megarl.lab.replay import replay_rollouts
-from megarl.metrics.batches import batch_metrics, validation_metrics
+from megarl.metrics.batch_metrics import batch_metrics, validation_metrics
+from megarl.rollout.context import Stage
+from megarl.rollout.groups import Episodes
 from tests.unit.scripted_model import PLAIN, WITH_TOOLS, Engine, as_sampled, call, marked, save, spell
 
 UNRULY = Path(__file__).with_name("unruly.py")

@@ -9,16 +9,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from megarl.analysis.sweeps.grid import read_sweep
+from megarl.analysis.sweeps.running import keep_sweep_defaults
 from megarl.config import Config, load_config
-from megarl.config.load import dump_config, read_tree
-from megarl.config.sweep import read_sweep
+from megarl.config.loading import dump_config, read_tree
 from megarl.controller.inputs import read_inputs
-from megarl.controller.resuming import find_start
-from megarl.controller.sweep import keep_sweep_defaults
 from megarl.data import load_prompts
-from megarl.envs.loading import load_reward
-from megarl.episodes.episode import Episodes
 from megarl.errors import InputError
+from megarl.rewards.functions import load_reward
+from megarl.rollout.groups import Episodes
+from megarl.runs.resuming import find_start
 from tests.stored_runs import copy_release, store_run
 from tests.unit.scripted_model import PLAIN, Engine, save
 from tests.unit.test_replay import invoke

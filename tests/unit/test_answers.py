@@ -9,7 +9,7 @@ from fractions import Fraction
 
 import pytest
 
-from megarl.envs.loading import load_reward
+from megarl.rewards.functions import load_reward
 
 
 def score(text, answer, name="math", truncated=False):

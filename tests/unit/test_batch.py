@@ -7,7 +7,7 @@ import torch
 from megarl.algorithms import add_advantages, apply_mask
 from megarl.batch import Batch, Ragged
 from megarl.batch.batch import FIELDS, PerSample
-from megarl.batch.files import read_rollouts, write_rollouts
+from megarl.batch.rollout_files import read_rollouts, write_rollouts
 from megarl.config import Config
 
 

@@ -1,8 +1,8 @@
 import pytest
 
 from megarl.config import Config, load_config
-from megarl.config.load import dump_config
-from megarl.config.resume import check_resumable
+from megarl.config.comparing import check_resumable
+from megarl.config.loading import dump_config
 from megarl.errors import InputError
 
 

@@ -9,9 +9,9 @@ import pytest
 import yaml
 
 from megarl.config import Config, load_config
+from megarl.config.comparing import check_resumable
 from megarl.config.keys import KINDS
-from megarl.config.load import dump_config
-from megarl.config.resume import check_resumable
+from megarl.config.loading import dump_config
 from megarl.errors import InputError, suggest
 
 RELEASED = Path(__file__).parent / "released_config.yaml"

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from megarl.config.earlier import OLD_DEFAULTS
+from megarl.config.migrations import OLD_DEFAULTS
 from megarl.config.schema import DataConfig
 from megarl.data import Prompt, fingerprint, load_prompts
 from megarl.errors import InputError

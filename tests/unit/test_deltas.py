@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megarl.config import load_config
-from megarl.engines.deltas import LOADER, obstacle_in_server, sync_mode
+from megarl.engines.delta_support import LOADER, obstacle_in_server, sync_mode
 from megarl.engines.server import server_options
 from megarl.errors import InputError
 from megarl.sync.deltas import CHECKSUM_MODULUS, accepted_tallies, decode, encode, mismatched, tally

@@ -7,11 +7,11 @@ from collections import Counter
 import pytest
 
 from megarl.config import Config
-from megarl.controller.buffer import Buffer
-from megarl.controller.dispatcher import Dispatcher
 from megarl.data import Position, Prompt, PromptCursor
 from megarl.errors import WorkerLost
-from megarl.workers.rollout import Job
+from megarl.rollout.schedule.buffer import Buffer
+from megarl.rollout.schedule.dispatcher import Dispatcher
+from megarl.workers.rollout_worker import Job
 from tools.virtual_engines import VirtualEngines, buffer_on
 
 PROMPTS = 7

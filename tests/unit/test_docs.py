@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from megarl.config import load_config
+from megarl.config.comparing import MAY_CHANGE
 from megarl.config.keys import KINDS
-from megarl.config.resume import MAY_CHANGE
 
 ROOT = Path(__file__).parents[2]
 RECIPES = sorted(path for path in (ROOT / "recipes").rglob("*.yaml") if path.stem != "base")

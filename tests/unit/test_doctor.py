@@ -12,13 +12,21 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from megarl.checks.doctor import (
+    cluster_checks,
+    colocation,
+    gpu_checks,
+    kernel_checks,
+    probe,
+    tiny_runs,
+    toolchain,
+)
+from megarl.checks.doctor.gpu_checks import CHECKS, Hardware, why_skipped
+from megarl.checks.doctor.isolation import Check, run_alone
+from megarl.checks.doctor.spawning import in_new_processes
+from megarl.checks.finding import Finding
 from megarl.cli.main import app
 from megarl.config import load_config
-from megarl.doctor import checks, cluster, kernels, memory, probe, runs, toolchain
-from megarl.doctor.checks import CHECKS, Hardware, why_skipped
-from megarl.doctor.finding import Finding
-from megarl.doctor.isolation import Check, run_alone
-from megarl.doctor.spawning import in_new_processes
 from megarl.errors import InputError, RunError, WorkerLost
 from megarl.training.kernels import core_attention
 from tests.workers.command import survivors
@@ -103,9 +111,9 @@ def test_every_check_exists_and_is_documented():
     ],
 )
 def test_the_command_picks_its_checks_and_goes_on_after_a_failure(monkeypatch, tmp_path, arguments, subjects):
-    monkeypatch.setattr(cluster, "examine_cluster", lambda *_: [Finding("ok", "nodes", "scripted")])
-    monkeypatch.setattr(checks, "find_hardware", lambda: Hardware(1, (9, 0)))
-    monkeypatch.setattr(checks, "CHECKS", [scripted("raises"), scripted("passes")])
+    monkeypatch.setattr(cluster_checks, "examine_cluster", lambda *_: [Finding("ok", "nodes", "scripted")])
+    monkeypatch.setattr(gpu_checks, "find_hardware", lambda: Hardware(1, (9, 0)))
+    monkeypatch.setattr(gpu_checks, "CHECKS", [scripted("raises"), scripted("passes")])
     result = CliRunner().invoke(app, ["doctor", f"run.dir={tmp_path}", "cluster.env.COLOUR=red", *arguments])
     assert [line.split()[1] for line in result.output.splitlines() if not line.startswith(" ")] == subjects
     assert str(result.exception) == ("these checks failed: raises" if "raises:" in subjects else "None")
@@ -131,7 +139,7 @@ def test_attention_is_tried_with_the_shapes_of_a_recipe(monkeypatch, tmp_path, r
     def in_this_process(check, config, folder, seconds):
         return Finding("ok", check.name, pkgutil.resolve_name(check.function)(config, folder))
 
-    monkeypatch.setattr(checks, "run_alone", in_this_process)
+    monkeypatch.setattr(gpu_checks, "run_alone", in_this_process)
     arguments = ["doctor", "--only=attention", f"--recipe=cluster/{recipe}", "actor.tp=8"]
     result = CliRunner().invoke(app, arguments, catch_exceptions=False)
     assert re.findall(r"SDPA attention for (.*): output off by", result.output) == shapes
@@ -143,23 +151,23 @@ def test_attention_that_forgets_its_sinks_fails(monkeypatch):
     def forgetful(*heads, core, sinks):
         return right(*heads, core, sinks - 100)
 
-    assert "sinks: output off by" in kernels.attention_with_sinks(None, None)
+    assert "sinks: output off by" in kernel_checks.attention_with_sinks(None, None)
     monkeypatch.setattr(core_attention, "attention_by_run", forgetful)
     with pytest.raises(RunError, match="wrong result"):
-        kernels.attention_with_sinks(None, None)
+        kernel_checks.attention_with_sinks(None, None)
 
 
 def test_the_head_passes_and_a_wrong_one_does_not(monkeypatch):
-    assert "gradients by" in kernels.logprob_head(None, None)
-    right = kernels.logprobs_and_entropy
+    assert "gradients by" in kernel_checks.logprob_head(None, None)
+    right = kernel_checks.logprobs_and_entropy
 
     def without_entropy_gradient(*arguments, **options):
         logprobs, entropy = right(*arguments, **options)
         return logprobs, entropy.detach()
 
-    monkeypatch.setattr(kernels, "logprobs_and_entropy", without_entropy_gradient)
+    monkeypatch.setattr(kernel_checks, "logprobs_and_entropy", without_entropy_gradient)
     with pytest.raises(RunError, match="wrong result"):
-        kernels.logprob_head(None, None)
+        kernel_checks.logprob_head(None, None)
 
 
 @pytest.mark.parametrize(
@@ -168,7 +176,7 @@ def test_the_head_passes_and_a_wrong_one_does_not(monkeypatch):
 def test_a_run_fails_without_a_whole_sync(version, gap, message):
     steps = [{"rollout/logprob_gap": 0.0}, {"rollout/logprob_gap": gap, "rollout/weight_version": version}]
     with pytest.raises(RunError, match=message):
-        runs.judge(steps)
+        tiny_runs.judge(steps)
 
 
 @pytest.mark.parametrize("freed", [0, 256])
@@ -181,11 +189,11 @@ def test_a_memory_saver_must_free_memory(monkeypatch, freed):
         pause=lambda tag: free.append(free[0] + freed * 2**20),
         resume=lambda tag: free.pop(),
     )
-    monkeypatch.setattr(memory, "_saver", lambda: saver)
-    monkeypatch.setattr(memory, "in_new_processes", lambda count, function: function(0))
+    monkeypatch.setattr(colocation, "_saver", lambda: saver)
+    monkeypatch.setattr(colocation, "in_new_processes", lambda count, function: function(0))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free[-1], 2**32))
     with contextlib.nullcontext() if freed else pytest.raises(RunError, match="freed 0 of 256 MiB"):
-        assert memory.memory_saver(None, None) == "pausing freed 256 of 256 MiB"
+        assert colocation.memory_saver(None, None) == "pausing freed 256 of 256 MiB"
 
 
 def test_a_missing_or_failing_tool_is_named(monkeypatch, tmp_path):
@@ -210,10 +218,10 @@ def test_a_cluster_that_fails_is_a_verdict_too(monkeypatch, tmp_path):
         raise WorkerLost("doctor rank 1 died")
 
     nodes = types.SimpleNamespace(start=lose_a_rank, stop=lambda: None)
-    monkeypatch.setattr(cluster, "ray_session", contextlib.nullcontext)
-    monkeypatch.setattr(cluster, "gpu_counts", lambda: [0])
-    monkeypatch.setattr(cluster, "Nodes", lambda *_: nodes)
-    (finding,) = cluster.examine_cluster(load_config(None, []), tmp_path, 0)
+    monkeypatch.setattr(cluster_checks, "ray_session", contextlib.nullcontext)
+    monkeypatch.setattr(cluster_checks, "gpu_counts", lambda: [0])
+    monkeypatch.setattr(cluster_checks, "Nodes", lambda *_: nodes)
+    (finding,) = cluster_checks.examine_cluster(load_config(None, []), tmp_path, 0)
     assert finding.failed and finding.detail == "doctor rank 1 died"
 
 

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from megarl.config import load_config
-from megarl.controller.prompts import read_prompts
+from megarl.controller.task_prompts import read_prompts
 from megarl.errors import InputError
 
 MATH, OWN = "reward.function=math", "reward.function=mine.py:reward"

@@ -14,7 +14,7 @@ from megarl.cluster import fetching
 from megarl.cluster.download import Download, Fetched
 from megarl.cluster.fetching import fetch_model
 from megarl.errors import InputError, RunError
-from megarl.models.folder import INDEX, model_folder
+from megarl.models.model_folder import INDEX, model_folder
 
 
 def fetch(monkeypatch, sizes):

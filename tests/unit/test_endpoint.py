@@ -12,12 +12,12 @@ import pytest
 
 from megarl.config import Config
 from megarl.envs.calculator_agent import TOOLS
-from megarl.episodes import keep_alive, session
-from megarl.episodes.conversation import Conversation
-from megarl.episodes.endpoint import Endpoint
-from megarl.episodes.session import Session
-from megarl.episodes.stage import Stage
 from megarl.errors import RunError
+from megarl.rollout.agents import keep_alive, session
+from megarl.rollout.agents.conversation import Conversation
+from megarl.rollout.agents.endpoint import Endpoint
+from megarl.rollout.agents.session import Session
+from megarl.rollout.context import Stage
 from tests.unit.scripted_model import WITH_TOOLS, Engine, as_sampled, call, marked, save, spell
 from tests.unit.unruly import PNG, PNG_URL
 

@@ -4,9 +4,9 @@ import pytest
 
 from megarl.config import load_config
 from megarl.engines import server
-from megarl.planning.engine import colocated_sync_bytes
-from megarl.planning.memory import GIB
-from megarl.planning.plan import Planner, stated_architecture
+from megarl.planning.engine_memory import colocated_sync_bytes
+from megarl.planning.planner import Planner, stated_architecture
+from megarl.planning.trainer_memory import GIB
 
 DEEPSEEK, QWEN_MOE, QWEN_HYBRID = "deepseek-v3-grpo", "qwen3-235b-a22b-grpo", "qwen3.5-35b-a3b-grpo"
 

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from megarl.chat.tokenizer import Chat, check_chat_template
 from megarl.config import Config
 from megarl.config.schema import DataConfig
 from megarl.data.prompt import Prompt
 from megarl.engines.completion import Completion
-from megarl.episodes.chat import Chat, check_chat_template
-from megarl.episodes.episode import Episodes
 from megarl.errors import InputError
+from megarl.rollout.groups import Episodes
 
 SPECIAL = ["<s>", "<user>", "</s>", "<assistant>", "<tool>", "<x>", "<y>", "<eos2>"]
 MERGES = [("a", "b"), ("c", "#")]

@@ -14,16 +14,16 @@ import pytest
 import torch
 
 from megarl.algorithms import has_gradient, informative_groups, loss_shares, loss_weights
+from megarl.analysis.replay import replay_rollouts
 from megarl.batch.batch import FIELDS, PerToken
 from megarl.batch.episodes import EpisodeIndex
-from megarl.batch.files import read_rollouts, write_rollouts
-from megarl.batch.reasons import reason_names
+from megarl.batch.mask_reasons import reason_names
+from megarl.batch.rollout_files import read_rollouts, write_rollouts
 from megarl.config import Config
-from megarl.controller.grading import GradingCheck
-from megarl.controller.trainers import TrainerGroup
+from megarl.controller.grading_failures import GradingCheck
+from megarl.controller.trainer_group import TrainerGroup
 from megarl.errors import InputError, RunError
-from megarl.lab.replay import replay_rollouts
-from megarl.metrics.batches import batch_metrics, reward_metrics, validation_metrics
+from megarl.metrics.batch_metrics import batch_metrics, reward_metrics, validation_metrics
 from tests.unit.test_advantages import ESTIMATORS, everything_on, make, random_batch, run
 
 AGGREGATIONS = ["token_mean", "sequence_mean", "constant_length"]

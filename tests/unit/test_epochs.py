@@ -2,12 +2,12 @@ from collections import Counter
 
 import pytest
 
+from megarl.analysis.sweeps.grid import read_sweep
 from megarl.config import load_config
+from megarl.config.comparing import check_resumable
 from megarl.config.epochs import resolve_epochs
-from megarl.config.load import dump_config, read_tree
-from megarl.config.resume import check_resumable
-from megarl.config.sweep import read_sweep
-from megarl.controller.prompts import resolve_lengths
+from megarl.config.loading import dump_config, read_tree
+from megarl.controller.task_prompts import resolve_lengths
 from megarl.data import PromptCursor, load_prompts
 from megarl.errors import InputError
 

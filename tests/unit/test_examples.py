@@ -8,9 +8,9 @@ import pytest
 
 from megarl.cli.data import data
 from megarl.config.schema import DataConfig
-from megarl.data import Prompt, load, load_prompts
-from megarl.episodes.examples import Examples
+from megarl.data import Prompt, dataset, load_prompts
 from megarl.errors import InputError
+from megarl.rollout.demonstrations import Examples
 from tests.unit.scripted_model import PLAIN, VOCAB, WITH_TOOLS, save, spell
 
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"x": 1}}}
@@ -199,7 +199,7 @@ def test_a_bad_row_is_named(tmp_path, row, supervised, message):
 
 def test_a_large_data_set_reads_the_same_from_its_temporary_file(monkeypatch):
     in_memory = list(load_prompts(["arithmetic:train"], DataConfig(), supervised=True))
-    monkeypatch.setattr(load, "_BYTES_IN_MEMORY", 500)
+    monkeypatch.setattr(dataset, "_BYTES_IN_MEMORY", 500)
     on_disk = load_prompts(["arithmetic:train"], DataConfig(), supervised=True)
     assert list(on_disk) == in_memory and on_disk[-1] == in_memory[-1] and on_disk[3:9:2] == in_memory[3:9:2]
 

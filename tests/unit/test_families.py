@@ -12,13 +12,13 @@ import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 from megarl.config import load_config
-from megarl.config.model import ModelConfig
+from megarl.config.schema.model import ModelConfig
 from megarl.errors import InputError
+from megarl.models.hf_config import overridden, parse_architecture, shrink, transformers_config
 from megarl.models.parts.core import Core
 from megarl.models.parts.rope import Rope
-from megarl.models.reading import overridden, parse_architecture, shrink, transformers_config
 from megarl.models.registry import FAMILIES, find_family
-from megarl.models.table import read_block, to_huggingface
+from megarl.models.weight_mapping import read_block, to_huggingface
 from megarl.training.layout import adjust_layout, check_layout
 from tests import models
 
@@ -215,7 +215,7 @@ def test_a_familys_limits_turn_a_switch_off_and_refuse_a_size():
 def test_describing_any_family_imports_no_megatron():
     script = """
 import json, sys
-from megarl.models.reading import parse_architecture
+from megarl.models.hf_config import parse_architecture
 assert all(parse_architecture(stated, "").table for stated in json.load(sys.stdin))
 assert not {"megatron", "transformers.modeling_utils"} & sys.modules.keys()
 """

@@ -7,8 +7,8 @@ import torch
 import transformers
 
 from megarl.errors import InputError
-from megarl.models.checks import check_weights
-from megarl.models.reading import parse_architecture, read_architecture, read_config, shrink
+from megarl.models.file_checks import check_weights
+from megarl.models.hf_config import parse_architecture, read_architecture, read_config, shrink
 from tests import models
 
 FAMILIES = ["gpt_oss", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next", "gemma3", "gemma3_text"]

@@ -20,12 +20,12 @@ from pathlib import Path
 
 import pytest
 
-from megarl.batch.files import read_rollouts
-from megarl.controller.checkpoints import checkpoints_by_step, read_state
+from megarl.batch.rollout_files import read_rollouts
 from megarl.data import PromptCursor
 from megarl.errors import RunError
 from megarl.metrics.loggers import read_metrics
-from megarl.step_files import by_step
+from megarl.runs.checkpoints import checkpoints_by_step, read_state
+from megarl.utils.step_files import by_step
 from tests.unit.scripted_run import PROMPTS, PROMPTS_PER_STEP, STEPS, ScriptedRun, configure, weights_of
 
 pytestmark = pytest.mark.xdist_group("faults")

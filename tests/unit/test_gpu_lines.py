@@ -51,9 +51,8 @@ def test_a_line_counts_unless_there_is_a_reason():
 @pytest.mark.slow
 def test_the_last_lines_of_a_killed_process_are_measured(tmp_path):
     env = os.environ | {"MEGARL_COVERAGE": str(tmp_path), "PYTHONPATH": str(ROOT)}
-    program = (
-        "import os; from megarl.doctor import finding; finding.require_below(1, {}); os.kill(os.getpid(), 9)"
-    )
+    program = "import os; from megarl.checks.doctor import finding; finding.require_below(1, {})"
+    program += "; os.kill(os.getpid(), 9)"
     measured = env | {"COVERAGE_PROCESS_START": str(ROOT / ".coveragerc")}
     assert subprocess.run([sys.executable, "-c", program], env=measured).returncode == -signal.SIGKILL
 

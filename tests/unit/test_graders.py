@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from megarl.envs.graders import Graders
 from megarl.errors import RunError
+from megarl.rewards.graders import Graders
 
 # The response is a statement to run, and the ground truth is the reward.
 SOURCE = """
@@ -132,7 +132,7 @@ def test_a_hung_grader_dies_with_its_killed_parent(file, tmp_path):
     # The power holds the GIL, so no thread of the grader could notice anything.
     job = f"open({str(note)!r}, 'w').write(str(os.getpid())); n = 10; n ** n ** n"
     code = (
-        "import asyncio; from megarl.envs.graders import Graders\n"
+        "import asyncio; from megarl.rewards.graders import Graders\n"
         f"asyncio.run(Graders('{file}:plain', 1, 999).grade('', {job!r}, 0, {{}}))"
     )
     with subprocess.Popen([sys.executable, "-c", code]) as parent:

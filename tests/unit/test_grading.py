@@ -6,7 +6,7 @@ import pytest
 
 from megarl.batch import Batch
 from megarl.config import Config
-from megarl.controller.grading import GradingCheck
+from megarl.controller.grading_failures import GradingCheck
 from megarl.errors import RunError
 
 

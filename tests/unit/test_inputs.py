@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from megarl.config import load_config
 from megarl.controller.inputs import read_inputs
 from megarl.errors import InputError
-from megarl.models.reading import read_architecture
+from megarl.models.hf_config import read_architecture
 from tests.models import SHAPE, save_tokenizer
 
 

@@ -9,11 +9,11 @@ import pytest
 
 from megarl.config import Config
 from megarl.data.prompt import Prompt
-from megarl.envs import check_plugins, needs_answer
-from megarl.envs.judge import Judge
-from megarl.envs.judge_settings import read_settings
-from megarl.envs.score import GradingError
 from megarl.errors import InputError
+from megarl.rewards.judge import Judge
+from megarl.rewards.judge_settings import read_settings
+from megarl.rewards.score import GradingError
+from megarl.rollout.plugin_checks import check_plugins, needs_answer
 from tests.unit.test_episode import numbers
 from tests.unit.test_peer_rewards import QUESTION, Run
 

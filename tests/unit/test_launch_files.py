@@ -11,9 +11,9 @@ import psutil
 import pytest
 import yaml
 
+from megarl.analysis.sweeps.grid import read_sweep
 from megarl.config import load_config
-from megarl.config.load import read_tree
-from megarl.config.sweep import read_sweep
+from megarl.config.loading import read_tree
 
 DOCKER = Path(__file__).parents[2] / "docker"
 RECIPE = "cluster/llama3.3-70b-grpo"

@@ -6,11 +6,11 @@ import random
 import pytest
 
 from megarl.algorithms import apply_mask
-from megarl.batch.files import read_rollouts
-from megarl.batch.loops import ends_in_a_loop
-from megarl.batch.reasons import reason_names
+from megarl.analysis.replay import replay_rollouts
+from megarl.batch.mask_reasons import reason_names
+from megarl.batch.repetition import ends_in_a_loop
+from megarl.batch.rollout_files import read_rollouts
 from megarl.config import Config
-from megarl.lab.replay import replay_rollouts
 from tests.unit.test_episode import Play, say
 
 

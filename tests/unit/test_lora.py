@@ -7,15 +7,15 @@ import pytest
 import torch
 
 from megarl.config import load_config
-from megarl.config.effects import keys_without_effect
-from megarl.controller.export import export
-from megarl.engines.adapters import adapter_options, describe_sync, served_lora
+from megarl.config.unused_keys import keys_without_effect
+from megarl.engines.lora_serving import adapter_options, describe_sync, served_lora
 from megarl.errors import InputError
 from megarl.models.adapters import Lora
-from megarl.models.reading import parse_architecture
-from megarl.models.table import to_huggingface
-from megarl.planning.plan import Planner
-from megarl.training.base import checksum
+from megarl.models.hf_config import parse_architecture
+from megarl.models.weight_mapping import to_huggingface
+from megarl.planning.planner import Planner
+from megarl.runs.export import export
+from megarl.training.base_checksums import checksum
 from megarl.training.layout import check_layout
 from tests import models
 

@@ -12,10 +12,10 @@ from megarl.algorithms import (
     loss_weights,
 )
 from megarl.batch import Batch
-from megarl.batch.reasons import named_reasons, reason_names
+from megarl.batch.mask_reasons import named_reasons, reason_names
 from megarl.config import Config, load_config
 from megarl.errors import InputError
-from megarl.metrics.batches import batch_metrics
+from megarl.metrics.batch_metrics import batch_metrics
 
 
 def make(reward, **fields):

@@ -10,10 +10,10 @@ import sys
 import pytest
 from PIL import Image
 
+from megarl.chat.messages import plain_json, plain_messages
 from megarl.cli import main
 from megarl.controller.display import Display
-from megarl.envs.messages import plain_json, plain_messages
-from megarl.envs.score import GradingError, failure, make_score
+from megarl.rewards.score import GradingError, failure, make_score
 
 PICTURE = Image.new("RGB", (1, 1))
 

@@ -9,7 +9,7 @@ import torch
 from megarl.algorithms import add_advantages, apply_mask
 from megarl.batch import Batch, Ragged
 from megarl.config import Config
-from megarl.metrics.batches import batch_metrics, reward_metrics, validation_metrics
+from megarl.metrics.batch_metrics import batch_metrics, reward_metrics, validation_metrics
 
 NAN = math.nan
 

@@ -7,16 +7,16 @@ import shutil
 
 import pytest
 
+from megarl.analysis.replay import replay_rollouts
+from megarl.analysis.sweeps.grid import read_sweep
 from megarl.cli.plan import plan
-from megarl.config.history import read_history
-from megarl.config.load import read_tree
-from megarl.config.sweep import read_sweep
-from megarl.controller import provenance
-from megarl.controller.resuming import find_start, pin_fork
+from megarl.config.loading import read_tree
 from megarl.engines.server import prompt_limits
 from megarl.errors import InputError
-from megarl.lab.replay import replay_rollouts
 from megarl.metrics.loggers import read_metrics
+from megarl.runs import provenance
+from megarl.runs.history import read_history
+from megarl.runs.resuming import find_start, pin_fork
 from tests.stored_runs import DATA, configure, copy_release, samples, store_run
 from tests.unit import scripted_run
 

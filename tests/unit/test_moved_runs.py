@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from megarl.config import load_config
-from megarl.controller.resuming import find_start
 from megarl.metrics.loggers import wandb_id
+from megarl.runs.resuming import find_start
 from tests.stored_runs import DATA, samples, store_run
 
 BATCH = samples([(None, [(1, 2), (0, 3)])])

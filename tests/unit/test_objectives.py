@@ -18,12 +18,12 @@ from megarl.algorithms import (
 from megarl.batch import Batch
 from megarl.cluster.placement import place
 from megarl.config import load_config
-from megarl.controller.frozen import within_context
+from megarl.controller.frozen_checks import within_context
 from megarl.controller.inputs import read_inputs
 from megarl.errors import InputError
-from megarl.metrics.batches import batch_metrics
-from megarl.metrics.warnings import Watch
-from megarl.planning.plan import Planner, stated_architecture
+from megarl.metrics.batch_metrics import batch_metrics
+from megarl.metrics.diagnoses import Watch
+from megarl.planning.planner import Planner, stated_architecture
 from tests import models
 
 NAN = math.nan

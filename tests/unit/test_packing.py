@@ -6,7 +6,7 @@ import torch
 from megarl.batch import Batch
 from megarl.batch.packing import pack
 from megarl.batch.partition import partition
-from megarl.batch.prefixes import row_paths
+from megarl.batch.prefix_tree import row_paths
 from tests.branching import branching_batch, distinct_prefixes, sequences
 
 

@@ -10,8 +10,8 @@ from megarl.config import Config
 from megarl.data.prompt import Prompt
 from megarl.engines.completion import Completion
 from megarl.envs import check_plugins
-from megarl.episodes.episode import Episodes
 from megarl.errors import InputError
+from megarl.rollout.groups import Episodes
 from tests.unit.test_episode import TEMPLATE, numbers, save_tokenizer
 
 QUESTION = [{"role": "user", "content": "q"}]

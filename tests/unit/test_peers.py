@@ -8,7 +8,7 @@ import pytest
 
 from megarl.config import load_config
 from megarl.config.keys import kinds_of
-from megarl.config.peers import advice_for, read_table
+from megarl.config.other_trainers import advice_for, read_table
 from megarl.errors import InputError
 
 RECIPES = Path(__file__).parents[2] / "recipes"

@@ -2,7 +2,7 @@ import pytest
 
 from megarl.cluster.placement import Slot, order_by_address, place
 from megarl.config import load_config
-from megarl.config.load import dump_config
+from megarl.config.loading import dump_config
 from megarl.errors import InputError
 
 

@@ -7,8 +7,8 @@ from megarl.cli.plan import plan
 from megarl.config import load_config
 from megarl.engines import server
 from megarl.errors import InputError
-from megarl.planning.memory import kept_per_token, resident_graph_bytes
-from megarl.planning.plan import stated_architecture
+from megarl.planning.planner import stated_architecture
+from megarl.planning.trainer_memory import kept_per_token, resident_graph_bytes
 
 LLAMA, QWEN_MOE = "cluster/llama3.3-70b-grpo", "cluster/qwen3-235b-a22b-grpo"
 

@@ -10,19 +10,19 @@ import pytest
 import torch
 
 from megarl.batch import Batch, Ragged
+from megarl.checks.preflight import trial_run, verdicts
+from megarl.checks.preflight.real_model import read_real_model
+from megarl.checks.preflight.small_config import small_config
+from megarl.checks.preflight.small_layouts import KINDS, kinds_of, small_layouts
+from megarl.checks.preflight.tiny_model import load_reference, save_tiny_model
 from megarl.cli.preflight import preflight
 from megarl.cluster.placement import place
 from megarl.config import load_config
-from megarl.config.resume import check_resumable
-from megarl.config.trainer import TrainerConfig
+from megarl.config.comparing import check_resumable
+from megarl.config.schema.trainer import TrainerConfig
 from megarl.controller import runs
 from megarl.errors import InputError
-from megarl.models.reading import parse_architecture, read_config, shrink
-from megarl.preflight import run, verdicts
-from megarl.preflight.layouts import KINDS, kinds_of, small_layouts
-from megarl.preflight.model import load_reference, save_tiny_model
-from megarl.preflight.real import read_real_model
-from megarl.preflight.settings import small_config
+from megarl.models.hf_config import parse_architecture, read_config, shrink
 from tests import models
 from tests.workers.conftest import ROOT, write_prompts
 
@@ -47,7 +47,7 @@ def test_a_cluster_recipe_becomes_two_small_runs_that_pass_all_checks(recipe, fo
         else stated | {"vocab_size": 99}
     )
     model = save_tiny_model(real, small_vocabulary, folder, tmp_path / "model")
-    first, second = run.stages(real, place(real, 8), model, tmp_path)
+    first, second = trial_run.stages(real, place(real, 8), model, tmp_path)
     for config in (first, second):
         runs.check(config)
         assert sum(map(len, place(config, 0).trainers.values())) <= 4
@@ -121,7 +121,7 @@ def test_the_plan_is_printed_and_missing_data_are_refused_before_ray_starts(
 ):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setitem(sys.modules, "fla", None)
-    monkeypatch.setattr(run, "ray_session", None)
+    monkeypatch.setattr(trial_run, "ray_session", None)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     with pytest.raises(InputError, match="absent"):
         preflight("cpu/demo", [f"model.path={folder}", "data.train=absent.jsonl"])

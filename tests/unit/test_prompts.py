@@ -3,7 +3,7 @@
 import pytest
 
 from megarl.config import load_config
-from megarl.controller.prompts import check_data
+from megarl.controller.task_prompts import check_data
 from megarl.errors import InputError
 
 
@@ -22,7 +22,7 @@ def test_the_check_counts_prompts_and_steps():
 
 
 def test_absent_data_are_mentioned_and_bad_data_refused(numbers, tmp_path, monkeypatch):
-    monkeypatch.setattr("megarl.data.sources._read_hub", lambda *_: pytest.fail("it would download"))
+    monkeypatch.setattr("megarl.data.formats.opening._read_hub", lambda *_: pytest.fail("it would download"))
     sources = f"data.train=[{tmp_path}/later.jsonl, 'hf:some/set:train', {numbers}]"
     config = load_config("cpu/demo", [sources, "run.epochs=1", "data.validation=null"])
     missing, hub, counted = check_data(config)

@@ -5,9 +5,9 @@ import math
 
 import pytest
 
-from megarl.controller.checkpoints import checkpoints_by_step
-from megarl.controller.pruning import check_keep_best
 from megarl.errors import InputError
+from megarl.runs.checkpoints import checkpoints_by_step
+from megarl.runs.pruning import check_keep_best
 from tests.unit import scripted_run
 from tests.unit.scripted_run import STEPS, ScriptedRun, configure
 

@@ -6,14 +6,14 @@ import typer
 from typer.testing import CliRunner
 
 from megarl.algorithms import add_advantages, apply_mask
+from megarl.analysis.mask_statistics import level_names
 from megarl.batch import Batch
-from megarl.batch.files import write_rollouts
+from megarl.batch.rollout_files import write_rollouts
 from megarl.cli.replay import replay
 from megarl.config import Config
-from megarl.config.load import dump_config
+from megarl.config.loading import dump_config
 from megarl.data.prompt import Prompt
 from megarl.errors import InputError
-from megarl.lab.hidden import level_names
 from tests.stored_runs import samples, store_run
 from tests.unit.test_episode import Play, say
 

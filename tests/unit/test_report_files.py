@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from megarl.analysis.intervals import difference
+from megarl.analysis.replay import replay_rollouts
+from megarl.analysis.report import write_report
 from megarl.cli.report import report
 from megarl.errors import InputError
-from megarl.lab.intervals import difference
-from megarl.lab.replay import replay_rollouts
-from megarl.lab.report import write_report
 from megarl.metrics.loggers import read_metrics
 from tests.stored_runs import samples, store_run
 

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from megarl.config import Config
-from megarl.envs import check_plugins, needs_answer
-from megarl.envs.info import MAX_INFO_BYTES, info_text
-from megarl.envs.loading import load_reward
-from megarl.envs.score import Score, failure, read_result
 from megarl.errors import InputError
+from megarl.rewards.functions import load_reward
+from megarl.rewards.info import MAX_INFO_BYTES, info_text
+from megarl.rewards.score import Score, failure, read_result
+from megarl.rollout.plugin_checks import check_plugins, needs_answer
 
 LABELS = Path(__file__).parents[3] / "shared/data/gsm8k/example_model_solutions.jsonl"
 
@@ -141,8 +141,9 @@ def test_only_built_ins_need_an_answer():
 
 def test_checks_and_graders_import_nothing_heavy():
     code = (
-        "import sys, megarl.envs.grader_main, megarl.envs.calculator, megarl.episodes.chat\n"
-        "megarl.envs.check_plugins(megarl.config.Config(reward={'function': 'gsm8k'}))\n"
+        "import sys, megarl.rewards.grader_main, megarl.envs.calculator, megarl.chat.tokenizer\n"
+        "from megarl.rollout.plugin_checks import check_plugins\n"
+        "check_plugins(megarl.config.Config(reward={'function': 'gsm8k'}))\n"
         "print({'torch', 'transformers', 'sympy'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

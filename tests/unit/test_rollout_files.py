@@ -7,11 +7,11 @@ import pyarrow.parquet as pq
 import pytest
 
 from megarl.algorithms import add_advantages, apply_mask
-from megarl.batch import Batch, Ragged, files
-from megarl.batch.files import read_rollouts, write_rollouts
+from megarl.batch import Batch, Ragged, rollout_files
+from megarl.batch.rollout_files import read_rollouts, write_rollouts
 from megarl.config import Config
-from megarl.controller.folder import RunFolder
 from megarl.errors import InputError
+from megarl.runs.run_folder import RunFolder
 
 ROW = {"group": 0, "prompt_ids": [1], "response_ids": [2, 3], "reward": 1.0}
 FULL = Batch(
@@ -61,7 +61,7 @@ def jsonl(tmp_path, *rows):
 
 @pytest.mark.parametrize("row_group_values", [1, 2**24])
 def test_round_trip_is_exact_and_leaves_results_behind(tmp_path, monkeypatch, row_group_values):
-    monkeypatch.setattr(files, "_ROW_GROUP_VALUES", row_group_values)
+    monkeypatch.setattr(rollout_files, "_ROW_GROUP_VALUES", row_group_values)
     path = tmp_path / "rollouts" / "step_000003.parquet"
     write_rollouts(path, add_advantages(apply_mask(FULL, Config()), Config()), 3)
     (read,) = read_rollouts(path)

@@ -1,7 +1,7 @@
 import pytest
 
 from megarl.algorithms import learning_rate
-from megarl.config.trainer import TrainerConfig
+from megarl.config.schema.trainer import TrainerConfig
 
 
 @pytest.mark.parametrize(

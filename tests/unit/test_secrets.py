@@ -9,24 +9,24 @@ from pathlib import Path
 import pytest
 import yaml
 
-from megarl import credentials
+from megarl.analysis.replay import replay_rollouts
+from megarl.analysis.report import write_report
+from megarl.analysis.sweeps.grid import read_sweep
 from megarl.cli.sweep import sweep
 from megarl.config import load_config
-from megarl.config.environment import check_references
-from megarl.config.history import read_history
-from megarl.config.load import dump_config, read_tree
-from megarl.config.resume import changes_between, check_same_training
+from megarl.config.comparing import changes_between, check_same_training
+from megarl.config.env_variables import check_references
+from megarl.config.loading import dump_config, read_tree
 from megarl.config.secrets import without_secrets
-from megarl.config.sweep import read_sweep
-from megarl.controller.resuming import find_start
-from megarl.credentials import PLACEHOLDER, hide_url_credentials
 from megarl.engines.launcher import resolve_arguments
 from megarl.engines.options import as_arguments
-from megarl.envs.graders import Graders
-from megarl.envs.hosts import AgentHost, EnvironmentHost
 from megarl.errors import InputError, RunError
-from megarl.lab.replay import replay_rollouts
-from megarl.lab.report import write_report
+from megarl.rewards.graders import Graders
+from megarl.rollout.environments.hosts import AgentHost, EnvironmentHost
+from megarl.runs.history import read_history
+from megarl.runs.resuming import find_start
+from megarl.utils import credentials
+from megarl.utils.credentials import PLACEHOLDER, hide_url_credentials
 from tests.stored_runs import DATA, configure, samples, store_run
 
 SECRET = "hunter2"

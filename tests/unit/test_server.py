@@ -10,9 +10,9 @@ import pytest
 from megarl.config import load_config
 from megarl.engines import server
 from megarl.engines.fleet import check_within_reach
-from megarl.engines.model import ServedModel
+from megarl.engines.served_model import ServedModel
 from megarl.errors import InputError
-from megarl.models.reading import parse_architecture
+from megarl.models.hf_config import parse_architecture
 from tests.models import SHAPE
 
 VERLS_LENGTHS = ["data.max_prompt_tokens=2048", "rollout.max_new_tokens=8192"]

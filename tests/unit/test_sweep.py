@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 import typer
 
+from megarl.analysis.sweeps.grid import read_sweep
+from megarl.analysis.sweeps.parallel import count_room, runs_that_fit
 from megarl.cli.sweep import sweep
-from megarl.cluster.workers import log_tail
-from megarl.config.load import dump_config, read_tree
-from megarl.config.sweep import read_sweep
-from megarl.controller.side_by_side import count_room, runs_that_fit
+from megarl.cluster.worker_group import log_tail
+from megarl.config.loading import dump_config, read_tree
 from megarl.controller.signals import StopSignals
 from megarl.errors import InputError, RunError
 from megarl.metrics.loggers import MetricsLog

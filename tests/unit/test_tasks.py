@@ -8,23 +8,23 @@ from pathlib import Path
 import pytest
 
 from megarl.algorithms import loss_weights
-from megarl.batch.files import write_rollouts
+from megarl.analysis.replay import replay_rollouts
+from megarl.analysis.sweeps.grid import read_sweep
+from megarl.batch.rollout_files import write_rollouts
 from megarl.config import Config, load_config
-from megarl.config.load import dump_config, read_tree
-from megarl.config.resume import check_resumable
-from megarl.config.sweep import read_sweep
-from megarl.controller.checkpoints import Progress
+from megarl.config.comparing import check_resumable
+from megarl.config.loading import dump_config, read_tree
 from megarl.controller.display import Display
-from megarl.controller.grading import GradingCheck
+from megarl.controller.grading_failures import GradingCheck
 from megarl.controller.inputs import read_inputs
-from megarl.controller.prompts import check_data, resolve_lengths
-from megarl.controller.resuming import find_start
+from megarl.controller.task_prompts import check_data, resolve_lengths
 from megarl.data import Position, TaskMix
 from megarl.errors import InputError, RunError
-from megarl.lab.replay import replay_rollouts
-from megarl.metrics.batches import batch_metrics, sampling_metrics, validation_metrics
-from megarl.metrics.warnings import Watch
-from megarl.planning.memory import longest_row
+from megarl.metrics.batch_metrics import batch_metrics, sampling_metrics, validation_metrics
+from megarl.metrics.diagnoses import Watch
+from megarl.planning.trainer_memory import longest_row
+from megarl.runs.checkpoints import Progress
+from megarl.runs.resuming import find_start
 from tests.unit.test_advantages import everything_on, make, random_batch, run
 
 RELEASE = Path(__file__).parents[1] / "releases" / "0.1.0"

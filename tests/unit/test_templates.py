@@ -6,11 +6,11 @@ from unittest import mock
 
 import pytest
 
+from megarl.chat import today
+from megarl.chat.tokenizer import Chat, check_chat_template
 from megarl.cli.data import data
 from megarl.config.schema import DataConfig
 from megarl.data import Prompt, load_prompts
-from megarl.episodes import today
-from megarl.episodes.chat import Chat, check_chat_template
 from megarl.errors import InputError
 from tests.unit.scripted_model import PLAIN, VOCAB, WITH_TOOLS, save, spell
 

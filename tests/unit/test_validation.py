@@ -4,12 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from megarl.batch.files import read_rollouts
+from megarl.batch.rollout_files import read_rollouts
 from megarl.controller import runs
 from megarl.controller.validation import Validator
 from megarl.errors import InputError
-from megarl.workers import rollout
-from megarl.workers.rollout import Job, RolloutWorker
+from megarl.workers import rollout_worker
+from megarl.workers.rollout_worker import Job, RolloutWorker
 from tests.stored_runs import configure
 from tests.unit.test_episode import ask, save_tokenizer, say
 
@@ -25,8 +25,8 @@ def test_validation_has_its_own_cap_and_keeps_its_samples(tmp_path, monkeypatch)
 
     save_tokenizer(tmp_path)
     client = SimpleNamespace(for_group=lambda *_: fill_the_room)
-    monkeypatch.setattr(rollout, "Client", lambda *_, **__: client)
-    monkeypatch.setattr(rollout, "store", lambda batch: batch)
+    monkeypatch.setattr(rollout_worker, "Client", lambda *_, **__: client)
+    monkeypatch.setattr(rollout_worker, "store", lambda batch: batch)
     caps = ["rollout.max_new_tokens=3", "validation.max_new_tokens=20"]
     config = configure(tmp_path / "run", "data.validation=arithmetic:validation", *caps)
     worker = RolloutWorker(config, tmp_path, "", "")

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from megarl.cluster import toolkit
-from megarl.cluster.variables import check_variables, role_env
+from megarl.cluster.role_variables import check_variables, role_env
 from megarl.config import load_config
 from megarl.errors import InputError
 

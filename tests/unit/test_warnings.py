@@ -1,7 +1,7 @@
 import pytest
 
 from megarl.config import load_config
-from megarl.metrics.warnings import Watch
+from megarl.metrics.diagnoses import Watch
 
 HEALTHY = {
     "mask/num_samples": 64,

@@ -3,7 +3,7 @@ import resource
 
 import pytest
 
-from megarl.lab.report import write_report
+from megarl.analysis.report import write_report
 
 
 def test_a_report_that_does_not_fit_names_its_path_and_keeps_the_old_page(tmp_path):

@@ -22,7 +22,7 @@ from transformer_engine.pytorch.attention.dot_product_attention import backends 
 from megarl.batch import Batch  # noqa: E402
 from megarl.batch.packing import pack  # noqa: E402
 from megarl.config import load_config  # noqa: E402
-from megarl.planning.plan import stated_architecture  # noqa: E402
+from megarl.planning.planner import stated_architecture  # noqa: E402
 from megarl.training import kernels  # noqa: E402
 from megarl.training.mcore import attention, model, scorer  # noqa: E402
 

@@ -12,13 +12,13 @@ import pytest
 import torch
 
 from megarl.algorithms import add_advantages, apply_mask
-from megarl.batch.files import read_rollouts
+from megarl.batch.rollout_files import read_rollouts
 from megarl.cluster.nodes import Nodes
 from megarl.cluster.placement import place
 from megarl.cluster.runtime import ray_session
-from megarl.cluster.workers import WorkerGroup
+from megarl.cluster.worker_group import WorkerGroup
 from megarl.config import load_config
-from megarl.controller.trainers import TrainerGroup
+from megarl.controller.trainer_group import TrainerGroup
 from megarl.engines.fleet import Engines
 from tests import models
 from tests.workers.command import Command

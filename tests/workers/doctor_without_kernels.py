@@ -11,8 +11,8 @@ from tests import transformer_engine_on_cpu
 transformer_engine_on_cpu.activate()  # also in spawned ranks, which import this module again
 transformer_engine_on_cpu.set_apex(True)
 
+from megarl.checks.doctor import kernels, spawning, tiny, updates  # noqa: E402
 from megarl.config import load_config  # noqa: E402
-from megarl.doctor import kernels, spawning, tiny, updates  # noqa: E402
 from megarl.errors import RunError  # noqa: E402
 
 # Under Triton's interpreter, Transformer Engine's permutation takes its time over each token.

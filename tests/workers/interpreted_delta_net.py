@@ -12,7 +12,7 @@ import torch
 from triton.runtime.autotuner import Autotuner
 
 import megarl.training.mcore  # noqa: F401
-from megarl.doctor import kernels
+from megarl.checks.doctor import kernel_checks
 
 
 class LoopIndex(int):
@@ -37,5 +37,5 @@ if __name__ == "__main__":
 
     chunk_delta_h.range = lambda *bounds: map(LoopIndex, range(*bounds))
     Autotuner._bench = lambda *args, **kwargs: [0.0] * 3  # the interpreter has no clock to tune by
-    kernels.compare = compare_in_float32
-    kernels.delta_net(None, None)
+    kernel_checks.compare = compare_in_float32
+    kernel_checks.delta_net(None, None)

@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 
 from megarl.sync.senders import CLOSE_KEY, BroadcastSender
-from megarl.training.mcore.scorer import parallel_state
-from megarl.workers.trainer import TrainerWorker
+from megarl.training.mcore.model_runner import parallel_state
+from megarl.workers.trainer_worker import TrainerWorker
 
 
 class ReusableRank(TrainerWorker):

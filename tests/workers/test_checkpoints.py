@@ -9,9 +9,9 @@ from safetensors.torch import load_file
 
 from megarl.algorithms import add_advantages
 from megarl.errors import InputError
-from megarl.models.reading import read_architecture
-from megarl.planning.memory import trainer_memory
-from megarl.training.export import export_weights
+from megarl.models.hf_config import read_architecture
+from megarl.planning.trainer_memory import trainer_memory
+from megarl.training.hf_export import export_weights
 from tests import models
 from tests.workers.conftest import layout_keys, weights_of
 from tests.workers.test_trainer import everything

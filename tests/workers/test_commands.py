@@ -9,7 +9,7 @@ from ipaddress import ip_address
 import pytest
 import torch
 
-from megarl.batch.files import read_rollouts
+from megarl.batch.rollout_files import read_rollouts
 from megarl.config import load_config
 from megarl.controller import runs
 from megarl.errors import InputError, RunError

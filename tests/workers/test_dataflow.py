@@ -4,18 +4,18 @@ import pytest
 import torch
 
 from megarl.algorithms import add_advantages, apply_mask, has_gradient
-from megarl.batch import Batch, Ragged, stored
-from megarl.batch.files import read_rollouts, write_rollouts
-from megarl.cluster.store import store
+from megarl.batch import Batch, Ragged, remote_fields
+from megarl.batch.rollout_files import read_rollouts, write_rollouts
+from megarl.cluster.object_store import store
 from megarl.config import load_config
 from megarl.controller import runs
-from megarl.controller.trainers import StreamedUpdate
+from megarl.controller.trainer_group import StreamedUpdate
 from tests.workers.conftest import ON_CPU, layout_keys, read_metrics, weights_of
 from tests.workers.test_parity import PLAIN_DESCENT, SMALL
 
 
 def test_a_stored_batch_reads_and_writes_as_the_one_in_memory(ray, batch, tmp_path, monkeypatch):
-    monkeypatch.setattr("megarl.batch.files._ROW_GROUP_VALUES", 100)
+    monkeypatch.setattr("megarl.batch.rollout_files._ROW_GROUP_VALUES", 100)
     batch = batch.replace(response_text=[f"row {row}" for row in range(len(batch))], info=["{}"] * len(batch))
     away = store(batch)
     for name, each in (("here", batch), ("away", away)):
@@ -55,7 +55,7 @@ def test_a_step_fetches_no_token_and_a_replaced_mask_reaches_the_ranks(
     actor, away = ranks.start(model_folder("llama"), "actor.lr=0", "actor.dp=2"), store(batch)
     expected = actor.update(batch, 1).metrics
     with monkeypatch.context() as patch:
-        patch.delattr(stored, "fetch")
+        patch.delattr(remote_fields, "fetch")
         whole = actor.update(add_advantages(apply_mask(away, actor.config), actor.config), 1).metrics
         assert actor.update(away, 1).metrics == pytest.approx(expected)
     assert whole["actor/optimizer_steps"] == 1

@@ -8,11 +8,11 @@ import psutil
 import pytest
 import torch
 
-from megarl.batch.files import read_rollouts
+from megarl.batch.rollout_files import read_rollouts
 from megarl.config import load_config
-from megarl.controller.checkpoints import checkpoints_by_step, read_state
 from megarl.controller.runs import export
 from megarl.data import PromptCursor, load_prompts
+from megarl.runs.checkpoints import checkpoints_by_step, read_state
 from tests import models
 from tests.workers.command import survivors
 from tests.workers.conftest import read_metrics

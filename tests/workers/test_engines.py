@@ -13,18 +13,18 @@ from unittest import mock
 import pytest
 import torch
 
-from megarl.batch.files import read_rollouts
+from megarl.analysis.replay import replay_rollouts
+from megarl.batch.rollout_files import read_rollouts
 from megarl.cli.sweep import sweep
 from megarl.config import load_config
-from megarl.config.load import dump_config
+from megarl.config.loading import dump_config
 from megarl.controller import runs
 from megarl.data import PromptCursor, load_prompts
 from megarl.engines.client import Client, Sampling
 from megarl.errors import InputError, RunError
-from megarl.lab.replay import replay_rollouts
-from megarl.models.reading import read_architecture
+from megarl.models.hf_config import read_architecture
 from megarl.sync.coordinator import ColocatedSync, WeightSync
-from megarl.training.export import export_weights
+from megarl.training.hf_export import export_weights
 from tests import models
 from tests.workers import openai_agent, plugins
 from tests.workers.conftest import (

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from megarl.errors import InputError
-from megarl.training.export import export_weights
+from megarl.training.hf_export import export_weights
 from tests import models
 from tests.model_files import edit_json, quantise_folder, read_tensors, write_shards
 from tests.workers.conftest import ROOT, layout_keys, weights_of

@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 from megarl.algorithms import add_advantages, apply_mask
 from megarl.batch import Batch
 from megarl.config import load_config
-from megarl.config.model import ModelConfig
-from megarl.training.export import export_weights
+from megarl.config.schema.model import ModelConfig
+from megarl.training.hf_export import export_weights
 from tests import models
 from tests.transformer_engine_on_cpu import INSTALLED_AT
 from tests.workers.conftest import ROOT, layout_keys, weights_of

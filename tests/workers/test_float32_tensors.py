@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from megarl.training.export import export_weights
+from megarl.training.hf_export import export_weights
 from tests.model_files import narrow_folder, read_tensors
 from tests.workers.conftest import layout_keys, weights_of
 from tests.workers.test_checkpoints import save

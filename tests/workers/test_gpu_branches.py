@@ -19,9 +19,9 @@ import transformers
 from megarl.algorithms import add_advantages, apply_mask
 from megarl.batch import Batch
 from megarl.errors import InputError
-from megarl.models import folder as hub
-from megarl.models.reading import read_architecture
-from megarl.planning.memory import kept_per_token
+from megarl.models import model_folder as hub
+from megarl.models.hf_config import read_architecture
+from megarl.planning.trainer_memory import kept_per_token
 from tests.transformer_engine_on_cpu import INSTALLED_AT, deep_ep
 from tests.workers.conftest import ROOT, Ranks, discarded_on_failure, layout_keys, weights_of
 from tests.workers.test_checkpoints import save

@@ -12,12 +12,12 @@ import pytest
 from megarl.cluster.host import Node
 from megarl.cluster.nodes import Nodes
 from megarl.cluster.placement import place
-from megarl.cluster.variables import role_env
+from megarl.cluster.role_variables import role_env
 from megarl.config import load_config
 from megarl.engines.fleet import Engines
-from megarl.engines.memory import GIB, default_mem_fraction
+from megarl.engines.memory_fraction import GIB, default_mem_fraction
 from megarl.engines.server import can_start_empty, replay_problem_of_server
-from megarl.models.reading import read_config
+from megarl.models.hf_config import read_config
 from tests.workers.conftest import ROOT
 
 RECIPES = sorted(path.stem for path in (ROOT / "recipes" / "cluster").glob("*.yaml") if path.stem != "base")

@@ -5,13 +5,13 @@ import json
 import pytest
 import torch
 
-from megarl.batch.files import read_rollouts
+from megarl.analysis.replay import replay_rollouts
+from megarl.analysis.report import write_report
+from megarl.batch.rollout_files import read_rollouts
 from megarl.cli.sweep import sweep
 from megarl.config import load_config
-from megarl.config.load import dump_config
+from megarl.config.loading import dump_config
 from megarl.controller import runs
-from megarl.lab.replay import replay_rollouts
-from megarl.lab.report import write_report
 from tests import models
 from tests.workers.conftest import ON_CPU, ROOT, read_metrics, write_prompts
 

@@ -14,10 +14,10 @@ from safetensors.torch import load_file
 from megarl.algorithms import add_advantages
 from megarl.errors import InputError
 from megarl.models.adapters import Lora
-from megarl.models.reading import read_architecture
-from megarl.planning.memory import trainer_memory
+from megarl.models.hf_config import read_architecture
+from megarl.planning.trainer_memory import trainer_memory
 from megarl.sync.coordinator import AdapterSync
-from megarl.training.export import export_adapter, export_weights
+from megarl.training.hf_export import export_adapter, export_weights
 from tests import models
 from tests.workers import test_engines
 from tests.workers.conftest import launched_engines, layout_keys, pass_preflight, weights_of

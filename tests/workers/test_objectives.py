@@ -6,13 +6,13 @@ import random
 import pytest
 import torch
 
-from megarl.batch.files import read_rollouts
+from megarl.analysis.replay import replay_rollouts
+from megarl.batch.rollout_files import read_rollouts
 from megarl.config import load_config
 from megarl.controller import runs
 from megarl.engines.launcher import KEY_VARIABLE
-from megarl.engines.teacher import TeacherServer
+from megarl.engines.teacher_client import TeacherServer
 from megarl.errors import InputError
-from megarl.lab.replay import replay_rollouts
 from tests import models
 from tests.workers.conftest import ON_CPU, launched_engines, read_metrics
 

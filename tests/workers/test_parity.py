@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 
-from megarl.models.reading import parse_architecture
+from megarl.models.hf_config import parse_architecture
 from tests import models
 from tests.workers.conftest import layout_keys, weights_of
 

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from megarl.models.reading import read_architecture
-from megarl.planning.memory import trainer_memory
+from megarl.models.hf_config import read_architecture
+from megarl.planning.trainer_memory import trainer_memory
 from tests.workers.conftest import ROOT, layout_keys
 
 # As published with the models, or as transformers counts them: see tests/unit/test_families.py.

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from megarl.algorithms import add_advantages, apply_mask
-from megarl.batch import stored
-from megarl.cluster.store import store
+from megarl.batch import remote_fields
+from megarl.cluster.object_store import store
 from megarl.config import Config
-from megarl.controller.trainers import StreamedUpdate
+from megarl.controller.trainer_group import StreamedUpdate
 from tests import models
 from tests.branching import branching_batch, distinct_prefixes, sequences
 from tests.workers.conftest import layout_keys, weights_of
@@ -53,7 +53,7 @@ def test_so_it_is_on_transformer_engines_layers(gpu_ranks, model_folder, trees, 
 def test_each_token_is_computed_once_and_the_controller_fetches_none(ranks, model_folder, trees, monkeypatch):
     config = f"algorithm={{estimator: {__name__}:raw_reward, loss_aggregation: sequence_mean}}"
     actor, away = ranks.start(model_folder("llama"), config), store(trees)
-    monkeypatch.delattr(stored, "fetch")
+    monkeypatch.delattr(remote_fields, "fetch")
     actor.update(add_advantages(apply_mask(away, actor.config), actor.config), 1)
     fed = [row[:-1] for row in sequences(trees)]
     assert actor.work.metrics["actor/tokens_computed"] == distinct_prefixes(fed) < sum(map(len, fed)) / 1.5

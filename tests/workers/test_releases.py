@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from megarl.algorithms import add_advantages, apply_mask
-from megarl.batch.files import read_rollouts
+from megarl.batch.rollout_files import read_rollouts
 from megarl.config import load_config
 from megarl.controller.inputs import read_inputs
-from megarl.controller.resuming import find_start
 from megarl.controller.runs import export, train
 from megarl.metrics.loggers import read_metrics
+from megarl.runs.resuming import find_start
 from tests import models
 from tests.stored_runs import copy_release
 from tests.workers.conftest import ROOT, layout_keys, weights_of

@@ -8,8 +8,8 @@ import torch
 
 from megarl.config import load_config
 from megarl.engines import fp8, server
-from megarl.engines.model import ServedModel
-from megarl.models.reading import overridden, read_architecture, read_config
+from megarl.engines.served_model import ServedModel
+from megarl.models.hf_config import overridden, read_architecture, read_config
 from megarl.sync.buckets import buckets, flatten
 from megarl.sync.deltas import accepted_tallies, encode, mismatched
 from tests import models

@@ -35,7 +35,7 @@ def test_the_guilty_rank_is_named_with_its_last_lines(ray, tmp_path, how, messag
 def test_a_worker_takes_its_home_back_and_raises_its_open_file_limit(tmp_path):
     script = """
 import os, resource
-from megarl.cluster.workers import _settle_in
+from megarl.cluster.worker_group import _settle_in
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 1000))
 _settle_in()
 print(os.environ["HOME"], *resource.getrlimit(resource.RLIMIT_NOFILE))

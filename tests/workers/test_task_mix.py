@@ -2,10 +2,10 @@
 
 import pytest
 
-from megarl.batch.files import read_rollouts
+from megarl.analysis.replay import replay_rollouts
+from megarl.batch.rollout_files import read_rollouts
 from megarl.config import load_config
 from megarl.controller import runs
-from megarl.lab.replay import replay_rollouts
 from tests.workers.conftest import ON_CPU, ROOT, read_metrics, write_prompts
 
 

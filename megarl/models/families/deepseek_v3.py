@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from megarl.config.trainer import TrainerConfig
+from megarl.config.schema.trainer import TrainerConfig
 from megarl.models.architecture import Architecture
 from megarl.models.family import Family
 from megarl.models.parts.attention import AttentionPart
@@ -13,7 +13,7 @@ from megarl.models.parts.biased_experts import TINY, prediction_layers, read_mlp
 from megarl.models.parts.core import Core
 from megarl.models.parts.part import Kit
 from megarl.models.parts.rope import read_rope
-from megarl.models.table import Weight, renamed
+from megarl.models.weight_mapping import Weight, renamed
 
 
 @dataclass(frozen=True)

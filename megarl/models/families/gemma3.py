@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from megarl.config.trainer import TrainerConfig
+from megarl.config.schema.trainer import TrainerConfig
 from megarl.models.architecture import Architecture, Layer
 from megarl.models.family import Family
 from megarl.models.parts.attention import Attention, read_core, read_window
 from megarl.models.parts.mlp import Mlp
 from megarl.models.parts.part import Kit, Part
-from megarl.models.table import Weight, renamed
+from megarl.models.weight_mapping import Weight, renamed
 
 
 @dataclass(frozen=True)

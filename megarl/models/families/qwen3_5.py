@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from megarl.config.trainer import TrainerConfig
+from megarl.config.schema.trainer import TrainerConfig
 from megarl.models.architecture import Architecture
 from megarl.models.family import Family
 from megarl.models.parts.attention import Attention, read_core
@@ -12,7 +12,7 @@ from megarl.models.parts.delta_net import DeltaNet
 from megarl.models.parts.experts import Experts
 from megarl.models.parts.mlp import Mlp, gated_weights
 from megarl.models.parts.part import Part
-from megarl.models.table import Link, Rows, Weight, renamed
+from megarl.models.weight_mapping import Link, Rows, Weight, renamed
 
 
 @dataclass(frozen=True)

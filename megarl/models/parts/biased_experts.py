@@ -7,7 +7,7 @@ from typing import Any
 from megarl.models.parts.experts import Experts
 from megarl.models.parts.mlp import Mlp
 from megarl.models.parts.part import Kit, Part
-from megarl.models.table import Weight, renamed
+from megarl.models.weight_mapping import Weight, renamed
 
 TINY = {
     "first_k_dense_replace": 1,

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from megarl.config.trainer import TrainerConfig
+from megarl.config.schema.trainer import TrainerConfig
 from megarl.models.parts.part import Divisor, Kit, Part
-from megarl.models.table import Weight, renamed
+from megarl.models.weight_mapping import Weight, renamed
 
 
 def gated_weights(

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from megarl.config.trainer import TrainerConfig
+from megarl.config.schema.trainer import TrainerConfig
 from megarl.models.parts.core import Core
-from megarl.models.table import Weight
+from megarl.models.weight_mapping import Weight
 
 
 @dataclass(frozen=True)

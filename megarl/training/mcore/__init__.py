@@ -5,7 +5,7 @@ from megarl.training.mcore.optional import hide, hide_if_broken
 
 hide("flash_mla")  # SGLang's; Megatron wants it only to generate, and fails if its library does not load
 if not on_gpu():
-    from megarl.training.mcore.cpu import redirect_cuda_to_cpu
+    from megarl.training.mcore.cpu_redirect import redirect_cuda_to_cpu
 
     redirect_cuda_to_cpu()
 

@@ -14,7 +14,7 @@ from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor
 
 from megarl.batch.packing import Packed
-from megarl.config.trainer import TrainerConfig
+from megarl.config.schema.trainer import TrainerConfig
 from megarl.models.architecture import Architecture
 from megarl.models.parts.core import Core
 from megarl.models.parts.rope import Rope

@@ -13,8 +13,8 @@ from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
 from torch import Tensor
 
 from megarl.training.device import Parking, device
-from megarl.training.mcore.model import Chunk
-from megarl.training.mcore.settings import Settings
+from megarl.training.mcore.megatron_config import Settings
+from megarl.training.mcore.model_chunks import Chunk
 
 STATE_NAMES = ("param", "exp_avg", "exp_avg_sq")  # the master weights, and Adam's moments
 

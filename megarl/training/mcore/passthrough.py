@@ -9,7 +9,7 @@ from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer import TransformerConfig
 
-from megarl.config.peers import advice_for
+from megarl.config.other_trainers import advice_for
 from megarl.errors import InputError, suggest
 
 CONFIG_CLASSES = (TransformerConfig, OptimizerConfig, DistributedDataParallelConfig)

@@ -12,7 +12,7 @@ from megatron.core.transformer.moe.router import Router
 from megatron.core.utils import ensure_params_ready
 from torch import Tensor
 
-from megarl.training.mcore.model import Chunk
+from megarl.training.mcore.model_chunks import Chunk
 from megarl.training.mcore.weights import shards_by_parameter
 
 

@@ -1,0 +1,1 @@
+"""What is trained: reinforcement learning, supervised fine-tuning or distillation."""

@@ -1,0 +1,1 @@
+"""Runs a recipe several times, over a grid of settings and seeds."""

@@ -1,0 +1,1 @@
+"""Messages, chat templates and the parsing of tool calls."""

@@ -1,0 +1,70 @@
+"""What colocation rests on: lending GPU memory to another process, and an engine giving its own back."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megarl.checks.doctor.spawning import in_new_processes
+from megarl.config import Config
+from megarl.errors import RunError
+from megarl.sync.buckets import flatten
+from megarl.sync.senders import make_handle, shareable_buffer
+from megarl.training.device import device, synchronize
+
+_PAUSED_BYTES = 2**28
+
+
+def share_between_processes(config: Config, folder: Path) -> str:
+    manifest, flat = flatten(_weights())
+    flat = shareable_buffer(len(flat)).copy_(flat)
+    synchronize()
+    if not in_new_processes(1, _arrives_whole, make_handle(manifest, flat)):
+        raise RunError("wrong result: the second process read other weights than the first holds")
+    return f"a second process read {flat.nbytes / 2**20:.0f} MiB of weights on {flat.device}"
+
+
+def _weights() -> dict[str, Tensor]:
+    random = torch.Generator().manual_seed(0)
+    return {name: torch.randn(1024, 1024, generator=random).to(device(), torch.bfloat16) for name in "ab"}
+
+
+def _arrives_whole(rank: int, handle: str) -> bool:
+    """Opens the handle as an engine does."""
+    from sglang.srt.utils.common import MultiprocessingSerializer
+    from sglang.srt.utils.patch_torch import monkey_patch_torch_reductions
+    from sglang.srt.weight_sync.tensor_bucket import FlattenedTensorBucket
+
+    monkey_patch_torch_reductions()
+    bucket = FlattenedTensorBucket(**MultiprocessingSerializer.deserialize(handle))
+    received = dict(bucket.reconstruct_tensors())
+    return all(torch.equal(received[name], weight) for name, weight in _weights().items())
+
+
+def memory_saver(config: Config, folder: Path) -> str:
+    with _saver().configure_subprocess():  # its library must be loaded before any other
+        return in_new_processes(1, _pause_and_resume)
+
+
+def _pause_and_resume(rank: int) -> str:
+    saver = _saver()
+    with saver.region("weights"):
+        weights = torch.zeros(_PAUSED_BYTES, dtype=torch.uint8, device=device())
+    synchronize()
+    before = torch.cuda.mem_get_info()[0]
+    saver.pause("weights")
+    freed = torch.cuda.mem_get_info()[0] - before
+    saver.resume("weights")
+    detail = f"pausing freed {freed / 2**20:.0f} of {_PAUSED_BYTES / 2**20:.0f} MiB"
+    if freed < _PAUSED_BYTES / 2:  # the figure is the whole GPU's, which others may be using
+        raise RunError(detail)
+    if weights.fill_(7).min() != 7:
+        raise RunError("wrong result: the resumed memory does not keep what is written to it")
+    return detail
+
+
+def _saver() -> Any:
+    from sglang.srt.utils.torch_memory_saver_adapter import TorchMemorySaverAdapter
+
+    return TorchMemorySaverAdapter.create(enable=True)

@@ -1,0 +1,56 @@
+"""Whole runs of a tiny model, with one trainer rank and one engine."""
+
+import json
+from pathlib import Path
+
+import torch
+
+from megarl.checks.doctor import tiny_inputs
+from megarl.checks.finding import require_below
+from megarl.config import Config, load_config
+from megarl.controller.runs import train
+from megarl.errors import RunError
+
+_MAX_GAP = 0.1
+_SETTINGS = [
+    "run.steps=2",
+    "checkpoint.every=0",
+    "cluster={timeout: 900, max_restarts: 0}",
+    "data.chat_template=false",
+    "reward={function: 'megarl.checks.doctor.tiny_inputs:reward', workers: 1}",
+    "rollout={prompts_per_step: 2, max_new_tokens: 16, sync_bucket_mb: 1}",
+    "rollout.sglang={max_total_tokens: 8192, max_running_requests: 16}",
+    # At this rate an engine that missed one sync is off by about 0.8.
+    # Transformer Engine has a check of its own.
+    "actor={lr: 5e-3, transformer_engine: false}",
+]
+
+
+def separate(config: Config, folder: Path) -> str:
+    return _two_steps(config, folder, colocate=False)
+
+
+def colocated(config: Config, folder: Path) -> str:
+    return _two_steps(config, folder, colocate=True)
+
+
+def _two_steps(users: Config, folder: Path, *, colocate: bool) -> str:
+    prompts = folder / "prompts.jsonl"
+    prompts.write_text("".join(json.dumps({"prompt": f"{n} 8 9", "answer": ""}) + "\n" for n in range(3, 7)))
+    config = load_config(None, _SETTINGS)
+    config.model.path = str(tiny_inputs.save_model(folder / "model", tiny_inputs.DENSE))
+    config.data.train, config.run.dir = [str(prompts)], str(folder / "run")
+    config.cluster.colocate = colocate
+    config.cluster.gpus_per_node = min(torch.cuda.device_count(), 1 if colocate else 2)
+    config.cluster.env, config.actor.env = users.cluster.env, users.actor.env
+    config.rollout.env = users.rollout.env
+    config.rollout.sglang |= users.rollout.sglang
+    train(config)
+    return judge([json.loads(line) for line in (folder / "run" / "metrics.jsonl").read_text().splitlines()])
+
+
+def judge(steps: list[dict[str, float]]) -> str:
+    if not steps[-1]["rollout/weight_version"]:
+        raise RunError("the first step changed no weight, so no sync was checked")
+    gaps = [step["rollout/logprob_gap"] for step in steps]
+    return require_below(_MAX_GAP, {"the engine's log-probs off by": gaps[0], "after a sync by": gaps[1]})

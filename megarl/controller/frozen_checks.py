@@ -1,0 +1,127 @@
+"""Checks the teacher and a reference of its own, before any worker starts."""
+
+import logging
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from megarl.chat.tokenizer import Chat
+from megarl.config import Config
+from megarl.config.schema import DataConfig
+from megarl.config.schema.frozen_models import naming_model
+from megarl.config.schema.trainer import FrozenModel
+from megarl.engines.teacher_client import TeacherServer
+from megarl.errors import InputError, RunError
+from megarl.models.architecture import Architecture
+from megarl.models.file_checks import check_tokenizer, check_weights
+from megarl.models.hf_config import read_architecture
+from megarl.models.model_folder import model_folder
+from megarl.training.layout import adjust_layout, check_layout
+
+log = logging.getLogger(__name__)
+
+_PLACEHOLDER = re.compile(r"<\|?(reserved_special_token_|unused)\d+\|?>")  # numbered anew in each release
+_ANSWER_SECONDS = 60
+
+
+def check_frozen(config: Config, files: Path, student: Architecture) -> int | None:
+    """Returns the shortest of their contexts, if there are any. `files` has the student's tokenizer."""
+    contexts = []
+    for role, frozen in config.frozen.items():
+        with naming_model(role):
+            folder = model_folder(str(frozen.model.path), weights=False)
+        if frozen.model.path != config.model.path:
+            check_same_tokens(role, files, folder)
+        with naming_model(role):
+            model = _read_model(role, frozen, folder)
+        context, limited_by = model.context
+        _check_context(config, student, f"algorithm.{role}: its {limited_by} is {context}", context)
+        contexts.append(context)
+    if config.teacher_url:
+        try:
+            contexts.append(_check_server(config, config.teacher_url, files, student))
+        except RunError as error:
+            raise InputError(str(error)) from None
+    return min(contexts, default=None)
+
+
+def check_same_tokens(role: str, student: Path, other: Path) -> None:
+    """The other model reads the student's ids, so each must mean the same to it. It may have more."""
+    with naming_model(role):
+        theirs = _tokenizer(other).get_vocab()
+    _compare(
+        role, *({i: token for token, i in ids.items()} for ids in (_tokenizer(student).get_vocab(), theirs))
+    )
+
+
+def within_context(config: Config, prompt_limits: dict[str, int], context: int | None) -> dict[str, int]:
+    """Lowers each task's longest prompt, so that no sample is longer than the teacher or reference reads."""
+    if context is None:
+        return prompt_limits
+    return {
+        task: min(limit, context - config.for_task(task).rollout.max_new_tokens)
+        for task, limit in prompt_limits.items()
+    }
+
+
+def last_token(files: Path) -> int:
+    return max(_tokenizer(files).get_vocab().values())
+
+
+def _read_model(role: str, frozen: FrozenModel, folder: Path) -> Architecture:
+    model, layout = read_architecture(folder, frozen.model), frozen.layout.as_trainer()
+    if (folder / "tokenizer.json").is_file():
+        check_tokenizer(folder, model)
+    if Path(str(frozen.model.path)).is_dir():
+        check_weights(folder, model)
+    check_layout(role, layout, model)
+    for reason in adjust_layout(role, layout, model):
+        log.warning("%s", reason)
+    frozen.layout.share_prompts = layout.share_prompts  # the controller deals out rows by it
+    return model
+
+
+def _check_server(config: Config, url: str, files: Path, student: Architecture) -> int:
+    """Returns the most tokens that it reads."""
+    server, tokenizer = TeacherServer(url, _ANSWER_SECONDS, retries=False), _tokenizer(files)
+    ids = sorted(tokenizer.get_vocab().values())
+    # Some tokenizers tidy up the spaces around a token as they spell it.
+    ours = {token: tokenizer.decode([token], skip_special_tokens=False).strip() for token in ids}
+    _compare(
+        "teacher", ours, {token: text.strip() for token, text in zip(ids, server.spell(ids), strict=True)}
+    )
+    longest = server.longest_input()
+    _check_context(config, student, f"algorithm.teacher: the server reads at most {longest} tokens", longest)
+    return longest
+
+
+def _compare(role: str, ours: Mapping[int, str], theirs: Mapping[int, str]) -> None:
+    differing = [
+        token
+        for token, text in sorted(ours.items())
+        if theirs.get(token) != text and not (token in theirs and _PLACEHOLDER.fullmatch(text))
+    ]
+    if differing:
+        first = differing[0]
+        meaning = repr(theirs[first]) if first in theirs else "unknown"
+        raise InputError(
+            f"algorithm.{role}: its tokenizer must agree with that of model.path, but {len(differing):,} of "
+            f"{len(ours):,} ids differ: {first} is {ours[first]!r} to the model, and {meaning} to the {role}"
+        )
+
+
+def _check_context(config: Config, student: Architecture, limit: str, context: int) -> None:
+    if context >= student.context[0] or config.rollout.from_file:
+        return
+    tasks = config.task_configs.values()
+    longest = max((own.data.max_prompt_tokens or 1) + own.rollout.max_new_tokens for own in tasks)
+    if longest > context:
+        raise InputError(
+            f"{limit}, and a sample may take {longest}; "
+            "lower data.max_prompt_tokens or rollout.max_new_tokens"
+        )
+
+
+def _tokenizer(folder: Path) -> Any:
+    return Chat(folder, DataConfig(chat_template=False)).tokenizer

@@ -1,0 +1,38 @@
+"""A teacher that is a running server, asked by a worker on each node."""
+
+import torch
+from torch import Tensor
+
+from megarl.batch import Batch, Ragged
+from megarl.batch.remote_fields import Place, StoredRagged
+from megarl.cluster.nodes import Nodes
+from megarl.cluster.placement import Slot
+from megarl.cluster.worker_group import WorkerGroup
+from megarl.config import Config
+from megarl.engines.teacher_client import TeacherServer
+from megarl.workers.teacher_worker import TeacherWorker
+
+
+class ServedTeacher:
+    def __init__(self, config: Config, nodes: Nodes, last_token: int) -> None:
+        assert config.teacher_url
+        server = TeacherServer(config.teacher_url, config.cluster.timeout, retries=True)
+        slots = [Slot(node, 0) for node in range(nodes.placement.nodes)]
+        self._workers: WorkerGroup[TeacherWorker] = nodes.workers("teacher", slots, compute=False)
+        self._starting = [self._workers.build(s.node, TeacherWorker, server, last_token) for s in slots]
+
+    def wait_until_ready(self) -> None:
+        self._workers.wait(self._starting)
+
+    def logprobs(self, batch: Batch, rows: Tensor) -> Ragged:
+        """For the rows where `rows` is true."""
+        wanted = (rows & (batch.response_mask.sum() > 0)).nonzero().flatten()
+        shares = wanted.chunk(len(self._workers)) if len(wanted) else ()
+        calls = [
+            self._workers.submit(r, TeacherWorker.score, batch.select(own)) for r, own in enumerate(shares)
+        ]
+        scored = [place for places in self._workers.wait(calls) for place in places]
+        places: dict[int, Place] = dict(zip(wanted.tolist(), scored, strict=True))
+        return StoredRagged(
+            list(map(places.get, range(len(batch)))), batch.response_ids.lengths, torch.float32
+        )

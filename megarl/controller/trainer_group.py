@@ -1,0 +1,239 @@
+"""A model's ranks as one object: hands out rows, and puts the results back in the batch's order."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Concatenate
+
+import torch
+from torch import Tensor
+
+from megarl.algorithms import has_gradient, learning_rate, loss_shares, loss_weights
+from megarl.batch import Batch, Ragged
+from megarl.batch.episodes import EpisodeIndex
+from megarl.batch.partition import partition
+from megarl.batch.remote_fields import Place, StoredRagged
+from megarl.cluster.worker_group import WorkerGroup
+from megarl.config import Config
+from megarl.controller.timing import Work
+from megarl.training.results import PassResult
+from megarl.workers.trainer_worker import Report, Shard, TrainerWorker
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """Of a forward pass; NaN where it computed nothing."""
+
+    per_token: Ragged  # at the sampled tokens. They stay in the store, where the ranks put them
+    at_end: Tensor  # a critic's value after each row
+    gaps: Tensor  # each row's mean distance from the engine's log-probs
+
+    @staticmethod
+    def gather(batch: Batch, reports: Sequence[tuple[list[int], Report]]) -> "Outputs":
+        """From each replica's rows and report."""
+        places: list[Place | None] = [None] * len(batch)
+        at_end = torch.full((len(batch),), math.nan)
+        gaps = torch.full((len(batch),), math.nan, dtype=torch.float64)
+        for rows, report in reports:
+            for row, place in zip(rows, report.places, strict=True):
+                places[row] = place
+            gaps[rows] = torch.tensor(report.gaps, dtype=torch.float64)
+            if report.at_end:
+                at_end[rows] = torch.tensor(report.at_end)
+        return Outputs(StoredRagged(places, batch.response_ids.lengths, torch.float32), at_end, gaps)
+
+    @staticmethod
+    def unknown(batch: Batch) -> "Outputs":
+        return Outputs.gather(batch, [])
+
+
+@dataclass
+class Update:
+    """What a step's optimizer steps came to."""
+
+    role: str
+    lr: float
+    outputs: Outputs | None = None  # of the first one's forward pass
+    norms: list[float] = field(default_factory=list)
+    non_finite: int = 0
+    sums: Counter[str] = field(default_factory=Counter)
+    tokens: int = 0
+
+    def add(self, results: Sequence[PassResult], tokens: int, scale: float = 1.0) -> None:
+        """Counts one optimizer step, from its passes in their order."""
+        if not math.isfinite(results[-1].grad_norm):
+            self.non_finite += 1
+            return
+        self.norms.append(results[-1].grad_norm)
+        self.tokens += tokens
+        for result in results:
+            self.sums.update(result.sums | {"loss": result.sums.get("loss", 0.0) * scale})
+
+    @property
+    def steps(self) -> int:
+        return len(self.norms)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        metrics = {
+            "loss": self.sums["loss"] / max(1, self.steps),
+            "grad_norm": sum(self.norms) / max(1, self.steps),
+            **{name: total / self.tokens for name, total in self.sums.items() if name != "loss"},
+            "lr": self.lr,
+            "optimizer_steps": self.steps,
+            "non_finite_steps": self.non_finite,
+        }
+        return {f"{self.role}/{name}": value for name, value in metrics.items()}
+
+
+class TrainerGroup:
+    def __init__(
+        self,
+        config: Config,
+        role: str,
+        workers: WorkerGroup[TrainerWorker],
+        meanwhile: Callable[[], None] | None = None,
+    ) -> None:
+        """`meanwhile` is called again and again while the ranks compute."""
+        self.config, self.role, self.workers, self.meanwhile = config, role, workers, meanwhile
+        self._frozen = config.frozen.get(role)
+        self.role_config = self._frozen.layout.as_trainer() if self._frozen else config.trainers[role]
+        self.work = Work(role)
+
+    def start(self, folders: Sequence[Path]) -> str:
+        """Builds the model, each rank from its folder. Returns what it runs on."""
+        at, ranks = self.workers.call_one(0, TrainerWorker.open_store), len(self.workers)
+        calls = [
+            self.workers.submit(
+                rank, TrainerWorker.start, self.config, self.role, folder, rank, ranks, at, self._frozen
+            )
+            for rank, folder in enumerate(folders)
+        ]
+        return self.workers.wait(calls)[0]
+
+    @property
+    def steps_once(self) -> bool:
+        return self.role_config.minibatches == self.role_config.epochs == 1
+
+    def infer(self, batch: Batch, rows: Tensor, *, reference: bool = False) -> Outputs:
+        """For the rows where `rows` is true."""
+        self.work.offer(batch)
+        rows = rows & (batch.response_mask.sum() > 0)
+        if not rows.any():
+            return Outputs.unknown(batch)
+        return self.run(TrainerWorker.infer, batch, rows, reference)[0]
+
+    def logprobs(self, batch: Batch, rows: Tensor, *, reference: bool = False) -> Ragged:
+        return self.infer(batch, rows, reference=reference).per_token
+
+    def values(self, batch: Batch, rows: Tensor) -> tuple[Ragged, Tensor]:
+        """The value before each sampled token, and after each row's end."""
+        outputs = self.infer(batch, rows)
+        return outputs.per_token, outputs.at_end
+
+    def update(self, batch: Batch, step: int) -> Update:
+        update = Update(self.role, learning_rate(self.role_config, step, self.config.run.steps))
+        self.work.offer(batch, self.role_config.epochs)
+        for rows, weights in self._optimizer_batches(batch, step):
+            outputs, results = self.run(
+                TrainerWorker.update, batch.replace(loss_weight=weights), rows, update.lr
+            )
+            update.add(results, int(batch.response_mask.sum()[rows].sum()))
+            if update.steps and update.outputs is None:
+                update.outputs = outputs
+        return update
+
+    def run[**P](
+        self,
+        method: Callable[Concatenate[TrainerWorker, Any, P], Report],
+        batch: Batch,
+        rows: Tensor,
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> tuple[Outputs, list[PassResult]]:
+        """One pass over these rows. Gives its outputs, and each data-parallel replica's result."""
+        import ray
+
+        trainer, ranks = self.role_config, range(len(self.workers))
+        replicas = len(ranks) // trainer.replica_size
+        plan = partition(
+            batch,
+            rows.nonzero().flatten().tolist(),
+            ranks=replicas,
+            budget=trainer.max_tokens_per_microbatch,
+            multiple=trainer.pp if trainer.vpp > 1 else 1,
+            share_prompts=trainer.share_prompts,
+        )
+        shards = [ray.put(Shard.of(batch, microbatches)) for microbatches in plan]
+        calls = [self.workers.submit(r, method, shards[self._replica_of(r)], *args, **kwargs) for r in ranks]
+        of_ranks = self.workers.wait(calls, self.meanwhile)
+        reports = [of_ranks[self._reporting_rank(replica)] for replica in range(replicas)]
+        results = [report.result for report in reports]
+        self.work.add(method.__name__, results)
+        self.work.peak_memory_gb = [report.peak_memory_gb for report in of_ranks]
+        dealt = [[row for microbatch in microbatches for row in microbatch] for microbatches in plan]
+        return Outputs.gather(batch, list(zip(dealt, reports, strict=True))), results
+
+    def _replica_of(self, rank: int) -> int:
+        """Megatron orders ranks by tensor, context, data and then pipeline parallelism."""
+        within_stage = rank % (len(self.workers) // self.role_config.pp)
+        return within_stage // (self.role_config.tp * self.role_config.cp)
+
+    def _reporting_rank(self, replica: int) -> int:
+        """The replica's first rank in the last pipeline stage."""
+        last_stage = len(self.workers) - len(self.workers) // self.role_config.pp
+        return last_stage + replica * self.role_config.tp * self.role_config.cp
+
+    def _optimizer_batches(self, batch: Batch, step: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """For each optimizer step, the rows that have a gradient, and every row's loss weight."""
+        episodes, has_tokens = EpisodeIndex(batch), batch.response_mask.sum() > 0
+        valid = episodes.any((batch.sample_mask > 0) & has_tokens).nonzero().flatten()
+        needed = has_gradient(batch, self.config) if self.role == "actor" else batch.sample_mask > 0
+        needed &= has_tokens
+        groups = batch.group[episodes.first_row[valid]].unique(return_inverse=True)[1]
+        for epoch in range(self.role_config.epochs):
+            # Groups are shuffled whole, so that their rows can still share a prompt. No episode is parted.
+            random = torch.Generator().manual_seed(hash((self.config.run.seed, step, epoch)) % 2**63)
+            order = valid[torch.randperm(len(valid), generator=random)[groups].argsort(stable=True)]
+            for chosen in order.tensor_split(self.role_config.minibatches):
+                member = torch.isin(episodes.of_row, chosen)
+                if (member & needed).any():
+                    masked = batch.replace(sample_mask=batch.sample_mask.where(member, 0))
+                    yield member & needed, loss_weights(masked, self.config)
+
+
+class StreamedUpdate:
+    """One optimizer step on a batch that comes in parts.
+
+    The ranks add up the parts' gradients undivided, and divide once, when the denominator is known.
+    """
+
+    def __init__(self, actor: TrainerGroup, step: int) -> None:
+        self._actor = actor
+        self.update = Update(actor.role, learning_rate(actor.role_config, step, actor.config.run.steps))
+        self._results: list[PassResult] = []
+        self._denominator, self._tokens = 0.0, 0
+
+    def add(self, part: Batch, *, is_last: bool) -> Outputs:
+        actor = self._actor
+        actor.work.offer(part)
+        rows = has_gradient(part, actor.config)
+        shares, denominator = loss_shares(part, actor.config)
+        part = part.replace(loss_weight=shares)
+        self._denominator += denominator
+        self._tokens += int(part.response_mask.sum()[rows].sum())
+        if (
+            is_last and self._tokens
+        ):  # even if this part has no row: the step's last pass reduces the gradient
+            scale = 1 / self._denominator
+            outputs, results = actor.run(TrainerWorker.update, part, rows, self.update.lr, scale)
+            self.update.add([*self._results, *results], self._tokens, scale)
+            return outputs
+        if not rows.any():
+            return Outputs.unknown(part)
+        outputs, results = actor.run(TrainerWorker.accumulate, part, rows)
+        self._results += results
+        return outputs

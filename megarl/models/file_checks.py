@@ -1,0 +1,124 @@
+"""Whether a model's files hold what its config.json describes."""
+
+import itertools
+import json
+import math
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megarl.errors import InputError
+from megarl.models.architecture import EMBEDDING, Architecture
+from megarl.models.safetensors_files import StoredTensors
+
+_NAMED = 5  # tensors in one message
+_AT_ONCE = 2**25  # numbers that a check holds
+_SAMPLED_TENSORS = 512
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+def check_weights(folder: Path, model: Architecture) -> None:
+    """Reads every tensor's name and shape, and a bounded sample of the values. Ranks check the others."""
+    stored = StoredTensors(folder, model.quantization)
+    model = as_stored(model, stored)
+    pieces = {name: list(stored.pieces(name, shape)) for name, shape in model.shapes.items()}
+    expected = set(itertools.chain(*pieces.values()))
+    if missing := expected - stored.files.keys():
+        raise InputError(f"model.path: {folder} lacks the tensor {_listed(missing)}")
+    extra = stored.files.keys() - expected - {model.head}
+    # Old files have RoPE's frequencies, which follow from the config.
+    if unknown := [
+        n for n in extra if not n.startswith(model.kept) and not n.endswith("rotary_emb.inv_freq")
+    ]:
+        raise InputError(f"model.path: {folder} has the tensor {_listed(unknown)}, unknown to its config")
+    for name in sorted(pieces, key=lambda name: stored.files[pieces[name][0]].name):  # file by file
+        stored.check(name, model.shapes[name])
+    if model.tied and model.head in stored.files:
+        _check_tied_head(stored, model)
+    _check_smallest(stored, model)
+
+
+def as_stored(model: Architecture, stored: StoredTensors) -> Architecture:
+    """The variant of which the files lack least."""
+
+    def lacking(variant: Architecture) -> int:
+        pieces = (piece for name, shape in variant.shapes.items() for piece in stored.pieces(name, shape))
+        return sum(piece not in stored.files for piece in pieces)
+
+    return min((model, *model.variants), key=lacking) if model.variants else model
+
+
+def check_finite(values: Tensor, name: str, folder: Path) -> Tensor:
+    if not values.isfinite().all():
+        raise InputError(f"model.path: {name} in {folder} holds NaN or infinity")
+    return values
+
+
+def check_tokenizer(folder: Path, model: Architecture) -> None:
+    """Without a vocabulary, transformers makes a tokenizer that knows only the special tokens."""
+    if not any((folder / name).is_file() for name in _VOCABULARIES):
+        raise InputError(
+            f"model.path: {folder} has no tokenizer.json, nor a vocabulary that loads without remote code"
+        )
+    settings = _read_json(folder / "tokenizer_config.json")
+    ids = _token_ids(folder, settings)
+    ids.pop(str(settings.get("image_token")), None)  # Gemma's text models have no row for it
+    if ids and ids[last := max(ids, key=ids.__getitem__)] >= model.vocab:
+        raise InputError(
+            f"model.path: the tokenizer in {folder} gives {last!r} the id {ids[last]}, "
+            f"and the model's vocab_size is only {model.vocab}"
+        )
+
+
+def _token_ids(folder: Path, settings: dict[str, Any]) -> dict[str, int]:
+    import tokenizers
+
+    ids = _read_json(folder / "added_tokens.json")
+    try:
+        ids |= {token["content"]: int(id_) for id_, token in settings.get("added_tokens_decoder", {}).items()}
+        if (folder / "tokenizer.json").is_file():
+            return ids | tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab()
+    except Exception as error:  # the tokenizers library raises plain Exceptions
+        raise InputError(f"model.path: cannot load a tokenizer from {folder}: {error}") from None
+    return ids | _read_json(folder / "vocab.json")
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+    except (TypeError, ValueError) as error:
+        raise InputError(f"model.path: {path} is not JSON with names and values: {error}") from None
+
+
+def _listed(names: Collection[str]) -> str:
+    more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
+    return ", ".join(sorted(names)[:_NAMED]) + more
+
+
+def _check_tied_head(stored: StoredTensors, model: Architecture) -> None:
+    embedding, shape = model.table[EMBEDDING].links[0].name, (model.vocab, model.hidden)
+    rows = max(1, _AT_ONCE // model.hidden)
+    for start in range(0, model.vocab, rows):
+        block = (slice(start, min(start + rows, model.vocab)), slice(0, model.hidden))
+        first, second = (
+            check_finite(stored.read(name, shape, block), name, stored.folder)
+            for name in (embedding, model.head)
+        )
+        if not torch.equal(first, second.to(first.dtype)):
+            raise InputError(
+                f"model.path: {stored.folder} has a {model.head} that differs from the embedding, though its "
+                "config ties them; model.overrides.tie_word_embeddings=false trains both"
+            )
+
+
+def _check_smallest(stored: StoredTensors, model: Architecture) -> None:
+    """Those are the norms, which a run that diverged has spoilt too."""
+    left = _AT_ONCE
+    for name, shape in sorted(model.shapes.items(), key=lambda item: math.prod(item[1]))[:_SAMPLED_TENSORS]:
+        left -= math.prod(shape)
+        if left < 0:
+            return
+        check_finite(stored.read(name, shape), name, stored.folder)

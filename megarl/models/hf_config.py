@@ -1,0 +1,133 @@
+"""From a model's config.json to its architecture."""
+
+import copy
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from megarl.config.schema.model import ModelConfig
+from megarl.errors import InputError, suggest
+from megarl.models.architecture import Architecture
+from megarl.models.family import Family
+from megarl.models.quantization import read_quantization
+from megarl.models.registry import find_family
+
+# Without these, transformers would fill in the sizes of some other model of the family.
+_REQUIRED = ("num_hidden_layers", "hidden_size", "num_attention_heads", "vocab_size")
+_SIZE = re.compile(
+    r"num_hidden_layers|(hidden|vocab|(moe_)?intermediate)_size|\w*num_\w+_heads|\w*head_dim|\w+_lora_rank"
+    r"|max_position_embeddings|num_(local_)?experts(_per_tok)?|n_routed_experts|n_group|topk_group"
+)
+_NOT_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_")
+_DEFAULTS = ModelConfig()
+
+
+def read_architecture(folder: Path, settings: ModelConfig = _DEFAULTS) -> Architecture:
+    return parse_architecture(read_config(folder), f"model.path: {folder / 'config.json'}", settings)
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    path = folder / "config.json"
+    try:
+        stated = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"model.path: {path}: {error}") from None
+    if not isinstance(stated, dict):
+        raise InputError(f"model.path: {path} does not hold a JSON object")
+    return stated
+
+
+def parse_architecture(stated: dict[str, Any], where: str, settings: ModelConfig = _DEFAULTS) -> Architecture:
+    """`stated` holds the fields of a config.json, and `where` says in an error whose they are."""
+    if settings.overrides:
+        where += ", with model.overrides"
+    try:
+        return _parse(stated, settings)
+    except InputError:
+        raise
+    except KeyError as error:
+        raise InputError(f"{where} lacks {error}") from None
+    except Exception as error:  # transformers' checks raise kinds of their own
+        raise InputError(f"{where}: {' '.join(str(error).split())}") from None
+
+
+def overridden(stated: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """The config.json with `model.overrides`. Each replaces a field; `text_config` holds further ones."""
+    result = copy.deepcopy(stated)
+    for name, value in copy.deepcopy(overrides).items():
+        if name == "text_config" and isinstance(value, dict):
+            value = overridden(stated.get(name) or {}, value)
+        elif name in ("rope_scaling", "rope_parameters"):
+            before = result.pop("rope_parameters", None)
+            before = result.pop("rope_scaling", None) or before  # they are two names of one field
+            if "full_attention" in (before or {}):
+                name = "rope_parameters"
+            value = _rescaled(before or {}, value or {})
+        result[name] = value
+    return result
+
+
+def _rescaled(before: dict[str, Any], scaling: dict[str, Any]) -> dict[str, Any] | None:
+    """RoPE's parameters with another scaling. They may also hold its base, which must not be lost."""
+    if "full_attention" in before:  # there is a set for each type of layer
+        by_type = scaling if scaling.keys() & before.keys() else {"full_attention": scaling}
+        return before | {kind: _rescaled(before.get(kind) or {}, own) for kind, own in by_type.items()}
+    return {key: value for key, value in before.items() if key.startswith(_NOT_SCALING)} | scaling or None
+
+
+def shrink(stated: dict[str, Any], settings: ModelConfig = _DEFAULTS) -> dict[str, Any]:
+    """The config.json of a tiny model of the same kind, with `model.overrides` already in it."""
+    parse_architecture(stated, "model.path: config.json", settings)
+    stated = overridden(stated, settings.overrides)
+    return find_family(stated["model_type"], settings.family).shrink(stated)
+
+
+def transformers_config(stated: dict[str, Any], family: Family) -> Any:
+    """By a class of transformers' own: a model's remote code is never run."""
+    from transformers import AutoConfig
+
+    fields = copy.deepcopy(stated)
+    model_type = fields.pop("model_type")
+    return AutoConfig.for_model(family.read_as or model_type, **fields)
+
+
+def _parse(original: dict[str, Any], settings: ModelConfig) -> Architecture:
+    stated = overridden(original, settings.overrides)
+    family = find_family(stated["model_type"], settings.family)
+    _check_sizes(stated)
+    for name in stated.get("architectures") or []:
+        if not name.endswith(("ForCausalLM", "ForConditionalGeneration")):
+            raise ValueError(f"the architecture {name} is not a causal language model")
+    if settings.overrides:
+        _check_names(settings.overrides, transformers_config(original, family), "model.overrides")
+    config = transformers_config(stated, family)
+    text = config.get_text_config()
+    for name, allowed in family.only.items():
+        value = (getattr(text, "rope_parameters", None) or {}).get(name, getattr(text, name, None))
+        if value is not None and value not in allowed:
+            raise ValueError(f"{name} = {value!r} is not supported")
+    return replace(family.describe(config), quantization=read_quantization(original))
+
+
+def _check_sizes(stated: dict[str, Any]) -> None:
+    if "text_config" not in stated and (missing := [name for name in _REQUIRED if name not in stated]):
+        raise KeyError(", ".join(missing))
+    for name, value in (stated.get("text_config") or stated).items():
+        if _SIZE.fullmatch(name) and value is not None and (type(value) is not int or value < 1):
+            raise ValueError(f"{name} must be a positive whole number, not {value!r}")
+
+
+def _check_names(overrides: dict[str, Any], config: Any, where: str) -> None:
+    """Transformers takes any field, and ignores those that it does not know."""
+    known = {*config.to_dict(), *config.attribute_map} - {"model_type", "quantization_config"}
+    if "rope_parameters" in known:
+        known.add("rope_scaling")
+    for name, value in overrides.items():
+        if name not in known:
+            inner = "text_config" in known and hasattr(config.text_config, name)
+            hint = f"; set {where}.text_config.{name}" if inner else suggest(name, known)
+            raise InputError(f"{where}.{name}: is not a field of the model's config that can change{hint}")
+        if name == "text_config":
+            _check_names(value, config.text_config, f"{where}.text_config")

@@ -1,0 +1,1 @@
+"""Reward functions: how they are called, and the built-in ones."""

@@ -1,0 +1,1 @@
+"""Runs a user's environment in a process of its own."""

@@ -1,0 +1,40 @@
+"""What can be known about a run's reward, environment and agent before any worker starts."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from megarl.errors import InputError
+from megarl.rewards.functions import BUILTIN_REWARDS, load_agent, load_environment, load_reward
+
+if TYPE_CHECKING:
+    from megarl.config import Config
+
+
+def check_plugins(config: Config) -> None:
+    """Raises InputError unless the run has a reward function, an environment or an agent to call."""
+    function, kwargs, environment = config.reward.function, config.reward.kwargs, config.rollout.environment
+    if not function and not config.rollout.has_turns:
+        choices = ", ".join(BUILTIN_REWARDS)
+        raise InputError(
+            f"reward.function: set it ({choices}, module:name or file.py:name), "
+            "or set rollout.environment or rollout.agent"
+        )
+    if function == "judge":
+        from megarl.rewards.judge_settings import check_judge
+
+        check_judge(config)
+    elif function and function not in BUILTIN_REWARDS:
+        load_reward(function, kwargs)
+    elif kwargs:
+        taker = f"{function} takes none" if function else "there is no reward.function to take them"
+        raise InputError(f"reward.kwargs: has {', '.join(kwargs)}, but {taker}")
+    if environment:
+        load_environment(environment, config.rollout.environment_args)
+    if config.rollout.agent:
+        load_agent(config.rollout.agent, config.rollout.agent_args)
+
+
+def needs_answer(config: Config) -> bool:
+    """Whether every prompt must have an answer. A judge, or a user's own code, may do without."""
+    return config.reward.function in BUILTIN_REWARDS and config.reward.function != "judge"

@@ -1,0 +1,1 @@
+"""Decides which prompts are sampled when, and on which engine."""

@@ -1,0 +1,107 @@
+"""A run's checkpoints on disk: finding them, reading their state, and committing them.
+
+A checkpoint is written as `step_N.partial`, and committed by a rename. The controller writes its state
+first and the ranks write their metadata last, so the folder itself shows whether the save has finished.
+"""
+
+import dataclasses
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from megarl.runs.lock import is_running
+from megarl.data import Position
+from megarl.errors import InputError
+from megarl.utils.step_files import by_step
+
+FORMAT_VERSION = 3
+MODEL_FILES = "huggingface"
+STATE_FILE = "state.json"
+PARTIAL = ".partial"
+_RANKS_METADATA = ".metadata"  # torch writes it once every rank's file is on disk
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The controller's whole state. The schedule and all shuffles follow from it and the seed."""
+
+    step: int = 0
+    weight_version: int = 0
+    positions: Mapping[str, Position] = field(default_factory=dict)  # by task
+
+    def to_json(self) -> dict[str, Any]:
+        """The position of a run without tasks stands at the top level."""
+        tasks = {task: dataclasses.asdict(position) for task, position in self.positions.items()}
+        stored = {"step": self.step, "weight_version": self.weight_version}
+        if "" in tasks or not tasks:
+            return stored | tasks.get("", dataclasses.asdict(Position()))
+        return stored | {"tasks": tasks}
+
+    @staticmethod
+    def from_json(stored: dict[str, Any]) -> "Progress":
+        positions = {
+            task: Position(own["prompts"], tuple(own.get("pending", ())))  # formats 1 and 2 had none
+            for task, own in stored.get("tasks", {"": stored}).items()
+        }
+        return Progress(stored["step"], stored["weight_version"], positions)
+
+
+def checkpoints_by_step(run: Path) -> dict[int, Path]:
+    """By step, oldest first. A save that finished counts even if its controller died before committing it."""
+    committed, finished = by_step(run / "checkpoints"), _finished_saves(run)
+    return committed | finished if finished and not is_running(run) else committed
+
+
+def read_state(checkpoint: Path) -> dict[str, Any]:
+    try:
+        state = json.loads((checkpoint / STATE_FILE).read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"{checkpoint} is damaged ({error}); move it away to use an earlier one") from None
+    if state["format_version"] > FORMAT_VERSION:
+        raise InputError(f"{checkpoint}: format_version {state['format_version']} needs a newer megarl")
+    return state
+
+
+def is_finished(save: Path) -> bool:
+    """Whether every trainer's ranks have written all of it."""
+    roles = [folder for folder in save.glob("*/") if folder.name != MODEL_FILES]
+    written = [save / STATE_FILE, *(role / _RANKS_METADATA for role in roles)]
+    return bool(roles) and all(path.is_file() for path in written)
+
+
+def commit(save: Path) -> None:
+    for path in (*save.rglob("*"), save):
+        _flush(path)
+    _flush(save.rename(save.with_suffix("")).parent)
+
+
+def delete(checkpoint: Path) -> None:
+    """Renames it first, so that a kill leaves no half-deleted checkpoint."""
+    shutil.rmtree(checkpoint.rename(checkpoint.with_suffix(PARTIAL)))
+
+
+def settle_saves(run: Path) -> None:
+    """Once no rank writes any more: commits the saves that finished, and deletes the others."""
+    for save in _finished_saves(run).values():
+        commit(save)
+    for leftover in by_step(run / "checkpoints", PARTIAL).values():
+        shutil.rmtree(leftover, ignore_errors=True)  # a rank that is being stopped may still write
+
+
+def _finished_saves(run: Path) -> dict[int, Path]:
+    """A partial folder older than the newest checkpoint is one that was being deleted."""
+    newest = max(by_step(run / "checkpoints"), default=0)
+    saves = by_step(run / "checkpoints", PARTIAL)
+    return {step: save for step, save in saves.items() if step > newest and is_finished(save)}
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

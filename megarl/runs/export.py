@@ -1,0 +1,89 @@
+"""What the command `export` does."""
+
+import shutil
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from megarl.config.schema.model import ModelConfig
+from megarl.config.schema.trainer import ActorConfig
+from megarl.runs.checkpoints import MODEL_FILES, checkpoints_by_step, read_state
+from megarl.errors import InputError, RunError
+from megarl.models.adapters import Lora
+from megarl.models.architecture import Architecture
+from megarl.models.model_folder import model_folder
+from megarl.models.hf_config import read_architecture
+from megarl.utils.files import writing
+
+
+def export(
+    run: Path,
+    out: Path,
+    step: int | None = None,
+    shard_bytes: int = 5 * 10**9,
+    *,
+    adapter: bool = False,
+    base: str | None = None,
+) -> Path:
+    """Writes the newest or the chosen checkpoint as a Hugging Face folder. Returns that checkpoint.
+
+    LoRA's adapters are merged into the model; with `adapter`, they are written alone, as PEFT reads them.
+    `base` then names the model that they are to be loaded on, in place of the run's `model.path`.
+    """
+    from megarl.training.hf_export import export_adapter, export_weights
+
+    checkpoints = checkpoints_by_step(run)
+    if not checkpoints:
+        raise InputError(f"{run} has no checkpoint")
+    if step is not None and step not in checkpoints:
+        raise InputError(f"--step: {run} has checkpoints of the steps {list(checkpoints)}, not of {step}")
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} exists and is not an empty folder")
+    checkpoint = checkpoints[max(checkpoints) if step is None else step]
+    stored = read_state(checkpoint)["config"]
+    settings, actor = ModelConfig(**stored["model"]), ActorConfig(**stored["actor"])
+    lora = Lora.of(actor, read_architecture(checkpoint / MODEL_FILES, settings))
+    if adapter and lora is None:
+        raise InputError(f"--adapter: {run} trained all weights, as its actor.lora_rank is 0")
+    if base is not None and not adapter:
+        raise InputError("--base: needs --adapter")
+    if adapter and lora:
+        settings = _base_of_adapter(checkpoint, settings, lora.model, base)
+    out.absolute().parent.mkdir(parents=True, exist_ok=True)
+    with writing(out), tempfile.TemporaryDirectory(dir=out.absolute().parent, prefix=".export-") as scratch:
+        partial = shutil.copytree(checkpoint / MODEL_FILES, Path(scratch) / "model")
+        try:
+            if adapter and lora:
+                (partial / "config.json").unlink()  # else the folder would pass for a whole model
+                export_adapter(checkpoint / "actor", partial, lora, settings)
+            else:
+                export_weights(checkpoint / "actor", partial, shard_bytes, settings, actor)
+        except SafetensorError as error:  # its report of a full disk
+            raise RunError(f"{out}: cannot be written: {error}") from None
+        partial.rename(out.absolute())
+    return checkpoint
+
+
+def _base_of_adapter(
+    checkpoint: Path, settings: ModelConfig, trained: Architecture, base: str | None
+) -> ModelConfig:
+    """An adapter cannot hold `model.overrides`, so its base must by itself be the model that was trained."""
+    plain = settings.model_copy(update={"overrides": {}, "path": base or settings.path})
+    folder = model_folder(base, weights=False) if base else checkpoint / MODEL_FILES
+    model = read_architecture(folder, plain)
+    if model.context[1] == "max_position_embeddings":  # which by itself changes no result
+        model = replace(model, context=trained.context)
+    if model == trained:
+        return plain
+    if base:
+        raise InputError(
+            f"--base: the config.json of {base} does not describe the model that was trained: "
+            f"{settings.path} with model.overrides={settings.overrides}"
+        )
+    raise InputError(
+        f"--adapter: an adapter cannot hold model.overrides={settings.overrides}, and would give wrong "
+        f"results on {settings.path}. Export merged weights, or name with --base a copy of that model "
+        "whose config.json has these fields"
+    )

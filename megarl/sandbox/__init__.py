@@ -1,0 +1,1 @@
+"""The pool of processes in which users' rewards, environments and agents run."""

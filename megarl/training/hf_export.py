@@ -1,0 +1,170 @@
+"""Writes an actor's checkpoint as a Hugging Face folder, holding one output shard at a time."""
+
+import functools
+import json
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from megarl.config.schema.model import ModelConfig
+from megarl.config.schema.trainer import TrainerConfig
+from megarl.errors import InputError
+from megarl.models import peft
+from megarl.models.adapters import Lora
+from megarl.models.architecture import Architecture
+from megarl.models.hf_config import overridden, read_architecture, read_config
+from megarl.models.model_folder import INDEX
+from megarl.models.registry import find_family
+from megarl.models.safetensors_files import StoredTensors, fetch_tensors
+from megarl.models.weight_mapping import to_huggingface
+from megarl.training.blocks import Block, BlockReader
+from megarl.training.merging import MergedWeights, read_factors
+
+type _Shard = Callable[[], dict[str, Tensor]]
+
+
+def export_weights(
+    checkpoint: Path,
+    out: Path,
+    shard_bytes: int,
+    settings: ModelConfig | None = None,
+    actor: TrainerConfig | None = None,
+) -> None:
+    """Adds the weights to `out`, which already holds the model's config. The settings are the run's."""
+    settings = settings or ModelConfig()
+    model = read_architecture(out, settings)
+    lora = Lora.of(actor, model) if actor else None
+    reader = BlockReader(checkpoint)
+    weights = MergedWeights(reader, lora, settings) if lora else _TrainedWeights(reader, model)
+    dtype = min(weights.dtypes.values(), key=lambda dtype: dtype.itemsize)  # some may have stayed in float32
+    sizes = (
+        (keys, sum(model.table[key].size * weights.dtypes[key].itemsize for key in keys))
+        for keys in _inseparable_keys(model)
+    )
+    shards: list[_Shard] = [
+        functools.partial(_read_shard, weights.read, keys, model) for keys in _fill(sizes, shard_bytes)
+    ]
+    if model.kept:
+        shards += _kept_shards(model, settings, dtype, shard_bytes)
+    _write_shards(shards, out)
+    _write_config(out, settings, dtype)
+
+
+def export_adapter(checkpoint: Path, out: Path, lora: Lora, settings: ModelConfig) -> None:
+    """Writes PEFT's two files into `out`."""
+    factors = read_factors(BlockReader(checkpoint), lora, lora.rank, getattr(torch, settings.dtype))
+    tensors = dict(peft.dense_tensors(lora, factors)) | dict(peft.expert_tensors(lora, factors))
+    save_file(tensors, out / peft.WEIGHTS, metadata={"format": "pt"})
+    (out / peft.CONFIG).write_text(json.dumps(peft.peft_config(lora, settings.path), indent=2))
+
+
+class _TrainedWeights:
+    """Those of a checkpoint that holds them all."""
+
+    def __init__(self, checkpoint: BlockReader, model: Architecture) -> None:
+        self._checkpoint, self._table = checkpoint, model.table
+        self.dtypes = {key: checkpoint.dtype(key) for key in model.table}
+
+    def read(self, keys: list[str]) -> dict[str, Tensor]:
+        loaded = {key: torch.empty(self._table[key].shape, dtype=self.dtypes[key]) for key in keys}
+        self._checkpoint.read([Block.whole(key, tensor) for key, tensor in loaded.items()])
+        return loaded
+
+
+def _inseparable_keys(model: Architecture) -> Iterator[list[str]]:
+    """The table in runs, at the end of each of which every Hugging Face tensor is whole."""
+    links_left = Counter(link.name for weight in model.table.values() for link in weight.links)
+    keys, begun = list[str](), set[str]()
+    for key, weight in model.table.items():
+        names = [link.name for link in weight.links]
+        links_left.subtract(names)
+        keys.append(key)
+        begun = {name for name in begun.union(names) if links_left[name]}
+        if not begun:
+            yield keys
+            keys = []
+
+
+def _fill(runs: Iterable[tuple[list[str], int]], limit: int) -> Iterator[list[str]]:
+    """Joins runs of names, each with its size, up to the limit."""
+    names, filled = list[str](), 0
+    for run, size in runs:
+        if names and filled + size > limit:
+            yield names
+            names, filled = [], 0
+        names += run
+        filled += size
+    if names:
+        yield names
+
+
+def _read_shard(
+    read: Callable[[list[str]], dict[str, Tensor]], keys: list[str], model: Architecture
+) -> dict[str, Tensor]:
+    loaded = read(keys)
+    tensors = to_huggingface(((key, loaded.pop(key)) for key in keys), model.table)
+    return {name: _in_own_memory(tensor) for name, tensor in tensors}
+
+
+def _in_own_memory(tensor: Tensor) -> Tensor:
+    """Safetensors refuses views of one another."""
+    return tensor if tensor.untyped_storage().nbytes() == tensor.nbytes else tensor.clone()
+
+
+def _kept_shards(model: Architecture, settings: ModelConfig, dtype: torch.dtype, limit: int) -> list[_Shard]:
+    """What never trained comes from the original files."""
+    if settings.path is None:
+        raise InputError("model.path: is required")
+    try:
+        original = fetch_tensors(settings.path, model.kept, model.quantization)
+        shapes = {name: original.shape(name) for name in original.files if name.startswith(model.kept)}
+    except InputError as error:
+        kept = " and ".join(f"{prefix}*" for prefix in model.kept)
+        raise InputError(f"{error}. The export copies {kept} from the original model") from None
+    scales = {
+        piece for name, shape in shapes.items() for piece in original.pieces(name, shape) if piece != name
+    }
+    sizes = (
+        ([name], math.prod(shape) * (4 if original.dtype(name) == "F32" else dtype.itemsize))
+        for name, shape in shapes.items()
+        if name not in scales
+    )
+    return [functools.partial(_read_kept, original, names, dtype) for names in _fill(sizes, limit)]
+
+
+def _read_kept(original: StoredTensors, names: list[str], dtype: torch.dtype) -> dict[str, Tensor]:
+    tensors = {}
+    for name in names:
+        shape = original.shape(name)
+        if original.is_quantised(name, shape):
+            tensors[name] = original.read(name, shape).to(dtype)
+        else:
+            tensors[name] = _in_own_memory(original.whole(name))
+    return tensors
+
+
+def _write_shards(shards: list[_Shard], out: Path) -> None:
+    files, total = dict[str, str](), 0
+    for number, read in enumerate(shards, 1):
+        name, tensors = f"model-{number:05}-of-{len(shards):05}.safetensors", read()
+        save_file(tensors, out / name, metadata={"format": "pt"})
+        files |= dict.fromkeys(tensors, name)
+        total += sum(tensor.nbytes for tensor in tensors.values())
+        del tensors
+    (out / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": files}, indent=2))
+
+
+def _write_config(out: Path, settings: ModelConfig, dtype: torch.dtype) -> None:
+    config = overridden(read_config(out), settings.overrides)
+    config["model_type"] = find_family(config["model_type"], settings.family).read_as or config["model_type"]
+    config.pop("quantization_config", None)
+    config.pop("auto_map", None)  # it names remote code, which is not copied
+    for fields in filter(None, (config, config.get("text_config"))):
+        fields.pop("torch_dtype", None)
+        fields["dtype"] = str(dtype).removeprefix("torch.")
+    (out / "config.json").write_text(json.dumps(config, indent=2))

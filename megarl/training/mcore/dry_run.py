@@ -1,0 +1,93 @@
+"""Builds one rank of a layout of any size in this process: meta tensors, and a fake process group."""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from torch.overrides import TorchFunctionMode
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from megarl.config import Config
+from megarl.config.schema.trainer import TrainerConfig
+from megarl.errors import InputError, RunError
+from megarl.models.adapters import Lora
+from megarl.models.architecture import EMBEDDING, OUTPUT, Architecture
+from megarl.training.mcore.lora import Adapters
+from megarl.training.mcore.megatron_config import MEGATRON_REFUSES, Platform, Settings, find_platform
+from megarl.training.mcore.model_chunks import build_chunks, form_groups
+from megarl.training.mcore.weights import shards
+
+_LAYER_AND_EXPERT = re.compile(r"\.(\d+)(?=\.)")
+_WANTS_TRANSFORMER_ENGINE = re.compile(rf"{MEGATRON_REFUSES}.*(\bTE\b|(?i:transformer.?engine))", re.DOTALL)
+
+
+class _OnMeta(TorchFunctionMode):
+    """Unlike `torch.device("meta")`, this also overrules the device that Megatron asks for."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        allocates = getattr(func, "__name__", "") in ("empty", "zeros")
+        return func(*args, **(kwargs or {}) | ({"device": "meta"} if allocates else {}))
+
+
+def check_settings(config: Config, role: str, model: Architecture, *, on_gpus: bool) -> None:
+    """Has Megatron check the role's settings, as far as it can in a process without a GPU's libraries."""
+    trainer = config.trainers[role]
+    platform = Platform(gpu=on_gpus, transformer_engine=on_gpus, apex=on_gpus, deep_ep_problem=None)
+    if on_gpus and model.experts:  # megarl's default, for which Megatron would look for the kernels now
+        trainer = trainer.model_copy(update={"megatron": {"moe_permute_fusion": False} | trainer.megatron})
+    try:
+        Settings(role, trainer, model, getattr(torch, config.model.dtype), platform)
+    except InputError as refusal:
+        if not (on_gpus and _WANTS_TRANSFORMER_ENGINE.search(str(refusal))):
+            raise
+
+
+def rehearse(config: Config, role: str, model: Architecture, ranks: int, stage: int) -> int:
+    """The parameters of the stage's last rank, after checking their names and shapes against the table."""
+    # Checkpoint keys and shapes are the same under Transformer Engine, which needs a GPU.
+    trainer = config.trainers[role].model_copy(
+        update={"transformer_engine": False, "fp8": False, "megatron": {}}
+    )
+    settings = Settings(role, trainer, model, getattr(torch, config.model.dtype), find_platform())
+    settings.transformer.perform_initialization = False
+    settings.transformer.init_model_with_meta_device = True
+    rank = (stage + 1) * ranks // trainer.pp - 1
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
+    try:
+        form_groups(trainer)
+        with _OnMeta():
+            chunks = build_chunks(settings, model, critic=role == "critic", replay=trainer.replay_experts)
+            if lora := Lora.of(trainer, model):
+                Adapters(chunks, lora, critic=role == "critic")
+        found = {shard.key: shard for chunk in chunks for shard in shards(chunk)}
+    finally:
+        parallel_state.destroy_model_parallel()
+        dist.destroy_process_group()
+
+    if role == "critic":
+        found = {key: shard for key, shard in found.items() if not key.startswith("output_layer.")}
+    if problem := next(_disagreements(found, model, trainer), None):
+        raise RunError(f"{role}, stage {stage}: {problem}")
+    return sum(parameter.numel() for chunk in chunks for parameter in chunk.parameters())
+
+
+def _disagreements(found: dict[str, Any], model: Architecture, trainer: TrainerConfig) -> Iterator[str]:
+    for key, shard in found.items():
+        if (weight := model.table.get(key)) is None:
+            yield f"Megatron has {key}, which the family's table lacks"
+            continue
+        rows = model.padded_vocab(trainer.tp) if key in (EMBEDDING, OUTPUT) else weight.shape[0]
+        if (shape := tuple(shard.global_shape)) != (expected := (rows, *weight.shape[1:])):
+            yield f"{key} has the shape {shape} in Megatron, and {expected} in the family's table"
+        ranks = trainer.tp if weight.expert is None else trainer.etp
+        if (parts := math.prod(shard.axis_fragmentations)) != (ranks if weight.split else 1):
+            yield f"Megatron cuts {key} into {parts}, and the family's table says split={weight.split}"
+    # The layers and experts that this rank has a tensor of must have all of them.
+    places = {tuple(_LAYER_AND_EXPERT.findall(key)) for key in found} - {()}
+    for key in model.table.keys() - found.keys():
+        if tuple(_LAYER_AND_EXPERT.findall(key)) in places:
+            yield f"the family's table has {key}, which Megatron lacks"

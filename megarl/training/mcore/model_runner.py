@@ -1,0 +1,208 @@
+"""One rank of a Megatron model, and its passes. By itself, a model that never trains."""
+
+import functools
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.utils import ensure_params_ready
+from torch import Tensor
+
+from megarl.algorithms import actor_loss, critic_loss
+from megarl.batch import Batch
+from megarl.batch.packing import Packed, pack
+from megarl.config import Config
+from megarl.config.schema.model import ModelConfig
+from megarl.config.schema.trainer import TrainerConfig
+from megarl.models.architecture import OUTPUT
+from megarl.models.file_checks import check_weights
+from megarl.models.hf_config import read_architecture
+from megarl.models.precision import float32_keys
+from megarl.models.safetensors_files import StoredTensors
+from megarl.training.device import device, to_device
+from megarl.training.flops import forward_flops, peak_flops
+from megarl.training.layout import adjust_layout
+from megarl.training.logprobs import logprobs_and_entropy
+from megarl.training.mcore.attention import describe_attention, describe_stream
+from megarl.training.mcore.initial_weights import load_weights
+from megarl.training.mcore.megatron_config import Settings, find_platform
+from megarl.training.mcore.model_chunks import Chunk, build_chunks, drop_fp8_weights, form_groups
+from megarl.training.mcore.precision import keep_in_float32
+from megarl.training.results import PassResult
+
+
+class Scorer:
+    def __init__(
+        self, config: Config, role: str, folder: Path, model: ModelConfig, layout: TrainerConfig
+    ) -> None:
+        self.config, self.role_config, self.is_critic = config, layout, role == "critic"
+        self.model = read_architecture(folder, model)
+        adjust_layout(role, self.role_config, self.model)
+        if torch.distributed.get_rank() == 0:  # the controller never sees the weights of a model on the hub
+            check_weights(folder, self.model)
+        self.dtype = getattr(torch, model.dtype)
+        self.settings = Settings(role, self.role_config, self.model, self.dtype, find_platform())
+        form_groups(self.role_config, distributed_timeout_minutes=int(config.cluster.timeout / 60) + 2)
+        self._seed(0)
+        self._peaks: list[float] = []
+        self._float32_keys = float32_keys(self.model, StoredTensors(folder, self.model.quantization))
+        if self.is_critic:  # its head is not the files'
+            self._float32_keys.discard(OUTPUT)
+        self.chunks = self._build()
+        load_weights(self.chunks, folder, self.model, critic=self.is_critic)
+
+    def describe(self, *details: str) -> str:
+        layers = "Transformer Engine" if self.settings.transformer_engine else "portable"
+        recompute: str = self.role_config.recompute
+        if recompute == "layers":
+            recompute = f"{self.role_config.recompute_layers}-layer"
+        extras = {
+            "FP8": self.role_config.fp8,
+            "fused gradient accumulation": self.settings.transformer.gradient_accumulation_fusion,
+            "DeepEP": self.settings.transformer.moe_token_dispatcher_type == "flex",
+            f"{recompute} recomputation": recompute not in ("none", "auto"),
+        }
+        attention = describe_attention(self.model, self.role_config, self.settings.attention)
+        basics = [device().type, f"{layers} layers", attention, *details]
+        return ", ".join(basics + [name for name, used in extras.items() if used])
+
+    @torch.no_grad()
+    def infer(self, microbatches: Sequence[Batch]) -> PassResult:
+        known = [_within(batch, self.model.vocab) for batch in microbatches]
+        return self._run(self.chunks, known, train=False)
+
+    def _seed(self, updates: int) -> None:
+        # Random state follows from the update count, so a checkpoint restores it under any layout.
+        seed = hash((self.config.run.seed, updates, parallel_state.get_data_parallel_rank())) % 2**31
+        torch.manual_seed(seed)
+        tensor_parallel.model_parallel_cuda_manual_seed(seed)
+
+    def _build(self) -> list[Chunk]:
+        replay = self.role_config.replay_experts
+        chunks = build_chunks(self.settings, self.model, critic=self.is_critic, replay=replay)
+        for chunk in chunks:
+            keep_in_float32(chunk, self._float32_keys)
+        return [chunk.to(device()) for chunk in chunks]
+
+    def _run(self, chunks: list[Any], microbatches: Sequence[Batch], *, train: bool) -> PassResult:
+        if len(self._peaks) < 3:  # more than once, as a measured rate suffers from whatever else runs
+            self._peaks.append(peak_flops(self.dtype))
+        start = time.time()
+        packs = [self._pack(batch, read_end=self.is_critic and not train) for batch in microbatches]
+        flops = sum(forward_flops(packed, self.model, critic=self.is_critic) for packed in packs)
+        passes = 1
+        if train:  # a frozen weight needs no gradient of its own
+            passes = 2 if self.role_config.lora_rank else 3
+        result = PassResult(
+            tokens=sum(len(packed.tokens) for packed in packs) * self.role_config.cp,
+            flops=flops * self.role_config.cp * passes,
+            peak_flops=max(self._peaks) * self.role_config.replica_size,
+            start=start,
+        )
+        # An auxiliary router loss, if one is switched on, becomes a mean over tokens.
+        tokens = result.tokens * parallel_state.get_data_parallel_world_size()
+        self.settings.transformer.moe_grad_scale_func = lambda: torch.tensor(1 / tokens, device=device())
+
+        def forward(items: Iterator[tuple[Batch, Packed]], chunk: Any) -> tuple[Tensor, Callable[..., Any]]:
+            batch, packed = next(items)
+            output = chunk(
+                to_device(packed.tokens)[None],
+                position_ids=None,
+                attention_mask=None,
+                packed_seq_params=describe_stream(packed, self.model, self.dtype),
+                output_processor=functools.partial(self._head, packed),
+            )
+            return output, functools.partial(self._loss, batch, train)
+
+        for chunk in chunks:
+            chunk.train(train)
+        reports = get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=[zip(microbatches, packs, strict=True) for _ in chunks],
+            model=chunks,
+            num_microbatches=len(packs),
+            seq_length=len(packs[0].tokens) * self.role_config.cp,  # unused: stages exchange their shapes
+            micro_batch_size=1,
+            forward_only=not train,
+        )
+        for chunk in chunks:
+            drop_fp8_weights(chunk)
+        # The last stage has the reports, and its tensor- and context-parallel ranks all have the same.
+        if parallel_state.get_tensor_and_context_parallel_rank() == 0:
+            totals = Counter[str]()
+            for outputs, sums in reports:
+                result.outputs.append(outputs.cpu().numpy())
+                totals.update({name: float(value) for name, value in sums.items()})
+            result.sums = dict(totals)
+        result.seconds = time.time() - start
+        return result
+
+    def _pack(self, batch: Batch, *, read_end: bool) -> Packed:
+        split_among = self.role_config.tp if self.role_config.uses_sequence_parallel else 1
+        return pack(
+            batch,
+            share_prompts=self.role_config.share_prompts,
+            cp_size=self.role_config.cp,
+            cp_rank=parallel_state.get_context_parallel_rank(),
+            multiple=split_among * 16 if self.role_config.fp8 else split_among,
+            read_end=read_end,
+            expert_width=self.model.routes_per_token if self.role_config.replay_experts else 0,
+        )
+
+    def _head(
+        self, packed: Packed, hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any
+    ) -> Tensor:
+        """`[outputs, 2]` log-probs and entropies, or `[outputs, 1]` values, the same on all ranks."""
+        tp_group = parallel_state.get_tensor_model_parallel_group()
+        # Each rank's vocabulary slice gives a share of the gradient; each rank's value head the whole.
+        hidden = hidden_states[:, 0]
+        weight = output_layer.weight if output_weight is None else output_weight
+        ensure_params_ready([weight, *output_layer.parameters()])  # as calling the layer would
+        if self.role_config.uses_sequence_parallel:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(
+                hidden, tensor_parallel_output_grad=not self.is_critic, group=tp_group
+            )
+        elif not self.is_critic:
+            hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, tp_group)
+        hidden = hidden.index_select(0, to_device(packed.reads))
+        if self.is_critic:
+            own = torch.nn.functional.linear(hidden.float(), weight.float(), output_layer.bias.float())
+        else:
+            both = logprobs_and_entropy(
+                hidden,
+                weight.to(self.dtype),
+                to_device(packed.targets),
+                temperature=self.config.temperature,
+                vocab=self.model.vocab,
+                group=tp_group,
+            )
+            own = torch.stack(
+                [both[0], both[1] if self.config.algorithm.entropy_coef else both[1].detach()], 1
+            )
+        # Every context-parallel rank gets all outputs and computes the whole loss, so that losses over
+        # whole sequences need no special case. The gradient flows back through its own tokens alone.
+        outputs = own.new_zeros(packed.outputs, own.shape[1]).index_copy(0, to_device(packed.owned), own)
+        cp_group = parallel_state.get_context_parallel_group()
+        return tensor_parallel.reduce_from_tensor_model_parallel_region(outputs, cp_group)
+
+    def _loss(self, batch: Batch, train: bool, outputs: Tensor) -> tuple[Tensor, Tensor, Any]:
+        sums: dict[str, Tensor] = {}
+        if not train or not len(batch):
+            loss = outputs.sum() * 0  # an empty micro-batch still takes part in the backward pass
+        elif self.is_critic:
+            loss, sums = critic_loss(batch, outputs[:, 0], self.config)
+        else:
+            loss, sums = actor_loss(batch, outputs[:, 0], outputs[:, 1], self.config)
+        no_token_count = torch.tensor(0, dtype=torch.int)
+        return loss.clone(), no_token_count, (outputs[:, 0].detach(), sums | {"loss": loss.detach()})
+
+
+def _within(batch: Batch, vocab: int) -> Batch:
+    """The actor's vocabulary may have more padding than this model's. The last id stands in for those."""
+    lists = {"prompt_ids": batch.prompt_ids, "response_ids": batch.response_ids}
+    return batch.replace(**{name: ids.like(ids.values.clamp(max=vocab - 1)) for name, ids in lists.items()})
