@@ -9,7 +9,7 @@ PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup
 export UV_COMPILE_BYTECODE ?= 1
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-quick test-long test-all drill gpu-lines lint image image-cpu
+.PHONY: install demo test test-quick test-long test-all drill coverage lint image image-cpu
 
 install: .venv/installed
 
@@ -48,9 +48,11 @@ test-all: $(TRANSFORMER_ENGINE)
 drill: install
 	$(BIN)/pytest -m slow --verbose -rP tests/workers/test_drill.py
 
-gpu-lines: $(TRANSFORMER_ENGINE)
-	rm -rf .coverage
-	$(BIN)/python tools/gpu_lines.py run
+coverage: $(TRANSFORMER_ENGINE)
+	$(BIN)/coverage erase
+	$(BIN)/coverage run -m pytest -m 'not slow'
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage report
 
 lint: install
 	$(BIN)/ruff check .
