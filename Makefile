@@ -37,7 +37,7 @@ test: $(TRANSFORMER_ENGINE)
 	$(PYTEST)
 
 test-quick: install
-	$(PYTEST) tests/unit
+	$(PYTEST) -m 'not workers and not long and not slow'
 
 test-long: $(TRANSFORMER_ENGINE)
 	$(PYTEST) -m 'long and not slow'
@@ -46,7 +46,7 @@ test-all: $(TRANSFORMER_ENGINE)
 	$(BIN)/pytest -m ''
 
 drill: install
-	$(BIN)/pytest -m slow --verbose -rP tests/workers/test_drill.py
+	$(BIN)/pytest -m slow --verbose -rP tests/e2e/test_drill.py
 
 coverage: $(TRANSFORMER_ENGINE)
 	$(BIN)/coverage erase

@@ -16,11 +16,11 @@ sys.path.insert(0, str(Path(__file__).parent.parent))  # so that it runs from a 
 
 import torch
 import transformers
-import updates
 
 from megarl.batch import Batch
 from megarl.training.device import device
 from megarl.training.mcore.attention import describe_attention
+from tools.benchmarks import updates
 
 ON_GPU = torch.cuda.is_available()
 SMALL = {

@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megarl.runs.lock import is_running
 from megarl.data import Position
 from megarl.errors import InputError
+from megarl.runs.lock import is_running
 from megarl.utils.step_files import by_step
 
 FORMAT_VERSION = 3

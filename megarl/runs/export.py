@@ -9,12 +9,12 @@ from safetensors import SafetensorError
 
 from megarl.config.schema.model import ModelConfig
 from megarl.config.schema.trainer import ActorConfig
-from megarl.runs.checkpoints import MODEL_FILES, checkpoints_by_step, read_state
 from megarl.errors import InputError, RunError
 from megarl.models.adapters import Lora
 from megarl.models.architecture import Architecture
-from megarl.models.model_folder import model_folder
 from megarl.models.hf_config import read_architecture
+from megarl.models.model_folder import model_folder
+from megarl.runs.checkpoints import MODEL_FILES, checkpoints_by_step, read_state
 from megarl.utils.files import writing
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from megarl.config import Config
 from megarl.config.schema.run import CheckpointConfig
-from megarl.runs import checkpoints
-from megarl.runs.provenance import VALIDATION_DATA
 from megarl.errors import InputError
 from megarl.metrics.loggers import suggest_metric
+from megarl.runs import checkpoints
+from megarl.runs.provenance import VALIDATION_DATA
 
 log = logging.getLogger(__name__)
 

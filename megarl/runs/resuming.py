@@ -8,10 +8,10 @@ from pathlib import Path
 
 from megarl.config import Config
 from megarl.config.comparing import Change, check_resumable, completed_from, keep_defaults_of
-from megarl.runs.checkpoints import PARTIAL, STATE_FILE, Progress, checkpoints_by_step, read_state
-from megarl.runs.provenance import VERSION, Provenance, describe_changes, read_provenance
 from megarl.data import Prompt
 from megarl.errors import InputError
+from megarl.runs.checkpoints import PARTIAL, STATE_FILE, Progress, checkpoints_by_step, read_state
+from megarl.runs.provenance import VERSION, Provenance, describe_changes, read_provenance
 from megarl.utils.files import write_whole
 
 type Fingerprint = str | Mapping[str, str]

@@ -10,13 +10,13 @@ from pathlib import Path
 from megarl.batch import Batch
 from megarl.batch.rollout_files import write_rollouts
 from megarl.config import Config
-from megarl.runs.history import earlier_settings, settings_file
 from megarl.config.loading import dump_config
-from megarl.runs.lock import lock_run
 from megarl.errors import InputError
 from megarl.metrics.loggers import drop_steps
-from megarl.utils.step_files import by_step, step_name
+from megarl.runs.history import earlier_settings, settings_file
+from megarl.runs.lock import lock_run
 from megarl.utils.files import write_whole, writing
+from megarl.utils.step_files import by_step, step_name
 
 
 class RunFolder:

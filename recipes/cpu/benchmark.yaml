@@ -1,4 +1,4 @@
-# The demo's steps alone, as tools/benchmark.py times them.
+# The demo's steps alone, as tools/benchmarks/benchmark.py times them.
 extends: demo.yaml
 run:
   steps: 8

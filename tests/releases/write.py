@@ -17,7 +17,7 @@ sys.path.insert(0, "")
 
 from megarl.config import load_config
 from megarl.controller.runs import train
-from tests import models
+from tests.support import tiny_models
 
 SHAPE = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "head_dim": 4}
 COMMON = ["cluster.gpus_per_node=0", "run.steps=4", "checkpoint.every=2", "actor.lr=3e-3"]
@@ -26,10 +26,10 @@ REWARD = "def reward(solution_str):\n    return len(solution_str) % 3\n"
 
 def write(out):
     out.mkdir()
-    dense = models.save_model(out / "dense", "qwen2", tie_word_embeddings=True, **SHAPE)
-    experts = models.save_model(out / "experts", "qwen3_moe", **SHAPE)
+    dense = tiny_models.save_model(out / "dense", "qwen2", tie_word_embeddings=True, **SHAPE)
+    experts = tiny_models.save_model(out / "experts", "qwen3_moe", **SHAPE)
     prompts = [{"prompt": f"w{4 + index} w{20 + index}", "answer": index} for index in range(12)]
-    for name, rows in {"rows": models.random_rows(), "prompts": prompts}.items():
+    for name, rows in {"rows": tiny_models.random_rows(), "prompts": prompts}.items():
         (out / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     (out / "reward.py").write_text(REWARD)
     recorded = [f"rollout.from_file={out}/rows.jsonl", "model.dtype=float32"]

@@ -10,8 +10,10 @@ from megarl.cluster.object_store import store
 from megarl.config import load_config
 from megarl.controller import runs
 from megarl.controller.trainer_group import StreamedUpdate
-from tests.workers.conftest import ON_CPU, layout_keys, read_metrics, weights_of
-from tests.workers.test_parity import PLAIN_DESCENT, SMALL
+from tests.support.workers import ON_CPU, layout_keys, read_metrics, weights_of
+from tests.training.test_parity import PLAIN_DESCENT, SMALL
+
+pytestmark = pytest.mark.workers
 
 
 def test_a_stored_batch_reads_and_writes_as_the_one_in_memory(ray, batch, tmp_path, monkeypatch):

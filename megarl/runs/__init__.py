@@ -1,0 +1,1 @@
+"""The run folder: checkpoints, resuming, the history of its settings, and export."""

@@ -1,0 +1,205 @@
+"""Each family in SGLang's own model runner, with the weights that the actor's ranks gather."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from megarl.config import load_config
+from megarl.engines import fp8, server
+from megarl.engines.served_model import ServedModel
+from megarl.models.hf_config import overridden, read_architecture, read_config
+from megarl.sync.buckets import buckets, flatten
+from megarl.sync.deltas import accepted_tallies, encode, mismatched
+from tests.support import tiny_models
+from tests.support.model_files import narrow_folder
+from tests.support.workers import ON_CPU, ROOT, NamingGroup, weights_of
+
+ROWS = [
+    torch.randint(3, tiny_models.VOCAB, (n,), generator=torch.Generator().manual_seed(n)).tolist()
+    for n in (44, 19)
+]
+CACHED, DECODED = 7, 5
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 16}
+# The least that block-FP8 takes.
+BLOCKS = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64}
+GATED_BLOCKS = {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
+
+pytestmark = [pytest.mark.workers, pytest.mark.long]
+
+
+@pytest.fixture(scope="module")
+def sglang(ray, tmp_path_factory):
+    env = server.server_env(load_config(None, []), "127.0.0.1", "", on_gpu=False)
+    env |= {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
+    runner = NamingGroup("sglang", [{"runtime_env": {"env_vars": env}}], tmp_path_factory.mktemp("logs"), 300)
+    runner.build_all("tests.support.sglang_runner:Runner")
+    yield lambda method, *args: runner.call_one(0, method, *args)
+    runner.stop()
+
+
+def start_empty(sglang, folder, tmp_path, *settings, stated=None):
+    """As a training run launches an engine. Its folder has no weights, and `stated` for a config."""
+    bare = shutil.copytree(folder, tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors*"))
+    (bare / "config.json").write_text(json.dumps(stated or read_config(folder)))
+    config = load_config(None, [*ON_CPU, "rollout.max_new_tokens=8", *settings])
+    server.check_engine(config, read_architecture(bare, config.model))
+    model = ServedModel(config, read_config(bare), synced=True)
+    options = server.server_options(config, on_gpu=False, model=model)
+    options |= {"load_format": "dummy", "max_total_tokens": 1024, "max_running_requests": 4}
+    env = server.server_env(config, "127.0.0.1", "", on_gpu=False)
+    env["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{tmp_path / 'meeting'}"
+    sglang("start", server.server_args(bare, options), env)
+
+
+def sync(sglang, weights, convert=dict):
+    """In the smallest buckets that there can be."""
+    sglang("sync", [flatten(convert(bucket)) for bucket in buckets(weights.items(), limit=1)])
+
+
+@torch.no_grad()
+def gap(sglang, reference):
+    logprobs, _ = sglang("score", ROWS, CACHED, DECODED)
+    expected = [reference(torch.tensor([row])).logits[0, -DECODED - 1 :].log_softmax(-1) for row in ROWS]
+    return (logprobs - torch.stack(expected)).abs()
+
+
+def check_delta(sglang, weights):
+    """It passes its checksums, and leaves what a full sync does, also in what SGLang derives."""
+    random = torch.Generator().manual_seed(0)
+    changed = {name: torch.rand(tensor.shape, generator=random) < 0.1 for name, tensor in weights.items()}
+    new = {name: torch.where(changed[name], -tensor, tensor) for name, tensor in weights.items()}
+    delta = {name: tensor.masked_fill(~changed[name], torch.nan) for name, tensor in new.items()}
+    messages = [encode(bucket) for bucket in buckets(delta.items(), limit=2**16)]
+    before, held = sglang("tensors"), {}
+    for (header, _), tallies in zip(messages, sglang("sync_delta", messages), strict=True):
+        held |= zip(header["manifest"]["names"], tallies, strict=True)
+    failed = mismatched({name: accepted_tallies(tensor).tolist() for name, tensor in new.items()}, held)
+    assert not failed, failed
+    after_delta = sglang("tensors")
+    sync(sglang, new)
+    assert all(torch.equal(after_delta[name], tensor) for name, tensor in sglang("tensors").items())
+    assert not all(torch.equal(after_delta[name], tensor) for name, tensor in before.items())
+
+
+@torch.no_grad()
+def check_experts(sglang, reference, model):
+    """The engine reports a place for every layer, and in those that route, transformers' choice."""
+    _, reported = sglang("score", ROWS, CACHED, DECODED)
+    chosen = {}
+    for name, module in reference.named_modules():
+        if name.endswith("mlp.experts"):  # it is called with the tokens, their experts, and their weights
+            layer = int(name.split(".")[-3])
+            module.register_forward_pre_hook(lambda _, args, layer=layer: chosen.update({layer: args[1]}))
+    reference(torch.tensor(ROWS[:1]))
+    assert chosen and reported[0].flatten(1).shape == (len(ROWS[0]), model.routes_per_token)
+    for layer, experts in chosen.items():
+        assert torch.equal(reported[0][:, layer].sort().values.long(), experts.sort().values)
+
+
+@pytest.mark.parametrize("kind", tiny_models.KINDS)
+def test_an_empty_engine_computes_what_transformers_does_after_a_sync(
+    sglang, ranks, model_folder, tmp_path, kind
+):
+    # On a CPU, SGLang takes Qwen2's head_dim to be hidden / heads, as it is in the released models.
+    folder = model_folder(kind, **({"head_dim": 8} if kind == "qwen2" else {}))
+    model, reference = read_architecture(folder), tiny_models.load_model(folder)
+    start_empty(sglang, folder, tmp_path, f"actor.replay_experts={bool(model.experts)}")
+    weights = weights_of(ranks.start(folder))
+    # SGLang keeps these in bfloat16, whatever the model's type.
+    weights |= {name: tensor.bfloat16().float() for name, tensor in weights.items() if name.endswith("sinks")}
+    sync(sglang, weights)
+    gaps = gap(sglang, reference)
+    assert gaps.max() < 1e-3, gaps.amax(-1)
+    if model.experts:
+        check_experts(sglang, reference, model)
+    check_delta(sglang, weights)
+
+
+def test_float32_tensors_reach_a_bfloat16_engine_as_exactly_as_it_holds_them(sglang, model_folder, tmp_path):
+    folder = shutil.copytree(model_folder("qwen3_5"), tmp_path / "model")
+    published = narrow_folder(folder, but=r"A_log|linear_attn\.norm")
+    weights = {name: published[name] for name in read_architecture(folder).shapes}
+    start_empty(sglang, folder, tmp_path, "model.dtype=bfloat16")
+    sync(sglang, weights)
+    held = {name.partition("layers.")[2]: tensor for name, tensor in sglang("tensors").items()}
+    ours = {name.partition("layers.")[2]: tensor for name, tensor in weights.items()}
+    decay, norm = "0.linear_attn.A_log", "0.linear_attn.norm.weight"
+    assert torch.equal(held[decay], ours[decay]) and torch.equal(held[norm], ours[norm].bfloat16().float())
+    check_delta(sglang, weights)
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "deepseek_v3", "qwen3_next", "qwen3_5"])
+def test_yarn_from_the_overrides_reaches_the_engine(sglang, ranks, model_folder, tmp_path, kind):
+    folder, overrides = model_folder(kind), {"rope_scaling": YARN, "max_position_embeddings": 128}
+    overrides = {"text_config": overrides} if kind in tiny_models.TOWERS else overrides
+    setting = f"model.overrides={json.dumps(overrides)}"
+    start_empty(sglang, folder, tmp_path, setting)
+    sync(sglang, weights_of(ranks.start(folder, setting)))
+    scaled = shutil.copytree(folder, tmp_path / "scaled")
+    (scaled / "config.json").write_text(json.dumps(overridden(read_config(folder), overrides)))
+    assert (
+        gap(sglang, tiny_models.load_model(scaled)).max()
+        < 1e-3
+        < 0.01
+        < gap(sglang, tiny_models.load_model(folder)).max()
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "quantization"),
+    [
+        (
+            "deepseek_v3",
+            {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+        ),
+        ("gpt_oss", {"quant_method": "mxfp4"}),
+    ],
+)
+def test_the_engine_of_a_quantised_checkpoint_takes_plain_weights(
+    sglang, ranks, model_folder, tmp_path, kind, quantization
+):
+    folder = model_folder(kind)
+    stated = read_config(folder) | {"quantization_config": quantization, "dtype": "bfloat16"}
+    start_empty(sglang, folder, tmp_path, stated=stated)
+    sync(sglang, weights_of(ranks.start(folder)))
+    assert gap(sglang, tiny_models.load_model(folder)).max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [
+        pytest.param("qwen3", {}, marks=pytest.mark.slow),
+        pytest.param("gemma3", {}, marks=pytest.mark.slow),
+        ("qwen3_5_moe", GATED_BLOCKS),
+        pytest.param("qwen3_next", GATED_BLOCKS, marks=pytest.mark.slow),
+        ("glm4_moe", {"moe_intermediate_size": 128}),
+        (
+            "deepseek_v3",
+            {"moe_intermediate_size": 128, "qk_nope_head_dim": 64, "qk_rope_head_dim": 64, "v_head_dim": 32},
+        ),
+    ],
+)
+def test_an_fp8_engine_holds_each_weight_to_within_fp8s_rounding(
+    sglang, ranks, model_folder, tmp_path, kind, sizes
+):
+    folder = model_folder(kind, **BLOCKS | sizes)
+    weights = weights_of(ranks.start(folder, "model.dtype=bfloat16"))
+    weights = {name: tensor.bfloat16() for name, tensor in weights.items()}
+    start_empty(sglang, folder, tmp_path / "plain", "model.dtype=bfloat16")
+    sync(sglang, weights)
+    plain, (logprobs, _) = sglang("tensors"), sglang("score", ROWS, CACHED, DECODED)
+
+    start_empty(sglang, folder, tmp_path / "fp8", "model.dtype=bfloat16", "rollout.quantization=fp8")
+    sync(sglang, weights, fp8.quantize_weights)
+    held, dequantized = sglang("tensors"), sglang("fp8_tensors")
+    assert sum(tensor.numel() for tensor in dequantized.values()) == fp8.quantized_parameters(
+        read_architecture(folder)
+    )
+    for name, tensor in plain.items():
+        if name in dequantized:  # three bits after the leading one
+            torch.testing.assert_close(dequantized[name], tensor, rtol=2**-4, atol=1e-5)
+        elif "vision" not in name:
+            assert torch.equal(held[name], tensor), name
+    assert 0 < (sglang("score", ROWS, CACHED, DECODED)[0] - logprobs).abs().median() < 0.3

@@ -1,0 +1,102 @@
+"""What gpt-oss, Qwen3.5, Qwen3-Next and Gemma 3 make of a config.json, against transformers."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+from megarl.errors import InputError
+from megarl.models.file_checks import check_weights
+from megarl.models.hf_config import parse_architecture, read_architecture, read_config, shrink
+from tests.support import tiny_models
+
+FAMILIES = ["gpt_oss", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next", "gemma3", "gemma3_text"]
+TOWER = ("visual", "vision_tower", "multi_modal_projector")
+
+
+def published(model_type):
+    """Transformers' defaults are the sizes of a real model."""
+    return transformers.AutoConfig.for_model(model_type).to_dict()
+
+
+def parameters_in_transformers(stated):
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(stated))
+    with torch.device("meta"):
+        model = tiny_models.auto_class(config).from_config(config)
+    counts = {False: 0, True: 0}
+    for name, parameter in model.named_parameters():
+        counts[name.split(".")[1] in TOWER] += parameter.numel()
+    return counts[False], counts[True]
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_a_real_model_and_its_shrunken_form_have_the_parameters_of_transformers(model_type):
+    stated = published(model_type)
+    real, tiny = (parse_architecture(each, "here") for each in (stated, shrink(stated)))
+    assert real.parameters == parameters_in_transformers(stated)[0]
+    text, tower = parameters_in_transformers(shrink(stated))
+    assert tiny.parameters == text and text - 2 * tiny.vocab * tiny.hidden < 1e6 and tower < 1e6
+
+    def kinds(model):
+        return {type(part) for part in model.parts}, {bool(core.window) for core in model.cores}
+
+    assert kinds(tiny) == kinds(real)
+
+
+def test_shrinking_shares_out_the_frequencies_that_are_left():
+    stated = published("qwen3_5")
+    stated["text_config"]["rope_parameters"] |= {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
+    tiny = shrink(stated)
+    (core,) = parse_architecture(tiny, "here").cores
+    assert sum(tiny["text_config"]["rope_parameters"]["mrope_section"]) == len(core.rope.frequencies)
+
+
+SCALED = {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "problem"),
+    [
+        ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha = 1.0 is not supported"),
+        ("gpt_oss", {"attention_bias": False}, "attention_bias = False"),
+        ("gpt_oss", {"sliding_window": None}, "sliding_window must be a positive whole number"),
+        ("gpt_oss", {"layer_types": ["chunked_attention"] * 36}, "'chunked_attention' in layer_types"),
+        ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping = 30.0"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention = True"),
+        ("gemma3_text", {"rope_parameters": {"sliding_attention": SCALED}}, "SGLang would ignore it"),
+        ("qwen3_next", {"linear_num_value_heads": 24}, "16 does not divide linear_num_value_heads = 24"),
+        ("qwen3_next", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("qwen3_next", {"output_gate_type": "sigmoid"}, "output_gate_type = 'sigmoid'"),
+        ("qwen3_next", {"full_attention_interval": 3}, "once in every 3 layers"),
+        ("qwen3_next", {"layer_types": ["linear_attention"] * 48}, "no layer of full attention"),
+        ("qwen3_5_text", {"layer_types": ["full_attention", "linear_attention"] * 16}, "layer_types must"),
+    ],
+)
+def test_what_would_be_computed_differently_is_refused(model_type, changes, problem):
+    with pytest.raises(InputError, match=problem):
+        parse_architecture(published(model_type) | changes, "here")
+
+
+def test_gemma_takes_both_bases_from_a_config_as_google_published_it():
+    """Those leave out most fields, and have no `rope_parameters`."""
+    text = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34, "sliding_window": 1024}
+    text |= {"model_type": "gemma3_text", "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    model = parse_architecture({"model_type": "gemma3", "text_config": text}, "here")
+    cores = [attention.core for attention, *_ in model.layers]
+    assert [core.window for core in cores[:7]] == [1024] * 5 + [None, 1024]
+    assert cores[0].rope.frequencies[64] == pytest.approx(1e4**-0.5)
+    assert cores[5].rope.frequencies[64] == pytest.approx(1e6**-0.5 / 8)
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "qwen3_5_moe", "qwen3_next"])
+@pytest.mark.parametrize("original_format", [True, False])
+def test_both_forms_in_which_transformers_saves_are_read(tmp_path, kind, original_format):
+    folder = tiny_models.save_model(tmp_path / "first", kind)
+    whole = tiny_models.auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(folder)
+    whole.save_pretrained(tmp_path, save_original_format=original_format)
+    check_weights(tmp_path, read_architecture(tmp_path))
+    wrong = read_config(tmp_path)
+    wrong.get("text_config", wrong)["head_dim"] *= 2
+    with pytest.raises(InputError, match="has the shape"):
+        check_weights(tmp_path, parse_architecture(wrong, "here"))

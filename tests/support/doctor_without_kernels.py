@@ -1,0 +1,50 @@
+"""`python -m ... FOLDER NAME...`: the doctor's checks of libraries, with torch for the compiled kernels."""
+
+import functools
+import os
+import sys
+from pathlib import Path
+from unittest import mock
+
+from tests.support import transformer_engine_on_cpu
+
+transformer_engine_on_cpu.activate()  # also in spawned ranks, which import this module again
+transformer_engine_on_cpu.set_apex(True)
+
+from megarl.checks.doctor import kernels, spawning, tiny, updates  # noqa: E402
+from megarl.config import load_config  # noqa: E402
+from megarl.errors import RunError  # noqa: E402
+
+# Under Triton's interpreter, Transformer Engine's permutation takes its time over each token.
+tiny.rollouts = functools.partial(tiny.rollouts, prompt=2, response=2)
+
+
+def one_rank_in_place(count, function, *args):
+    """Saves importing everything again for each check."""
+    return function(0, *args) if count == 1 else spawning.in_new_processes(count, function, *args)
+
+
+def idle_adam(config, folder):
+    """The gradients are right, and only the second update can show that the step was not taken."""
+    step = "megatron.core.optimizer.cpu_offloading.HybridDeviceOptimizer.step"
+    with mock.patch(step, lambda *_: None):
+        return updates.cpu_adam(config, folder)
+
+
+def cudnn_attention(config, folder):
+    """With DeepSeek's heads, whose keys and values differ in size."""
+    with mock.patch.object(kernels, "on_gpu", lambda: True):
+        found = kernels.packed_attention(load_config("cluster/deepseek-v3-grpo", []), folder)
+    assert found.startswith("cuDNN attention for 32 heads of 192 and 128"), found
+    return found
+
+
+if __name__ == "__main__":
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    updates.in_new_processes = one_rank_in_place
+    for name in sys.argv[2:]:
+        check = globals().get(name) or getattr(updates, name)
+        try:
+            print("ok", name, check(None, Path(sys.argv[1], name)))
+        except RunError as error:
+            print("FAILED", name, error)

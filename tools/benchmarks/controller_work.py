@@ -1,0 +1,130 @@
+"""The controller's whole share of a step: the real loop in this process, with scripted workers in Ray.
+
+The rollout workers store made-up groups and the ranks return made-up outputs. All else is as in a run.
+"""
+
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import psutil
+import torch
+
+from megarl.batch import Batch, Ragged
+from megarl.batch.remote_fields import StoredRagged
+from megarl.cluster.object_store import store
+from megarl.cluster.worker_group import WorkerGroup
+from megarl.config import load_config
+from megarl.controller.forward_passes import Reinforcement
+from megarl.controller.loop import Loop
+from megarl.controller.recorder import Recorder
+from megarl.controller.rollout_workers import RolloutWorkers
+from megarl.controller.signals import StopSignals
+from megarl.controller.sources.live import LiveSource
+from megarl.controller.startup import Crew
+from megarl.controller.trainer_group import TrainerGroup
+from megarl.data import Prompt, PromptCursor
+from megarl.metrics.loggers import MetricsLog
+from megarl.rollout.schedule.buffer import Buffer
+from megarl.rollout.schedule.dispatcher import Dispatcher
+from megarl.runs.checkpoints import Progress
+from megarl.runs.run_folder import RunFolder
+from megarl.training.results import PassResult
+from megarl.workers.rollout_worker import Collected, Job
+from megarl.workers.token_worker import TokenWorker
+from megarl.workers.trainer_worker import Report, Shard
+
+GROUPS, SAMPLES, PROMPT, EXPERTS, REPLICAS = 128, 16, 512, 94 * 8, 32
+
+
+class Scripted:
+    """Plays a rollout worker and every rank."""
+
+    def __init__(self, tokens: int) -> None:
+        self._tokens, self._jobs = tokens, dict[int, Job]()
+
+    def busy_seconds(self) -> float:
+        return 0.0
+
+    def submit(self, jobs: dict[int, Job]) -> None:
+        self._jobs |= jobs
+
+    def collect(self, seconds: float) -> Collected:
+        if not self._jobs:
+            time.sleep(0.05)
+            return Collected({}, [])
+        ticket, job = self._jobs.popitem()
+        group = Batch(
+            group=[job.group] * SAMPLES,
+            prompt_ids=torch.randint(10**5, (1, PROMPT)).expand(SAMPLES, -1),
+            response_ids=torch.randint(10**5, (SAMPLES, self._tokens - PROMPT)),
+            logprobs=-torch.rand(SAMPLES, self._tokens - PROMPT),
+            routed_experts=Ragged.from_rows([[0]] * SAMPLES, torch.int16),
+            response_text=["word " * self._tokens] * SAMPLES,
+            reward=torch.rand(SAMPLES),
+            weight_version=[job.group // GROUPS] * SAMPLES,
+        )
+        stored = store(group)
+        # The experts of a step would take 31 GB. They have their true lengths, but reading them would fail.
+        assert isinstance(stored.routed_experts, StoredRagged)
+        lengths = torch.full((SAMPLES,), self._tokens * EXPERTS)
+        experts = StoredRagged(stored.routed_experts.places, lengths, torch.int16)
+        return Collected({ticket: stored.replace(routed_experts=experts)}, [])
+
+    def update(self, shard: Shard, lr: float) -> Report:
+        microbatches = [shard.rows.select(rows) for rows in torch.arange(len(shard.rows)).split(shard.sizes)]
+        outputs = [np.zeros(int(batch.response_mask.sum().sum()), np.float32) for batch in microbatches]
+        return Report.of(microbatches, PassResult(1, 1, 1, time.time(), 1, outputs, {"loss": 0}, grad_norm=1))
+
+
+def write_nothing(batch: Batch, step: int) -> None:
+    """The token worker's business."""
+
+
+def measure(tokens: int, steps: int) -> list[tuple[float, float]]:
+    """For each step after the first, this process's CPU seconds, and its peak memory's growth in MB."""
+    with tempfile.TemporaryDirectory() as run:
+        sizes = f"rollout={{prompts_per_step: {GROUPS}, samples_per_prompt: {SAMPLES}}}"
+        actor = "actor={stream_update: false, max_tokens_per_microbatch: 32768}"
+        config = load_config(None, [f"run.dir={run}", "checkpoint.every=0", sizes, actor])
+        env = {"runtime_env": {"env_vars": {"PYTHONPATH": _import_path(), "OMP_NUM_THREADS": "1"}}}
+        scripted: WorkerGroup[Any] = WorkerGroup("scripted", [env], Path(run, "logs"), 300)
+        token_worker: WorkerGroup[TokenWorker] = WorkerGroup("tokens", [env], Path(run, "logs"), 300)
+        building = token_worker.build(0, TokenWorker, config, write_nothing)
+        scripted.wait([scripted.build(0, Scripted, tokens), building])
+        ranks: WorkerGroup[Any] = WorkerGroup("actor", [], Path(run, "logs"), 300)
+        ranks._actors = scripted._actors * REPLICAS
+
+        nodes, engines = mock.MagicMock(), mock.Mock(urls=["scripted"])
+        nodes.workers.return_value = scripted
+        with mock.patch.object(scripted, "build"):
+            workers = RolloutWorkers(config, nodes, engines)
+        cursor = PromptCursor([Prompt([], "")], seed=0, shuffle=False)
+        buffer = Buffer(config, {"": cursor}, Dispatcher(workers, lambda: None, 300), {})
+        source = LiveSource(config, buffer, workers, mock.Mock(), mock.Mock())
+        objective, recorder = Reinforcement(config, token_worker), Recorder(token_worker)
+        crew = Crew(source, objective, [TrainerGroup(config, "actor", ranks)], recorder, None)
+        loop = Loop(
+            config, crew, RunFolder(config), Progress(), mock.Mock(), MetricsLog(config), StopSignals()
+        )
+
+        before, readings = psutil.Process().memory_info().rss, []
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        for _ in range(steps + 1):
+            start = time.process_time()
+            loop.run_step()
+            readings.append((time.process_time() - start, (_peak_memory() - before) / 1e6))
+        scripted.stop()
+        token_worker.stop()
+        return readings[1:]
+
+
+def _import_path() -> str:
+    return str(Path(__file__).parents[2])
+
+
+def _peak_memory() -> int:
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
