@@ -21,7 +21,7 @@ from megarl.batch.mask_reasons import named_reasons
 from megarl.batch.ragged import Ragged
 from megarl.batch.repetition import ends_in_a_loop
 from megarl.errors import InputError, suggest
-from megarl.utils.step_files import by_step
+from megarl.utils.files import by_step
 
 FORMAT_VERSION = 1
 _REQUIRED = ("group", "prompt_ids", "response_ids", "reward")

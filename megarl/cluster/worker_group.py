@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Concatenate
 
 from megarl.errors import InputError, RunError, WorkerLost
-from megarl.utils.open_files import allow_many_open_files
+from megarl.utils.files import allow_many_open_files
 
 _GRACE = 1.0  # seconds in which the cause of a failure may surface behind its effects
 _IDLE_WITHIN = 60  # seconds after which a worker that is still busy, as a run stops, counts as stuck

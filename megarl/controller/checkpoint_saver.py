@@ -17,8 +17,7 @@ from megarl.models.model_folder import SMALL_FILES
 from megarl.runs import checkpoints
 from megarl.runs.checkpoints import MODEL_FILES, PARTIAL, STATE_FILE, Progress
 from megarl.runs.provenance import Provenance
-from megarl.utils.files import write_whole
-from megarl.utils.step_files import step_name
+from megarl.utils.files import step_name, write_whole
 from megarl.workers.trainer_worker import TrainerWorker
 
 _STALL_SECONDS = 30  # a save whose files have not grown for so long will not finish

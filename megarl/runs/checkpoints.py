@@ -16,7 +16,7 @@ from typing import Any
 from megarl.data import Position
 from megarl.errors import InputError
 from megarl.runs.lock import is_running
-from megarl.utils.step_files import by_step
+from megarl.utils.files import by_step
 
 FORMAT_VERSION = 3
 MODEL_FILES = "huggingface"

@@ -11,7 +11,7 @@ from pathlib import Path
 from megarl.config.comparing import Change, changes_between
 from megarl.config.loading import build_config, read_tree
 from megarl.config.schema import Config
-from megarl.utils.step_files import by_step, step_name
+from megarl.utils.files import by_step, step_name
 
 
 @dataclass(frozen=True)

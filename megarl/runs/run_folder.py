@@ -15,8 +15,7 @@ from megarl.errors import InputError
 from megarl.metrics.loggers import drop_steps
 from megarl.runs.history import earlier_settings, settings_file
 from megarl.runs.lock import lock_run
-from megarl.utils.files import write_whole, writing
-from megarl.utils.step_files import by_step, step_name
+from megarl.utils.files import by_step, step_name, write_whole, writing
 
 
 class RunFolder:

@@ -17,7 +17,7 @@ from typing import Any
 from megarl.errors import InputError, RunError
 from megarl.sandbox import wire
 from megarl.sandbox.lifeline import ending, kill_when_closed
-from megarl.utils.open_files import allow_many_open_files
+from megarl.utils.files import allow_many_open_files
 
 _SERVER = (sys.executable, "-P", "-u", "-m", "megarl.sandbox.fork_server")
 _STARTUP_SECONDS = 600

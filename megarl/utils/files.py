@@ -1,10 +1,14 @@
-"""Writes files so that a full disk names its path and spares what was there."""
+"""Files: writing them safely, naming them by step, and the limit on how many are open."""
 
 import os
+import re
+import resource
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+_MAX_OPEN_FILES = 2**20  # a container's hard limit may be a billion, and some programs close each in turn
 
 
 @contextmanager
@@ -19,6 +23,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_whole(path: Path, content: bytes) -> None:
+    """Replaces the file in one step, so that a full disk or a crash leaves the old one intact."""
     target = path.resolve()  # a link stays a link
     partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
@@ -33,3 +38,20 @@ def write_whole(path: Path, content: bytes) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+def step_name(step: int) -> str:
+    return f"step_{step:06}"
+
+
+def by_step(folder: Path, suffix: str = "", *, prefix: str = "") -> dict[int, Path]:
+    """The folder's entries named `step_N`, in order. Others, such as `step_000050_best`, are the user's."""
+    pattern = re.compile(f"{re.escape(prefix)}step_([0-9]+){re.escape(suffix)}")
+    found = {int(match[1]): path for path in folder.glob("*") if (match := pattern.fullmatch(path.name))}
+    return dict(sorted(found.items()))
+
+
+def allow_many_open_files() -> None:
+    """Raises the soft limit, which connections and child processes soon reach."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MAX_OPEN_FILES)), hard))

@@ -25,7 +25,7 @@ from megarl.data import PromptCursor
 from megarl.errors import RunError
 from megarl.metrics.loggers import read_metrics
 from megarl.runs.checkpoints import checkpoints_by_step, read_state
-from megarl.utils.step_files import by_step
+from megarl.utils.files import by_step
 from tests.support.scripted_run import PROMPTS, PROMPTS_PER_STEP, STEPS, ScriptedRun, configure, weights_of
 
 pytestmark = pytest.mark.xdist_group("faults")

@@ -17,7 +17,7 @@ from megarl.controller.signals import StopSignals
 from megarl.errors import RunError
 from megarl.metrics.loggers import read_metrics, suggest_metric
 from megarl.runs.history import read_history
-from megarl.utils.step_files import by_step
+from megarl.utils.files import by_step
 
 log = logging.getLogger(__name__)
 
