@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from megarl.batch.ragged import LazyRagged, Ragged
-from megarl.batch.remote_fields import StoredRagged, StoredTexts
+from megarl.batch.remote_fields import RemoteRagged, RemoteTexts
 from megarl.errors import suggest
 
 FIELDS: dict[str, "Field[Any]"] = {}
@@ -93,25 +93,25 @@ class Text(Field[Any]):
 
     def __get__(self, batch: "Batch", owner: type) -> list[str]:
         texts = super().__get__(batch, owner)
-        return texts.strings if isinstance(texts, StoredTexts) else texts
+        return texts.strings if isinstance(texts, RemoteTexts) else texts
 
-    def check(self, value: Any, rows: int, fields: Mapping[str, Any]) -> list[str] | StoredTexts:
+    def check(self, value: Any, rows: int, fields: Mapping[str, Any]) -> list[str] | RemoteTexts:
         if len(value) != rows:
             raise ValueError(f"{self.name} must have {rows} rows, not {len(value)}")
-        return value if isinstance(value, StoredTexts) else list(value)
+        return value if isinstance(value, RemoteTexts) else list(value)
 
     def fill(self, rows: int, fields: Mapping[str, Any]) -> list[str]:
         return [self.default] * rows
 
-    def select(self, value: list[str] | StoredTexts, rows: Tensor) -> list[str] | StoredTexts:
-        if isinstance(value, StoredTexts):
-            return StoredTexts([value.places[row] for row in rows.tolist()])
+    def select(self, value: list[str] | RemoteTexts, rows: Tensor) -> list[str] | RemoteTexts:
+        if isinstance(value, RemoteTexts):
+            return RemoteTexts([value.places[row] for row in rows.tolist()])
         return [value[row] for row in rows.tolist()]
 
-    def cat(self, values: Sequence[Any]) -> list[str] | StoredTexts:
-        if all(isinstance(value, StoredTexts) for value in values):
-            return StoredTexts([place for value in values for place in value.places])
-        lists = (value.strings if isinstance(value, StoredTexts) else value for value in values)
+    def cat(self, values: Sequence[Any]) -> list[str] | RemoteTexts:
+        if all(isinstance(value, RemoteTexts) for value in values):
+            return RemoteTexts([place for value in values for place in value.places])
+        lists = (value.strings if isinstance(value, RemoteTexts) else value for value in values)
         return [text for texts in lists for text in texts]
 
 
@@ -131,8 +131,8 @@ class PerRow(Field[Ragged]):
         return value.select(rows)
 
     def cat(self, values: Sequence[Ragged]) -> Ragged:
-        stored = [value for value in values if isinstance(value, StoredRagged)]
-        return StoredRagged.join(stored) if len(stored) == len(values) else Ragged.cat(values)
+        stored = [value for value in values if isinstance(value, RemoteRagged)]
+        return RemoteRagged.join(stored) if len(stored) == len(values) else Ragged.cat(values)
 
 
 class PerToken(PerRow):
@@ -233,7 +233,7 @@ class Batch:
 
     def fetched(self) -> "Batch":
         """With every list in memory."""
-        stored = {name: value for name, value in self.fields.items() if isinstance(value, StoredRagged)}
+        stored = {name: value for name, value in self.fields.items() if isinstance(value, RemoteRagged)}
         return self.replace(**{name: value.like(value.values) for name, value in stored.items()})
 
     def select(self, rows: Tensor | Sequence[int]) -> "Batch":
@@ -261,7 +261,7 @@ def to_arrays(value: Any) -> Any:
     """Fields in a form that pickles quickly: Ray passes an array as a buffer, and a tensor as a file."""
     if isinstance(value, dict):
         return {name: to_arrays(item) for name, item in value.items()}
-    if isinstance(value, Ragged) and not isinstance(value, StoredRagged):
+    if isinstance(value, Ragged) and not isinstance(value, RemoteRagged):
         return value.values.numpy(), value.lengths.numpy()
     return value.numpy() if isinstance(value, Tensor) else value
 

@@ -114,10 +114,10 @@ def check_episodes(batch: Batch) -> None:
         known = column.where(column.isfinite(), math.nan)
         divided = episodes.known_max(known) > -episodes.known_max(-known)
         if divided.any():
-            raise DividedEpisode(name, int(episodes.first_row[divided][0]))
+            raise InconsistentEpisode(name, int(episodes.first_row[divided][0]))
 
 
-class DividedEpisode(InputError):
+class InconsistentEpisode(InputError):
     """`row` is the episode's first."""
 
     def __init__(self, field: str, row: int) -> None:

@@ -28,9 +28,9 @@ class Packed:
     keys: Tensor | None  # places in all ranks' parts, laid end to end; None if they are just the queries
     experts: Tensor | None  # [tokens, layers * top k]; -1 where the engine did not say
     # The outputs are those before each response_mask token in row order, then any after each row's end.
-    outputs: int
-    owned: Tensor  # the outputs that this rank computes,
-    reads: Tensor  # the places in `tokens` at which it does,
+    num_outputs: int
+    owned_outputs: Tensor  # the outputs that this rank computes,
+    output_places: Tensor  # the places in `tokens` at which it does,
     targets: Tensor  # and the tokens that they predict
 
 
@@ -106,9 +106,9 @@ def pack(
         key_lengths=[len(prefix) + len(own) for _, prefix, own in runs],
         keys=None if plain else place[torch.cat(keys)],
         experts=torch.cat(stream.experts)[local] if expert_width else None,
-        outputs=len(reads),
-        owned=owned,
-        reads=place[reads[owned]] % len(local),
+        num_outputs=len(reads),
+        owned_outputs=owned,
+        output_places=place[reads[owned]] % len(local),
         targets=targets[owned].long(),
     )
 

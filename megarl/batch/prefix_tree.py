@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from megarl.batch.batch import Batch
-from megarl.batch.remote_fields import StoredRagged
+from megarl.batch.remote_fields import RemoteRagged
 
 # A stretch of tokens in a prefix tree: a hash of all tokens up to its end, and its length.
 type Edge = tuple[int, int]
@@ -37,7 +37,7 @@ def depth_first(rows: Sequence[np.ndarray]) -> Iterator[tuple[int, int]]:
 def row_paths(batch: Batch) -> list[Path]:
     """Each row's path in its group's tree. A set of rows takes no more tokens than its distinct edges."""
     stored = batch.response_ids
-    if isinstance(stored, StoredRagged) and "paths" in stored.summaries:
+    if isinstance(stored, RemoteRagged) and "paths" in stored.summaries:
         return stored.summaries["paths"]
     groups = defaultdict(list)
     for row, group in enumerate(batch.group.tolist()):

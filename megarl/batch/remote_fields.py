@@ -13,7 +13,7 @@ from torch import Tensor
 from megarl.batch.ragged import LazyRagged
 
 
-class Place(NamedTuple):
+class RowRef(NamedTuple):
     """A row is `fetch([reference])[0][field][row]`."""
 
     fetch: Callable[[list[Any]], list[Any]]
@@ -22,7 +22,7 @@ class Place(NamedTuple):
     row: int
 
 
-def fetch(places: Sequence[Place]) -> list[Any]:
+def fetch(places: Sequence[RowRef]) -> list[Any]:
     if not places:
         return []
     references = list({place.reference for place in places})
@@ -30,18 +30,18 @@ def fetch(places: Sequence[Place]) -> list[Any]:
     return [objects[place.reference][place.field][place.row] for place in places]
 
 
-def _to_tuples(places: Sequence[Place | None]) -> list[tuple[Any, ...] | None]:
+def _to_tuples(places: Sequence[RowRef | None]) -> list[tuple[Any, ...] | None]:
     """Plain tuples pickle in C. For each named one, cloudpickle would call Python twice."""
     return [place and tuple(place) for place in places]
 
 
 def _to_places(tuples: list[Any]) -> list[Any]:
-    return [fields and Place._make(fields) for fields in tuples]
+    return [fields and RowRef._make(fields) for fields in tuples]
 
 
 @dataclass(frozen=True, eq=False)
-class StoredTexts:
-    places: list[Place]
+class RemoteTexts:
+    places: list[RowRef]
 
     def __len__(self) -> int:
         return len(self.places)
@@ -50,19 +50,19 @@ class StoredTexts:
         return (_to_tuples(self.places),)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        StoredTexts.__init__(self, _to_places(state[0]))
+        RemoteTexts.__init__(self, _to_places(state[0]))
 
     @cached_property
     def strings(self) -> list[str]:
         return fetch(self.places)
 
 
-class StoredRagged(LazyRagged):
+class RemoteRagged(LazyRagged):
     """Knows its rows' lengths and summaries. A row without a place is all NaN."""
 
     def __init__(
         self,
-        places: Sequence[Place | None],
+        places: Sequence[RowRef | None],
         lengths: Tensor,
         dtype: torch.dtype,
         summaries: dict[str, list[Any]] | None = None,
@@ -75,12 +75,12 @@ class StoredRagged(LazyRagged):
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         places, lengths, dtype, summaries = state
-        StoredRagged.__init__(self, _to_places(places), torch.tensor(lengths), dtype, summaries)
+        RemoteRagged.__init__(self, _to_places(places), torch.tensor(lengths), dtype, summaries)
 
     @staticmethod
-    def join(parts: Sequence["StoredRagged"]) -> "StoredRagged":
+    def join(parts: Sequence["RemoteRagged"]) -> "RemoteRagged":
         shared = set.intersection(*(set(part.summaries) for part in parts))
-        return StoredRagged(
+        return RemoteRagged(
             [place for part in parts for place in part.places],
             torch.cat([part.lengths for part in parts]),
             parts[0].dtype,
@@ -96,10 +96,10 @@ class StoredRagged(LazyRagged):
             target[:] = next(rows) if place else math.nan
         return values
 
-    def select(self, rows: Tensor) -> "StoredRagged":
+    def select(self, rows: Tensor) -> "RemoteRagged":
         index = rows.tolist()
         summaries = {name: [column[row] for row in index] for name, column in self.summaries.items()}
-        return StoredRagged([self.places[row] for row in index], self.lengths[rows], self.dtype, summaries)
+        return RemoteRagged([self.places[row] for row in index], self.lengths[rows], self.dtype, summaries)
 
     def sum(self) -> Tensor:
         known = self.summaries.get("sum")

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 import torch
 
 from megarl.batch.batch import FIELDS, Batch, PerName, PerRow, PerToken, Text
-from megarl.batch.episodes import DividedEpisode, check_episodes
+from megarl.batch.episodes import InconsistentEpisode, check_episodes
 from megarl.batch.mask_reasons import named_reasons
 from megarl.batch.ragged import Ragged
 from megarl.batch.repetition import ends_in_a_loop
@@ -95,7 +95,7 @@ def read_rollouts(path: str | Path) -> Iterator[RolloutStep]:
             batch = _to_batch(list(steps.pop(step).values()))
             try:
                 check_episodes(batch)
-            except DividedEpisode as error:
+            except InconsistentEpisode as error:
                 raise InputError(f"{file}: row {places[error.row] - first + 1}: {error}") from None
             yield RolloutStep(step, batch, places)
     if not count:

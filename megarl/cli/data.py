@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from megarl.chat.tokenizer import Chat
     from megarl.config import Config
     from megarl.data import Prompt
-    from megarl.data.dataset import PackedPrompts
+    from megarl.data.dataset import PromptDataset
     from megarl.rollout.demonstrations import Examples
 
 SHOWN_PROMPTS = 3
@@ -142,7 +142,7 @@ def _as_json(prompts: Sequence["Prompt"], render: _Render | None) -> Iterator[st
     yield "\n]}\n"
 
 
-def _findings(prompts: "PackedPrompts") -> Iterator[str]:
+def _findings(prompts: "PromptDataset") -> Iterator[str]:
     (reading,) = prompts.readings
     answer = f"the answer from {reading.answer_column!r}" if reading.answer_column else "no answer"
     yield f"columns: the prompt from {reading.prompt_column!r}, {answer}"
@@ -166,7 +166,7 @@ def _duplicates(prompts: Sequence["Prompt"]) -> str:
     return f"{len(repeats):,} ({len(conflicts):,} with another answer); {example}"
 
 
-def _summary(prompts: "PackedPrompts", render: _Render | None, limit: int | None) -> Iterator[str]:
+def _summary(prompts: "PromptDataset", render: _Render | None, limit: int | None) -> Iterator[str]:
     sources: Counter[str] = Counter()
     unanswered = masked = 0
     for prompt in prompts:

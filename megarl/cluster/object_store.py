@@ -6,7 +6,7 @@ import torch
 
 from megarl.batch import Batch, Ragged
 from megarl.batch.prefix_tree import row_paths
-from megarl.batch.remote_fields import Place, StoredRagged, StoredTexts
+from megarl.batch.remote_fields import RemoteRagged, RemoteTexts, RowRef
 
 _TEXTS = ("prompt_text", "response_text", "error", "info", "ground_truth", "extra_info")
 
@@ -28,17 +28,17 @@ def store(batch: Batch) -> Batch:
             reference = _put({name: [columns[name][row] for row in rows] for name in names})
             for name in names:
                 for index, row in enumerate(rows):
-                    places[name][row] = Place(_get, reference, name, index)
-    stored: dict[str, Any] = {name: StoredTexts(places[name]) for name in texts}
+                    places[name][row] = RowRef(_get, reference, name, index)
+    stored: dict[str, Any] = {name: RemoteTexts(places[name]) for name in texts}
     for name, field in lists.items():
-        stored[name] = StoredRagged(places[name], field.lengths, field.values.dtype, _summarize(batch, name))
+        stored[name] = RemoteRagged(places[name], field.lengths, field.values.dtype, _summarize(batch, name))
     return batch.replace(**stored)
 
 
-def store_rows(rows: list[torch.Tensor]) -> list[Place]:
+def store_rows(rows: list[torch.Tensor]) -> list[RowRef]:
     """Puts them into one object."""
     reference = _put({"rows": [row.numpy() for row in rows]})
-    return [Place(_get, reference, "rows", row) for row in range(len(rows))]
+    return [RowRef(_get, reference, "rows", row) for row in range(len(rows))]
 
 
 def _summarize(batch: Batch, field: str) -> dict[str, list[Any]]:

@@ -17,7 +17,7 @@ from megarl.models.model_folder import SMALL_FILES
 from megarl.runs import checkpoints
 from megarl.runs.checkpoints import MODEL_FILES, PARTIAL, STATE_FILE, Progress
 from megarl.runs.provenance import Provenance
-from megarl.utils.files import step_name, write_whole
+from megarl.utils.files import step_name, write_atomically
 from megarl.workers.trainer_worker import TrainerWorker
 
 _STALL_SECONDS = 30  # a save whose files have not grown for so long will not finish
@@ -83,4 +83,4 @@ class CheckpointSaver:
 def _write_state(checkpoint: Path, state: dict[str, Any], metrics: Mapping[str, float]) -> None:
     finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
     state = state | {"metrics": state.get("metrics", {}) | finite}
-    write_whole(checkpoint / STATE_FILE, json.dumps(state, indent=2).encode())
+    write_atomically(checkpoint / STATE_FILE, json.dumps(state, indent=2).encode())

@@ -13,8 +13,8 @@ from megarl.controller.frozen_checks import within_context
 from megarl.engines.fleet import Engines
 from megarl.engines.server import prompt_limits
 from megarl.errors import WorkerLost
-from megarl.rollout.schedule.dispatcher import HEALTH_CHECK_SECONDS
-from megarl.workers.rollout_worker import Collected, Job, RolloutWorker
+from megarl.rollout.schedule.dispatcher import HEALTH_CHECK_SECONDS, RolloutJob
+from megarl.workers.rollout_worker import FinishedGroups, RolloutWorker
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class RolloutWorkers:
             self._workers.build(rank, RolloutWorker, config, folders[rank], url, engines.key, engines.adapter)
             for rank, url in enumerate(engines.urls)
         ]
-        self._collecting: dict[int, Call[Collected]] = {}
+        self._collecting: dict[int, Call[FinishedGroups]] = {}
         self._warned: set[str] = set()
 
     def __len__(self) -> int:
@@ -57,7 +57,7 @@ class RolloutWorkers:
         training = within_context(config, training, self._frozen_context)
         self._workers.call(RolloutWorker.limit_prompts, training, capacity - _SPARE_TOKENS, validating)
 
-    def submit(self, by_engine: dict[int, dict[int, Job]]) -> None:
+    def submit(self, by_engine: dict[int, dict[int, RolloutJob]]) -> None:
         self._follow_replacements()
         workers = self._workers
         workers.wait([workers.submit(rank, RolloutWorker.submit, jobs) for rank, jobs in by_engine.items()])

@@ -25,7 +25,7 @@ from megarl.runs.export import export as export  # the public name
 from megarl.runs.pruning import check_keep_best
 from megarl.runs.resuming import pin_fork
 from megarl.runs.run_folder import RunFolder
-from megarl.utils.files import writing
+from megarl.utils.files import name_file_on_error
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ def evaluate(config: Config, out: Path | None = None) -> dict[str, float]:
         display.status(f"scoring {len(inputs.validation)} prompts")
         batch = validator.sample()
         if out:
-            with writing(out):
+            with name_file_on_error(out):
                 write_rollouts(out, batch, 0)
         GradingCheck(config).check(batch)
         return validation_metrics(batch)

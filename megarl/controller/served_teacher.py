@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from megarl.batch import Batch, Ragged
-from megarl.batch.remote_fields import Place, StoredRagged
+from megarl.batch.remote_fields import RemoteRagged, RowRef
 from megarl.cluster.nodes import Nodes
 from megarl.cluster.placement import Slot
 from megarl.cluster.worker_group import WorkerGroup
@@ -32,7 +32,7 @@ class ServedTeacher:
             self._workers.submit(r, TeacherWorker.score, batch.select(own)) for r, own in enumerate(shares)
         ]
         scored = [place for places in self._workers.wait(calls) for place in places]
-        places: dict[int, Place] = dict(zip(wanted.tolist(), scored, strict=True))
-        return StoredRagged(
+        places: dict[int, RowRef] = dict(zip(wanted.tolist(), scored, strict=True))
+        return RemoteRagged(
             list(map(places.get, range(len(batch)))), batch.response_ids.lengths, torch.float32
         )

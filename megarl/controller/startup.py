@@ -131,7 +131,7 @@ class Startup:
         if colocate:
             self._wait_for_engines(workers)  # they size their caches by the memory that is free
             ColocatedSync.release(engines)
-        trainers = self._build_trainers(nodes, checkpoint, meanwhile=None if colocate else buffer.tend)
+        trainers = self._build_trainers(nodes, checkpoint, meanwhile=None if colocate else buffer.poll)
         if not colocate:
             self._wait_for_engines(workers)
         self._status("sending the actor's weights to the engines")

@@ -8,9 +8,9 @@ from megarl.config import Config
 from megarl.config.epochs import resolve_epochs
 from megarl.config.schema.tasks import naming_task, task_prefix
 from megarl.data import Prompt
-from megarl.data.dataset import PackedPrompts, load_prompts
-from megarl.data.formats.opening import MissingFile, needs_download, open_source
-from megarl.data.row_checks import RowUse
+from megarl.data.dataset import PromptDataset, load_prompts
+from megarl.data.formats.opening import MissingFile, needs_download, open_rows
+from megarl.data.row_checks import RowConsumers
 from megarl.errors import InputError
 from megarl.rewards.functions import BUILTIN_REWARDS
 from megarl.rollout import plugin_checks
@@ -53,9 +53,9 @@ def _first_of_each_source(prompts: Sequence[Prompt], limit: int | None) -> list[
     return kept
 
 
-def read_prompts(config: Config, key: str, sources: Sequence[str]) -> PackedPrompts:
+def read_prompts(config: Config, key: str, sources: Sequence[str]) -> PromptDataset:
     if not sources:
-        return PackedPrompts()
+        return PromptDataset()
     return load_prompts(
         sources,
         config.data,
@@ -66,9 +66,9 @@ def read_prompts(config: Config, key: str, sources: Sequence[str]) -> PackedProm
     )
 
 
-def _row_use(config: Config) -> RowUse:
+def _row_use(config: Config) -> RowConsumers:
     function = config.reward.function
-    return RowUse(
+    return RowConsumers(
         maths_grader=function if plugin_checks.needs_answer(config) else None,
         has_own_reward=function is not None and function not in BUILTIN_REWARDS,
         has_turns=config.rollout.has_turns,
@@ -136,7 +136,7 @@ def _why_absent(config: Config, key: str, spec: str) -> str | None:
     if needs_download(spec):
         return f"{key}: {spec} is not checked, since that would download it"
     try:
-        open_source(spec, config.data, key)
+        open_rows(spec, config.data, key)
     except MissingFile as error:
         return f"{error} (training needs it)"
     return None

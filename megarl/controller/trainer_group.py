@@ -14,7 +14,7 @@ from megarl.algorithms import has_gradient, learning_rate, loss_shares, loss_wei
 from megarl.batch import Batch, Ragged
 from megarl.batch.episodes import EpisodeIndex
 from megarl.batch.partition import partition
-from megarl.batch.remote_fields import Place, StoredRagged
+from megarl.batch.remote_fields import RemoteRagged, RowRef
 from megarl.cluster.worker_group import WorkerGroup
 from megarl.config import Config
 from megarl.controller.timing import Work
@@ -33,7 +33,7 @@ class Outputs:
     @staticmethod
     def gather(batch: Batch, reports: Sequence[tuple[list[int], Report]]) -> "Outputs":
         """From each replica's rows and report."""
-        places: list[Place | None] = [None] * len(batch)
+        places: list[RowRef | None] = [None] * len(batch)
         at_end = torch.full((len(batch),), math.nan)
         gaps = torch.full((len(batch),), math.nan, dtype=torch.float64)
         for rows, report in reports:
@@ -42,7 +42,7 @@ class Outputs:
             gaps[rows] = torch.tensor(report.gaps, dtype=torch.float64)
             if report.at_end:
                 at_end[rows] = torch.tensor(report.at_end)
-        return Outputs(StoredRagged(places, batch.response_ids.lengths, torch.float32), at_end, gaps)
+        return Outputs(RemoteRagged(places, batch.response_ids.lengths, torch.float32), at_end, gaps)
 
     @staticmethod
     def unknown(batch: Batch) -> "Outputs":

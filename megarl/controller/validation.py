@@ -12,9 +12,8 @@ from megarl.data import Prompt
 from megarl.engines.client import Sampling
 from megarl.metrics.batch_metrics import validation_metrics
 from megarl.metrics.loggers import read_metrics
-from megarl.rollout.schedule.dispatcher import Dispatcher
+from megarl.rollout.schedule.dispatcher import Dispatcher, RolloutJob
 from megarl.runs.run_folder import RunFolder
-from megarl.workers.rollout_worker import Job
 
 log = logging.getLogger(__name__)
 
@@ -42,12 +41,12 @@ class Validator:
             log.warning("%d validation prompts are over data.max_prompt_tokens and were not scored", too_long)
         return batch
 
-    def _job(self, group: int, prompt: Prompt) -> Job:
+    def _job(self, group: int, prompt: Prompt) -> RolloutJob:
         rollout, validation = self._config.for_task(prompt.task).rollout, self._config.validation
         temperature = rollout.temperature if validation.temperature is None else validation.temperature
         sampling = Sampling(temperature, validation.top_p or rollout.top_p, rollout.stop, top_k=rollout.top_k)
         unmasked = dataclasses.replace(prompt, loss_multiplier=1.0)
-        return Job(group, unmasked, validation.samples_per_prompt, sampling, validates=True)
+        return RolloutJob(group, unmasked, validation.samples_per_prompt, sampling, is_validation=True)
 
 
 def lacks_validation(config: Config, step: int) -> bool:

@@ -12,12 +12,12 @@ from typing import overload
 
 from megarl.config.schema import DataConfig
 from megarl.data.columns import ExampleReader, RowReader
-from megarl.data.formats.opening import Source, open_source
+from megarl.data.formats.opening import Source, open_rows
 from megarl.data.formats.rows import TOO_DEEP, BadRow
 from megarl.data.prompt import Prompt
-from megarl.data.row_checks import RowChecker, RowUse
+from megarl.data.row_checks import RowChecker, RowConsumers
 from megarl.errors import InputError
-from megarl.utils.files import writing
+from megarl.utils.files import name_file_on_error
 
 _BYTES_IN_MEMORY = 2**27
 
@@ -40,8 +40,8 @@ def load_prompts(
     key: str = "data.train",
     require_answer: bool = False,
     supervised: bool = False,
-    use: RowUse | None = None,
-) -> "PackedPrompts":
+    use: RowConsumers | None = None,
+) -> "PromptDataset":
     """The prompts of all sources, in order. `key` is the setting that named them, for messages.
 
     If `supervised`, each prompt's messages end with the assistant's answer.
@@ -49,8 +49,8 @@ def load_prompts(
     if not sources:
         raise InputError(f"{key}: no prompts are given; name a file, or a task such as arithmetic:train")
     # Every name is checked before the first file is read, which may take a while.
-    opened = [(spec, open_source(spec, config, key)) for spec in sources]
-    prompts = PackedPrompts()
+    opened = [(spec, open_rows(spec, config, key)) for spec in sources]
+    prompts = PromptDataset()
     for spec, source in opened:
         before = len(prompts)
         # The keys describe the user's files, which may be mixed with a task.
@@ -60,7 +60,7 @@ def load_prompts(
         reader = (
             ExampleReader(own, source.name) if supervised else RowReader(own, source.name, require_answer)
         )
-        checker = RowChecker(spec, source.unit, own, use or RowUse(), supervised=supervised)
+        checker = RowChecker(spec, source.unit, own, use or RowConsumers(), supervised=supervised)
         try:
             prompts.readings.append(_read_into(prompts, spec, source, own, reader, checker))
         except BadRow as error:
@@ -71,7 +71,7 @@ def load_prompts(
 
 
 def _read_into(
-    prompts: "PackedPrompts",
+    prompts: "PromptDataset",
     spec: str,
     source: Source,
     config: DataConfig,
@@ -95,7 +95,7 @@ def _read_into(
     return Reading(spec, str(reader.prompt.found), reader.answer.found, source.unit, len(prompts))
 
 
-class PackedPrompts(Sequence[Prompt]):
+class PromptDataset(Sequence[Prompt]):
     """Prompts held as bytes: far smaller than the objects. Those of a large data set go to a temporary file.
 
     Each access builds a new prompt, so code that edits its messages does not change the next epoch.
@@ -112,7 +112,7 @@ class PackedPrompts(Sequence[Prompt]):
         """`number` is its line or row in the source."""
         fields = (p.messages, p.ground_truth, p.data_source, p.extra_info, p.loss_multiplier, len(self))
         self._rows.seek(self._offsets[-1])
-        with writing(Path(tempfile.gettempdir())):
+        with name_file_on_error(Path(tempfile.gettempdir())):
             self._rows.write(pickle.dumps((*fields, number)))
         self._offsets.append(self._rows.tell())
 

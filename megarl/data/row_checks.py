@@ -14,7 +14,7 @@ from megarl.data.suspect_rows import Doubt, Doubts
 
 
 @dataclass(frozen=True)
-class RowUse:
+class RowConsumers:
     """What reads the rows, besides the model."""
 
     maths_grader: str | None = None  # the built-in that compares responses with the answers
@@ -25,7 +25,9 @@ class RowUse:
 class RowChecker:
     """For the rows of one source."""
 
-    def __init__(self, source: str, unit: str, config: DataConfig, use: RowUse, *, supervised: bool) -> None:
+    def __init__(
+        self, source: str, unit: str, config: DataConfig, use: RowConsumers, *, supervised: bool
+    ) -> None:
         self._config, self._use, self._supervised = config, use, supervised
         self._doubts = Doubts(source, unit)
         self._spreadsheet = SpreadsheetCheck(use.maths_grader)

@@ -16,7 +16,7 @@ from megarl.config import Config
 from megarl.config.run_location import origin_of
 from megarl.config.secrets import without_secrets
 from megarl.errors import InputError, suggest
-from megarl.utils.files import writing
+from megarl.utils.files import name_file_on_error
 
 FORMAT_VERSION = 1
 
@@ -54,7 +54,7 @@ class MetricsLog:
         if not new:
             return
         text = json.dumps(new, default=float) + "\n"
-        with writing(self._path):
+        with name_file_on_error(self._path):
             if written:
                 _replace_end(self._path, b"}\n", f", {text.removeprefix('{')}".encode())
             else:

@@ -15,7 +15,7 @@ from megarl.models.architecture import Architecture
 from megarl.models.hf_config import read_architecture
 from megarl.models.model_folder import model_folder
 from megarl.runs.checkpoints import MODEL_FILES, checkpoints_by_step, read_state
-from megarl.utils.files import writing
+from megarl.utils.files import name_file_on_error
 
 
 def export(
@@ -52,7 +52,10 @@ def export(
     if adapter and lora:
         settings = _base_of_adapter(checkpoint, settings, lora.model, base)
     out.absolute().parent.mkdir(parents=True, exist_ok=True)
-    with writing(out), tempfile.TemporaryDirectory(dir=out.absolute().parent, prefix=".export-") as scratch:
+    with (
+        name_file_on_error(out),
+        tempfile.TemporaryDirectory(dir=out.absolute().parent, prefix=".export-") as scratch,
+    ):
         partial = shutil.copytree(checkpoint / MODEL_FILES, Path(scratch) / "model")
         try:
             if adapter and lora:

@@ -12,7 +12,7 @@ from megarl.data import Prompt
 from megarl.errors import InputError
 from megarl.runs.checkpoints import PARTIAL, STATE_FILE, Progress, checkpoints_by_step, read_state
 from megarl.runs.provenance import VERSION, Provenance, describe_changes, read_provenance
-from megarl.utils.files import write_whole
+from megarl.utils.files import write_atomically
 
 type Fingerprint = str | Mapping[str, str]
 
@@ -80,7 +80,7 @@ def pin_fork(config: Config, checkpoint: Path | None) -> None:
     if checkpoint and not checkpoints_by_step(run):
         pin = {"start_from": config.run.start_from, "step": read_state(checkpoint)["progress"]["step"]}
         run.mkdir(parents=True, exist_ok=True)
-        write_whole(run / _FORK_FILE, json.dumps(pin).encode())
+        write_atomically(run / _FORK_FILE, json.dumps(pin).encode())
 
 
 def record_start(run: Path, start: Start) -> None:
@@ -92,7 +92,7 @@ def record_start(run: Path, start: Start) -> None:
         "changes": start.all_changes,
     }
     path = run / _STARTS_FILE
-    write_whole(path, (path.read_bytes() if path.exists() else b"") + f"{json.dumps(line)}\n".encode())
+    write_atomically(path, (path.read_bytes() if path.exists() else b"") + f"{json.dumps(line)}\n".encode())
 
 
 def keep_stored_defaults(config: Config, run: Path) -> None:

@@ -15,7 +15,7 @@ from megarl.errors import InputError
 from megarl.metrics.loggers import drop_steps
 from megarl.runs.history import earlier_settings, settings_file
 from megarl.runs.lock import lock_run
-from megarl.utils.files import by_step, step_name, write_whole, writing
+from megarl.utils.files import by_step, name_file_on_error, step_name, write_atomically
 
 
 class RunFolder:
@@ -57,8 +57,8 @@ class RunFolder:
             path.unlink()
         if replaced:
             settings_file(self.path, step).parent.mkdir(exist_ok=True)
-            write_whole(settings_file(self.path, step), dump_config(replaced).encode())
-        write_whole(config, dump_config(self._config).encode())
+            write_atomically(settings_file(self.path, step), dump_config(replaced).encode())
+        write_atomically(config, dump_config(self._config).encode())
         return aside
 
     def write_rollouts(self, batch: Batch, step: int) -> None:
@@ -67,7 +67,7 @@ class RunFolder:
             batch = batch.without("routed_experts")
         if keep != 0:
             path = self.rollouts / f"{step_name(step)}.parquet"
-            with writing(path):
+            with name_file_on_error(path):
                 write_rollouts(path, batch, step)
         if keep is not None:
             for own, path in _step_files(self.rollouts):
@@ -77,12 +77,12 @@ class RunFolder:
     def write_validation(self, batch: Batch, step: int) -> None:
         if self._config.checkpoint.keep_rollouts != 0:
             path = self.validation / f"{step_name(step)}.parquet"
-            with writing(path):
+            with name_file_on_error(path):
                 write_rollouts(path, batch, step)
 
     def write_timeline(self, trace: str, step: int) -> None:
         (self.logs / "timelines").mkdir(exist_ok=True)
-        write_whole(self.logs / "timelines" / f"{step_name(step)}.json", trace.encode())
+        write_atomically(self.logs / "timelines" / f"{step_name(step)}.json", trace.encode())
 
 
 def _step_files(folder: Path) -> Iterable[tuple[int, Path]]:

@@ -24,7 +24,7 @@ def forward_flops(packed: Packed, model: Architecture, *, critic: bool) -> float
     """Matrix products only. A backward pass takes twice as many; recomputation is not counted."""
     runs = zip(packed.query_lengths, packed.key_lengths, strict=True)
     layers = len(packed.tokens) * model.products + sum(model.mixing_products(*run) for run in runs)
-    return 2.0 * (layers + len(packed.reads) * model.hidden * (1 if critic else model.vocab))
+    return 2.0 * (layers + len(packed.output_places) * model.hidden * (1 if critic else model.vocab))
 
 
 def peak_flops(dtype: torch.dtype) -> float:

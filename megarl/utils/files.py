@@ -12,7 +12,7 @@ _MAX_OPEN_FILES = 2**20  # a container's hard limit may be a billion, and some p
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def name_file_on_error(path: Path) -> Iterator[None]:
     """A failed write, unlike a failed open, does not say which file it was."""
     try:
         yield
@@ -22,7 +22,7 @@ def writing(path: Path) -> Iterator[None]:
         raise OSError(error.errno, error.strerror or str(error), str(path)) from None
 
 
-def write_whole(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes) -> None:
     """Replaces the file in one step, so that a full disk or a crash leaves the old one intact."""
     target = path.resolve()  # a link stays a link
     partial = target.with_name(f".{target.name}.{os.getpid()}.partial")

@@ -16,24 +16,13 @@ from megarl.cluster.object_store import store
 from megarl.config import Config
 from megarl.config.schema.tasks import naming_task
 from megarl.config.validation import validation_configs
-from megarl.data.prompt import Prompt
-from megarl.engines.client import Client, Sampling
+from megarl.engines.client import Client
 from megarl.rollout.groups import Episodes
+from megarl.rollout.schedule.dispatcher import RolloutJob
 
 
 @dataclass(frozen=True)
-class Job:
-    """One group to sample."""
-
-    group: int
-    prompt: Prompt
-    samples: int
-    sampling: Sampling
-    validates: bool = False
-
-
-@dataclass(frozen=True)
-class Collected:
+class FinishedGroups:
     groups: dict[int, Batch]  # by ticket, their tokens in the store
     warnings: list[str]  # about the user's agent or environment, who would not find them in a worker's log
 
@@ -85,7 +74,7 @@ class RolloutWorker:
     def redirect(self, url: str) -> None:
         self._client.url = url
 
-    def submit(self, jobs: dict[int, Job]) -> None:
+    def submit(self, jobs: dict[int, RolloutJob]) -> None:
         async def start() -> None:
             self._count_busy_time()
             for ticket, job in jobs.items():
@@ -100,10 +89,10 @@ class RolloutWorker:
 
         self._on_loop(cancel())
 
-    def collect(self, seconds: float) -> Collected:
+    def collect(self, seconds: float) -> FinishedGroups:
         """The groups that have finished. Waits so long for the first."""
         groups = {ticket: store(task.result()) for ticket, task in _take_all(self._finished, seconds)}
-        return Collected(groups, [record.getMessage() for record in _take_all(self._warnings, 0)])
+        return FinishedGroups(groups, [record.getMessage() for record in _take_all(self._warnings, 0)])
 
     def busy_seconds(self) -> float:
         """For how long it has had a group under way, in all."""
@@ -114,7 +103,7 @@ class RolloutWorker:
 
         return self._on_loop(read())
 
-    def _start(self, ticket: int, job: Job) -> None:
+    def _start(self, ticket: int, job: RolloutJob) -> None:
         def finish(task: asyncio.Task[Batch]) -> None:
             self._count_busy_time()
             del self._running[ticket]
@@ -122,7 +111,7 @@ class RolloutWorker:
                 self._finished.put((ticket, task))
 
         generate = self._client.for_group(job.sampling, job.samples)
-        episodes = (self._validating if job.validates else self._episodes)[job.prompt.task]
+        episodes = (self._validating if job.is_validation else self._episodes)[job.prompt.task]
         group = episodes.run_group(job.prompt, job.group, job.samples, generate)
         self._running[ticket] = asyncio.create_task(group)
         self._running[ticket].add_done_callback(finish)

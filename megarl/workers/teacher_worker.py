@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from megarl.batch import Batch
-from megarl.batch.remote_fields import Place
+from megarl.batch.remote_fields import RowRef
 from megarl.cluster.object_store import store_rows
 from megarl.engines.teacher_client import TeacherServer
 
@@ -20,7 +20,7 @@ class TeacherWorker:
         """`last_token` stands in for the ids past the tokenizer's, which only pad the model's vocabulary."""
         self._server, self._last_token = server, last_token
 
-    def score(self, batch: Batch) -> list[Place]:
+    def score(self, batch: Batch) -> list[RowRef]:
         """A place for each row, with NaN for the tokens that were not sampled."""
         parts = [batch.select(rows) for rows in torch.arange(len(batch)).split(_ROWS_A_REQUEST)]
         with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:

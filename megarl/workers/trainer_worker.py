@@ -9,7 +9,7 @@ import torch
 
 from megarl.batch import Batch
 from megarl.batch.batch import FIELDS, PerName, Text
-from megarl.batch.remote_fields import Place
+from megarl.batch.remote_fields import RowRef
 from megarl.cluster.object_store import store_rows
 from megarl.config import Config
 from megarl.config.schema.trainer import FrozenModel
@@ -47,7 +47,7 @@ class Report:
     """Of one pass. On the one rank of a replica that has the outputs, the lists follow the shard's rows."""
 
     result: PassResult  # without its outputs
-    places: list[Place] = field(default_factory=list)  # of the outputs, with NaN for tokens not sampled
+    places: list[RowRef] = field(default_factory=list)  # of the outputs, with NaN for tokens not sampled
     gaps: list[float] = field(default_factory=list)
     at_end: list[float] = field(default_factory=list)  # only from a critic's `infer`
     peak_memory_gb: float = 0.0  # of this rank

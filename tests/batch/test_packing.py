@@ -52,7 +52,9 @@ def test_each_output_sees_exactly_its_own_rows_past(seed, make):
             for back in reversed(range(n))
         ]
         assert [tokens[keys[-1]] for keys in visible] == part.tokens.tolist()
-        for output, read, target in zip(part.owned.tolist(), part.reads, part.targets.tolist(), strict=True):
+        for output, read, target in zip(
+            part.owned_outputs.tolist(), part.output_places, part.targets.tolist(), strict=True
+        ):
             assert output not in seen and positions[visible[read]].tolist() == list(range(len(visible[read])))
             seen[output] = [*tokens[visible[read]].tolist(), target]
 
@@ -88,7 +90,7 @@ def test_rows_that_continue_one_another_are_one_plain_sequence():
     rows = {"prompt_ids": [[1], [1, 2, 3, 4], [1, 2, 3, 4, 5, 6]], "response_ids": [[2, 3], [5], [7, 8]]}
     packed = pack(Batch(group=[0] * 3, reward=[0] * 3, **rows), share_prompts=True)
     assert (packed.tokens.tolist(), packed.query_lengths, packed.keys) == ([1, 2, 3, 4, 5, 6, 7], [7], None)
-    assert (packed.reads.tolist(), packed.targets.tolist()) == ([0, 1, 3, 5, 6], [2, 3, 5, 7, 8])
+    assert (packed.output_places.tolist(), packed.targets.tolist()) == ([0, 1, 3, 5, 6], [2, 3, 5, 7, 8])
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -108,7 +110,7 @@ def test_a_token_is_shared_only_as_far_as_it_was_routed_alike(seed):
     ]
     rows = zip(routed, batch.prompt_ids.lengths.tolist(), batch.response_mask.tolist(), strict=True)
     expected = [row[: prompt + i] for row, prompt, mask in rows for i in range(len(mask)) if mask[i]]
-    assert [[stream[key] for key in pasts[read]] for read in packed.reads] == expected
+    assert [[stream[key] for key in pasts[read]] for read in packed.output_places] == expected
     assert sum(length for _, length in set().union(*row_paths(batch))) >= distinct_prefixes(routed)
 
 

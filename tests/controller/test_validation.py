@@ -8,8 +8,9 @@ from megarl.batch.rollout_files import read_rollouts
 from megarl.controller import runs
 from megarl.controller.validation import Validator
 from megarl.errors import InputError
+from megarl.rollout.schedule.dispatcher import RolloutJob
 from megarl.workers import rollout_worker
-from megarl.workers.rollout_worker import Job, RolloutWorker
+from megarl.workers.rollout_worker import RolloutWorker
 from tests.rollout.test_groups import ask, save_tokenizer, say
 from tests.support.stored_runs import configure
 
@@ -33,7 +34,7 @@ def test_validation_has_its_own_cap_and_keeps_its_samples(tmp_path, monkeypatch)
     worker.limit_prompts({"": 30}, 100, {"": 10})
     short, long = ask("q", ground_truth="4"), ask("q" * 10)
 
-    assert run(Job(0, long, 1, None)).group.response_ids.lengths.tolist() == [3]
+    assert run(RolloutJob(0, long, 1, None)).group.response_ids.lengths.tolist() == [3]
     dispatcher = SimpleNamespace(submit=lambda jobs: map(run, jobs))
     metrics = Validator(config, [short, long], dispatcher).validate(7)
     assert (metrics["val/response_length"], metrics["val/looping_fraction"]) == (20, 1)

@@ -10,15 +10,14 @@ from megarl.config import Config
 from megarl.data import Position, Prompt, PromptCursor
 from megarl.errors import WorkerLost
 from megarl.rollout.schedule.buffer import Buffer
-from megarl.rollout.schedule.dispatcher import Dispatcher
-from megarl.workers.rollout_worker import Job
+from megarl.rollout.schedule.dispatcher import Dispatcher, RolloutJob
 from tools.benchmarks.virtual_engines import VirtualEngines, buffer_on
 
 PROMPTS = 7
 
 
 def jobs(*samples):
-    return [Job(group, Prompt([], ""), count, None) for group, count in enumerate(samples)]
+    return [RolloutJob(group, Prompt([], ""), count, None) for group, count in enumerate(samples)]
 
 
 def lasting(seconds):
@@ -139,7 +138,7 @@ def test_under_any_finishing_kills_and_resumes_each_prompt_is_used_once_and_fres
             assert len(batch) == size or len(buffer.used) == limit
             history.append(list(buffer.used))
             engines.now += chance.expovariate(1)
-            buffer.tend()
+            buffer.poll()
             if chance.random() < 0.4:
                 saved = step, buffer.positions[""]
 

@@ -121,7 +121,7 @@ class ScriptedRun:
             buffer = Buffer(config, cursors, dispatcher, progress.positions)
             source = LiveSource(config, buffer, samplers, samplers, mock.Mock())
             tokens = Workers(TokenWorker(config, folder.write_rollouts))
-            actor = Trainer(config, "actor", Workers(self.actor), buffer.tend)
+            actor = Trainer(config, "actor", Workers(self.actor), buffer.poll)
             validator = Validator(config, VALIDATION, dispatcher)
             return Crew(source, choose_objective(config, tokens), [actor], Recorder(tokens), validator)
 
@@ -236,7 +236,7 @@ class Samplers:
         ticket = self._run.random.choice(sorted(self._jobs))
         job, version = self._jobs.pop(ticket)
         self._event("grading", [job])
-        rewards = [self._run.validation_reward(self._run.actor.step)] if job.validates else [0.0, 1.0]
+        rewards = [self._run.validation_reward(self._run.actor.step)] if job.is_validation else [0.0, 1.0]
         group = Batch(
             group=[job.group] * job.samples,
             prompt_index=[job.prompt.index] * job.samples,
@@ -263,4 +263,4 @@ class Samplers:
         self._run.actor.is_offloaded = False
 
     def _event(self, phase, jobs):
-        self._run.event("validation" if any(job.validates for job in jobs) else phase)
+        self._run.event("validation" if any(job.is_validation for job in jobs) else phase)

@@ -14,7 +14,7 @@ import psutil
 import torch
 
 from megarl.batch import Batch, Ragged
-from megarl.batch.remote_fields import StoredRagged
+from megarl.batch.remote_fields import RemoteRagged
 from megarl.cluster.object_store import store
 from megarl.cluster.worker_group import WorkerGroup
 from megarl.config import load_config
@@ -29,11 +29,11 @@ from megarl.controller.trainer_group import TrainerGroup
 from megarl.data import Prompt, PromptCursor
 from megarl.metrics.loggers import MetricsLog
 from megarl.rollout.schedule.buffer import Buffer
-from megarl.rollout.schedule.dispatcher import Dispatcher
+from megarl.rollout.schedule.dispatcher import Dispatcher, RolloutJob
 from megarl.runs.checkpoints import Progress
 from megarl.runs.run_folder import RunFolder
 from megarl.training.results import PassResult
-from megarl.workers.rollout_worker import Collected, Job
+from megarl.workers.rollout_worker import FinishedGroups
 from megarl.workers.token_worker import TokenWorker
 from megarl.workers.trainer_worker import Report, Shard
 
@@ -44,18 +44,18 @@ class Scripted:
     """Plays a rollout worker and every rank."""
 
     def __init__(self, tokens: int) -> None:
-        self._tokens, self._jobs = tokens, dict[int, Job]()
+        self._tokens, self._jobs = tokens, dict[int, RolloutJob]()
 
     def busy_seconds(self) -> float:
         return 0.0
 
-    def submit(self, jobs: dict[int, Job]) -> None:
+    def submit(self, jobs: dict[int, RolloutJob]) -> None:
         self._jobs |= jobs
 
-    def collect(self, seconds: float) -> Collected:
+    def collect(self, seconds: float) -> FinishedGroups:
         if not self._jobs:
             time.sleep(0.05)
-            return Collected({}, [])
+            return FinishedGroups({}, [])
         ticket, job = self._jobs.popitem()
         group = Batch(
             group=[job.group] * SAMPLES,
@@ -69,10 +69,10 @@ class Scripted:
         )
         stored = store(group)
         # The experts of a step would take 31 GB. They have their true lengths, but reading them would fail.
-        assert isinstance(stored.routed_experts, StoredRagged)
+        assert isinstance(stored.routed_experts, RemoteRagged)
         lengths = torch.full((SAMPLES,), self._tokens * EXPERTS)
-        experts = StoredRagged(stored.routed_experts.places, lengths, torch.int16)
-        return Collected({ticket: stored.replace(routed_experts=experts)}, [])
+        experts = RemoteRagged(stored.routed_experts.places, lengths, torch.int16)
+        return FinishedGroups({ticket: stored.replace(routed_experts=experts)}, [])
 
     def update(self, shard: Shard, lr: float) -> Report:
         microbatches = [shard.rows.select(rows) for rows in torch.arange(len(shard.rows)).split(shard.sizes)]

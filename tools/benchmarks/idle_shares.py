@@ -5,7 +5,7 @@ import random
 
 from megarl.config import Config
 from megarl.data import Position
-from megarl.workers.rollout_worker import Job
+from megarl.rollout.schedule.dispatcher import RolloutJob
 from tools.benchmarks.virtual_engines import VirtualEngines, buffer_on
 
 ENGINES, GROUPS, SAMPLES, STEPS, WARM_UP = 64, 512, 16, 16, 6
@@ -18,7 +18,7 @@ def simulate(seed: int, *, streamed: bool = False, **rollout: object) -> tuple[f
     """Seconds a step, and the shares of them in which an engine and the trainer have nothing to do."""
     tokens: dict[int, float] = {}
 
-    def seconds(job: Job) -> list[float]:
+    def seconds(job: RolloutJob) -> list[float]:
         chance = random.Random(f"{seed} {job.group}")
         # Half of the variance lies between prompts, and half between the responses to one.
         typical = chance.gauss(math.log(MEDIAN), SIGMA / math.sqrt(2))
@@ -43,6 +43,6 @@ def simulate(seed: int, *, streamed: bool = False, **rollout: object) -> tuple[f
             engines.now += work
             training += work
         engines.now += SYNC_SECONDS
-        buffer.tend()
+        buffer.poll()
     elapsed = engines.now - start
     return elapsed / (STEPS - WARM_UP), 1 - (engines.busy_seconds() - busy) / elapsed, 1 - training / elapsed

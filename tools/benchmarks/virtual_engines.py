@@ -7,8 +7,7 @@ from megarl.batch import Batch
 from megarl.config import Config
 from megarl.data import Position, Prompt, PromptCursor
 from megarl.rollout.schedule.buffer import Buffer
-from megarl.rollout.schedule.dispatcher import Dispatcher
-from megarl.workers.rollout_worker import Job
+from megarl.rollout.schedule.dispatcher import Dispatcher, RolloutJob
 
 
 class VirtualEngines:
@@ -20,8 +19,8 @@ class VirtualEngines:
     def __init__(
         self,
         count: int,
-        seconds: Callable[[Job], list[float]],
-        rewards: Callable[[Job], list[float]] = lambda job: [0.0] * job.samples,
+        seconds: Callable[[RolloutJob], list[float]],
+        rewards: Callable[[RolloutJob], list[float]] = lambda job: [0.0] * job.samples,
         slots: int = 256,
     ) -> None:
         self._seconds, self._rewards = seconds, rewards
@@ -34,7 +33,7 @@ class VirtualEngines:
     def __len__(self) -> int:
         return len(self._slots)
 
-    def submit(self, by_engine: dict[int, dict[int, Job]]) -> None:
+    def submit(self, by_engine: dict[int, dict[int, RolloutJob]]) -> None:
         for engine, jobs in by_engine.items():
             for ticket, job in jobs.items():
                 self.running[ticket] = self._book(engine, job), engine, self._group(job)
@@ -57,7 +56,7 @@ class VirtualEngines:
         """For how long an engine has had work, on average."""
         return (self._booked - sum(max(0, end - self.now) for end in self._busy_until)) / len(self)
 
-    def _book(self, engine: int, job: Job) -> float:
+    def _book(self, engine: int, job: RolloutJob) -> float:
         slots, end = self._slots[engine], self.now
         for seconds in self._seconds(job):
             finish = max(self.now, slots[0]) + seconds
@@ -67,7 +66,7 @@ class VirtualEngines:
         self._busy_until[engine] = max(end, self._busy_until[engine])
         return end
 
-    def _group(self, job: Job) -> Batch:
+    def _group(self, job: RolloutJob) -> Batch:
         return Batch(
             group=[job.group] * job.samples,
             prompt_ids=[[1]] * job.samples,

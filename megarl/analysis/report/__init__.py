@@ -9,7 +9,7 @@ from megarl.analysis.report.charts import make_charts
 from megarl.analysis.report.numbers import as_csv
 from megarl.analysis.samples import DIFFICULTY_KEY
 from megarl.errors import InputError
-from megarl.utils.files import write_whole
+from megarl.utils.files import write_atomically
 
 __all__ = ["write_report"]
 
@@ -45,5 +45,5 @@ def write_report(
 
         content = as_figures([arm.name for arm in arms], charts, kind)
     out.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(out, content)
+    write_atomically(out, content)
     return charts

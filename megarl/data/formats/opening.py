@@ -40,7 +40,7 @@ def needs_download(spec: str) -> bool:
     return match is not None and not Path(match["name"]).is_dir()
 
 
-def open_source(spec: str, config: DataConfig, key: str) -> Source:
+def open_rows(spec: str, config: DataConfig, key: str) -> Source:
     """Checks the name at once; nothing is read until the rows are. `key` is the setting that held it."""
     max_row_bytes = config.max_row_bytes
     if spec in _GENERATED:

@@ -34,7 +34,7 @@ class Buffer:
         self._chosen: list[Batch] = []
         self.used: list[Batch] = []  # by this step so far, dropped or not
         self.dropped: list[Batch] = []
-        self._failure: Exception | None = None  # from `tend`
+        self._failure: Exception | None = None  # from `poll`
 
     @property
     def is_complete(self) -> bool:
@@ -57,7 +57,7 @@ class Buffer:
 
     def take(self, *, whole: bool) -> list[Batch]:
         """The batch's groups that were not taken yet: all, or those that are sure so far, once one is."""
-        self.tend()
+        self.poll()
         self._raise_failure()
         while not self.is_complete and (whole or not self._chosen):
             self._dispatcher.wait()
@@ -65,7 +65,7 @@ class Buffer:
         chosen, self._chosen = self._chosen, []
         return chosen
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         """Replaces dropped groups, without waiting. The loop calls it while the trainers work.
 
         A failure is kept for the next `begin` or `take`, so that the trainers finish and can still save.

@@ -8,11 +8,23 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from megarl.batch import Batch
+from megarl.data import Prompt
+from megarl.engines.client import Sampling
 from megarl.errors import WorkerLost
-from megarl.workers.rollout_worker import Job
 
 HEALTH_CHECK_SECONDS = 15  # of waiting for rollouts between two checks of the engines
 _BUDGET = 4096  # responses in flight on one engine; more than it decodes at once
+
+
+@dataclass(frozen=True)
+class RolloutJob:
+    """One group to sample."""
+
+    group: int
+    prompt: Prompt
+    samples: int
+    sampling: Sampling
+    is_validation: bool = False
 
 
 class Samplers(Protocol):
@@ -20,7 +32,7 @@ class Samplers(Protocol):
 
     def __len__(self) -> int: ...
 
-    def submit(self, by_engine: dict[int, dict[int, Job]]) -> None: ...
+    def submit(self, by_engine: dict[int, dict[int, RolloutJob]]) -> None: ...
 
     def cancel(self, by_engine: dict[int, list[int]]) -> None: ...
 
@@ -33,7 +45,7 @@ class Samplers(Protocol):
 @dataclass(eq=False)
 class Ticket:
     number: int
-    job: Job
+    job: RolloutJob
     engine: int | None = None  # once it has left the queue
     group: Batch | None = None  # once it has finished
 
@@ -58,7 +70,7 @@ class Dispatcher:
         self._loads = [0] * len(samplers)  # responses in flight
         self._unchecked_seconds = 0.0
 
-    def submit(self, jobs: Sequence[Job]) -> list[Ticket]:
+    def submit(self, jobs: Sequence[RolloutJob]) -> list[Ticket]:
         tickets = [Ticket(next(self._numbers), job) for job in jobs]
         self._queue += tickets
         self._deal()
@@ -107,7 +119,7 @@ class Dispatcher:
                 return
 
     def _deal(self) -> None:
-        by_engine: dict[int, dict[int, Job]] = defaultdict(dict)
+        by_engine: dict[int, dict[int, RolloutJob]] = defaultdict(dict)
         while self._queue:
             load = min(self._loads)
             if load and load + self._queue[0].job.samples > self._budget:

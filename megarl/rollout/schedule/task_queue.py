@@ -9,8 +9,7 @@ from megarl.batch import Batch
 from megarl.config import Config
 from megarl.data import Position, PromptCursor, TaskMix
 from megarl.engines.client import Sampling
-from megarl.rollout.schedule.dispatcher import Ticket
-from megarl.workers.rollout_worker import Job
+from megarl.rollout.schedule.dispatcher import RolloutJob, Ticket
 
 
 @dataclass(eq=False)
@@ -92,7 +91,7 @@ class Lane:
         self._entries = [entry for entry in self._entries if entry not in late]
         return [entry.ticket for entry in late]
 
-    def next_jobs(self, *, at_start: bool, batch_is_complete: bool) -> list[Job]:
+    def next_jobs(self, *, at_start: bool, batch_is_complete: bool) -> list[RolloutJob]:
         """What to send off now. `note_sent` must follow."""
         count = self._shortfall(self._lookahead(batch_is_complete))
         if at_start and self._room:
@@ -106,7 +105,7 @@ class Lane:
         )
         # A group's id follows from its task and its place, and so is the same in a resumed run.
         return [
-            Job(
+            RolloutJob(
                 place * self._lanes + self._number,
                 self._cursor.at(place),
                 rollout.samples_per_prompt,

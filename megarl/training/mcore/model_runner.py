@@ -169,7 +169,7 @@ class Scorer:
             )
         elif not self.is_critic:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, tp_group)
-        hidden = hidden.index_select(0, to_device(packed.reads))
+        hidden = hidden.index_select(0, to_device(packed.output_places))
         if self.is_critic:
             own = torch.nn.functional.linear(hidden.float(), weight.float(), output_layer.bias.float())
         else:
@@ -186,7 +186,9 @@ class Scorer:
             )
         # Every context-parallel rank gets all outputs and computes the whole loss, so that losses over
         # whole sequences need no special case. The gradient flows back through its own tokens alone.
-        outputs = own.new_zeros(packed.outputs, own.shape[1]).index_copy(0, to_device(packed.owned), own)
+        outputs = own.new_zeros(packed.num_outputs, own.shape[1]).index_copy(
+            0, to_device(packed.owned_outputs), own
+        )
         cp_group = parallel_state.get_context_parallel_group()
         return tensor_parallel.reduce_from_tensor_model_parallel_region(outputs, cp_group)
 
