@@ -24,8 +24,8 @@ def lasting(seconds):
     return lambda job: [seconds[job.group]] * job.samples
 
 
-def dispatcher_on(engines, heal=None, timeout=100, **options):
-    return Dispatcher(engines, heal, timeout, clock=lambda: engines.now, **options)
+def dispatcher_on(engines, check_engines=None, timeout=100, **options):
+    return Dispatcher(engines, check_engines, timeout, clock=lambda: engines.now, **options)
 
 
 def configure(size, steps, staleness=0, order="prompt", refills=None, colocate=False):
@@ -34,29 +34,29 @@ def configure(size, steps, staleness=0, order="prompt", refills=None, colocate=F
     return Config(run={"steps": steps}, rollout=rollout, algorithm=algorithm, cluster={"colocate": colocate})
 
 
-def places(groups):
+def group_ids(groups):
     return sorted(int(group.group[0]) for group in groups)
 
 
 def step_of(buffer, step):
     buffer.begin(step)
-    return places(buffer.take(whole=True))
+    return group_ids(buffer.take(whole=True))
 
 
-def test_a_group_goes_to_the_least_loaded_engine_once_the_budget_has_room():
+def test_a_group_goes_to_the_least_loaded_engine_once_it_fits():
     engines = VirtualEngines(2, lasting([9, 1, 2, 1, 1]))
-    dispatcher = dispatcher_on(engines, budget=4)
+    dispatcher = dispatcher_on(engines, max_in_flight=4)
     tickets = dispatcher.submit(jobs(4, 2, 2, 2, 8))
     assert [ticket.engine for ticket in tickets] == [0, 1, 1, None, None]
     dispatcher.wait()
     assert (engines.now, [ticket.engine for ticket in tickets]) == (1, [0, 1, 1, 1, None])
     dispatcher.wait()
-    assert tickets[4].engine == 1  # larger than the budget, it runs alone
+    assert tickets[4].engine == 1  # larger than max_in_flight, it runs alone
 
 
 def test_cancelled_work_makes_room_and_never_comes_back():
     engines = VirtualEngines(1, lasting([1, 1, 5]))
-    dispatcher = dispatcher_on(engines, budget=2)
+    dispatcher = dispatcher_on(engines, max_in_flight=2)
     running, queued, kept = dispatcher.submit(jobs(2, 2, 2))
     dispatcher.cancel([running, queued])
     dispatcher.wait()
@@ -77,7 +77,7 @@ def test_groups_are_handed_over_as_they_finish():
     engines = VirtualEngines(1, lasting([8, 1, 1, 3]))
     buffer = buffer_on(engines, configure(4, 1), Position(), PROMPTS, 99)
     buffer.begin(1)
-    parts = [(places(buffer.take(whole=False)), engines.now, buffer.is_complete) for _ in range(3)]
+    parts = [(group_ids(buffer.take(whole=False)), engines.now, buffer.is_complete) for _ in range(3)]
     assert parts == [([1, 2], 1, False), ([3], 3, False), ([0], 8, True)]
 
 
@@ -85,7 +85,7 @@ def test_a_dropped_group_is_replaced_while_a_slow_one_still_runs():
     engines = VirtualEngines(1, lasting([10] + [1] * 9), lambda job: [0, job.group not in (1, 2)])
     buffer = buffer_on(engines, configure(2, 2, refills=3), Position(), PROMPTS, 99)
     assert (step_of(buffer, 1), engines.now) == ([0, 3], 10)
-    assert (places(buffer.used), buffer.positions[""]) == ([0, 1, 2, 3], Position(4))
+    assert (group_ids(buffer.used), buffer.positions[""]) == ([0, 1, 2, 3], Position(4))
 
 
 def test_surplus_is_kept_where_staleness_allows():
@@ -98,51 +98,68 @@ def test_surplus_is_kept_where_staleness_allows():
         assert {int(group.weight_version[0]) for group in buffer.used} == {version}
 
 
-def test_a_slow_group_is_put_off_until_its_deadline_and_is_pending_meanwhile():
+def test_a_slow_group_is_postponed_until_its_deadline_and_stays_pending():
     engines = VirtualEngines(1, lasting([1, 50] + [1] * 9))
     buffer = buffer_on(engines, configure(2, 4, staleness=1, order="ready"), Position(), PROMPTS, 99)
     assert (step_of(buffer, 1), engines.now, buffer.positions[""]) == ([0, 2], 1, Position(3, (1,)))
     assert (step_of(buffer, 2), engines.now, buffer.positions[""]) == ([1, 3], 50, Position(4))
 
 
+def test_the_examples_in_the_buffers_docstring():
+    engines = VirtualEngines(1, lasting([1] * 99))
+    buffer = buffer_on(engines, configure(4, 9, staleness=1), Position(), PROMPTS, 99)
+    for step, trained in ((1, [0, 1, 2, 3]), (2, [4, 5, 6, 7])):
+        engines.version = step - 1
+        assert step_of(buffer, step) == trained
+        assert {int(group.weight_version[0]) for group in buffer.used} == {0}
+        assert group_ids(group for _, _, group in engines.running.values()) == [id + 4 for id in trained]
+
+    engines = VirtualEngines(1, lasting([2, 2, 50, 50] + [1] * 99))
+    buffer = buffer_on(engines, configure(4, 9, staleness=1, order="ready"), Position(), PROMPTS, 99)
+    buffer.begin(1)
+    assert len(engines.running) == 6
+    assert group_ids(buffer.take(whole=True)) == [0, 1, 4, 5]
+    assert step_of(buffer, 2)[:2] == [2, 3]
+
+
 @pytest.mark.parametrize("seed", range(150))
-def test_under_any_finishing_kills_and_resumes_each_prompt_is_used_once_and_fresh_enough(seed):
-    chance = random.Random(seed)
-    size, steps, staleness = chance.randint(1, 5), chance.randint(1, 9), chance.randint(0, 3)
-    order, refills = chance.choice(["prompt", "ready"]), chance.choice([None, None, 0, 1, 4])
-    config = configure(size, steps, staleness, order, refills, colocate=chance.random() < 0.3)
-    informative = [refills is None or chance.random() < 0.5 for _ in range(2000)]
+def test_each_prompt_is_used_once_within_max_staleness_despite_random_timing_and_restarts(seed):
+    rng = random.Random(seed)
+    size, steps, staleness = rng.randint(1, 5), rng.randint(1, 9), rng.randint(0, 3)
+    order, refills = rng.choice(["prompt", "ready"]), rng.choice([None, None, 0, 1, 4])
+    config = configure(size, steps, staleness, order, refills, colocate=rng.random() < 0.3)
+    informative = [refills is None or rng.random() < 0.5 for _ in range(2000)]
     limit = size * (1 + (refills or 0))
     saved, history = (0, Position()), []
 
-    while len(history) < steps:  # each turn is one attempt, from the last checkpoint
+    while len(history) < steps:  # each pass restarts from the last checkpoint
         engines = VirtualEngines(
-            chance.randint(1, 3),
-            lambda job: [chance.lognormvariate(0, 1.5) for _ in range(job.samples)],
+            rng.randint(1, 3),
+            lambda job: [rng.lognormvariate(0, 1.5) for _ in range(job.samples)],
             lambda job: [0, informative[job.group]],
         )
-        buffer = buffer_on(engines, config, saved[1], PROMPTS, budget=chance.choice([2, 6, 99]))
+        buffer = buffer_on(engines, config, saved[1], PROMPTS, budget=rng.choice([2, 6, 99]))
         for step in range(saved[0] + 1, steps + 1):
             engines.version = step - 1
             buffer.begin(step)
-            batch = buffer.take(whole=chance.random() < 0.5)
-            if chance.random() < 0.1:
+            batch = buffer.take(whole=rng.random() < 0.5)
+            if rng.random() < 0.1:
                 del history[saved[0] :]
                 break
             while not buffer.is_complete:
-                engines.now += chance.random()
+                engines.now += rng.random()
                 batch += buffer.take(whole=False)
             assert all(0 <= engines.version - group.weight_version[0] <= staleness for group in batch)
-            assert places(batch) == [place for place in places(buffer.used) if informative[place]]
+            assert group_ids(batch) == [place for place in group_ids(buffer.used) if informative[place]]
             assert len(buffer.used) <= limit and len(batch) <= size
             assert len(batch) == size or len(buffer.used) == limit
             history.append(list(buffer.used))
-            engines.now += chance.expovariate(1)
+            engines.now += rng.expovariate(1)
             buffer.poll()
-            if chance.random() < 0.4:
+            if rng.random() < 0.4:
                 saved = step, buffer.positions[""]
 
-    used, end = [place for groups in history for place in places(groups)], buffer.positions[""]
+    used, end = [place for groups in history for place in group_ids(groups)], buffer.positions[""]
     assert sorted([*used, *end.pending]) == list(range(end.prompts))
     assert not engines.running
     if refills is None:
@@ -158,7 +175,9 @@ def mixed_buffer(engines, config, start, budget=99):
         task: [Prompt([], "", index=index, task=task) for index in range(PROMPTS)] for task in config.tasks
     }
     cursors = {task: PromptCursor(prompts, config.run.seed, shuffle=True) for task, prompts in data.items()}
-    return Buffer(config, cursors, dispatcher_on(engines, lambda: None, timeout=1e9, budget=budget), start)
+    return Buffer(
+        config, cursors, dispatcher_on(engines, lambda: None, timeout=1e9, max_in_flight=budget), start
+    )
 
 
 def with_tasks(config, tasks):
@@ -185,29 +204,29 @@ def test_surplus_is_cancelled_only_when_no_task_waits_for_a_group():
 
 
 @pytest.mark.parametrize("seed", range(80))
-def test_weights_hold_in_every_trained_batch_however_slow_or_dull_a_task_is_and_across_resumes(seed):
-    chance = random.Random(seed)
-    size, steps, staleness = chance.randint(1, 7), chance.randint(1, 12), chance.randint(0, 3)
-    order, refills = chance.choice(["prompt", "ready"]), chance.choice([None, None, 30])
-    weights = {task: chance.choice([0.2, 1, 1, 3]) for task in "abc"[: chance.randint(2, 3)]}
+def test_each_batch_follows_the_task_weights_despite_slow_tasks_dropped_groups_and_resumes(seed):
+    rng = random.Random(seed)
+    size, steps, staleness = rng.randint(1, 7), rng.randint(1, 12), rng.randint(0, 3)
+    order, refills = rng.choice(["prompt", "ready"]), rng.choice([None, None, 30])
+    weights = {task: rng.choice([0.2, 1, 1, 3]) for task in "abc"[: rng.randint(2, 3)]}
     tasks = {task: {"weight": weight} for task, weight in weights.items()}
-    config = with_tasks(configure(size, steps, staleness, order, refills, chance.random() < 0.3), tasks)
+    config = with_tasks(configure(size, steps, staleness, order, refills, rng.random() < 0.3), tasks)
     shares = {task: size * weight / sum(weights.values()) for task, weight in weights.items()}
     sent, positions, trained, used = [], {}, Counter(), {task: [] for task in weights}
 
     def seconds(job):
         sent.append(job)
-        return [chance.lognormvariate(3 * (job.prompt.task == "a"), 1) for _ in range(job.samples)]
+        return [rng.lognormvariate(3 * (job.prompt.task == "a"), 1) for _ in range(job.samples)]
 
     for step in range(1, steps + 1):
-        if step == 1 or chance.random() < 0.2:
+        if step == 1 or rng.random() < 0.2:
             engines = VirtualEngines(2, seconds, lambda job: [0, job.prompt.task != "b" or job.group % 5 < 2])
-            buffer, sent[:] = mixed_buffer(engines, config, positions, chance.choice([2, 99])), []
+            buffer, sent[:] = mixed_buffer(engines, config, positions, rng.choice([2, 99])), []
         engines.version = step - 1
         buffer.begin(step)
         batch = buffer.take(whole=True)
         task_of = {job.group: job.prompt.task for job in sent}
-        counts = Counter(task_of[group] for group in places(batch))
+        counts = Counter(task_of[group] for group in group_ids(batch))
         trained += counts
         assert len(batch) == size
         assert all(abs(counts[task] - share) < 1 for task, share in shares.items())

@@ -1,4 +1,4 @@
-"""Scripted engines on a virtual clock, under the real dispatcher and buffer."""
+"""Simulated engines on a virtual clock, for tests and benchmarks of the real dispatcher and buffer."""
 
 import heapq
 from collections.abc import Callable
@@ -11,8 +11,9 @@ from megarl.rollout.schedule.dispatcher import Dispatcher, RolloutJob
 
 
 class VirtualEngines:
-    """Each decodes up to `slots` responses at once, first come first served.
+    """Each engine decodes up to `slots` responses at once, first come first served.
 
+    `seconds` and `rewards` give the duration and the reward of each of a job's responses.
     A group carries the version of the weights that the engines had when it reached them.
     """
 
@@ -23,12 +24,14 @@ class VirtualEngines:
         rewards: Callable[[RolloutJob], list[float]] = lambda job: [0.0] * job.samples,
         slots: int = 256,
     ) -> None:
-        self._seconds, self._rewards = seconds, rewards
-        self.now, self.version = 0.0, 0
-        self.running: dict[int, tuple[float, int, Batch]] = {}  # by ticket: its end, its engine, its group
-        self._slots = [[0.0] * slots for _ in range(count)]  # heaps of when each comes free
+        self._seconds = seconds
+        self._rewards = rewards
+        self.now = 0.0
+        self.version = 0
+        self.running: dict[int, tuple[float, int, Batch]] = {}  # ticket: (end time, engine, group)
+        self._slots = [[0.0] * slots for _ in range(count)]  # heaps of the times when slots are free
         self._busy_until = [0.0] * count
-        self._booked = 0.0
+        self._booked_seconds = 0.0
 
     def __len__(self) -> int:
         return len(self._slots)
@@ -36,7 +39,7 @@ class VirtualEngines:
     def submit(self, by_engine: dict[int, dict[int, RolloutJob]]) -> None:
         for engine, jobs in by_engine.items():
             for ticket, job in jobs.items():
-                self.running[ticket] = self._book(engine, job), engine, self._group(job)
+                self.running[ticket] = self._reserve_slots(engine, job), engine, self._group(job)
 
     def cancel(self, by_engine: dict[int, list[int]]) -> None:
         for engine, tickets in by_engine.items():
@@ -53,16 +56,18 @@ class VirtualEngines:
         return ""
 
     def busy_seconds(self) -> float:
-        """For how long an engine has had work, on average."""
-        return (self._booked - sum(max(0, end - self.now) for end in self._busy_until)) / len(self)
+        """Returns the time so far in which an engine had work, averaged over the engines."""
+        return (self._booked_seconds - sum(max(0, end - self.now) for end in self._busy_until)) / len(self)
 
-    def _book(self, engine: int, job: RolloutJob) -> float:
-        slots, end = self._slots[engine], self.now
+    def _reserve_slots(self, engine: int, job: RolloutJob) -> float:
+        """Puts the job's responses into the engine's slots, and returns when the last one ends."""
+        slots = self._slots[engine]
+        end = self.now
         for seconds in self._seconds(job):
             finish = max(self.now, slots[0]) + seconds
             heapq.heapreplace(slots, finish)
             end = max(end, finish)
-        self._booked += max(0, end - max(self.now, self._busy_until[engine]))
+        self._booked_seconds += max(0, end - max(self.now, self._busy_until[engine]))
         self._busy_until[engine] = max(end, self._busy_until[engine])
         return end
 
@@ -79,5 +84,7 @@ class VirtualEngines:
 
 def buffer_on(engines: VirtualEngines, config: Config, start: Position, prompts: int, budget: int) -> Buffer:
     data = [Prompt([], "", index=index) for index in range(prompts)]
-    dispatcher = Dispatcher(engines, lambda: None, timeout=1e9, budget=budget, clock=lambda: engines.now)
+    dispatcher = Dispatcher(
+        engines, lambda: None, timeout=1e9, max_in_flight=budget, clock=lambda: engines.now
+    )
     return Buffer(config, {"": PromptCursor(data, config.run.seed, shuffle=True)}, dispatcher, {"": start})

@@ -1,4 +1,25 @@
-"""Decides which prompts are sampled when, and which groups make a step's batch."""
+"""The rollout buffer decides which prompts are sampled when, and which groups make a step's batch.
+
+A group is the samples of one prompt. Its staleness is how many versions the weights that sampled it are
+behind the weights that train on it. A step raises the version by at most one. So the buffer bounds staleness
+with a deadline: a group that is submitted during step `k` is used by step `k + rollout.max_staleness`.
+
+Take 4 prompts a step, `max_staleness=1`, and engines with GPUs of their own:
+
+    step   weights     trains on    sampled by   staleness   the engines work ahead on
+    1      version 0   groups 0-3   version 0    0           groups 4-7, due at step 2
+    2      version 1   groups 4-7   version 0    1           groups 8-11, due at step 3
+
+With `max_staleness=0` the engines never work ahead, and groups 4-7 are submitted when step 2 begins.
+
+That is `rollout.order=prompt`, where a step waits for the next groups in the order of their prompts. With
+`order=ready`, a step waits only for the groups that are due, and fills the rest of its batch with those that
+finish first. Step 1 then submits 6 groups: 0 and 1 are due at once, and 2-5 at step 2. If 2 and 3 are slow,
+step 1 trains on 0, 1, 4 and 5, and step 2 waits for 2 and 3.
+
+Dynamic sampling drops groups that give no signal, so the buffer submits more than a batch holds. Only this
+surplus can miss its deadline. It is then cancelled, and its prompts are sampled again, so none is skipped.
+"""
 
 from collections.abc import Mapping
 
@@ -6,15 +27,14 @@ from megarl.batch import Batch
 from megarl.config import Config
 from megarl.data import Position, PromptCursor, TaskMix
 from megarl.rollout.schedule.dispatcher import Dispatcher
-from megarl.rollout.schedule.task_queue import Lane
+from megarl.rollout.schedule.task_queue import TaskQueue
 
 
 class Buffer:
-    """A group that is sent off during step `k` trains by step `k + max_staleness`, or is sampled anew.
+    """Fills each step's batch. A step calls `begin`, and then `take` until `is_complete`.
 
-    A step raises the weights' version by at most one, so no sample is older than the bound. Only the
-    surplus of dynamic sampling can miss its deadline. Each task fills its own places in the batch, so a
-    quick or an informative one cannot crowd the others out.
+    Each task has a queue that fills its own share of the batch, so a task whose groups finish sooner, or are
+    dropped less often, cannot crowd the others out.
     """
 
     def __init__(
@@ -24,51 +44,58 @@ class Buffer:
         dispatcher: Dispatcher,
         start: Mapping[str, Position],
     ) -> None:
-        """The mappings are by task. One that has no position starts at its first prompt."""
+        """`cursors` and `start` are keyed by task. A task that `start` lacks begins at its first prompt."""
         self._dispatcher = dispatcher
         mix = TaskMix(config.task_weights, config.rollout.prompts_per_step)
-        self._lanes = {
-            task: Lane(config, task, cursors[task], mix, start.get(task, Position()))
+        self._queues = {
+            task: TaskQueue(config, task, cursors[task], mix, start.get(task, Position()))
             for task in config.task_weights
         }
-        self._chosen: list[Batch] = []
-        self.used: list[Batch] = []  # by this step so far, dropped or not
-        self.dropped: list[Batch] = []
-        self._failure: Exception | None = None  # from `poll`
+        self._ready: list[Batch] = []  # groups of the batch that `take` has not returned yet
+        self.used: list[Batch] = []  # every group that this step has consumed, dropped or not
+        self.dropped: list[Batch] = []  # the used groups that dynamic sampling dropped
+        self._failure: Exception | None = None  # an error that `poll` caught
 
     @property
     def is_complete(self) -> bool:
         """Whether all groups of the step's batch have been chosen."""
-        return all(lane.is_complete for lane in self._lanes.values())
+        return all(queue.is_complete for queue in self._queues.values())
 
     @property
     def positions(self) -> dict[str, Position]:
-        return {task: lane.position for task, lane in self._lanes.items()}
+        """Where each task is in its prompts. A checkpoint stores this."""
+        return {task: queue.position for task, queue in self._queues.items()}
 
     def begin(self, step: int) -> None:
-        """The engines must have the step's weights."""
+        """Submits the groups that the step needs. The engines must already have the step's weights."""
         self._raise_failure()
-        self.used, self.dropped = [], []
-        for lane in self._lanes.values():
-            lane.begin(step)
-        self._send(at_start=True)
+        self.used = []
+        self.dropped = []
+        for queue in self._queues.values():
+            queue.begin(step)
+        self._submit(at_start=True)
         self._dispatcher.poll()
         self._advance()
 
     def take(self, *, whole: bool) -> list[Batch]:
-        """The batch's groups that were not taken yet: all, or those that are sure so far, once one is."""
+        """Returns the batch's groups that no earlier call has returned.
+
+        With `whole` it waits for the rest of the batch. Otherwise it waits only until there is one group.
+        """
         self.poll()
         self._raise_failure()
-        while not self.is_complete and (whole or not self._chosen):
+        while not self.is_complete and (whole or not self._ready):
             self._dispatcher.wait()
             self._advance()
-        chosen, self._chosen = self._chosen, []
-        return chosen
+        groups = self._ready
+        self._ready = []
+        return groups
 
     def poll(self) -> None:
-        """Replaces dropped groups, without waiting. The loop calls it while the trainers work.
+        """Collects finished groups and replaces dropped ones, without waiting.
 
-        A failure is kept for the next `begin` or `take`, so that the trainers finish and can still save.
+        The controller calls this while it waits for the trainers. An error is kept for the next `begin` or
+        `take` to raise, so that the trainers can finish their step and save a checkpoint.
         """
         try:
             if not self._failure and self._dispatcher.poll():
@@ -81,25 +108,33 @@ class Buffer:
             raise self._failure
 
     def _advance(self) -> None:
+        """Moves finished groups into the batch, and submits more if they are needed."""
         was_complete = self.is_complete
-        for lane in self._lanes.values():
-            lane.judge()
-            for group, trains in lane.choose():
+        for queue in self._queues.values():
+            queue.filter_finished()
+            for group, is_kept in queue.pop_usable():
                 self.used.append(group)
-                (self._chosen if trains else self.dropped).append(group)
-        # Not before the last task is done: without staleness, to cancel is to abort all that an engine has.
+                if is_kept:
+                    self._ready.append(group)
+                else:
+                    self.dropped.append(group)
+        # Cancel only once every task is done: at `max_staleness=0`, cancelling aborts all requests.
         if self.is_complete and not was_complete:
-            self._dispatcher.cancel([ticket for lane in self._lanes.values() for ticket in lane.expire()])
-        self._send(at_start=False)
+            expired = [ticket for queue in self._queues.values() for ticket in queue.pop_expired()]
+            self._dispatcher.cancel(expired)
+        self._submit(at_start=False)
 
-    def _send(self, *, at_start: bool) -> None:
-        jobs = {
-            lane: lane.next_jobs(at_start=at_start, batch_is_complete=self.is_complete)
-            for lane in self._lanes.values()
+    def _submit(self, *, at_start: bool) -> None:
+        jobs_by_queue = {
+            queue: queue.next_jobs(at_start=at_start, batch_is_complete=self.is_complete)
+            for queue in self._queues.values()
         }
-        # Interleaved, so that no task's later groups stand in the queue before another's first.
-        turns = {job.group: index / len(own) for own in jobs.values() for index, job in enumerate(own)}
-        ordered = sorted((job for own in jobs.values() for job in own), key=lambda job: turns[job.group])
-        tickets = {ticket.job.group: ticket for ticket in self._dispatcher.submit(ordered)}
-        for lane, own in jobs.items():
-            lane.note_sent([tickets[job.group] for job in own])
+        # Interleave the tasks, so that one task's first group does not wait behind all of another's.
+        ranked = [
+            (index / len(jobs), job) for jobs in jobs_by_queue.values() for index, job in enumerate(jobs)
+        ]
+        ranked.sort(key=lambda pair: pair[0])
+        tickets = self._dispatcher.submit([job for _, job in ranked])
+        ticket_of_group = {ticket.job.group: ticket for ticket in tickets}
+        for queue, jobs in jobs_by_queue.items():
+            queue.add_submitted([ticket_of_group[job.group] for job in jobs])

@@ -1,4 +1,4 @@
-"""Gives each group to the engine that has the least to do, and notes what comes back."""
+"""The dispatcher sends each group to the least loaded engine, and collects the finished groups."""
 
 import itertools
 import time
@@ -12,23 +12,26 @@ from megarl.data import Prompt
 from megarl.engines.client import Sampling
 from megarl.errors import WorkerLost
 
-HEALTH_CHECK_SECONDS = 15  # of waiting for rollouts between two checks of the engines
-_BUDGET = 4096  # responses in flight on one engine; more than it decodes at once
+HEALTH_CHECK_SECONDS = 15  # how long to wait for rollouts between two checks of the engines
+_MAX_IN_FLIGHT = 4096  # samples on one engine; more than it decodes at once, so it never runs dry
 
 
 @dataclass(frozen=True)
 class RolloutJob:
-    """One group to sample."""
+    """A request to sample one group: several samples of the same prompt."""
 
-    group: int
+    group: int  # the group's id
     prompt: Prompt
-    samples: int
+    samples: int  # how many
     sampling: Sampling
     is_validation: bool = False
 
 
-class Samplers(Protocol):
-    """The engines, each with its rollout worker. Tickets go by their numbers."""
+class EnginePool(Protocol):
+    """What the dispatcher needs from the engines and their rollout workers.
+
+    An engine is named by its rank, and a job by the number of its ticket.
+    """
 
     def __len__(self) -> int: ...
 
@@ -37,43 +40,49 @@ class Samplers(Protocol):
     def cancel(self, by_engine: dict[int, list[int]]) -> None: ...
 
     def collect(self, seconds: float) -> dict[int, Batch]:
-        """The groups that have finished. It may wait up to so long for one."""
+        """Returns the finished groups by ticket number, after waiting up to `seconds` for the first."""
 
     def log_tail(self, engine: int) -> str: ...
 
 
 @dataclass(eq=False)
 class Ticket:
+    """The handle of a submitted job, like a future. The dispatcher fills in `engine` and `group`."""
+
     number: int
     job: RolloutJob
-    engine: int | None = None  # once it has left the queue
-    group: Batch | None = None  # once it has finished
+    engine: int | None = None  # set when the job leaves the queue
+    group: Batch | None = None  # set when the job has finished
 
 
 class Dispatcher:
-    """A group goes to one engine, whole, so that its samples and their turns share the prefix cache."""
+    """A whole group goes to one engine, so that its samples and their turns share the prefix cache."""
 
     def __init__(
         self,
-        samplers: Samplers,
-        heal: Callable[[], object],
+        engines: EnginePool,
+        check_engines: Callable[[], object],
         timeout: float,
         *,
-        budget: int = _BUDGET,
+        max_in_flight: int = _MAX_IN_FLIGHT,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._samplers, self._heal, self._clock = samplers, heal, clock
-        self._timeout, self._budget = timeout, budget
-        self._numbers = itertools.count()
+        """`check_engines` replaces dead engines. `timeout` bounds the wait for any one group to finish."""
+        self._engines = engines
+        self._check_engines = check_engines
+        self._timeout = timeout
+        self._max_in_flight = max_in_flight
+        self._clock = clock
+        self._ticket_numbers = itertools.count()
         self._queue: deque[Ticket] = deque()
         self._running: dict[int, Ticket] = {}
-        self._loads = [0] * len(samplers)  # responses in flight
-        self._unchecked_seconds = 0.0
+        self._loads = [0] * len(engines)  # the samples in flight on each engine
+        self._seconds_since_check = 0.0
 
     def submit(self, jobs: Sequence[RolloutJob]) -> list[Ticket]:
-        tickets = [Ticket(next(self._numbers), job) for job in jobs]
+        tickets = [Ticket(next(self._ticket_numbers), job) for job in jobs]
         self._queue += tickets
-        self._deal()
+        self._assign()
         return tickets
 
     def cancel(self, tickets: Sequence[Ticket]) -> None:
@@ -84,21 +93,22 @@ class Dispatcher:
             if ticket.number in self._running:
                 by_engine[self._release(ticket)].append(ticket.number)
         if by_engine:
-            self._samplers.cancel(by_engine)
-            self._deal()
+            self._engines.cancel(by_engine)
+            self._assign()
 
     def poll(self, seconds: float = 0.0) -> bool:
-        """Fills in the tickets that have finished, and says whether there were any."""
-        groups = self._samplers.collect(seconds)
-        finished = [self._running[number] for number in groups if number in self._running]  # not cancelled
+        """Fills in the tickets of finished jobs, and returns whether there were any."""
+        groups = self._engines.collect(seconds)
+        # A job that was cancelled may have finished all the same. Its group is discarded.
+        finished = [self._running[number] for number in groups if number in self._running]
         for ticket in finished:
             ticket.group = groups[ticket.number]
             self._release(ticket)
-        self._deal()
+        self._assign()
         return bool(finished)
 
     def wait(self) -> None:
-        """Returns when another ticket has finished. Meanwhile it has lost engines replaced."""
+        """Blocks until a job finishes. While waiting, it checks the engines and replaces dead ones."""
         waited = 0.0
         while True:
             start = self._clock()
@@ -109,20 +119,21 @@ class Dispatcher:
                 engine = next(engine for engine, load in enumerate(self._loads) if load)
                 raise WorkerLost(
                     f"rollout rank {engine} took over cluster.timeout, {self._timeout:g} s. "
-                    + self._samplers.log_tail(engine)
+                    + self._engines.log_tail(engine)
                 )
-            self._unchecked_seconds += seconds
-            if self._unchecked_seconds >= HEALTH_CHECK_SECONDS:
-                self._unchecked_seconds = 0.0
-                self._heal()
+            self._seconds_since_check += seconds
+            if self._seconds_since_check >= HEALTH_CHECK_SECONDS:
+                self._seconds_since_check = 0.0
+                self._check_engines()
             if finished:
                 return
 
-    def _deal(self) -> None:
+    def _assign(self) -> None:
+        """Sends queued jobs to the engines while they fit. An idle engine takes a job of any size."""
         by_engine: dict[int, dict[int, RolloutJob]] = defaultdict(dict)
         while self._queue:
             load = min(self._loads)
-            if load and load + self._queue[0].job.samples > self._budget:
+            if load and load + self._queue[0].job.samples > self._max_in_flight:
                 break
             ticket = self._queue.popleft()
             ticket.engine = self._loads.index(load)
@@ -130,10 +141,10 @@ class Dispatcher:
             self._running[ticket.number] = ticket
             by_engine[ticket.engine][ticket.number] = ticket.job
         if by_engine:
-            self._samplers.submit(by_engine)
+            self._engines.submit(by_engine)
 
     def _release(self, ticket: Ticket) -> int:
-        """Returns the engine that had it."""
+        """Takes the job off its engine's load, and returns that engine."""
         assert ticket.engine is not None
         del self._running[ticket.number]
         self._loads[ticket.engine] -= ticket.job.samples

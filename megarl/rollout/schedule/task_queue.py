@@ -1,4 +1,7 @@
-"""One task's part of the buffer: its place in its prompts, its groups under way, its room in the batch."""
+"""One task's part of the rollout buffer. `buffer.py` explains deadlines with an example.
+
+A task's prompts form an endless stream, epoch after epoch. A prompt's position is its index in that stream.
+"""
 
 import math
 from collections.abc import Sequence
@@ -13,156 +16,182 @@ from megarl.rollout.schedule.dispatcher import RolloutJob, Ticket
 
 
 @dataclass(eq=False)
-class _Entry:
-    """A prompt that has been sent off, and that no step has used yet."""
+class _PendingGroup:
+    """A group that has been submitted, and that no step has used yet."""
 
-    place: int  # in the task's stream of prompts
-    deadline: int  # the last step that may train it
+    position: int  # of its prompt in the task's stream
+    deadline: int  # the last step that may train on it
     ticket: Ticket
-    trains: bool | None = None  # known once it has finished; false if dynamic sampling drops it
+    is_kept: bool | None = None  # None until it has finished; False if dynamic sampling drops it
 
 
-class Lane:
+class TaskQueue:
+    """Tracks one task's pending groups, and fills that task's slots in each step's batch."""
+
     def __init__(
         self, config: Config, task: str, cursor: PromptCursor, mix: TaskMix, start: Position
     ) -> None:
-        self._config, self._task, self._cursor, self._mix = config.for_task(task), task, cursor, mix
-        self._number, self._lanes = list(config.task_weights).index(task), len(config.task_weights)
-        self._rounds = 1 + config.algorithm.max_refills if config.algorithm.dynamic_sampling else 1
-        self._next, self._again = start.prompts, sorted(start.pending)
-        self._entries: list[_Entry] = []
+        self._config = config.for_task(task)
+        self._task = task
+        self._cursor = cursor
+        self._mix = mix
+        self._task_index = list(config.task_weights).index(task)
+        self._num_tasks = len(config.task_weights)
+        # Under dynamic sampling, a step gives up after it has used this many groups for each slot.
+        self._tries_per_slot = 1 + config.algorithm.max_refills if config.algorithm.dynamic_sampling else 1
+
+        self._next_position = start.prompts
+        self._to_resubmit = sorted(start.pending)  # positions whose groups expired, or were lost in a restart
+        self._pending: list[_PendingGroup] = []
+
         self._step = 0
-        self._room = 0  # for groups in the step's batch
-        self._allowance = 0  # of groups that the step may still use, dropped ones included
-        self._judged = self._kept = 0.0  # recent groups, from which the share that trains is foreseen
+        self._free_slots = 0  # how many more groups the step's batch takes from this task
+        self._tries_left = 0  # how many more groups the step may use, dropped ones included
+        # These counts estimate the share of groups that is kept. They halve at each step, to stay recent.
+        self._recently_finished = 0.0
+        self._recently_kept = 0.0
 
     @property
     def is_complete(self) -> bool:
-        return not self._room
+        return not self._free_slots
 
     @property
     def position(self) -> Position:
-        prompts, pending = self._next, sorted([*self._again, *(entry.place for entry in self._entries)])
-        while pending and pending[-1] == prompts - 1:
-            prompts = pending.pop()
-        return Position(prompts, tuple(pending))
+        """Where a resumed run would go on. Unused prompts at the end count as not yet reached."""
+        end = self._next_position
+        unused = sorted([*self._to_resubmit, *(pending.position for pending in self._pending)])
+        while unused and unused[-1] == end - 1:
+            end = unused.pop()
+        return Position(end, tuple(unused))
 
     def begin(self, step: int) -> None:
-        self._step, self._room = step, self._size(step)
-        self._allowance = self._room * self._rounds
-        self._judged, self._kept = self._judged / 2, self._kept / 2
+        self._step = step
+        self._free_slots = self._slots_at(step)
+        self._tries_left = self._free_slots * self._tries_per_slot
+        self._recently_finished /= 2
+        self._recently_kept /= 2
 
-    def judge(self) -> None:
-        """Finds out which of the newly finished groups would train."""
-        for entry in self._entries:
-            if entry.trains is None and entry.ticket.group is not None:
-                entry.trains = self._trains(entry.ticket.group)
-                self._judged += 1
-                self._kept += entry.trains
+    def filter_finished(self) -> None:
+        """Decides for each newly finished group whether dynamic sampling keeps it."""
+        for pending in self._pending:
+            if pending.is_kept is None and pending.ticket.group is not None:
+                pending.is_kept = self._passes_filter(pending.ticket.group)
+                self._recently_finished += 1
+                self._recently_kept += pending.is_kept
 
-    def choose(self) -> list[tuple[Batch, bool]]:
-        """Uses each finished group for which there is room, whatever becomes of those that go before it.
+    def pop_usable(self) -> list[tuple[Batch, bool]]:
+        """Removes the finished groups that this step can use, and returns each with whether it is kept.
 
-        Returns them, each with whether it trains.
+        An unfinished group that the step must wait for reserves a slot. A later group is used only if it has
+        a slot even when all of those are kept, so the order in which they finish does not change the batch.
         """
-        reserved, groups, used = 0, [], set()
-        for entry in sorted(self._entries, key=lambda entry: (not self._is_awaited(entry), entry.place)):
-            if reserved >= min(self._room, self._allowance):
+        reserved_slots = 0
+        groups = []
+        used = set()
+        by_priority = sorted(self._pending, key=lambda each: (not self._must_wait_for(each), each.position))
+        for pending in by_priority:
+            if reserved_slots >= min(self._free_slots, self._tries_left):
                 break
-            if entry.trains is None:
-                reserved += self._is_awaited(entry)
+            if pending.is_kept is None:
+                reserved_slots += self._must_wait_for(pending)
                 continue
-            assert entry.ticket.group is not None
-            used.add(entry)
-            groups.append((entry.ticket.group, entry.trains))
-            self._allowance -= 1
-            if entry.trains:
-                self._room -= 1
-        self._entries = [entry for entry in self._entries if entry not in used]
-        if not self._room or not self._allowance:
-            self._room = self._allowance = 0
+            assert pending.ticket.group is not None
+            used.add(pending)
+            groups.append((pending.ticket.group, pending.is_kept))
+            self._tries_left -= 1
+            if pending.is_kept:
+                self._free_slots -= 1
+        self._pending = [pending for pending in self._pending if pending not in used]
+        if not self._free_slots or not self._tries_left:
+            self._free_slots = self._tries_left = 0
         return groups
 
-    def expire(self) -> list[Ticket]:
-        """Gives up the work that no later step may train on. Its prompts are the next to be sent off."""
-        is_last = self._step >= self._config.run.steps
-        late = [entry for entry in self._entries if is_last or entry.deadline <= self._step]
-        self._again = sorted([*self._again, *(entry.place for entry in late)])
-        self._entries = [entry for entry in self._entries if entry not in late]
-        return [entry.ticket for entry in late]
+    def pop_expired(self) -> list[Ticket]:
+        """Removes the groups that no later step may train on. Their prompts are the next to be submitted."""
+        is_last_step = self._step >= self._config.run.steps
+        expired = [pending for pending in self._pending if is_last_step or pending.deadline <= self._step]
+        self._to_resubmit = sorted([*self._to_resubmit, *(pending.position for pending in expired)])
+        self._pending = [pending for pending in self._pending if pending not in expired]
+        return [pending.ticket for pending in expired]
 
     def next_jobs(self, *, at_start: bool, batch_is_complete: bool) -> list[RolloutJob]:
-        """What to send off now. `note_sent` must follow."""
-        count = self._shortfall(self._lookahead(batch_is_complete))
-        if at_start and self._room:
-            count = max(count, len(self._again))
-        fresh = range(self._next, self._next + max(0, count - len(self._again)))
-        places = [*self._again[:count], *fresh]
-        self._again, self._next = self._again[count:], fresh.stop
+        """Returns the jobs to submit now. The caller must then pass their tickets to `add_submitted`."""
+        count = self._groups_needed(self._lookahead(batch_is_complete))
+        if at_start and self._free_slots:
+            count = max(count, len(self._to_resubmit))
+        resubmitted = self._to_resubmit[:count]
+        fresh = range(self._next_position, self._next_position + count - len(resubmitted))
+        self._to_resubmit = self._to_resubmit[count:]
+        self._next_position = fresh.stop
         rollout = self._config.rollout
         sampling = Sampling(
             rollout.temperature, rollout.top_p, rollout.stop, self._config.actor.replay_experts, rollout.top_k
         )
-        # A group's id follows from its task and its place, and so is the same in a resumed run.
         return [
             RolloutJob(
-                place * self._lanes + self._number,
-                self._cursor.at(place),
-                rollout.samples_per_prompt,
-                sampling,
+                # The id follows from the task and the position, so it is the same in a resumed run.
+                group=position * self._num_tasks + self._task_index,
+                prompt=self._cursor.at(position),
+                samples=rollout.samples_per_prompt,
+                sampling=sampling,
             )
-            for place in places
+            for position in [*resubmitted, *fresh]
         ]
 
-    def note_sent(self, tickets: Sequence[Ticket]) -> None:
+    def add_submitted(self, tickets: Sequence[Ticket]) -> None:
         for index, ticket in enumerate(tickets):
-            deadline = self._deadline(followers=len(tickets) - 1 - index)
-            self._entries.append(_Entry(ticket.job.group // self._lanes, deadline, ticket))
+            position = ticket.job.group // self._num_tasks
+            deadline = self._deadline(later_groups=len(tickets) - 1 - index)
+            self._pending.append(_PendingGroup(position, deadline, ticket))
 
-    def _size(self, step: int) -> int:
+    def _slots_at(self, step: int) -> int:
         return self._mix.prompts(self._task, step)
 
-    def _trains(self, group: Batch) -> bool:
+    def _passes_filter(self, group: Batch) -> bool:
         if not self._config.algorithm.dynamic_sampling:
             return True
         return bool(informative_groups(apply_mask(group, self._config)).any())
 
-    def _is_awaited(self, entry: _Entry) -> bool:
-        """Whether it keeps its place in the batch while it is being sampled."""
-        return self._config.rollout.order == "prompt" or entry.deadline <= self._step
+    def _must_wait_for(self, pending: _PendingGroup) -> bool:
+        """Whether the group keeps its slot in this step's batch while it is still being sampled."""
+        return self._config.rollout.order == "prompt" or pending.deadline <= self._step
 
     @property
-    def _share_kept(self) -> float:
-        return max((self._kept + 1) / (self._judged + 1), 1 / self._rounds)
+    def _keep_rate(self) -> float:
+        """The share of groups that dynamic sampling is expected to keep. Without it, this is 1."""
+        return max((self._recently_kept + 1) / (self._recently_finished + 1), 1 / self._tries_per_slot)
 
     def _lookahead(self, batch_is_complete: bool) -> int:
-        """How many groups to have under way for later steps."""
+        """Returns how many slots of later steps the engines should already be working on."""
         rollout = self._config.rollout
-        later = range(self._step + 1, self._step + 1 + rollout.max_staleness)
-        ahead = sum(map(self._size, later))
+        later_steps = range(self._step + 1, self._step + 1 + rollout.max_staleness)
+        ahead = sum(map(self._slots_at, later_steps))
         if rollout.order == "ready":
-            # With all that the bound allows, every step would be filled by groups at their deadline.
-            ahead -= self._mix.fewest[self._task] // 2
+            # Stay half a batch short of the bound. At the bound, every batch would be full of groups that
+            # are due, and would have no slot for those that finish first.
+            ahead -= self._mix.min_prompts[self._task] // 2
         elif not batch_is_complete and not self._config.cluster.colocate:
-            ahead = 0  # they would slow this step's groups, and can run while it trains
-        return max(0, min(ahead, sum(self._size(step) for step in later if step <= self._config.run.steps)))
+            ahead = 0  # later groups would slow this step's down, and can be sampled while it trains
+        left_in_run = sum(self._slots_at(step) for step in later_steps if step <= self._config.run.steps)
+        return max(0, min(ahead, left_in_run))
 
-    def _shortfall(self, ahead: int) -> int:
-        """How many more groups it takes, if the usual share of them is dropped."""
-        share = self._share_kept
-        expected = sum(share if entry.trains is None else entry.trains for entry in self._entries)
-        needed = math.ceil(round((self._room + ahead - expected) / share, 6))
-        return max(0, min(needed, self._allowance + ahead * self._rounds - len(self._entries)))
+    def _groups_needed(self, ahead: int) -> int:
+        """Returns how many more groups should fill the free slots and `ahead` later ones, despite drops."""
+        keep_rate = self._keep_rate
+        expected = sum(keep_rate if each.is_kept is None else each.is_kept for each in self._pending)
+        needed = math.ceil(round((self._free_slots + ahead - expected) / keep_rate, 6))
+        allowed = self._tries_left + ahead * self._tries_per_slot - len(self._pending)
+        return max(0, min(needed, allowed))
 
-    def _deadline(self, followers: int) -> int:
-        """For a group that is sent off together with so many later ones."""
+    def _deadline(self, later_groups: int) -> int:
+        """Returns the deadline of a group that is submitted now, together with `later_groups` after it."""
         deadline = self._step + self._config.rollout.max_staleness
         if self._config.rollout.order == "prompt":
             return deadline
-        # No more may fall due in one step than fit into it.
-        first = self._step + 1 if self.is_complete else self._step
-        places_taken = int(followers * self._share_kept)
-        while deadline > first and places_taken >= self._size(deadline):
-            places_taken -= self._size(deadline)
+        # No more groups may be due at a step than it has slots. The later groups take the latest steps.
+        earliest = self._step + 1 if self.is_complete else self._step
+        slots_taken = int(later_groups * self._keep_rate)
+        while deadline > earliest and slots_taken >= self._slots_at(deadline):
+            slots_taken -= self._slots_at(deadline)
             deadline -= 1
-        return max(first, deadline)
+        return max(earliest, deadline)
