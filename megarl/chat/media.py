@@ -4,7 +4,7 @@ import base64
 import re
 from typing import Any
 
-NO_MEDIA = "megarl trains on text only, so leave it out or describe it in words"
+TEXT_ONLY_HINT = "megarl trains on text only, so leave it out or describe it in words"
 
 _KINDS = ("image", "audio", "video")
 # The `type` of a part in the formats of OpenAI, Anthropic, MCP and transformers.

@@ -7,17 +7,17 @@ import json
 import re
 from typing import Any
 
+from megarl.chat.messages import ASSISTANT_ROLES, Message, function_of
 from megarl.chat.today import date_of_run
 from megarl.chat.tools import Tool
 from megarl.config.schema import DataConfig
-from megarl.data.prompt import ASSISTANT, Message
 from megarl.errors import InputError
 
 MARK = "MEGARL0TURN0MARK"
 _USUAL_ROLES = {
     "developer": "system",
     "human": "user",
-    **dict.fromkeys(ASSISTANT, "assistant"),
+    **dict.fromkeys(ASSISTANT_ROLES, "assistant"),
     "function": "tool",
     "ipython": "tool",
     "observation": "tool",
@@ -86,8 +86,10 @@ class Template:
         if any(message.get("tool_calls") for message in messages):
             # Most templates want a call's arguments as a dict; a few, as the text that OpenAI's API holds.
             with contextlib.suppress(TypeError):
-                return self._tokenizer.apply_chat_template(_with_arguments(messages, dict), **arguments)
-            messages = _with_arguments(messages, str)
+                return self._tokenizer.apply_chat_template(
+                    [_with_arguments_as(dict, m) for m in messages], **arguments
+                )
+            messages = [_with_arguments_as(str, m) for m in messages]
         return self._tokenizer.apply_chat_template(messages, **arguments)
 
     def _find_role(self, role: str) -> str:
@@ -106,21 +108,19 @@ class Template:
         return next((role for i, role in doubted.items() if i not in shown), None)
 
 
-def _with_arguments(messages: list[Message], kind: type) -> list[Message]:
-    def convert(call: dict[str, Any]) -> dict[str, Any]:
-        if "function" in call:
-            return call | {"function": convert(call["function"])}
-        arguments = call.get("arguments") or {}
+def _with_arguments_as(kind: type[dict[str, Any]] | type[str], message: Message) -> Message:
+    """Returns the message with each tool call's arguments as a dict, or as JSON text."""
+    if not message.get("tool_calls"):
+        return message
+    calls: list[Any] = []
+    for call in message["tool_calls"]:
+        function = function_of(call)
+        arguments = function.get("arguments") or {}
         if kind is str and not isinstance(arguments, str):
             arguments = json.dumps(arguments, ensure_ascii=False)
         if kind is dict and isinstance(arguments, str):
             with contextlib.suppress(ValueError):
                 arguments = json.loads(arguments)
-        return call | {"arguments": arguments}
-
-    return [
-        message | {"tool_calls": [convert(call) for call in calls]}
-        if (calls := message.get("tool_calls"))
-        else message
-        for message in messages
-    ]
+        converted = function | {"arguments": arguments}
+        calls.append(call | {"function": converted} if "function" in call else converted)
+    return message | {"tool_calls": calls}

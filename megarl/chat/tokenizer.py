@@ -6,11 +6,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from megarl.chat.messages import Message, MessageToolCall
 from megarl.chat.template import MARK, Template
 from megarl.chat.thinking import is_tag
 from megarl.chat.tools import Tool
 from megarl.config.schema import DataConfig
-from megarl.data.prompt import Message, Prompt
+from megarl.data.prompt import Prompt
 from megarl.data.suspect_rows import refuse_if_strict
 from megarl.errors import InputError
 
@@ -51,10 +52,10 @@ def check_chat_template(
     if kinds:
         template = Chat(folder, config).template
         for prompt in kinds.values():
-            template.render(prompt.messages, prompt_name(prompt), prompt.tools)
+            template.render(prompt.messages, prompt.display_name, prompt.tools)
         if needs_tools and not template.shows_tools:
             refuse_if_strict(
-                f"{prompt_name(needs_tools)} has tools, but {IGNORED_TOOLS}", strict=config.strict
+                f"{needs_tools.display_name} has tools, but {IGNORED_TOOLS}", strict=config.strict
             )
 
 
@@ -70,12 +71,6 @@ def describes_tools(messages: list[Message], tools: list[Tool]) -> bool:
         or re.search(rf"""name["']: ?["']{name}["']""", "\n".join(texts))
         for name in names
     )
-
-
-def prompt_name(prompt: Prompt) -> str:
-    if prompt.origin:
-        return prompt.origin
-    return f"prompt {prompt.index}" + (f" of {prompt.data_source}" if prompt.data_source else "")
 
 
 def shared_length[T](first: Sequence[T], second: Sequence[T]) -> int:
@@ -142,7 +137,7 @@ class Chat:
         messages: list[Message],
         end_token: int | None,
         limit: int,
-        calls: Sequence[Message] = (),
+        calls: Sequence[MessageToolCall] = (),
         arguments: dict[str, Any] | None = None,
     ) -> list[int] | None:
         """The tokens between two turns of the model; None if they are more than `limit`.
@@ -162,18 +157,18 @@ class Chat:
             ids = ids[self._already_said(ids, turn, end_token, arguments) :]
         return ids if len(ids) <= limit else None
 
-    def _stand_in(self, calls: Sequence[Message], arguments: dict[str, Any]) -> Message:
+    def _stand_in(self, calls: Sequence[MessageToolCall], arguments: dict[str, Any]) -> Message:
         """A turn that ends in the mark. Templates rewrite earlier turns, so only what follows it is used."""
         if calls:
             *others, last = calls
             marked = last | {"function": {"name": last["function"]["name"], "arguments": {"text": MARK}}}
-            turn = {"role": "assistant", "content": "", "tool_calls": [*others, marked]}
+            turn: Message = {"role": "assistant", "content": "", "tool_calls": [*others, marked]}
             if MARK in self._render_with(turn, [], arguments | {"add_generation_prompt": False}):
                 return turn
         return {"role": "assistant", "content": MARK}
 
     def _render_with(self, turn: Message, messages: list[Message], arguments: dict[str, Any]) -> str:
-        conversation = [{"role": "user", "content": "?"}, turn, *messages]
+        conversation: list[Message] = [{"role": "user", "content": "?"}, turn, *messages]
         return self.template.render(conversation, "the messages after a turn", None, **arguments)
 
     def _text_after(self, turn: Message, messages: list[Message], arguments: dict[str, Any]) -> str:

@@ -12,7 +12,7 @@ from sglang.srt.function_call.function_call_parser import FunctionCallParser
 from sglang.srt.parser import template_detection
 from sglang.srt.parser.reasoning_parser import ReasoningParser
 
-from megarl.chat.messages import is_shallow
+from megarl.chat.messages import Message, MessageToolCall, is_within_depth
 from megarl.chat.template import function_tool
 from megarl.chat.tokenizer import Chat, shared_length
 from megarl.chat.tools import Tool
@@ -70,20 +70,22 @@ class ParserHost:
             schemas = [SGLangTool.model_validate(tool) for tool in tools]
             content, found = FunctionCallParser(schemas, name, self._chat.tokenizer).parse_non_stream(text)
             calls = [(call.name, json.loads(call.parameters or "{}")) for call in found]
-            if calls and all(isinstance(arguments, dict) and is_shallow(arguments) for _, arguments in calls):
+            if calls and all(
+                isinstance(arguments, dict) and is_within_depth(arguments) for _, arguments in calls
+            ):
                 return content or "", calls
         return text, []
 
     def _choose(self, detected: str | None) -> str:
         """The first that reads a call as the template writes it. SGLang's own rules miss many models."""
         tools, arguments = [function_tool("look_up", "text")], {"text": "a b"}
-        call = {
+        call: MessageToolCall = {
             "id": "c12345678",
             "type": "function",
             "function": {"name": "look_up", "arguments": arguments},
         }
-        asked = [{"role": "user", "content": "?"}]
-        turn = {"role": "assistant", "content": "", "tool_calls": [call]}
+        asked: list[Message] = [{"role": "user", "content": "?"}]
+        turn: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
         with contextlib.suppress(InputError):
             before = self._chat.template.render(asked, "", tools)
             after = self._chat.template.render([*asked, turn], "", tools, add_generation_prompt=False)

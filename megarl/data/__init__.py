@@ -3,10 +3,9 @@
 from megarl.data.cursor import Position, PromptCursor, fingerprint, fingerprint_of_tasks
 from megarl.data.dataset import load_prompts
 from megarl.data.mix import TaskMix
-from megarl.data.prompt import Message, Prompt
+from megarl.data.prompt import Prompt
 
 __all__ = [
-    "Message",
     "Position",
     "Prompt",
     "PromptCursor",

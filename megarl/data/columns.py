@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
+from megarl.chat.messages import ASSISTANT_ROLES, Message
 from megarl.config.schema import DataConfig
-from megarl.data.prompt import ASSISTANT, Message, Prompt, trained_turns
+from megarl.data.prompt import Prompt, trained_turns
 from megarl.data.values import (
     as_completion,
     as_ground_truth,
@@ -166,7 +167,9 @@ class ExampleReader(RowReader):
 
 def _with_usual_role(messages: list[Message]) -> list[Message]:
     """The assistant goes by several names."""
-    return [m | {"role": "assistant"} if m["role"].strip().lower() in ASSISTANT else m for m in messages]
+    return [
+        m | {"role": "assistant"} if m["role"].strip().lower() in ASSISTANT_ROLES else m for m in messages
+    ]
 
 
 def count_known_columns(config: DataConfig, cells: list[str]) -> int:

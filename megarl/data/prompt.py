@@ -5,11 +5,8 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
+from megarl.chat.messages import Message
 from megarl.chat.tools import Tool, tools_in_column
-
-type Message = dict[str, Any]
-
-ASSISTANT = ("assistant", "ai", "bot", "gpt", "model")  # its names in data sets
 
 
 @dataclass(frozen=True)
@@ -22,6 +19,13 @@ class Prompt:
     index: int = -1  # its place in the data set
     task: str = ""  # its name among the run's `tasks`
     origin: str = field(default="", compare=False)  # for messages, such as "train.jsonl, line 7"
+
+    @property
+    def display_name(self) -> str:
+        """What an error calls this prompt: its file and line if they are known, or else its index."""
+        if self.origin:
+            return self.origin
+        return f"prompt {self.index}" + (f" of {self.data_source}" if self.data_source else "")
 
     @property
     def tools(self) -> list[Tool]:

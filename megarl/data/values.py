@@ -7,15 +7,15 @@ import reprlib
 from decimal import Decimal
 from typing import Any
 
+from megarl.chat.messages import Message, normalize_message
 from megarl.data.formats.rows import TOO_DEEP, Cell
-from megarl.data.prompt import Message, scalar_text
+from megarl.data.prompt import scalar_text
 from megarl.utils.literals import parse_literal
 
 _SAVED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|tool_calls)["']\s*:""")
 _SAVED_OBJECT = re.compile(r"""\s*\{\s*["'}]""")
 _SAVED_FLOAT = re.compile(r"-?(\d+\.0|\d(\.\d+)?e[-+]\d{2,3})")  # as Python writes them: 4.0, 1e-07
 _SAVED_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")  # not 007
-_MEDIA_PART = re.compile("image|video|audio")
 _MAX_DEPTH = 200  # whatever copies, sends or stores a row must not run out of stack
 
 
@@ -80,23 +80,9 @@ def as_multiplier(value: Any) -> float:
 
 
 def _message(item: Any) -> Message:
-    message = without_nulls(item)
-    if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
-        raise ValueError(f"a message needs a role and content, not {reprlib.repr(item)}")
-    content = message.get("content", "" if "tool_calls" in message else None)
-    for part in content if isinstance(content, list) else ():
-        # Parquet gives every part every field, so an image may have a `text` too.
-        if isinstance(part, dict) and (kind := _MEDIA_PART.search(str(part.get("type")))):
-            raise ValueError(f"a message's content must be text: megarl cannot train on its {kind[0]} part")
-    if isinstance(content, list) and all(isinstance(p, dict) and type(p.get("text")) is str for p in content):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise ValueError(f"a message's content must be text, not {reprlib.repr(content)}")
-    try:
-        content.encode()
-    except UnicodeEncodeError as error:  # a tokenizer would fail on it, in the middle of a run
-        raise ValueError(f"the prompt holds half of a character, {content[error.start]!r}") from None
-    message["content"] = content
-    if isinstance(calls := message.get("tool_calls"), str) and calls.lstrip().startswith("["):
+    """Undoes what the file format did to a message, and normalises it."""
+    message = normalize_message(without_nulls(item))
+    calls: object = message.get("tool_calls")
+    if isinstance(calls, str) and calls.lstrip().startswith("["):
         message["tool_calls"] = parse_literal(calls)  # Parquet cannot hold arguments that differ
     return message

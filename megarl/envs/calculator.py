@@ -13,9 +13,10 @@ from megarl.envs import Step, Turn
 from megarl.rewards.math.arithmetic import ends_with_answer
 
 if TYPE_CHECKING:
-    from megarl.data.prompt import Message, Prompt
+    from megarl.chat.messages import Message
+    from megarl.data.prompt import Prompt
 
-_EXAMPLE = [
+_EXAMPLE: list[Message] = [
     {"role": "system", "content": "You have a calculator."},
     {"role": "user", "content": "What is 7 plus 5?"},
     {"role": "assistant", "content": "<calc>7 + 5</calc>"},

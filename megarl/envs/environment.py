@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
-    from megarl.data.prompt import Message, Prompt
+    from megarl.chat.messages import Message
+    from megarl.data.prompt import Prompt
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,8 @@ class Turn:
 class Step:
     """The environment's answer to a turn."""
 
-    observation: str | list[Message] | None = None  # text is a user message; None ends the episode
+    # Text becomes a user message, and None ends the episode.
+    observation: str | list[Message] | list[dict[str, Any]] | None = None
     reward: float = 0.0
     components: dict[str, float] = field(default_factory=dict)
     mask_sample: bool = False
@@ -45,7 +47,7 @@ class Environment(Protocol):
     If it has an `async def close(self)`, that is awaited however the episode ends.
     """
 
-    async def reset(self, prompt: Prompt) -> list[Message]:
+    async def reset(self, prompt: Prompt) -> list[Message] | list[dict[str, Any]]:
         """The opening messages: `prompt.messages`, or a rewriting of them."""
 
     async def step(self, turn: Turn) -> Step:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from megarl.chat.messages import MessageError
 from megarl.rewards.info import fit_info
 from megarl.utils.credentials import redact
 
@@ -40,7 +41,7 @@ class Score:
 
 def failure(cause: str | BaseException) -> Score:
     """The score of a sample that could not be graded. NaN, because a failure is not a reward of 0."""
-    if isinstance(cause, str | GradingError):
+    if isinstance(cause, str | GradingError | MessageError):
         text = str(cause)
     else:
         text = "".join(traceback.format_exception(cause, limit=-3, chain=False)).strip()

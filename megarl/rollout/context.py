@@ -6,13 +6,14 @@ import math
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from megarl.chat.messages import most_bytes
+from megarl.chat.messages import Message
 from megarl.chat.thinking import opened_thinking
 from megarl.chat.tokenizer import IGNORED_TOOLS, Chat, describes_tools
 from megarl.chat.tools import Tool
 from megarl.config import Config
-from megarl.data.prompt import Message, Prompt
+from megarl.data.prompt import Prompt
 from megarl.engines.completion import Completion
 from megarl.errors import InputError
 from megarl.rewards.functions import BUILTIN_REWARDS
@@ -46,7 +47,7 @@ class Sample:
 class LastTurn:
     """The one that the reward function grades."""
 
-    messages: list[Message]  # all that precedes it
+    messages: list[Any]  # all that precedes it
     prompt_end: str
     completion: Completion
     row: Transcript
@@ -71,7 +72,7 @@ class Stage:
     @property
     def most_bytes(self) -> int:
         """Messages that take more cannot fit into a row."""
-        return most_bytes(self.max_prompt_tokens + self.config.rollout.max_new_tokens)
+        return max(2**20, 32 * (self.max_prompt_tokens + self.config.rollout.max_new_tokens))
 
     async def close(self) -> None:
         await self.parser.close()

@@ -6,11 +6,12 @@ from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from megarl.chat.messages import Message
 from megarl.chat.template import MARK
 from megarl.chat.thinking import opened_thinking
-from megarl.chat.tokenizer import Chat, prompt_name, shared_length
+from megarl.chat.tokenizer import Chat, shared_length
 from megarl.config.schema import DataConfig
-from megarl.data.prompt import Message, Prompt, trained_turns
+from megarl.data.prompt import Prompt, trained_turns
 from megarl.data.suspect_rows import refuse_if_strict
 from megarl.errors import InputError
 
@@ -106,7 +107,7 @@ class Examples:
         for name, prompt in left_out.items():
             cure = _CURES.get(name, "move it to the field that the template reads, or into <think> tags")
             refuse_if_strict(
-                f"{prompt_name(prompt)}: the chat template leaves out a turn's {name}, so that would not "
+                f"{prompt.display_name}: the chat template leaves out a turn's {name}, so that would not "
                 f"train; {cure}, or remove it, or give another template in data.chat_template_args",
                 strict=self._config.strict and (name == "content" or not is_thinking_off),
             )
@@ -117,7 +118,7 @@ class Examples:
         for index, message in enumerate(prompt.messages):
             if message["role"] == "assistant":
                 if message.get("tool_calls"):
-                    raise InputError(f"data.chat_template: is off, but {prompt_name(prompt)} has tool calls")
+                    raise InputError(f"data.chat_template: is off, but {prompt.display_name} has tool calls")
                 text += self.chat.template.render(prompt.messages[start:index], "")
                 said = self._with_end(message["content"], self.chat.tokenizer.eos_token)
                 if index in trained:
@@ -158,7 +159,7 @@ class Examples:
 
     def _render(self, prompt: Prompt, messages: list[Message], *, to_answer: bool = False) -> str:
         template = self.chat.template
-        return template.render(messages, prompt_name(prompt), prompt.tools, add_generation_prompt=to_answer)
+        return template.render(messages, prompt.display_name, prompt.tools, add_generation_prompt=to_answer)
 
     @staticmethod
     def _with_end(said: str, end: str) -> str:
@@ -198,7 +199,7 @@ def _check_calls(prompt: Prompt, turn: Message, said: str) -> None:
         if name not in said:
             raise InputError(
                 f"data.chat_template: the template leaves out the call of {name!r:.50} in "
-                f"{prompt_name(prompt)}; give one that shows calls in data.chat_template_args.chat_template"
+                f"{prompt.display_name}; give one that shows calls in data.chat_template_args.chat_template"
             )
 
 

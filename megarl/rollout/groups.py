@@ -7,7 +7,6 @@ from typing import Any, Protocol
 from megarl.batch import Batch
 from megarl.batch.repetition import ends_in_a_loop
 from megarl.batch.rollout_files import to_json
-from megarl.chat.tokenizer import prompt_name
 from megarl.config import Config
 from megarl.config.schema.tasks import naming_task
 from megarl.data.prompt import Prompt
@@ -54,7 +53,7 @@ class Episodes:
     async def run_group(self, prompt: Prompt, group: int, samples: int, generate: Generate) -> Batch:
         """Only `generate` and bad input raise: the fault of a user's code is in its rows."""
         stage = self._stage
-        ids = stage.chat.prompt(prompt.messages, prompt_name(prompt), stage.max_prompt_tokens, prompt.tools)
+        ids = stage.chat.prompt(prompt.messages, prompt.display_name, stage.max_prompt_tokens, prompt.tools)
         if prompt.loss_multiplier == 0:
             return self._batch(prompt, group, [Sample([stage.transcript(ids)], skipped=True)] * samples)
         tasks = [asyncio.create_task(self._player.play(prompt, ids, generate)) for _ in range(samples)]

@@ -7,11 +7,12 @@ import re
 import secrets
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from megarl.chat.messages import FunctionCall, Message, MessageToolCall
 from megarl.chat.tokenizer import Chat
 from megarl.chat.tools import Tool
 from megarl.config import Config
-from megarl.data.prompt import Message
 from megarl.engines.completion import Completion
 from megarl.envs import ToolCall
 from megarl.sandbox.pool import Died, Processes
@@ -31,12 +32,18 @@ class Reply:
     calls: list[ToolCall] = field(default_factory=list)
 
     def message(self) -> Message:
-        """As OpenAI's API has it."""
-        message: Message = {"role": "assistant", "content": self.content or (None if self.calls else "")}
+        message: Message = {"role": "assistant", "content": self.content}
         if self.reasoning:
             message["reasoning_content"] = self.reasoning
         if self.calls:
             message["tool_calls"] = [_as_sent(call) for call in self.calls]
+        return message
+
+    def openai_message(self) -> dict[str, Any]:
+        """Returns the message as users' code gets it: OpenAI gives None as the content of bare tool calls."""
+        message: dict[str, Any] = dict(self.message())
+        if self.calls and not self.content:
+            message["content"] = None
         return message
 
 
@@ -100,6 +107,6 @@ class Parser:
         return self._processes
 
 
-def _as_sent(call: ToolCall) -> Message:
-    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+def _as_sent(call: ToolCall) -> MessageToolCall:
+    function: FunctionCall = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
     return {"id": call.id, "type": "function", "function": function}

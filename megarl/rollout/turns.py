@@ -3,10 +3,11 @@
 import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import replace
+from typing import Any
 
-from megarl.chat.tokenizer import prompt_name
+from megarl.chat.messages import Message
 from megarl.chat.tools import Tool
-from megarl.data.prompt import Message, Prompt
+from megarl.data.prompt import Prompt
 from megarl.engines.completion import Generate
 from megarl.envs import Turn
 from megarl.errors import InputError
@@ -98,7 +99,7 @@ class Environments:
         messages, tools = opening
         if messages:  # else they were too large to send
             stage.check_tools("rollout.environment", messages, tools)
-        name = f"{prompt_name(prompt)}, as rollout.environment opens it"
+        name = f"{prompt.display_name}, as rollout.environment opens it"
         try:
             ids = stage.chat.prompt(messages, name, stage.max_prompt_tokens, tools) if messages else []
         except InputError as error:
@@ -146,7 +147,7 @@ class Environments:
                 return turn, completion.truncated
             if not observation:  # it was too large to send
                 return turn, True
-            said: Message = reply.message() if reply.calls else {"role": "assistant", "content": text}
+            said: Any = reply.openai_message() if reply.calls else {"role": "assistant", "content": text}
             # The model must have room to answer.
             limit = min(
                 rollout.max_new_tokens - len(row.response_ids) - 1, stage.max_input_tokens - row.length

@@ -10,10 +10,10 @@ import sys
 import pytest
 from PIL import Image
 
-from megarl.chat.messages import plain_json, plain_messages
+from megarl.chat.messages import MessageError, as_plain_json, normalize_environment_messages
 from megarl.cli import main
 from megarl.controller.display import Display
-from megarl.rewards.score import GradingError, failure, make_score
+from megarl.rewards.score import failure, make_score
 
 PICTURE = Image.new("RGB", (1, 1))
 
@@ -42,15 +42,15 @@ MEDIA = {
 
 @pytest.mark.parametrize("kind", MEDIA)
 def test_media_never_becomes_text(kind):
-    with pytest.raises(GradingError, match="text only"):
-        plain_messages([{"role": "tool", "content": MEDIA[kind]}], "", limit=10)
+    with pytest.raises(MessageError, match="text only"):
+        normalize_environment_messages([{"role": "tool", "content": MEDIA[kind]}], "", max_bytes=10)
 
 
 def test_images_beside_the_content_are_not_dropped():
     message = {"role": "user", "content": "what is this?"}
-    assert plain_messages([message | {"images": []}], "", limit=999)
-    with pytest.raises(GradingError, match="text only"):
-        plain_messages([message | {"images": ["cat.png"]}], "", limit=999)
+    assert normalize_environment_messages([message | {"images": []}], "", max_bytes=999)
+    with pytest.raises(MessageError, match="text only"):
+        normalize_environment_messages([message | {"images": ["cat.png"]}], "", max_bytes=999)
 
 
 @pytest.mark.parametrize(
@@ -64,16 +64,16 @@ def test_images_beside_the_content_are_not_dropped():
     ],
 )
 def test_text_about_images_is_text(content):
-    (message,) = plain_messages([{"role": "tool", "content": content}], "", limit=999)
+    (message,) = normalize_environment_messages([{"role": "tool", "content": content}], "", max_bytes=999)
     assert message["content"] == (content if isinstance(content, str) else json.dumps(content))
 
 
 def test_nesting_that_would_overflow_a_stack_fails_in_the_environments_own_process():
     deep = functools.reduce(lambda inner, _: [inner], range(700), [])
-    with pytest.raises(GradingError, match="nested over 64 deep"):
-        plain_messages([{"role": "tool", "content": "", "details": deep}], "", limit=9999)
-    with pytest.raises(GradingError, match="nested over 64 deep"):
-        plain_json([{"name": "f", "parameters": {"enum": deep}}])
+    with pytest.raises(MessageError, match="nested over 64 deep"):
+        normalize_environment_messages([{"role": "tool", "content": "", "details": deep}], "", max_bytes=9999)
+    with pytest.raises(MessageError, match="nested over 64 deep"):
+        as_plain_json([{"name": "f", "parameters": {"enum": deep}}])
 
 
 def test_errors_and_names_spell_out_what_a_file_or_a_terminal_cannot_take():

@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from megarl.batch import Batch
+from megarl.chat.messages import Message
 from megarl.chat.tokenizer import Chat
 from megarl.config import Config, load_config
 from megarl.data import Prompt
@@ -62,7 +63,8 @@ async def time_turns() -> None:
     print("| tokens of history | extending it: ms | CPU ms | a new context: ms | CPU ms |")
     print("|---|---|---|---|---|")
     for tokens in HISTORIES:
-        messages = [{"role": "user", "content": "word " * (MESSAGE_TOKENS - 6)}] * (tokens // MESSAGE_TOKENS)
+        message: Message = {"role": "user", "content": "word " * (MESSAGE_TOKENS - 6)}
+        messages = [message] * (tokens // MESSAGE_TOKENS)
         engine = Engine(chat, 1)
         batch = await episodes.run_group(Prompt(messages), 0, 1, engine)
         assert not batch.error[0], batch.error[0]

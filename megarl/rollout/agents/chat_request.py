@@ -7,10 +7,9 @@ from typing import Annotated, Any, Literal
 import orjson
 from pydantic import BaseModel, BeforeValidator, Field, PositiveInt, ValidationError
 
-from megarl.chat.media import NO_MEDIA, has_media
-from megarl.chat.messages import MAX_DEPTH, is_shallow
+from megarl.chat.media import TEXT_ONLY_HINT, has_media
+from megarl.chat.messages import MAX_DEPTH, Message, MessageError, is_within_depth, normalize_message
 from megarl.chat.tools import Tool, as_tools
-from megarl.data.prompt import Message
 from megarl.errors import suggest
 
 # The run's own apply, so that log-probs stay right. By name, the value that asks for nothing.
@@ -51,14 +50,6 @@ class Refusal(Exception):
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-def _as_text(content: Any) -> Any:
-    if not isinstance(content, list):
-        return "" if content is None else content
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-        raise ValueError(f"has a part that is not text; {NO_MEDIA}")
-    return "".join(part["text"] for part in content)
-
-
 class _Function(BaseModel):
     name: str
     arguments: str | dict[str, Any] = "{}"
@@ -72,7 +63,7 @@ class _Call(BaseModel):
 
 class _Message(BaseModel):
     role: str
-    content: Annotated[str, BeforeValidator(_as_text)] = ""
+    content: Any = ""  # `normalize_message` checks it
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: Annotated[list[_Call] | None, BeforeValidator(lambda calls: calls or None)] = None
@@ -101,7 +92,7 @@ class _Body(BaseModel):
 class ChatRequest:
     model: str
     messages: list[Message]
-    raw_messages: list[Message]  # as they were sent
+    raw_messages: list[dict[str, Any]]  # as they were sent
     tools: list[Tool]
     max_calls: int | None  # of the tools, in one turn
     template_arguments: dict[str, Any]
@@ -119,7 +110,7 @@ def read_request(content: bytes) -> ChatRequest:
         raise Refusal(f"the request is not JSON in UTF-8: {error}", "invalid_json") from None
     if not isinstance(given, dict):
         raise Refusal("the request must be a JSON object", "invalid_json")
-    if not is_shallow(given):
+    if not is_within_depth(given):
         raise Refusal(f"the request is nested over {MAX_DEPTH} deep", "invalid_value")
     given = {name: value for name, value in given.items() if value is not None}
     _check_parameters(given)
@@ -133,7 +124,7 @@ def read_request(content: bytes) -> ChatRequest:
     max_calls = None if body.parallel_tool_calls else 1
     return ChatRequest(
         model=body.model,
-        messages=[message.model_dump(exclude_none=True) for message in body.messages],
+        messages=[_read_message(index, message) for index, message in enumerate(body.messages)],
         raw_messages=given["messages"],
         tools=body.tools,
         max_calls=0 if given.get("tool_choice") == "none" else max_calls,
@@ -152,7 +143,19 @@ def check_for_media(request: ChatRequest, start: int) -> None:
         # What the model wrote itself is text, whatever it looks like.
         if message["role"] != "assistant" and has_media(message):
             param = f"messages.{place}.content"
-            raise Refusal(f"{param}: holds an image, audio or video; {NO_MEDIA}", "invalid_value", param)
+            raise Refusal(
+                f"{param}: holds an image, audio or video; {TEXT_ONLY_HINT}", "invalid_value", param
+            )
+
+
+def _read_message(index: int, message: _Message) -> Message:
+    if message.content is None:
+        message.content = ""  # or the dump would leave it out
+    try:
+        return normalize_message(message.model_dump(exclude_none=True))
+    except MessageError as error:
+        param = f"messages.{index}.content"
+        raise Refusal(f"{param}: {error}", "invalid_value", param) from None
 
 
 def _check_parameters(given: dict[str, Any]) -> None:

@@ -19,7 +19,7 @@ class Answer:
             "created": int(time.time()),
             "model": request.model,
         }
-        self._message = draft.reply.message()
+        self._message = draft.reply.openai_message()
         if completion.truncated:
             self._finish = "length"
         else:

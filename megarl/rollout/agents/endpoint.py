@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from aiohttp import web
 
-from megarl.chat.media import NO_MEDIA, spells_out_media
+from megarl.chat.media import TEXT_ONLY_HINT, spells_out_media
 from megarl.errors import InputError
 from megarl.rollout.agents.chat_request import Refusal
 from megarl.rollout.agents.keep_alive import KeptAlive
@@ -86,5 +86,7 @@ class Endpoint:
         if len(content) <= limit:
             return bytes(content)
         if spells_out_media(content.decode(errors="replace")):
-            raise Refusal(f"messages: hold an image, audio or video; {NO_MEDIA}", "invalid_value", "messages")
+            raise Refusal(
+                f"messages: hold an image, audio or video; {TEXT_ONLY_HINT}", "invalid_value", "messages"
+            )
         session.refuse_unread(f"the request is over {limit:,} bytes")

@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from megarl.data.prompt import Message
+from megarl.chat.messages import Message
 from megarl.rollout.agents.chat_request import ChatRequest
 from megarl.rollout.transcript import Transcript
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from megarl.chat.messages import plain_json, plain_messages
+from megarl.chat.messages import Message, as_plain_json, normalize_environment_messages
 from megarl.chat.tools import Tool, as_tools
-from megarl.data.prompt import Message, Prompt
+from megarl.data.prompt import Prompt
 from megarl.envs.environment import Environment, Step, Turn
 from megarl.rewards.score import Score, make_score
 
@@ -17,11 +17,13 @@ class EnvironmentCalls:
 
     async def reset(self, prompt: Prompt, most_bytes: int) -> tuple[Score, tuple[list[Message], list[Tool]]]:
         self._environment = self._make()
-        messages = plain_messages(await self._environment.reset(prompt), "what reset() returns", most_bytes)
+        messages = normalize_environment_messages(
+            await self._environment.reset(prompt), "what reset() returns", most_bytes
+        )
         tools = getattr(self._environment, "tools", None)
         # An older environment may keep something else under that name, such as its functions.
         declares = isinstance(tools, list | tuple) and all(isinstance(tool, dict) for tool in tools)
-        return Score(), (messages, plain_json(as_tools(tools) if declares else prompt.tools))
+        return Score(), (messages, as_plain_json(as_tools(tools) if declares else prompt.tools))
 
     async def step(self, turn: Turn, most_bytes: int) -> tuple[Score, list[Message] | None]:
         assert self._environment is not None
@@ -33,7 +35,9 @@ class EnvironmentCalls:
             return score, None
         if isinstance(observation, str):
             observation = [{"role": "user", "content": observation}]
-        return score, plain_messages(observation, "an observation that is not text", most_bytes)
+        return score, normalize_environment_messages(
+            observation, "an observation that is not text", most_bytes
+        )
 
     async def close(self) -> tuple[Score, Any]:
         environment, self._environment = self._environment, None

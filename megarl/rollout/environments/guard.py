@@ -6,8 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
+from megarl.chat.messages import Message
 from megarl.chat.tools import Tool
-from megarl.data.prompt import Message, Prompt
+from megarl.data.prompt import Prompt
 from megarl.envs.environment import Environment, Turn
 from megarl.rewards.score import Score, failure
 from megarl.rollout.environments.calls import EnvironmentCalls
