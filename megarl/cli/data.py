@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from megarl.config import Config
     from megarl.data import Prompt
     from megarl.data.dataset import PromptDataset
-    from megarl.rollout.demonstrations import Examples
+    from megarl.rollout.sft_rows import Examples
 
 SHOWN_PROMPTS = 3
 SHOWN_SOURCES = 10
@@ -68,7 +68,7 @@ type _Render = Callable[["Prompt"], list[_Row]]
 def _renderer(config: "Config", prompts: Sequence["Prompt"]) -> _Render:
     from megarl.chat.tokenizer import Chat, check_chat_template
     from megarl.models.model_folder import model_folder
-    from megarl.rollout.demonstrations import Examples
+    from megarl.rollout.sft_rows import Examples
 
     if config.model.path is None:
         raise InputError("--render: needs model.path=FOLDER, or a hub name, for the tokenizer")

@@ -30,7 +30,7 @@ from megarl.models.file_checks import check_tokenizer, check_weights
 from megarl.models.hf_config import read_architecture
 from megarl.models.model_folder import model_folder
 from megarl.rollout import plugin_checks
-from megarl.rollout.demonstrations import Examples
+from megarl.rollout.sft_rows import Examples
 from megarl.runs.resuming import keep_stored_defaults
 from megarl.training.layout import adjust_layout, check_layout
 

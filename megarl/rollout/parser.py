@@ -102,7 +102,7 @@ class Parser:
             config, rollout = self._config, self._config.rollout
             model = (Path(str(config.model.path)), config.data)
             arguments = (*model, rollout.tool_call_parser, rollout.reasoning_parser)
-            program = "megarl.chat.tool_calls:ParserHost"
+            program = "megarl.rollout.parser_host:ParserHost"
             self._processes = Processes("rollout.tool_call_parser", program, arguments, _PROCESSES)
         return self._processes
 

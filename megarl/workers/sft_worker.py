@@ -7,7 +7,7 @@ from megarl.cluster.object_store import store
 from megarl.config import Config
 from megarl.config.schema.tasks import naming_task
 from megarl.data.prompt import Prompt
-from megarl.rollout.demonstrations import Examples, Row
+from megarl.rollout.sft_rows import Examples, Row
 
 _NO_TOKENS = Row([], [], [])
 

@@ -41,7 +41,7 @@ DEEPSEEK = "<｜tool▁outputs▁begin｜><｜tool▁output▁begin｜>35"  # no
     ],
 )
 def test_a_models_own_template(tmp_path, capsys, name, end_of_call, parsers, after_call):
-    from megarl.chat.tool_calls import ParserHost
+    from megarl.rollout.parser_host import ParserHost
 
     template, tokenizer = (TEMPLATES / f"{name}.jinja").read_text(), Tokenizer.from_str(TOKENIZER.to_str())
     tokenizer.add_special_tokens([end_of_call, *re.findall(r"<[|\uff5c][\w▁]+[|\uff5c]>", template)])
@@ -59,7 +59,7 @@ def test_a_models_own_template(tmp_path, capsys, name, end_of_call, parsers, aft
 
 
 def test_an_unknown_parser_is_refused(tmp_path):
-    from megarl.chat.tool_calls import ParserHost
+    from megarl.rollout.parser_host import ParserHost
 
     with pytest.raises(InputError, match=r"rollout\.tool_call_parser: .* did you mean hermes"):
         ParserHost(save(tmp_path, PLAIN), DataConfig(), "hermez", None)

@@ -10,7 +10,7 @@ from megarl.cli.data import data
 from megarl.config.schema import DataConfig
 from megarl.data import Prompt, dataset, load_prompts
 from megarl.errors import InputError
-from megarl.rollout.demonstrations import Examples
+from megarl.rollout.sft_rows import Examples
 from tests.support.scripted_model import PLAIN, VOCAB, WITH_TOOLS, save, spell
 
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"x": 1}}}
