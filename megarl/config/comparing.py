@@ -30,7 +30,7 @@ _INCIDENTAL = (
     *(f"reward.{key}" for key in ("timeout", "workers", "max_error_fraction")),
     *(f"rollout.{key}" for key in ("from_file", "engines", "tp", "urls", "sglang", "env")),
     *(f"rollout.{key}" for key in ("sync", "sync_bucket_mb", "quantization", "store_experts")),
-    *(f"rollout.{key}" for key in ("agent_host", "max_episodes", "isolate")),
+    *(f"rollout.{key}" for key in ("agent_host", "max_episodes")),
     *(f"{role}.{key}" for role in ("actor", "critic", "teacher", "reference") for key in _LAYOUT.split()),
 )
 _OPTIMIZER = (

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from megarl.config.env_variables import record_references, resolve_own
 from megarl.config.epochs import drop_inherited_length, steps_are_open
 from megarl.config.keys import describe, is_section, kinds_of, may_hold_secrets, refuse_flags
+from megarl.config.migrations import removed_key_problems, without_removed_keys
 from megarl.config.run_location import STORED_IN, locate
 from megarl.config.schema import Config
 from megarl.config.secrets import hide_in_messages, refuse_placeholders, without_secrets
@@ -95,6 +96,8 @@ def set_key(tree: dict[str, Any], key: str, value: Any) -> None:
 
 def build_config(tree: dict[str, Any], *, read_only: bool = False) -> Config:
     """A config that is `read_only` starts nothing, so it may lack its secrets and its variables."""
+    if problems := removed_key_problems(tree):
+        raise InputError("\n".join(problems))
     # A sweep's file is also the recipe that its runs vary.
     sections = {section: keys for section, keys in tree.items() if section != "sweep"}
     resolved, references = resolve_own(sections, required=not read_only)
@@ -144,6 +147,9 @@ def _read_recipe(name: str, beside: Path, children: tuple[Path, ...] = ()) -> di
         raise InputError(f"{path}: a recipe is a mapping of sections, such as `model:` and `run:`")
     if is_stored_config(tree):
         locate(tree, path, is_extended=bool(children))
+        for problem in removed_key_problems(tree):  # a stored run must still open, so this is no error
+            log.warning("%s: %s", path, problem)
+        tree = without_removed_keys(tree)
     tree.pop(STORED_IN, None)  # of a stored config that someone has cut down
     if (version := tree.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise InputError(f"{path}: format_version {version} needs a newer megarl")

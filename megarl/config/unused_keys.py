@@ -95,8 +95,7 @@ def _rules(config: Config) -> Iterator[tuple[object, str, str]]:
     )
     yield config.cluster.gpus_per_node == 0, "cluster.gpu_memory_gb cluster.check_memory", "there are no GPUs"
     yield rollout.urls, launch, "rollout.urls is set"
-    yield not rollout.environment, "rollout.environment_args rollout.isolate", "there is no environment"
-    yield rollout.environment and not rollout.isolate, "rollout.max_episodes", "rollout.isolate is off"
+    yield not rollout.environment, "rollout.environment_args", "there is no environment"
     yield not rollout.agent, "rollout.agent_args rollout.agent_host", "there is no agent"
     yield (
         not rollout.has_turns,

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from megarl.errors import InputError, suggest
 from megarl.rewards import slime
 from megarl.rewards.request import Context, Request
-from megarl.utils.plugins import load_plugin
-
-if TYPE_CHECKING:
-    from megarl.envs.environment import Environment
+from megarl.utils.plugins import call_error, load_plugin, signature_of, takes_any_keyword
 
 # By import path, so that only grader processes pay for importing math-verify or openai.
 BUILTIN_REWARDS = {
@@ -24,7 +20,6 @@ BUILTIN_REWARDS = {
     "judge": "megarl.rewards.judge:Judge",
 }
 _ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
-_AGENT_ARGUMENTS = ("prompt", "base_url", "api_key")
 
 
 @dataclass(frozen=True)
@@ -38,19 +33,13 @@ class Reward:
         return self.call(Request(*fields))
 
 
-@dataclass(frozen=True)
-class Agent:
-    run: Callable[..., Any]
-    takes: tuple[str, ...]  # of `prompt`, `base_url` and `api_key`
-
-
 def load_reward(spec: str, kwargs: Mapping[str, Any] | None = None) -> Reward:
     kwargs = dict(kwargs or {})
     function = _import_reward(BUILTIN_REWARDS.get(spec, spec))
     if spec == "judge":
         function, kwargs = function(kwargs), {}
     is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-    signature = _signature("reward.function", function)
+    signature = signature_of("reward.function", function)
     if _takes_args_and_sample(signature):
         return Reward(slime.adapt(function, kwargs), is_async)
     _check_kwargs(spec, signature, kwargs)
@@ -76,21 +65,17 @@ def _import_reward(spec: str) -> Callable[..., Any]:
 
 def _takes_args_and_sample(signature: inspect.Signature) -> bool:
     names = [name.lstrip("_") for name in signature.parameters]
-    if len(names) < 2 or "solution_str" in names or _refusal(signature, "args", "sample"):
+    if len(names) < 2 or "solution_str" in names or call_error(signature, "args", "sample"):
         return False
     first = next(iter(signature.parameters.values()))
     return first.kind is not first.VAR_POSITIONAL and (names[0] == "args" or names[1] == "sample")
-
-
-def _takes_any_keyword(signature: inspect.Signature) -> bool:
-    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
 
 
 def _check_kwargs(spec: str, signature: inspect.Signature, kwargs: dict[str, Any]) -> None:
     if taken := [name for name in kwargs if name in (*_ARGUMENTS, "messages")]:
         raise InputError(f"reward.kwargs: {', '.join(taken)} comes with each sample, and cannot be set")
     unknown = [name for name in kwargs if name not in signature.parameters]
-    if unknown and not _takes_any_keyword(signature):
+    if unknown and not takes_any_keyword(signature):
         hint = suggest(unknown[0], signature.parameters)
         raise InputError(f"reward.kwargs: {spec} does not take {', '.join(unknown)}{hint}")
 
@@ -100,73 +85,21 @@ def _how_to_call(
 ) -> tuple[list[str], list[str]]:
     """The arguments that go by position, and those that go by keyword."""
     parameters = signature.parameters
-    keywords = [name for name in _ARGUMENTS if _takes_any_keyword(signature) or name in parameters]
+    keywords = [name for name in _ARGUMENTS if takes_any_keyword(signature) or name in parameters]
     # Only to those that name it: a function may hand its `**kwargs` on to one that takes just the four.
     messages = ["messages"] if "messages" in parameters else []
-    if "solution_str" in keywords and not _refusal(signature, **dict.fromkeys(keywords + messages), **kwargs):
+    if "solution_str" in keywords and not call_error(
+        signature, **dict.fromkeys(keywords + messages), **kwargs
+    ):
         return [], keywords + messages
     # By position, a known name in another's place would silently get the wrong value.
     misplaced = any(name in _ARGUMENTS and _ARGUMENTS.index(name) != i for i, name in enumerate(parameters))
     if not misplaced:
         for extra in (messages, []):
-            if not _refusal(signature, *_ARGUMENTS, **dict.fromkeys(extra), **kwargs):
+            if not call_error(signature, *_ARGUMENTS, **dict.fromkeys(extra), **kwargs):
                 return list(_ARGUMENTS), extra
     raise InputError(
         f"reward.function: {spec} takes ({', '.join(parameters)}), but is called with "
         f"({', '.join([*_ARGUMENTS, *messages, *kwargs])}): use those names, four positional parameters or "
         "slime's (args, sample), and give any other parameter in reward.kwargs"
     )
-
-
-def load_environment(spec: str, arguments: dict[str, Any]) -> Callable[[], Environment]:
-    """What makes a new instance of the environment."""
-    key = "rollout.environment"
-    cls = load_plugin(key, spec)
-    for name, parameters in {
-        "reset": ["self", "prompt"],
-        "step": ["self", "turn"],
-        "close": ["self"],
-    }.items():
-        method = getattr(cls, name, None)
-        if name == "close" and method is None:
-            continue
-        if not inspect.iscoroutinefunction(method) or _refusal(_signature(key, method), *parameters):
-            raise InputError(
-                f"{key}: {spec} must be a class with `async def {name}({', '.join(parameters)})`"
-            )
-    if refusal := _refusal(_signature(key, cls), **arguments):
-        raise InputError(f"rollout.environment_args: {spec} cannot be built with them: {refusal}")
-    return functools.partial(cls, **arguments)
-
-
-def load_agent(spec: str, arguments: dict[str, Any]) -> Agent:
-    key = "rollout.agent"
-    function = load_plugin(key, spec)
-    if inspect.isclass(function):
-        raise InputError(f"{key}: {spec} is a class, not a function; is it a rollout.environment?")
-    if taken := [name for name in arguments if name in _AGENT_ARGUMENTS]:
-        raise InputError(f"rollout.agent_args: {', '.join(taken)} comes with each episode, and cannot be set")
-    signature = _signature(key, function)
-    takes = tuple(n for n in _AGENT_ARGUMENTS if _takes_any_keyword(signature) or n in signature.parameters)
-    if refusal := _refusal(signature, **dict.fromkeys(takes), **arguments):
-        raise InputError(
-            f"{key}: {spec} is called by keyword, with any of {', '.join(_AGENT_ARGUMENTS)} and with "
-            f"rollout.agent_args: {refusal}"
-        )
-    return Agent(functools.partial(function, **arguments), takes)
-
-
-def _signature(key: str, function: Callable[..., Any]) -> inspect.Signature:
-    try:
-        return inspect.signature(function)
-    except ValueError as error:
-        raise InputError(f"{key}: {error}") from error
-
-
-def _refusal(signature: inspect.Signature, /, *arguments: Any, **keywords: Any) -> str:
-    """Why the signature does not take these arguments; empty if it does."""
-    try:
-        signature.bind(*arguments, **keywords)
-    except TypeError as error:
-        return str(error)
-    return ""

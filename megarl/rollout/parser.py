@@ -15,7 +15,7 @@ from megarl.chat.tools import Tool
 from megarl.config import Config
 from megarl.engines.completion import Completion
 from megarl.envs import ToolCall
-from megarl.sandbox.pool import Died, Processes
+from megarl.sandbox.pool import ProcessDied, ProcessPool
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class Parser:
         self._numbers_calls = "<|tool_call_begin|>" in source  # Kimi's model reads a call's name in its id
         added = chat.tokenizer.added_tokens_decoder.values()
         self._special = re.compile("|".join(re.escape(token.content) for token in added if token.special))
-        self._processes: Processes | None = None
+        self._processes: ProcessPool | None = None
         may_call = rollout.agent and chat.template.shows_tools
         if rollout.has_turns and (rollout.tool_call_parser or rollout.reasoning_parser or may_call):
             self._started_processes()  # while the engines start
@@ -78,12 +78,12 @@ class Parser:
         if tools or self._may_reason:
             if self._chat.decode(completion.token_ids[-1:], special=True) == _CALL_END:
                 text += _CALL_END
-            async with self._started_processes().one() as process:
+            async with self._started_processes().acquire() as process:
                 process.send((prompt_end, text, tools))
                 try:
                     reasoning, content, calls = await process.reply(_SECONDS)
                     process.reusable = True
-                except (TimeoutError, Died):
+                except (TimeoutError, ProcessDied):
                     log.info("SGLang's parser gave up on a turn, which is taken as plain text: %.200r", text)
         if not self._config.reward.special_tokens:
             reasoning, content = self._special.sub("", reasoning), self._special.sub("", content)
@@ -97,13 +97,13 @@ class Parser:
         # Mistral's templates insist on nine letters and digits.
         return f"functions.{name}:{number}" if self._numbers_calls else f"c{secrets.token_hex(4)}"
 
-    def _started_processes(self) -> Processes:
+    def _started_processes(self) -> ProcessPool:
         if self._processes is None:
             config, rollout = self._config, self._config.rollout
             model = (Path(str(config.model.path)), config.data)
             arguments = (*model, rollout.tool_call_parser, rollout.reasoning_parser)
             program = "megarl.rollout.parser_host:ParserHost"
-            self._processes = Processes("rollout.tool_call_parser", program, arguments, _PROCESSES)
+            self._processes = ProcessPool("rollout.tool_call_parser", program, arguments, _PROCESSES)
         return self._processes
 
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from megarl.errors import InputError
-from megarl.rewards.functions import BUILTIN_REWARDS, load_agent, load_environment, load_reward
+from megarl.rewards.functions import BUILTIN_REWARDS, load_reward
+from megarl.rollout.agents.host import load_agent
+from megarl.rollout.environments.host import load_environment
 
 if TYPE_CHECKING:
     from megarl.config import Config

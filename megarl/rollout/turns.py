@@ -1,7 +1,5 @@
 """Episodes whose turns megarl takes: a single one, or several with an environment."""
 
-import contextlib
-from collections.abc import AsyncIterator
 from dataclasses import replace
 from typing import Any
 
@@ -11,14 +9,12 @@ from megarl.data.prompt import Prompt
 from megarl.engines.completion import Generate
 from megarl.envs import Turn
 from megarl.errors import InputError
-from megarl.rewards.functions import load_environment
 from megarl.rewards.score import Score, failure
 from megarl.rollout.context import LastTurn, Sample, Stage
-from megarl.rollout.environments.guard import GuardedEnvironment, IsolatedEnvironment, LocalEnvironment
+from megarl.rollout.environments.client import EnvironmentClient
 from megarl.rollout.parser import Reply
 from megarl.rollout.transcript import Transcript
-from megarl.sandbox.pool import Processes
-from megarl.utils.env_references import resolve_references
+from megarl.sandbox.pool import ProcessPool
 
 
 class SingleTurns:
@@ -45,51 +41,28 @@ class SingleTurns:
 class Environments:
     def __init__(self, stage: Stage) -> None:
         self._stage, rollout = stage, stage.config.rollout
-        spec, arguments = str(rollout.environment), rollout.environment_args
-        self._processes: Processes | None = None
-        if rollout.isolate:
-            program = "megarl.rollout.environments.hosts:EnvironmentHost"
-            self._processes = Processes(
-                "rollout.environment", program, (spec, arguments), rollout.max_episodes
-            )
-        else:
-            self._make = load_environment(spec, resolve_references(arguments, "rollout.environment_args"))
+        program = "megarl.rollout.environments.host:EnvironmentHost"
+        arguments = (rollout.environment, rollout.environment_args)
+        self._processes = ProcessPool("rollout.environment", program, arguments, rollout.max_episodes)
 
     async def started(self) -> None:
-        if self._processes:
-            await self._processes.started()
+        await self._processes.started()
 
     async def close(self) -> None:
-        if self._processes:
-            await self._processes.close()
+        await self._processes.close()
 
     async def play(self, prompt: Prompt, ids: list[int], generate: Generate) -> Sample:
-        async with self._environment() as environment:
+        timeout = self._stage.config.reward.turn_timeout
+        async with self._processes.acquire() as process:
+            environment = EnvironmentClient(process, timeout, self._stage.most_bytes)
             try:
                 sample = await self._open_and_play(prompt, ids, generate, environment)
             finally:
                 await environment.close()
         return sample if sample.skipped else replace(sample, score=environment.score + sample.score)
 
-    @contextlib.asynccontextmanager
-    async def _environment(self) -> AsyncIterator[GuardedEnvironment]:
-        config, most_bytes = self._stage.config, self._stage.most_bytes
-        if self._processes is None:
-            yield LocalEnvironment(self._make, config.reward.turn_timeout, most_bytes)
-            return
-        async with self._processes.one() as process:
-            yield (environment := IsolatedEnvironment(process, config.reward.turn_timeout, most_bytes))
-        if environment.shared_names and "isolate" not in config.rollout.model_fields_set:
-            names = ", ".join(environment.shared_names)
-            self._stage.warn_once(
-                "isolate",
-                f"rollout.environment keeps state in its module or class ({names}), "
-                "but each episode has a process, and so a copy, of its own; set rollout.isolate=false if "
-                "episodes must share it, or true if they need not",
-            )
-
     async def _open_and_play(
-        self, prompt: Prompt, ids: list[int], generate: Generate, environment: GuardedEnvironment
+        self, prompt: Prompt, ids: list[int], generate: Generate, environment: EnvironmentClient
     ) -> Sample:
         """The score is the reward function's alone."""
         stage = self._stage
@@ -118,7 +91,7 @@ class Environments:
         messages: list[Message],
         tools: list[Tool],
         generate: Generate,
-        environment: GuardedEnvironment,
+        environment: EnvironmentClient,
     ) -> tuple[LastTurn, bool]:
         """Returns the last, and whether the response ran out of tokens."""
         stage, rollout = self._stage, self._stage.config.rollout

@@ -1,4 +1,4 @@
-"""Processes for code that may block, spin or exit. Each has one user at a time.
+"""ProcessPool for code that may block, spin or exit. Each has one user at a time.
 
 They are forks of a server that has done the imports, so one starts in milliseconds and shares their memory.
 """
@@ -19,17 +19,18 @@ from megarl.sandbox import wire
 from megarl.sandbox.lifeline import ending, kill_when_closed
 from megarl.utils.files import allow_many_open_files
 
+INTERRUPT_SECONDS = 2  # how long an interrupted process may take to stop before it is killed
 _SERVER = (sys.executable, "-P", "-u", "-m", "megarl.sandbox.fork_server")
 _STARTUP_SECONDS = 600
 _FORKS_AT_ONCE = 16  # so few requests always fit in the socket's buffer
 _STATUS_SECONDS = 2  # between a process's end and the server's word of it
 
 
-class Died(Exception):
+class ProcessDied(Exception):
     """The message says how."""
 
 
-class Process:
+class SandboxProcess:
     """Answers one message at a time."""
 
     def __init__(
@@ -60,14 +61,14 @@ class Process:
         self._reply = asyncio.create_task(self._receive())
 
     async def reply(self, timeout: float | None = None) -> Any:
-        """To the last message. Raises Died, or TimeoutError, after which it may be awaited again."""
+        """To the last message. Raises ProcessDied, or TimeoutError, after which it may be awaited again."""
         awaited: list[asyncio.Future[Any]] = [self._reply, self._end]
         if not (await asyncio.wait(awaited, timeout=timeout, return_when=asyncio.FIRST_COMPLETED))[0]:
             raise TimeoutError
-        if self._reply.done() and not isinstance(reply := self._reply.result(), Died):
+        if self._reply.done() and not isinstance(reply := self._reply.result(), ProcessDied):
             return reply
         await asyncio.wait([self._end], timeout=_STATUS_SECONDS)
-        raise Died(self._end.result() if self._end.done() else "it closed its connection")
+        raise ProcessDied(self._end.result() if self._end.done() else "it closed its connection")
 
     async def interrupt(self, timeout: float) -> bool:
         """Stops what it is doing, as Ctrl-C would. Says whether it is ready for another message."""
@@ -76,7 +77,7 @@ class Process:
                 os.kill(self._pid, signal.SIGINT)
         try:
             await self.reply(timeout)
-        except (TimeoutError, Died):
+        except (TimeoutError, ProcessDied):
             return False
         return self.alive
 
@@ -90,7 +91,7 @@ class Process:
         try:
             return await wire.receive(self._reader)
         except (EOFError, ConnectionError):
-            return Died()
+            return ProcessDied()
 
 
 class _ForkServer:
@@ -119,7 +120,7 @@ class _ForkServer:
         if refusal := await asyncio.shield(self._starting):
             raise refusal
 
-    async def fork(self) -> Process:
+    async def fork(self) -> SandboxProcess:
         await self.started()
         channel, theirs = socket.socketpair()
         with theirs:
@@ -133,7 +134,7 @@ class _ForkServer:
                 end.set_result("the fork server is gone")
             finally:
                 os.close(their_lifeline)
-        process = Process(reader, writer, lifeline, end)
+        process = SandboxProcess(reader, writer, lifeline, end)
         try:
             await process.started()
         except BaseException:
@@ -172,7 +173,7 @@ class _ForkServer:
             self._ends.pop(number).set_result(ending(status))
 
 
-class Processes:
+class ProcessPool:
     def __init__(self, key: str, program: str, arguments: tuple[Any, ...], limit: int) -> None:
         """`program` names a class. The server builds it with `arguments`, and each fork runs its `serve`.
 
@@ -182,14 +183,14 @@ class Processes:
         self._key, self._program, self._arguments = key, program, arguments
         self._server = _ForkServer(key, program, arguments)
         self._admission, self._forks = asyncio.Semaphore(limit), asyncio.Semaphore(_FORKS_AT_ONCE)
-        self._idle: list[Process] = []
+        self._idle: list[SandboxProcess] = []
 
     async def started(self) -> None:
         """Returns once the program is built, and raises what kept it from that."""
         await self._server.started()
 
     @contextlib.asynccontextmanager
-    async def one(self) -> AsyncIterator[Process]:
+    async def acquire(self) -> AsyncIterator[SandboxProcess]:
         async with self._admission:
             process = self._take_idle() or await self._fork()
             process.reusable = False
@@ -207,20 +208,20 @@ class Processes:
         self._server.stop()
         await asyncio.sleep(0)  # for the tasks that this has cancelled
 
-    def _take_idle(self) -> Process | None:
+    def _take_idle(self) -> SandboxProcess | None:
         while self._idle:
             if (process := self._idle.pop()).alive:
                 return process
             process.kill()
         return None
 
-    async def _fork(self) -> Process:
+    async def _fork(self) -> SandboxProcess:
         async with self._forks:
-            with contextlib.suppress(Died):  # the server may have been killed just now
+            with contextlib.suppress(ProcessDied):  # the server may have been killed just now
                 return await self._live_server().fork()
             try:
                 return await self._live_server().fork()
-            except Died as error:
+            except ProcessDied as error:
                 raise RunError(
                     f"{self._key}: no process starts ({error}); lower rollout.max_episodes"
                 ) from None

@@ -4,8 +4,9 @@ import functools
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -32,6 +33,27 @@ def load_plugin(key: str, spec: str, builtins: Mapping[str, Any] | None = None) 
     if not callable(plugin):
         raise InputError(f"{key}: {source} has no function or class {name!r}{suggest(name, dir(module))}")
     return plugin
+
+
+def signature_of(key: str, function: Callable[..., Any]) -> inspect.Signature:
+    """Returns the signature of the plug-in that the config key `key` names."""
+    try:
+        return inspect.signature(function)
+    except ValueError as error:
+        raise InputError(f"{key}: {error}") from error
+
+
+def takes_any_keyword(signature: inspect.Signature) -> bool:
+    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+
+
+def call_error(signature: inspect.Signature, /, *arguments: Any, **keywords: Any) -> str:
+    """Returns why a call with these arguments would fail, or "" if they fit the signature."""
+    try:
+        signature.bind(*arguments, **keywords)
+    except TypeError as error:
+        return str(error)
+    return ""
 
 
 @functools.cache

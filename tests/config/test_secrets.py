@@ -22,7 +22,8 @@ from megarl.engines.launcher import resolve_arguments
 from megarl.engines.options import as_arguments
 from megarl.errors import InputError, RunError
 from megarl.rewards.graders import Graders
-from megarl.rollout.environments.hosts import AgentHost, EnvironmentHost
+from megarl.rollout.agents.host import AgentHost
+from megarl.rollout.environments.host import EnvironmentHost
 from megarl.runs.history import read_history
 from megarl.runs.resuming import find_start
 from megarl.utils import credentials

@@ -19,11 +19,11 @@ from megarl.batch.rollout_files import read_rollouts, write_rollouts
 from megarl.chat.tools import as_tools
 from megarl.config import Config, load_config
 from megarl.data.prompt import Prompt
-from megarl.envs import check_plugins
 from megarl.errors import InputError, RunError
 from megarl.metrics.batch_metrics import batch_metrics, validation_metrics
 from megarl.rollout.context import Stage
 from megarl.rollout.groups import Episodes
+from megarl.rollout.plugin_checks import check_plugins
 from tests.support.scripted_model import PLAIN, WITH_TOOLS, Engine, as_sampled, call, marked, save, spell
 
 UNRULY = Path(__file__).parents[1] / "support" / "unruly.py"
@@ -157,45 +157,6 @@ def test_a_lost_fork_server_is_replaced_and_max_episodes_holds(start):
     os.kill(server, signal.SIGKILL)
     batch = play(samples=6)
     assert batch.reward.tolist() == [1] * 6 and len(batch.components["pid"].unique()) == 2
-
-
-SHARING = """
-import asyncio
-from megarl.envs import Step
-
-SEATS, SEEN, WORDS = asyncio.Semaphore(2), {"episodes": 0}, ["unchanged"]
-
-class Game:
-    players = 0
-
-    async def reset(self, prompt):
-        Game.players += 1
-        return prompt.messages
-
-    async def step(self, turn):
-        async with SEATS:
-            SEEN["episodes"] += 1
-        if turn.text == "w":
-            await asyncio.Event().wait()
-        return Step(reward=SEEN["episodes"] / len(turn.text))
-"""
-
-
-@pytest.mark.parametrize("isolate", [{}, {"isolate": True}, {"isolate": False}])
-def test_an_environment_that_shares_variables_as_in_the_first_release(start, tmp_path, caplog, isolate):
-    (tmp_path / "sharing.py").write_text(SHARING)
-    play = start({"environment": f"{tmp_path}/sharing.py:Game"} | isolate)
-    rewards = sorted(play(engine=Engine("a</s>"), samples=3).reward.tolist())
-    assert len(caplog.messages) == (0 if isolate else 1)
-    if not isolate:
-        assert (
-            "(SEATS, SEEN, players)" in caplog.messages[0] and "rollout.isolate=false" in caplog.messages[0]
-        )
-    if isolate == {"isolate": False}:
-        assert rewards == [1, 2, 3]
-        play.config.reward.timeout = 0.1
-        errors = play(engine=Engine("w</s>", "</s>", "a</s>"), samples=3).error
-        assert "reward.timeout" in errors[0] and "ZeroDivisionError" in errors[1] and not errors[2]
 
 
 def test_an_environment_has_its_own_tools_or_the_prompts(start):

@@ -140,9 +140,7 @@ def streamed() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         recipe = str(long_tail.write_recipe(Path(folder)))
-        whole, parts = (
-            train(long_tail.SHARED, f"actor.stream_update={on}", recipe=recipe) for on in ("false", "true")
-        )
+        whole, parts = (train(f"actor.stream_update={on}", recipe=recipe) for on in ("false", "true"))
     compare("streamed", {"unstreamed": whole, "streamed": parts})
     gap = max(abs(a["actor/grad_norm"] / b["actor/grad_norm"] - 1) for a, b in zip(whole, parts, strict=True))
     print(f"streamed: the gradient norms differ by up to {gap:.1e} of themselves (target 1e-5)")
@@ -161,7 +159,7 @@ def dapo() -> None:
     with tempfile.TemporaryDirectory() as folder:
         recipe = str(long_tail.write_recipe(Path(folder)))
         rounds = train(*task, recipe=recipe, code=release)
-        ours = train(*task, long_tail.SHARED, recipe=recipe)
+        ours = train(*task, recipe=recipe)
     compare("dapo", {"in rounds": rounds, "without": ours})
 
 

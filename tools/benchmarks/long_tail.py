@@ -1,6 +1,5 @@
 """A task on which the responses' lengths are known: a model that counts up to its EOS, sampled greedily."""
 
-import collections
 import json
 import random
 from pathlib import Path
@@ -9,21 +8,22 @@ from typing import Any
 from megarl.envs import Step
 
 VOCAB, SHORT, LONG, SAMPLES = 512, 32, 256, 4
-SHARED = "rollout.isolate=false"  # the episodes count one another; 0.1.0 needs no such key
 _EOS = VOCAB - 1
-_episodes = collections.Counter[int]()
 
 
 class Counting:
     """The prompt's last word sets the length: one response in every tenth group is long."""
 
-    def __init__(self, flat_share: float = 0.0) -> None:
-        """That share of the groups has equal rewards."""
+    def __init__(self, counters: str, flat_share: float = 0.0) -> None:
+        """`counters` is a folder. `flat_share` of the groups have equal rewards."""
+        self._counters = Path(counters)
         self._flat_share, self._reward = flat_share, 0.0
 
     async def reset(self, prompt: Any) -> list[dict[str, str]]:
-        sample = _episodes[prompt.index] % SAMPLES
-        _episodes[prompt.index] += 1
+        # Episodes share no variables, so those of a group number themselves by appending to a file.
+        with (self._counters / f"{prompt.index}.count").open("ab", buffering=0) as counter:
+            counter.write(b".")
+            sample = (counter.tell() - 1) % SAMPLES
         if random.Random(prompt.index).random() >= self._flat_share:
             self._reward = sample % 2
         length = LONG if sample == 0 and prompt.index % 10 == 0 else SHORT
@@ -45,6 +45,7 @@ def write_recipe(folder: Path) -> Path:
         "data": {"train": str(folder / "prompts.jsonl"), "chat_template": False, "shuffle": False},
         "rollout": {
             "environment": f"{__file__}:Counting",
+            "environment_args": {"counters": str(folder)},
             "prompts_per_step": 20,
             "samples_per_prompt": SAMPLES,
             "max_new_tokens": LONG + 1,

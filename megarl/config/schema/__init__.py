@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from megarl.config.migrations import is_of_earlier_release, with_old_defaults
+from megarl.config.migrations import is_of_earlier_release, with_old_defaults, without_removed_keys
 from megarl.config.schema.fields import Fraction, OneOrMany, PathOrName, Plugin, Section, Text
 from megarl.config.schema.frozen_models import FrozenConfig
 from megarl.config.schema.mask import MaskConfig
@@ -291,7 +291,7 @@ class Config(Section):
     @model_validator(mode="wrap")
     @classmethod
     def _note_release(cls, values: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
-        config = validate(values)
+        config = validate(without_removed_keys(values))
         if isinstance(values, dict):
             config._is_of_earlier_release = is_of_earlier_release(values.get("data"))
         return config

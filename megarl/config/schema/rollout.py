@@ -28,8 +28,6 @@ class RolloutConfig(Section):
     """A multi-turn environment class: `module:Name` or `file.py:Name`."""
     environment_args: dict[str, Any] = {}
     """Keyword arguments for the environment."""
-    isolate: bool = True
-    """Give each episode of the environment a process. Off, all share the rollout worker's event loop."""
     agent: Plugin | None = None
     """A function that plays an episode through an OpenAI endpoint: `module:name` or `file.py:name`."""
     agent_args: dict[str, Any] = {}

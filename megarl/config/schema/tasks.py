@@ -14,7 +14,6 @@ ROLLOUT_KEYS = (
     "keep_stop_tokens",
     "environment",
     "environment_args",
-    "isolate",
     "max_turns",
     "agent",
     "agent_args",

@@ -12,8 +12,7 @@ from megarl.rollout.agents.conversation import Conversation
 from megarl.rollout.agents.endpoint import Endpoint
 from megarl.rollout.agents.session import Flood, Session
 from megarl.rollout.context import Sample, Stage
-from megarl.rollout.environments.guard import GRACE_SECONDS
-from megarl.sandbox.pool import Died, Process, Processes
+from megarl.sandbox.pool import INTERRUPT_SECONDS, ProcessDied, ProcessPool, SandboxProcess
 
 _CHECK_SECONDS = 1  # between two looks at how long an agent has been silent
 
@@ -25,8 +24,8 @@ class Agents:
         self._endpoint = Endpoint(stage)
         self._listening = asyncio.create_task(self._endpoint.start())
         arguments = (rollout.agent, rollout.agent_args)
-        self._processes = Processes(
-            "rollout.agent", "megarl.rollout.environments.hosts:AgentHost", arguments, rollout.max_episodes
+        self._processes = ProcessPool(
+            "rollout.agent", "megarl.rollout.agents.host:AgentHost", arguments, rollout.max_episodes
         )
 
     async def started(self) -> None:
@@ -39,11 +38,11 @@ class Agents:
 
     async def play(self, prompt: Prompt, ids: list[int], generate: Generate) -> Sample:
         conversation = Conversation(self._stage, generate)
-        async with self._processes.one() as process:
+        async with self._processes.acquire() as process:
             try:
                 score = await self._run(process, prompt, Session(self._stage, conversation))
             finally:
-                await process.interrupt(min(self._reward.turn_timeout, GRACE_SECONDS))  # it may clean up
+                await process.interrupt(min(self._reward.turn_timeout, INTERRUPT_SECONDS))  # it may clean up
         if conversation.rows:
             score = await self._grade(prompt, conversation, score)
             return Sample(
@@ -60,7 +59,7 @@ class Agents:
             score = failure("the agent ended without a turn of the model; does it use base_url and api_key?")
         return Sample([self._stage.transcript(ids)], score)
 
-    async def _run(self, process: Process, prompt: Prompt, session: Session) -> Score | None:
+    async def _run(self, process: SandboxProcess, prompt: Prompt, session: Session) -> Score | None:
         """What the agent returns, or how it failed."""
         with self._endpoint.key_for(session) as key:
             process.send({"prompt": prompt, "base_url": self._endpoint.url, "api_key": key})
@@ -81,10 +80,10 @@ class Agents:
             return failure(str(cause))
         raise cause
 
-    async def _result(self, process: Process) -> Score | None:
+    async def _result(self, process: SandboxProcess) -> Score | None:
         try:
             score, process.reusable = await process.reply()
-        except Died as error:
+        except ProcessDied as error:
             return failure(f"the agent's process died ({error})")
         return score
 

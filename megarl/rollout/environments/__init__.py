@@ -1,1 +1,1 @@
-"""Runs a user's environment in a process of its own."""
+"""Runs a user's environment in a sandbox process: `host` is that side, and `client` the rollout worker's."""
