@@ -96,7 +96,7 @@ def test_what_a_host_without_apex_runs(monkeypatch, hardware, named, expected):
 
 
 def test_every_check_exists_and_is_documented():
-    page = (ROOT / "docs" / "doctor.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "checks.md").read_text(encoding="utf-8")
     for check in CHECKS:
         assert callable(pkgutil.resolve_name(check.function)) and f"| `{check.name}` |" in page
 

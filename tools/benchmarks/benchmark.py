@@ -1,4 +1,4 @@
-"""Measures the figures of docs/performance.md on this machine's CPUs, side by side.
+"""Measures the figures of docs/evidence.md on this machine's CPUs, side by side.
 
     python -m tools.benchmarks.benchmark [PART ...]      all, if none is named
 
