@@ -13,7 +13,7 @@ from megarl.chat.tools import Tool
 from megarl.config.schema import DataConfig
 from megarl.errors import InputError
 
-MARK = "MEGARL0TURN0MARK"
+PLACEHOLDER = "MEGARL0TURN0MARK"
 _USUAL_ROLES = {
     "developer": "system",
     "human": "user",
@@ -31,7 +31,7 @@ def function_tool(name: str, argument: str) -> Tool:
     return {"type": "function", "function": {"name": name, "description": name, "parameters": parameters}}
 
 
-class Template:
+class ChatTemplate:
     """A template is a program, and may raise anything: that becomes an InputError."""
 
     def __init__(self, tokenizer: Any, config: DataConfig, run_folder: str | None = None) -> None:
@@ -49,7 +49,9 @@ class Template:
     @functools.cached_property
     def shows_tools(self) -> bool:
         with contextlib.suppress(InputError):
-            return MARK in self.render([{"role": "user", "content": "?"}], "", [function_tool(MARK, "text")])
+            return PLACEHOLDER in self.render(
+                [{"role": "user", "content": "?"}], "", [function_tool(PLACEHOLDER, "text")]
+            )
         return False
 
     def reads(self, argument: str) -> bool:
@@ -103,8 +105,8 @@ class Template:
         doubted = {i: m["role"] for i, m in enumerate(messages) if m["role"] not in ("user", "assistant")}
         if not doubted:
             return None
-        marked = [message | {"content": f"{MARK}{i}X"} for i, message in enumerate(messages)]
-        shown = set(map(int, re.findall(rf"{MARK}(\d+)X", self._apply(marked, arguments))))
+        marked = [message | {"content": f"{PLACEHOLDER}{i}X"} for i, message in enumerate(messages)]
+        shown = set(map(int, re.findall(rf"{PLACEHOLDER}(\d+)X", self._apply(marked, arguments))))
         return next((role for i, role in doubted.items() if i not in shown), None)
 
 

@@ -1,36 +1,22 @@
 """Messages to tokens and tokens to text, by the model's tokenizer and chat template."""
 
 import json
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from megarl.chat.messages import Message, MessageToolCall
-from megarl.chat.template import MARK, Template
+from megarl.chat.template import PLACEHOLDER, ChatTemplate
 from megarl.chat.thinking import is_tag
 from megarl.chat.tools import Tool
 from megarl.config.schema import DataConfig
-from megarl.data.prompt import Prompt
-from megarl.data.suspect_rows import refuse_if_strict
 from megarl.errors import InputError
 
-IGNORED_TOOLS = (
-    "the chat template ignores tools, so the model does not see them. Describe them in a system message, or "
-    "give a template that shows them in data.chat_template_args.chat_template"
-)
 _CUT_MARGIN_TOKENS = 64  # far more than cutting a text can add to the count of its start
 _CHARACTERS_PER_TOKEN = 8  # a first guess, generous for most text
 
 
-def check_chat_template(
-    folder: Path, config: DataConfig, prompts: Iterable[Prompt] = (), *, has_agent: bool = False
-) -> None:
-    """Raises InputError if a template is wanted and the folder has none, or it cannot render a prompt.
-
-    It tries one prompt of each sequence of roles. Without prompts it only reads files.
-    An agent passes the tools that it wants by itself, so a row's need not reach the template.
-    """
+def require_chat_template(folder: Path, config: DataConfig) -> None:
     if config.chat_template and not (folder / "chat_template.jinja").is_file():
         path = folder / "tokenizer_config.json"
         try:
@@ -42,35 +28,6 @@ def check_chat_template(
                 f"data.chat_template: the tokenizer in {folder} has no chat template; "
                 "set data.chat_template=false to use the prompts' text as it stands"
             )
-    kinds: dict[tuple[tuple[str, ...], bool], Prompt] = {}
-    needs_tools: Prompt | None = None
-    for prompt in prompts:
-        kinds.setdefault((tuple(message["role"] for message in prompt.messages), bool(prompt.tools)), prompt)
-        is_candidate = prompt.loss_multiplier and not (needs_tools or has_agent)
-        if is_candidate and not describes_tools(prompt.messages, prompt.tools):
-            needs_tools = prompt
-    if kinds:
-        template = Chat(folder, config).template
-        for prompt in kinds.values():
-            template.render(prompt.messages, prompt.display_name, prompt.tools)
-        if needs_tools and not template.shows_tools:
-            refuse_if_strict(
-                f"{needs_tools.display_name} has tools, but {IGNORED_TOOLS}", strict=config.strict
-            )
-
-
-def describes_tools(messages: list[Message], tools: list[Tool]) -> bool:
-    """Whether a system message names each, or a schema in the text does. True if there are none."""
-    names = [re.escape(tool["function"]["name"]) for tool in tools]
-    if not names:
-        return True
-    texts = [m["content"] for m in messages if m["role"] != "assistant"]
-    instructions = [m["content"] for m in messages if m["role"].lower() in ("system", "developer")]
-    return all(
-        re.search(rf"(?<!\w){name}(?!\w)", "\n".join(instructions))
-        or re.search(rf"""name["']: ?["']{name}["']""", "\n".join(texts))
-        for name in names
-    )
 
 
 def shared_length[T](first: Sequence[T], second: Sequence[T]) -> int:
@@ -79,12 +36,12 @@ def shared_length[T](first: Sequence[T], second: Sequence[T]) -> int:
     return next(differing, min(len(first), len(second)))
 
 
-class Chat:
+class ChatTokenizer:
     def __init__(self, folder: Path, config: DataConfig, run_folder: str | None = None) -> None:
-        check_chat_template(folder, config)
+        require_chat_template(folder, config)
         self._config = config
         self.tokenizer = _load_tokenizer(folder)
-        self.template = Template(self.tokenizer, config, run_folder)
+        self.template = ChatTemplate(self.tokenizer, config, run_folder)
         self.eos: int | None = self.tokenizer.eos_token_id
         self._added = added = self.tokenizer.added_tokens_decoder
         self._special_but_no_tag = {
@@ -109,7 +66,7 @@ class Chat:
         """Of the special tokens, keeps only those that mark thinking or an answer."""
         return self.decode([token for token in ids if token not in self._special_but_no_tag], special=True)
 
-    def prompt(
+    def encode_prompt(
         self,
         messages: list[Message],
         name: str,
@@ -132,7 +89,7 @@ class Chat:
             raise InputError(f"{name} has no tokens")
         return ids if limit is None or len(ids) <= limit else []
 
-    def observation(
+    def encode_observation(
         self,
         messages: list[Message],
         end_token: int | None,
@@ -161,18 +118,20 @@ class Chat:
         """A turn that ends in the mark. Templates rewrite earlier turns, so only what follows it is used."""
         if calls:
             *others, last = calls
-            marked = last | {"function": {"name": last["function"]["name"], "arguments": {"text": MARK}}}
+            marked = last | {
+                "function": {"name": last["function"]["name"], "arguments": {"text": PLACEHOLDER}}
+            }
             turn: Message = {"role": "assistant", "content": "", "tool_calls": [*others, marked]}
-            if MARK in self._render_with(turn, [], arguments | {"add_generation_prompt": False}):
+            if PLACEHOLDER in self._render_with(turn, [], arguments | {"add_generation_prompt": False}):
                 return turn
-        return {"role": "assistant", "content": MARK}
+        return {"role": "assistant", "content": PLACEHOLDER}
 
     def _render_with(self, turn: Message, messages: list[Message], arguments: dict[str, Any]) -> str:
         conversation: list[Message] = [{"role": "user", "content": "?"}, turn, *messages]
         return self.template.render(conversation, "the messages after a turn", None, **arguments)
 
     def _text_after(self, turn: Message, messages: list[Message], arguments: dict[str, Any]) -> str:
-        _, found, text = self._render_with(turn, messages, arguments).partition(MARK)
+        _, found, text = self._render_with(turn, messages, arguments).partition(PLACEHOLDER)
         if not found:
             raise InputError("data.chat_template: the template drops the assistant's earlier turns")
         return text

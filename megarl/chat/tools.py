@@ -1,11 +1,18 @@
 """Tools' schemas, in the form that OpenAI's API and chat templates share."""
 
+import re
 import reprlib
 from typing import Any
 
+from megarl.chat.messages import Message
 from megarl.utils.literals import parse_literal
 
 type Tool = dict[str, Any]
+
+IGNORED_TOOLS = (
+    "the chat template ignores tools, so the model does not see them. Describe them in a system message, or "
+    "give a template that shows them in data.chat_template_args.chat_template"
+)
 
 
 def as_tools(value: Any) -> list[Tool]:
@@ -35,4 +42,18 @@ def _tool(item: Any) -> Tool:
                 return {"type": "function", "function": function}
     raise ValueError(
         f"a tool must be a function with a name, and a JSON schema as parameters, not {reprlib.repr(item)}"
+    )
+
+
+def describes_tools(messages: list[Message], tools: list[Tool]) -> bool:
+    """Whether a system message names each, or a schema in the text does. True if there are none."""
+    names = [re.escape(tool["function"]["name"]) for tool in tools]
+    if not names:
+        return True
+    texts = [m["content"] for m in messages if m["role"] != "assistant"]
+    instructions = [m["content"] for m in messages if m["role"].lower() in ("system", "developer")]
+    return all(
+        re.search(rf"(?<!\w){name}(?!\w)", "\n".join(instructions))
+        or re.search(rf"""name["']: ?["']{name}["']""", "\n".join(texts))
+        for name in names
     )

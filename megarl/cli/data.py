@@ -14,11 +14,11 @@ import typer
 from megarl.errors import InputError
 
 if TYPE_CHECKING:
-    from megarl.chat.tokenizer import Chat
+    from megarl.chat.tokenizer import ChatTokenizer
     from megarl.config import Config
     from megarl.data import Prompt
     from megarl.data.dataset import PromptDataset
-    from megarl.rollout.sft_rows import Examples
+    from megarl.rollout.sft_rows import SFTRowBuilder
 
 SHOWN_PROMPTS = 3
 SHOWN_SOURCES = 10
@@ -66,29 +66,30 @@ type _Render = Callable[["Prompt"], list[_Row]]
 
 
 def _renderer(config: "Config", prompts: Sequence["Prompt"]) -> _Render:
-    from megarl.chat.tokenizer import Chat, check_chat_template
+    from megarl.chat.tokenizer import ChatTokenizer
     from megarl.models.model_folder import model_folder
-    from megarl.rollout.sft_rows import Examples
+    from megarl.rollout.sft_rows import SFTRowBuilder
+    from megarl.rollout.template_checks import check_chat_template
 
     if config.model.path is None:
         raise InputError("--render: needs model.path=FOLDER, or a hub name, for the tokenizer")
     folder = model_folder(config.model.path, weights=False)
     check_chat_template(folder, config.data, prompts, has_agent=bool(config.rollout.agent))
     if not config.is_supervised:
-        return functools.partial(_prompt_rows, Chat(folder, config.data))
-    examples = Examples(folder, config.data)
+        return functools.partial(_prompt_rows, ChatTokenizer(folder, config.data))
+    examples = SFTRowBuilder(folder, config.data)
     examples.check(prompts)
     return functools.partial(_example_rows, examples)
 
 
-def _prompt_rows(chat: "Chat", prompt: "Prompt") -> list[_Row]:
+def _prompt_rows(chat: "ChatTokenizer", prompt: "Prompt") -> list[_Row]:
     name = prompt.origin
     text = chat.template.render(prompt.messages, name, prompt.tools)
-    return [_Row(text, len(chat.prompt(prompt.messages, name, tools=prompt.tools)))]
+    return [_Row(text, len(chat.encode_prompt(prompt.messages, name, tools=prompt.tools)))]
 
 
-def _example_rows(examples: "Examples", prompt: "Prompt") -> list[_Row]:
-    rows = [(text, examples.row(text)) for text in examples.texts(prompt)]
+def _example_rows(examples: "SFTRowBuilder", prompt: "Prompt") -> list[_Row]:
+    rows = [(text, examples.tokenize(text)) for text in examples.render(prompt)]
     return [_Row(text.text, len(row), text.turns, sum(row.response_mask)) for text, row in rows]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from megarl.chat.tokenizer import Chat
+from megarl.chat.tokenizer import ChatTokenizer
 from megarl.config import Config
 from megarl.config.schema import DataConfig
 from megarl.config.schema.frozen_models import naming_model
@@ -124,4 +124,4 @@ def _check_context(config: Config, student: Architecture, limit: str, context: i
 
 
 def _tokenizer(folder: Path) -> Any:
-    return Chat(folder, DataConfig(chat_template=False)).tokenizer
+    return ChatTokenizer(folder, DataConfig(chat_template=False)).tokenizer

@@ -13,7 +13,6 @@ import torch
 from megarl import algorithms
 from megarl.batch import Batch
 from megarl.batch.rollout_files import read_rollouts
-from megarl.chat.tokenizer import check_chat_template
 from megarl.config import Config
 from megarl.config.env_variables import check_references
 from megarl.config.epochs import resolve_epochs
@@ -30,7 +29,8 @@ from megarl.models.file_checks import check_tokenizer, check_weights
 from megarl.models.hf_config import read_architecture
 from megarl.models.model_folder import model_folder
 from megarl.rollout import plugin_checks
-from megarl.rollout.sft_rows import Examples
+from megarl.rollout.sft_rows import SFTRowBuilder
+from megarl.rollout.template_checks import check_chat_template
 from megarl.runs.resuming import keep_stored_defaults
 from megarl.training.layout import adjust_layout, check_layout
 
@@ -113,7 +113,7 @@ def read_inputs(config: Config, *, train: bool = True) -> Inputs:
             prompts = itertools.chain(training.get(task, ()), held_out)
             check_chat_template(folder, own.data, prompts, has_agent=bool(own.rollout.agent))
             if config.is_supervised:
-                Examples(folder, own.data).check(itertools.chain(training.get(task, ()), held_out))
+                SFTRowBuilder(folder, own.data).check(itertools.chain(training.get(task, ()), held_out))
     return Inputs(folder, model, training, validation, frozen_context=frozen_context)
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from megarl.chat.messages import Message
 from megarl.chat.thinking import opened_thinking
-from megarl.chat.tokenizer import IGNORED_TOOLS, Chat, describes_tools
-from megarl.chat.tools import Tool
+from megarl.chat.tokenizer import ChatTokenizer
+from megarl.chat.tools import IGNORED_TOOLS, Tool, describes_tools
 from megarl.config import Config
 from megarl.data.prompt import Prompt
 from megarl.engines.completion import Completion
@@ -21,7 +21,7 @@ from megarl.rewards.graders import Graders
 from megarl.rewards.judge_settings import calls_per_engine
 from megarl.rewards.request import Context
 from megarl.rewards.score import Score
-from megarl.rollout.parser import Parser
+from megarl.rollout.parser import TurnParser
 from megarl.rollout.transcript import Transcript
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ _TAG_TOKENS = 16  # enough for a tag at the end of a prompt, however it is split
 
 
 @dataclass(frozen=True)
-class Sample:
+class EpisodeResult:
     """One episode."""
 
     rows: list[Transcript]
@@ -44,7 +44,7 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class LastTurn:
+class GradedTurn:
     """The one that the reward function grades."""
 
     messages: list[Any]  # all that precedes it
@@ -53,19 +53,19 @@ class LastTurn:
     row: Transcript
 
 
-class Stage:
+class RolloutContext:
     def __init__(self, config: Config, max_prompt_tokens: int) -> None:
         assert config.model.path
         self.config, self.max_prompt_tokens = config, max_prompt_tokens
         self.max_input_tokens = sys.maxsize  # of any turn
-        self.chat = Chat(Path(config.model.path), config.data, config.run.dir)
+        self.chat = ChatTokenizer(Path(config.model.path), config.data, config.run.dir)
         rollout = config.rollout
         self._keep_stop_tokens = (
             rollout.has_turns if rollout.keep_stop_tokens is None else rollout.keep_stop_tokens
         )
         if (rollout.stop or rollout.agent) and not self._keep_stop_tokens and self.chat.eos is None:
             raise InputError("rollout.keep_stop_tokens: must be on, as the tokenizer has no EOS")
-        self.parser = Parser(config, self.chat)
+        self.parser = TurnParser(config, self.chat)
         self._graders = _start_graders(config)
         self._warned: set[str] = set()
 
@@ -103,7 +103,7 @@ class Stage:
             raise InputError(f"{key}: has tools, but {IGNORED_TOOLS}")
         self.warn_once("tools", f"{key} has tools, but {IGNORED_TOOLS}")
 
-    async def grade(self, prompt: Prompt, turn: LastTurn, response_tokens: int, truncated: bool) -> Score:
+    async def grade(self, prompt: Prompt, turn: GradedTurn, response_tokens: int, truncated: bool) -> Score:
         """By the reward function alone; 0 if there is none."""
         if self._graders is None:
             return Score()

@@ -12,16 +12,16 @@ from megarl.config.schema.tasks import naming_task
 from megarl.data.prompt import Prompt
 from megarl.engines.completion import Generate
 from megarl.rewards.info import info_text
-from megarl.rollout.agents.runner import Agents
-from megarl.rollout.context import Sample, Stage
-from megarl.rollout.turns import Environments, SingleTurns
+from megarl.rollout.agents.runner import AgentRunner
+from megarl.rollout.context import EpisodeResult, RolloutContext
+from megarl.rollout.turns import EnvironmentRunner, SingleTurnRunner
 
 _EXCERPT_CHARACTERS = 200  # of a prompt that is too long to keep
 _REPEATED_CHARACTERS = 2**14  # a longer answer or `extra_info`, such as test cases, is kept once a group
 
 
-class Player(Protocol):
-    async def play(self, prompt: Prompt, ids: list[int], generate: Generate) -> Sample:
+class EpisodeRunner(Protocol):
+    async def play(self, prompt: Prompt, ids: list[int], generate: Generate) -> EpisodeResult:
         """`ids` are the prompt's own tokens; none if they are too many."""
 
     async def started(self) -> None: ...
@@ -29,19 +29,19 @@ class Player(Protocol):
     async def close(self) -> None: ...
 
 
-class Episodes:
+class GroupSampler:
     """Plays one task. It is built on the event loop that it then runs on."""
 
     def __init__(self, config: Config, max_prompt_tokens: int) -> None:
-        self._config, self._stage = config, Stage(config, max_prompt_tokens)
+        self._config, self._stage = config, RolloutContext(config, max_prompt_tokens)
         if config.rollout.agent:
-            self._player: Player = Agents(self._stage)
+            self._player: EpisodeRunner = AgentRunner(self._stage)
         elif config.rollout.environment:
-            self._player = Environments(self._stage)
+            self._player = EnvironmentRunner(self._stage)
         else:
-            self._player = SingleTurns(self._stage)
+            self._player = SingleTurnRunner(self._stage)
 
-    def limit(self, prompt_tokens: int, input_tokens: int) -> None:
+    def set_token_limits(self, prompt_tokens: int, input_tokens: int) -> None:
         """The longest prompt that is sampled, and the longest input that the engine takes at any turn."""
         self._stage.max_prompt_tokens, self._stage.max_input_tokens = prompt_tokens, input_tokens
 
@@ -53,9 +53,13 @@ class Episodes:
     async def run_group(self, prompt: Prompt, group: int, samples: int, generate: Generate) -> Batch:
         """Only `generate` and bad input raise: the fault of a user's code is in its rows."""
         stage = self._stage
-        ids = stage.chat.prompt(prompt.messages, prompt.display_name, stage.max_prompt_tokens, prompt.tools)
+        ids = stage.chat.encode_prompt(
+            prompt.messages, prompt.display_name, stage.max_prompt_tokens, prompt.tools
+        )
         if prompt.loss_multiplier == 0:
-            return self._batch(prompt, group, [Sample([stage.transcript(ids)], skipped=True)] * samples)
+            return self._batch(
+                prompt, group, [EpisodeResult([stage.transcript(ids)], skipped=True)] * samples
+            )
         tasks = [asyncio.create_task(self._player.play(prompt, ids, generate)) for _ in range(samples)]
         try:
             with naming_task(prompt.task):
@@ -71,7 +75,7 @@ class Episodes:
         await self._player.close()
         await self._stage.close()
 
-    def _batch(self, prompt: Prompt, group: int, episodes: list[Sample]) -> Batch:
+    def _batch(self, prompt: Prompt, group: int, episodes: list[EpisodeResult]) -> Batch:
         decode = self._stage.chat.decode
         rows = [row for episode in episodes for row in episode.rows]
         numbers = [number for number, episode in enumerate(episodes) for _ in episode.rows]
@@ -118,7 +122,7 @@ class Episodes:
         return batch
 
 
-def _is_looping(episode: Sample) -> bool:
+def _is_looping(episode: EpisodeResult) -> bool:
     return episode.truncated and any(ends_in_a_loop(row.response_ids) for row in episode.rows)
 
 

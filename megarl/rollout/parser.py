@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from megarl.chat.messages import FunctionCall, Message, MessageToolCall
-from megarl.chat.tokenizer import Chat
+from megarl.chat.tokenizer import ChatTokenizer
 from megarl.chat.tools import Tool
 from megarl.config import Config
 from megarl.engines.completion import Completion
@@ -26,7 +26,7 @@ _CALL_END = "<|call|>"  # gpt-oss ends a call and its turn with this one EOS, wh
 
 
 @dataclass(frozen=True)
-class Reply:
+class ParsedTurn:
     content: str
     reasoning: str = ""
     calls: list[ToolCall] = field(default_factory=list)
@@ -47,10 +47,10 @@ class Reply:
         return message
 
 
-class Parser:
+class TurnParser:
     """SGLang's parsers, in processes of their own: some take exponential time on a turn that loops."""
 
-    def __init__(self, config: Config, chat: Chat) -> None:
+    def __init__(self, config: Config, chat: ChatTokenizer) -> None:
         self._config, self._chat = config, chat
         rollout, source = config.rollout, chat.template.source
         self._may_reason = bool(rollout.reasoning_parser or _MAY_REASON.search(source))
@@ -72,7 +72,7 @@ class Parser:
 
     async def parse(
         self, prompt_end: str, completion: Completion, tools: list[Tool], earlier_calls: int
-    ) -> Reply:
+    ) -> ParsedTurn:
         text = completion.text(functools.partial(self._chat.decode, special=True))
         reasoning, content, calls = "", text, []
         if tools or self._may_reason:
@@ -91,7 +91,7 @@ class Parser:
             ToolCall(self._call_id(name, number), name, arguments)
             for number, (name, arguments) in enumerate(calls, earlier_calls)
         ]
-        return Reply(content, reasoning, named)
+        return ParsedTurn(content, reasoning, named)
 
     def _call_id(self, name: str, number: int) -> str:
         # Mistral's templates insist on nine letters and digits.

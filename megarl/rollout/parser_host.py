@@ -14,7 +14,7 @@ from sglang.srt.parser.reasoning_parser import ReasoningParser
 
 from megarl.chat.messages import Message, MessageToolCall, is_within_depth
 from megarl.chat.template import function_tool
-from megarl.chat.tokenizer import Chat, shared_length
+from megarl.chat.tokenizer import ChatTokenizer, shared_length
 from megarl.chat.tools import Tool
 from megarl.config.schema import DataConfig
 from megarl.errors import InputError, suggest
@@ -33,7 +33,7 @@ class ParserHost:
         _check_name("rollout.tool_call_parser", tool_parser, FunctionCallParser.ToolCallParserEnum)
         _check_name("rollout.reasoning_parser", reasoning_parser, ReasoningParser.DetectorMap)
         logging.getLogger("sglang").setLevel(logging.CRITICAL)  # a model in training writes many broken calls
-        self._chat = Chat(folder, data)
+        self._chat = ChatTokenizer(folder, data)
         source = self._chat.template.source
         always, toggle = template_detection.detect_reasoning_pattern(source)
         model = (source, self._chat.tokenizer, toggle, always)

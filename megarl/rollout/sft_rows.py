@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megarl.chat.messages import Message
-from megarl.chat.template import MARK
+from megarl.chat.template import PLACEHOLDER
 from megarl.chat.thinking import opened_thinking
-from megarl.chat.tokenizer import Chat, shared_length
+from megarl.chat.tokenizer import ChatTokenizer, shared_length
 from megarl.config.schema import DataConfig
 from megarl.data.prompt import Prompt, trained_turns
 from megarl.data.suspect_rows import refuse_if_strict
@@ -21,7 +21,7 @@ _CURES = {"content": "give it a turn of its own", "<think> block": "turn the tem
 
 
 @dataclass(frozen=True)
-class Text:
+class SFTText:
     """What the model reads, and where in it the turns that train lie. It ends with one."""
 
     text: str
@@ -37,7 +37,7 @@ class Text:
 
 
 @dataclass(frozen=True)
-class Row:
+class SFTRow:
     prompt_ids: list[int]
     response_ids: list[int]
     response_mask: list[bool]
@@ -46,14 +46,14 @@ class Row:
         return len(self.prompt_ids) + len(self.response_ids)
 
 
-class Examples:
+class SFTRowBuilder:
     """Each turn trains in the context that the model would have had when writing it.
 
     So where a template rewrites earlier turns, as by cutting their thinking, a new row starts.
     """
 
     def __init__(self, folder: Path, config: DataConfig, run_folder: str | None = None) -> None:
-        self.chat, self._config = Chat(folder, config, run_folder), config
+        self.chat, self._config = ChatTokenizer(folder, config, run_folder), config
         tokenizer = self.chat.tokenizer
         if not tokenizer.is_fast:
             raise InputError(f"model.path: sft needs a tokenizer.json in {folder}, to find the turns' tokens")
@@ -62,15 +62,15 @@ class Examples:
         self._added = {number: token.content for number, token in tokenizer.added_tokens_decoder.items()}
         self._stops = {self.chat.eos, *_stop_ids(folder)}
 
-    def texts(self, prompt: Prompt) -> list[Text]:
-        texts: list[Text] = []
+    def render(self, prompt: Prompt) -> list[SFTText]:
+        texts: list[SFTText] = []
         for context, said in self._templated(prompt) if self._config.chat_template else self._plain(prompt):
             turn = slice(len(context), len(context) + len(said))
             earlier = texts.pop().turns if texts and context.startswith(texts[-1].text) else ()
-            texts.append(Text(context + said, (*earlier, turn)))
+            texts.append(SFTText(context + said, (*earlier, turn)))
         return texts
 
-    def row(self, text: Text) -> Row:
+    def tokenize(self, text: SFTText) -> SFTRow:
         """The text is tokenised whole. A token trains if any of its characters lies in a turn."""
         bos = self.chat.tokenizer.bos_token
         has_special = self._config.chat_template or bool(bos and text.text.startswith(bos))
@@ -87,7 +87,7 @@ class Examples:
             first, end = max(1, bisect.bisect_right(ends, turn.start)), bisect.bisect_left(starts, turn.stop)
             mask[first:end] = [True] * (end - first)
         start = mask.index(True) if any(mask) else len(mask)
-        return Row(ids[:start], ids[start : len(mask)], mask[start:])
+        return SFTRow(ids[:start], ids[start : len(mask)], mask[start:])
 
     def check(self, prompts: Iterable[Prompt]) -> None:
         """Tries one conversation of each shape, so that a template's fault shows before the run."""
@@ -97,7 +97,7 @@ class Examples:
             kinds.setdefault(frozenset(shapes), prompt)
         left_out: dict[str, Prompt] = {}
         for prompt in kinds.values():
-            texts = self.texts(prompt)
+            texts = self.render(prompt)
             for index in trained_turns(prompt.messages):
                 for name, part in _parts(prompt.messages[index]).items():
                     if not any(text.trains(part) for text in texts):
@@ -131,8 +131,8 @@ class Examples:
             history, turn = prompt.messages[:index], prompt.messages[index]
             opening = self._render(prompt, history, to_answer=True)
             whole = self._render(prompt, [*history, turn])
-            marked = self._render(prompt, [*history, {"role": "assistant", "content": MARK}])
-            before, found, closing = marked.rpartition(MARK)
+            marked = self._render(prompt, [*history, {"role": "assistant", "content": PLACEHOLDER}])
+            before, found, closing = marked.rpartition(PLACEHOLDER)
             if not found:
                 raise InputError("data.chat_template: the template leaves out the assistant's last turn")
             context, said = _split(opening, before, whole, history[-1]["content"], turn["content"])
@@ -146,9 +146,9 @@ class Examples:
             return said.removesuffix(closing.partition(end)[2])
         # Nothing closes a turn. GLM's model ends one by opening the next; any other needs its EOS.
         following = prompt.messages[index + 1 : index + 2] or [_likely_reply(prompt.messages[index])]
-        marked = [*prompt.messages[:index], prompt.messages[index] | {"content": MARK}, *following]
+        marked = [*prompt.messages[:index], prompt.messages[index] | {"content": PLACEHOLDER}, *following]
         opener = self._first_of(
-            self.chat.encode(self._render(prompt, marked).partition(MARK)[2]), self._stops
+            self.chat.encode(self._render(prompt, marked).partition(PLACEHOLDER)[2]), self._stops
         )
         if opener:
             return said + opener

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from megarl.chat.tokenizer import Chat
+from megarl.chat.tokenizer import ChatTokenizer
 from megarl.engines.completion import Completion
 
 
 class Transcript:
-    def __init__(self, chat: Chat, prompt_ids: list[int], keep_stop_tokens: bool) -> None:
+    def __init__(self, chat: ChatTokenizer, prompt_ids: list[int], keep_stop_tokens: bool) -> None:
         self._chat, self._keep_stop_tokens = chat, keep_stop_tokens
         self.prompt_ids = prompt_ids
         self.response_ids: list[int] = []

@@ -10,15 +10,15 @@ from megarl.engines.completion import Generate
 from megarl.envs import Turn
 from megarl.errors import InputError
 from megarl.rewards.score import Score, failure
-from megarl.rollout.context import LastTurn, Sample, Stage
+from megarl.rollout.context import EpisodeResult, GradedTurn, RolloutContext
 from megarl.rollout.environments.client import EnvironmentClient
-from megarl.rollout.parser import Reply
+from megarl.rollout.parser import ParsedTurn
 from megarl.rollout.transcript import Transcript
 from megarl.sandbox.pool import ProcessPool
 
 
-class SingleTurns:
-    def __init__(self, stage: Stage) -> None:
+class SingleTurnRunner:
+    def __init__(self, stage: RolloutContext) -> None:
         self._stage = stage
 
     async def started(self) -> None:
@@ -27,19 +27,19 @@ class SingleTurns:
     async def close(self) -> None:
         pass
 
-    async def play(self, prompt: Prompt, ids: list[int], generate: Generate) -> Sample:
+    async def play(self, prompt: Prompt, ids: list[int], generate: Generate) -> EpisodeResult:
         stage, row = self._stage, self._stage.transcript(ids)
         if not ids:
-            return Sample([row], skipped=True)
+            return EpisodeResult([row], skipped=True)
         completion = await generate(ids, stage.config.rollout.max_new_tokens)
         row.add_turn(completion)
-        turn = LastTurn(prompt.messages, stage.prompt_end(ids), completion, row)
+        turn = GradedTurn(prompt.messages, stage.prompt_end(ids), completion, row)
         score = await stage.grade(prompt, turn, len(row.response_ids), completion.truncated)
-        return Sample([row], score, completion.truncated, stage.text(completion))
+        return EpisodeResult([row], score, completion.truncated, stage.text(completion))
 
 
-class Environments:
-    def __init__(self, stage: Stage) -> None:
+class EnvironmentRunner:
+    def __init__(self, stage: RolloutContext) -> None:
         self._stage, rollout = stage, stage.config.rollout
         program = "megarl.rollout.environments.host:EnvironmentHost"
         arguments = (rollout.environment, rollout.environment_args)
@@ -51,7 +51,7 @@ class Environments:
     async def close(self) -> None:
         await self._processes.close()
 
-    async def play(self, prompt: Prompt, ids: list[int], generate: Generate) -> Sample:
+    async def play(self, prompt: Prompt, ids: list[int], generate: Generate) -> EpisodeResult:
         timeout = self._stage.config.reward.turn_timeout
         async with self._processes.acquire() as process:
             environment = EnvironmentClient(process, timeout, self._stage.most_bytes)
@@ -63,10 +63,10 @@ class Environments:
 
     async def _open_and_play(
         self, prompt: Prompt, ids: list[int], generate: Generate, environment: EnvironmentClient
-    ) -> Sample:
+    ) -> EpisodeResult:
         """The score is the reward function's alone."""
         stage = self._stage
-        failed = Sample([stage.transcript(ids)], skipped=not ids)  # a row that fails needs its prompt
+        failed = EpisodeResult([stage.transcript(ids)], skipped=not ids)  # a row that fails needs its prompt
         if not (opening := await environment.reset(prompt)):
             return failed
         messages, tools = opening
@@ -74,16 +74,18 @@ class Environments:
             stage.check_tools("rollout.environment", messages, tools)
         name = f"{prompt.display_name}, as rollout.environment opens it"
         try:
-            ids = stage.chat.prompt(messages, name, stage.max_prompt_tokens, tools) if messages else []
+            ids = stage.chat.encode_prompt(messages, name, stage.max_prompt_tokens, tools) if messages else []
         except InputError as error:
             return replace(failed, score=failure(str(error)))
         row = stage.transcript(ids)
         if not ids:
-            return Sample([row], skipped=True)
+            return EpisodeResult([row], skipped=True)
         turn, truncated = await self._take_turns(row, messages, tools, generate, environment)
         if environment.score.error:
-            return Sample([row], Score(), truncated)
-        return Sample([row], await stage.grade(prompt, turn, len(row.response_ids), truncated), truncated)
+            return EpisodeResult([row], Score(), truncated)
+        return EpisodeResult(
+            [row], await stage.grade(prompt, turn, len(row.response_ids), truncated), truncated
+        )
 
     async def _take_turns(
         self,
@@ -92,7 +94,7 @@ class Environments:
         tools: list[Tool],
         generate: Generate,
         environment: EnvironmentClient,
-    ) -> tuple[LastTurn, bool]:
+    ) -> tuple[GradedTurn, bool]:
         """Returns the last, and whether the response ran out of tokens."""
         stage, rollout = self._stage, self._stage.config.rollout
         turns = calls = 0
@@ -100,9 +102,14 @@ class Environments:
             before = row.ids
             completion = await generate(before, rollout.max_new_tokens - len(row.response_ids))
             row.add_turn(completion)
-            turn, text = LastTurn(messages, stage.prompt_end(before), completion, row), stage.text(completion)
+            turn, text = (
+                GradedTurn(messages, stage.prompt_end(before), completion, row),
+                stage.text(completion),
+            )
             reply = (
-                await stage.parser.parse(turn.prompt_end, completion, tools, calls) if tools else Reply(text)
+                await stage.parser.parse(turn.prompt_end, completion, tools, calls)
+                if tools
+                else ParsedTurn(text)
             )
             turns, calls = turns + 1, calls + len(reply.calls)
             last = completion.truncated or turns == rollout.max_turns
@@ -126,7 +133,9 @@ class Environments:
                 rollout.max_new_tokens - len(row.response_ids) - 1, stage.max_input_tokens - row.length
             )
             try:
-                ids = stage.chat.observation(observation, row.end_token, limit, said.get("tool_calls", ()))
+                ids = stage.chat.encode_observation(
+                    observation, row.end_token, limit, said.get("tool_calls", ())
+                )
             except InputError as error:
                 environment.score += failure(str(error))
                 return turn, False

@@ -17,7 +17,7 @@ from megarl.config import Config
 from megarl.config.schema.tasks import naming_task
 from megarl.config.validation import validation_configs
 from megarl.engines.client import Client
-from megarl.rollout.groups import Episodes
+from megarl.rollout.groups import GroupSampler
 from megarl.rollout.schedule.dispatcher import RolloutJob
 
 
@@ -48,11 +48,11 @@ class RolloutWorker:
         async def connect() -> Client:
             return Client(url, key, adapter=adapter)
 
-        async def start(configs: dict[str, Config]) -> dict[str, Episodes]:
+        async def start(configs: dict[str, Config]) -> dict[str, GroupSampler]:
             episodes = {}
             for task, own in configs.items():
                 with naming_task(task):
-                    episodes[task] = Episodes(own, max_prompt_tokens=0)
+                    episodes[task] = GroupSampler(own, max_prompt_tokens=0)
                     await episodes[task].started()
             return episodes
 
@@ -63,9 +63,9 @@ class RolloutWorker:
     def limit_prompts(self, by_task: dict[str, int], input_tokens: int, validating: dict[str, int]) -> None:
         """Known only once the engines have started. `input_tokens` bounds what precedes any turn."""
         for task, tokens in by_task.items():
-            self._episodes[task].limit(tokens, input_tokens)
+            self._episodes[task].set_token_limits(tokens, input_tokens)
         for task, tokens in validating.items():  # those with a cap of their own
-            self._validating[task].limit(tokens, input_tokens)
+            self._validating[task].set_token_limits(tokens, input_tokens)
 
     def set_dp_ranks(self, count: int) -> None:
         """The engine's `attn_dp_size`, which is likewise known once it has started."""

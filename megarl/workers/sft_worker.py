@@ -7,16 +7,16 @@ from megarl.cluster.object_store import store
 from megarl.config import Config
 from megarl.config.schema.tasks import naming_task
 from megarl.data.prompt import Prompt
-from megarl.rollout.sft_rows import Examples, Row
+from megarl.rollout.sft_rows import SFTRow, SFTRowBuilder
 
-_NO_TOKENS = Row([], [], [])
+_NO_TOKENS = SFTRow([], [], [])
 
 
-class ExampleWorker:
+class SFTWorker:
     def __init__(self, config: Config, folder: Path, context: int) -> None:
         """`context` is the longest row that the model takes."""
         tasks = config.task_configs.items()
-        self._examples = {task: Examples(folder, own.data, config.run.dir) for task, own in tasks}
+        self._examples = {task: SFTRowBuilder(folder, own.data, config.run.dir) for task, own in tasks}
         self._limits = {task: min(own.data.max_prompt_tokens or context, context) for task, own in tasks}
 
     def prepare(self, prompts: dict[int, Prompt]) -> Batch:
@@ -26,7 +26,11 @@ class ExampleWorker:
     def _episode(self, group: int, prompt: Prompt) -> Batch:
         examples = self._examples[prompt.task]
         with naming_task(prompt.task):
-            rows = [examples.row(text) for text in examples.texts(prompt)] if prompt.loss_multiplier else []
+            rows = (
+                [examples.tokenize(text) for text in examples.render(prompt)]
+                if prompt.loss_multiplier
+                else []
+            )
         trains = bool(rows) and max(map(len, rows)) <= self._limits[prompt.task]
         rows = rows if trains else [_NO_TOKENS]
         shared = {

@@ -7,11 +7,12 @@ from unittest import mock
 import pytest
 
 from megarl.chat import today
-from megarl.chat.tokenizer import Chat, check_chat_template
+from megarl.chat.tokenizer import ChatTokenizer
 from megarl.cli.data import data
 from megarl.config.schema import DataConfig
 from megarl.data import Prompt, load_prompts
 from megarl.errors import InputError
+from megarl.rollout.template_checks import check_chat_template
 from tests.support.scripted_model import PLAIN, VOCAB, WITH_TOOLS, save, spell
 
 BRANCHES = PLAIN.replace("in messages", "in messages if m.role in ['system', 'user', 'assistant']")
@@ -21,7 +22,7 @@ CALLS = [{"id": "1", "type": "function", "function": {"name": "add", "arguments"
 
 @pytest.fixture
 def chat(tmp_path):
-    return lambda template, **options: Chat(save(tmp_path, template), DataConfig(), **options)
+    return lambda template, **options: ChatTokenizer(save(tmp_path, template), DataConfig(), **options)
 
 
 def messages(*roles):
@@ -145,11 +146,14 @@ def test_a_calls_arguments_come_as_the_template_wants_them(chat, written):
     ],
 )
 def test_a_turn_has_one_end(chat, template, end, calls, text):
-    assert spell(chat(template).observation(messages("tool"), end and VOCAB.index(end), 99, calls)) == text
+    assert (
+        spell(chat(template).encode_observation(messages("tool"), end and VOCAB.index(end), 99, calls))
+        == text
+    )
 
 
 def test_a_huge_observation_is_not_tokenised_whole(chat):
     model = chat(PLAIN)
     with mock.patch.object(model, "encode", wraps=model.encode) as encode:
-        assert model.observation([{"role": "user", "content": "word " * 200_000}], None, 100) is None
+        assert model.encode_observation([{"role": "user", "content": "word " * 200_000}], None, 100) is None
     assert max(len(each.args[0]) for each in encode.call_args_list) < 2000

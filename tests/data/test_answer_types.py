@@ -17,7 +17,7 @@ from megarl.controller.inputs import read_inputs
 from megarl.data import load_prompts
 from megarl.errors import InputError
 from megarl.rewards.functions import load_reward
-from megarl.rollout.groups import Episodes
+from megarl.rollout.groups import GroupSampler
 from megarl.runs.resuming import find_start
 from tests.analysis.test_replay import invoke
 from tests.support.scripted_model import PLAIN, Engine, save
@@ -60,7 +60,7 @@ def play(folder, setting, answer=4):
     (prompt,) = load_prompts([str(folder / "a.parquet")], config.data)
 
     async def run():
-        episodes = Episodes(config, 99)
+        episodes = GroupSampler(config, 99)
         try:
             await episodes.started()
             return await episodes.run_group(prompt, 0, 2, Engine("4</s>", "5</s>"))

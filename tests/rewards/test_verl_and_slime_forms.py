@@ -11,7 +11,7 @@ from megarl.data.prompt import Prompt
 from megarl.engines.completion import Completion
 from megarl.envs import check_plugins
 from megarl.errors import InputError
-from megarl.rollout.groups import Episodes
+from megarl.rollout.groups import GroupSampler
 from tests.rollout.test_groups import TEMPLATE, numbers, save_tokenizer
 
 QUESTION = [{"role": "user", "content": "q"}]
@@ -91,7 +91,7 @@ class Run:
             return Completion(ids, [-1.0] * len(ids), not text.endswith("</s>"), None, 0, None)
 
         async def main():
-            episodes = Episodes(config, 99)
+            episodes = GroupSampler(config, 99)
             try:
                 return await episodes.run_group(
                     prompt or Prompt(QUESTION), 0, samples or len(turns), generate

@@ -21,8 +21,8 @@ from megarl.config import Config, load_config
 from megarl.data.prompt import Prompt
 from megarl.errors import InputError, RunError
 from megarl.metrics.batch_metrics import batch_metrics, validation_metrics
-from megarl.rollout.context import Stage
-from megarl.rollout.groups import Episodes
+from megarl.rollout.context import RolloutContext
+from megarl.rollout.groups import GroupSampler
 from megarl.rollout.plugin_checks import check_plugins
 from tests.support.scripted_model import PLAIN, WITH_TOOLS, Engine, as_sampled, call, marked, save, spell
 
@@ -46,7 +46,7 @@ class Player:
         self.episodes = self.run(self._start())
 
     async def _start(self):
-        episodes = Episodes(self.config, 99)
+        episodes = GroupSampler(self.config, 99)
         await episodes.started()
         return episodes
 
@@ -249,7 +249,7 @@ def test_tools_that_the_template_ignores_end_the_run(start, caplog):
     with pytest.raises(InputError, match=r"rollout\.agent: has tools, but the chat template ignores"):
         start({"agent": "megarl.envs.calculator_agent:run"})()
 
-    stage, tools = Stage(play.config, 99), as_tools([{"name": "add"}])
+    stage, tools = RolloutContext(play.config, 99), as_tools([{"name": "add"}])
     stage.check_tools("rollout.agent", [{"role": "system", "content": "You may call add(a, b)."}], tools)
     assert not caplog.messages
     play.config.data.strict = False

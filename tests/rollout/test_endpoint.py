@@ -15,9 +15,9 @@ from megarl.envs.calculator_agent import TOOLS
 from megarl.errors import RunError
 from megarl.rollout.agents import keep_alive, session
 from megarl.rollout.agents.conversation import Conversation
-from megarl.rollout.agents.endpoint import Endpoint
-from megarl.rollout.agents.session import Session
-from megarl.rollout.context import Stage
+from megarl.rollout.agents.endpoint import AgentEndpoint
+from megarl.rollout.agents.session import AgentSession
+from megarl.rollout.context import RolloutContext
 from tests.support.scripted_model import WITH_TOOLS, Engine, as_sampled, call, marked, save, spell
 from tests.support.unruly import PNG, PNG_URL
 
@@ -38,8 +38,8 @@ class Server:
         self.run(self._start(folder))
 
     async def _start(self, folder):
-        self.stage = Stage(Config(model={"path": str(folder)}, rollout={"agent": "unused:run"}), 200)
-        self.endpoint = Endpoint(self.stage)
+        self.stage = RolloutContext(Config(model={"path": str(folder)}, rollout={"agent": "unused:run"}), 200)
+        self.endpoint = AgentEndpoint(self.stage)
         await self.endpoint.start()
         await self.stage.parser.started()
         self.client = openai.AsyncOpenAI(base_url=self.endpoint.url, api_key="none")
@@ -57,7 +57,7 @@ class Server:
 class Episode:
     def __init__(self, stage, engine):
         self.engine, self.conversation = engine, Conversation(stage, engine)
-        self.session = Session(stage, self.conversation)
+        self.session = AgentSession(stage, self.conversation)
 
     async def ask(self, *messages, **options):
         return await self.client.chat.completions.create(model="any", messages=messages, **options)

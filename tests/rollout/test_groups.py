@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from megarl.chat.tokenizer import Chat, check_chat_template
+from megarl.chat.tokenizer import ChatTokenizer
 from megarl.config import Config
 from megarl.config.schema import DataConfig
 from megarl.data.prompt import Prompt
 from megarl.engines.completion import Completion
 from megarl.errors import InputError
-from megarl.rollout.groups import Episodes
+from megarl.rollout.groups import GroupSampler
+from megarl.rollout.template_checks import check_chat_template
 
 SPECIAL = ["<s>", "<user>", "</s>", "<assistant>", "<tool>", "<x>", "<y>", "<eos2>"]
 MERGES = [("a", "b"), ("c", "#")]
@@ -112,7 +113,7 @@ class Play:
             return completion
 
         async def main():
-            episodes = Episodes(config, limit)
+            episodes = GroupSampler(config, limit)
             try:
                 return await episodes.run_group(prompt or ask("q"), 5, samples, generate)
             finally:
@@ -334,4 +335,4 @@ def test_a_missing_template_is_refused(tmp_path):
         check_chat_template(tmp_path, DataConfig())
     check_chat_template(tmp_path, DataConfig(chat_template=False))
     (tmp_path / "chat_template.jinja").write_text("ab")
-    assert Chat(tmp_path, DataConfig()).prompt(ask("q").messages, "") == ids("ab")
+    assert ChatTokenizer(tmp_path, DataConfig()).encode_prompt(ask("q").messages, "") == ids("ab")

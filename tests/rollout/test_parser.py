@@ -8,14 +8,14 @@ from pathlib import Path
 import pytest
 from tokenizers import Tokenizer
 
-from megarl.chat.tokenizer import Chat
+from megarl.chat.tokenizer import ChatTokenizer
 from megarl.config import load_config
 from megarl.config.schema import DataConfig
 from megarl.data import Prompt
 from megarl.envs.calculator_agent import CALL
 from megarl.errors import InputError
 from megarl.rollout import parser
-from megarl.rollout.groups import Episodes
+from megarl.rollout.groups import GroupSampler
 from tests.support.scripted_model import PLAIN, TOKENIZER, Engine, save
 
 pytestmark = pytest.mark.slow  # importing SGLang takes a while
@@ -53,8 +53,11 @@ def test_a_models_own_template(tmp_path, capsys, name, end_of_call, parsers, aft
 
     ParserHost(tmp_path, DataConfig(), None, None)
     assert "{} for tool calls, {} for reasoning".format(*parsers.split()) in capsys.readouterr().out
-    chat, result = Chat(tmp_path, DataConfig()), {"role": "tool", "tool_call_id": CALL["id"], "content": "35"}
-    ids = chat.observation([result], chat.encode(end_of_call)[0], 999, [CALL])
+    chat, result = (
+        ChatTokenizer(tmp_path, DataConfig()),
+        {"role": "tool", "tool_call_id": CALL["id"], "content": "35"},
+    )
+    ids = chat.encode_observation([result], chat.encode(end_of_call)[0], 999, [CALL])
     assert chat.decode(ids, special=True).startswith(after_call)
 
 
@@ -73,7 +76,7 @@ def test_the_recipes_agent_and_a_turn_that_its_parser_cannot_finish(tmp_path, mo
     engines = [Engine("[multiply(a=12, b=13)]</s>", "It is 156.</s>"), Engine("[f(" + "a=1, " * 60 + "</s>")]
 
     async def play():
-        episodes = Episodes(config, 999)
+        episodes = GroupSampler(config, 999)
         try:
             return await asyncio.gather(*(episodes.run_group(prompt, 0, 1, engine) for engine in engines))
         finally:

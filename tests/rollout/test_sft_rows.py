@@ -10,7 +10,7 @@ from megarl.cli.data import data
 from megarl.config.schema import DataConfig
 from megarl.data import Prompt, dataset, load_prompts
 from megarl.errors import InputError
-from megarl.rollout.sft_rows import Examples
+from megarl.rollout.sft_rows import SFTRowBuilder
 from tests.support.scripted_model import PLAIN, VOCAB, WITH_TOOLS, save, spell
 
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"x": 1}}}
@@ -27,8 +27,8 @@ def marked(tmp_path):
     """Each row as text, from its tokens, with those that train in brackets."""
 
     def render(template, messages, **settings):
-        examples, texts = Examples(save(tmp_path, template), DataConfig(**settings)), []
-        for row in map(examples.row, examples.texts(Prompt(messages))):
+        examples, texts = SFTRowBuilder(save(tmp_path, template), DataConfig(**settings)), []
+        for row in map(examples.tokenize, examples.render(Prompt(messages))):
             tokens = zip(row.response_ids, row.response_mask, strict=True)
             response = "".join(f"[{spell([i])}]" if trains else spell([i]) for i, trains in tokens)
             texts.append(spell(row.prompt_ids) + response.replace("][", ""))
@@ -130,12 +130,12 @@ def test_a_turn_with_a_weight_of_0_is_only_context(marked):
 
 @pytest.mark.parametrize("template", [PLAIN, CUTS_EARLIER, WITH_TOOLS])
 def test_every_turn_trains_once_whatever_it_says(tmp_path, template):
-    examples, choose = Examples(save(tmp_path, template), DataConfig()), random.Random(0)
+    examples, choose = SFTRowBuilder(save(tmp_path, template), DataConfig()), random.Random(0)
     pieces = ["a", "b", " ", "\n", "é", "🙂", "</s>", "<assistant>", "same", "{{"]
     for _ in range(50):
         contents = ["".join(choose.choices(pieces, k=choose.randint(0, 4))) for _ in range(6)]
         contents[1::2] = [choose.choice(["", "<think>t</think>"]) + text for text in contents[1::2]]
-        rows = map(examples.row, examples.texts(Prompt(talk(*contents))))
+        rows = map(examples.tokenize, examples.render(Prompt(talk(*contents))))
         trained = [
             i for r in rows for i, trains in zip(r.response_ids, r.response_mask, strict=True) if trains
         ]
@@ -146,17 +146,19 @@ def test_thinking_in_a_field_that_the_template_ignores_is_refused(tmp_path, capl
     messages = [*talk("q"), {"role": "assistant", "content": "x", "reasoning_content": "hm"}]
     prompts = [Prompt(talk("q", "x")), Prompt(messages, origin="a.jsonl, line 2")]
     with pytest.raises(InputError, match="line 2: the chat template leaves out a turn's reasoning_content"):
-        Examples(save(tmp_path, PLAIN), DataConfig()).check(prompts)
-    Examples(tmp_path, DataConfig(strict=False)).check(prompts)
+        SFTRowBuilder(save(tmp_path, PLAIN), DataConfig()).check(prompts)
+    SFTRowBuilder(tmp_path, DataConfig(strict=False)).check(prompts)
     assert "leaves out a turn's reasoning_content" in caplog.text
 
 
 def test_a_template_that_cuts_thinking_and_has_it_turned_off_is_followed_with_a_warning(tmp_path, caplog):
     template = WITH_TOOLS.replace("{{ m.content.", "{{ '<think></think>' if loop.index0 % 2 }}{{ m.content.")
-    examples = Examples(save(tmp_path, template), DataConfig(chat_template_args={"enable_thinking": False}))
+    examples = SFTRowBuilder(
+        save(tmp_path, template), DataConfig(chat_template_args={"enable_thinking": False})
+    )
     prompt = Prompt(talk("q", "<think>t</think>x"))
     examples.check([Prompt(talk("q", "x")), prompt])
-    assert [text.trained for text in examples.texts(prompt)] == [["x</s>"]]
+    assert [text.trained for text in examples.render(prompt)] == [["x</s>"]]
     assert len(caplog.messages) == 1 and "leaves out a turn's <think> block" in caplog.text
 
 

@@ -15,12 +15,12 @@ import psutil
 
 from megarl.batch import Batch
 from megarl.chat.messages import Message
-from megarl.chat.tokenizer import Chat
+from megarl.chat.tokenizer import ChatTokenizer
 from megarl.config import Config, load_config
 from megarl.data import Prompt
 from megarl.engines.completion import Completion
 from megarl.models.model_folder import model_folder
-from megarl.rollout.groups import Episodes
+from megarl.rollout.groups import GroupSampler
 
 AGENTS = Path(__file__).with_name("load_agents.py")
 FAULTS = ("hang", "spin", "raise", "exit", "abort", "10 MB")
@@ -32,7 +32,7 @@ MESSAGE_TOKENS = 256
 class Engine:
     """Answers nobody until so many are waiting, which shows that they run at once."""
 
-    def __init__(self, chat: Chat, waiting: int) -> None:
+    def __init__(self, chat: ChatTokenizer, waiting: int) -> None:
         assert chat.eos is not None
         self._ids, self._missing = [*chat.encode("[multiply(a=7, b=5)]"), chat.eos], waiting
         self.all_here = asyncio.Event()
@@ -47,18 +47,18 @@ class Engine:
         return Completion(self._ids, [-1.0] * len(self._ids), False, None, 0)
 
 
-def configure(agent: str) -> tuple[Config, Chat]:
+def configure(agent: str) -> tuple[Config, ChatTokenizer]:
     config = load_config("cpu/agent").for_task("products")
     folder = model_folder(str(config.model.path), weights=False)
     config.model.path, config.reward.function, config.reward.timeout = str(folder), None, 10
     config.rollout.agent, config.rollout.agent_args = f"{AGENTS}:{agent}", {}
     config.rollout.max_new_tokens, config.rollout.max_turns = 4096, 32
-    return config, Chat(folder, config.data)
+    return config, ChatTokenizer(folder, config.data)
 
 
 async def time_turns() -> None:
     config, chat = configure("timed")
-    episodes = Episodes(config, 2 * max(HISTORIES))
+    episodes = GroupSampler(config, 2 * max(HISTORIES))
     await episodes.started()
     print("| tokens of history | extending it: ms | CPU ms | a new context: ms | CPU ms |")
     print("|---|---|---|---|---|")
@@ -78,7 +78,7 @@ async def time_turns() -> None:
 
 async def run_crowd() -> None:
     config, chat = configure("crowd")
-    episodes, engine = Episodes(config, 1024), Engine(chat, EPISODES)
+    episodes, engine = GroupSampler(config, 1024), Engine(chat, EPISODES)
     await episodes.started()
     kinds = [*FAULTS] * OF_EACH_FAULT + ["sound"] * (EPISODES - OF_EACH_FAULT * len(FAULTS))
     prompts = [Prompt([{"role": "user", "content": "What is 7 * 5?"}], data_source=kind) for kind in kinds]

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from megarl.chat.tokenizer import Chat
+from megarl.chat.tokenizer import ChatTokenizer
 from megarl.config import Config
 from megarl.config.schema import DataConfig
 from megarl.config.schema.model import ModelConfig
@@ -27,7 +27,7 @@ _SPREAD = 0.1  # of embeddings, norms, biases, and what a layer adds
 
 def save_tiny_model(config: Config, stated: dict[str, Any], files: Path, folder: Path) -> Architecture:
     """`stated` is the real model's config.json, and `files` has the tokenizer."""
-    eos = Chat(files, DataConfig(chat_template=False)).eos
+    eos = ChatTokenizer(files, DataConfig(chat_template=False)).eos
     if eos is None:
         raise InputError(f"model.path: the tokenizer in {files} has no EOS token")
     folder.mkdir(parents=True)

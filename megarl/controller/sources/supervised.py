@@ -14,7 +14,7 @@ from megarl.controller.timing import Timer
 from megarl.controller.trainer_group import TrainerGroup
 from megarl.data import Position, Prompt, PromptCursor, TaskMix
 from megarl.metrics.batch_metrics import rows_by_task
-from megarl.workers.sft_worker import ExampleWorker
+from megarl.workers.sft_worker import SFTWorker
 from megarl.workers.token_worker import TokenWorker
 
 log = logging.getLogger(__name__)
@@ -27,9 +27,9 @@ class ExampleWorkers:
 
     def __init__(self, config: Config, nodes: Nodes, context: int) -> None:
         slots = [Slot(node, 0) for node in range(nodes.placement.nodes)]
-        self._workers: WorkerGroup[ExampleWorker] = nodes.workers("examples", slots, compute=False)
+        self._workers: WorkerGroup[SFTWorker] = nodes.workers("examples", slots, compute=False)
         self._starting = [
-            self._workers.build(node, ExampleWorker, config, folder, context)
+            self._workers.build(node, SFTWorker, config, folder, context)
             for node, folder in enumerate(nodes.model_folders)
         ]
 
@@ -40,7 +40,7 @@ class ExampleWorkers:
         """`prompts` are by their groups' ids."""
         shares = torch.tensor(list(prompts)).chunk(len(self._workers))
         return [
-            self._workers.submit(rank, ExampleWorker.prepare, {g: prompts[g] for g in groups.tolist()})
+            self._workers.submit(rank, SFTWorker.prepare, {g: prompts[g] for g in groups.tolist()})
             for rank, groups in enumerate(shares)
         ]
 

@@ -40,7 +40,7 @@ _REFUSED: dict[str, tuple[list[Any], str]] = {
 }
 
 
-class Refusal(Exception):
+class APIError(Exception):
     """An answer in the shape of OpenAI's errors."""
 
     def __init__(self, message: str, code: str, param: str | None = None, status: int = 400) -> None:
@@ -107,11 +107,11 @@ def read_request(content: bytes) -> ChatRequest:
     try:
         given = orjson.loads(content)
     except orjson.JSONDecodeError as error:
-        raise Refusal(f"the request is not JSON in UTF-8: {error}", "invalid_json") from None
+        raise APIError(f"the request is not JSON in UTF-8: {error}", "invalid_json") from None
     if not isinstance(given, dict):
-        raise Refusal("the request must be a JSON object", "invalid_json")
+        raise APIError("the request must be a JSON object", "invalid_json")
     if not is_within_depth(given):
-        raise Refusal(f"the request is nested over {MAX_DEPTH} deep", "invalid_value")
+        raise APIError(f"the request is nested over {MAX_DEPTH} deep", "invalid_value")
     given = {name: value for name, value in given.items() if value is not None}
     _check_parameters(given)
     try:
@@ -119,7 +119,7 @@ def read_request(content: bytes) -> ChatRequest:
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
         place = ".".join(map(str, first["loc"]))
-        raise Refusal(f"{place}: {first['msg']}", "invalid_value", place) from None
+        raise APIError(f"{place}: {first['msg']}", "invalid_value", place) from None
     effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
     max_calls = None if body.parallel_tool_calls else 1
     return ChatRequest(
@@ -143,7 +143,7 @@ def check_for_media(request: ChatRequest, start: int) -> None:
         # What the model wrote itself is text, whatever it looks like.
         if message["role"] != "assistant" and has_media(message):
             param = f"messages.{place}.content"
-            raise Refusal(
+            raise APIError(
                 f"{param}: holds an image, audio or video; {TEXT_ONLY_HINT}", "invalid_value", param
             )
 
@@ -155,7 +155,7 @@ def _read_message(index: int, message: _Message) -> Message:
         return normalize_message(message.model_dump(exclude_none=True))
     except MessageError as error:
         param = f"messages.{index}.content"
-        raise Refusal(f"{param}: {error}", "invalid_value", param) from None
+        raise APIError(f"{param}: {error}", "invalid_value", param) from None
 
 
 def _check_parameters(given: dict[str, Any]) -> None:
@@ -163,7 +163,7 @@ def _check_parameters(given: dict[str, Any]) -> None:
     for name, value in given.items():
         if name not in known:
             name = name[:100]
-            raise Refusal(f"{name} is not supported{suggest(name, known)}", "unknown_parameter", name)
+            raise APIError(f"{name} is not supported{suggest(name, known)}", "unknown_parameter", name)
         if name in _REFUSED and value not in _REFUSED[name][0]:
             message = f"{name}={reprlib.repr(value)} cannot be honoured; {_REFUSED[name][1]}"
-            raise Refusal(message, "unsupported_value", name)
+            raise APIError(message, "unsupported_value", name)

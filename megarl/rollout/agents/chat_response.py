@@ -5,13 +5,13 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from megarl.rollout.agents.conversation import Draft
+from megarl.rollout.agents.conversation import PendingTurn
 
 
-class Answer:
+class ChatResponse:
     """Holds none of the history, since it is kept for a retry until the episode ends."""
 
-    def __init__(self, draft: Draft) -> None:
+    def __init__(self, draft: PendingTurn) -> None:
         request, completion = draft.request, draft.completion
         self.is_stream, self._stream_usage = request.stream, request.stream_usage
         self._head = {

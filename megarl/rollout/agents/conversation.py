@@ -6,10 +6,10 @@ from typing import NoReturn
 
 from megarl.engines.completion import Completion, Generate
 from megarl.errors import InputError
-from megarl.rollout.agents.chat_request import ChatRequest, Refusal, check_for_media
-from megarl.rollout.agents.turn_matching import History, Said
-from megarl.rollout.context import LastTurn, Stage
-from megarl.rollout.parser import Reply
+from megarl.rollout.agents.chat_request import APIError, ChatRequest, check_for_media
+from megarl.rollout.agents.turn_matching import DeliveredTurn, TurnIndex
+from megarl.rollout.context import GradedTurn, RolloutContext
+from megarl.rollout.parser import ParsedTurn
 from megarl.rollout.transcript import Transcript
 
 
@@ -17,7 +17,7 @@ from megarl.rollout.transcript import Transcript
 class _Context:
     """What the model reads before a turn."""
 
-    after: Said | None
+    after: DeliveredTurn | None
     new_ids: list[int]  # the observation after that turn, or else a whole prompt
     digest: bytes
 
@@ -32,7 +32,7 @@ class _Context:
 
 
 @dataclass(frozen=True)
-class Draft:
+class PendingTurn:
     """A turn that is sampled. It trains only once the agent has been given it."""
 
     request: ChatRequest
@@ -41,7 +41,7 @@ class Draft:
     input_tokens: int
     prompt_end: str
     completion: Completion
-    reply: Reply
+    reply: ParsedTurn
 
     @property
     def cost(self) -> int:
@@ -49,11 +49,11 @@ class Draft:
 
 
 class Conversation:
-    def __init__(self, stage: Stage, generate: Generate) -> None:
+    def __init__(self, stage: RolloutContext, generate: Generate) -> None:
         self._stage, self._generate, self._rollout = stage, generate, stage.config.rollout
-        self._history = History()
+        self._history = TurnIndex()
         self.rows: list[Transcript] = []
-        self.last_turn: LastTurn | None = None
+        self.last_turn: GradedTurn | None = None
         self.turns = 0  # that the agent was given
         self.out_of_turns = False  # whether a request was refused for that
         self._spent = 0  # tokens of the turns that the agent was given
@@ -86,7 +86,7 @@ class Conversation:
     def response_tokens(self) -> int:
         return sum(len(row.response_ids) for row in self.rows)
 
-    async def draft(self, request: ChatRequest) -> Draft:
+    async def draft(self, request: ChatRequest) -> PendingTurn:
         """Each must then be kept or dropped. Raises Refusal."""
         self._requests += 1
         number = self._requests
@@ -109,7 +109,7 @@ class Conversation:
         self._check_turns()
         raise self._no_room(why)
 
-    def keep(self, draft: Draft) -> None:
+    def keep(self, draft: PendingTurn) -> None:
         after = draft.context.after
         if after and after.ends_its_row:
             row = after.row
@@ -119,8 +119,10 @@ class Conversation:
         if after:
             row.add_observation(draft.context.new_ids)
         row.add_turn(draft.completion)
-        self._history.add(draft.context.digest, Said(draft.reply.message(), row, row.length, row.end_token))
-        self.last_turn = LastTurn(draft.request.messages, draft.prompt_end, draft.completion, row)
+        self._history.add(
+            draft.context.digest, DeliveredTurn(draft.reply.message(), row, row.length, row.end_token)
+        )
+        self.last_turn = GradedTurn(draft.request.messages, draft.prompt_end, draft.completion, row)
         self.turns += 1
         self._spent += draft.cost
         self._release(1, draft.cost)
@@ -128,7 +130,7 @@ class Conversation:
         if draft.completion.truncated:
             self._cuts.append(self._requests)
 
-    def drop(self, draft: Draft) -> None:
+    def drop(self, draft: PendingTurn) -> None:
         self._release(1, draft.cost)
 
     def _release(self, turns: int, tokens: int) -> None:
@@ -141,13 +143,13 @@ class Conversation:
             self.out_of_turns = True
             reached = f"rollout.max_turns ({self._rollout.max_turns})"
             self._stage.warn_once("turns", f"an agent asked for more turns than {reached}, and was refused")
-            raise Refusal(f"the episode has reached {reached}", "max_turns_reached")
+            raise APIError(f"the episode has reached {reached}", "max_turns_reached")
 
     def _context(self, request: ChatRequest) -> _Context:
         stage, arguments = self._stage, request.template_arguments
         if unread := [name for name in arguments if not stage.chat.template.reads(name)]:
             message = f"{unread[0]:.100} cannot be honoured: the chat template does not read it"
-            raise Refusal(message, "unsupported_parameter", unread[0][:100])
+            raise APIError(message, "unsupported_parameter", unread[0][:100])
         stage.check_tools("rollout.agent", request.messages, request.tools)
         if len(request.messages) > stage.max_prompt_tokens + self._rollout.max_new_tokens:
             raise self._no_room("there are more messages than a row has tokens")
@@ -157,7 +159,7 @@ class Conversation:
             if after:
                 calls = request.messages[covered - 1].get("tool_calls", ())
                 limit = min(self._rollout.max_new_tokens, stage.max_input_tokens - after.length)
-                ids = stage.chat.observation(
+                ids = stage.chat.encode_observation(
                     request.messages[covered:], after.end_token, limit, calls, arguments
                 )
                 if ids is None:
@@ -165,11 +167,13 @@ class Conversation:
             else:
                 # So a row is never longer than the first one may grow.
                 limit = min(stage.max_prompt_tokens + self.response_tokens, stage.max_input_tokens)
-                ids = stage.chat.prompt(request.messages, "the request", limit, request.tools, arguments)
+                ids = stage.chat.encode_prompt(
+                    request.messages, "the request", limit, request.tools, arguments
+                )
                 if not ids:
                     raise self._no_room(f"these messages may take {limit} tokens (data.max_prompt_tokens)")
         except InputError as error:
-            raise Refusal(str(error), "invalid_value", "messages") from None
+            raise APIError(str(error), "invalid_value", "messages") from None
         return _Context(after, ids, digest)
 
     async def _wait_for_room(self, request: ChatRequest, context: _Context) -> int:
@@ -186,7 +190,9 @@ class Conversation:
             self._released.clear()
             await self._released.wait()
 
-    async def _sample(self, request: ChatRequest, number: int, context: _Context, max_tokens: int) -> Draft:
+    async def _sample(
+        self, request: ChatRequest, number: int, context: _Context, max_tokens: int
+    ) -> PendingTurn:
         ids = context.ids
         completion = await self._generate(ids, max_tokens, request.stop)
         prompt_end = self._stage.prompt_end(ids)
@@ -194,16 +200,16 @@ class Conversation:
         earlier_calls = sum(len(message.get("tool_calls", ())) for message in request.messages)
         reply = await self._stage.parser.parse(prompt_end, completion, tools, earlier_calls)
         reply = replace(reply, calls=reply.calls[: request.max_calls])
-        return Draft(request, number, context, len(ids), prompt_end, completion, reply)
+        return PendingTurn(request, number, context, len(ids), prompt_end, completion, reply)
 
-    def _cap_reached(self) -> Refusal:
+    def _cap_reached(self) -> APIError:
         cap = self._rollout.max_new_tokens
         return self._no_room(
             f"an episode's turns and what answers them may take {cap} (rollout.max_new_tokens)"
         )
 
-    def _no_room(self, why: str) -> Refusal:
+    def _no_room(self, why: str) -> APIError:
         self._last_refusal = self._requests
-        return Refusal(
+        return APIError(
             f"The maximum context length is exceeded: {why}", "context_length_exceeded", "messages"
         )

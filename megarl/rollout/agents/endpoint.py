@@ -9,19 +9,19 @@ from aiohttp import web
 
 from megarl.chat.media import TEXT_ONLY_HINT, spells_out_media
 from megarl.errors import InputError
-from megarl.rollout.agents.chat_request import Refusal
-from megarl.rollout.agents.keep_alive import KeptAlive
-from megarl.rollout.agents.session import Session
-from megarl.rollout.context import Stage
+from megarl.rollout.agents.chat_request import APIError
+from megarl.rollout.agents.keep_alive import KeepAliveResponder
+from megarl.rollout.agents.session import AgentSession
+from megarl.rollout.context import RolloutContext
 
 _MODEL = {"id": "policy", "object": "model", "created": 0, "owned_by": "megarl"}  # any other name works too
 _BACKLOG = 4096
 
 
-class Endpoint:
-    def __init__(self, stage: Stage) -> None:
+class AgentEndpoint:
+    def __init__(self, stage: RolloutContext) -> None:
         self._stage, host = stage, stage.config.rollout.agent_host
-        self._sessions: dict[str, Session] = {}
+        self._sessions: dict[str, AgentSession] = {}
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
             self._socket = socket.create_server((host, 0), family=family, backlog=_BACKLOG)
@@ -43,7 +43,7 @@ class Endpoint:
         self._socket.close()
 
     @contextlib.contextmanager
-    def key_for(self, session: Session) -> Iterator[str]:
+    def key_for(self, session: AgentSession) -> Iterator[str]:
         key = f"sk-{secrets.token_hex(24)}"
         self._sessions[key] = session
         try:
@@ -52,16 +52,16 @@ class Endpoint:
             del self._sessions[key]
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        response = KeptAlive(request)
+        response = KeepAliveResponder(request)
         try:
             return await self._route(request, response)
-        except Refusal as refusal:
+        except APIError as refusal:
             return await response.refuse(refusal)
 
-    async def _route(self, request: web.BaseRequest, response: KeptAlive) -> web.StreamResponse:
+    async def _route(self, request: web.BaseRequest, response: KeepAliveResponder) -> web.StreamResponse:
         session = self._sessions.get(request.headers.get("Authorization", "").removeprefix("Bearer "))
         if session is None:
-            raise Refusal(
+            raise APIError(
                 "this key opens no episode, or its episode has ended", "invalid_api_key", status=401
             )
         session.count_request()
@@ -75,9 +75,9 @@ class Endpoint:
             case "GET", ["v1", "models", *name]:
                 return web.json_response(_MODEL | {"id": "/".join(name)})
         message = f"{request.method} {request.path:.100} is not served; use POST /v1/chat/completions"
-        raise Refusal(message, "unknown_url", status=404)
+        raise APIError(message, "unknown_url", status=404)
 
-    async def _read(self, request: web.BaseRequest, session: Session) -> bytes:
+    async def _read(self, request: web.BaseRequest, session: AgentSession) -> bytes:
         content, limit = bytearray(), self._stage.most_bytes
         # To the end even if it is too large, or the client may fail in sending and never see the refusal.
         async for part in request.content.iter_any():
@@ -86,7 +86,7 @@ class Endpoint:
         if len(content) <= limit:
             return bytes(content)
         if spells_out_media(content.decode(errors="replace")):
-            raise Refusal(
+            raise APIError(
                 f"messages: hold an image, audio or video; {TEXT_ONLY_HINT}", "invalid_value", "messages"
             )
         session.refuse_unread(f"the request is over {limit:,} bytes")

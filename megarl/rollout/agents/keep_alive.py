@@ -6,15 +6,15 @@ from typing import Any
 
 from aiohttp import web
 
-from megarl.rollout.agents.chat_request import Refusal
-from megarl.rollout.agents.chat_response import Answer
+from megarl.rollout.agents.chat_request import APIError
+from megarl.rollout.agents.chat_response import ChatResponse
 
 _SECONDS = 1.0  # between two keep-alives
 _MIN_SECONDS = 0.02
 _EVENTS, _JSON = "text/event-stream", "application/json"
 
 
-class KeptAlive:
+class KeepAliveResponder:
     """The status line goes out with the first keep-alive. Until then, an error has its own status."""
 
     def __init__(self, request: web.BaseRequest) -> None:
@@ -29,12 +29,12 @@ class KeptAlive:
         """Sends what clients skip: a comment among events, or white space before JSON."""
         await self._write(": keep-alive\n\n" if is_stream else "\n", is_stream)
 
-    async def send(self, answer: Answer) -> web.StreamResponse:
+    async def send(self, answer: ChatResponse) -> web.StreamResponse:
         if answer.is_stream:
             return await self._write("".join(map(_event, answer.chunks())) + "data: [DONE]\n\n", True)
         return await self._write(json.dumps(answer.whole()), False)
 
-    async def refuse(self, refusal: Refusal) -> web.StreamResponse:
+    async def refuse(self, refusal: APIError) -> web.StreamResponse:
         if self._response is None:
             return web.json_response(refusal.body, status=refusal.status, headers={"x-should-retry": "false"})
         if self._response.content_type == _EVENTS:

@@ -9,19 +9,19 @@ from megarl.engines.completion import Generate
 from megarl.rewards.info import fit_info
 from megarl.rewards.score import Score, failure
 from megarl.rollout.agents.conversation import Conversation
-from megarl.rollout.agents.endpoint import Endpoint
-from megarl.rollout.agents.session import Flood, Session
-from megarl.rollout.context import Sample, Stage
+from megarl.rollout.agents.endpoint import AgentEndpoint
+from megarl.rollout.agents.session import AgentSession, TooManyRequests
+from megarl.rollout.context import EpisodeResult, RolloutContext
 from megarl.sandbox.pool import INTERRUPT_SECONDS, ProcessDied, ProcessPool, SandboxProcess
 
 _CHECK_SECONDS = 1  # between two looks at how long an agent has been silent
 
 
-class Agents:
-    def __init__(self, stage: Stage) -> None:
+class AgentRunner:
+    def __init__(self, stage: RolloutContext) -> None:
         self._stage, rollout = stage, stage.config.rollout
         self._reward = stage.config.reward
-        self._endpoint = Endpoint(stage)
+        self._endpoint = AgentEndpoint(stage)
         self._listening = asyncio.create_task(self._endpoint.start())
         arguments = (rollout.agent, rollout.agent_args)
         self._processes = ProcessPool(
@@ -36,16 +36,16 @@ class Agents:
         await self._listening
         await self._endpoint.close()
 
-    async def play(self, prompt: Prompt, ids: list[int], generate: Generate) -> Sample:
+    async def play(self, prompt: Prompt, ids: list[int], generate: Generate) -> EpisodeResult:
         conversation = Conversation(self._stage, generate)
         async with self._processes.acquire() as process:
             try:
-                score = await self._run(process, prompt, Session(self._stage, conversation))
+                score = await self._run(process, prompt, AgentSession(self._stage, conversation))
             finally:
                 await process.interrupt(min(self._reward.turn_timeout, INTERRUPT_SECONDS))  # it may clean up
         if conversation.rows:
             score = await self._grade(prompt, conversation, score)
-            return Sample(
+            return EpisodeResult(
                 conversation.rows,
                 score,
                 conversation.truncated,
@@ -54,12 +54,12 @@ class Agents:
             )
         # Its opening was too long, or the prompt is: a row that fails needs one.
         if conversation.out_of_tokens or not ids:
-            return Sample([self._stage.transcript([])], skipped=True)
+            return EpisodeResult([self._stage.transcript([])], skipped=True)
         if not (score and score.error):
             score = failure("the agent ended without a turn of the model; does it use base_url and api_key?")
-        return Sample([self._stage.transcript(ids)], score)
+        return EpisodeResult([self._stage.transcript(ids)], score)
 
-    async def _run(self, process: SandboxProcess, prompt: Prompt, session: Session) -> Score | None:
+    async def _run(self, process: SandboxProcess, prompt: Prompt, session: AgentSession) -> Score | None:
         """What the agent returns, or how it failed."""
         with self._endpoint.key_for(session) as key:
             process.send({"prompt": prompt, "base_url": self._endpoint.url, "api_key": key})
@@ -76,7 +76,7 @@ class Agents:
                 await session.close()
         if not session.broken.done():
             return result.result()
-        if isinstance(cause := session.broken.result(), Flood):
+        if isinstance(cause := session.broken.result(), TooManyRequests):
             return failure(str(cause))
         raise cause
 

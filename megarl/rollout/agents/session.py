@@ -7,18 +7,18 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from megarl.errors import InputError
-from megarl.rollout.agents.chat_request import ChatRequest, Refusal, read_request
-from megarl.rollout.agents.chat_response import Answer
-from megarl.rollout.agents.conversation import Conversation, Draft
-from megarl.rollout.agents.keep_alive import KeptAlive
-from megarl.rollout.context import Stage
+from megarl.rollout.agents.chat_request import APIError, ChatRequest, read_request
+from megarl.rollout.agents.chat_response import ChatResponse
+from megarl.rollout.agents.conversation import Conversation, PendingTurn
+from megarl.rollout.agents.keep_alive import KeepAliveResponder
+from megarl.rollout.context import RolloutContext
 
 _SPARE_REQUESTS = 100  # beyond two for each turn: refused ones, retries, lists of models
 # How long a turn waits for its retry after each hang-up. OpenAI's clients pause for 0.5, 1, 2, 4 and 8 s.
 _RETRY_SECONDS = (2.0, 4.0, 8.0, 16.0)
 
 
-class Flood(Exception):
+class TooManyRequests(Exception):
     pass
 
 
@@ -28,8 +28,8 @@ class _Exchange:
 
     digest: bytes  # of the request
     is_stream: bool
-    drafting: asyncio.Task[Draft] | None  # until there is a result
-    result: Answer | Refusal | None = None
+    drafting: asyncio.Task[PendingTurn] | None  # until there is a result
+    result: ChatResponse | APIError | None = None
     waiters: int = 0
     hang_ups: int = 0
     retry_deadline: float = 0.0
@@ -39,8 +39,8 @@ class _Exchange:
         return self.drafting is not None and not self.waiters
 
 
-class Session:
-    def __init__(self, stage: Stage, conversation: Conversation) -> None:
+class AgentSession:
+    def __init__(self, stage: RolloutContext, conversation: Conversation) -> None:
         self._stage, self._conversation = stage, conversation
         self._exchanges: list[_Exchange] = []
         self._requests_left = 2 * stage.config.rollout.max_turns + _SPARE_REQUESTS
@@ -60,13 +60,13 @@ class Session:
         self._requests_left -= 1
         if self._requests_left < 0:
             message = f"the agent floods its endpoint: over {_SPARE_REQUESTS} requests brought no turn"
-            self._break(Flood(message))
-            raise Refusal(message, "too_many_requests")
+            self._break(TooManyRequests(message))
+            raise APIError(message, "too_many_requests")
 
     def refuse_unread(self, why: str) -> NoReturn:
         self._conversation.refuse_unread(why)
 
-    async def complete(self, content: bytes, response: KeptAlive, *, is_retry: bool) -> Answer:
+    async def complete(self, content: bytes, response: KeepAliveResponder, *, is_retry: bool) -> ChatResponse:
         """The caller is cancelled if its client hangs up. Sampling goes on, for a retry to find."""
         if self._closed:
             raise _ended()
@@ -80,7 +80,7 @@ class Session:
             await self._wait(exchange, drafting, response)
             if exchange.result is None:
                 exchange.drafting, exchange.result = None, self._result(drafting)
-        if isinstance(exchange.result, Refusal):
+        if isinstance(exchange.result, APIError):
             raise exchange.result
         assert exchange.result is not None
         return exchange.result
@@ -104,7 +104,9 @@ class Session:
         self._exchanges.append(_Exchange(digest, request.stream, drafting))
         return self._exchanges[-1]
 
-    async def _wait(self, exchange: _Exchange, drafting: asyncio.Task[Draft], response: KeptAlive) -> None:
+    async def _wait(
+        self, exchange: _Exchange, drafting: asyncio.Task[PendingTurn], response: KeepAliveResponder
+    ) -> None:
         exchange.waiters += 1
         try:
             while True:
@@ -131,24 +133,24 @@ class Session:
             if not (drafting.cancel() or drafting.cancelled() or drafting.exception()):
                 self._conversation.drop(drafting.result())
 
-    def _result(self, drafting: asyncio.Task[Draft]) -> Answer | Refusal:
+    def _result(self, drafting: asyncio.Task[PendingTurn]) -> ChatResponse | APIError:
         """Keeps the turn, which the agent is about to be given."""
         if self._closed:
             return _ended()
         try:
             draft = drafting.result()
-        except Refusal as refusal:
+        except APIError as refusal:
             return refusal
         except RecursionError:
-            return Refusal("the request is nested too deeply", "invalid_value")
+            return APIError("the request is nested too deeply", "invalid_value")
         except InputError as error:
             self._break(error)
-            return Refusal(str(error), "unsupported_value")
+            return APIError(str(error), "unsupported_value")
         except Exception as error:
             self._break(error)
-            return Refusal(f"the run is stopping: {error}", "engine_error", status=500)
+            return APIError(f"the run is stopping: {error}", "engine_error", status=500)
         self._conversation.keep(draft)
-        return Answer(draft)
+        return ChatResponse(draft)
 
     def _break(self, cause: Exception) -> None:
         if not self.broken.done():
@@ -166,5 +168,5 @@ class Session:
             )
 
 
-def _ended() -> Refusal:
-    return Refusal("this key's episode has ended", "invalid_api_key", status=401)
+def _ended() -> APIError:
+    return APIError("this key's episode has ended", "invalid_api_key", status=401)

@@ -13,7 +13,7 @@ from megarl.rollout.transcript import Transcript
 
 
 @dataclass(frozen=True)
-class Said:
+class DeliveredTurn:
     """A turn that the agent was given, and where its tokens end."""
 
     message: Message
@@ -26,13 +26,13 @@ class Said:
         return self.length == self.row.length
 
 
-class History:
+class TurnIndex:
     """A turn goes by a digest of all messages up to it, so a search takes one pass over a request."""
 
     def __init__(self) -> None:
-        self._turns: dict[bytes, list[Said]] = defaultdict(list)
+        self._turns: dict[bytes, list[DeliveredTurn]] = defaultdict(list)
 
-    def find(self, request: ChatRequest) -> tuple[Said | None, int, bytes]:
+    def find(self, request: ChatRequest) -> tuple[DeliveredTurn | None, int, bytes]:
         """The latest turn among its messages, how many messages that covers, and the digest of them all."""
         digest = _digest(b"", [request.tools, request.template_arguments])
         found, covered = None, 0
@@ -44,7 +44,7 @@ class History:
                 digest = _digest(digest, message["reasoning_content"])
         return found, covered, digest
 
-    def add(self, request_digest: bytes, turn: Said) -> None:
+    def add(self, request_digest: bytes, turn: DeliveredTurn) -> None:
         self._turns[_digest(request_digest, _meaning(turn.message))].append(turn)
 
 
@@ -77,11 +77,11 @@ def _reasoning(message: Message) -> str:
     return message.get("reasoning_content", "").strip()
 
 
-def _may_be(turn: Said, message: Message) -> bool:
+def _may_be(turn: DeliveredTurn, message: Message) -> bool:
     return _reasoning(message) in ("", _reasoning(turn.message))
 
 
-def _likeness(turn: Said, message: Message) -> tuple[bool, bool]:
+def _likeness(turn: DeliveredTurn, message: Message) -> tuple[bool, bool]:
     """Among turns that say the same, the one with these call ids, or else one that nothing follows yet."""
     ours, theirs = ([call.get("id") for call in m.get("tool_calls", ())] for m in (turn.message, message))
     return ours == theirs, turn.ends_its_row
