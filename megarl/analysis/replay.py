@@ -18,10 +18,9 @@ from megarl.analysis.regrading import Regrader
 from megarl.analysis.replay_comparison import Comparison
 from megarl.analysis.samples import DIFFICULTY_KEY, batch_samples
 from megarl.batch import Batch, Ragged
-from megarl.batch.batch import FIELDS, PerToken
 from megarl.batch.episodes import EpisodeIndex
-from megarl.batch.mask_reasons import named_reasons
-from megarl.batch.repetition import ends_in_a_loop
+from megarl.batch.fields import FIELDS, PerToken
+from megarl.batch.mask_reasons import ends_in_a_loop, named_reasons
 from megarl.batch.rollout_files import RolloutStep, read_rollouts, rollout_files
 from megarl.config import Config
 from megarl.config.loading import read_tree, warn_of_idle_keys

@@ -15,9 +15,8 @@ import torch
 from megarl.analysis.replay_comparison import row_advantages
 from megarl.batch import Batch, Ragged
 from megarl.batch.episodes import EpisodeIndex, join_episodes
-from megarl.batch.mask_reasons import named_reasons
-from megarl.batch.repetition import ends_in_a_loop
-from megarl.batch.rollout_files import check_version
+from megarl.batch.mask_reasons import ends_in_a_loop, named_reasons
+from megarl.batch.rollout_rows import check_version
 from megarl.errors import InputError
 from megarl.metrics.batch_metrics import passes
 from megarl.metrics.failed_gradings import has_failed

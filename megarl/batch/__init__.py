@@ -1,4 +1,4 @@
-"""The batch, its declared fields, and how it is stored and packed."""
+"""The batch of samples that a step works on, and how it is stored and packed. Start with `batch.py`."""
 
 from megarl.batch.batch import Batch
 from megarl.batch.ragged import Ragged

@@ -1,202 +1,129 @@
-"""The batch: a row a sequence of tokens, with every field declared."""
+"""The batch: the table of samples that a step passes from rollout to loss.
+
+- A *row* is one sequence of tokens: a prompt and a response. `[B]` is the shape with one value for each row.
+- A *sample*, or *episode*, is one attempt at a prompt. It is usually one row. It is several when an agent
+  rewrote or branched its context, so that one sequence cannot hold all of its turns.
+- A *group* is all the samples of one prompt. GRPO compares the rewards within it.
+
+A batch never changes. Each stage of a step returns a new one with more fields:
+
+    batch = Batch(group=[0, 0], prompt_ids=[[1], [1]], response_ids=[[5, 2], [7]], reward=[1, 0])
+    batch.response_ids.lengths                       # tensor([2, 1])
+    batch = batch.replace(advantage=[0.5, -0.5])
+    batch.select(batch.reward > 0).advantage         # tensor([0.5])
+"""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from megarl.batch.ragged import LazyRagged, Ragged
-from megarl.batch.remote_fields import RemoteRagged, RemoteTexts
+from megarl.batch.fields import FIELDS, ListPerRow, NumberPerRow, NumbersByName, PerToken, TextPerRow
+from megarl.batch.ragged import Ragged
+from megarl.batch.remote_fields import RemoteRagged
 from megarl.errors import suggest
-
-FIELDS: dict[str, "Field[Any]"] = {}
-
-
-class Field[T]:
-    """Declares a field. One with a default is in every batch; any other only once it is set."""
-
-    def __init__(self, dtype: torch.dtype | None = None, default: Any = None) -> None:
-        self.dtype, self.default = dtype, default
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
-        FIELDS[name] = self
-
-    def __get__(self, batch: "Batch", owner: type) -> T:
-        if batch is None:
-            return self
-        if self.name not in batch:
-            raise AttributeError(f"the batch has no {self.name}")
-        return batch.fields[self.name]
-
-    def __set__(self, batch: "Batch", value: T) -> None:
-        raise AttributeError(f"a batch does not change; use replace({self.name}=...)")
-
-    def check(self, value: Any, rows: int, fields: Mapping[str, Any]) -> T:
-        """The value in its declared form."""
-        raise NotImplementedError
-
-    def fill(self, rows: int, fields: Mapping[str, Any]) -> T:
-        raise NotImplementedError
-
-    def select(self, value: T, rows: Tensor) -> T:
-        raise NotImplementedError
-
-    def cat(self, values: Sequence[T]) -> T:
-        raise NotImplementedError
-
-
-def _dense(name: str, value: Any, dtype: torch.dtype | None, rows: int) -> Tensor:
-    tensor = torch.as_tensor(value, dtype=dtype)
-    if tensor.shape not in ((rows,), (rows, 1)):
-        raise ValueError(f"{name} must have the shape [{rows}], not {list(tensor.shape)}")
-    return tensor.reshape(rows)
-
-
-class PerSample(Field[Tensor]):
-    """A dense `[B]` tensor."""
-
-    def check(self, value: Any, rows: int, fields: Mapping[str, Any]) -> Tensor:
-        return _dense(self.name, value, self.dtype, rows)
-
-    def fill(self, rows: int, fields: Mapping[str, Any]) -> Tensor:
-        return torch.full((rows,), self.default, dtype=self.dtype)
-
-    def select(self, value: Tensor, rows: Tensor) -> Tensor:
-        return value[rows]
-
-    def cat(self, values: Sequence[Tensor]) -> Tensor:
-        return torch.cat(list(values))
-
-
-class PerName(Field[dict[str, Tensor]]):
-    """Named `[B]` tensors, NaN in the rows that lack the name."""
-
-    def check(self, value: Any, rows: int, fields: Mapping[str, Any]) -> dict[str, Tensor]:
-        return {key: _dense(f"{self.name}.{key}", value[key], self.dtype, rows) for key in sorted(value)}
-
-    def fill(self, rows: int, fields: Mapping[str, Any]) -> dict[str, Tensor]:
-        return {}
-
-    def select(self, value: dict[str, Tensor], rows: Tensor) -> dict[str, Tensor]:
-        return {key: column[rows] for key, column in value.items()}
-
-    def cat(self, values: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
-        return {key: torch.cat([value[key] for value in values]) for key in values[0]}
-
-
-class Text(Field[Any]):
-    """A string a row. Reading it gives a list, also if the strings are in the store."""
-
-    def __get__(self, batch: "Batch", owner: type) -> list[str]:
-        texts = super().__get__(batch, owner)
-        return texts.strings if isinstance(texts, RemoteTexts) else texts
-
-    def check(self, value: Any, rows: int, fields: Mapping[str, Any]) -> list[str] | RemoteTexts:
-        if len(value) != rows:
-            raise ValueError(f"{self.name} must have {rows} rows, not {len(value)}")
-        return value if isinstance(value, RemoteTexts) else list(value)
-
-    def fill(self, rows: int, fields: Mapping[str, Any]) -> list[str]:
-        return [self.default] * rows
-
-    def select(self, value: list[str] | RemoteTexts, rows: Tensor) -> list[str] | RemoteTexts:
-        if isinstance(value, RemoteTexts):
-            return RemoteTexts([value.places[row] for row in rows.tolist()])
-        return [value[row] for row in rows.tolist()]
-
-    def cat(self, values: Sequence[Any]) -> list[str] | RemoteTexts:
-        if all(isinstance(value, RemoteTexts) for value in values):
-            return RemoteTexts([place for value in values for place in value.places])
-        lists = (value.strings if isinstance(value, RemoteTexts) else value for value in values)
-        return [text for texts in lists for text in texts]
-
-
-class PerRow(Field[Ragged]):
-    """A list a row, of any length."""
-
-    def check(self, value: Any, rows: int, fields: Mapping[str, Any]) -> Ragged:
-        assert self.dtype is not None
-        if isinstance(value, LazyRagged) and (len(value), value.dtype) == (rows, self.dtype):
-            return value
-        ragged = value if isinstance(value, Ragged) else Ragged.from_rows(value, self.dtype)
-        if len(ragged) != rows or ragged.values.ndim != 1:
-            raise ValueError(f"{self.name} must be {rows} flat lists")
-        return ragged if ragged.values.dtype == self.dtype else ragged.like(ragged.values.to(self.dtype))
-
-    def select(self, value: Ragged, rows: Tensor) -> Ragged:
-        return value.select(rows)
-
-    def cat(self, values: Sequence[Ragged]) -> Ragged:
-        stored = [value for value in values if isinstance(value, RemoteRagged)]
-        return RemoteRagged.join(stored) if len(stored) == len(values) else Ragged.cat(values)
-
-
-class PerToken(PerRow):
-    """An entry for each response token."""
-
-    def check(self, value: Any, rows: int, fields: Mapping[str, Any]) -> Ragged:
-        ragged = super().check(value, rows, fields)
-        if not torch.equal(ragged.lengths, fields["response_ids"].lengths):
-            raise ValueError(f"{self.name} must have one entry for each response token")
-        return ragged
-
-    def fill(self, rows: int, fields: Mapping[str, Any]) -> Ragged:
-        response = fields["response_ids"]
-        return response.like(torch.full(response.values.shape, self.default, dtype=self.dtype))
 
 
 class Batch:
-    """Samples on their way from rollout to loss. NaN stands for a number that a row or token lacks."""
+    """Every field that a batch can hold is declared here. NaN means that a number is unknown.
 
-    # From the rollout.
-    group = PerSample(torch.int64)
-    episode = PerSample(torch.int64, default=-1)  # within its group; at -1, a row is an episode of its own
-    prompt_ids = PerRow(torch.int32)
-    response_ids = PerRow(torch.int32)
-    reward = PerSample(torch.float64)  # raw; NaN where the grader failed, or nothing was graded
-    components = PerName(torch.float64, default={})
-    truncated = PerSample(torch.bool, default=False)
-    looping = PerSample(torch.bool, default=False)  # truncated, and repeating itself at its end
-    # Of an agent's whole episode, on each of its rows; 0 in other rows.
-    turns = PerSample(torch.int64, default=0)
-    cut_turns = PerSample(torch.int64, default=0)  # cut by a length limit, and the agent went on
-    mask_sample = PerSample(torch.bool, default=False)
-    loss_multiplier = PerSample(torch.float64, default=1.0)
-    weight_version = PerSample(torch.int64, default=0)  # the oldest that sampled the row
-    response_mask = PerToken(torch.bool, default=True)  # false on observations
-    logprobs = PerToken(torch.float32, default=math.nan)  # the engine's; NaN where it did not sample
-    routed_experts = PerRow(torch.int16)  # flat [prompt and response tokens, layers, top k]; -1 if unknown
-    prompt_index = PerSample(torch.int64, default=-1)  # the prompt's place in its data set
-    task = Text(default="")
-    data_source = Text(default="")
-    prompt_text = Text(default="")
-    response_text = Text(default="")
-    error = Text(default="")  # why the grader or the environment failed
-    info = Text(default="")  # a JSON object: what the grader returned besides numbers
-    ground_truth = Text(default="")  # the prompt's, as JSON
-    extra_info = Text(default="")  # likewise
+    A field with a default is in every batch. Any other is absent until a stage sets it: `"values" in batch`.
+    """
 
-    # From the trainers' forward passes; NaN in the rows and tokens that were not computed.
+    # ---- Set by the rollout ----
+
+    # The id of the row's group. A group's rows need not be next to each other.
+    group = NumberPerRow(torch.int64)
+    # The number of the row's episode within its group. -1 means that the row is a whole episode.
+    episode = NumberPerRow(torch.int64, default=-1)
+    # The tokens before the response, with the chat template applied.
+    prompt_ids = ListPerRow(torch.int32)
+    # The tokens that the model sampled, and between its turns any observations, such as tool results.
+    response_ids = ListPerRow(torch.int32)
+    # The reward as it was returned, before any penalty. NaN if grading failed, or if nothing was graded.
+    reward = NumberPerRow(torch.float64)
+    # Other named numbers that came with the reward, such as {"accuracy": ...}.
+    components = NumbersByName(torch.float64, default={})
+    # Whether a length limit ended the response.
+    truncated = NumberPerRow(torch.bool, default=False)
+    # Whether the response is truncated and ends by repeating itself.
+    looping = NumberPerRow(torch.bool, default=False)
+    # How many turns an agent's episode had. Each of its rows holds the total. 0 without an agent.
+    turns = NumberPerRow(torch.int64, default=0)
+    # How many of those turns hit a length limit without ending the episode.
+    cut_turns = NumberPerRow(torch.int64, default=0)
+    # Whether the environment or the reward function asked not to train on this sample. This is only a
+    # request: the decision is `sample_mask`, below.
+    mask_sample = NumberPerRow(torch.bool, default=False)
+    # The prompt's weight in the loss, from the data set. 0 also marks a prompt that was too long to sample.
+    loss_multiplier = NumberPerRow(torch.float64, default=1.0)
+    # The version of the weights that sampled the row. If a weight sync interrupted it, the oldest one.
+    weight_version = NumberPerRow(torch.int64, default=0)
+    # True on the response tokens that the model sampled, and false on observations, which do not train.
+    response_mask = PerToken(torch.bool, default=True)
+    # The engine's log-prob of each token that it sampled (verl's `rollout_log_probs`).
+    logprobs = PerToken(torch.float32, default=math.nan)
+    # For routing replay: the experts that the engine chose, flattened from [prompt and response tokens,
+    # layers, top k]. -1 where they are unknown.
+    routed_experts = ListPerRow(torch.int16)
+    # The index of the prompt in its task's data set.
+    prompt_index = NumberPerRow(torch.int64, default=-1)
+    # The name of the prompt's task. It is empty in a run without `tasks`.
+    task = TextPerRow(default="")
+    # The prompt's `data_source` column, or else the name of its file. Validation is reported for each.
+    data_source = TextPerRow(default="")
+    # The prompt and the response as text.
+    prompt_text = TextPerRow(default="")
+    response_text = TextPerRow(default="")
+    # Why the reward function or the environment failed, if one did.
+    error = TextPerRow(default="")
+    # What the reward function returned besides numbers, as a JSON object.
+    info = TextPerRow(default="")
+    # The prompt's answer and its other columns, as JSON, so that stored rollouts can be graded again.
+    ground_truth = TextPerRow(default="")
+    extra_info = TextPerRow(default="")
+
+    # ---- Set by forward passes. Rows and tokens that were skipped hold NaN. ----
+
+    # The actor's log-probs before this step's update: the denominator of PPO's ratio.
     old_logprobs = PerToken(torch.float32)
+    # The reference model's log-probs, for the KL penalty.
     ref_logprobs = PerToken(torch.float32)
+    # The teacher's log-probs, for distillation.
     teacher_logprobs = PerToken(torch.float32)
-    values = PerToken(torch.float32)  # of the state before each token
-    next_value = PerSample(torch.float32)  # of the state after the last token
-    logprob_gap = PerSample(torch.float64, default=math.nan)
+    # The critic's value of the state before each token.
+    values = PerToken(torch.float32)
+    # The critic's value of the state after the last token.
+    next_value = NumberPerRow(torch.float32)
+    # The mean absolute difference between the engine's and the actor's log-probs in this row.
+    logprob_gap = NumberPerRow(torch.float64, default=math.nan)
 
-    # From the mask and the estimator.
-    reasons = PerSample(torch.int64)  # a bit a reason
-    masked_by_rule = PerName(torch.bool)  # by the name of the user's rule; absent if there is none
-    sample_mask = PerSample(torch.float64)
-    votes = PerSample(torch.bool)
-    advantage = PerSample(torch.float64)  # from a group estimator
-    token_advantages = PerToken(torch.float64)  # from a per-token estimator
+    # ---- Set by masking ----
+
+    # Why the sample is masked, with one bit for each `Reason` in `mask_reasons.py`. 0 if it trains.
+    reasons = NumberPerRow(torch.int64)
+    # For each of the user's `mask.rules`, by name, whether it masks the row.
+    masked_by_rule = NumbersByName(torch.bool)
+    # 0 if the sample is masked for any reason, and otherwise its `loss_multiplier`.
+    sample_mask = NumberPerRow(torch.float64)
+    # Whether the sample counts in the baseline, such as its group's mean reward. A masked sample counts
+    # only if `mask.keep_in_baseline` lists all of its reasons.
+    votes = NumberPerRow(torch.bool)
+
+    # ---- Set by the advantage estimator, and for the update ----
+
+    # The advantage of all the sample's tokens, from a group estimator such as GRPO.
+    advantage = NumberPerRow(torch.float64)
+    # An advantage for each token, from a per-token estimator such as GAE.
+    token_advantages = PerToken(torch.float64)
+    # The targets of the critic's value loss.
     returns = PerToken(torch.float64)
-    loss_weight = PerSample(torch.float64)  # what each token's loss counts for in its optimizer step
+    # The factor on each of the row's token losses. It combines `sample_mask` with the loss aggregation,
+    # so that the ranks only have to add up.
+    loss_weight = NumberPerRow(torch.float64)
 
     def __init__(self, **fields: Any) -> None:
         if unknown := sorted(fields.keys() - FIELDS.keys()):
@@ -220,10 +147,10 @@ class Batch:
         return name in self.fields
 
     def __getstate__(self) -> dict[str, Any]:
-        return to_arrays(self.fields)
+        return _to_arrays(self.fields)
 
     def __setstate__(self, arrays: dict[str, Any]) -> None:
-        self.fields = from_arrays(arrays)
+        self.fields = _from_arrays(arrays)
 
     def replace(self, **fields: Any) -> "Batch":
         return Batch(**self.fields | fields)
@@ -232,12 +159,12 @@ class Batch:
         return Batch(**{name: value for name, value in self.fields.items() if name not in names})
 
     def fetched(self) -> "Batch":
-        """With every list in memory."""
-        stored = {name: value for name, value in self.fields.items() if isinstance(value, RemoteRagged)}
-        return self.replace(**{name: value.like(value.values) for name, value in stored.items()})
+        """Returns the batch with all remote per-token fields fetched from the object store."""
+        remote = {name: value for name, value in self.fields.items() if isinstance(value, RemoteRagged)}
+        return self.replace(**{name: value.like(value.values) for name, value in remote.items()})
 
     def select(self, rows: Tensor | Sequence[int]) -> "Batch":
-        """The rows at these indices, in that order, or those where a bool `[B]` tensor is true."""
+        """Returns the rows at these indices, in that order, or those where a bool tensor is true."""
         is_mask = isinstance(rows, Tensor) and rows.dtype == torch.bool
         index = torch.arange(len(self))[torch.as_tensor(rows, dtype=None if is_mask else torch.int64)]
         return Batch(**{name: FIELDS[name].select(value, index) for name, value in self.fields.items()})
@@ -248,27 +175,29 @@ class Batch:
         for batch in batches:
             if uneven := sorted(names ^ batch.fields.keys()):
                 raise ValueError(f"only some of the batches have {', '.join(uneven)}")
+        # Different groups may have different reward components. The missing ones are filled with NaN.
         components = {name for batch in batches for name in batch.components}
-        padded = [
-            batch.fields
-            | {"components": dict.fromkeys(components, batch.reward * math.nan) | batch.components}
-            for batch in batches
-        ]
+        padded = []
+        for batch in batches:
+            all_nan = dict.fromkeys(components, batch.reward * math.nan)
+            padded.append(batch.fields | {"components": all_nan | batch.components})
         return Batch(**{name: FIELDS[name].cat([fields[name] for fields in padded]) for name in names})
 
 
-def to_arrays(value: Any) -> Any:
-    """Fields in a form that pickles quickly: Ray passes an array as a buffer, and a tensor as a file."""
+def _to_arrays(value: Any) -> Any:
+    """Converts tensors to NumPy for pickling. Ray passes an array as a buffer, but serialises a tensor."""
     if isinstance(value, dict):
-        return {name: to_arrays(item) for name, item in value.items()}
+        return {name: _to_arrays(item) for name, item in value.items()}
     if isinstance(value, Ragged) and not isinstance(value, RemoteRagged):
         return value.values.numpy(), value.lengths.numpy()
     return value.numpy() if isinstance(value, Tensor) else value
 
 
-def from_arrays(value: Any) -> Any:
+def _from_arrays(value: Any) -> Any:
     if isinstance(value, dict):
-        return {name: from_arrays(item) for name, item in value.items()}
+        return {name: _from_arrays(item) for name, item in value.items()}
     if isinstance(value, tuple):
-        return Ragged(*map(from_arrays, value))
-    return torch.from_numpy(value.copy()) if isinstance(value, np.ndarray) else value  # Ray's are read-only
+        return Ragged(*map(_from_arrays, value))
+    if isinstance(value, np.ndarray):
+        return torch.from_numpy(value.copy())  # arrays from Ray are read-only
+    return value

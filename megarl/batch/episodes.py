@@ -1,4 +1,8 @@
-"""Episodes: the rows of a group that are one attempt at its prompt."""
+"""Relates a batch's rows to its episodes.
+
+An episode is one attempt at a prompt. An agent's episode can take several rows, but it has one reward and
+must count once in a baseline or a metric. Code that counts samples therefore works on `join_episodes(batch)`.
+"""
 
 import math
 from functools import cached_property
@@ -7,20 +11,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megarl.batch.batch import FIELDS, Batch, PerToken
+from megarl.batch.batch import Batch
+from megarl.batch.fields import FIELDS, PerToken
 from megarl.batch.ragged import LazyRagged, Ragged
 from megarl.errors import InputError
 
 
 class EpisodeIndex:
-    """Numbers a batch's episodes by their first rows. It reduces `[B]` to `[E]`; `x[of_row]` goes back."""
+    """Numbers a batch's episodes in the order of their first rows.
+
+    If rows 0 and 2 are one episode and row 1 is another, `of_row` is `[0, 1, 0]` and `first_row` is `[0, 1]`.
+    `sum`, `any` and `max` turn a value for each row into one for each episode, and `values[of_row]` gives
+    each row its episode's value.
+    """
 
     def __init__(self, batch: Batch) -> None:
         rows = torch.arange(len(batch))
         self.first_row = self.of_row = rows
         if (batch.episode >= 0).any():
-            within = batch.episode.where(batch.episode >= 0, -1 - rows)
-            label = _ranks(_ranks(batch.group) * len(batch) + _ranks(within))
+            # A row that is a whole episode gets a negative number that no other row has.
+            number = batch.episode.where(batch.episode >= 0, -1 - rows)
+            label = _dense_ranks(_dense_ranks(batch.group) * len(batch) + _dense_ranks(number))
             first = rows.scatter_reduce(0, label, rows, "amin", include_self=False)[label]
             self.first_row, self.of_row = first.unique(return_inverse=True)
 
@@ -34,7 +45,7 @@ class EpisodeIndex:
 
     @cached_property
     def order(self) -> Tensor:
-        """All rows, episode by episode."""
+        """The indices of all rows, sorted by episode."""
         return self.of_row.argsort(stable=True)
 
     def sum(self, values: Tensor) -> Tensor:
@@ -46,32 +57,33 @@ class EpisodeIndex:
     def max(self, values: Tensor) -> Tensor:
         return values.new_zeros(len(self)).scatter_reduce(0, self.of_row, values, "amax", include_self=False)
 
-    def known_max(self, values: Tensor) -> Tensor:
-        """Over the rows that are not NaN; NaN if there is none."""
+    def nanmax(self, values: Tensor) -> Tensor:
+        """Returns each episode's maximum, ignoring NaN. It is NaN only if all of its rows are."""
         known = ~values.isnan()
         return self.max(values.where(known, -math.inf)).where(self.any(known), math.nan)
 
     def last_row(self, where: Tensor) -> Tensor:
-        """Each episode's last row for which this is true, or else its first."""
+        """Returns each episode's last row in which `where` is true, or else its first row."""
         return self.max(torch.arange(len(where)).where(where, self.first_row[self.of_row]))
 
     def sum_before(self, values: Tensor) -> Tensor:
-        """For each row, the sum over the earlier rows of its episode."""
+        """Returns for each row the sum over the earlier rows of its episode."""
         before = torch.empty_like(values)
         before[self.order] = values[self.order].cumsum(0) - values[self.order]
         return before - before[self.first_row][self.of_row]
 
     def split(self, joined: Ragged, lengths: Tensor) -> Ragged:
-        """A per-token field of the joined episodes, back in rows of these lengths."""
+        """Splits a per-token field of the joined episodes back into the rows, which have these lengths."""
         if self.is_trivial:
             return joined
         return Ragged(joined.values, lengths[self.order]).select(self.order.argsort())
 
 
 def join_episodes(batch: Batch) -> Batch:
-    """A row an episode: its first row's prompt, and the responses of all its rows end to end.
+    """Returns one row for each episode: its first row's prompt, and all of its responses end to end.
 
-    Whatever counts samples works on this. It is no sequence to compute, and fetches nothing until it is read.
+    The result is for statistics: the model never saw such a sequence, so it must not be run through one.
+    No remote field is fetched until it is read.
     """
     episodes = EpisodeIndex(batch)
     if episodes.is_trivial:
@@ -82,25 +94,25 @@ def join_episodes(batch: Batch) -> Batch:
     fields: dict[str, Any] = {}
     for name, value in batch.fields.items():
         if name == "response_ids" or isinstance(FIELDS[name], PerToken):
-            fields[name] = _Joined(value, members)
+            fields[name] = _JoinedRagged(value, members)
         elif name in ("next_value", "response_text"):
             fields[name] = FIELDS[name].select(value, last)
         elif name != "routed_experts":
             fields[name] = FIELDS[name].select(value, episodes.first_row)
     fields |= {
         "reward": fields["reward"].where(~episodes.any(~batch.reward.isfinite()), math.nan),
-        "components": {name: episodes.known_max(column) for name, column in batch.components.items()},
+        "components": {name: episodes.nanmax(column) for name, column in batch.components.items()},
         "truncated": episodes.any(batch.truncated),
         "looping": episodes.any(batch.looping),
         "mask_sample": episodes.any(batch.mask_sample),
         "loss_multiplier": -episodes.max(-batch.loss_multiplier),
-        "logprob_gap": episodes.known_max(batch.logprob_gap),
+        "logprob_gap": episodes.nanmax(batch.logprob_gap),
     }
     return Batch(**fields)
 
 
 def check_episodes(batch: Batch) -> None:
-    """Refuses rows of one episode that give different values for what it has only one of."""
+    """Raises if the rows of an episode disagree on its reward, components, task or loss multiplier."""
     episodes = EpisodeIndex(batch)
     if episodes.is_trivial:
         return
@@ -112,27 +124,29 @@ def check_episodes(batch: Batch) -> None:
     } | {f"components.{name}": column for name, column in batch.components.items()}
     for name, column in columns.items():
         known = column.where(column.isfinite(), math.nan)
-        divided = episodes.known_max(known) > -episodes.known_max(-known)
-        if divided.any():
-            raise InconsistentEpisode(name, int(episodes.first_row[divided][0]))
+        disagrees = episodes.nanmax(known) > -episodes.nanmax(-known)
+        if disagrees.any():
+            raise InconsistentEpisode(name, int(episodes.first_row[disagrees][0]))
 
 
 class InconsistentEpisode(InputError):
-    """`row` is the episode's first."""
+    """The rows of an episode disagree on `field`. `row` is the episode's first row."""
 
     def __init__(self, field: str, row: int) -> None:
         super().__init__(field, row)
-        self.field, self.row = field, row
+        self.field = field
+        self.row = row
 
     def __str__(self) -> str:
         return f"{self.field} differs between the rows of an episode, which has only one"
 
 
-class _Joined(LazyRagged):
-    """Its row `i` is the rows `members[i]` of another field, end to end."""
+class _JoinedRagged(LazyRagged):
+    """A lazy view of a field, in which row `i` is that field's rows `members[i]`, end to end."""
 
     def __init__(self, rows: Ragged, members: Ragged) -> None:
-        self._rows, self._members = rows, members
+        self._rows = rows
+        self._members = members
         super().__init__(self._add_up(rows.lengths), rows.dtype)
 
     @cached_property
@@ -140,8 +154,8 @@ class _Joined(LazyRagged):
         is_in_order = torch.equal(self._members.values, torch.arange(len(self._rows)))
         return (self._rows if is_in_order else self._rows.select(self._members.values)).values
 
-    def select(self, rows: Tensor) -> "_Joined":
-        return _Joined(self._rows, self._members.select(rows))
+    def select(self, rows: Tensor) -> "_JoinedRagged":
+        return _JoinedRagged(self._rows, self._members.select(rows))
 
     def sum(self) -> Tensor:
         return self._add_up(self._rows.sum())
@@ -152,5 +166,6 @@ class _Joined(LazyRagged):
         return of_rows.new_zeros(len(members)).index_add(0, owners, of_rows[members.values])
 
 
-def _ranks(values: Tensor) -> Tensor:
+def _dense_ranks(values: Tensor) -> Tensor:
+    """Replaces each value by its index among the sorted distinct values."""
     return values.unique(return_inverse=True)[1]

@@ -1,8 +1,18 @@
-"""Lays a micro-batch out as one stream of tokens, with no padding between rows.
+"""Sequence packing: lays a micro-batch out as one stream of tokens, with no padding between rows.
 
-A prefix that several rows share stands in the stream once, so the stream is their prefix tree. Context
-parallelism cuts it into 2 x cp chunks and gives each rank one from either end, which evens out attention.
-Both come down to the same thing for the attention kernel: runs of queries, each with a list of keys.
+A prefix that several rows share is in the stream only once (see `prefix_tree.py`). Take the prompt `1 2` with
+the responses `3 6 7` and `3 4 5`. A row's last token predicts nothing, so it is not fed to the model:
+
+    place in the stream   0  1  2  3  4
+    token                 1  2  3  6  4
+    position              0  1  2  3  3
+
+The attention kernel gets *runs* of queries, each with its own list of keys. Here the first run is places 0-3,
+with the keys 0-3. The second is place 4 alone, with the keys 0, 1, 2 and 4, so it does not see the other
+response. The six response tokens `3 6 7 3 4 5` are predicted from the places `1 2 3 1 2 4`.
+
+Context parallelism cuts the stream into 2 x cp chunks, and gives each rank one from either end, which evens
+out the cost of attention. To the kernel, that is again just runs of queries with lists of keys.
 """
 
 import math
@@ -12,7 +22,7 @@ import torch
 from torch import Tensor
 
 from megarl.batch.batch import Batch
-from megarl.batch.prefix_tree import depth_first, spell
+from megarl.batch.prefix_tree import depth_first, token_bytes
 
 
 @dataclass(frozen=True)
@@ -20,18 +30,22 @@ class Packed:
     """One context-parallel rank's part of the stream."""
 
     tokens: Tensor
-    stream_length: int  # the tokens of all ranks' parts
-    positions: Tensor
-    # Each run of queries attends causally to its keys, the last query to all of them. Key j has position j.
+    stream_length: int  # the number of tokens on all context-parallel ranks together
+    positions: Tensor  # each token's position in its own row
+    # Each run of queries attends causally to its keys, so that its last query sees all of them. A run's
+    # key number j has the position j.
     query_lengths: list[int]
     key_lengths: list[int]
-    keys: Tensor | None  # places in all ranks' parts, laid end to end; None if they are just the queries
-    experts: Tensor | None  # [tokens, layers * top k]; -1 where the engine did not say
-    # The outputs are those before each response_mask token in row order, then any after each row's end.
+    # The keys of all runs, as indices into the concatenated `tokens` of all ranks. None if each run attends
+    # only to itself, as in ordinary packing.
+    keys: Tensor | None
+    experts: Tensor | None  # for routing replay: [tokens, layers * top k], with -1 where they are unknown
+    # An output is a log-prob or a value. There is one for each `response_mask` token, in row order. With
+    # `read_end`, one more follows for the end of each row.
     num_outputs: int
-    owned_outputs: Tensor  # the outputs that this rank computes,
-    output_places: Tensor  # the places in `tokens` at which it does,
-    targets: Tensor  # and the tokens that they predict
+    owned_outputs: Tensor  # the indices of the outputs that this rank computes
+    output_places: Tensor  # for each of those, the index in `tokens` whose hidden state gives it
+    targets: Tensor  # for each of those, the token that is predicted
 
 
 @dataclass(frozen=True)
@@ -51,7 +65,7 @@ class _TokenStream:
         self.length = 0
 
     def append(self, tokens: Tensor, experts: Tensor | None, prefix: Tensor) -> Tensor:
-        """Returns the places of the prefix and the tokens."""
+        """Adds tokens that continue `prefix`, and returns the places of that prefix and of the new tokens."""
         span = range(self.length, self.length + len(tokens))
         self.tokens.append(tokens)
         if self.expert_width:
@@ -72,9 +86,13 @@ def pack(
     read_end: bool = False,
     expert_width: int = 0,
 ) -> Packed:
-    """Packs rows that have a response. Each rank's part is a multiple of `multiple` long, and not empty."""
+    """Packs the batch, whose rows must all have a response, and returns the part of rank `cp_rank`.
+
+    That part is padded to a positive multiple of `multiple`. `read_end` adds an output after each row's last
+    token, for the critic. `expert_width` is layers * top k under routing replay, and otherwise 0.
+    """
     stream = _TokenStream(expert_width)
-    reads, targets = _add_rows(stream, batch, share_prompts, read_end)
+    output_places, targets = _add_rows(stream, batch, share_prompts, read_end)
     chunk_count = 2 * cp_size if cp_size > 1 else 1
     unit = math.lcm(chunk_count, cp_size * multiple)
     padding = torch.zeros(-stream.length % unit if stream.length else unit, dtype=torch.int32)
@@ -85,30 +103,37 @@ def pack(
         [range(index * size, (index + 1) * size) for index in sorted({rank, chunk_count - 1 - rank})]
         for rank in range(cp_size)
     ]
-    order = _indices([chunk for of_rank in chunks for chunk in of_rank])
-    place, local = order.argsort(), order.chunk(cp_size)[cp_rank]
+    # `by_rank` lists the stream's places rank by rank, and `gathered_index` is the inverse of that order.
+    by_rank = _indices([chunk for of_rank in chunks for chunk in of_rank])
+    gathered_index = by_rank.argsort()
+    local = by_rank.chunk(cp_size)[cp_rank]
 
-    runs = [
-        (len(queries), segment.prefix, range(segment.span.start, queries.stop))
-        for chunk in chunks[cp_rank]
-        for segment in stream.segments
-        if (queries := range(max(chunk.start, segment.span.start), min(chunk.stop, segment.span.stop)))
-    ]
-    plain = cp_size == 1 and not any(len(prefix) for _, prefix, _ in runs)
-    keys = [places for _, prefix, own in runs for places in (prefix, _indices([own]))]
+    query_lengths = []
+    key_lengths = []
+    keys = []
+    has_prefix = False
+    for chunk in chunks[cp_rank]:
+        for segment in stream.segments:
+            queries = range(max(chunk.start, segment.span.start), min(chunk.stop, segment.span.stop))
+            if queries:
+                own_keys = range(segment.span.start, queries.stop)
+                query_lengths.append(len(queries))
+                key_lengths.append(len(segment.prefix) + len(own_keys))
+                keys += [segment.prefix, _indices([own_keys])]
+                has_prefix |= len(segment.prefix) > 0
     positions = _indices([range(len(s.prefix), len(s.prefix) + len(s.span)) for s in stream.segments])
-    owned = (place[reads] // len(local) == cp_rank).nonzero().flatten()
+    owned = (gathered_index[output_places] // len(local) == cp_rank).nonzero().flatten()
     return Packed(
         tokens=torch.cat(stream.tokens)[local].long(),
         stream_length=stream.length,
         positions=positions[local],
-        query_lengths=[count for count, _, _ in runs],
-        key_lengths=[len(prefix) + len(own) for _, prefix, own in runs],
-        keys=None if plain else place[torch.cat(keys)],
+        query_lengths=query_lengths,
+        key_lengths=key_lengths,
+        keys=gathered_index[torch.cat(keys)] if has_prefix or cp_size > 1 else None,
         experts=torch.cat(stream.experts)[local] if expert_width else None,
-        num_outputs=len(reads),
+        num_outputs=len(output_places),
         owned_outputs=owned,
-        output_places=place[reads[owned]] % len(local),
+        output_places=gathered_index[output_places[owned]] % len(local),
         targets=targets[owned].long(),
     )
 
@@ -116,7 +141,7 @@ def pack(
 def _add_rows(
     stream: _TokenStream, batch: Batch, share_prompts: bool, read_end: bool
 ) -> tuple[Tensor, Tensor]:
-    """Appends the rows, and gives each output's place in the stream and its target."""
+    """Appends the rows, and returns each output's place in the stream and its target."""
     prompts, responses = batch.prompt_ids.rows(), batch.response_ids.rows()
     experts: list[Tensor | None] = [None] * len(batch)
     if stream.expert_width:
@@ -126,21 +151,22 @@ def _add_rows(
         torch.cat([prompt, response if read_end else response[:-1]])
         for prompt, response in zip(prompts, responses, strict=True)
     ]
+    # Each row comes with the number of tokens that it shares with the previous one.
     order = [(row, 0) for row in range(len(batch))]
-    if share_prompts:  # a token that the engine routed differently in two rows is not the same in both
-        order = list(depth_first([spell(*row) for row in zip(inputs, experts, strict=True)]))
-    places: dict[int, Tensor] = {}  # of a row's last prompt token and its response
+    if share_prompts:  # two rows do not share a token that the engine routed to different experts
+        order = list(depth_first([token_bytes(*row) for row in zip(inputs, experts, strict=True)]))
+    places: dict[int, Tensor] = {}  # for each row, the places from its last prompt token on
     path = torch.arange(0)
     for row, shared in order:
         routes = experts[row]
         path = stream.append(inputs[row][shared:], None if routes is None else routes[shared:], path[:shared])
         places[row] = path[len(prompts[row]) - 1 :]
-    reads = [places[row][: len(mask)][mask] for row, mask in enumerate(batch.response_mask.rows())]
+    output_places = [places[row][: len(mask)][mask] for row, mask in enumerate(batch.response_mask.rows())]
     targets = batch.response_ids.values[batch.response_mask.values]
     if read_end:
-        reads += [places[row][-1:] for row in range(len(batch))]
+        output_places += [places[row][-1:] for row in range(len(batch))]
         targets = torch.cat([targets, targets.new_zeros(len(batch))])
-    return torch.cat([torch.arange(0), *reads]), targets
+    return torch.cat([torch.arange(0), *output_places]), targets
 
 
 def _indices(ranges: list[range]) -> Tensor:

@@ -1,4 +1,14 @@
-"""Finds the prefixes that rows share. Tokens decide this, and not groups or episodes."""
+"""Finds the prefixes that rows share, so that each is computed only once.
+
+The rows `1 2 3 6 7` and `1 2 3 4 5`, with the prompt `1 2`, form this prefix tree:
+
+    [1 2] -- [3] --+-- [6 7]
+                   +-- [4 5]
+
+Each bracket is an *edge*, and a row's *path* is its edges from the root. The two rows have 10 tokens, and
+their distinct edges only 7. Paths are small, so the controller plans micro-batches with them and never reads
+the tokens. Sharing depends only on the tokens being equal, so the rows may be of different groups.
+"""
 
 import hashlib
 import itertools
@@ -12,21 +22,25 @@ from torch import Tensor
 from megarl.batch.batch import Batch
 from megarl.batch.remote_fields import RemoteRagged
 
-# A stretch of tokens in a prefix tree: a hash of all tokens up to its end, and its length.
+# A hash of all tokens from the root to the edge's end, and the edge's own length.
 type Edge = tuple[int, int]
-type Path = tuple[Edge, ...]  # a row, from the root on
+type TreePath = tuple[Edge, ...]
 
 
-def spell(tokens: Tensor, experts: Tensor | None = None) -> np.ndarray:
-    """A line of bytes for each token, which holds all that must be equal for rows to share it."""
+def token_bytes(tokens: Tensor, experts: Tensor | None = None) -> np.ndarray:
+    """Returns `[tokens, bytes]`: for each token, all that must be equal for two rows to share it.
+
+    That is its id and, under routing replay, its experts.
+    """
     parts = [tokens[:, None]] if experts is None else [tokens[:, None], experts[: len(tokens)]]
     return np.concatenate([np.ascontiguousarray(part.numpy()).view(np.uint8) for part in parts], axis=1)
 
 
 def depth_first(rows: Sequence[np.ndarray]) -> Iterator[tuple[int, int]]:
-    """Each spelt row's index, with how many tokens it shares with the one before: the most with any so far.
+    """Visits rows from `token_bytes` in the depth-first order of their prefix tree.
 
-    A row comes after those that continue it.
+    Yields each row's index, and how many tokens it shares with the previous row. No earlier row shares more.
+    A row comes after the rows that it is a prefix of.
     """
     previous = None
     for index in sorted(range(len(rows)), key=lambda index: rows[index].tobytes(), reverse=True):
@@ -34,8 +48,8 @@ def depth_first(rows: Sequence[np.ndarray]) -> Iterator[tuple[int, int]]:
         previous = rows[index]
 
 
-def row_paths(batch: Batch) -> list[Path]:
-    """Each row's path in its group's tree. A set of rows takes no more tokens than its distinct edges."""
+def row_paths(batch: Batch) -> list[TreePath]:
+    """Returns each row's path in its group's tree. Rows cost at most the tokens of their distinct edges."""
     stored = batch.response_ids
     if isinstance(stored, RemoteRagged) and "paths" in stored.summaries:
         return stored.summaries["paths"]
@@ -44,15 +58,15 @@ def row_paths(batch: Batch) -> list[Path]:
         groups[group].append(row)
     prompts, responses = batch.prompt_ids.rows(), batch.response_ids.rows()
     experts = _experts_by_token(batch)
-    found: dict[int, Path] = {}
+    paths: dict[int, TreePath] = {}
     for rows in groups.values():
-        spelt = [spell(torch.cat([prompts[row], responses[row]]), experts[row]) for row in rows]
-        found.update(zip(rows, _paths(spelt, len(prompts[rows[0]])), strict=True))
-    return [found[row] for row in range(len(batch))]
+        encoded = [token_bytes(torch.cat([prompts[row], responses[row]]), experts[row]) for row in rows]
+        paths.update(zip(rows, _paths(encoded, len(prompts[rows[0]])), strict=True))
+    return [paths[row] for row in range(len(batch))]
 
 
 def _experts_by_token(batch: Batch) -> Sequence[Tensor | None]:
-    """`[tokens, layers * top k]` for each row, with -1 for one that has none."""
+    """Returns each row's experts as `[tokens, layers * top k]`, filled with -1 if the row has none."""
     if "routed_experts" not in batch:
         return [None] * len(batch)
     lengths = (batch.prompt_ids.lengths + batch.response_ids.lengths).tolist()
@@ -64,30 +78,30 @@ def _experts_by_token(batch: Batch) -> Sequence[Tensor | None]:
     ]
 
 
-def _paths(rows: Sequence[np.ndarray], first_cut: int) -> list[Path]:
-    """The spelt rows as paths in their tree. A path's size follows the branchings, and not the tokens.
+def _paths(rows: Sequence[np.ndarray], prompt_length: int) -> list[TreePath]:
+    """Returns each row's path. An edge ends wherever the row branches off from another.
 
-    No edge reaches over `first_cut`, so that trees which are equal up to there begin with equal edges.
+    An edge also ends at `prompt_length`, so that groups with the same prompt begin with the same edge.
     """
     order, shared = zip(*depth_first(rows), strict=True)
-    with_earlier = _forks(shared[1:])
-    with_later = _forks(shared[:0:-1])[::-1]
-    found: list[Path] = [()] * len(rows)
+    with_earlier = _branch_depths(shared[1:])
+    with_later = _branch_depths(shared[:0:-1])[::-1]
+    paths: list[TreePath] = [()] * len(rows)
     for index, earlier, later in zip(order, with_earlier, with_later, strict=True):
         row = rows[index]
-        found[index] = _edges(row, sorted({0, min(first_cut, len(row)), *earlier, *later, len(row)}))
-    return found
+        paths[index] = _edges(row, sorted({0, min(prompt_length, len(row)), *earlier, *later, len(row)}))
+    return paths
 
 
-def _forks(shared: Sequence[int]) -> list[list[int]]:
-    """From what each row shares with the next, the depths at which each parts from those before it."""
-    forks: list[list[int]] = [[]]
+def _branch_depths(shared: Sequence[int]) -> list[list[int]]:
+    """Returns the depths at which each row branches off from earlier ones, given what neighbours share."""
+    depths: list[list[int]] = [[]]
     for length in shared:
-        forks.append([*(depth for depth in forks[-1] if depth < length), length])
-    return forks
+        depths.append([*(depth for depth in depths[-1] if depth < length), length])
+    return depths
 
 
-def _edges(row: np.ndarray, cuts: list[int]) -> Path:
+def _edges(row: np.ndarray, cuts: list[int]) -> TreePath:
     digest, edges = hashlib.blake2b(digest_size=8), []
     for start, end in itertools.pairwise(cuts):
         digest.update(row[start:end].tobytes())

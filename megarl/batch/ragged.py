@@ -1,4 +1,4 @@
-"""Rows of different lengths, stored end to end."""
+"""Rows of different lengths, stored end to end without padding."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Ragged:
-    """Row `i` is the `lengths[i]` entries of `values` that start at `offsets[i]`."""
+    """The rows `[[5, 2], [7]]` have the `values` `[5, 2, 7]` and the `lengths` `[2, 1]`."""
 
     values: Tensor
     lengths: Tensor
@@ -54,7 +54,7 @@ class Ragged:
         return Ragged(torch.cat(pieces) if pieces else self.values[:0].clone(), self.lengths[rows])
 
     def like(self, values: Tensor) -> "Ragged":
-        """Other values in the same rows."""
+        """Returns other values, split into rows of the same lengths."""
         return Ragged(values, self.lengths)
 
     def spread(self, per_row: Tensor) -> Tensor:
@@ -66,13 +66,13 @@ class Ragged:
         return torch.tensor([bool(row.any()) for row in self.rows()], dtype=torch.bool)
 
     def sum(self) -> Tensor:
-        """Each row's sum, `[B]`: float64, or int64 for bool and integer values."""
+        """Returns each row's sum, `[B]`: float64, or int64 for bool and integer values."""
         dtype = torch.float64 if self.values.is_floating_point() else torch.int64
         return torch.tensor([row.sum(dtype=dtype).item() for row in self.rows()], dtype=dtype)
 
 
 class LazyRagged(Ragged):
-    """Knows its rows' lengths and its type. A subclass gets the `values` when they are read."""
+    """A `Ragged` whose lengths and dtype are known, but whose `values` a subclass gets only when read."""
 
     def __init__(self, lengths: Tensor, dtype: torch.dtype) -> None:
         object.__setattr__(self, "lengths", lengths)

@@ -1,4 +1,8 @@
-"""Fields whose rows lie in an object store. They select and join as references, and are fetched when read."""
+"""Batch fields whose rows are in Ray's object store, so that tokens need not pass through the controller.
+
+The batch holds only a reference for each row. Selecting and concatenating rows moves those references, and a
+field is fetched when its values are first read. `cluster/object_store.py` puts the rows into the store.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,7 +18,7 @@ from megarl.batch.ragged import LazyRagged
 
 
 class RowRef(NamedTuple):
-    """A row is `fetch([reference])[0][field][row]`."""
+    """Where one row of one field is stored. Its value is `fetch([reference])[0][field][row]`."""
 
     fetch: Callable[[list[Any]], list[Any]]
     reference: Any
@@ -22,66 +26,73 @@ class RowRef(NamedTuple):
     row: int
 
 
-def fetch(places: Sequence[RowRef]) -> list[Any]:
-    if not places:
+def fetch(refs: Sequence[RowRef]) -> list[Any]:
+    if not refs:
         return []
-    references = list({place.reference for place in places})
-    objects = dict(zip(references, places[0].fetch(references), strict=True))
-    return [objects[place.reference][place.field][place.row] for place in places]
+    references = list({ref.reference for ref in refs})
+    objects = dict(zip(references, refs[0].fetch(references), strict=True))
+    return [objects[ref.reference][ref.field][ref.row] for ref in refs]
 
 
-def _to_tuples(places: Sequence[RowRef | None]) -> list[tuple[Any, ...] | None]:
-    """Plain tuples pickle in C. For each named one, cloudpickle would call Python twice."""
-    return [place and tuple(place) for place in places]
+def _to_tuples(refs: Sequence[RowRef | None]) -> list[tuple[Any, ...] | None]:
+    """Plain tuples are pickled in C, whereas cloudpickle calls Python twice for each named tuple."""
+    return [None if ref is None else tuple(ref) for ref in refs]
 
 
-def _to_places(tuples: list[Any]) -> list[Any]:
-    return [fields and RowRef._make(fields) for fields in tuples]
+def _to_refs(tuples: list[Any]) -> list[Any]:
+    return [None if fields is None else RowRef._make(fields) for fields in tuples]
 
 
 @dataclass(frozen=True, eq=False)
 class RemoteTexts:
-    places: list[RowRef]
+    """A text field in the object store."""
+
+    refs: list[RowRef]
 
     def __len__(self) -> int:
-        return len(self.places)
+        return len(self.refs)
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return (_to_tuples(self.places),)
+        return (_to_tuples(self.refs),)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        RemoteTexts.__init__(self, _to_places(state[0]))
+        RemoteTexts.__init__(self, _to_refs(state[0]))
 
     @cached_property
     def strings(self) -> list[str]:
-        return fetch(self.places)
+        return fetch(self.refs)
 
 
 class RemoteRagged(LazyRagged):
-    """Knows its rows' lengths and summaries. A row without a place is all NaN."""
+    """A per-token field in the object store. A row whose reference is None is all NaN.
+
+    `summaries` are small facts about each row, such as its sum, that were computed before it was stored.
+    They answer the controller's usual questions without a fetch.
+    """
 
     def __init__(
         self,
-        places: Sequence[RowRef | None],
+        refs: Sequence[RowRef | None],
         lengths: Tensor,
         dtype: torch.dtype,
         summaries: dict[str, list[Any]] | None = None,
     ) -> None:
         super().__init__(lengths, dtype)
-        self.places, self.summaries = places, summaries or {}
+        self.refs = refs
+        self.summaries = summaries or {}
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return _to_tuples(self.places), self.lengths.numpy(), self.dtype, self.summaries
+        return _to_tuples(self.refs), self.lengths.numpy(), self.dtype, self.summaries
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        places, lengths, dtype, summaries = state
-        RemoteRagged.__init__(self, _to_places(places), torch.tensor(lengths), dtype, summaries)
+        refs, lengths, dtype, summaries = state
+        RemoteRagged.__init__(self, _to_refs(refs), torch.tensor(lengths), dtype, summaries)
 
     @staticmethod
     def join(parts: Sequence["RemoteRagged"]) -> "RemoteRagged":
         shared = set.intersection(*(set(part.summaries) for part in parts))
         return RemoteRagged(
-            [place for part in parts for place in part.places],
+            [ref for part in parts for ref in part.refs],
             torch.cat([part.lengths for part in parts]),
             parts[0].dtype,
             {name: [value for part in parts for value in part.summaries[name]] for name in shared},
@@ -90,16 +101,16 @@ class RemoteRagged(LazyRagged):
     @cached_property
     def values(self) -> Tensor:
         values = torch.empty(int(self.offsets[-1]), dtype=self.dtype)
-        rows = iter(fetch([place for place in self.places if place]))
+        rows = iter(fetch([ref for ref in self.refs if ref]))
         targets = np.split(values.numpy(), self.offsets[1:].numpy())
-        for place, target in zip(self.places, targets, strict=False):  # the last target is empty
-            target[:] = next(rows) if place else math.nan
+        for ref, target in zip(self.refs, targets, strict=False):  # the last target is empty
+            target[:] = next(rows) if ref else math.nan
         return values
 
     def select(self, rows: Tensor) -> "RemoteRagged":
         index = rows.tolist()
         summaries = {name: [column[row] for row in index] for name, column in self.summaries.items()}
-        return RemoteRagged([self.places[row] for row in index], self.lengths[rows], self.dtype, summaries)
+        return RemoteRagged([self.refs[row] for row in index], self.lengths[rows], self.dtype, summaries)
 
     def sum(self) -> Tensor:
         known = self.summaries.get("sum")

@@ -5,8 +5,8 @@ import math
 from typing import Any, Protocol
 
 from megarl.batch import Batch
-from megarl.batch.repetition import ends_in_a_loop
-from megarl.batch.rollout_files import to_json
+from megarl.batch.mask_reasons import ends_in_a_loop
+from megarl.batch.rollout_rows import to_json
 from megarl.config import Config
 from megarl.config.schema.tasks import naming_task
 from megarl.data.prompt import Prompt

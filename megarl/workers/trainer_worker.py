@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from megarl.batch import Batch
-from megarl.batch.batch import FIELDS, PerName, Text
+from megarl.batch.fields import FIELDS, NumbersByName, TextPerRow
 from megarl.batch.remote_fields import RowRef
 from megarl.cluster.object_store import store_rows
 from megarl.config import Config
@@ -34,7 +34,9 @@ class Shard:
     def of(batch: Batch, microbatches: list[list[int]]) -> "Shard":
         rows = batch.select([row for microbatch in microbatches for row in microbatch])
         needed = {
-            name: rows.fields[name] for name in rows.fields if not isinstance(FIELDS[name], Text | PerName)
+            name: rows.fields[name]
+            for name in rows.fields
+            if not isinstance(FIELDS[name], TextPerRow | NumbersByName)
         }
         return Shard(Batch(**needed), [len(microbatch) for microbatch in microbatches])
 

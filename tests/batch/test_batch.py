@@ -6,7 +6,7 @@ import torch
 
 from megarl.algorithms import add_advantages, apply_mask
 from megarl.batch import Batch, Ragged
-from megarl.batch.batch import FIELDS, PerSample
+from megarl.batch.fields import FIELDS, NumberPerRow
 from megarl.batch.rollout_files import read_rollouts, write_rollouts
 from megarl.config import Config
 
@@ -22,13 +22,13 @@ def make(rows, **fields):
 
 
 def assert_flat(batch, rows):
-    dense = {name: value for name, value in batch.fields.items() if isinstance(FIELDS[name], PerSample)}
+    dense = {name: value for name, value in batch.fields.items() if isinstance(FIELDS[name], NumberPerRow)}
     assert {value.shape for value in [*dense.values(), *batch.components.values()]} == {(rows,)}
     assert all(value.dtype == FIELDS[name].dtype for name, value in dense.items())
 
 
 @pytest.mark.parametrize("rows", [1, 3])
-def test_fields_stay_flat(rows, tmp_path):
+def test_per_row_fields_keep_one_dimension_and_their_dtype(rows, tmp_path):
     column = torch.ones(rows, 1)
     batch = make(rows, mask_sample=column, truncated=column, components={"accuracy": column})
     batch = add_advantages(apply_mask(batch, Config()), Config())

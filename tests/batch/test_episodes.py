@@ -15,8 +15,8 @@ import torch
 
 from megarl.algorithms import has_gradient, informative_groups, loss_shares, loss_weights
 from megarl.analysis.replay import replay_rollouts
-from megarl.batch.batch import FIELDS, PerToken
 from megarl.batch.episodes import EpisodeIndex
+from megarl.batch.fields import FIELDS, PerToken
 from megarl.batch.mask_reasons import reason_names
 from megarl.batch.rollout_files import read_rollouts, write_rollouts
 from megarl.config import Config
@@ -30,7 +30,7 @@ AGGREGATIONS = ["token_mean", "sequence_mean", "constant_length"]
 
 
 def cut_up(batch, seed):
-    """Each row as an episode of up to four, some empty, among the others; and their origins."""
+    """Splits each row into up to four shuffled rows, some empty. Also returns each one's original row."""
     rng, queues = random.Random(seed), []
     for row, length in enumerate(batch.response_ids.lengths.tolist()):
         cuts = [0, *sorted(rng.randint(0, length) for _ in range(rng.randint(0, 3))), length]
@@ -58,7 +58,7 @@ def cut_up(batch, seed):
 
 
 def by_rank(batch, config):
-    """A user's estimator, in which every row that it sees has a say."""
+    """A user's estimator, whose result depends on every row that it is given."""
     return (batch.reward[:, None] > batch.reward).sum(1) + batch.response_ids.lengths / 100
 
 
@@ -67,12 +67,12 @@ def by_position(batch, config):
     return batch.response_ids.like(torch.cat(places) * batch.response_ids.spread(batch.reward))
 
 
-def test_a_winner_in_three_rows_has_one_vote():
+def test_an_episode_of_three_rows_counts_once_in_the_baseline():
     batch = run(make([1, 1, 0, 1], episode=[7, 7, 3, 7]), Config())
     assert batch.advantage.tolist() == pytest.approx([0.707, 0.707, -0.707, 0.707], abs=1e-3)
 
 
-def test_an_episodes_number_holds_within_its_group():
+def test_episode_numbers_are_local_to_their_group():
     index = EpisodeIndex(make([0] * 6, group=[5, 9, 5, 5, 5, 9], episode=[1, 1, -1, -1, 1, 0]))
     assert (index.of_row.tolist(), index.first_row.tolist()) == ([0, 1, 2, 3, 0, 4], [0, 1, 2, 3, 5])
 
@@ -170,13 +170,13 @@ def write_lines(path, *rows):
 
 
 @pytest.mark.parametrize("name", ["a", 0, -1, 2**40])
-def test_a_file_names_episodes_as_it_likes_and_a_row_without_one_is_its_own(tmp_path, name):
+def test_a_file_may_use_any_episode_ids_and_a_row_without_one_is_a_whole_episode(tmp_path, name):
     path = write_lines(tmp_path / "r.jsonl", {"episode": name}, {}, {"episode": None}, {"episode": name})
     [step] = read_rollouts(path)
     assert EpisodeIndex(step.batch).of_row.tolist() == [0, 1, 2, 0]
 
 
-def test_files_have_the_new_columns_only_where_they_say_something(tmp_path):
+def test_optional_columns_are_written_only_when_they_have_values(tmp_path):
     write_rollouts(tmp_path / "plain.parquet", make([0, 1]), 1)
     assert not {"episode", "task"} & set(pq.read_schema(tmp_path / "plain.parquet").names)
     write_rollouts(tmp_path / "r.parquet", make([0, 0, 1], episode=[4, 4, -1], task=["a"] * 3), 1)

@@ -79,11 +79,21 @@ def test_replayed_experts_stay_with_their_tokens():
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_each_prefix_stands_in_the_stream_once(seed):
+def test_each_prefix_is_in_the_stream_once(seed):
     batch = tree_batch(seed)
     fed = [row[:-1] for row in sequences(batch)]
     assert len(pack(batch, share_prompts=True).tokens) == distinct_prefixes(fed)
     assert pack(batch, share_prompts=False).tokens.tolist() == [token for row in fed for token in row]
+
+
+def test_the_example_in_the_docstrings():
+    batch = Batch(group=[0, 0], prompt_ids=[[1, 2]] * 2, response_ids=[[3, 6, 7], [3, 4, 5]], reward=[0, 0])
+    assert [[length for _, length in path] for path in row_paths(batch)] == [[2, 1, 2]] * 2
+    packed = pack(batch, share_prompts=True)
+    assert (packed.tokens.tolist(), packed.positions.tolist()) == ([1, 2, 3, 6, 4], [0, 1, 2, 3, 3])
+    assert (packed.query_lengths, packed.keys.tolist()) == ([4, 1], [0, 1, 2, 3, 0, 1, 2, 4])
+    assert packed.output_places.tolist() == [1, 2, 3, 1, 2, 4]
+    assert packed.targets.tolist() == [3, 6, 7, 3, 4, 5]
 
 
 def test_rows_that_continue_one_another_are_one_plain_sequence():
@@ -94,7 +104,7 @@ def test_rows_that_continue_one_another_are_one_plain_sequence():
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_a_token_is_shared_only_as_far_as_it_was_routed_alike(seed):
+def test_a_token_is_shared_only_if_it_was_routed_to_the_same_experts(seed):
     rng, batch = random.Random(seed), tree_batch(seed)
     routed = [[(token, int(rng.random() < 0.1)) for token in row] for row in sequences(batch)]
     batch = batch.replace(routed_experts=[[expert for _, expert in row] for row in routed])
@@ -137,7 +147,7 @@ def test_paths_do_not_grow_with_the_tokens():
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_an_episode_is_parted_only_if_it_is_over_the_budget(seed):
+def test_an_episode_is_split_only_if_it_is_over_the_budget(seed):
     rng, batch = random.Random(seed), tree_batch(seed)
     budget, tokens = rng.randint(10, 60), sequences(batch)
     plan = partition(batch, range(len(batch)), ranks=rng.randint(1, 9), budget=budget, share_prompts=True)
@@ -157,7 +167,7 @@ def test_groups_with_the_same_prompt_share_a_micro_batch():
 
 @pytest.mark.parametrize("trees", [False, True])
 @pytest.mark.parametrize("seed", range(40))
-def test_partition_deals_every_row_once_within_the_budget(seed, trees):
+def test_partition_assigns_every_row_once_within_the_budget(seed, trees):
     rng, batch = random.Random(seed), tree_batch(seed) if trees else random_batch(seed, rows=1 + seed)
     ranks, budget, multiple, share = rng.randint(1, 4), rng.randint(1, 60), rng.randint(1, 2), seed % 3 > 0
     rows = [row for row in range(len(batch)) if rng.random() < 0.8]

@@ -1,4 +1,4 @@
-"""Loops against honest truncation."""
+"""Telling a response that ends in a loop from one that only ran out of room."""
 
 import json
 import random
@@ -7,8 +7,7 @@ import pytest
 
 from megarl.algorithms import apply_mask
 from megarl.analysis.replay import replay_rollouts
-from megarl.batch.mask_reasons import reason_names
-from megarl.batch.repetition import ends_in_a_loop
+from megarl.batch.mask_reasons import ends_in_a_loop, reason_names
 from megarl.batch.rollout_files import read_rollouts
 from megarl.config import Config
 from tests.rollout.test_groups import Play, say
@@ -44,7 +43,7 @@ def test_random_endings_agree_with_the_definition():
         (49, 2, 16, False),
     ],
 )
-def test_each_bound(lead, period, repeated, loops):
+def test_a_loop_needs_enough_repeats_tokens_and_share(lead, period, repeated, loops):
     assert ends_in_a_loop([*range(100, 100 + lead), *(i % period for i in range(repeated))]) == loops
 
 
@@ -76,7 +75,7 @@ def file(tmp_path):
     return tmp_path / "r.jsonl"
 
 
-def test_a_file_without_the_column_and_training_on_loops(file):
+def test_looping_is_computed_for_a_file_without_the_column_and_can_train(file):
     batch = next(read_rollouts(file)).batch
     assert batch.looping.tolist() == [True, False, False, False]
     for train_on_loops, first in ((False, ["truncated"]), (True, [])):
@@ -88,7 +87,7 @@ def test_a_file_without_the_column_and_training_on_loops(file):
 
 
 @pytest.mark.parametrize(("cap", "share"), [(16, 0.75), (15, 0)])
-def test_a_shorter_cap_judges_the_new_endings(file, cap, share):
+def test_replay_with_a_shorter_cap_looks_for_loops_in_the_new_endings(file, cap, share):
     assert (
         replay_rollouts(file, [f"rollout.max_new_tokens={cap}"]).metrics["rollout/looping_fraction"] == share
     )

@@ -60,7 +60,7 @@ def jsonl(tmp_path, *rows):
 
 
 @pytest.mark.parametrize("row_group_values", [1, 2**24])
-def test_round_trip_is_exact_and_leaves_results_behind(tmp_path, monkeypatch, row_group_values):
+def test_round_trip_is_exact_and_derived_fields_are_not_read_back(tmp_path, monkeypatch, row_group_values):
     monkeypatch.setattr(rollout_files, "_ROW_GROUP_VALUES", row_group_values)
     path = tmp_path / "rollouts" / "step_000003.parquet"
     write_rollouts(path, add_advantages(apply_mask(FULL, Config()), Config()), 3)
@@ -84,7 +84,7 @@ def test_a_run_stores_the_experts_only_when_asked(tmp_path, rollout):
     assert contents(next(read_rollouts(tmp_path)).batch) == expected
 
 
-def test_more_rows_than_one_read(tmp_path):
+def test_a_file_longer_than_one_read_chunk_is_read_whole(tmp_path):
     batch = Batch.cat([FULL.replace(components={})] * 100)
     write_rollouts(tmp_path / "r.parquet", batch, 1)
     assert contents(next(read_rollouts(tmp_path / "r.parquet")).batch) == contents(batch)
@@ -101,7 +101,7 @@ def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
     assert [read.step for path in tmp_path.iterdir() for read in read_rollouts(path)] == [1]
 
 
-def test_run_folder(tmp_path):
+def test_a_run_folder_is_read_in_step_order(tmp_path):
     for step, batch in {1_000_000: FULL, 2: FULL.select([]), 999_999: FULL.select([0])}.items():
         write_rollouts(tmp_path / "rollouts" / f"step_{step:06}.parquet", batch, step)
     steps = [(read.step, read.rows) for read in read_rollouts(tmp_path)]
@@ -165,7 +165,7 @@ def test_untidy_files_read_as_clean_ones(tmp_path):
         (ROW | {"components": {"a": "x"}}, "components.a must be a number"),
         (ROW | {"components": {"mean": 1}}, "components: mean is a reserved name"),
         (ROW | {"format_version": 2, "new": 1}, "format_version 2 needs a newer megarl"),
-        ([1], "a row is a JSON object"),
+        ([1], "a row must be a JSON object"),
     ],
 )
 def test_bad_rows_are_named(tmp_path, row, message):
@@ -193,7 +193,7 @@ def test_bad_files_are_named(tmp_path, name, content, message):
 @pytest.mark.parametrize(
     ("version", "message"), [("1", "row 2: prompt_ids is empty"), ("2", "needs a newer megarl")]
 )
-def test_bad_parquet(tmp_path, version, message):
+def test_a_bad_parquet_row_or_a_newer_version_is_refused(tmp_path, version, message):
     table = pa.Table.from_pylist([ROW, ROW | {"prompt_ids": []}], metadata={"format_version": version})
     pq.write_table(table, tmp_path / "r.parquet")
     with pytest.raises(InputError, match=message):

@@ -71,7 +71,7 @@ class Scripted:
         # The experts of a step would take 31 GB. They have their true lengths, but reading them would fail.
         assert isinstance(stored.routed_experts, RemoteRagged)
         lengths = torch.full((SAMPLES,), self._tokens * EXPERTS)
-        experts = RemoteRagged(stored.routed_experts.places, lengths, torch.int16)
+        experts = RemoteRagged(stored.routed_experts.refs, lengths, torch.int16)
         return FinishedGroups({ticket: stored.replace(routed_experts=experts)}, [])
 
     def update(self, shard: Shard, lr: float) -> Report:
