@@ -1,113 +1,123 @@
-"""Messages to text, by the model's chat template."""
+"""Renders messages as text with the model's chat template.
+
+A template is a Jinja program, and templates differ widely. Where megarl has to know what one does, it renders
+a message that holds `PLACEHOLDER` and looks for that in the result.
+"""
 
 import contextlib
 import functools
 import inspect
 import json
+import os
 import re
+import tempfile
+from datetime import date
+from pathlib import Path
 from typing import Any
 
 from megarl.chat.messages import ASSISTANT_ROLES, Message, function_of
-from megarl.chat.today import date_of_run
-from megarl.chat.tools import Tool
+from megarl.chat.tools import Tool, example_tool
 from megarl.config.schema import DataConfig
 from megarl.errors import InputError
 
 PLACEHOLDER = "MEGARL0TURN0MARK"
-_USUAL_ROLES = {
-    "developer": "system",
-    "human": "user",
+
+_STANDARD_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(ASSISTANT_ROLES, "assistant"),
-    "function": "tool",
-    "ipython": "tool",
-    "observation": "tool",
-} | {role: role for role in ("system", "user", "assistant", "tool")}
-
-
-def function_tool(name: str, argument: str) -> Tool:
-    """The schema of a function that takes one text, to try a template with."""
-    properties = {argument: {"type": "string", "description": argument}}
-    parameters = {"type": "object", "properties": properties, "required": [argument]}
-    return {"type": "function", "function": {"name": name, "description": name, "parameters": parameters}}
+    **dict.fromkeys(("tool", "function", "ipython", "observation"), "tool"),
+}
 
 
 class ChatTemplate:
-    """A template is a program, and may raise anything: that becomes an InputError."""
+    """A tokenizer's chat template, with the run's `data.chat_template_args`."""
 
     def __init__(self, tokenizer: Any, config: DataConfig, run_folder: str | None = None) -> None:
-        self._tokenizer, self._config = tokenizer, config
-        self._today = functools.cache(lambda: date_of_run(run_folder))  # only if the template asks
-        self._role = functools.lru_cache(1024)(self._find_role)
+        self._tokenizer = tokenizer
+        self._config = config
+        self._date = functools.cache(lambda: _date_of_run(run_folder))  # read only if the template asks
+        self._cached_role = functools.lru_cache(1024)(self._role_for_template)
 
     @functools.cached_property
     def source(self) -> str:
-        """Empty without a template. Of a model that has several, the one for tools."""
+        """The Jinja text, or "" if templating is off. If a model has several, it is the one for tools."""
         if not self._config.chat_template:
             return ""
         return self._tokenizer.get_chat_template(self._config.chat_template_args.get("chat_template"), [])
 
     @functools.cached_property
     def shows_tools(self) -> bool:
-        with contextlib.suppress(InputError):
-            return PLACEHOLDER in self.render(
-                [{"role": "user", "content": "?"}], "", [function_tool(PLACEHOLDER, "text")]
-            )
-        return False
+        """Whether the template writes the tools' schemas into the prompt."""
+        try:
+            text = self.render([{"role": "user", "content": "?"}], "", [example_tool(PLACEHOLDER, "text")])
+        except InputError:
+            return False
+        return PLACEHOLDER in text
 
-    def reads(self, argument: str) -> bool:
-        """Whether that is a variable of the template's own."""
+    def reads_argument(self, name: str) -> bool:
+        """Returns whether the template has a variable of that name, such as `enable_thinking`."""
         reserved = {"messages", *inspect.signature(self._tokenizer.apply_chat_template).parameters}
-        return argument in self.source and argument not in reserved
+        return name in self.source and name not in reserved
 
     def render(
-        self, messages: list[Message], name: str, tools: list[Tool] | None = None, **arguments: Any
+        self, messages: list[Message], description: str, tools: list[Tool] | None = None, /, **arguments: Any
     ) -> str:
-        """`name` says what is rendered, in an error. `arguments` go over `data.chat_template_args`."""
+        """Raises InputError if the template fails, or if it leaves out a system's or a tool's message.
+
+        `description` names the messages in that error. `arguments` override `data.chat_template_args`.
+        """
         if not self._config.chat_template:
             return "\n\n".join(message["content"] for message in messages)
-        messages = [message | {"role": self._role(message["role"])} for message in messages]
+        messages = [message | {"role": self._cached_role(message["role"])} for message in messages]
         arguments = {"add_generation_prompt": True} | self._config.chat_template_args | arguments
         if tools:
             arguments["tools"] = tools
         try:
-            text, lost = self._apply(messages, arguments), self._lost_role(messages, arguments)
-        except Exception as error:
+            text = self._apply(messages, arguments)
+            dropped_role = self._find_dropped_role(messages, arguments)
+        except Exception as error:  # a template may raise anything
             reason = f"{type(error).__name__}: {error}"
-            raise InputError(f"data.chat_template: cannot render {name}: {reason}") from error
-        if lost is not None:
+            raise InputError(f"data.chat_template: cannot render {description}: {reason}") from error
+        if dropped_role is not None:
             raise InputError(
-                f"data.chat_template: cannot render {name}: the template leaves out its message with the "
-                f"role {lost!r:.50}; use another role, or a template that knows this one"
+                f"data.chat_template: cannot render {description}: the template leaves out its message with "
+                f"the role {dropped_role!r:.50}; use another role, or a template that knows this one"
             )
         return text
 
     def _apply(self, messages: list[Message], arguments: dict[str, Any]) -> str:
-        arguments = (
-            {"strftime_now": lambda form: self._today().strftime(form)} | arguments | {"tokenize": False}
-        )
+        arguments = {"strftime_now": self._strftime_now} | arguments | {"tokenize": False}
         if any(message.get("tool_calls") for message in messages):
-            # Most templates want a call's arguments as a dict; a few, as the text that OpenAI's API holds.
+            # Most templates want a call's arguments as a dict. A few want JSON text, and fail on a dict.
             with contextlib.suppress(TypeError):
-                return self._tokenizer.apply_chat_template(
-                    [_with_arguments_as(dict, m) for m in messages], **arguments
-                )
-            messages = [_with_arguments_as(str, m) for m in messages]
+                with_dicts = [_with_arguments_as(dict, message) for message in messages]
+                return self._tokenizer.apply_chat_template(with_dicts, **arguments)
+            messages = [_with_arguments_as(str, message) for message in messages]
         return self._tokenizer.apply_chat_template(messages, **arguments)
 
-    def _find_role(self, role: str) -> str:
-        """Its usual name, unless the template has a branch for this one."""
-        usual = _USUAL_ROLES.get(role.strip().lower(), role)
-        is_named = f"'{role}'" in self.source or f'"{role}"' in self.source
-        return role if is_named and usual != "assistant" else usual  # Gemma's only writes "model"
+    def _strftime_now(self, form: str) -> str:
+        return self._date().strftime(form)
 
-    def _lost_role(self, messages: list[Message], arguments: dict[str, Any]) -> str | None:
-        """The role of a message that the template passes over. It may cut the user's and the assistant's."""
-        doubted = {i: m["role"] for i, m in enumerate(messages) if m["role"] not in ("user", "assistant")}
-        if not doubted:
+    def _role_for_template(self, role: str) -> str:
+        """Returns the role's standard name, unless the template mentions the name that was given."""
+        standard = _STANDARD_ROLES.get(role.strip().lower(), role)
+        if standard == "assistant":
+            return standard  # Gemma's template mentions "model", but only to write it
+        is_mentioned = f"'{role}'" in self.source or f'"{role}"' in self.source
+        return role if is_mentioned else standard
+
+    def _find_dropped_role(self, messages: list[Message], arguments: dict[str, Any]) -> str | None:
+        """Returns the role of the first message that the template silently leaves out, if there is one.
+
+        The user's and the assistant's messages are not checked, because templates cut those on purpose.
+        """
+        to_check = {i: m["role"] for i, m in enumerate(messages) if m["role"] not in ("user", "assistant")}
+        if not to_check:
             return None
-        marked = [message | {"content": f"{PLACEHOLDER}{i}X"} for i, message in enumerate(messages)]
-        shown = set(map(int, re.findall(rf"{PLACEHOLDER}(\d+)X", self._apply(marked, arguments))))
-        return next((role for i, role in doubted.items() if i not in shown), None)
+        numbered = [message | {"content": f"{PLACEHOLDER}{i}X"} for i, message in enumerate(messages)]
+        shown = set(map(int, re.findall(rf"{PLACEHOLDER}(\d+)X", self._apply(numbered, arguments))))
+        return next((role for i, role in to_check.items() if i not in shown), None)
 
 
 def _with_arguments_as(kind: type[dict[str, Any]] | type[str], message: Message) -> Message:
@@ -126,3 +136,25 @@ def _with_arguments_as(kind: type[dict[str, Any]] | type[str], message: Message)
         converted = function | {"arguments": arguments}
         calls.append(call | {"function": converted} if "function" in call else converted)
     return message | {"tool_calls": calls}
+
+
+def _date_of_run(run_folder: str | None) -> date:
+    """Returns the date that templates write. A run has only one, or its prompts would change at midnight.
+
+    The first worker to ask stores it in the run folder, for the other workers and for a resumed run.
+    """
+    if run_folder is None or not Path(run_folder).is_dir():
+        return date.today()
+    path = Path(run_folder) / "date.txt"
+    with (
+        contextlib.suppress(OSError),
+        tempfile.NamedTemporaryFile("w", dir=run_folder, prefix=".date") as file,
+    ):
+        print(date.today().isoformat(), file=file, flush=True)
+        os.link(file.name, path)  # atomic, and fails if another worker was first
+    try:
+        return date.fromisoformat(path.read_text().strip())
+    except FileNotFoundError:  # the folder is read-only, or its file system has no hard links
+        return date.today()
+    except ValueError:
+        raise InputError(f"{path} must hold a date such as 2026-01-31") from None

@@ -1,8 +1,11 @@
-"""Where a response's thinking ends, and the tags that say so."""
+"""The tags with which reasoning models mark their thinking and their answer.
+
+The built-in rewards use them to grade only what follows the thinking.
+"""
 
 import re
 
-_THINKING = [
+_THINKING_TAGS = [
     ("<think>", "</think>"),
     ("<thinking>", "</thinking>"),
     ("<thought>", "</thought>"),
@@ -21,29 +24,36 @@ ANSWER_TAGS = [
     ("<|begin_of_solution|>", "<|end_of_solution|>"),
     ("<|begin_of_box|>", "<|end_of_box|>"),
 ]
-_CLOSING = dict(_THINKING)
-_TAG = re.compile("|".join(re.escape(tag) for pair in _THINKING for tag in pair), re.IGNORECASE | re.ASCII)
-_TOKENS = {tag for pair in _THINKING + ANSWER_TAGS for tag in pair} | {"<|channel|>", "<|message|>"}
+_CLOSING_TAG = dict(_THINKING_TAGS)  # by opening tag
+_ANY_THINKING_TAG = re.compile(
+    "|".join(re.escape(tag) for pair in _THINKING_TAGS for tag in pair), re.IGNORECASE | re.ASCII
+)
+_TAG_TOKENS = {tag for pair in _THINKING_TAGS + ANSWER_TAGS for tag in pair} | {"<|channel|>", "<|message|>"}
 
 
 def after_thinking(text: str) -> str | None:
-    """What follows the last thinking, whose opening tag may be in the prompt. None if it never ends."""
-    start, awaited = 0, None
-    for match in _TAG.finditer(text):
+    """Returns the text after the last thinking block, or None if a block is never closed.
+
+    A closing tag counts without its opening tag too, because the template may have put that in the prompt.
+    """
+    start = 0
+    expected_closing = None
+    for match in _ANY_THINKING_TAG.finditer(text):
         tag = match[0].lower()
-        if tag in _CLOSING:
-            awaited = awaited or _CLOSING[tag]
-        elif awaited in (None, tag):
-            start, awaited = match.end(), None
-    return None if awaited else text[start:]
+        if tag in _CLOSING_TAG:
+            expected_closing = expected_closing or _CLOSING_TAG[tag]
+        elif expected_closing in (None, tag):
+            start = match.end()
+            expected_closing = None
+    return None if expected_closing else text[start:]
 
 
 def opened_thinking(prompt: str) -> str:
-    """The tag with which the prompt's end opens the model's thinking; empty if it does not."""
+    """Returns the opening tag, such as "<think>", that the prompt ends with, or "" if it ends with none."""
     end = prompt.rstrip().lower()
-    return next((tag for tag in _CLOSING if end.endswith(tag)), "")
+    return next((tag for tag in _CLOSING_TAG if end.endswith(tag)), "")
 
 
 def is_tag(token: str) -> bool:
-    """Whether a special token marks thinking or an answer, so that the built-in rewards must see it."""
-    return token.lower() in _TOKENS
+    """Returns whether a special token marks thinking or an answer."""
+    return token.lower() in _TAG_TOKENS

@@ -13,9 +13,8 @@ from sglang.srt.parser import template_detection
 from sglang.srt.parser.reasoning_parser import ReasoningParser
 
 from megarl.chat.messages import Message, MessageToolCall, is_within_depth
-from megarl.chat.template import function_tool
-from megarl.chat.tokenizer import ChatTokenizer, shared_length
-from megarl.chat.tools import Tool
+from megarl.chat.tokenizer import ChatTokenizer, common_prefix_length
+from megarl.chat.tools import Tool, example_tool
 from megarl.config.schema import DataConfig
 from megarl.errors import InputError, suggest
 from megarl.sandbox import wire
@@ -78,7 +77,7 @@ class ParserHost:
 
     def _choose(self, detected: str | None) -> str:
         """The first that reads a call as the template writes it. SGLang's own rules miss many models."""
-        tools, arguments = [function_tool("look_up", "text")], {"text": "a b"}
+        tools, arguments = [example_tool("look_up", "text")], {"text": "a b"}
         call: MessageToolCall = {
             "id": "c12345678",
             "type": "function",
@@ -90,7 +89,7 @@ class ParserHost:
             before = self._chat.template.render(asked, "", tools)
             after = self._chat.template.render([*asked, turn], "", tools, add_generation_prompt=False)
             ids = self._chat.encode(after)
-            ids = ids[shared_length(self._chat.encode(before), ids) :]
+            ids = ids[common_prefix_length(self._chat.encode(before), ids) :]
             text = (
                 self._chat.decode(ids, special=True)
                 .rstrip()

@@ -9,7 +9,7 @@ from pathlib import Path
 from megarl.chat.messages import Message
 from megarl.chat.template import PLACEHOLDER
 from megarl.chat.thinking import opened_thinking
-from megarl.chat.tokenizer import ChatTokenizer, shared_length
+from megarl.chat.tokenizer import ChatTokenizer, common_prefix_length
 from megarl.config.schema import DataConfig
 from megarl.data.prompt import Prompt, trained_turns
 from megarl.data.suspect_rows import refuse_if_strict
@@ -171,7 +171,7 @@ def _split(opening: str, before: str, whole: str, question: str, content: str) -
 
     `opening` is what the model would be asked with, and `before` is what precedes a plain last turn.
     """
-    head = opening if whole.startswith(opening) else whole[: shared_length(before, whole)]
+    head = opening if whole.startswith(opening) else whole[: common_prefix_length(before, whole)]
     said = whole[len(head) :]
     thinking, has_thought, _ = content.rpartition(_END_OF_THINKING)
     if has_thought and _END_OF_THINKING not in said:  # DeepSeek's templates cut it from the last turn too
@@ -181,7 +181,7 @@ def _split(opening: str, before: str, whole: str, question: str, content: str) -
             return head, thinking + _END_OF_THINKING + said
     # Where the two part only after the question, as over whether to think, the template's own text holds.
     # Some of Mistral's part earlier: they show the system message only while the user has the last word.
-    parts_earlier = question.strip() and question.strip() in opening[shared_length(opening, head) :]
+    parts_earlier = question.strip() and question.strip() in opening[common_prefix_length(opening, head) :]
     return opening if parts_earlier and not opening.startswith(head) else head, said
 
 

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from megarl.chat import today
+from megarl.chat import template as template_module
 from megarl.chat.tokenizer import ChatTokenizer
 from megarl.cli.data import data
 from megarl.config.schema import DataConfig
@@ -105,7 +105,9 @@ def test_the_view_shows_the_text_and_the_lengths(tmp_path, capsys):
 
 def test_a_run_has_one_date_even_if_it_is_resumed(chat, tmp_path):
     def on(day):
-        return mock.patch.object(today, "date", mock.Mock(wraps=date, today=lambda: date(2030, 1, day)))
+        return mock.patch.object(
+            template_module, "date", mock.Mock(wraps=date, today=lambda: date(2030, 1, day))
+        )
 
     def start():
         template = chat("{{ strftime_now('%d %b %H') }}", run_folder=str(tmp_path)).template

@@ -147,7 +147,7 @@ class Conversation:
 
     def _context(self, request: ChatRequest) -> _Context:
         stage, arguments = self._stage, request.template_arguments
-        if unread := [name for name in arguments if not stage.chat.template.reads(name)]:
+        if unread := [name for name in arguments if not stage.chat.template.reads_argument(name)]:
             message = f"{unread[0]:.100} cannot be honoured: the chat template does not read it"
             raise APIError(message, "unsupported_parameter", unread[0][:100])
         stage.check_tools("rollout.agent", request.messages, request.tools)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from aiohttp import web
 
-from megarl.chat.media import TEXT_ONLY_HINT, spells_out_media
+from megarl.chat.media import TEXT_ONLY_HINT, has_encoded_media
 from megarl.errors import InputError
 from megarl.rollout.agents.chat_request import APIError
 from megarl.rollout.agents.keep_alive import KeepAliveResponder
@@ -85,7 +85,7 @@ class AgentEndpoint:
                 content += part
         if len(content) <= limit:
             return bytes(content)
-        if spells_out_media(content.decode(errors="replace")):
+        if has_encoded_media(content.decode(errors="replace")):
             raise APIError(
                 f"messages: hold an image, audio or video; {TEXT_ONLY_HINT}", "invalid_value", "messages"
             )
