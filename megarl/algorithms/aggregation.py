@@ -1,48 +1,42 @@
-"""What each row counts for in an optimizer step, and whether it must be computed at all."""
+"""Loss aggregation: how much each row counts in an optimizer step, and whether it is computed at all."""
 
 from torch import Tensor
 
-from megarl.algorithms.policy_losses import POLICY_LOSSES
-from megarl.algorithms.task_settings import response_caps
+from megarl.algorithms.advantages.reward_shaping import response_caps
+from megarl.algorithms.objectives import load_objective
 from megarl.batch import Batch
 from megarl.batch.episodes import EpisodeIndex
 from megarl.config import Config
 
 
 def loss_weights(batch: Batch, config: Config) -> Tensor:
-    """For one optimizer batch, `w` such that its loss is the sum of `w[row]` times the row's token losses.
+    """A weight for each row, such that the step's loss is the weighted sum of all token losses.
 
-    The denominators are fixed here, so that skipping or splitting rows later cannot change them.
+    The weights hold the denominator of the whole optimizer batch, so skipping or splitting rows later
+    cannot change it. Under `token_mean`, with unmasked rows of 30 and 10 tokens, both weights are 1/40.
     """
-    shares, denominator = loss_shares(batch, config)
-    return shares / denominator if denominator else shares
+    numerators, denominator = loss_shares(batch, config)
+    return numerators / denominator if denominator else numerators
 
 
 def loss_shares(batch: Batch, config: Config) -> tuple[Tensor, float]:
-    """The loss weights before their division, and the denominator, which adds up over parts of a batch."""
+    """The loss weights' numerators, and their denominator, which adds up over the parts of a batch."""
     tokens = batch.response_mask.sum()
     weight = batch.sample_mask.where(tokens > 0, 0)
     episodes = EpisodeIndex(batch)
-    aggregation = "token_mean" if config.is_supervised else config.algorithm.loss_aggregation
-    match aggregation:
+    match aggregation := load_objective(config).loss_aggregation:
         case "token_mean":
             return weight, float((weight * tokens).sum())
         case "sequence_mean":
-            of_episode = episodes.sum(tokens)[episodes.of_row]
-            return weight / of_episode.clamp(min=1), float(episodes.max(weight).sum())
+            episode_tokens = episodes.sum(tokens)[episodes.of_row]
+            return weight / episode_tokens.clamp(min=1), float(episodes.max(weight).sum())
         case "constant_length":
             return weight, float(episodes.max(weight * response_caps(batch, config)).sum())
+        case _:
+            raise ValueError(f"{aggregation!r} is not one of the values of algorithm.loss_aggregation")
 
 
 def has_gradient(batch: Batch, config: Config) -> Tensor:
-    """The rows that the actor must compute: bool `[B]`."""
-    algorithm = config.algorithm
-    trains = (batch.sample_mask > 0) & (batch.response_mask.sum() > 0)
-    if algorithm.objective != "rl":
-        return trains
-    kl_in_loss = config.uses_reference and algorithm.kl_in == "loss"
-    if algorithm.entropy_coef or kl_in_loss or algorithm.loss not in POLICY_LOSSES:
-        return trains
-    if "token_advantages" in batch:
-        return trains & batch.token_advantages.any()
-    return trains & (batch.advantage != 0)
+    """The rows that the actor must compute: bool `[B]`. The others still count in the denominator."""
+    is_unmasked = (batch.sample_mask > 0) & (batch.response_mask.sum() > 0)
+    return is_unmasked & load_objective(config).may_have_gradient(batch)

@@ -1,4 +1,4 @@
-"""Decides which samples train, which vote in statistics, and why."""
+"""The one place that decides which samples train, which count in their group's baseline, and why."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megarl.algorithms.objectives import load_objective
 from megarl.batch import Batch
 from megarl.batch.episodes import EpisodeIndex
 from megarl.batch.mask_reasons import Reason
@@ -16,35 +17,42 @@ from megarl.utils.plugins import load_plugin
 
 
 def apply_mask(batch: Batch, config: Config) -> Batch:
-    """The batch with `reasons`, `sample_mask` and `votes`. A row's reason is its whole episode's."""
-    mask, episodes = config.mask, EpisodeIndex(batch)
+    """Adds three `[B]` fields. A reason that holds for one row of an episode holds for all its rows.
 
-    def in_episode(rows: Tensor) -> Tensor:
+    - `reasons`: why the row is masked, as bits of `Reason`; 0 if it is not.
+    - `sample_mask`: 0 for a masked row, and otherwise its prompt's `loss_multiplier`.
+    - `votes`: whether the row counts in its group's baseline. A masked row does only if all its reasons
+      are in `mask.keep_in_baseline`.
+    """
+    settings, episodes = config.mask, EpisodeIndex(batch)
+
+    def whole_episodes(rows: Tensor) -> Tensor:
         return episodes.any(rows)[episodes.of_row]
 
-    unused_prompt = in_episode(batch.loss_multiplier == 0)
-    spared_loop = batch.looping & mask.train_on_loops
+    is_unused_prompt = whole_episodes(batch.loss_multiplier == 0)
+    is_overlong = batch.truncated & ~(batch.looping & settings.train_on_loops)
+    lacks_reward = ~batch.reward.isfinite() & ~is_unused_prompt
     built_in = {
-        Reason.PROMPT: unused_prompt,
-        Reason.ENV: batch.mask_sample & mask.env_flags,
-        Reason.TRUNCATED: batch.truncated & ~spared_loop & mask.overlong_filtering,
-        Reason.REWARD_ERROR: ~batch.reward.isfinite() & ~unused_prompt & config.uses_reward,
-        Reason.MISMATCH: batch.logprob_gap > (mask.max_logprob_gap or torch.inf),
+        Reason.PROMPT: is_unused_prompt,
+        Reason.ENV: batch.mask_sample & settings.env_flags,
+        Reason.TRUNCATED: is_overlong & settings.overlong_filtering,
+        Reason.REWARD_ERROR: lacks_reward & load_objective(config).needs_reward,
+        Reason.MISMATCH: batch.logprob_gap > (settings.max_logprob_gap or torch.inf),
     }
-    by_rule = {name: in_episode(rows) for name, rows in _apply_rules(batch, config).items()}
-    holds = [(reason, str(reason.name).lower(), in_episode(rows)) for reason, rows in built_in.items()]
-    holds += [(Reason.CUSTOM, name, rows) for name, rows in by_rule.items()]
+    by_rule = {name: whole_episodes(rows) for name, rows in _apply_rules(batch, config).items()}
+    masks = [(reason, str(reason.name).lower(), whole_episodes(rows)) for reason, rows in built_in.items()]
+    masks += [(Reason.CUSTOM, name, rows) for name, rows in by_rule.items()]
 
-    reasons, votes = torch.zeros(len(batch), dtype=torch.int64), torch.ones(len(batch), dtype=torch.bool)
-    for reason, name, rows in holds:
+    reasons = torch.zeros(len(batch), dtype=torch.int64)
+    in_baseline = torch.ones(len(batch), dtype=torch.bool)
+    for reason, name, rows in masks:
         reasons[rows] |= reason.value
-        if name not in mask.keep_in_baseline:
-            votes &= ~rows
+        if name not in settings.keep_in_baseline:
+            in_baseline &= ~rows
     if named := {name: rows for name, rows in by_rule.items() if name != "custom"}:
         batch = batch.replace(masked_by_rule=named)
-    return batch.replace(
-        reasons=reasons, sample_mask=batch.loss_multiplier.where(reasons == 0, 0), votes=votes
-    )
+    sample_mask = batch.loss_multiplier.where(reasons == 0, 0)
+    return batch.replace(reasons=reasons, sample_mask=sample_mask, votes=in_baseline)
 
 
 def load_rules(config: Config) -> dict[str, Callable[[Batch], Any]]:
@@ -52,7 +60,7 @@ def load_rules(config: Config) -> dict[str, Callable[[Batch], Any]]:
 
 
 def _apply_rules(batch: Batch, config: Config) -> dict[str, Tensor]:
-    """The rows that they mask, by name. Rules that have the same name are one reason."""
+    """The rows that the user's rules mask, by the rule's name. Rules of one name are one reason."""
     masked: dict[str, Tensor] = {}
     for spec, rule in load_rules(config).items():
         result = rule(batch)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megarl.algorithms.kl import MAX_LOG_RATIO
 from megarl.config import Config
+from megarl.errors import InputError
 from megarl.utils.plugins import load_plugin
 
 
@@ -30,17 +31,20 @@ class PolicyTokens:
 
 
 def clipped(tokens: PolicyTokens, config: Config) -> tuple[Tensor, Tensor]:
+    """PPO's clipped surrogate, which GRPO and DAPO use too."""
     return _surrogate(_ratio(tokens.logprobs - tokens.old_logprobs), tokens.advantages, config)
 
 
 def gspo(tokens: PolicyTokens, config: Config) -> tuple[Tensor, Tensor]:
-    # The response's ratio as the value and each token's own gradient: per-token advantages work too.
+    """GSPO clips one ratio for the whole response: the geometric mean of its tokens' ratios."""
+    # Each token has that ratio's value but its own gradient, so that per-token advantages work too.
     logprobs = tokens.logprobs.detach()
     log_ratio = tokens.row_mean(logprobs - tokens.old_logprobs) + (tokens.logprobs - logprobs)
     return _surrogate(_ratio(log_ratio), tokens.advantages, config)
 
 
 def cispo(tokens: PolicyTokens, config: Config) -> tuple[Tensor, Tensor]:
+    """CISPO clips the importance weight, not the update, so every token keeps a gradient."""
     ratio = _ratio(tokens.logprobs.detach() - tokens.old_logprobs)
     weight = ratio.clamp(1 - config.algorithm.clip_low, 1 + config.algorithm.clip_high)
     return -weight * tokens.advantages * tokens.logprobs, weight != ratio
@@ -51,6 +55,15 @@ POLICY_LOSSES = {"clipped": clipped, "gspo": gspo, "cispo": cispo}
 
 def load_policy_loss(config: Config) -> Callable[[PolicyTokens, Config], Any]:
     return load_plugin("algorithm.loss", config.algorithm.loss, POLICY_LOSSES)
+
+
+def policy_loss(tokens: PolicyTokens, config: Config) -> tuple[Tensor, Tensor]:
+    """Calls the loss that `algorithm.loss` names. A user's own need not say which tokens it clipped."""
+    result = load_policy_loss(config)(tokens, config)
+    losses, clipped = result if isinstance(result, tuple) else (result, torch.zeros_like(tokens.advantages))
+    if not isinstance(losses, Tensor) or losses.shape != tokens.logprobs.shape:
+        raise InputError(f"algorithm.loss: {config.algorithm.loss} must return one loss for each token")
+    return losses, clipped
 
 
 def _ratio(log_ratio: Tensor) -> Tensor:

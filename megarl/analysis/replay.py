@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megarl.algorithms import add_advantages, add_teacher_advantages, apply_mask, check_plugins
+from megarl.algorithms import apply_mask, check_plugins, load_objective, warn_of_ignored_keys
 from megarl.analysis.finding_runs import run_of, runs_in
 from megarl.analysis.mask_statistics import Hidden, check_difficulty_key, group_levels, level_names
 from megarl.analysis.regrading import Regrader
@@ -23,8 +23,8 @@ from megarl.batch.fields import FIELDS, PerToken
 from megarl.batch.mask_reasons import ends_in_a_loop, named_reasons
 from megarl.batch.rollout_files import RolloutStep, read_rollouts, rollout_files
 from megarl.config import Config
-from megarl.config.loading import read_tree, warn_of_idle_keys
-from megarl.config.unused_keys import changed_keys
+from megarl.config.loading import read_tree
+from megarl.config.unused_keys import changed_keys, warn_of_unused_keys
 from megarl.errors import InputError
 from megarl.metrics.batch_metrics import TotalsByTask, batch_totals, merge, summarize
 from megarl.runs.history import read_history
@@ -92,7 +92,8 @@ class _Replayer:
         run = run_of(path)
         what_if = read_history(run, self._overrides)
         if not self._steps:
-            warn_of_idle_keys(what_if.latest)
+            warn_of_unused_keys(what_if.latest)
+            warn_of_ignored_keys(what_if.latest)
         for config in what_if.configs:
             check_plugins(config)
         for first, changes in read_history(run).changes.items():
@@ -173,7 +174,8 @@ def _refuse_other_text(config: Config, stored: Config) -> None:
 
 def _score(batch: Batch, config: Config, path: Path, step: RolloutStep) -> Batch:
     try:
-        return add_teacher_advantages(add_advantages(apply_mask(batch, config), config), config)
+        objective = load_objective(config)
+        return objective.for_report(objective.add_targets(apply_mask(batch, config)))
     except InputError as error:
         raise InputError(f"{path}{f', step {step.step}' if step.step else ''}: {error}") from None
 

@@ -20,6 +20,8 @@ def row_advantages(batch: Batch) -> Tensor:
     """One number a row: under a per-token estimator, the mean over its sampled tokens."""
     if "advantage" in batch:
         return batch.advantage
+    if "token_advantages" not in batch:  # as under sft, which pulls every unmasked row up alike
+        return (batch.sample_mask > 0).double()
     return batch.token_advantages.sum() / batch.response_mask.sum().clamp(min=1)
 
 

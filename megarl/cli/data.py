@@ -38,10 +38,10 @@ def data(
 ) -> None:
     """Show the prompts as they are read."""
     from megarl.config import load_config
-    from megarl.controller.task_prompts import read_prompts
+    from megarl.controller.sources import choose_prompt_source
 
     config = load_config(None, overrides or [])
-    prompts = read_prompts(config, "FILE", [file])
+    prompts = choose_prompt_source(config).read_files(config, "FILE", [file])
     renderer = _renderer(config, prompts) if render else None
     if json:
         sys.stdout.writelines(_as_json(prompts, renderer))
@@ -66,6 +66,7 @@ type _Render = Callable[["Prompt"], list[_Row]]
 
 
 def _renderer(config: "Config", prompts: Sequence["Prompt"]) -> _Render:
+    from megarl.algorithms import load_objective
     from megarl.chat.tokenizer import ChatTokenizer
     from megarl.models.model_folder import model_folder
     from megarl.rollout.sft_rows import SFTRowBuilder
@@ -75,7 +76,7 @@ def _renderer(config: "Config", prompts: Sequence["Prompt"]) -> _Render:
         raise InputError("--render: needs model.path=FOLDER, or a hub name, for the tokenizer")
     folder = model_folder(config.model.path, weights=False)
     check_chat_template(folder, config.data, prompts, has_agent=bool(config.rollout.agent))
-    if not config.is_supervised:
+    if load_objective(config).samples_responses:
         return functools.partial(_prompt_rows, ChatTokenizer(folder, config.data))
     examples = SFTRowBuilder(folder, config.data)
     examples.check(prompts)

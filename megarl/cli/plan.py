@@ -37,16 +37,14 @@ def plan(
     """Check a recipe's layout and memory, without weights or GPUs."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     logging.getLogger("torch.utils.cpp_extension").disabled = True  # it would warn of just that
-    from megarl import algorithms
+    from megarl.algorithms import check_plugins, load_objective, warn_of_ignored_keys
+    from megarl.algorithms.roles import trainer_configs
+    from megarl.algorithms.streaming import why_not_streamed
     from megarl.config import load_config
-    from megarl.config.objective import check_objective
-    from megarl.config.schema.tasks import naming_task
-    from megarl.config.streaming import why_not_streamed
     from megarl.controller.inputs import read_inputs
-    from megarl.controller.task_prompts import check_data
+    from megarl.controller.sources import choose_source
     from megarl.engines.lora_serving import describe_sync
     from megarl.planning.planner import Planner, stated_architecture
-    from megarl.rollout import plugin_checks
     from megarl.runs.pruning import check_keep_best
     from megarl.runs.resuming import find_checkpoint, find_start, keep_stored_defaults
     from megarl.training.layout import adjust_layout
@@ -58,21 +56,20 @@ def plan(
     gpus = _ASSUMED_GPUS if cluster.gpus_per_node is None else cluster.gpus_per_node
     memory = (cluster.gpu_memory_gb or _ASSUMED_MEMORY_GB) if gpus else None
     with contextlib.redirect_stdout(sys.stderr):  # a user's files may print
-        check_objective(config)
+        load_objective(config).check()
+        warn_of_ignored_keys(config)
         model = stated_architecture(config.model)
-        adjusted = [why for role, own in config.trainers.items() for why in adjust_layout(role, own, model)]
-        algorithms.check_plugins(config)
-        for task, own in config.task_configs.items():
-            if not config.is_supervised and (own.reward.function or own.rollout.has_turns):
-                with naming_task(task):
-                    plugin_checks.check_plugins(own)
+        adjusted = [
+            why for role, own in trainer_configs(config).items() for why in adjust_layout(role, own, model)
+        ]
+        check_plugins(config)
         run = Path(config.run.dir or default_folder(recipe))
         keep_stored_defaults(config, run)
-        data = check_data(config)
+        data = choose_source(config).describe_data(config)
         start = []
         if find_checkpoint(config, run):  # then the data must be here, and be what the run trained on
-            inputs = read_inputs(config)
-            start = find_start(config, run, inputs.fingerprint, inputs.validation).describe()
+            read = read_inputs(config).data
+            start = find_start(config, run, read.fingerprint, read.validation).describe()
         check_keep_best(config)
         _check_megatron_keys(config, model, on_gpus=gpus > 0)
         planner = Planner(model, gpus, memory)
@@ -98,7 +95,9 @@ def plan(
 
 
 def _check_megatron_keys(config: "Config", model: "Architecture", *, on_gpus: bool) -> None:
-    roles = [role for role, trainer in config.trainers.items() if trainer.megatron]
+    from megarl.algorithms.roles import trainer_configs
+
+    roles = [role for role, trainer in trainer_configs(config).items() if trainer.megatron]
     if roles:  # only then, as Megatron takes seconds to import
         with warnings.catch_warnings(action="ignore"):  # it misses the libraries of a GPU
             from megarl.training.mcore.dry_run import check_settings
@@ -108,6 +107,7 @@ def _check_megatron_keys(config: "Config", model: "Architecture", *, on_gpus: bo
 
 
 def _roles(config: "Config", plan: "Plan") -> dict[str, Any]:
+    from megarl.algorithms.roles import frozen_models, trainer_configs
     from megarl.engines.sharding import Sharding
 
     def where(slots: Sequence["Slot"]) -> dict[str, Any]:
@@ -116,9 +116,9 @@ def _roles(config: "Config", plan: "Plan") -> dict[str, Any]:
     roles: dict[str, Any] = {}
     if plan.placement is None:
         return roles
-    frozen = {role: model.layout.as_trainer() for role, model in config.frozen.items()}
+    frozen = {role: model.layout.as_trainer() for role, model in frozen_models(config).items()}
     for role, slots in (plan.placement.trainers | plan.placement.frozen).items():
-        trainer = (config.trainers | plan.layouts | frozen)[role]
+        trainer = (trainer_configs(config) | plan.layouts | frozen)[role]
         layout = {key: getattr(trainer, key) for key in ("tp", "pp", "vpp", "cp", "ep", "etp")}
         roles[role] = where(slots) | {
             "layout": layout | {"dp": len(slots) // trainer.replica_size},

@@ -22,7 +22,7 @@ def sweep(
     from megarl.analysis.sweeps.grid import read_sweep
     from megarl.analysis.sweeps.running import keep_sweep_defaults, run_sweep, summarize_sweep
     from megarl.config.loading import read_tree
-    from megarl.controller.task_prompts import resolve_lengths
+    from megarl.controller.sources import resolve_lengths
 
     section, cells = read_sweep(read_tree(recipe, overrides or []), default_folder(recipe))
     for first, *_ in cells.values():

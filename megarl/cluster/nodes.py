@@ -5,6 +5,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from megarl.algorithms import load_objective
+from megarl.algorithms.roles import frozen_models
+from megarl.algorithms.streaming import why_not_streamed
 from megarl.cluster.fetching import fetch_model
 from megarl.cluster.host import Host, Node
 from megarl.cluster.placement import Placement, Slot, order_by_address
@@ -12,7 +15,6 @@ from megarl.cluster.role_variables import for_ray
 from megarl.cluster.worker_group import WorkerGroup
 from megarl.config import Config
 from megarl.config.schema.frozen_models import naming_model
-from megarl.config.streaming import why_not_streamed
 from megarl.errors import InputError
 
 _RESERVATION_SECONDS = 30  # for the GPUs of a run that has just ended to come free
@@ -78,7 +80,7 @@ class Nodes:
             weights = [node in training or not self.engines_start_empty for node in range(len(self.nodes))]
             self.model_folders = fetch_model(self.hosts, path, weights, self._config.cluster.timeout, status)
         for role, slots in self.placement.frozen.items():
-            path, patience = str(self._config.frozen[role].model.path), self._config.cluster.timeout
+            path, patience = str(frozen_models(self._config)[role].model.path), self._config.cluster.timeout
             weights = [any(slot.node == node for slot in slots) for node in range(len(self.nodes))]
             with naming_model(role):
                 self.frozen_folders[role] = fetch_model(self.hosts, path, weights, patience, status)
@@ -100,7 +102,7 @@ class Nodes:
         sharing = sum(slot.node == node for slot in role_slots)
         runs_ahead = self._config.rollout.max_staleness and not self._config.cluster.colocate
         overlaps = runs_ahead or why_not_streamed(self._config) is None
-        if self.placement.trainers and overlaps and not self._config.is_supervised:
+        if self.placement.trainers and overlaps and load_objective(self._config).samples_responses:
             sharing *= 2
         return {
             "CUDA_VISIBLE_DEVICES": ",".join(self.nodes[node].gpus),

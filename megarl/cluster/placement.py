@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from megarl.algorithms.roles import frozen_models, trainer_configs, uses_engines
 from megarl.config import Config
 from megarl.config.schema.trainer import LayoutConfig
 from megarl.errors import InputError
@@ -38,11 +39,11 @@ def place(config: Config, gpus_per_node: int, *, train: bool = True) -> Placemen
     Colocated engines share the actor's GPUs, and fill them unless `rollout.engines` says otherwise.
     """
     cluster, rollout = config.cluster, config.rollout
-    launches = config.uses_engines and not rollout.urls
+    launches = uses_engines(config) and not rollout.urls
     engines = (rollout.engines or 1) if launches else 0
     colocated = cluster.colocate and train
     own_gpus = 0 if colocated else engines * rollout.tp
-    frozen = {role: model.layout for role, model in config.frozen.items()} if train else {}
+    frozen = {role: model.layout for role, model in frozen_models(config).items()} if train else {}
     scoring = {role: _count_frozen_ranks(role, layout) for role, layout in frozen.items()}
     left = cluster.nodes * gpus_per_node - own_gpus - sum(scoring.values())
     ranks = _count_ranks(config, left, gpus_per_node > 0) if train else {}
@@ -64,10 +65,10 @@ def place(config: Config, gpus_per_node: int, *, train: bool = True) -> Placemen
         taken += count
         return [Slot(*divmod(slot, per_node)) for slot in range(taken - count, taken)]
 
-    for role, layout in ({role: config.trainers[role] for role in ranks} | frozen).items():
+    for role, layout in ({role: config.trainer(role) for role in ranks} | frozen).items():
         if gpus_per_node and layout.tp > per_node:
             raise InputError(f"{role}.tp: {layout.tp} is more than the {per_node} GPUs of a node")
-    trainers = {role: take(count, config.trainers[role].tp, f"{role}.tp") for role, count in ranks.items()}
+    trainers = {role: take(count, config.trainer(role).tp, f"{role}.tp") for role, count in ranks.items()}
     needed = taken
     if colocated:
         taken = 0
@@ -109,7 +110,7 @@ def _address_key(address: str) -> tuple[int, str]:
 
 
 def _count_ranks(config: Config, gpus: int, on_gpus: bool) -> dict[str, int]:
-    trainers = config.trainers
+    trainers = trainer_configs(config)
     left = gpus - sum(t.dp * t.replica_size for t in trainers.values() if t.dp)
     elastic = sum(t.replica_size for t in trainers.values() if not t.dp)
     dp = max(1, left // elastic) if on_gpus and elastic else 1

@@ -131,7 +131,7 @@ def check_same_training(config: Config, before: Config, run: Path) -> None:
 def _obstacle(change: Change, before: Config, config: Config, *, fork: bool) -> str | None:
     """None if the change is possible. Otherwise the reason, where the key alone does not tell it."""
     role, _, name = change.key.partition(".")
-    if change.key == "algorithm.estimator" and before.uses_critic != config.uses_critic:
+    if change.key == "algorithm.estimator" and "gae" in (change.before, change.after):
         return " (a critic cannot join or leave)"
     if change.key == "rollout.prompts_per_step" and config.run.epochs:
         return " (run.epochs counts in batches of one size: set run.steps instead)"

@@ -4,6 +4,7 @@ Workers resolve those in the values that are handed to them, each on its own nod
 """
 
 import os
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from megarl.config.keys import kinds_of
@@ -48,7 +49,7 @@ def record_references(config: Config, references: dict[Place, str]) -> None:
             config.references[place] = reference, texts[place]
 
 
-def check_references(config: Config) -> None:
+def check_references(config: Config, roles: Iterable[str]) -> None:
     """On one host the workers inherit this environment, so a missing variable is known before they start."""
     if config.cluster.address is not None:
         return
@@ -56,7 +57,7 @@ def check_references(config: Config) -> None:
     for place, text in texts_in(config).items():
         if place[1] != "env":
             resolve_references(text, key_of(place), environment)
-    for role in ("rollout", *config.trainers, *config.frozen):
+    for role in ("rollout", *roles):
         with_variables(environment, getattr(config, role).env, f"{role}.env")
 
 

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Collection
+from fractions import Fraction
 from typing import Any
 
 from megarl.config.schema import Config
@@ -23,15 +24,12 @@ def steps_are_open(config: Config) -> bool:
     return config.run.epochs is not None and "steps" not in config.run.model_fields_set
 
 
-def resolve_epochs(config: Config, prompts: int) -> None:
-    """Sets `run.steps`, in place, for so many prompts of all tasks. A rollout file is one step an epoch."""
+def resolve_epochs(config: Config, steps_per_epoch: Fraction) -> None:
+    """Sets `run.steps`, in place."""
     run = config.run
     if run.epochs is None:
         return
-    if config.rollout.from_file:
-        steps = run.epochs
-    else:
-        steps = math.ceil(run.epochs * prompts / config.rollout.prompts_per_step)
+    steps = math.ceil(run.epochs * steps_per_epoch)
     if steps_are_open(config) or steps <= run.steps:
         run.steps = steps
     else:

@@ -24,7 +24,7 @@ from megarl.config.syntax import (
     write_yaml,
 )
 from megarl.config.texts import texts_in
-from megarl.config.unused_keys import keys_without_effect
+from megarl.config.unused_keys import warn_of_unused_keys
 from megarl.errors import InputError, suggest
 from megarl.utils.env_references import key_of, variable_of
 
@@ -39,14 +39,9 @@ log = logging.getLogger(__name__)
 def load_config(recipe: str | Path | None = None, overrides: Sequence[str] = ()) -> Config:
     """The config of a recipe (a file, or a shipped one's name such as `cpu/demo`) after the overrides."""
     config = build_config(read_tree(recipe, overrides))
-    warn_of_idle_keys(config)
+    warn_of_unused_keys(config)
     _warn_of_partial_references(config)
     return config
-
-
-def warn_of_idle_keys(config: Config) -> None:
-    for key, reason in keys_without_effect(config):
-        log.warning("%s has no effect: %s", key, reason)
 
 
 def read_tree(recipe: str | Path | None, overrides: Sequence[str] = ()) -> dict[str, Any]:

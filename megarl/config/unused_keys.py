@@ -1,11 +1,36 @@
 """Finds keys that were set but that the other settings leave without effect."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from megarl.config.migrations import OLD_DEFAULTS
 from megarl.config.schema import Config
 from megarl.config.schema.tasks import SECTIONS, task_may_set
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class UnusedKeys:
+    keys: Sequence[str]  # dotted keys, or whole sections
+    reason: str
+
+
+# Given one task's config, says which keys have no effect on it.
+type Rules = Callable[[Config], Iterable[UnusedKeys]]
+
+
+def keys_except(section: str, *used: str) -> list[str]:
+    """All keys of the section but these."""
+    names = type(getattr(Config(), section)).model_fields
+    return [f"{section}.{name}" for name in names if name not in used]
+
+
+def warn_of_unused_keys(config: Config, rules: Rules | None = None) -> None:
+    for key, reason in keys_without_effect(config, rules):
+        log.warning("%s has no effect: %s", key, reason)
 
 
 def settings_of(config: Config, *, inherited: bool) -> dict[str, Any]:
@@ -27,9 +52,11 @@ def changed_keys(config: Config, base: Config) -> list[str]:
     return [key for key in ours if key in written and key in theirs and ours[key] != theirs[key]]
 
 
-def keys_without_effect(config: Config) -> Iterator[tuple[str, str]]:
+def keys_without_effect(config: Config, rules: Rules | None = None) -> Iterator[tuple[str, str]]:
     """Each such key, with the reason. One at the top level is idle only if it is so for every task."""
-    idle = {name: _idle_keys(own) for name, own in config.task_configs.items()}
+    idle = {
+        name: _idle_keys(own, (rules or _general_rules)(own)) for name, own in config.task_configs.items()
+    }
     written = settings_of(config, inherited=False)
     for key in changed_keys(config.model_copy(update={"tasks": {}}), Config()):
         heirs = [name for name in idle if f"tasks.{name}.{key}" not in written]
@@ -43,48 +70,28 @@ def keys_without_effect(config: Config) -> Iterator[tuple[str, str]]:
                 yield f"tasks.{name}.{key}", reason
 
 
-def _idle_keys(config: Config) -> dict[str, str]:
+def _idle_keys(config: Config, rules: Iterable[UnusedKeys]) -> dict[str, str]:
     """Of a config without tasks."""
-    rules = [(prefixes.split(), reason) for holds, prefixes, reason in _rules(config) if holds]
+    rules = list(rules)
     idle: dict[str, str] = {}
     for key in changed_keys(config, Config()):
         if key.removeprefix("data.") in OLD_DEFAULTS:  # an earlier release's run has them unasked
             continue
-        for prefixes, reason in rules:
-            if any(key == prefix or key.startswith(f"{prefix}.") for prefix in prefixes):
-                idle.setdefault(key, reason)
+        for rule in rules:
+            if any(key == prefix or key.startswith(f"{prefix}.") for prefix in rule.keys):
+                idle.setdefault(key, rule.reason)
     return idle
+
+
+def _general_rules(config: Config) -> list[UnusedKeys]:
+    return [UnusedKeys(keys.split(), reason) for holds, keys, reason in _rules(config) if holds]
 
 
 def _rules(config: Config) -> Iterator[tuple[object, str, str]]:
     """A condition, the keys or sections that it leaves idle, and the reason."""
     algorithm, rollout, mask = config.algorithm, config.rollout, config.mask
     launch = "rollout.engines rollout.tp rollout.sglang rollout.env"
-    estimation = (
-        "estimator component_weights gamma gae_lambda bootstrap_truncated dynamic_sampling max_refills"
-    )
-    policy = "loss clip_low clip_high dual_clip loss_aggregation entropy_coef importance_cap"
-    kl = "kl_coef kl_estimator kl_in reference"
-    used = ("prompts_per_step", "from_file")
-    yield (
-        config.is_supervised,
-        " ".join(f"rollout.{key}" for key in type(rollout).model_fields if key not in used)
-        + "".join(f" algorithm.{key}" for key in f"{estimation} {policy} {kl}".split())
-        + " reward critic reference cluster.colocate mask.max_logprob_gap"
-        + " validation.samples_per_prompt validation.temperature validation.top_p validation.max_new_tokens",
-        "sft samples nothing, and its loss is the mean cross-entropy",
-    )
-    yield (
-        config.is_supervised and not rollout.from_file,
-        "mask.overlong_filtering mask.env_flags mask.keep_in_baseline",
-        "sft masks a row over the length limit in any case, and has no environment",
-    )
-    yield (
-        not config.is_distilling,
-        "algorithm.teacher algorithm.reward_weight teacher",
-        f"algorithm.objective is {algorithm.objective}, not distill",
-    )
-    yield config.teacher_url, "teacher", "algorithm.teacher is a running server"
+    yield algorithm.teacher_url, "teacher", "algorithm.teacher is a running server"
     yield (
         rollout.from_file,
         f"{launch} data validation reward.function reward.kwargs reward.special_tokens reward.timeout "
@@ -111,14 +118,17 @@ def _rules(config: Config) -> Iterator[tuple[object, str, str]]:
     yield not config.reward.overlong_buffer, "reward.overlong_penalty", "reward.overlong_buffer is 0"
     yield not config.checkpoint.keep_last, "checkpoint.keep_best", "every checkpoint is kept"
     yield (
-        not config.uses_reference,
+        not algorithm.kl_coef,
         "algorithm.kl_estimator algorithm.kl_in algorithm.reference reference",
         "algorithm.kl_coef is 0",
     )
-    yield not (config.uses_reward or rollout.from_file), "algorithm.reward_weight", "there is no reward"
     yield not algorithm.dynamic_sampling, "algorithm.max_refills", "algorithm.dynamic_sampling is off"
     yield algorithm.loss == "cispo", "algorithm.dual_clip", "the loss is cispo"
-    yield not config.uses_critic, "critic algorithm.bootstrap_truncated", "the estimator is not gae"
+    yield (
+        not algorithm.estimator_needs_critic,
+        "critic algorithm.bootstrap_truncated",
+        "the estimator is not gae",
+    )
     if ":" not in algorithm.estimator:
         reason = f"the estimator is {algorithm.estimator}"
         yield algorithm.estimator != "gdpo", "algorithm.component_weights", reason
@@ -131,7 +141,8 @@ def _rules(config: Config) -> Iterator[tuple[object, str, str]]:
         "mask.keep_in_baseline",
         "none of its reasons is switched on",
     )
-    for role, trainer in config.trainers.items():
+    for role in ("actor", "critic"):
+        trainer = config.trainer(role)
         yield trainer.tp == 1 and trainer.sequence_parallel, f"{role}.sequence_parallel", f"{role}.tp is 1"
         yield trainer.ep == 1, f"{role}.deep_ep", f"{role}.ep is 1"
         yield not trainer.lora_rank, f"{role}.lora_alpha {role}.lora_targets", f"{role}.lora_rank is 0"

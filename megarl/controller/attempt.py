@@ -4,12 +4,15 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from megarl.algorithms import load_objective
 from megarl.config import Config
 from megarl.controller.checkpoint_saver import CheckpointSaver
+from megarl.controller.components import Components
 from megarl.controller.display import Display
-from megarl.controller.inputs import Inputs
 from megarl.controller.loop import Loop
+from megarl.controller.recorder import Recorder
 from megarl.controller.signals import StopSignals
+from megarl.controller.sources import Inputs, choose_source
 from megarl.controller.startup import Startup
 from megarl.controller.validation import lacks_validation
 from megarl.metrics.diagnoses import Watch
@@ -28,7 +31,7 @@ class Attempt:
         self._config, self._inputs, self._folder, self._display = config, inputs, folder, display
         self._pruner = Pruner(config.checkpoint, folder.path)
         settle_saves(folder.path)  # those of a controller that was killed
-        self.start = find_start(config, folder.path, inputs.fingerprint, inputs.validation)
+        self.start = find_start(config, folder.path, inputs.data.fingerprint, inputs.data.validation)
         step = self.start.progress.step
         if step:  # the run may have stopped between that step's save and its validation
             self._validates_first = not self.start.is_fork and lacks_validation(config, step)
@@ -50,15 +53,27 @@ class Attempt:
             workers.push(lambda error, *_: metrics_log.close(finished=error is None and self._reached_end))
             # The engines stop before the last save, because colocated ones hold the memory that it needs.
             with self._saving_at_the_end(), ExitStack() as engines:
-                startup = Startup(config, self._inputs, workers, engines, self._display.status)
-                crew = startup.for_training(folder, start.progress, start.checkpoint)
+                components = self._start_workers(Startup(config, workers, engines, self._display.status))
                 self._begin_run_folder()
-                saver = CheckpointSaver(config, self._inputs, start.provenance, crew.trainers)
-                self.loop = Loop(config, crew, folder, start.progress, saver, metrics_log, self.signals)
+                saver = CheckpointSaver(config, self._inputs, start.provenance, components.trainers)
+                self.loop = Loop(config, components, folder, start.progress, saver, metrics_log, self.signals)
                 workers.enter_context(self.signals.handled())
                 self._train(self.loop, saver)
             self._pruner.prune()
         return self.loop.step
+
+    def _start_workers(self, startup: Startup) -> Components:
+        source = choose_source(self._config).start(startup, self._inputs, self._folder, self.start)
+        frozen_models = startup.build_frozen_models(self._inputs.model.files)
+        startup.wait_for_token_worker()
+        return Components(
+            source=source,
+            objective=load_objective(self._config),
+            trainers=startup.trainers,
+            token_worker=startup.token_worker,
+            recorder=Recorder(startup.token_worker),
+            frozen_models=frozen_models,
+        )
 
     @property
     def _reached_end(self) -> bool:
@@ -107,11 +122,11 @@ class Attempt:
         """Stores what can still be stored. The error that is ending the run stays the one to report."""
         step = loop.progress.step
         with _warning_on_failure(f"the rollouts of step {step} could not be written"):
-            loop.collect_record()
+            loop.wait_for_rollout_file()
         with _warning_on_failure(f"the metrics of step {step} could not be written"):
             loop.write_metrics()
         with _warning_on_failure(f"step {step} could not be saved"):
-            if not all(trainer.workers.is_healthy() for trainer in loop.crew.trainers):
+            if not all(trainer.workers.is_healthy() for trainer in loop.components.trainers):
                 loop.saver.wait_while_ranks_write()
             elif loop.has_unsaved_step:
                 self._display.status(f"saving step {step} before stopping; Ctrl-C stops at once")

@@ -11,7 +11,7 @@ from typing import Any
 
 from megarl.config import Config
 from megarl.config.secrets import without_secrets
-from megarl.controller.inputs import Inputs
+from megarl.controller.sources import Inputs
 from megarl.controller.trainer_group import TrainerGroup
 from megarl.models.model_folder import SMALL_FILES
 from megarl.runs import checkpoints
@@ -37,12 +37,12 @@ class CheckpointSaver:
         shutil.rmtree(save, ignore_errors=True)  # an earlier try's
         for name in (MODEL_FILES, *(trainer.role for trainer in self._trainers)):
             (save / name).mkdir(parents=True)
-        for file in (file for pattern in SMALL_FILES for file in self._inputs.model_files.glob(pattern)):
+        for file in (file for pattern in SMALL_FILES for file in self._inputs.model.files.glob(pattern)):
             shutil.copyfile(file, save / MODEL_FILES / file.name)
         state = {
             "format_version": checkpoints.FORMAT_VERSION,
             "progress": progress.to_json(),
-            "data": self._inputs.fingerprint,
+            "data": self._inputs.data.fingerprint,
             "provenance": self._provenance,
             "config": without_secrets(self._config).model_dump(mode="json", exclude={"cluster"}),
         }

@@ -10,25 +10,31 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-# A heading, the metric under it, and its format.
-_COLUMNS = (
-    ("reward", "reward/mean", ".3f"),
-    ("truncated", "rollout/truncated_fraction", ".0%"),
-    ("valid", "mask/num_valid_samples", "d"),
-    ("teacher KL", "actor/teacher_kl", ".3f"),
-    ("loss", "actor/loss", ".3f"),
-    ("grad norm", "actor/grad_norm", ".2f"),
-    ("gap", "rollout/logprob_gap", ".1e"),
-    ("seconds", "time/step", ".1f"),
-)
-# Those that an objective has no use for.
-_LEFT_OUT = {"rl": ("teacher KL",), "sft": ("reward", "truncated", "teacher KL", "gap"), "distill": ()}
+from megarl.algorithms.objectives import MetricGroup, Objective
+
+
+def _columns(objective: Objective) -> list[tuple[str, str, str]]:
+    """The heading, metric and format of each column that this objective fills."""
+    has_rewards = MetricGroup.REWARDS in objective.metric_groups
+    samples = MetricGroup.SAMPLING in objective.metric_groups
+    is_shown = {
+        ("reward", "reward/mean", ".3f"): has_rewards,
+        ("truncated", "rollout/truncated_fraction", ".0%"): samples,
+        ("valid", "mask/num_valid_samples", "d"): True,
+        ("teacher KL", "actor/teacher_kl", ".3f"): objective.uses_teacher,
+        ("loss", "actor/loss", ".3f"): True,
+        ("grad norm", "actor/grad_norm", ".2f"): True,
+        ("gap", "rollout/logprob_gap", ".1e"): samples,
+        ("seconds", "time/step", ".1f"): True,
+    }
+    return [column for column, shown in is_shown.items() if shown]
 
 
 class Display:
     """A line for each stage of the start-up and each step. A terminal also gets a spinner with a clock."""
 
-    def __init__(self, objective: str = "rl") -> None:
+    def __init__(self, objective: Objective | None = None) -> None:
+        """Without an objective it shows no steps."""
         console = Console(stderr=True)
         columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
         self._spinner = Progress(
@@ -41,7 +47,7 @@ class Display:
         self._task = self._spinner.add_task("")
         self._start = time.monotonic()
         self._has_heading = False
-        self._columns = [column for column in _COLUMNS if column[0] not in _LEFT_OUT[objective]]
+        self._columns = _columns(objective) if objective else []
 
     @contextmanager
     def live(self) -> Iterator[None]:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from megarl.algorithms.roles import frozen_models, teacher_server, uses_engines
 from megarl.chat.tokenizer import ChatTokenizer
 from megarl.config import Config
 from megarl.config.schema import DataConfig
@@ -25,10 +26,10 @@ _PLACEHOLDER = re.compile(r"<\|?(reserved_special_token_|unused)\d+\|?>")  # num
 _ANSWER_SECONDS = 60
 
 
-def check_frozen(config: Config, files: Path, student: Architecture) -> int | None:
+def check_frozen_models(config: Config, files: Path, student: Architecture) -> int | None:
     """Returns the shortest of their contexts, if there are any. `files` has the student's tokenizer."""
     contexts = []
-    for role, frozen in config.frozen.items():
+    for role, frozen in frozen_models(config).items():
         with naming_model(role):
             folder = model_folder(str(frozen.model.path), weights=False)
         if frozen.model.path != config.model.path:
@@ -38,9 +39,9 @@ def check_frozen(config: Config, files: Path, student: Architecture) -> int | No
         context, limited_by = model.context
         _check_context(config, student, f"algorithm.{role}: its {limited_by} is {context}", context)
         contexts.append(context)
-    if config.teacher_url:
+    if url := teacher_server(config):
         try:
-            contexts.append(_check_server(config, config.teacher_url, files, student))
+            contexts.append(_check_server(config, url, files, student))
         except RunError as error:
             raise InputError(str(error)) from None
     return min(contexts, default=None)
@@ -65,7 +66,7 @@ def within_context(config: Config, prompt_limits: dict[str, int], context: int |
     }
 
 
-def last_token(files: Path) -> int:
+def largest_token_id(files: Path) -> int:
     return max(_tokenizer(files).get_vocab().values())
 
 
@@ -112,7 +113,7 @@ def _compare(role: str, ours: Mapping[int, str], theirs: Mapping[int, str]) -> N
 
 
 def _check_context(config: Config, student: Architecture, limit: str, context: int) -> None:
-    if context >= student.context[0] or config.rollout.from_file:
+    if context >= student.context[0] or not uses_engines(config):
         return
     tasks = config.task_configs.values()
     longest = max((own.data.max_prompt_tokens or 1) + own.rollout.max_new_tokens for own in tasks)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from megarl.algorithms import load_objective, warn_of_ignored_keys
 from megarl.batch.rollout_files import write_rollouts
 from megarl.cluster.nodes import count_gpus_per_node
 from megarl.cluster.placement import place
@@ -16,7 +17,9 @@ from megarl.config import Config
 from megarl.controller.attempt import Attempt
 from megarl.controller.display import Display
 from megarl.controller.grading_failures import GradingCheck
-from megarl.controller.inputs import Inputs, read_inputs
+from megarl.controller.inputs import read_evaluation_inputs, read_inputs
+from megarl.controller.sources import Inputs
+from megarl.controller.sources.live import start_evaluation
 from megarl.controller.startup import Startup
 from megarl.errors import InputError, RunError, WorkerLost
 from megarl.metrics.batch_metrics import validation_metrics
@@ -32,6 +35,7 @@ log = logging.getLogger(__name__)
 
 def check(config: Config) -> Inputs:
     """Refuses all that can be refused before Ray starts."""
+    warn_of_ignored_keys(config)
     inputs = read_inputs(config)
     check_keep_best(config)
     if config.cluster.address is None or config.cluster.gpus_per_node is not None:
@@ -41,7 +45,9 @@ def check(config: Config) -> Inputs:
 
 def train(config: Config) -> int:
     """Trains, or continues from the newest checkpoint. Returns the last step, an early one after SIGTERM."""
-    display, folder, inputs = Display(config.algorithm.objective), RunFolder(config), check(config)
+    display = Display(load_objective(config))
+    folder = RunFolder(config)
+    inputs = check(config)
     with folder.locked():
         attempt = Attempt(config, inputs, folder, display)
         pin_fork(config, attempt.start.checkpoint)
@@ -81,13 +87,14 @@ def evaluate(config: Config, out: Path | None = None) -> dict[str, float]:
     """
     if out:
         _check_out(out)
-    display, inputs = Display(), read_inputs(config, train=False)
+    display = Display()
+    inputs = read_evaluation_inputs(config)
     if config.cluster.address is None:
         place(config, count_gpus_per_node(config), train=False)
     with _cluster(config, display), ExitStack() as stack:
         logs = Path(config.run.dir or tempfile.mkdtemp(prefix="megarl-")) / "logs" / "eval"
-        validator = Startup(config, inputs, stack, stack, display.status).for_evaluation(logs)
-        display.status(f"scoring {len(inputs.validation)} prompts")
+        validator = start_evaluation(Startup(config, stack, stack, display.status), inputs, logs)
+        display.status(f"scoring {len(inputs.data.validation)} prompts")
         batch = validator.sample()
         if out:
             with name_file_on_error(out):
@@ -112,7 +119,7 @@ def _check_plan(config: Config, inputs: Inputs) -> None:
     memory = cluster.gpu_memory_gb
     if memory is None and gpus and torch.cuda.device_count():
         memory = torch.cuda.get_device_properties(0).total_memory / 2**30
-    check_plan(config, inputs.model, gpus, memory if cluster.check_memory else None)
+    check_plan(config, inputs.model.architecture, gpus, memory if cluster.check_memory else None)
 
 
 @contextmanager

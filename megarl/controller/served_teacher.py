@@ -8,15 +8,13 @@ from megarl.batch.remote_fields import RemoteRagged, RowRef
 from megarl.cluster.nodes import Nodes
 from megarl.cluster.placement import Slot
 from megarl.cluster.worker_group import WorkerGroup
-from megarl.config import Config
 from megarl.engines.teacher_client import TeacherServer
 from megarl.workers.teacher_worker import TeacherWorker
 
 
 class ServedTeacher:
-    def __init__(self, config: Config, nodes: Nodes, last_token: int) -> None:
-        assert config.teacher_url
-        server = TeacherServer(config.teacher_url, config.cluster.timeout, retries=True)
+    def __init__(self, url: str, timeout: float, nodes: Nodes, last_token: int) -> None:
+        server = TeacherServer(url, timeout, retries=True)
         slots = [Slot(node, 0) for node in range(nodes.placement.nodes)]
         self._workers: WorkerGroup[TeacherWorker] = nodes.workers("teacher", slots, compute=False)
         self._starting = [self._workers.build(s.node, TeacherWorker, server, last_token) for s in slots]

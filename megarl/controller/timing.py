@@ -39,20 +39,20 @@ class Timer:
         return dict(totals)
 
 
-class Work:
+class ComputeStats:
     """What one model's ranks computed in a step."""
 
     def __init__(self, role: str) -> None:
         self.role = role
         self.spans: list[Span] = []
         self.peak_memory_gb: list[float] = []  # by rank, as of the last pass
-        self._offered = self._computed = 0
+        self._naive = self._computed = 0
         self._flops = self.seconds = self._capacity = 0.0
 
-    def offer(self, batch: Batch, passes: int = 1) -> None:
+    def count_naive_tokens(self, batch: Batch, passes: int = 1) -> None:
         """Counts the tokens that these passes would take with nothing skipped and no prompt shared."""
         lengths = batch.response_ids.lengths
-        self._offered += passes * int((batch.prompt_ids.lengths + lengths)[lengths > 0].sum())
+        self._naive += passes * int((batch.prompt_ids.lengths + lengths)[lengths > 0].sum())
 
     def add(self, name: str, replicas: Sequence[PassResult]) -> None:
         seconds = max(result.seconds for result in replicas)  # the others wait for the slowest
@@ -67,7 +67,7 @@ class Work:
     def metrics(self) -> dict[str, float]:
         metrics: dict[str, float] = {
             "tokens_computed": self._computed,
-            "tokens_saved": self._offered - self._computed,
+            "tokens_saved": self._naive - self._computed,
         }
         if self.seconds:
             metrics |= {

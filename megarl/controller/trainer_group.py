@@ -11,60 +11,63 @@ import torch
 from torch import Tensor
 
 from megarl.algorithms import has_gradient, learning_rate, loss_shares, loss_weights
+from megarl.algorithms.roles import frozen_models
 from megarl.batch import Batch, Ragged
 from megarl.batch.episodes import EpisodeIndex
 from megarl.batch.partition import partition
 from megarl.batch.remote_fields import RemoteRagged, RowRef
 from megarl.cluster.worker_group import WorkerGroup
 from megarl.config import Config
-from megarl.controller.timing import Work
+from megarl.controller.timing import ComputeStats
 from megarl.training.results import PassResult
 from megarl.workers.trainer_worker import Report, Shard, TrainerWorker
 
 
 @dataclass(frozen=True)
-class Outputs:
+class ForwardOutputs:
     """Of a forward pass; NaN where it computed nothing."""
 
     per_token: Ragged  # at the sampled tokens. They stay in the store, where the ranks put them
     at_end: Tensor  # a critic's value after each row
-    gaps: Tensor  # each row's mean distance from the engine's log-probs
+    logprob_gaps: Tensor  # each row's mean distance from the engine's log-probs
 
     @staticmethod
-    def gather(batch: Batch, reports: Sequence[tuple[list[int], Report]]) -> "Outputs":
+    def gather(batch: Batch, reports: Sequence[tuple[list[int], Report]]) -> "ForwardOutputs":
         """From each replica's rows and report."""
         places: list[RowRef | None] = [None] * len(batch)
         at_end = torch.full((len(batch),), math.nan)
-        gaps = torch.full((len(batch),), math.nan, dtype=torch.float64)
+        logprob_gaps = torch.full((len(batch),), math.nan, dtype=torch.float64)
         for rows, report in reports:
             for row, place in zip(rows, report.places, strict=True):
                 places[row] = place
-            gaps[rows] = torch.tensor(report.gaps, dtype=torch.float64)
+            logprob_gaps[rows] = torch.tensor(report.gaps, dtype=torch.float64)
             if report.at_end:
                 at_end[rows] = torch.tensor(report.at_end)
-        return Outputs(RemoteRagged(places, batch.response_ids.lengths, torch.float32), at_end, gaps)
+        return ForwardOutputs(
+            RemoteRagged(places, batch.response_ids.lengths, torch.float32), at_end, logprob_gaps
+        )
 
     @staticmethod
-    def unknown(batch: Batch) -> "Outputs":
-        return Outputs.gather(batch, [])
+    def unknown(batch: Batch) -> "ForwardOutputs":
+        return ForwardOutputs.gather(batch, [])
 
 
 @dataclass
-class Update:
+class UpdateResult:
     """What a step's optimizer steps came to."""
 
     role: str
     lr: float
-    outputs: Outputs | None = None  # of the first one's forward pass
+    outputs: ForwardOutputs | None = None  # of the first one's forward pass
     norms: list[float] = field(default_factory=list)
-    non_finite: int = 0
+    non_finite_steps: int = 0
     sums: Counter[str] = field(default_factory=Counter)
     tokens: int = 0
 
     def add(self, results: Sequence[PassResult], tokens: int, scale: float = 1.0) -> None:
         """Counts one optimizer step, from its passes in their order."""
         if not math.isfinite(results[-1].grad_norm):
-            self.non_finite += 1
+            self.non_finite_steps += 1
             return
         self.norms.append(results[-1].grad_norm)
         self.tokens += tokens
@@ -72,18 +75,18 @@ class Update:
             self.sums.update(result.sums | {"loss": result.sums.get("loss", 0.0) * scale})
 
     @property
-    def steps(self) -> int:
+    def optimizer_steps(self) -> int:
         return len(self.norms)
 
     @property
     def metrics(self) -> dict[str, float]:
         metrics = {
-            "loss": self.sums["loss"] / max(1, self.steps),
-            "grad_norm": sum(self.norms) / max(1, self.steps),
+            "loss": self.sums["loss"] / max(1, self.optimizer_steps),
+            "grad_norm": sum(self.norms) / max(1, self.optimizer_steps),
             **{name: total / self.tokens for name, total in self.sums.items() if name != "loss"},
             "lr": self.lr,
-            "optimizer_steps": self.steps,
-            "non_finite_steps": self.non_finite,
+            "optimizer_steps": self.optimizer_steps,
+            "non_finite_steps": self.non_finite_steps,
         }
         return {f"{self.role}/{name}": value for name, value in metrics.items()}
 
@@ -94,13 +97,13 @@ class TrainerGroup:
         config: Config,
         role: str,
         workers: WorkerGroup[TrainerWorker],
-        meanwhile: Callable[[], None] | None = None,
+        while_waiting: Callable[[], None] | None = None,
     ) -> None:
-        """`meanwhile` is called again and again while the ranks compute."""
-        self.config, self.role, self.workers, self.meanwhile = config, role, workers, meanwhile
-        self._frozen = config.frozen.get(role)
-        self.role_config = self._frozen.layout.as_trainer() if self._frozen else config.trainers[role]
-        self.work = Work(role)
+        """`while_waiting` is called again and again while the ranks compute."""
+        self.config, self.role, self.workers, self.while_waiting = config, role, workers, while_waiting
+        self._frozen = frozen_models(config).get(role)
+        self.role_config = self._frozen.layout.as_trainer() if self._frozen else config.trainer(role)
+        self.stats = ComputeStats(role)
 
     def start(self, folders: Sequence[Path]) -> str:
         """Builds the model, each rank from its folder. Returns what it runs on."""
@@ -114,15 +117,15 @@ class TrainerGroup:
         return self.workers.wait(calls)[0]
 
     @property
-    def steps_once(self) -> bool:
+    def steps_once_per_batch(self) -> bool:
         return self.role_config.minibatches == self.role_config.epochs == 1
 
-    def infer(self, batch: Batch, rows: Tensor, *, reference: bool = False) -> Outputs:
+    def infer(self, batch: Batch, rows: Tensor, *, reference: bool = False) -> ForwardOutputs:
         """For the rows where `rows` is true."""
-        self.work.offer(batch)
+        self.stats.count_naive_tokens(batch)
         rows = rows & (batch.response_mask.sum() > 0)
         if not rows.any():
-            return Outputs.unknown(batch)
+            return ForwardOutputs.unknown(batch)
         return self.run(TrainerWorker.infer, batch, rows, reference)[0]
 
     def logprobs(self, batch: Batch, rows: Tensor, *, reference: bool = False) -> Ragged:
@@ -133,15 +136,15 @@ class TrainerGroup:
         outputs = self.infer(batch, rows)
         return outputs.per_token, outputs.at_end
 
-    def update(self, batch: Batch, step: int) -> Update:
-        update = Update(self.role, learning_rate(self.role_config, step, self.config.run.steps))
-        self.work.offer(batch, self.role_config.epochs)
+    def update(self, batch: Batch, step: int) -> UpdateResult:
+        update = UpdateResult(self.role, learning_rate(self.role_config, step, self.config.run.steps))
+        self.stats.count_naive_tokens(batch, self.role_config.epochs)
         for rows, weights in self._optimizer_batches(batch, step):
             outputs, results = self.run(
                 TrainerWorker.update, batch.replace(loss_weight=weights), rows, update.lr
             )
             update.add(results, int(batch.response_mask.sum()[rows].sum()))
-            if update.steps and update.outputs is None:
+            if update.optimizer_steps and update.outputs is None:
                 update.outputs = outputs
         return update
 
@@ -153,7 +156,7 @@ class TrainerGroup:
         /,
         *args: P.args,
         **kwargs: P.kwargs,
-    ) -> tuple[Outputs, list[PassResult]]:
+    ) -> tuple[ForwardOutputs, list[PassResult]]:
         """One pass over these rows. Gives its outputs, and each data-parallel replica's result."""
         import ray
 
@@ -169,13 +172,15 @@ class TrainerGroup:
         )
         shards = [ray.put(Shard.of(batch, microbatches)) for microbatches in plan]
         calls = [self.workers.submit(r, method, shards[self._replica_of(r)], *args, **kwargs) for r in ranks]
-        of_ranks = self.workers.wait(calls, self.meanwhile)
+        of_ranks = self.workers.wait(calls, self.while_waiting)
         reports = [of_ranks[self._reporting_rank(replica)] for replica in range(replicas)]
         results = [report.result for report in reports]
-        self.work.add(method.__name__, results)
-        self.work.peak_memory_gb = [report.peak_memory_gb for report in of_ranks]
-        dealt = [[row for microbatch in microbatches for row in microbatch] for microbatches in plan]
-        return Outputs.gather(batch, list(zip(dealt, reports, strict=True))), results
+        self.stats.add(method.__name__, results)
+        self.stats.peak_memory_gb = [report.peak_memory_gb for report in of_ranks]
+        rows_by_replica = [
+            [row for microbatch in microbatches for row in microbatch] for microbatches in plan
+        ]
+        return ForwardOutputs.gather(batch, list(zip(rows_by_replica, reports, strict=True))), results
 
     def _replica_of(self, rank: int) -> int:
         """Megatron orders ranks by tensor, context, data and then pipeline parallelism."""
@@ -213,13 +218,13 @@ class StreamedUpdate:
 
     def __init__(self, actor: TrainerGroup, step: int) -> None:
         self._actor = actor
-        self.update = Update(actor.role, learning_rate(actor.role_config, step, actor.config.run.steps))
+        self.result = UpdateResult(actor.role, learning_rate(actor.role_config, step, actor.config.run.steps))
         self._results: list[PassResult] = []
         self._denominator, self._tokens = 0.0, 0
 
-    def add(self, part: Batch, *, is_last: bool) -> Outputs:
+    def add(self, part: Batch, *, is_last: bool) -> ForwardOutputs:
         actor = self._actor
-        actor.work.offer(part)
+        actor.stats.count_naive_tokens(part)
         rows = has_gradient(part, actor.config)
         shares, denominator = loss_shares(part, actor.config)
         part = part.replace(loss_weight=shares)
@@ -229,11 +234,11 @@ class StreamedUpdate:
             is_last and self._tokens
         ):  # even if this part has no row: the step's last pass reduces the gradient
             scale = 1 / self._denominator
-            outputs, results = actor.run(TrainerWorker.update, part, rows, self.update.lr, scale)
-            self.update.add([*self._results, *results], self._tokens, scale)
+            outputs, results = actor.run(TrainerWorker.update, part, rows, self.result.lr, scale)
+            self.result.add([*self._results, *results], self._tokens, scale)
             return outputs
         if not rows.any():
-            return Outputs.unknown(part)
+            return ForwardOutputs.unknown(part)
         outputs, results = actor.run(TrainerWorker.accumulate, part, rows)
         self._results += results
         return outputs

@@ -1,10 +1,11 @@
-"""Scores the validation prompts."""
+"""Validation: samples and grades the held-out prompts."""
 
 import dataclasses
 import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+from megarl.algorithms import load_objective
 from megarl.batch import Batch
 from megarl.config import Config
 from megarl.controller.grading_failures import GradingCheck
@@ -18,16 +19,16 @@ from megarl.runs.run_folder import RunFolder
 log = logging.getLogger(__name__)
 
 
-class Validator:
+class RolloutValidator:
     def __init__(self, config: Config, prompts: Sequence[Prompt], dispatcher: Dispatcher) -> None:
         self._config, self._prompts, self._dispatcher = config, prompts, dispatcher
 
     def validate(self, step: int) -> dict[str, float]:
-        """Keeps the samples in the run's folder."""
+        """Returns the metrics, and stores the samples in the run folder."""
         batch = self.sample()
         RunFolder(self._config).write_validation(batch, step)
         GradingCheck(self._config).check(batch)
-        return validation_metrics(batch)
+        return validation_metrics(batch, load_objective(self._config).metric_groups)
 
     def sample(self) -> Batch:
         jobs = [self._job(group, prompt) for group, prompt in enumerate(self._prompts)]
@@ -51,8 +52,7 @@ class Validator:
 
 def lacks_validation(config: Config, step: int) -> bool:
     """Whether a validation was due after that step, and `metrics.jsonl` does not have it."""
-    has_prompts = any(own.data.validation for own in config.task_configs.values())
-    if config.rollout.from_file or not has_prompts or not config.validation.is_due(step, config.run.steps):
+    if not config.has_validation or not config.validation.is_due(step, config.run.steps):
         return False
     lines = [line for line in read_metrics(Path(str(config.run.dir))) if line["step"] == step]
     return not any(name.startswith(("val/", "time/validation")) for line in lines for name in line)

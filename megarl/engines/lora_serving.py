@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from megarl.algorithms.roles import uses_engines
 from megarl.config import Config
 from megarl.models.adapters import Lora
 from megarl.models.architecture import Architecture
@@ -36,7 +37,7 @@ def served_lora(config: Config, model: Architecture) -> Lora | None:
 def describe_sync(config: Config, model: Architecture) -> str | None:
     """None without LoRA, or without engines."""
     lora = Lora.of(config.actor, model)
-    if lora is None or not config.uses_engines:
+    if lora is None or not uses_engines(config):
         return None
     reason = why_merged(config, lora)
     return f"the engines get merged weights: {reason}" if reason else "the engines get the adapters alone"

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from megarl.algorithms import kl_estimate
+from megarl.algorithms.objectives import MetricGroup, load_objective
 from megarl.batch import Batch
 from megarl.batch.episodes import join_episodes
 from megarl.batch.mask_reasons import Reason, masks_by_rule
@@ -40,10 +41,10 @@ def rows_by_task(batch: Batch) -> dict[str, Tensor]:
     return {"": torch.arange(len(batch))} | {prefix: torch.tensor(rows[prefix]) for prefix in sorted(rows)}
 
 
-def reward_metrics(batch: Batch) -> dict[str, float]:
+def reward_metrics(batch: Batch, groups: MetricGroup = MetricGroup.ALL) -> dict[str, float]:
     """Raw rewards over the graded episodes; truncation and length over the generated ones."""
     batch = join_episodes(batch)
-    totals = _add_up_by_task(_outcome_facts(batch), batch)
+    totals = _add_up_by_task(_outcome_facts(batch, groups), batch)
     return _prefixed(totals, lambda own: _outcome_metrics(own, "", "rollout/"))
 
 
@@ -62,11 +63,13 @@ def batch_metrics(batch: Batch, config: Config) -> dict[str, float]:
     return summarize(batch_totals(batch, config))
 
 
-def validation_metrics(batch: Batch) -> dict[str, float]:
+def validation_metrics(batch: Batch, groups: MetricGroup = MetricGroup.ALL) -> dict[str, float]:
     """Rewards and pass@k: of the whole batch, of each task and, where there are several, of each source."""
     batch = join_episodes(batch)
     counted = with_failures_wrong(batch)
-    facts, passed, subsets = _outcome_facts(counted) | {"failed": has_failed(batch)}, passes(counted), {}
+    facts, passed, subsets = _outcome_facts(counted, groups), passes(counted), {}
+    if MetricGroup.REWARDS in groups:
+        facts["failed"] = has_failed(batch)
     for task, rows in rows_by_task(batch).items():
         subsets[f"{task}val/"] = rows
         sources = [batch.data_source[row] for row in rows.tolist()]
@@ -77,7 +80,8 @@ def validation_metrics(batch: Batch) -> dict[str, float]:
     for prefix, rows in subsets.items():
         totals = _add_up({name: column[rows] for name, column in facts.items()})
         metrics |= _outcome_metrics(totals, prefix, prefix)
-        metrics |= {f"{prefix}pass@{k}": rate for k, rate in _pass_rates(batch.group[rows], passed[rows])}
+        if MetricGroup.REWARDS in groups:
+            metrics |= {f"{prefix}pass@{k}": rate for k, rate in _pass_rates(batch.group[rows], passed[rows])}
     return _finite(metrics)
 
 
@@ -94,7 +98,8 @@ def passes(batch: Batch) -> Tensor:
 def batch_totals(batch: Batch, config: Config) -> TotalsByTask:
     """All that `summarize` needs of a batch, in a few numbers."""
     batch = join_episodes(batch)
-    facts = _outcome_facts(batch) | {
+    groups = load_objective(config).metric_groups
+    facts = _outcome_facts(batch, groups) | {
         name: reason.holds(batch.reasons) for reason, name in _REASON_COUNTS.items()
     }
     facts |= {f"mask/num_{name}_filtered": rows for name, rows in masks_by_rule(batch).items()}
@@ -105,6 +110,8 @@ def batch_totals(batch: Batch, config: Config) -> TotalsByTask:
         moments["advantage"] = torch.stack([facts["valid"].double(), value, value.square()], 1)
     for name, columns in moments.items():
         facts |= dict(zip((f"{name}.count", f"{name}.sum", f"{name}.squares"), columns.T, strict=True))
+    if MetricGroup.ADVANTAGES not in groups:
+        return _add_up_by_task(facts, batch)
     # A group's facts are spread over its rows, in shares that add up to 1.
     _, group, size = batch.group.unique(return_inverse=True, return_counts=True)
     signal = group[facts["advantage.squares"] > 0]
@@ -142,9 +149,10 @@ def _summarize(totals: Totals) -> dict[str, float]:
         "mask/num_samples": totals["valid"][1],
         "mask/num_valid_samples": totals["valid"][0],
         **{name: totals[name][0] for name in totals if name.startswith("mask/")},
-        "advantage/num_groups": totals["group_share"][0],
-        "advantage/num_groups_without_signal": totals["idle_group_share"][0],
     }
+    if "group_share" in totals:
+        counts["advantage/num_groups"] = totals["group_share"][0]
+        counts["advantage/num_groups_without_signal"] = totals["idle_group_share"][0]
     return (
         _outcome_metrics(totals, "", "rollout/")
         | {name: round(float(count)) for name, count in counts.items()}
@@ -172,32 +180,35 @@ def _add_up(facts: RowFacts) -> Totals:
     }
 
 
-def _outcome_facts(batch: Batch) -> RowFacts:
+def _outcome_facts(batch: Batch, groups: MetricGroup) -> RowFacts:
     lengths = batch.response_ids.lengths
     generated = (batch.loss_multiplier > 0) | (lengths > 0)
-    return {
-        f"reward/{name}": column for name, column in (batch.components | {"mean": batch.reward}).items()
-    } | {
-        "truncated": batch.truncated.double().where(generated, math.nan),
-        "looping": batch.looping.double().where(generated, math.nan),
-        "turns": batch.turns,
-        "cut_turns": batch.cut_turns,
-        "length": lengths.double().where(generated, math.nan),
-        "failed": has_failed(batch),
-    }
+    facts = {"length": lengths.double().where(generated, math.nan)}
+    if MetricGroup.REWARDS in groups:
+        rewards = batch.components | {"mean": batch.reward}
+        facts |= {f"reward/{name}": column for name, column in rewards.items()}
+        facts["failed"] = has_failed(batch)
+    if MetricGroup.SAMPLING in groups:
+        facts["truncated"] = batch.truncated.double().where(generated, math.nan)
+        facts["looping"] = batch.looping.double().where(generated, math.nan)
+        facts["turns"] = batch.turns
+        facts["cut_turns"] = batch.cut_turns
+    return facts
 
 
 def _outcome_metrics(totals: Totals, reward_prefix: str, prefix: str) -> dict[str, float]:
     def mean(name: str) -> float:
         return float(totals[name][0] / totals[name][1])
 
-    return {reward_prefix + name: mean(name) for name in sorted(totals) if name.startswith("reward/")} | {
-        f"{prefix}truncated_fraction": mean("truncated"),
-        f"{prefix}looping_fraction": mean("looping"),
-        f"{prefix}cut_turn_fraction": float(totals["cut_turns"][0] / totals["turns"][0]),
-        f"{prefix}response_length": mean("length"),
-        f"{prefix}num_failed_gradings": int(totals["failed"][0]),
-    }
+    metrics = {reward_prefix + name: mean(name) for name in sorted(totals) if name.startswith("reward/")}
+    if "truncated" in totals:
+        metrics[f"{prefix}truncated_fraction"] = mean("truncated")
+        metrics[f"{prefix}looping_fraction"] = mean("looping")
+        metrics[f"{prefix}cut_turn_fraction"] = float(totals["cut_turns"][0] / totals["turns"][0])
+    metrics[f"{prefix}response_length"] = mean("length")
+    if "failed" in totals:
+        metrics[f"{prefix}num_failed_gradings"] = int(totals["failed"][0])
+    return metrics
 
 
 def _token_moments(batch: Batch, config: Config) -> dict[str, Tensor]:

@@ -4,6 +4,7 @@ import statistics
 from collections import deque
 from collections.abc import Iterator, Mapping
 
+from megarl.algorithms import load_objective
 from megarl.config import Config
 
 _WINDOW = 5  # steps, over which a small batch's noise averages out
@@ -54,7 +55,7 @@ class Watch:
 
     def _too_long(self) -> str | None:
         masked = self._recent[-1].get("mask/num_prompt_filtered")
-        if not self._config.is_supervised or not masked:
+        if load_objective(self._config).samples_responses or not masked:
             return None
         return (
             f"{masked} of the {self._recent[-1]['mask/num_samples']} rows do not train: they are longer than "
@@ -86,7 +87,7 @@ class Watch:
 
     def _signal(self) -> str | None:
         groups, idle = self._mean("advantage/num_groups"), self._mean("advantage/num_groups_without_signal")
-        if self._config.is_distilling or len(self._recent) < _WINDOW or idle <= 0.75 * groups:
+        if load_objective(self._config).uses_teacher or len(self._recent) < _WINDOW or idle <= 0.75 * groups:
             return None
         if self._mean("mask/num_valid_samples") < 2 * groups:
             cause = "they have fewer than two voters: raise rollout.samples_per_prompt, or mask less"

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from megarl.algorithms.roles import frozen_models, trainer_configs, uses_engines
 from megarl.cluster.placement import Placement, place
 from megarl.config import Config
 from megarl.config.schema.frozen_models import naming_model
@@ -63,16 +64,16 @@ class Planner:
 
     def plan(self, config: Config) -> Plan:
         plan = Plan(self._model.parameters)
-        for role, trainer in config.trainers.items():
+        for role, trainer in trainer_configs(config).items():
             with _noting(plan):
                 check_layout(role, trainer, self._model)
-        for role, frozen in config.frozen.items():
+        for role, frozen in frozen_models(config).items():
             if role not in self._frozen:
                 with naming_model(role):
                     self._frozen[role] = stated_architecture(frozen.model)
             with _noting(plan):
                 check_layout(role, frozen.layout.as_trainer(), self._frozen[role])
-        if config.uses_engines:
+        if uses_engines(config):
             with _noting(plan):
                 check_engine(config, self._model)
         with _noting(plan):
@@ -81,9 +82,9 @@ class Planner:
             return plan
         for role, slots in plan.placement.trainers.items():
             settled = settle_recomputation(config, role, self._model, len(slots), self._memory)
-            plan.layouts[role] = settled.trainers[role]
+            plan.layouts[role] = settled.trainer(role)
             plan.stages[role] = trainer_memory(settled, role, self._model, len(slots))
-        for role, frozen in config.frozen.items():
+        for role, frozen in frozen_models(config).items():
             plan.frozen[role] = frozen_memory(config, role, frozen, self._frozen[role])
         has, needs = config.cluster.host_memory_gb, sum(plan.host_bytes().values()) / GIB
         if has and config.cluster.check_memory and needs > USABLE * has:
@@ -98,9 +99,9 @@ class Planner:
     def suggest(self, config: Config, problems: Sequence[str]) -> list[str]:
         """Overrides that solve the problems: on as few nodes, and with as few changes, as possible."""
         blamed = {problem.replace(":", ".").partition(".")[0] for problem in problems}
-        roles = [role for role in config.trainers if role in blamed or "cluster" in blamed]
+        roles = [role for role in trainer_configs(config) if role in blamed or "cluster" in blamed]
         layouts = list(self._layouts(config, roles))
-        for role in config.frozen.keys() & blamed:
+        for role in frozen_models(config).keys() & blamed:
             own = list(_frozen_layouts(role, self._frozen[role]))
             layouts = [change | other for change, other in itertools.product(layouts, own)]
         engines = list(_engine_layouts(config)) if "rollout" in blamed else [{}]
@@ -121,7 +122,7 @@ class Planner:
         yield {}
         if not roles:
             return
-        own, model = config.trainers[roles[0]], self._model
+        own, model = config.trainer(roles[0]), self._model
         experts = [2**power for power in range(model.experts.count.bit_length())] if model.experts else [1]
         for tp, pp, cp, ep, recompute in itertools.product(
             (1, 2, 4, 8), sorted({own.pp, 1, 2, 4, 8, 16}), (1, 2, 4), experts, (own.recompute, "auto")

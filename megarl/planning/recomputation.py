@@ -14,7 +14,7 @@ def settle_recomputation(
     config: Config, role: str, model: Architecture, ranks: int, gpu_bytes: float | None
 ) -> Config:
     """The config with a definite choice for this role: everything, if nothing less fits."""
-    trainer = config.trainers[role]
+    trainer = config.trainer(role)
     if trainer.recompute != "auto":
         return config
 
@@ -32,7 +32,7 @@ def settle_recomputation(
 
 def _cheapest_first(config: Config, role: str, model: Architecture) -> list[dict[str, Any]]:
     """A choice's cost is the share of a forward pass that it repeats."""
-    trainer = config.trainers[role]
+    trainer = config.trainer(role)
     layers = max(stage_layers(role, trainer, len(model.layers))) // trainer.vpp
     choices: list[tuple[float, dict[str, Any]]] = [
         (0, {"recompute": "none"}),

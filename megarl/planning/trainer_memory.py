@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
+from megarl.algorithms import load_objective
+from megarl.algorithms.roles import actor_holds_reference, uses_engines
 from megarl.config import Config
 from megarl.config.schema.trainer import FrozenModel, TrainerConfig
 from megarl.engines.delta_support import sync_mode
@@ -43,13 +45,13 @@ class Stage:
 
 def longest_row(config: Config) -> int:
     tasks = config.task_configs.values()
-    if config.is_supervised:
+    if not load_objective(config).samples_responses:
         return max(own.data.max_prompt_tokens or config.actor.max_tokens_per_microbatch for own in tasks)
     return max((own.data.max_prompt_tokens or 0) + own.rollout.max_new_tokens for own in tasks)
 
 
 def trainer_memory(config: Config, role: str, model: Architecture, ranks: int) -> list[Stage]:
-    trainer, width = config.trainers[role], _width(config)
+    trainer, width = config.trainer(role), _width(config)
     replicas, expert_replicas = (
         ranks // trainer.pp // trainer.tp,
         ranks // trainer.pp // (trainer.ep * trainer.etp),
@@ -77,10 +79,10 @@ def trainer_memory(config: Config, role: str, model: Architecture, ranks: int) -
             # The hidden states, gathered and picked, with their gradients; a slice of logits; and the
             # placeholder that autograd gets for the output layer's gradient.
             activations += tokens * model.hidden * (3 * width + 4) + width * (_SLICE_LOGITS + embedding)
-        reference = weights if role == "actor" and config.actor_holds_reference and not lora else 0
+        reference = weights if role == "actor" and actor_holds_reference(config) and not lora else 0
         passing = max(activations, reference)  # the reference is on the device only for a pass of its own
         changing = max(passing, optimizer) if trainer.optimizer_offload else passing + optimizer
-        takes_turns = config.cluster.colocate and config.uses_engines and role == "actor"
+        takes_turns = config.cluster.colocate and uses_engines(config) and role == "actor"
         host = reference + round(_CPU_ADAM_BYTES * share * on_host)
         host += optimizer if trainer.optimizer_offload or takes_turns else 0
         # Colocated, the weights wait there; for a delta sync, a copy of those last sent does.
@@ -163,7 +165,7 @@ def _microbatch_tokens(config: Config, trainer: TrainerConfig) -> int:
 
 
 def _sends_deltas(config: Config, model: Architecture) -> bool:
-    return config.uses_engines and sync_mode(config) != "full" and not served_lora(config, model)
+    return uses_engines(config) and sync_mode(config) != "full" and not served_lora(config, model)
 
 
 def _width(config: Config) -> int:

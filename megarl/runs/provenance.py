@@ -39,6 +39,7 @@ def describe_changes(before: Provenance, now: Provenance) -> Iterator[str]:
 
 def _plugins(config: Config) -> Iterator[tuple[str, str | None]]:
     yield "model.family", config.model.family
+    yield "algorithm.objective", config.algorithm.objective
     yield "algorithm.estimator", config.algorithm.estimator
     yield "algorithm.loss", config.algorithm.loss
     for number, rule in enumerate(config.mask.rules):

@@ -25,10 +25,8 @@ def check_keep_best(config: Config) -> None:
     if not prunes or not _VALIDATION_METRIC.match(settings.keep_best or ""):
         return
     problem = f"checkpoint.keep_best: {settings.keep_best} comes from validation"
-    if config.rollout.from_file:
-        raise InputError(f"{problem}, and a run on rollout.from_file has none; unset it")
-    if not any(own.data.validation for own in config.task_configs.values()):
-        raise InputError(f"{problem}, and data.validation is not set; set that, or unset keep_best")
+    if not config.has_validation:
+        raise InputError(f"{problem}, and this run reads no data.validation; set that, or unset keep_best")
     if not every or math.lcm(every, settings.every) >= steps:
         raise InputError(
             f"{problem}, and with validation.every={every} no checkpoint before the last is validated; "

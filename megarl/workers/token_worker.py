@@ -1,11 +1,12 @@
-"""The worker that does, in the controller's place, whatever reads all of a batch's tokens."""
+"""The token worker does whatever reads all of a batch's tokens, so that the controller never holds them."""
 
 from collections.abc import Callable
 from contextlib import suppress
 
 from torch import Tensor
 
-from megarl.algorithms import add_advantages, add_teacher_advantages
+from megarl.algorithms import load_objective
+from megarl.algorithms.objectives import MetricGroup
 from megarl.batch import Batch, Ragged
 from megarl.cluster.object_store import store
 from megarl.config import Config
@@ -16,10 +17,12 @@ from megarl.metrics.logprob_gap import gap_metrics
 
 class TokenWorker:
     def __init__(self, config: Config, write_rollouts: Callable[[Batch, int], None]) -> None:
-        self._config, self._write_rollouts = config, write_rollouts
+        self._config = config
+        self._objective = load_objective(config)
+        self._write_rollouts = write_rollouts
 
-    def add_advantages(self, batch: Batch) -> Batch:
-        return store(add_advantages(batch, self._config))
+    def add_targets(self, batch: Batch) -> Batch:
+        return store(self._objective.add_targets(batch))
 
     def sum_tokens(self, batch: Batch, per_token: Ragged) -> Tensor:
         """Each row's sum over its sampled tokens."""
@@ -28,6 +31,9 @@ class TokenWorker:
     def record(self, batch: Batch, step: int) -> dict[str, float]:
         """Writes the batch's rollout file, and returns its metrics."""
         with suppress(InputError):  # in a step that left the actor alone, or whose gradient was not finite
-            batch = add_teacher_advantages(batch, self._config)
+            batch = self._objective.for_report(batch)
         self._write_rollouts(batch, step)
-        return batch_metrics(batch, self._config) | gap_metrics(batch)
+        metrics = batch_metrics(batch, self._config)
+        if MetricGroup.SAMPLING in self._objective.metric_groups:
+            metrics |= gap_metrics(batch)
+        return metrics

@@ -9,12 +9,14 @@ import torch
 
 from megarl.algorithms import (
     actor_loss,
-    add_advantages,
-    add_teacher_advantages,
     apply_mask,
     has_gradient,
+    load_objective,
     loss_weights,
+    warn_of_ignored_keys,
 )
+from megarl.algorithms.objectives import Objective
+from megarl.algorithms.roles import actor_holds_reference, logprob_temperature
 from megarl.batch import Batch
 from megarl.cluster.placement import place
 from megarl.config import load_config
@@ -40,9 +42,13 @@ ROWS = Batch(
 )
 
 
+def with_targets(batch, config):
+    return load_objective(config).add_targets(apply_mask(batch, config))
+
+
 def gradient(batch, config):
     """The loss, and its gradient by each sampled token's log-prob."""
-    batch = add_advantages(apply_mask(batch, config), config)
+    batch = with_targets(batch, config)
     assert has_gradient(batch, config).tolist() == [True, True, False]
     logprobs = torch.tensor([-1.0, -2, -3, -4, -5], requires_grad=True)
     batch = batch.replace(loss_weight=loss_weights(batch, config))
@@ -56,7 +62,9 @@ def test_sft_is_the_token_mean_of_the_cross_entropy_whatever_else_is_set(caplog)
     config = load_config(None, [settings, "rollout.temperature=0.5"])
     loss, grads = gradient(ROWS.replace(reward=[NAN] * 3), config)
     assert loss == pytest.approx(2) and grads == pytest.approx([-1 / 3] * 3 + [0, 0])
-    assert config.temperature == 1 and len(caplog.messages) == 4
+    assert logprob_temperature(config) == 1
+    warn_of_ignored_keys(config)
+    assert len(caplog.messages) == 4
 
 
 @pytest.mark.parametrize(
@@ -78,7 +86,7 @@ def test_sft_is_the_token_mean_of_the_cross_entropy_whatever_else_is_set(caplog)
 )
 def test_the_loss_follows_the_advantages_that_are_reported(settings, rewards, expected):
     config, batch = load_config(None, [*DISTILL, *settings]), ROWS.replace(reward=rewards)
-    reported = add_teacher_advantages(add_advantages(apply_mask(batch, config), config), config)
+    reported = load_objective(config).for_report(with_targets(batch, config))
     first, second, third = expected
     assert reported.token_advantages.values.tolist() == pytest.approx([first, 0, second, third, 0, 0])
     assert gradient(batch, config)[1] == pytest.approx([-value / 3 for value in expected] + [0, 0])
@@ -88,7 +96,7 @@ def test_the_loss_follows_the_advantages_that_are_reported(settings, rewards, ex
 def test_a_row_that_the_teacher_never_scored_cannot_be_unmasked():
     config = load_config(None, [*DISTILL, "mask.env_flags=false"])
     with pytest.raises(InputError, match=r"teacher_logprobs.* 1 unmasked rows lack"):
-        add_teacher_advantages(add_advantages(apply_mask(ROWS, config), config), config)
+        load_objective(config).for_report(with_targets(ROWS, config))
 
 
 def test_the_teacher_and_the_reference_get_gpus_of_their_own():
@@ -98,7 +106,7 @@ def test_the_teacher_and_the_reference_get_gpus_of_their_own():
     groups = [placement.trainers["actor"], *placement.engines, *placement.frozen.values()]
     assert list(map(len, groups)) == [4, 1, 1, 2, 8]
     assert len({slot for slots in groups for slot in slots}) == 16
-    assert not config.actor_holds_reference
+    assert not actor_holds_reference(config)
     assert place(load_config(None, ["algorithm.objective=sft"]), 8).engines == []
 
 
@@ -149,7 +157,7 @@ def test_a_prompt_that_the_teacher_could_not_read_with_its_response_is_over_the_
     ]
     shorter = ["rollout.max_new_tokens=32", "teacher.overrides.max_position_embeddings=40"]
     config = load_config(None, [*settings, *shorter])
-    context = read_inputs(config).frozen_context
+    context = read_inputs(config).model.frozen_context
     assert [within_context(config, {"": limit}, context) for limit in (400, 5)] == [{"": 8}, {"": 5}]
 
 
@@ -171,3 +179,20 @@ def test_the_warnings_suit_the_objective():
     watch = Watch(load_config(None, DISTILL))
     step |= {"advantage/num_groups": 2, "advantage/num_groups_without_signal": 2}
     assert [warning for _ in range(6) for warning in watch.observe(step)] == []
+
+
+class WithoutLoss(Objective):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("sfft", "did you mean sft"),
+        (f"{__file__}:gradient", "must be a subclass of Objective"),
+        (f"{__file__}:WithoutLoss", "must define token_losses"),
+    ],
+)
+def test_what_is_no_objective_is_refused(name, message):
+    with pytest.raises(InputError, match=f"algorithm.objective: .*{message}"):
+        load_objective(load_config(None, [f"algorithm.objective={name}"]))

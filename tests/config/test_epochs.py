@@ -5,9 +5,8 @@ import pytest
 from megarl.analysis.sweeps.grid import read_sweep
 from megarl.config import load_config
 from megarl.config.comparing import check_resumable
-from megarl.config.epochs import resolve_epochs
 from megarl.config.loading import dump_config, read_tree
-from megarl.controller.task_prompts import resolve_lengths
+from megarl.controller.sources import resolve_lengths
 from megarl.data import PromptCursor, load_prompts
 from megarl.errors import InputError
 
@@ -60,7 +59,7 @@ def test_more_epochs_resume_a_run_but_cannot_bend_its_decay(tmp_path):
 
 def test_a_rollout_file_is_one_step_an_epoch():
     config = load_config(None, ["rollout.from_file=x", "run.epochs=300"])
-    resolve_epochs(config, 0)
+    resolve_lengths([config])
     assert config.run.steps == 300
 
 

@@ -226,7 +226,7 @@ def test_references_are_stored_as_written_and_a_reader_needs_no_variable(tmp_pat
     assert "path: ${oc.env:MODEL}" in dump_config(config) and not files_with(SECRET, run)
     assert not find_start(config, run, DATA).changes
     with pytest.raises(InputError, match=r"cluster\.env\.A: the environment variable ON_NODES is not set"):
-        check_references(config)
+        check_references(config, ["actor"])
 
     monkeypatch.setenv("MODEL", "another/model")
     with pytest.raises(InputError, match=r"model\.path: is 'another/model'"):

@@ -110,7 +110,7 @@ def test_recorded_rollouts_keep_their_steps_groups_apart_and_must_fit_the_model(
     path = tmp_path / "rows.jsonl"
     config = load_config(None, [f"model.path={write_model(tmp_path, [])}", f"rollout.from_file={path}"])
     path.write_text("\n".join(map(json.dumps, rows)))
-    assert read_inputs(config).recorded.group.tolist() == [0, 1]
+    assert read_inputs(config).data.recorded.group.tolist() == [0, 1]
     path.write_text(json.dumps(rows[0] | {"response_ids": [61]}))
     with pytest.raises(InputError, match="has the token 61"):
         read_inputs(config)
@@ -125,7 +125,7 @@ def test_recorded_rollouts_need_their_experts_only_for_routing_replay(tmp_path):
         rows = [row | {"step": 1, "routed_experts": experts}, row | {"step": 2, "routed_experts": second}]
         path.write_text("\n".join(map(json.dumps, rows)))
         keys = [f"model.path={folder}", f"rollout.from_file={path}", f"actor.replay_experts={replay}"]
-        return read_inputs(load_config(None, keys)).recorded
+        return read_inputs(load_config(None, keys)).data.recorded
 
     assert read(experts, replay=True).routed_experts.tolist() == [experts] * 2
     assert "routed_experts" not in read(None, replay=False)
@@ -141,7 +141,7 @@ def test_a_rows_tools_must_reach_the_model_unless_an_agent_passes_its_own(tmp_pa
     with pytest.raises(InputError, match=r"a\.jsonl, line 1 has tools, but the chat template ignores"):
         read_inputs(load_config(None, with_tools))
     agent = "rollout.agent=megarl.envs.calculator_agent:run"
-    assert len(read_inputs(load_config(None, [*with_tools, agent])).train[""]) == 1
+    assert len(read_inputs(load_config(None, [*with_tools, agent])).data.train[""]) == 1
 
 
 def test_the_command_exits_with_2_and_one_message_and_starts_nothing(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 
 from megarl.batch.rollout_files import read_rollouts
 from megarl.controller import runs
-from megarl.controller.validation import Validator
+from megarl.controller.validation import RolloutValidator
 from megarl.errors import InputError
 from megarl.rollout.schedule.dispatcher import RolloutJob
 from megarl.workers import rollout_worker
@@ -36,7 +36,7 @@ def test_validation_has_its_own_cap_and_keeps_its_samples(tmp_path, monkeypatch)
 
     assert run(RolloutJob(0, long, 1, None)).group.response_ids.lengths.tolist() == [3]
     dispatcher = SimpleNamespace(submit=lambda jobs: map(run, jobs))
-    metrics = Validator(config, [short, long], dispatcher).validate(7)
+    metrics = RolloutValidator(config, [short, long], dispatcher).validate(7)
     assert (metrics["val/response_length"], metrics["val/looping_fraction"]) == (20, 1)
     [kept] = read_rollouts(tmp_path / "run" / "validation" / "step_000007.parquet")
     assert (kept.step, kept.batch.response_text, kept.batch.ground_truth) == (7, ["a" * 20, ""], ['"4"', ""])

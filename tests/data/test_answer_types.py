@@ -128,8 +128,8 @@ def release(request, tmp_path):
 def started(recipe, *settings):
     config = load_config(recipe, settings)
     inputs = read_inputs(config)
-    start = find_start(config, Path(config.run.dir), inputs.fingerprint)
-    return start.progress.step, inputs.train[""][3].ground_truth
+    start = find_start(config, Path(config.run.dir), inputs.data.fingerprint)
+    return start.progress.step, inputs.data.train[""][3].ground_truth
 
 
 def test_an_earlier_run_goes_on_with_text_and_a_new_one_gets_numbers(release, caplog):

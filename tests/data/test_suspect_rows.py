@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from megarl.config import load_config
-from megarl.controller.task_prompts import read_prompts
+from megarl.controller.sources import choose_prompt_source
 from megarl.errors import InputError
 
 MATH, OWN = "reward.function=math", "reward.function=mine.py:reward"
@@ -18,7 +18,8 @@ TOOLS_KWARGS = {"tools_kwargs": {"search": {"create_kwargs": {"top": 3}}}}
 
 
 def read(path, *settings):
-    return list(read_prompts(load_config(None, settings), "data.train", [str(path)]))
+    config = load_config(None, settings)
+    return list(choose_prompt_source(config).read_files(config, "data.train", [str(path)]))
 
 
 @pytest.fixture

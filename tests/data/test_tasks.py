@@ -17,7 +17,8 @@ from megarl.config.loading import dump_config, read_tree
 from megarl.controller.display import Display
 from megarl.controller.grading_failures import GradingCheck
 from megarl.controller.inputs import read_inputs
-from megarl.controller.task_prompts import check_data, resolve_lengths
+from megarl.controller.sources import resolve_lengths
+from megarl.controller.sources.live import LiveSource
 from megarl.data import Position, TaskMix
 from megarl.errors import InputError, RunError
 from megarl.metrics.batch_metrics import batch_metrics, sampling_metrics, validation_metrics
@@ -221,13 +222,18 @@ def test_shares_hold_to_within_one_prompt_in_each_step_and_over_the_steps(seed):
 def test_each_task_reads_its_own_files_and_a_mistake_names_it(load, tmp_path):
     model = f"model.path={RELEASE / 'dense'}"
     inputs = read_inputs(load(model, "validation.max_prompts=2"))
-    assert {task: len(prompts) for task, prompts in inputs.train.items()} == {"products": 7680, "sums": 61}
-    assert [prompt.task for prompt in inputs.validation] == ["products", "products", "sums", "sums"]
-    endings = {own[0].task: own[0].messages[-1]["content"].endswith("Go.") for own in inputs.train.values()}
+    assert {task: len(prompts) for task, prompts in inputs.data.train.items()} == {
+        "products": 7680,
+        "sums": 61,
+    }
+    assert [prompt.task for prompt in inputs.data.validation] == ["products", "products", "sums", "sums"]
+    endings = {
+        own[0].task: own[0].messages[-1]["content"].endswith("Go.") for own in inputs.data.train.values()
+    }
     assert endings == {"products": False, "sums": True}
-    assert list(read_inputs(load(model, "tasks.products.weight=0", "tasks.products.data.train=")).train) == [
-        "sums"
-    ]
+    assert list(
+        read_inputs(load(model, "tasks.products.weight=0", "tasks.products.data.train=")).data.train
+    ) == ["sums"]
     for override, message in {
         "tasks.sums.data.train=null": "tasks.sums.data.train: is required",
         "tasks.sums.data.train=nowhere.jsonl": r"tasks\.sums.*nowhere\.jsonl",
@@ -238,7 +244,9 @@ def test_each_task_reads_its_own_files_and_a_mistake_names_it(load, tmp_path):
 
 
 def test_the_plan_lists_each_task(load):
-    assert check_data(load("run.epochs=1", "tasks.products.data.train=arithmetic:validation")) == [
+    assert LiveSource.describe_data(
+        load("run.epochs=1", "tasks.products.data.train=arithmetic:validation")
+    ) == [
         "tasks.products: 2 of each step's 6 prompts",
         "tasks.products.data.train: 20 prompts",
         "tasks.sums: 4 of each step's 6 prompts",

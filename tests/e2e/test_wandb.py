@@ -27,9 +27,9 @@ def start(self, *args):
     return mock.Mock()
 
 
-attempt.Startup.for_training = start
+attempt.Attempt._start_workers = start
 attempt.Loop = lambda config, *args: mock.Mock(step=config.run.steps, validate=dict)
-inputs = SimpleNamespace(model_files=None, fingerprint="", recorded=None, validation=())
+inputs = SimpleNamespace(data=SimpleNamespace(fingerprint="", validation=()))
 folder = SimpleNamespace(path=Path(sys.argv[1]), logs=None, begin_after=lambda *args, fork: None)
 for name in ("crashed", "finished"):
     config = Config(run={"dir": f"{sys.argv[1]}/{name}", "loggers": "wandb"})

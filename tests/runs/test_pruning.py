@@ -54,8 +54,8 @@ def test_each_validation_set_has_its_own_best(tmp_path, monkeypatch):
     [
         ("validation.every=0", "validation.every=0 no checkpoint before the last"),
         ("checkpoint.every=3", "validation.every=2 no checkpoint before the last"),
-        ("data.validation=[]", "data.validation is not set"),
-        ("rollout.from_file=rows.jsonl", "rollout.from_file has none"),
+        ("data.validation=[]", "reads no data.validation"),
+        ("rollout.from_file=rows.jsonl", "reads no data.validation"),
     ],
 )
 def test_a_schedule_that_cannot_find_the_best_is_refused_at_the_start(tmp_path, override, cause):

@@ -19,12 +19,13 @@ import torch.distributed as dist  # noqa: E402
 from torch.testing._internal.distributed.fake_pg import FakeStore  # noqa: E402
 from transformer_engine.pytorch.attention.dot_product_attention import backends  # noqa: E402
 
+from megarl.algorithms.roles import trainer_configs  # noqa: E402
 from megarl.batch import Batch  # noqa: E402
 from megarl.batch.packing import pack  # noqa: E402
 from megarl.config import load_config  # noqa: E402
 from megarl.planning.planner import stated_architecture  # noqa: E402
 from megarl.training import kernels  # noqa: E402
-from megarl.training.mcore import attention, model, scorer  # noqa: E402
+from megarl.training.mcore import attention, model_chunks, model_runner  # noqa: E402
 
 
 class Entered(Exception):
@@ -64,14 +65,16 @@ def kernel_entered(layer, core, tp, stream):
 def examine(recipe):
     config, found = load_config(recipe, []), defaultdict(set)
     architecture = stated_architecture(config.model)
-    for role, trainer in config.trainers.items():
-        settings = scorer.Settings(role, trainer, architecture, torch.bfloat16, scorer.find_platform())
+    for role, trainer in trainer_configs(config).items():
+        settings = model_runner.Settings(
+            role, trainer, architecture, torch.bfloat16, model_runner.find_platform()
+        )
         packs = micro_batches(trainer.max_tokens_per_microbatch)
         streams = [attention.describe_stream(packed, architecture, torch.bfloat16) for packed in packs]
         groups = mock.Mock(cp=dist.group.WORLD)
         for gpu, core in itertools.product(transformer_engine_on_cpu.CAPABILITIES, architecture.cores):
             transformer_engine_on_cpu.set_gpu(gpu)
-            layer = model._kit(settings).core_attention(core)(settings.transformer, groups).to("meta")
+            layer = model_chunks._kit(settings).core_attention(core)(settings.transformer, groups).to("meta")
             for is_training, stream in itertools.product((True, False), streams):
                 found[gpu].add(kernel_entered(layer.train(is_training), core, trainer.tp, stream))
     return {gpu: sorted(names) for gpu, names in found.items()}

@@ -11,12 +11,12 @@ from tests.support import transformer_engine_on_cpu
 transformer_engine_on_cpu.activate()  # also in spawned ranks, which import this module again
 transformer_engine_on_cpu.set_apex(True)
 
-from megarl.checks.doctor import kernels, spawning, tiny, updates  # noqa: E402
+from megarl.checks.doctor import kernel_checks, spawning, tiny_inputs, updates  # noqa: E402
 from megarl.config import load_config  # noqa: E402
 from megarl.errors import RunError  # noqa: E402
 
 # Under Triton's interpreter, Transformer Engine's permutation takes its time over each token.
-tiny.rollouts = functools.partial(tiny.rollouts, prompt=2, response=2)
+tiny_inputs.rollouts = functools.partial(tiny_inputs.rollouts, prompt=2, response=2)
 
 
 def one_rank_in_place(count, function, *args):
@@ -33,8 +33,8 @@ def idle_adam(config, folder):
 
 def cudnn_attention(config, folder):
     """With DeepSeek's heads, whose keys and values differ in size."""
-    with mock.patch.object(kernels, "on_gpu", lambda: True):
-        found = kernels.packed_attention(load_config("cluster/deepseek-v3-grpo", []), folder)
+    with mock.patch.object(kernel_checks, "on_gpu", lambda: True):
+        found = kernel_checks.packed_attention(load_config("cluster/deepseek-v3-grpo", []), folder)
     assert found.startswith("cuDNN attention for 32 heads of 192 and 128"), found
     return found
 

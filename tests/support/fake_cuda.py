@@ -69,7 +69,7 @@ def check_forward(folder, role, *settings):
     config = load_config(
         None, ["algorithm.importance_cap=2", f"{role}.megatron.perform_initialization=false", *settings]
     )
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=config.trainers[role].replica_size)
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=config.trainer(role).replica_size)
     rows = add_advantages(apply_mask(ROWS, config).replace(values=ROWS.logprobs.like(torch.zeros(5))), config)
     rows = rows.replace(loss_weight=loss_weights(rows, config))
     with OnlyCudaIsFake(), torch.no_grad():
@@ -80,7 +80,7 @@ def check_forward(folder, role, *settings):
         loss, *_ = trainer._loss(rows, True, torch.zeros(5, 2, device="cuda"))
         assert loss.is_cuda
         assert role == "critic" or all(tensor.is_cuda for _, tensor in trainer.weights())
-    scorer.parallel_state.destroy_model_parallel()
+    model_runner.parallel_state.destroy_model_parallel()
     dist.destroy_process_group()
     return trainer.model
 
@@ -106,16 +106,16 @@ torch.cuda.current_stream = lambda: types.SimpleNamespace(synchronize=lambda: No
 triton.JITFunction.run = check_launch
 torch.nn.Module.to = move_module
 
-from megarl.training.mcore import DEEP_EP_PROBLEM, scorer  # noqa: E402
+from megarl.training.mcore import DEEP_EP_PROBLEM, model_runner  # noqa: E402
 from megarl.training.mcore import trainer as trainer_module  # noqa: E402
 
 assert DEEP_EP_PROBLEM, "without a driver it cannot be imported, and Megatron must import all the same"
 torch.cuda.current_device = lambda: "cuda:0"
-device.device = scorer.device = lambda: torch.device("cuda:0")
+device.device = model_runner.device = lambda: torch.device("cuda:0")
 trainer_module.Optimizer = trainer_module.Checkpointer = mock.Mock()
-scorer.peak_flops = lambda dtype: 1.0
-scorer.Scorer._seed = lambda *_: None  # there is no generator of random numbers, to seed or to fork
-scorer.tensor_parallel.random.CudaRNGStatesTracker.fork = lambda *_: contextlib.nullcontext()
+model_runner.peak_flops = lambda dtype: 1.0
+model_runner.Scorer._seed = lambda *_: None  # there is no generator of random numbers, to seed or to fork
+model_runner.tensor_parallel.random.CudaRNGStatesTracker.fork = lambda *_: contextlib.nullcontext()
 
 for folder in map(Path, sys.argv[1:]):
     check_forward(folder, "actor")

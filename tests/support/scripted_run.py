@@ -16,20 +16,21 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+from megarl.algorithms import load_objective
 from megarl.batch import Batch
 from megarl.config import load_config
 from megarl.controller import attempt, checkpoint_saver, runs
-from megarl.controller.forward_passes import choose_objective
-from megarl.controller.inputs import Inputs
+from megarl.controller.components import Components
 from megarl.controller.recorder import Recorder
+from megarl.controller.sources.base import Inputs, ModelInfo, SourceData
 from megarl.controller.sources.live import LiveSource
-from megarl.controller.startup import Crew
-from megarl.controller.trainer_group import Outputs, TrainerGroup
-from megarl.controller.validation import Validator
-from megarl.data import Prompt, PromptCursor
+from megarl.controller.trainer_group import ForwardOutputs, TrainerGroup
+from megarl.controller.validation import RolloutValidator
+from megarl.data import Prompt, PromptCursor, fingerprint
 from megarl.errors import RunError
 from megarl.rollout.schedule.buffer import Buffer
 from megarl.rollout.schedule.dispatcher import Dispatcher
+from megarl.runs.run_folder import RunFolder
 from megarl.training.results import PassResult
 from megarl.workers.token_worker import TokenWorker
 
@@ -66,12 +67,13 @@ class ScriptedRun:
         self.actor = Rank(self)
 
     def train(self):
-        inputs = Inputs(Path(self.config.run.dir, "no model"), None, {"": PROMPTS}, VALIDATION)
+        data = SourceData(fingerprint(PROMPTS), 1, {"": PROMPTS}, VALIDATION)
+        inputs = Inputs(ModelInfo(Path(self.config.run.dir, "no model"), None), data)
         with (
             mock.patch.object(runs, "read_inputs", lambda config: inputs),
             mock.patch.object(runs, "_check_plan"),
             mock.patch.object(runs, "ray_session", lambda address: contextlib.nullcontext()),
-            mock.patch.object(attempt, "Startup", self._startup),
+            mock.patch.object(attempt.Attempt, "_start_workers", lambda *args: self._start_workers(*args)),
             mock.patch.object(
                 checkpoint_saver, "time", SimpleNamespace(monotonic=time.monotonic, sleep=self._sleep)
             ),
@@ -110,22 +112,20 @@ class ScriptedRun:
                 phase = "prune"
         self.event(phase)
 
-    def _startup(self, config, inputs, workers, engines, status):
-        def for_training(folder, progress, checkpoint):
-            self.actor = Rank(self, weights_of(checkpoint) if checkpoint else [], progress.step)
-            samplers = Samplers(self, progress.weight_version)
-            workers.callback(self.actor.stop)
-            engines.callback(samplers.stop)
-            dispatcher = Dispatcher(samplers, lambda: None, timeout=60)
-            cursors = {"": PromptCursor(PROMPTS, config.run.seed, shuffle=True)}
-            buffer = Buffer(config, cursors, dispatcher, progress.positions)
-            source = LiveSource(config, buffer, samplers, samplers, mock.Mock())
-            tokens = Workers(TokenWorker(config, folder.write_rollouts))
-            actor = Trainer(config, "actor", Workers(self.actor), buffer.poll)
-            validator = Validator(config, VALIDATION, dispatcher)
-            return Crew(source, choose_objective(config, tokens), [actor], Recorder(tokens), validator)
-
-        return SimpleNamespace(for_training=for_training)
+    def _start_workers(self, attempt, startup):
+        config, progress, checkpoint = startup.config, attempt.start.progress, attempt.start.checkpoint
+        self.actor = Rank(self, weights_of(checkpoint) if checkpoint else [], progress.step)
+        samplers = Samplers(self, progress.weight_version)
+        startup.worker_stack.callback(self.actor.stop)
+        startup.engine_stack.callback(samplers.stop)
+        dispatcher = Dispatcher(samplers, lambda: None, timeout=60)
+        cursors = {"": PromptCursor(PROMPTS, config.run.seed, shuffle=True)}
+        buffer = Buffer(config, cursors, dispatcher, progress.positions)
+        validator = RolloutValidator(config, VALIDATION, dispatcher)
+        source = LiveSource(config, buffer, samplers, mock.Mock(), samplers, validator)
+        tokens = Workers(TokenWorker(config, RunFolder(config).write_rollouts))
+        actor = Trainer(config, "actor", Workers(self.actor), buffer.poll)
+        return Components(source, load_objective(config), [actor], tokens, Recorder(tokens))
 
 
 class Workers:
@@ -153,9 +153,9 @@ class Workers:
 
 class Trainer(TrainerGroup):
     def run(self, method, batch, rows, /, *args):
-        self.meanwhile()
+        self.while_waiting()
         norm = self.workers.call(method, batch.group[rows].unique().tolist())[0]
-        return Outputs.unknown(batch), [
+        return ForwardOutputs.unknown(batch), [
             PassResult(1, 1, 1, time.time(), 1, [], {"loss": 0.0}, grad_norm=norm)
         ]
 

@@ -49,7 +49,7 @@ class Ranks:
     def start(self, folder, *overrides, role="actor"):
         config = load_config(None, [f"model.path={folder}", *ON_CPU, *overrides])
         self.pool().call("reset")
-        layout, workers = config.trainers[role], copy.copy(self._pool)
+        layout, workers = config.trainer(role), copy.copy(self._pool)
         workers._actors = workers._actors[: layout.replica_size * (layout.dp or 1)]
         trainer = TrainerGroup(config, role, workers)
         trainer.start([folder] * len(workers))

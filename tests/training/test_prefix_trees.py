@@ -58,7 +58,7 @@ def test_each_token_is_computed_once_and_the_controller_fetches_none(ranks, mode
     monkeypatch.delattr(remote_fields, "fetch")
     actor.update(add_advantages(apply_mask(away, actor.config), actor.config), 1)
     fed = [row[:-1] for row in sequences(trees)]
-    assert actor.work.metrics["actor/tokens_computed"] == distinct_prefixes(fed) < sum(map(len, fed)) / 1.5
+    assert actor.stats.metrics["actor/tokens_computed"] == distinct_prefixes(fed) < sum(map(len, fed)) / 1.5
 
 
 def raw_reward(batch, config):
@@ -112,7 +112,7 @@ def test_replayed_experts_are_each_rows_own_where_rows_disagree(ranks, model_fol
         settings = layout_keys(f"{layout} replay_experts=true {PLAIN_DESCENT}")
         actor = ranks.start(model_folder("qwen3_moe"), *settings)
         actor.update(batch, 1)
-        results.append((weights_of(actor), actor.work.metrics["actor/tokens_computed"]))
+        results.append((weights_of(actor), actor.stats.metrics["actor/tokens_computed"]))
     (expected, all_tokens), (ours, tokens) = results
     assert tokens < 0.9 * all_tokens
     torch.testing.assert_close(ours, expected, atol=1e-5, rtol=1e-4)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from megarl.algorithms import add_advantages
-from megarl.controller.timing import Work
+from megarl.controller.timing import ComputeStats
 from megarl.errors import InputError
 from tests.support import tiny_models
 from tests.support.workers import layout_keys, weights_of
@@ -105,25 +105,25 @@ def test_minibatches_and_epochs_step_on_every_row_and_clip(ranks, model_folder, 
     settings = layout_keys("minibatches=2 epochs=3 lr=1e-2 share_prompts=false")
     actor = ranks.start(model_folder("llama"), "algorithm.entropy_coef=0.01", *settings)
     batch = batch.replace(old_logprobs=actor.logprobs(batch, everything(batch)))
-    actor.work = Work("actor")
+    actor.stats = ComputeStats("actor")
     metrics = actor.update(batch, 1).metrics
     assert metrics["actor/optimizer_steps"] == 6
     assert metrics["actor/clip_fraction"] > 0.1
     lengths = batch.prompt_ids.lengths + batch.response_ids.lengths - 1
-    assert actor.work.metrics["actor/tokens_computed"] == 3 * lengths[batch.sample_mask > 0].sum()
+    assert actor.stats.metrics["actor/tokens_computed"] == 3 * lengths[batch.sample_mask > 0].sum()
 
 
 def test_only_rows_with_a_gradient_are_computed_and_each_prompt_once(ranks, model_folder, batch):
     actor = ranks.start(model_folder("llama"))
     actor.update(batch, 1)
     # Three prompts; seven responses, each without its last token.
-    assert actor.work.metrics["actor/tokens_computed"] == (7 + 1 + 22) + (5 + 1 + 8 + 9 + 6 + 31 + 3) - 7
+    assert actor.stats.metrics["actor/tokens_computed"] == (7 + 1 + 22) + (5 + 1 + 8 + 9 + 6 + 31 + 3) - 7
 
 
 def test_the_largest_peak_of_memory_is_a_metric_and_each_ranks_is_in_its_log(ranks, model_folder, batch):
     actor = ranks.start(model_folder("llama"), "actor.pp=2")
     actor.update(batch, 1)
-    peaks, metrics = actor.work.peak_memory_gb, actor.work.metrics
+    peaks, metrics = actor.stats.peak_memory_gb, actor.stats.metrics
     assert len(peaks) == 2 and 0.1 < min(peaks) <= max(peaks) < 20
     assert metrics["actor/peak_memory_gb"] == peaks[metrics["actor/peak_memory_rank"]] == max(peaks)
     for peak, log in zip(peaks, actor.workers._logs, strict=False):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from megarl.algorithms import add_advantages, apply_mask, has_gradient
+from megarl.algorithms import add_advantages, apply_mask, has_gradient, load_objective
 from megarl.batch import Batch, Ragged, remote_fields
 from megarl.batch.rollout_files import read_rollouts, write_rollouts
 from megarl.cluster.object_store import store
@@ -92,7 +92,7 @@ def test_a_streamed_update_equals_the_whole_one(ranks, model_folder, batch, kind
     settings = [f"algorithm={{{algorithm}}}", *layout_keys(f"{layout} {PLAIN_DESCENT}"), "actor.lr=1e6"]
 
     def prepared(actor, rows):
-        if actor.config.uses_reference:
+        if load_objective(actor.config).uses_reference:
             rows = rows.replace(ref_logprobs=actor.logprobs(rows, rows.votes, reference=True))
         if actor.config.algorithm.kl_in == "reward":
             rows = rows.replace(old_logprobs=actor.logprobs(rows, rows.votes))
@@ -109,7 +109,7 @@ def test_a_streamed_update_equals_the_whole_one(ranks, model_folder, batch, kind
             stream.add(
                 prepared(actor, store(batch.select(batch.group == group))), is_last=group == groups[-1]
             )
-        assert stream.update.metrics == pytest.approx(expected[step - 1], rel=1e-5, abs=1e-6)
+        assert stream.result.metrics == pytest.approx(expected[step - 1], rel=1e-5, abs=1e-6)
     torch.testing.assert_close(weights_of(actor), weights, atol=1e-5, rtol=1e-4)
 
 

@@ -13,18 +13,18 @@ import numpy as np
 import psutil
 import torch
 
+from megarl.algorithms import load_objective
 from megarl.batch import Batch, Ragged
 from megarl.batch.remote_fields import RemoteRagged
 from megarl.cluster.object_store import store
 from megarl.cluster.worker_group import WorkerGroup
 from megarl.config import load_config
-from megarl.controller.forward_passes import Reinforcement
+from megarl.controller.components import Components
 from megarl.controller.loop import Loop
 from megarl.controller.recorder import Recorder
 from megarl.controller.rollout_workers import RolloutWorkers
 from megarl.controller.signals import StopSignals
 from megarl.controller.sources.live import LiveSource
-from megarl.controller.startup import Crew
 from megarl.controller.trainer_group import TrainerGroup
 from megarl.data import Prompt, PromptCursor
 from megarl.metrics.loggers import MetricsLog
@@ -105,10 +105,12 @@ def measure(tokens: int, steps: int) -> list[tuple[float, float]]:
         cursor = PromptCursor([Prompt([], "")], seed=0, shuffle=False)
         buffer = Buffer(config, {"": cursor}, Dispatcher(workers, lambda: None, 300), {})
         source = LiveSource(config, buffer, workers, mock.Mock(), mock.Mock())
-        objective, recorder = Reinforcement(config, token_worker), Recorder(token_worker)
-        crew = Crew(source, objective, [TrainerGroup(config, "actor", ranks)], recorder, None)
+        trainers = [TrainerGroup(config, "actor", ranks)]
+        components = Components(
+            source, load_objective(config), trainers, token_worker, Recorder(token_worker)
+        )
         loop = Loop(
-            config, crew, RunFolder(config), Progress(), mock.Mock(), MetricsLog(config), StopSignals()
+            config, components, RunFolder(config), Progress(), mock.Mock(), MetricsLog(config), StopSignals()
         )
 
         before, readings = psutil.Process().memory_info().rss, []

@@ -1,4 +1,4 @@
-"""Statistics over the episodes of one prompt, and the estimators built on them."""
+"""The estimators that compare each sample with the other samples of its prompt: GRPO and its relatives."""
 
 import logging
 
@@ -16,26 +16,26 @@ _SQUARABLE = 1e100
 
 
 class Groups:
-    """Reduces over the voters of each group, and gives every row its own group's result."""
+    """Reduces over the rows that count in each group's baseline, and gives every row its group's result."""
 
-    def __init__(self, group: Tensor, votes: Tensor) -> None:
-        self.votes = votes
+    def __init__(self, group: Tensor, counts: Tensor) -> None:
+        self._counts = counts
         self._index = group.unique(return_inverse=True)[1]
-        self.size = self.sum(votes.double())
+        self.size = self.sum(counts.double())
 
     def sum(self, values: Tensor) -> Tensor:
-        totals = torch.zeros_like(values).index_add(0, self._index, values.where(self.votes, 0))
+        totals = torch.zeros_like(values).index_add(0, self._index, values.where(self._counts, 0))
         return totals[self._index]
 
     def max(self, values: Tensor) -> Tensor:
-        voting = values.where(self.votes, -torch.inf)
-        return voting.scatter_reduce(0, self._index, voting, "amax", include_self=False)[self._index]
+        counted = values.where(self._counts, -torch.inf)
+        return counted.scatter_reduce(0, self._index, counted, "amax", include_self=False)[self._index]
 
     def center(self, values: Tensor) -> Tensor:
-        """Each voter's distance from its group's mean; 0 for other rows."""
-        # The mean of equal numbers may round to another number. That of zeros does not.
+        """Subtracts the group's mean. A row that does not count gets 0."""
+        # Shifting makes equal rewards exactly 0. Their own mean could round, and leave a false advantage.
         shifted = values - self.max(values)
-        return (shifted - self.sum(shifted) / self.size).where(self.votes, 0)
+        return (shifted - self.sum(shifted) / self.size).where(self._counts, 0)
 
     def standardize(self, values: Tensor) -> Tensor:
         largest = self.max(values.abs()).double()
@@ -46,7 +46,7 @@ class Groups:
 
 
 def informative_groups(batch: Batch) -> Tensor:
-    """The rows of groups whose voters' raw rewards differ, and in which some row trains: bool `[B]`."""
+    """The rows that dynamic sampling keeps: their group's raw rewards differ, and some row of it trains."""
     groups = Groups(batch.group, batch.votes)
     differ = groups.max(batch.reward) > -groups.max(-batch.reward)
     return differ & (groups.sum(batch.sample_mask) > 0)
@@ -66,7 +66,7 @@ def rloo(batch: Batch, reward: Tensor, config: Config) -> Tensor:
 
 
 def gdpo(batch: Batch, reward: Tensor, config: Config) -> Tensor:
-    """Reads the components, not the shaped reward; the soft penalty is one more component."""
+    """Normalises each reward component within its group, then sums them. The soft penalty is one more."""
     columns = batch.components | {"score": batch.reward}
     terms: list[tuple[Tensor, Tensor | float]] = [
         (-overlong_fraction(batch, config), overlong_penalty(batch, config))
@@ -79,13 +79,13 @@ def gdpo(batch: Batch, reward: Tensor, config: Config) -> Tensor:
     total = torch.zeros_like(reward)
     for values, factor in terms:
         total += factor * Groups(batch.group, batch.votes & values.isfinite()).standardize(values)
-    # Each group sums to 0, so the voters' mean is 0. Subtracting a computed one would only add rounding.
+    # Each group sums to 0, so the batch's mean is 0. Subtracting a computed one would only add rounding.
     variance = total.square().sum() / (batch.votes.sum() - 1).clamp(min=1)
     return total / (variance + 1e-8).sqrt()
 
 
 def _report_absent_component(name: str, batch: Batch, config: Config) -> None:
-    """Refuses one that looks misspelt, or that the first step lacks. A rare one may miss a later step."""
+    """Raises if the name looks misspelt or the first step lacks it. Otherwise it may just be rare."""
     graded = batch.reward.isfinite()
     tasks = {task for task, is_graded in zip(batch.task, graded.tolist(), strict=True) if is_graded}
     has_all_tasks = bool(tasks) and (not config.tasks or tasks >= config.task_weights.keys())
@@ -93,6 +93,6 @@ def _report_absent_component(name: str, batch: Batch, config: Config) -> None:
     problem = f"algorithm.component_weights: no row has the component {name}"
     if has_all_tasks and (hint or not batch.weight_version.any()):
         known = ", ".join(sorted({*batch.components, "score"} - {name}))
-        cure = "weight one of these, or have the reward return it for every response"
-        raise InputError(f"{problem}, only {known}; {cure}{hint}")
+        fix = "weight one of these, or have the reward return it for every response"
+        raise InputError(f"{problem}, only {known}; {fix}{hint}")
     log.warning("%s", problem)

@@ -1,4 +1,8 @@
-"""The per-token estimators. They see only sampled tokens, so credit passes over observations."""
+"""The per-token estimators: GAE for PPO, and REINFORCE++.
+
+They see only sampled tokens, so credit passes over an environment's observations. A "baseline row" is
+one that counts in the statistics: `batch.votes`.
+"""
 
 import functools
 import itertools
@@ -8,7 +12,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from megarl.algorithms.advantages.reward_shaping import kl_penalties, outcome_reward, voters_tokens
+from megarl.algorithms.advantages.reward_shaping import baseline_tokens, kl_penalties, outcome_reward
 from megarl.batch import Batch, Ragged
 from megarl.config import Config
 from megarl.errors import InputError
@@ -27,20 +31,20 @@ def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float, next_value: f
 
 def gae_estimator(batch: Batch, config: Config) -> dict[str, Ragged]:
     algorithm = config.algorithm
-    values = voters_tokens(batch, "values", "algorithm.estimator")
+    values = baseline_tokens(batch, "values", "algorithm.estimator")
     rows = zip(_token_rewards(batch, config), values, _next_values(batch, config), strict=True)
     advantages = [gae(r, v, algorithm.gamma, algorithm.gae_lambda, last) for r, v, last in rows]
-    returns = _place(batch, map(torch.add, advantages, values))
-    return {"token_advantages": _place(batch, _whiten(advantages)), "returns": returns}
+    returns = _scatter(batch, map(torch.add, advantages, values))
+    return {"token_advantages": _scatter(batch, _whiten(advantages)), "returns": returns}
 
 
 def reinforce_pp_estimator(batch: Batch, config: Config) -> dict[str, Ragged]:
     returns = [_discounted_sums(row, config.algorithm.gamma) for row in _token_rewards(batch, config)]
-    return {"token_advantages": _place(batch, _whiten(returns))}
+    return {"token_advantages": _scatter(batch, _whiten(returns))}
 
 
 def _token_rewards(batch: Batch, config: Config) -> Iterator[Tensor]:
-    """For each voter: the KL penalty on every sampled token, and the outcome on the last."""
+    """For each baseline row: the KL penalty on every sampled token, and the outcome on the last."""
     penalties = kl_penalties(batch, config)
     lengths = batch.response_mask.sum()[batch.votes].tolist()
     for i, outcome in enumerate(outcome_reward(batch, config)[batch.votes].tolist()):
@@ -50,7 +54,7 @@ def _token_rewards(batch: Batch, config: Config) -> Iterator[Tensor]:
 
 
 def _next_values(batch: Batch, config: Config) -> list[float]:
-    """For each voter, what the state after its last token is worth."""
+    """For each baseline row, what the state after its last token is worth."""
     continues = batch.truncated & (batch.response_mask.sum() > 0) & config.algorithm.bootstrap_truncated
     known = batch.next_value if "next_value" in batch else torch.full((len(batch),), torch.nan)
     next_values = known.where(continues, 0)[batch.votes]
@@ -77,7 +81,7 @@ def _block_weights(decay: float) -> tuple[Tensor, Tensor]:
 
 
 def _whiten(rows: list[Tensor]) -> Iterator[Tensor]:
-    """Over all rows' tokens together. Row by row, as a row fits the cache and a batch does not."""
+    """Normalises over all rows' tokens. It works row by row, since a row fits the CPU's cache."""
     count = sum(map(len, rows))
     # Measured from one of the values, the mean of equal values is exactly that value.
     origin = next((row[0].item() for row in rows if len(row)), 0.0)
@@ -86,12 +90,12 @@ def _whiten(rows: list[Tensor]) -> Iterator[Tensor]:
     return ((row - mean).div_(math.sqrt(variance + 1e-8)) for row in rows)
 
 
-def _place(batch: Batch, rows: Iterable[Tensor]) -> Ragged:
-    """Puts each voter's numbers on its sampled tokens, with 0 everywhere else."""
+def _scatter(batch: Batch, rows: Iterable[Tensor]) -> Ragged:
+    """Puts each baseline row's numbers on its sampled tokens, with 0 everywhere else."""
     mask = batch.response_mask
     result = mask.like(torch.zeros(len(mask.values), dtype=torch.float64))
-    voters = itertools.compress(zip(result.rows(), mask.rows(), strict=True), batch.votes.tolist())
-    for (target, sampled), row in zip(voters, rows, strict=True):
+    targets = itertools.compress(zip(result.rows(), mask.rows(), strict=True), batch.votes.tolist())
+    for (target, sampled), row in zip(targets, rows, strict=True):
         if len(row) == len(target):
             target.copy_(row)
         else:

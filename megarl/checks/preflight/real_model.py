@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from megarl.algorithms.roles import frozen_models, teacher_server
 from megarl.checks.finding import Finding
 from megarl.config import Config
-from megarl.controller.frozen_checks import check_frozen
+from megarl.controller.frozen_checks import check_frozen_models
 from megarl.errors import InputError
 from megarl.metrics.loggers import check_loggers
 from megarl.models.file_checks import check_tokenizer, check_weights
@@ -40,10 +41,10 @@ def read_real_model(config: Config, gpus_per_node: int, tokenizer: Path | None) 
     check_plan(config, model, gpus_per_node, None)  # the printed plan may have gone by model.dimensions
     check_tokenizer(tokenizer, model)
     check_loggers(config)
-    if roles := [*config.frozen, *(["teacher"] if config.teacher_url else [])]:
+    if roles := [*frozen_models(config), *(["teacher"] if teacher_server(config) else [])]:
         subject = f"the files of the {' and the '.join(roles)}"
         if has_own_files:
-            check_frozen(config, tokenizer, model)
+            check_frozen_models(config, tokenizer, model)
             findings.append(Finding("ok", subject, "they suit the model; in the run, the tiny one stands in"))
         else:
             findings.append(Finding("skipped", subject, "they are compared with the model's own tokenizer"))

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from megarl.algorithms import load_objective
+from megarl.algorithms.roles import frozen_models, trainer_configs
 from megarl.config import Config
 from megarl.config.schema import ClusterConfig
 from megarl.config.schema.frozen_models import FrozenConfig
@@ -45,7 +47,7 @@ def small_config(real: Config, model: Architecture, folder: Path) -> Config:
     config.algorithm.entropy_coef = config.algorithm.entropy_coef or _ENTROPY_COEF
     config.algorithm.dynamic_sampling = False
     config.critic.warmup_steps = 0
-    for trainer in config.trainers.values():
+    for trainer in trainer_configs(config).values():
         _set(trainer, **{key: getattr(TrainerConfig(), key) for key in _FOR_GPUS})
         _set(trainer, lr=_LEARNING_RATE, min_lr=0.0, lr_warmup_steps=0, lr_decay_steps=100)
         if trainer.lora_rank:  # a step moves the weights far less, in proportion to lora_alpha
@@ -60,8 +62,8 @@ def small_config(real: Config, model: Architecture, folder: Path) -> Config:
 def _stand_in_for_frozen(config: Config, real: Config) -> None:
     """The tiny model is its own teacher and reference, on a rank each."""
     config.teacher = config.reference = FrozenConfig()
-    config.algorithm.teacher = config.model.path if real.is_distilling else None
-    config.algorithm.reference = config.model.path if "reference" in real.frozen else None
+    config.algorithm.teacher = config.model.path if load_objective(real).uses_teacher else None
+    config.algorithm.reference = config.model.path if "reference" in frozen_models(real) else None
 
 
 def _draw_from_every_task(config: Config) -> None:

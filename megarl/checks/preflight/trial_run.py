@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from megarl.algorithms.roles import logprob_temperature, trainer_configs, uses_engines
 from megarl.batch.rollout_files import read_rollouts
 from megarl.checks.finding import Finding
 from megarl.checks.preflight import verdicts
@@ -24,16 +25,16 @@ def stages(real: Config, placement: Placement, model: Architecture, folder: Path
     """The configs before and after the resume, for the tiny `model`. `placement` is the real run's."""
     configs = [small_config(real, model, folder) for _ in range(2)]
     configs[1].run.steps += 1
-    for role in real.trainers:
-        layouts = small_layouts(_settled(real, placement, role), model, _RANKS // len(real.trainers))
+    for role in trainer_configs(real):
+        layouts = small_layouts(_settled(real, placement, role), model, _RANKS // len(trainer_configs(real)))
         for config, layout in zip(configs, layouts, strict=True):
-            setattr(config, role, config.trainers[role].model_copy(update=layout))
+            setattr(config, role, config.trainer(role).model_copy(update=layout))
     return configs
 
 
 def describe_layouts(real: Config, placement: Placement, configs: list[Config]) -> Iterator[Finding]:
-    for role in real.trainers:
-        before, after = (kinds_of(config.trainers[role].model_dump()) for config in configs)
+    for role in trainer_configs(real):
+        before, after = (kinds_of(config.trainer(role).model_dump()) for config in configs)
         detail = _spell(before) + ("" if after == before else f", and after the resume {_spell(after)}")
         yield Finding("ok", f"the {role}'s layout", detail)
         wanted = kinds_of(_settled(real, placement, role).model_dump())
@@ -54,20 +55,20 @@ def run_and_judge(configs: list[Config], folder: Path) -> list[Finding]:
     batches = [step.batch for step in read_rollouts(run)]
 
     findings = [verdicts.judge_updates(steps)]
-    if config.uses_engines:
+    if uses_engines(config):
         findings = [*verdicts.judge_gradings(batches), *findings, verdicts.judge_engine(batches, steps)]
     for subject, batch, weights in (
         ("trainer against transformers", batches[0], "model"),
         ("resumed trainer against the exported checkpoint", batches[STEPS], "export"),
     ):
         reference = load_reference(folder / weights, config.model)
-        findings.append(verdicts.judge_trainer(subject, batch, reference, config.temperature))
+        findings.append(verdicts.judge_trainer(subject, batch, reference, logprob_temperature(config)))
     return findings
 
 
 def _settled(real: Config, placement: Placement, role: str) -> TrainerConfig:
     """The real layout, with the data parallelism that the GPUs leave."""
-    trainer = real.trainers[role]
+    trainer = real.trainer(role)
     return trainer.model_copy(update={"dp": len(placement.trainers[role]) // trainer.replica_size})
 
 

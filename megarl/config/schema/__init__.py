@@ -24,7 +24,7 @@ from megarl.config.schema.model import ModelConfig
 from megarl.config.schema.rollout import RolloutConfig
 from megarl.config.schema.run import CheckpointConfig, RunConfig, ValidationConfig
 from megarl.config.schema.tasks import ROLLOUT_KEYS, SECTIONS, task_prefix
-from megarl.config.schema.trainer import ActorConfig, CriticConfig, FrozenModel, TrainerConfig
+from megarl.config.schema.trainer import ActorConfig, CriticConfig, TrainerConfig
 from megarl.utils.env_references import Place
 
 
@@ -116,8 +116,8 @@ class RewardConfig(Section):
 
 
 class AlgorithmConfig(Section):
-    objective: Literal["rl", "sft", "distill"] = "rl"
-    """Learn from rewards, from the data's own answers, or from a teacher's log-probs."""
+    objective: Plugin = "rl"
+    """`rl` learns from rewards, `sft` from the data's answers, `distill` from a teacher; or your class."""
     teacher: PathOrName | None = None
     """For `distill`: a Hugging Face folder or hub name, or the URL of a running SGLang server."""
     reward_weight: NonNegativeFloat = 1.0
@@ -158,6 +158,24 @@ class AlgorithmConfig(Section):
     """Drop groups whose voters all have the same raw reward, and sample others in their place."""
     max_refills: NonNegativeInt = 3
     """Dynamic sampling may use so many times `rollout.prompts_per_step` more groups in a step."""
+
+    @property
+    def estimator_needs_critic(self) -> bool:
+        return self.estimator == "gae"
+
+    @property
+    def has_kl_in_reward(self) -> bool:
+        return self.kl_coef > 0 and self.kl_in == "reward"
+
+    @property
+    def has_kl_in_loss(self) -> bool:
+        return self.kl_coef > 0 and self.kl_in == "loss"
+
+    @property
+    def teacher_url(self) -> str | None:
+        """None unless `teacher` names a running server."""
+        teacher = self.teacher or ""
+        return teacher.rstrip("/") if re.match("https?://", teacher) else None
 
 
 class TaskConfig(Section):
@@ -231,62 +249,14 @@ class Config(Section):
         return {name: task.weight for name, task in sorted(self.tasks.items()) if task.weight}
 
     @property
-    def is_supervised(self) -> bool:
-        return self.algorithm.objective == "sft"
+    def has_validation(self) -> bool:
+        """Whether training validates. A run on recorded rollouts reads no prompts at all."""
+        tasks = self.task_configs.values()
+        return any(task.data.validation for task in tasks) and not self.rollout.from_file
 
-    @property
-    def is_distilling(self) -> bool:
-        return self.algorithm.objective == "distill"
-
-    @property
-    def uses_engines(self) -> bool:
-        return not (self.rollout.from_file or self.is_supervised)
-
-    @property
-    def uses_reward(self) -> bool:
-        """Whether every sample must have one."""
-        if not self.is_distilling:
-            return not self.is_supervised
-        return any(own.reward.function or own.rollout.has_turns for own in self.task_configs.values())
-
-    @property
-    def temperature(self) -> float:
-        """Of the log-probs that Megatron's models compute."""
-        return 1.0 if self.is_supervised else self.rollout.temperature
-
-    @property
-    def uses_critic(self) -> bool:
-        return self.algorithm.estimator == "gae" and not self.is_supervised
-
-    @property
-    def uses_reference(self) -> bool:
-        return self.algorithm.kl_coef > 0 and not self.is_supervised
-
-    @property
-    def actor_holds_reference(self) -> bool:
-        """It does unless the reference has a path or a layout of its own."""
-        has_own = self.algorithm.reference or self.reference.model_dump(exclude_defaults=True)
-        return self.uses_reference and not has_own
-
-    @property
-    def teacher_url(self) -> str | None:
-        teacher = self.algorithm.teacher or ""
-        return teacher.rstrip("/") if self.is_distilling and re.match("https?://", teacher) else None
-
-    @property
-    def frozen(self) -> dict[str, FrozenModel]:
-        """The models that only score and have ranks of their own, by role."""
-        algorithm, models = self.algorithm, {}
-        if self.is_distilling and algorithm.teacher and not self.teacher_url:
-            models["teacher"] = self.teacher.at(algorithm.teacher, self.model)
-        if self.uses_reference and not self.actor_holds_reference:
-            models["reference"] = self.reference.at(algorithm.reference or self.model.path, self.model)
-        return models
-
-    @property
-    def trainers(self) -> dict[str, TrainerConfig]:
-        """The models that train, by role."""
-        return {"actor": self.actor} | ({"critic": self.critic} if self.uses_critic else {})
+    def trainer(self, role: str) -> TrainerConfig:
+        """The section `actor` or `critic`."""
+        return {"actor": self.actor, "critic": self.critic}[role]
 
     @model_validator(mode="wrap")
     @classmethod
@@ -301,7 +271,7 @@ class Config(Section):
         algorithm = self.algorithm
         if algorithm.estimator == "gdpo" and not algorithm.component_weights:
             raise ValueError("algorithm.component_weights: gdpo needs the components that it trains on")
-        if algorithm.estimator == "gdpo" and self.uses_reference and algorithm.kl_in == "reward":
+        if algorithm.estimator == "gdpo" and algorithm.has_kl_in_reward:
             raise ValueError("algorithm.kl_in: gdpo reads components, not the reward; put the KL in the loss")
         if self.cluster.colocate and self.rollout.urls:
             raise ValueError("cluster.colocate: engines given by rollout.urls cannot share the actor's GPUs")
@@ -332,7 +302,7 @@ class Config(Section):
         if self.rollout.max_staleness and self.algorithm.importance_cap is None:
             self.algorithm.importance_cap = 2.0
         # FP8 engines sample from another model than the one that trains. A written null leaves that alone.
-        holds_fp8 = self.uses_engines and self.rollout.quantization == "fp8"
+        holds_fp8 = self.rollout.quantization == "fp8" and not self.rollout.from_file
         if holds_fp8 and "importance_cap" not in self.algorithm.model_fields_set:
             self.algorithm.importance_cap = 2.0
         if self.run.epochs is None:  # otherwise the run's length is known once its data are
@@ -341,7 +311,8 @@ class Config(Section):
 
     def resolve_decay(self) -> None:
         """Ends with the run each decay that has no length of its own."""
-        for trainer in self.trainers.values():
+        trainers = [self.actor, self.critic] if self.algorithm.estimator_needs_critic else [self.actor]
+        for trainer in trainers:
             if trainer.lr_schedule != "constant" and trainer.lr_decay_steps is None:
                 # Stored, so that a longer run cannot bend the schedule.
                 trainer.lr_decay_steps = self.run.steps

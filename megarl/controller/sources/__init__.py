@@ -1,1 +1,39 @@
-"""Where the loop's batches come from."""
+"""Sources: where the loop's batches come from. Each reads its own data, and starts its own workers.
+
+- `live.py`: rollouts that the engines sample with the actor's weights. This is the usual one.
+- `supervised.py`: a data set's own answers.
+- `recorded.py`: a rollout file, which is trained on again at every step.
+"""
+
+from collections.abc import Iterable
+
+from megarl.algorithms import load_objective
+from megarl.config import Config
+from megarl.config.epochs import resolve_epochs
+from megarl.controller.sources.base import Inputs, ModelInfo, Source
+from megarl.controller.sources.live import LiveSource
+from megarl.controller.sources.prompt_files import PromptFileSource
+from megarl.controller.sources.recorded import RecordedSource
+from megarl.controller.sources.supervised import SupervisedSource
+
+__all__ = ["Inputs", "ModelInfo", "Source", "choose_prompt_source", "choose_source", "resolve_lengths"]
+
+
+def choose_source(config: Config) -> type[Source]:
+    if config.rollout.from_file:
+        return RecordedSource
+    return choose_prompt_source(config)
+
+
+def choose_prompt_source(config: Config) -> type[PromptFileSource]:
+    return LiveSource if load_objective(config).samples_responses else SupervisedSource
+
+
+def resolve_lengths(configs: Iterable[Config]) -> None:
+    """Turns each config's `run.epochs` into `run.steps`. Configs with the same data read it once."""
+    prompt_counts: dict[str, int] = {}
+    for config in configs:
+        if config.run.epochs and (
+            steps := choose_source(config).count_steps_per_epoch(config, prompt_counts)
+        ):
+            resolve_epochs(config, steps)

@@ -1,119 +1,222 @@
-"""Where the loop's batches come from."""
+"""Live rollouts as the source: engines sample with the actor's weights, and rollout workers grade.
 
-from collections.abc import Iterator
-from typing import Protocol
+The buffer decides which prompts are sampled when, and the dispatcher on which engine: see `rollout/schedule`.
+"""
 
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Self
+
+from megarl.algorithms import load_objective
 from megarl.batch import Batch
-from megarl.cluster.object_store import store
+from megarl.cluster.runtime import own_address
 from megarl.config import Config
-from megarl.controller.engine_recovery import Healer
+from megarl.config.schema.tasks import naming_task
 from megarl.controller.grading_failures import GradingCheck
 from megarl.controller.rollout_workers import RolloutWorkers
+from megarl.controller.sources.base import Inputs, ModelInfo, SourceData
+from megarl.controller.sources.prompt_files import (
+    PromptFileSource,
+    make_cursors,
+    prompts_of_task,
+    require_training_files,
+)
+from megarl.controller.startup import Startup
 from megarl.controller.timing import Timer
-from megarl.data import Position
-from megarl.errors import RunError
+from megarl.controller.validation import RolloutValidator
+from megarl.data.dataset import PromptDataset, load_prompts
+from megarl.data.row_checks import RowConsumers
+from megarl.engines.fleet import Engines, check_within_reach
+from megarl.engines.lora_serving import served_lora
+from megarl.engines.server import can_start_empty, check_engine
+from megarl.errors import InputError, RunError, WorkerLost
 from megarl.metrics.batch_metrics import reward_metrics, sampling_metrics
+from megarl.models.file_checks import check_tokenizer
+from megarl.rewards.functions import BUILTIN_REWARDS
+from megarl.rollout import plugin_checks
 from megarl.rollout.schedule.buffer import Buffer
-from megarl.sync.coordinator import WeightSync
+from megarl.rollout.schedule.dispatcher import Dispatcher
+from megarl.rollout.template_checks import check_chat_template
+from megarl.runs.resuming import Start
+from megarl.runs.run_folder import RunFolder
+from megarl.sync.coordinator import AdapterSync, ColocatedSync, WeightSync
 
 
-class Source(Protocol):
-    sampling_metrics: dict[str, float]  # of the last batch, once all of it is drawn
-
-    @property
-    def positions(self) -> dict[str, Position]:
-        """By task, what a resumed run needs to draw the batches that are still to come."""
-
-    def draw(self, step: int, version: int, timer: Timer, *, whole: bool) -> Iterator[tuple[Batch, bool]]:
-        """The step's batch, whole or in parts as its groups finish, each with whether it is the last."""
-
-    def refresh(self, version: int, timer: Timer, *, changed: bool) -> None:
-        """Called after each step's update."""
-
-    def metrics(self, seconds: float) -> dict[str, float]:
-        """Its other metrics of the step, which has ended after so many seconds."""
-
-
-class RecordedSource:
-    """The same batch at every step."""
-
-    def __init__(self, batch: Batch) -> None:
-        self.positions: dict[str, Position] = {}
-        self.sampling_metrics: dict[str, float] = {}
-        self._batch = store(batch)
-
-    def draw(self, step: int, version: int, timer: Timer, *, whole: bool) -> Iterator[tuple[Batch, bool]]:
-        with timer("rollout"):
-            batch = self._batch
-        yield batch, True
-
-    def refresh(self, version: int, timer: Timer, *, changed: bool) -> None:
-        """No engine needs the weights."""
-
-    def metrics(self, seconds: float) -> dict[str, float]:
-        return {}
-
-
-class LiveSource:
-    """Rollouts of the actor's own weights."""
+class LiveSource(PromptFileSource):
+    weight_sync: WeightSync
 
     def __init__(
         self,
         config: Config,
         buffer: Buffer,
         workers: RolloutWorkers,
-        sync: WeightSync,
-        healer: Healer,
+        engines: Engines,
+        weight_sync: WeightSync,
+        validator: RolloutValidator | None = None,
     ) -> None:
-        self._config, self._buffer, self._workers = config, buffer, workers
-        self._sync, self._healer = sync, healer
-        self._grading = GradingCheck(config)
-        self.sampling_metrics: dict[str, float] = {}
-        self._busy_before = 0.0
+        self.weight_sync = weight_sync
+        self.validator = validator
+        self.positions = buffer.positions
+        self.sampling_metrics = {}
+        self._config = config
+        self._buffer = buffer
+        self._workers = workers
+        self._engines = engines
+        self._grading_check = GradingCheck(config)
+        self._busy_before_step = 0.0
 
-    @property
-    def positions(self) -> dict[str, Position]:
-        return self._buffer.positions
+    @classmethod
+    def load_files(cls, config: Config, key: str, files: Sequence[str]) -> PromptDataset:
+        function, needs_answer = config.reward.function, plugin_checks.needs_answer(config)
+        consumers = RowConsumers(
+            maths_grader=function if needs_answer else None,
+            has_own_reward=function is not None and function not in BUILTIN_REWARDS,
+            has_turns=config.rollout.has_turns,
+        )
+        return load_prompts(files, config.data, key=key, require_answer=needs_answer, use=consumers)
 
-    def draw(self, step: int, version: int, timer: Timer, *, whole: bool) -> Iterator[tuple[Batch, bool]]:
-        buffer, self.sampling_metrics = self._buffer, {}
+    @classmethod
+    def read_data(cls, config: Config, model: ModelInfo) -> SourceData:
+        require_training_files(config)
+        return _read_and_check(config, model, train=True)
+
+    @classmethod
+    def describe_data(cls, config: Config) -> list[str]:
+        for task, task_config in config.task_configs.items():
+            if task_config.reward.function or task_config.rollout.has_turns:
+                with naming_task(task):
+                    plugin_checks.check_plugins(task_config)
+        return super().describe_data(config)
+
+    @classmethod
+    def start(cls, startup: Startup, inputs: Inputs, folder: RunFolder, start: Start) -> Self:
+        config, colocate = startup.config, startup.config.cluster.colocate
+        check_within_reach(config.rollout.urls, own_address())
+        # An engine that is sent only LoRA adapters must read the frozen model itself.
+        start_empty = can_start_empty(config) and not served_lora(config, inputs.model.architecture)
+        startup.reserve_nodes(folder.logs, engines_start_empty=start_empty)
+        startup.launch_token_worker(folder)
+        engines, workers = _launch_engines(startup, inputs.model, start.progress.step)
+        startup.launch_ranks()
+
+        sync_class: type[WeightSync] = ColocatedSync if colocate else WeightSync
+        if engines.adapter:
+            sync_class = AdapterSync
+        sync = sync_class(startup.ranks["actor"], engines, startup.nodes.placement, config.actor.pp)
+        dispatcher = Dispatcher(workers, sync.heal, config.cluster.timeout)
+        buffer = Buffer(config, make_cursors(config, inputs.data), dispatcher, start.progress.positions)
+
+        if colocate:
+            # The engines go first, because they size their KV caches by the memory that is free.
+            _wait_for_engines(startup, workers)
+            ColocatedSync.release(engines)
+            startup.build_trainers(start.checkpoint)
+        else:
+            startup.build_trainers(start.checkpoint, while_waiting=buffer.poll)
+            _wait_for_engines(startup, workers)
+
+        startup.status("sending the actor's weights to the engines")
+        if config.rollout.urls:
+            startup.engine_stack.callback(sync.disconnect)
+        sync.connect()
+        sync.push(start.progress.weight_version)
+        held_out = inputs.data.validation
+        validator = RolloutValidator(config, held_out, dispatcher) if held_out else None
+        return cls(config, buffer, workers, engines, sync, validator)
+
+    def generate(
+        self, step: int, weight_version: int, timer: Timer, *, whole: bool
+    ) -> Iterator[tuple[Batch, bool]]:
+        self.sampling_metrics = {}
         with timer("rollout"):
-            self._busy_before = self._workers.busy_seconds()
-            buffer.begin(step)
+            self._busy_before_step = self._workers.busy_seconds()
+            self._buffer.begin(step)
         is_last = False
         while not is_last:
             with timer("rollout"):
-                groups = sorted(buffer.take(whole=whole), key=lambda group: int(group.group[0]))
-                part = Batch.cat(groups) if groups else buffer.used[0].select([])
-                self._check_staleness(part, version)
-                is_last = buffer.is_complete
+                groups = sorted(self._buffer.take(whole=whole), key=lambda group: int(group.group[0]))
+                part = Batch.cat(groups) if groups else self._buffer.used[0].select([])
+                self._check_staleness(part, weight_version)
+                is_last = self._buffer.is_complete
                 if is_last:
                     self._end_sampling()
+            self.positions = self._buffer.positions
             yield part, is_last
 
-    def refresh(self, version: int, timer: Timer, *, changed: bool) -> None:
-        with timer("sync"):
-            self._sync.push(version, changed=changed)
-
-    def metrics(self, seconds: float) -> dict[str, float]:
-        busy = self._workers.busy_seconds() - self._busy_before
-        return {"sync/bytes": self._sync.bytes_sent, "time/engine_idle": max(0.0, seconds - busy)}
+    def performance_metrics(self, step_seconds: float) -> dict[str, float]:
+        busy_seconds = self._workers.busy_seconds() - self._busy_before_step
+        return {
+            "sync/bytes": self.weight_sync.bytes_sent,
+            "time/engine_idle": max(0.0, step_seconds - busy_seconds),
+        }
 
     def _end_sampling(self) -> None:
-        sampled = Batch.cat(self._buffer.used)
-        self._healer.note_success()
-        self._grading.check(sampled)
-        self.sampling_metrics |= reward_metrics(sampled)
+        sampled = Batch.cat(self._buffer.used)  # with the groups that dynamic sampling dropped
+        self._engines.replacements = 0  # a batch came through, so `cluster.max_restarts` counts afresh
+        self._grading_check.check(sampled)
+        self.sampling_metrics |= reward_metrics(sampled, load_objective(self._config).metric_groups)
         if self._config.algorithm.dynamic_sampling:
             dropped = [int(group.group[0]) for group in self._buffer.dropped]
             self.sampling_metrics |= sampling_metrics(sampled, dropped)
-        self._sync.yield_to_trainer()
+        self.weight_sync.yield_to_trainer()
 
-    def _check_staleness(self, batch: Batch, version: int) -> None:
-        lag = version - batch.weight_version[batch.response_ids.lengths > 0]
-        if not len(lag):
+    def _check_staleness(self, batch: Batch, weight_version: int) -> None:
+        staleness = weight_version - batch.weight_version[batch.response_ids.lengths > 0]
+        if not len(staleness):
             return
-        if lag.max() > self._config.rollout.max_staleness or lag.min() < 0:
+        if staleness.max() > self._config.rollout.max_staleness or staleness.min() < 0:
             raise RunError("an engine sampled with other weights than it was given; is it shared?")
-        of_earlier_parts = self.sampling_metrics.get("rollout/staleness", 0)
-        self.sampling_metrics["rollout/staleness"] = max(int(lag.max()), of_earlier_parts)
+        in_earlier_parts = self.sampling_metrics.get("rollout/staleness", 0)
+        self.sampling_metrics["rollout/staleness"] = max(int(staleness.max()), in_earlier_parts)
+
+
+def read_evaluation_data(config: Config, model: ModelInfo) -> SourceData:
+    if not any(task_config.data.validation for task_config in config.task_configs.values()):
+        raise InputError("data.validation: is required")
+    return _read_and_check(config, model, train=False)
+
+
+def start_evaluation(startup: Startup, inputs: Inputs, logs: Path) -> RolloutValidator:
+    """Starts engines that read the model from disk, and no trainer."""
+    startup.reserve_nodes(logs, train=False)
+    engines, workers = _launch_engines(startup, inputs.model, first_step=0)
+    _wait_for_engines(startup, workers)
+
+    def replace_lost_engines() -> None:
+        if lost := engines.lost():
+            engines.replace(lost)
+
+    dispatcher = Dispatcher(workers, replace_lost_engines, startup.config.cluster.timeout)
+    return RolloutValidator(startup.config, inputs.data.validation, dispatcher)
+
+
+def _read_and_check(config: Config, model: ModelInfo, *, train: bool) -> SourceData:
+    """The quick checks come first, since reading the prompts may take minutes."""
+    check_tokenizer(model.files, model.architecture)
+    for task, task_config in config.task_configs.items():
+        with naming_task(task):
+            if load_objective(task_config).needs_reward or not train:
+                plugin_checks.check_plugins(task_config)
+            check_chat_template(model.files, task_config.data)
+    check_engine(config, model.architecture, train=train)
+    data = LiveSource.read_tasks(config, train=train)
+    for task, task_config in config.task_configs.items():
+        with naming_task(task):
+            has_agent = bool(task_config.rollout.agent)
+            check_chat_template(
+                model.files, task_config.data, prompts_of_task(data, task), has_agent=has_agent
+            )
+    return data
+
+
+def _launch_engines(startup: Startup, model: ModelInfo, first_step: int) -> tuple[Engines, RolloutWorkers]:
+    engines = Engines(startup.config, startup.nodes, first_step)
+    startup.engine_stack.callback(engines.stop)
+    # When a worker is lost and an engine has died, the engine is the likely cause, so its error is raised.
+    startup.engine_stack.push(lambda error, *_: engines.check_alive() if error is WorkerLost else None)
+    return engines, RolloutWorkers(startup.config, startup.nodes, engines, model.frozen_context)
+
+
+def _wait_for_engines(startup: Startup, workers: RolloutWorkers) -> None:
+    startup.status("waiting for SGLang")
+    workers.wait_until_ready()

@@ -1,7 +1,8 @@
-"""Supervised batches: a data set as the loop's source, and the loss on a held-out one."""
+"""A data set's own answers as the source, for supervised fine-tuning, and the loss on held-out ones."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Self
 
 import torch
 
@@ -10,10 +11,25 @@ from megarl.cluster.nodes import Nodes
 from megarl.cluster.placement import Slot
 from megarl.cluster.worker_group import Call, WorkerGroup
 from megarl.config import Config
+from megarl.config.schema.tasks import naming_task
+from megarl.controller.sources.base import Inputs, ModelInfo, SourceData
+from megarl.controller.sources.prompt_files import (
+    PromptFileSource,
+    make_cursors,
+    prompts_of_task,
+    require_training_files,
+)
+from megarl.controller.startup import Startup
 from megarl.controller.timing import Timer
 from megarl.controller.trainer_group import TrainerGroup
 from megarl.data import Position, Prompt, PromptCursor, TaskMix
+from megarl.data.dataset import PromptDataset, load_prompts
 from megarl.metrics.batch_metrics import rows_by_task
+from megarl.models.file_checks import check_tokenizer
+from megarl.rollout.sft_rows import SFTRowBuilder
+from megarl.rollout.template_checks import check_chat_template
+from megarl.runs.resuming import Start
+from megarl.runs.run_folder import RunFolder
 from megarl.workers.sft_worker import SFTWorker
 from megarl.workers.token_worker import TokenWorker
 
@@ -22,8 +38,8 @@ log = logging.getLogger(__name__)
 _VALIDATION_ROWS = 1024  # in one pass, unless a step has more
 
 
-class ExampleWorkers:
-    """One on each node."""
+class SFTWorkers:
+    """The workers that template and tokenise the rows, one on each node."""
 
     def __init__(self, config: Config, nodes: Nodes, context: int) -> None:
         slots = [Slot(node, 0) for node in range(nodes.placement.nodes)]
@@ -48,46 +64,78 @@ class ExampleWorkers:
         return Batch.cat(self._workers.wait(calls))
 
 
-class DatasetSource:
-    """The data's own answers. Each step's rows are tokenised while the step before it trains."""
+class SupervisedSource(PromptFileSource):
+    """Each step's rows are tokenised while the step before it trains."""
 
     def __init__(
         self,
         config: Config,
         cursors: Mapping[str, PromptCursor],
-        workers: ExampleWorkers,
+        workers: SFTWorkers,
         start: Mapping[str, Position],
     ) -> None:
         """The mappings are by task."""
         self._cursors, self._workers, self._last_step = cursors, workers, config.run.steps
         self._mix = TaskMix(config.task_weights, config.rollout.prompts_per_step)
         self.positions = {task: start.get(task, Position()) for task in config.task_weights}
-        self.sampling_metrics: dict[str, float] = {}
+        self.sampling_metrics = {}
         self._ahead: list[Call[Batch]] = []
 
-    def draw(self, step: int, version: int, timer: Timer, *, whole: bool) -> Iterator[tuple[Batch, bool]]:
+    @classmethod
+    def load_files(cls, config: Config, key: str, files: Sequence[str]) -> PromptDataset:
+        return load_prompts(files, config.data, key=key, supervised=True)
+
+    @classmethod
+    def read_data(cls, config: Config, model: ModelInfo) -> SourceData:
+        require_training_files(config)
+        check_tokenizer(model.files, model.architecture)
+        for task, task_config in config.task_configs.items():
+            with naming_task(task):
+                check_chat_template(model.files, task_config.data)
+        data = cls.read_tasks(config)
+        for task, task_config in config.task_configs.items():
+            with naming_task(task):
+                check_chat_template(model.files, task_config.data, prompts_of_task(data, task))
+                SFTRowBuilder(model.files, task_config.data).check(prompts_of_task(data, task))
+        return data
+
+    @classmethod
+    def start(cls, startup: Startup, inputs: Inputs, folder: RunFolder, start: Start) -> Self:
+        config = startup.config
+        startup.reserve_nodes(folder.logs)
+        startup.launch_token_worker(folder)
+        startup.launch_ranks()
+        workers = SFTWorkers(config, startup.nodes, inputs.model.architecture.context[0])
+        startup.build_trainers(start.checkpoint)
+        workers.wait_until_ready()
+        source = cls(config, make_cursors(config, inputs.data), workers, start.progress.positions)
+        if held_out := inputs.data.validation:
+            source.validator = LossValidator(
+                config, held_out, workers, startup.trainers[0], startup.token_worker
+            )
+        return source
+
+    def generate(
+        self, step: int, weight_version: int, timer: Timer, *, whole: bool
+    ) -> Iterator[tuple[Batch, bool]]:
         with timer("rollout"):
             batch = self._workers.collect(self._ahead or self._submit(step))
-            self.positions = {task: Position(self._places(task, step).stop) for task in self.positions}
+            self.positions = {
+                task: Position(self._next_positions(task, step).stop) for task in self.positions
+            }
             self._ahead = self._submit(step + 1) if step < self._last_step else []
         yield batch, True
 
-    def refresh(self, version: int, timer: Timer, *, changed: bool) -> None:
-        """No engine needs the weights."""
-
-    def metrics(self, seconds: float) -> dict[str, float]:
-        return {}
-
-    def _places(self, task: str, step: int) -> range:
-        """In the task's stream, of the step that comes next."""
+    def _next_positions(self, task: str, step: int) -> range:
+        """The positions, in the task's endless stream of rows, that the next step takes."""
         first = self.positions[task].prompts
         return range(first, first + self._mix.prompts(task, step))
 
     def _submit(self, step: int) -> list[Call[Batch]]:
         prompts = {
-            place * len(self.positions) + number: self._cursors[task].at(place)
+            position * len(self.positions) + number: self._cursors[task].at(position)
             for number, task in enumerate(self.positions)
-            for place in self._places(task, step)
+            for position in self._next_positions(task, step)
         }
         return self._workers.submit(prompts)
 
@@ -99,7 +147,7 @@ class LossValidator:
         self,
         config: Config,
         prompts: Sequence[Prompt],
-        workers: ExampleWorkers,
+        workers: SFTWorkers,
         actor: TrainerGroup,
         tokens: WorkerGroup[TokenWorker],
     ) -> None:

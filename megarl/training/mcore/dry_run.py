@@ -35,7 +35,7 @@ class _OnMeta(TorchFunctionMode):
 
 def check_settings(config: Config, role: str, model: Architecture, *, on_gpus: bool) -> None:
     """Has Megatron check the role's settings, as far as it can in a process without a GPU's libraries."""
-    trainer = config.trainers[role]
+    trainer = config.trainer(role)
     platform = Platform(gpu=on_gpus, transformer_engine=on_gpus, apex=on_gpus, deep_ep_problem=None)
     if on_gpus and model.experts:  # megarl's default, for which Megatron would look for the kernels now
         trainer = trainer.model_copy(update={"megatron": {"moe_permute_fusion": False} | trainer.megatron})
@@ -49,7 +49,7 @@ def check_settings(config: Config, role: str, model: Architecture, *, on_gpus: b
 def rehearse(config: Config, role: str, model: Architecture, ranks: int, stage: int) -> int:
     """The parameters of the stage's last rank, after checking their names and shapes against the table."""
     # Checkpoint keys and shapes are the same under Transformer Engine, which needs a GPU.
-    trainer = config.trainers[role].model_copy(
+    trainer = config.trainer(role).model_copy(
         update={"transformer_engine": False, "fp8": False, "megatron": {}}
     )
     settings = Settings(role, trainer, model, getattr(torch, config.model.dtype), find_platform())

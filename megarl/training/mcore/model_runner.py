@@ -14,6 +14,7 @@ from megatron.core.utils import ensure_params_ready
 from torch import Tensor
 
 from megarl.algorithms import actor_loss, critic_loss
+from megarl.algorithms.roles import logprob_temperature
 from megarl.batch import Batch
 from megarl.batch.packing import Packed, pack
 from megarl.config import Config
@@ -177,7 +178,7 @@ class Scorer:
                 hidden,
                 weight.to(self.dtype),
                 to_device(packed.targets),
-                temperature=self.config.temperature,
+                temperature=logprob_temperature(self.config),
                 vocab=self.model.vocab,
                 group=tp_group,
             )

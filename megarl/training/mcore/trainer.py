@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from megarl.algorithms.roles import actor_holds_reference
 from megarl.batch import Batch
 from megarl.config import Config
 from megarl.models.adapters import Lora
@@ -25,14 +26,14 @@ from megarl.training.results import PassResult
 
 class Trainer(Scorer):
     def __init__(self, config: Config, role: str, folder: Path) -> None:
-        super().__init__(config, role, folder, config.model, config.trainers[role])
+        super().__init__(config, role, folder, config.model, config.trainer(role))
         self._accumulating = False
         self._reference: list[Chunk] = []
         self.adapters: Adapters | None = None
         if lora := Lora.of(self.role_config, self.model):
             self.adapters = Adapters(self.chunks, lora, critic=self.is_critic)
             self.adapters.initialise(config.run.seed)
-        elif config.actor_holds_reference and not self.is_critic:
+        elif actor_holds_reference(config) and not self.is_critic:
             self._reference = [chunk.requires_grad_(False) for chunk in self._build()]
             copy_weights(self.chunks, self._reference)
         self._reference_weights = Parking(p for chunk in self._reference for p in chunk.parameters())

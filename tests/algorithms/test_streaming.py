@@ -1,7 +1,7 @@
 import pytest
 
+from megarl.algorithms.streaming import why_not_streamed
 from megarl.config import load_config
-from megarl.config.streaming import why_not_streamed
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,93 @@
+"""Reinforcement learning: a policy-gradient loss on advantages. GRPO, DAPO and PPO are its settings."""
+
+from torch import Tensor
+
+from megarl.algorithms.advantages import add_advantages, estimator_reads_tokens, is_group_estimator
+from megarl.algorithms.kl import kl_estimate, kl_loss
+from megarl.algorithms.objectives.base import MetricGroup, Objective
+from megarl.algorithms.policy_losses import POLICY_LOSSES, PolicyTokens, policy_loss
+from megarl.algorithms.trained_tokens import TrainedTokens
+from megarl.batch import Batch
+
+
+class ReinforcementLearning(Objective):
+    needs_old_logprobs = True
+
+    @property
+    def uses_critic(self) -> bool:
+        return self.config.algorithm.estimator_needs_critic
+
+    @property
+    def uses_reference(self) -> bool:
+        return self.config.algorithm.kl_coef > 0
+
+    def required_fields(self, batch: Batch, step: int) -> dict[str, Tensor]:
+        # A masked row that counts in the baseline still needs whatever its advantage is computed from.
+        fields = {}
+        if self.config.algorithm.has_kl_in_reward:
+            fields["old_logprobs"] = batch.votes
+            fields["ref_logprobs"] = batch.votes
+        elif self.uses_reference and self.trains_actor(step):
+            fields["ref_logprobs"] = batch.sample_mask > 0
+        if self.uses_critic:
+            fields["values"] = batch.votes
+        return fields
+
+    def add_targets(self, batch: Batch) -> Batch:
+        return add_advantages(batch, self.config)
+
+    @property
+    def targets_read_tokens(self) -> bool:
+        return estimator_reads_tokens(self.config)
+
+    def trains_actor(self, step: int) -> bool:
+        return not self.uses_critic or step > self.config.critic.warmup_steps
+
+    def may_have_gradient(self, batch: Batch) -> Tensor | bool:
+        """Every built-in policy loss is a multiple of the advantage, so an advantage of 0 gives none."""
+        algorithm = self.config.algorithm
+        if algorithm.entropy_coef or algorithm.has_kl_in_loss or algorithm.loss not in POLICY_LOSSES:
+            return True
+        if "token_advantages" in batch:
+            return batch.token_advantages.any()
+        return batch.advantage != 0
+
+    def why_not_streamed(self) -> str | None:
+        if is_group_estimator(self.config):
+            return None
+        return f"the estimator {self.config.algorithm.estimator} may look beyond a group"
+
+    def token_losses(self, tokens: TrainedTokens, logprobs: Tensor, entropy: Tensor) -> Tensor:
+        algorithm, batch = self.config.algorithm, tokens.batch
+        # With one optimizer step for each batch, the weights are still the old ones.
+        old_logprobs = tokens.per_token(batch.old_logprobs) if "old_logprobs" in batch else logprobs.detach()
+        advantages = self.token_advantages(tokens, old_logprobs)
+        policy_tokens = PolicyTokens(
+            logprobs, entropy, old_logprobs, advantages, tokens.row.to(logprobs.device)
+        )
+        losses, clipped = policy_loss(policy_tokens, self.config)
+        tokens.log("clip_fraction", clipped)
+        tokens.log("approx_kl", kl_estimate(old_logprobs, logprobs.detach(), "k3"))
+
+        if algorithm.importance_cap is not None:
+            # Truncated importance sampling corrects for an engine that is stale, or rounds differently.
+            engine_logprobs = tokens.per_token(batch.logprobs)
+            weight = (old_logprobs - engine_logprobs).exp().clamp(max=algorithm.importance_cap)
+            weight = weight.where(~engine_logprobs.isnan(), 1)
+            losses = losses * weight
+            tokens.log("importance_weight", weight)
+        if algorithm.entropy_coef:
+            losses = losses - algorithm.entropy_coef * entropy
+        if algorithm.has_kl_in_loss:
+            ref_logprobs = tokens.per_token(batch.ref_logprobs)
+            losses = losses + algorithm.kl_coef * kl_loss(logprobs, ref_logprobs, algorithm.kl_estimator)
+        return losses
+
+    def token_advantages(self, tokens: TrainedTokens, old_logprobs: Tensor) -> Tensor:
+        if "token_advantages" in tokens.batch:
+            return tokens.per_token(tokens.batch.token_advantages)
+        return tokens.per_row(tokens.batch.advantage)
+
+    @property
+    def metric_groups(self) -> MetricGroup:
+        return MetricGroup.ALL
