@@ -15,10 +15,10 @@ from megarl.config.schema.tasks import naming_task
 from megarl.config.secrets import refuse_placeholders
 from megarl.data.values import as_ground_truth
 from megarl.errors import InputError
+from megarl.rewards import RewardRequest
 from megarl.rewards.functions import BUILTIN_REWARDS
-from megarl.rewards.graders import Graders
+from megarl.rewards.grader_pool import GraderPool
 from megarl.rewards.info import info_text
-from megarl.rewards.request import Context
 from megarl.rewards.score import Score
 from megarl.rollout import plugin_checks
 from megarl.utils.env_references import resolve_references
@@ -33,7 +33,7 @@ class Regrader:
 
     def __init__(self) -> None:
         self._runner = asyncio.Runner()
-        self._graders: dict[str, Graders] = {}  # by their settings
+        self._graders: dict[str, GraderPool] = {}  # by their settings
         self.graded = 0
         self._failed, self._first_error = 0, ""
         self._lacked_answers = False
@@ -79,37 +79,29 @@ class Regrader:
         if not any(batch.response_text) and (batch.response_ids.lengths > 1).any():
             raise InputError("reward.function: grading again needs response_text, which the rollouts lack")
         requests = _requests(batch, config)
-        if any(ground_truth is None for _, _, ground_truth, *_ in requests):
+        if any(request.ground_truth is None for request in requests):
             if plugin_checks.needs_answer(config):
                 name = config.reward.function
                 raise InputError(f"reward.function: {name} needs ground_truth, which the rollouts lack")
             self._lacked_answers = True
-        graders = self._graders_of(config)
 
         async def grade_all() -> list[Score]:
-            return await asyncio.gather(*(graders.grade(*request) for request in requests))
+            graders = self._graders_of(config)  # a pool is built on its event loop
+            return await asyncio.gather(*(graders.grade(request) for request in requests))
 
         return self._runner.run(grade_all())
 
-    def _graders_of(self, config: Config) -> Graders:
+    def _graders_of(self, config: Config) -> GraderPool:
         reward, settings = config.reward, config.reward.model_dump_json()
         if settings not in self._graders:
             refuse_placeholders(config, under="reward.")
             resolve_references(reward.kwargs, "reward.kwargs")  # the graders inherit this environment
             plugin_checks.check_plugins(config)
-            max_jobs = None
-            if reward.function == "judge":
-                from megarl.rewards.judge_settings import calls_per_engine
-
-                max_jobs = calls_per_engine(config)
-            function = str(reward.function)
-            self._graders[settings] = Graders(
-                function, reward.workers, reward.grading_timeout, reward.kwargs, max_jobs
-            )
+            self._graders[settings] = GraderPool.from_config(config)
         return self._graders[settings]
 
 
-def _requests(batch: Batch, config: Config) -> list[tuple[Any, ...]]:
+def _requests(batch: Batch, config: Config) -> list[RewardRequest]:
     is_built_in = config.reward.function in BUILTIN_REWARDS
     answers, extras = _by_row(batch, batch.ground_truth), _by_row(batch, batch.extra_info)
     if config.data.answers_as_text:
@@ -119,11 +111,18 @@ def _requests(batch: Batch, config: Config) -> list[tuple[Any, ...]]:
         length = len(responses[row])
         facts = {"truncated": bool(batch.truncated[row]), "response_tokens": length}
         messages, tokens = [{"role": "user", "content": prompt}], prompts[row] + responses[row]
-        context = Context(messages, prompt, tokens, [True] * length, int(batch.prompt_index[row]))
-        solution = opened_thinking(prompt) + text if is_built_in else text
-        requests.append(
-            (batch.data_source[row], solution, answers[row], (extras[row] or {}) | facts, context)
+        request = RewardRequest(
+            data_source=batch.data_source[row],
+            solution_str=opened_thinking(prompt) + text if is_built_in else text,
+            ground_truth=answers[row],
+            extra_info=(extras[row] or {}) | facts,
+            messages=messages,
+            prompt_text=prompt,
+            tokens=tokens,
+            response_mask=[True] * length,
+            prompt_index=int(batch.prompt_index[row]),
         )
+        requests.append(request)
     return requests
 
 

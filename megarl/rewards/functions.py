@@ -1,6 +1,4 @@
-"""Finds the reward function, the environment and the agent, and checks that they can be called."""
-
-from __future__ import annotations
+"""Imports the reward function, and works out from its signature how to call it."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -8,62 +6,63 @@ from dataclasses import dataclass
 from typing import Any
 
 from megarl.errors import InputError, suggest
-from megarl.rewards import slime
-from megarl.rewards.request import Context, Request
+from megarl.rewards import RewardRequest, slime
 from megarl.utils.plugins import call_error, load_plugin, signature_of, takes_any_keyword
 
-# By import path, so that only grader processes pay for importing math-verify or openai.
+# These are import paths, so that only grader processes pay for importing math-verify or openai.
 BUILTIN_REWARDS = {
     "gsm8k": "megarl.rewards.math:gsm8k",
     "math": "megarl.rewards.math:math",
     "arithmetic": "megarl.rewards.math.arithmetic:arithmetic",
     "judge": "megarl.rewards.judge:Judge",
 }
-_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+_KEY = "reward.function"
+_VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 
 @dataclass(frozen=True)
-class Reward:
-    """A reward function of any form, called with the fields of a `Request`."""
+class RewardFunction:
+    """A reward function in any supported form, behind one way of calling it."""
 
-    call: Callable[[Request], Any]
+    call: Callable[[RewardRequest], Any]
     is_async: bool
 
-    def __call__(self, *fields: Any) -> Any:
-        return self.call(Request(*fields))
 
-
-def load_reward(spec: str, kwargs: Mapping[str, Any] | None = None) -> Reward:
+def load_reward(spec: str, kwargs: Mapping[str, Any] | None = None) -> RewardFunction:
+    """Loads `reward.function` with `reward.kwargs`. Raises InputError if it cannot be called with them."""
     kwargs = dict(kwargs or {})
-    function = _import_reward(BUILTIN_REWARDS.get(spec, spec))
-    if spec == "judge":
-        function, kwargs = function(kwargs), {}
-    is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-    signature = signature_of("reward.function", function)
-    if _takes_args_and_sample(signature):
-        return Reward(slime.adapt(function, kwargs), is_async)
+    function = _import_function(BUILTIN_REWARDS.get(spec, spec))
+    if spec == "judge":  # its kwargs configure the instance, not each call
+        function = function(kwargs)
+        kwargs = {}
+    is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+    signature = signature_of(_KEY, function)
+    if _is_slime_form(signature):
+        return RewardFunction(slime.adapt(function, kwargs), is_async)
     _check_kwargs(spec, signature, kwargs)
-    positional, keywords = _how_to_call(spec, signature, kwargs)
+    positional, keywords = _choose_arguments(spec, signature, kwargs)
 
-    def call(request: Request) -> Any:
-        values = request._asdict() | {"messages": (request.context or Context()).messages}
-        named = {name: values[name] for name in keywords}
-        return function(*(values[name] for name in positional), **named, **kwargs)
+    def call(request: RewardRequest) -> Any:
+        by_position = [getattr(request, name) for name in positional]
+        by_keyword = {name: getattr(request, name) for name in keywords}
+        return function(*by_position, **by_keyword, **kwargs)
 
-    return Reward(call, is_async)
+    return RewardFunction(call, is_async)
 
 
-def _import_reward(spec: str) -> Callable[..., Any]:
+def _import_function(spec: str) -> Callable[..., Any]:
     try:
-        return load_plugin("reward.function", spec, BUILTIN_REWARDS)
+        return load_plugin(_KEY, spec, BUILTIN_REWARDS)
     except InputError as error:
-        if not (isinstance(error.__cause__, ModuleNotFoundError) and error.__cause__.name == "slime"):
+        lacks_slime = isinstance(error.__cause__, ModuleNotFoundError) and error.__cause__.name == "slime"
+        if not lacks_slime:
             raise
     slime.provide_sample_type()
-    return load_plugin("reward.function", spec)
+    return load_plugin(_KEY, spec)
 
 
-def _takes_args_and_sample(signature: inspect.Signature) -> bool:
+def _is_slime_form(signature: inspect.Signature) -> bool:
+    """Says whether the function takes `(args, sample)`. One of those two names is enough."""
     names = [name.lstrip("_") for name in signature.parameters]
     if len(names) < 2 or "solution_str" in names or call_error(signature, "args", "sample"):
         return False
@@ -72,34 +71,36 @@ def _takes_args_and_sample(signature: inspect.Signature) -> bool:
 
 
 def _check_kwargs(spec: str, signature: inspect.Signature, kwargs: dict[str, Any]) -> None:
-    if taken := [name for name in kwargs if name in (*_ARGUMENTS, "messages")]:
-        raise InputError(f"reward.kwargs: {', '.join(taken)} comes with each sample, and cannot be set")
+    if reserved := [name for name in kwargs if name in (*_VERL_ARGUMENTS, "messages")]:
+        raise InputError(f"reward.kwargs: {', '.join(reserved)} comes with each sample, and cannot be set")
     unknown = [name for name in kwargs if name not in signature.parameters]
     if unknown and not takes_any_keyword(signature):
         hint = suggest(unknown[0], signature.parameters)
         raise InputError(f"reward.kwargs: {spec} does not take {', '.join(unknown)}{hint}")
 
 
-def _how_to_call(
+def _choose_arguments(
     spec: str, signature: inspect.Signature, kwargs: dict[str, Any]
 ) -> tuple[list[str], list[str]]:
-    """The arguments that go by position, and those that go by keyword."""
+    """Returns which fields of a request are passed by position, and which by keyword."""
     parameters = signature.parameters
-    keywords = [name for name in _ARGUMENTS if takes_any_keyword(signature) or name in parameters]
-    # Only to those that name it: a function may hand its `**kwargs` on to one that takes just the four.
+    # Only a function that names `messages` gets it: `**kwargs` may be handed on to one that takes just four.
     messages = ["messages"] if "messages" in parameters else []
-    if "solution_str" in keywords and not call_error(
-        signature, **dict.fromkeys(keywords + messages), **kwargs
-    ):
-        return [], keywords + messages
-    # By position, a known name in another's place would silently get the wrong value.
-    misplaced = any(name in _ARGUMENTS and _ARGUMENTS.index(name) != i for i, name in enumerate(parameters))
-    if not misplaced:
-        for extra in (messages, []):
-            if not call_error(signature, *_ARGUMENTS, **dict.fromkeys(extra), **kwargs):
-                return list(_ARGUMENTS), extra
+    keywords = [name for name in _VERL_ARGUMENTS if takes_any_keyword(signature) or name in parameters]
+    keywords += messages
+    if "solution_str" in keywords and not call_error(signature, **dict.fromkeys(keywords), **kwargs):
+        return [], keywords
+    # Passed by position, one of verl's names in another's place would silently get the wrong value.
+    is_misplaced = any(
+        name in _VERL_ARGUMENTS and _VERL_ARGUMENTS.index(name) != position
+        for position, name in enumerate(parameters)
+    )
+    if not is_misplaced:
+        for keywords in (messages, []):
+            if not call_error(signature, *_VERL_ARGUMENTS, **dict.fromkeys(keywords), **kwargs):
+                return list(_VERL_ARGUMENTS), keywords
     raise InputError(
-        f"reward.function: {spec} takes ({', '.join(parameters)}), but is called with "
-        f"({', '.join([*_ARGUMENTS, *messages, *kwargs])}): use those names, four positional parameters or "
-        "slime's (args, sample), and give any other parameter in reward.kwargs"
+        f"{_KEY}: {spec} takes ({', '.join(parameters)}), but is called with "
+        f"({', '.join([*_VERL_ARGUMENTS, *messages, *kwargs])}): use those names, four positional parameters "
+        "or slime's (args, sample), and give any other parameter in reward.kwargs"
     )

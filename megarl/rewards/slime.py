@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
-from megarl.rewards.request import Context, Request
+from megarl.rewards import RewardRequest
 
 _TYPES_MODULE = "slime.utils.types"
 
 
 @dataclass
-class Sample:
-    """The fields of slime's sample that its reward functions use."""
+class SlimeSample:
+    """Stands in for slime's `Sample`, with the fields that reward functions use."""
 
     class Status(enum.Enum):
         PENDING = "pending"
@@ -39,6 +39,8 @@ class Sample:
 
 
 class _Args(argparse.Namespace):
+    """Stands in for slime's command-line arguments, with the entries of `reward.kwargs`."""
+
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"args has no {name}; set reward.kwargs.{name}")
 
@@ -51,45 +53,47 @@ def provide_sample_type() -> None:
         parent, _, child = name.rpartition(".")
         if parent:
             setattr(sys.modules[parent], child, module)
-    vars(sys.modules[_TYPES_MODULE])["Sample"] = Sample
+    vars(sys.modules[_TYPES_MODULE])["Sample"] = SlimeSample
 
 
-def adapt(function: Callable[..., Any], kwargs: dict[str, Any]) -> Callable[[Request], Any]:
+def adapt(function: Callable[..., Any], kwargs: dict[str, Any]) -> Callable[[RewardRequest], Any]:
+    """Wraps a function of `(args, sample)` so that it takes a request and returns a result in verl's form."""
     args = _Args(**{"reward_key": None} | kwargs)
 
-    async def when_done(pending: Awaitable[Any], sample: Sample) -> Any:
-        return _result(await pending, sample, args.reward_key)
+    async def await_result(pending: Awaitable[Any], sample: SlimeSample) -> Any:
+        return _convert_result(await pending, sample, args.reward_key)
 
-    def call(request: Request) -> Any:
-        sample = _sample(request)
+    def call(request: RewardRequest) -> Any:
+        sample = _make_sample(request)
         result = function(args, sample)
         if inspect.isawaitable(result):
-            return when_done(result, sample)
-        return _result(result, sample, args.reward_key)
+            return await_result(result, sample)
+        return _convert_result(result, sample, args.reward_key)
 
     return call
 
 
-def _sample(request: Request) -> Sample:
-    # The class that the function's file has imported, since many check it with isinstance.
-    cls = getattr(sys.modules.get(_TYPES_MODULE), "Sample", Sample)
-    context = request.context or Context()
+def _make_sample(request: RewardRequest) -> SlimeSample:
+    # If slime is installed, use its own class, since many functions check the sample with isinstance.
+    cls = getattr(sys.modules.get(_TYPES_MODULE), "Sample", SlimeSample)
     return cls(
-        index=context.prompt_index,
-        prompt=context.prompt_text,
-        tokens=context.tokens,
+        index=request.prompt_index,
+        prompt=request.prompt_text,
+        tokens=request.tokens,
         response=request.solution_str,
-        response_length=len(context.response_mask),
+        response_length=len(request.response_mask),
         label=request.ground_truth,
-        loss_mask=[int(sampled) for sampled in context.response_mask],
+        loss_mask=[int(sampled) for sampled in request.response_mask],
         status=cls.Status.TRUNCATED if request.extra_info.get("truncated") else cls.Status.COMPLETED,
         metadata=request.extra_info,
     )
 
 
-def _result(result: Any, sample: Sample, reward_key: str | None) -> Any:
+def _convert_result(result: Any, sample: SlimeSample, reward_key: str | None) -> Any:
     if reward_key and isinstance(result, Mapping):
         result = {**result, "score": result[reward_key]}
     if not getattr(sample, "remove_sample", False):
         return result
-    return {**(result if isinstance(result, Mapping) else {"score": result}), "mask_sample": True}
+    if not isinstance(result, Mapping):
+        result = {"score": result}
+    return {**result, "mask_sample": True}

@@ -16,10 +16,9 @@ from megarl.config import Config
 from megarl.data.prompt import Prompt
 from megarl.engines.completion import Completion
 from megarl.errors import InputError
+from megarl.rewards import RewardRequest
 from megarl.rewards.functions import BUILTIN_REWARDS
-from megarl.rewards.graders import Graders
-from megarl.rewards.judge_settings import calls_per_engine
-from megarl.rewards.request import Context
+from megarl.rewards.grader_pool import GraderPool
 from megarl.rewards.score import Score
 from megarl.rollout.parser import TurnParser
 from megarl.rollout.transcript import Transcript
@@ -66,7 +65,7 @@ class RolloutContext:
         if (rollout.stop or rollout.agent) and not self._keep_stop_tokens and self.chat.eos is None:
             raise InputError("rollout.keep_stop_tokens: must be on, as the tokenizer has no EOS")
         self.parser = TurnParser(config, self.chat)
-        self._graders = _start_graders(config)
+        self._graders = GraderPool.from_config(config) if config.reward.function else None
         self._warned: set[str] = set()
 
     @property
@@ -114,15 +113,15 @@ class RolloutContext:
             solution = self.text(turn.completion)
         row, facts = turn.row, {"truncated": truncated, "response_tokens": response_tokens}
         prompt_text = self.chat.decode(row.prompt_ids, special=True)
-        context = Context(turn.messages, prompt_text, row.ids, row.response_mask, prompt.index)
-        return await self._graders.grade(
-            prompt.data_source, solution, prompt.ground_truth, prompt.extra_info | facts, context
+        request = RewardRequest(
+            data_source=prompt.data_source,
+            solution_str=solution,
+            ground_truth=prompt.ground_truth,
+            extra_info=prompt.extra_info | facts,
+            messages=turn.messages,
+            prompt_text=prompt_text,
+            tokens=row.ids,
+            response_mask=row.response_mask,
+            prompt_index=prompt.index,
         )
-
-
-def _start_graders(config: Config) -> Graders | None:
-    reward = config.reward
-    if not reward.function:
-        return None
-    max_jobs = calls_per_engine(config) if reward.function == "judge" else None
-    return Graders(reward.function, reward.workers, reward.grading_timeout, reward.kwargs, max_jobs)
+        return await self._graders.grade(request)

@@ -43,7 +43,9 @@ class EnvironmentRunner:
         self._stage, rollout = stage, stage.config.rollout
         program = "megarl.rollout.environments.host:EnvironmentHost"
         arguments = (rollout.environment, rollout.environment_args)
-        self._processes = ProcessPool("rollout.environment", program, arguments, rollout.max_episodes)
+        self._processes = ProcessPool(
+            "rollout.environment", program, arguments, rollout.max_episodes, limit_key="rollout.max_episodes"
+        )
 
     async def started(self) -> None:
         await self._processes.started()

@@ -1,1 +1,6 @@
-"""The pool of processes in which users' rewards, environments and agents run."""
+"""A pool of processes for code that may block, spin or crash, such as a user's reward function.
+
+`pool` is the caller's side. `fork_server` and `cleanup` run on the other side, and `wire` carries the
+messages between the two. The package knows nothing about the programs that it runs. It contains failures,
+but it is no security boundary: the processes have the caller's files, network and environment variables.
+"""

@@ -1,6 +1,7 @@
-"""ProcessPool for code that may block, spin or exit. Each has one user at a time.
+"""Starts, reuses and kills sandbox processes.
 
-They are forks of a server that has done the imports, so one starts in milliseconds and shares their memory.
+They are forks of a server that has already done the imports, so each starts in milliseconds and they share
+that memory. No process outlives the pool's own, however that one ends.
 """
 
 import asyncio
@@ -11,67 +12,90 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from megarl.errors import InputError, RunError
 from megarl.sandbox import wire
-from megarl.sandbox.lifeline import ending, kill_when_closed
+from megarl.sandbox.fork_server import kill_when_closed
 from megarl.utils.files import allow_many_open_files
 
 INTERRUPT_SECONDS = 2  # how long an interrupted process may take to stop before it is killed
-_SERVER = (sys.executable, "-P", "-u", "-m", "megarl.sandbox.fork_server")
-_STARTUP_SECONDS = 600
-_FORKS_AT_ONCE = 16  # so few requests always fit in the socket's buffer
-_STATUS_SECONDS = 2  # between a process's end and the server's word of it
+STARTUP_SECONDS = 600  # how long a program may take to import
+_SERVER_COMMAND = (sys.executable, "-P", "-u", "-m", "megarl.sandbox.fork_server")
+_MAX_PENDING_FORKS = 16  # this many requests always fit into the control socket's buffer
+_EXIT_STATUS_SECONDS = 2  # how long to wait for the server to report the exit status of a dead process
+_DISCONNECTED = object()
 
 
 class ProcessDied(Exception):
-    """The message says how."""
+    """A sandbox process ended before it replied. The message says how, such as "exit status 3"."""
 
 
 class SandboxProcess:
-    """Answers one message at a time."""
+    """The caller's handle on one sandbox process.
+
+    Most callers `send` a request and await its `reply`. If the program handles several requests at once,
+    `post` them and `receive` the replies in the order in which they come.
+    """
 
     def __init__(
         self,
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
         lifeline: int,
-        end: asyncio.Future[str],
+        exit_status: asyncio.Future[str],
     ) -> None:
-        self.reusable = False  # its user says so, or it is killed after this use
-        self._reader, self._writer, self._lifeline, self._end = reader, writer, lifeline, end
+        self.reusable = False  # unless the caller sets this, the process is killed when it is released
+        self._reader = reader
+        self._writer = writer
+        self._lifeline = lifeline
+        self._exit_status = exit_status
         self._pid = 0
-        self._reply = asyncio.create_task(self._receive())
+        self._reply = asyncio.create_task(self._read())
 
     @property
     def alive(self) -> bool:
-        return not (self._end.done() or self._reader.at_eof())
+        return not (self._exit_status.done() or self._reader.at_eof())
 
     @property
     def busy(self) -> bool:
+        """Whether the last request is still unanswered."""
         return not self._reply.done()
 
     async def started(self) -> None:
         self._pid = await self.reply()
 
-    def send(self, message: Any) -> None:
-        self._writer.write(wire.encode(message))
-        self._reply = asyncio.create_task(self._receive())
+    def send(self, request: Any) -> None:
+        self.post(request)
+        self._reply = asyncio.create_task(self._read())
 
     async def reply(self, timeout: float | None = None) -> Any:
-        """To the last message. Raises ProcessDied, or TimeoutError, after which it may be awaited again."""
-        awaited: list[asyncio.Future[Any]] = [self._reply, self._end]
-        if not (await asyncio.wait(awaited, timeout=timeout, return_when=asyncio.FIRST_COMPLETED))[0]:
+        """Returns the reply to the last `send`, or raises ProcessDied.
+
+        After a TimeoutError the request is still running, and its reply may be awaited again.
+        """
+        awaited: list[asyncio.Future[Any]] = [self._reply, self._exit_status]
+        done, _ = await asyncio.wait(awaited, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        if not done:
             raise TimeoutError
-        if self._reply.done() and not isinstance(reply := self._reply.result(), ProcessDied):
-            return reply
-        await asyncio.wait([self._end], timeout=_STATUS_SECONDS)
-        raise ProcessDied(self._end.result() if self._end.done() else "it closed its connection")
+        if self._reply.done() and self._reply.result() is not _DISCONNECTED:
+            return self._reply.result()
+        await asyncio.wait([self._exit_status], timeout=_EXIT_STATUS_SECONDS)
+        raise ProcessDied(
+            self._exit_status.result() if self._exit_status.done() else "it closed its connection"
+        )
+
+    def post(self, request: Any) -> None:
+        self._writer.write(wire.encode(request))
+
+    async def receive(self) -> Any:
+        """Returns the next reply to any request that was posted, or raises ProcessDied."""
+        self._reply = asyncio.create_task(self._read())
+        return await self.reply()
 
     async def interrupt(self, timeout: float) -> bool:
-        """Stops what it is doing, as Ctrl-C would. Says whether it is ready for another message."""
+        """Stops the running request, as Ctrl-C would. Returns whether the process can take another."""
         if self.busy and self.alive:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._pid, signal.SIGINT)
@@ -82,59 +106,159 @@ class SandboxProcess:
         return self.alive
 
     def kill(self) -> None:
-        """With whatever it has started."""
+        """Kills the process and its children. Call it only once."""
+        os.close(self._lifeline)
         self._reply.cancel()
         self._writer.transport.abort()
-        os.close(self._lifeline)
 
-    async def _receive(self) -> Any:
+    async def _read(self) -> Any:
         try:
             return await wire.receive(self._reader)
         except (EOFError, ConnectionError):
-            return ProcessDied()
+            return _DISCONNECTED
+
+
+class ProcessPool:
+    """Lends out processes that all run one program. It must be built on the event loop that then uses it."""
+
+    def __init__(
+        self,
+        key: str,
+        program: str,
+        arguments: tuple[Any, ...],
+        limit: int,
+        *,
+        limit_key: str | None = None,
+        prepare: Callable[[SandboxProcess], Awaitable[None]] | None = None,
+    ) -> None:
+        """
+        Args:
+            key: the config key that names the program, for error messages.
+            program: the `module:Name` of a `SandboxProgram` class.
+            arguments: for that class's constructor.
+            limit: how many processes `acquire` lends out at once.
+            limit_key: the config key that sets `limit`, for error messages.
+            prepare: awaited once with each new process, before it is lent out.
+        """
+        allow_many_open_files()  # each process takes two descriptors, and its HTTP requests take more
+        self._key = key
+        self._program = program
+        self._arguments = arguments
+        self._limit = asyncio.Semaphore(limit)
+        self._limit_key = limit_key
+        self._prepare = prepare
+        self._server = _ForkServer(key, program, arguments)
+        self._pending_forks = asyncio.Semaphore(_MAX_PENDING_FORKS)
+        self._idle: list[SandboxProcess] = []
+        self._closed = False
+
+    async def started(self) -> None:
+        """Waits until the program is built, and raises the error if that failed."""
+        await self._server.started()
+
+    @contextlib.asynccontextmanager
+    async def acquire(self) -> AsyncIterator[SandboxProcess]:
+        """Lends out a process for one job, waiting if `limit` of them are in use."""
+        async with self._limit:
+            process = await self.take()
+            try:
+                yield process
+            finally:
+                self.release(process)
+
+    async def take(self) -> SandboxProcess:
+        """Returns an idle or a new process, regardless of `limit`. The caller must `release` it."""
+        while self._idle:
+            process = self._idle.pop()
+            if process.alive:
+                process.reusable = False
+                return process
+            process.kill()
+        process = await self._fork()
+        if self._prepare:
+            try:
+                await self._prepare(process)
+            except BaseException:
+                process.kill()
+                raise
+        return process
+
+    def release(self, process: SandboxProcess) -> None:
+        """Keeps the process for a later job if it is marked `reusable`, and otherwise kills it."""
+        if process.reusable and not self._closed:
+            self._idle.append(process)
+        else:
+            process.kill()
+
+    async def close(self) -> None:
+        self._closed = True
+        while self._idle:
+            self._idle.pop().kill()
+        self._server.stop()
+        await asyncio.sleep(0)  # lets the tasks that were just cancelled end
+
+    async def _fork(self) -> SandboxProcess:
+        async with self._pending_forks:
+            with contextlib.suppress(ProcessDied):  # the server may have been killed just now, so try twice
+                return await self._live_server().fork()
+            try:
+                return await self._live_server().fork()
+            except ProcessDied as error:
+                hint = f"; lower {self._limit_key}" if self._limit_key else ""
+                raise RunError(
+                    f"{self._key}: cannot start a process ({error}), perhaps for lack of memory{hint}"
+                ) from None
+
+    def _live_server(self) -> "_ForkServer":
+        if not self._server.alive:
+            self._server = _ForkServer(self._key, self._program, self._arguments)
+        return self._server
 
 
 class _ForkServer:
+    """The pool's handle on a fork server. The module `fork_server` describes the sockets."""
+
     def __init__(self, key: str, program: str, arguments: tuple[Any, ...]) -> None:
         self._key = key
-        self._ends: dict[int, asyncio.Future[str]] = {}
-        self._numbers = itertools.count()
+        self._exit_statuses: dict[int, asyncio.Future[str]] = {}  # by fork id
+        self._fork_ids = itertools.count()
         self._control, their_control = socket.socketpair(type=socket.SOCK_SEQPACKET)
         setup, their_setup = socket.socketpair()
-        lifeline, self._lifeline = os.pipe()
-        with their_control, their_setup, os.fdopen(lifeline):
-            descriptors = (their_setup.fileno(), their_control.fileno(), lifeline)
+        their_lifeline, self._lifeline = os.pipe()
+        with their_control, their_setup, os.fdopen(their_lifeline):
+            descriptors = (their_setup.fileno(), their_control.fileno(), their_lifeline)
             self._process = subprocess.Popen(
-                [*_SERVER, program, *map(str, descriptors)],
+                [*_SERVER_COMMAND, program, *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # what a user's code prints is a log, never a command's output
                 pass_fds=descriptors,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 start_new_session=True,
             )
-            kill_when_closed(lifeline, self._process.pid)
+            kill_when_closed(their_lifeline, self._process.pid)
         self._starting = asyncio.create_task(self._start(setup, arguments))
         self.alive = True
 
     async def started(self) -> None:
-        if refusal := await asyncio.shield(self._starting):
-            raise refusal
+        if error := await asyncio.shield(self._starting):
+            raise error
 
     async def fork(self) -> SandboxProcess:
         await self.started()
-        channel, theirs = socket.socketpair()
-        with theirs:
+        channel, their_channel = socket.socketpair()
+        with their_channel:
             reader, writer = await asyncio.open_connection(sock=channel)
-            number, end = next(self._numbers), asyncio.get_running_loop().create_future()
+            fork_id = next(self._fork_ids)
+            exit_status = asyncio.get_running_loop().create_future()
             their_lifeline, lifeline = os.pipe()
             try:
-                socket.send_fds(self._control, [b"%d" % number], [theirs.fileno(), their_lifeline])
-                self._ends[number] = end
+                socket.send_fds(self._control, [b"%d" % fork_id], [their_channel.fileno(), their_lifeline])
+                self._exit_statuses[fork_id] = exit_status
             except OSError:
-                end.set_result("the fork server is gone")
+                exit_status.set_result("the fork server is gone")
             finally:
                 os.close(their_lifeline)
-        process = SandboxProcess(reader, writer, lifeline, end)
+        process = SandboxProcess(reader, writer, lifeline, exit_status)
         try:
             await process.started()
         except BaseException:
@@ -152,81 +276,24 @@ class _ForkServer:
             self._process.wait()
 
     async def _start(self, setup: socket.socket, arguments: tuple[Any, ...]) -> Exception | None:
+        """Returns its error rather than raising it, since nobody may ever await this task."""
         reader, writer = await asyncio.open_connection(sock=setup)
         with contextlib.closing(writer):
             writer.write(wire.encode(arguments))  # not on the command line, which other users can read
             try:
-                refusal = await asyncio.wait_for(wire.receive(reader), _STARTUP_SECONDS)
+                error = await asyncio.wait_for(wire.receive(reader), STARTUP_SECONDS)
             except TimeoutError:
-                return RunError(f"{self._key}: still importing after {_STARTUP_SECONDS} s")
+                return RunError(f"{self._key}: is still importing after {STARTUP_SECONDS} s")
             except (EOFError, ConnectionError):
                 return RunError(f"{self._key}: its process died while importing it")
-        asyncio.get_running_loop().add_reader(self._control, self._note_end)
-        return InputError(refusal) if refusal else None
+        asyncio.get_running_loop().add_reader(self._control, self._read_exit_status)
+        return InputError(error) if error else None
 
-    def _note_end(self) -> None:
+    def _read_exit_status(self) -> None:
         try:
-            number, status = map(int, self._control.recv(64).split())
+            fork_id, status = map(int, self._control.recv(64).split())
         except (ValueError, ConnectionError):  # the server itself has ended; its forks live on
             self.stop()
         else:
-            self._ends.pop(number).set_result(ending(status))
-
-
-class ProcessPool:
-    def __init__(self, key: str, program: str, arguments: tuple[Any, ...], limit: int) -> None:
-        """`program` names a class. The server builds it with `arguments`, and each fork runs its `serve`.
-
-        `key` is the setting that an error names.
-        """
-        allow_many_open_files()  # a process takes two, and its requests more
-        self._key, self._program, self._arguments = key, program, arguments
-        self._server = _ForkServer(key, program, arguments)
-        self._admission, self._forks = asyncio.Semaphore(limit), asyncio.Semaphore(_FORKS_AT_ONCE)
-        self._idle: list[SandboxProcess] = []
-
-    async def started(self) -> None:
-        """Returns once the program is built, and raises what kept it from that."""
-        await self._server.started()
-
-    @contextlib.asynccontextmanager
-    async def acquire(self) -> AsyncIterator[SandboxProcess]:
-        async with self._admission:
-            process = self._take_idle() or await self._fork()
-            process.reusable = False
-            try:
-                yield process
-            finally:
-                if process.reusable:
-                    self._idle.append(process)
-                else:
-                    process.kill()
-
-    async def close(self) -> None:
-        while self._idle:
-            self._idle.pop().kill()
-        self._server.stop()
-        await asyncio.sleep(0)  # for the tasks that this has cancelled
-
-    def _take_idle(self) -> SandboxProcess | None:
-        while self._idle:
-            if (process := self._idle.pop()).alive:
-                return process
-            process.kill()
-        return None
-
-    async def _fork(self) -> SandboxProcess:
-        async with self._forks:
-            with contextlib.suppress(ProcessDied):  # the server may have been killed just now
-                return await self._live_server().fork()
-            try:
-                return await self._live_server().fork()
-            except ProcessDied as error:
-                raise RunError(
-                    f"{self._key}: no process starts ({error}); lower rollout.max_episodes"
-                ) from None
-
-    def _live_server(self) -> _ForkServer:
-        if not self._server.alive:
-            self._server = _ForkServer(self._key, self._program, self._arguments)
-        return self._server
+            description = f"exit status {status}" if status >= 0 else f"signal {-status}"
+            self._exit_statuses.pop(fork_id).set_result(description)

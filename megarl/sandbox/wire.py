@@ -1,4 +1,4 @@
-"""Messages between a process that runs a user's code and its parent: a length, then a pickle."""
+"""The format of messages between a sandbox process and its caller: a length, followed by a pickle."""
 
 import asyncio
 import pickle
@@ -13,10 +13,12 @@ def encode(message: Any) -> bytes:
 
 
 def read(stream: BinaryIO) -> Any:
-    """Raises EOFError once the other side has gone."""
-    return pickle.loads(stream.read(int.from_bytes(stream.read(_HEADER_BYTES))))
+    """Blocks until the next message arrives. Raises EOFError if the other side has gone."""
+    size = int.from_bytes(stream.read(_HEADER_BYTES))
+    return pickle.loads(stream.read(size))
 
 
 async def receive(stream: asyncio.StreamReader) -> Any:
-    """Raises EOFError once the other side has gone."""
-    return pickle.loads(await stream.readexactly(int.from_bytes(await stream.readexactly(_HEADER_BYTES))))
+    """Awaits the next message. Raises EOFError if the other side has gone."""
+    size = int.from_bytes(await stream.readexactly(_HEADER_BYTES))
+    return pickle.loads(await stream.readexactly(size))

@@ -21,7 +21,8 @@ from megarl.config.secrets import without_secrets
 from megarl.engines.launcher import resolve_arguments
 from megarl.engines.options import as_arguments
 from megarl.errors import InputError, RunError
-from megarl.rewards.graders import Graders
+from megarl.rewards import RewardRequest
+from megarl.rewards.grader_pool import GraderPool
 from megarl.rollout.agents.host import AgentHost
 from megarl.rollout.environments.host import EnvironmentHost
 from megarl.runs.history import read_history
@@ -247,9 +248,9 @@ def test_only_a_whole_value_is_a_reference(caplog):
 
 def test_a_grader_resolves_its_references_and_its_errors_hold_no_secret(plugins, monkeypatch):
     async def grade():
-        graders = Graders(f"{plugins}:reward", 1, 60, {"api_key": "${oc.env:PLAIN}"})
+        graders = GraderPool(f"{plugins}:reward", 1, 60, {"api_key": "${oc.env:PLAIN}"})
         try:
-            return [await graders.grade("", text, None, {}) for text in ("", "fail")]
+            return [await graders.grade(RewardRequest("", text, None, {})) for text in ("", "fail")]
         finally:
             await graders.close()
 

@@ -16,6 +16,7 @@ from megarl.config.loading import dump_config, read_tree
 from megarl.controller.inputs import read_inputs
 from megarl.data import load_prompts
 from megarl.errors import InputError
+from megarl.rewards import RewardRequest
 from megarl.rewards.functions import load_reward
 from megarl.rollout.groups import GroupSampler
 from megarl.runs.resuming import find_start
@@ -109,14 +110,18 @@ def test_regrading_gets_the_stored_type_though_a_built_in_graded_the_run(tmp_pat
     ],
 )
 def test_the_built_ins_read_numbers(grader, stored, right, wrong):
-    grade, facts = load_reward(grader), {"truncated": False, "response_tokens": 1}
-    assert [grade("", rf"\boxed{{{text}}}", stored, facts)["score"] for text in (right, wrong)] == [1, 0]
+    grade, facts = load_reward(grader).call, {"truncated": False, "response_tokens": 1}
+    assert [
+        grade(RewardRequest("", rf"\boxed{{{text}}}", stored, facts))["score"] for text in (right, wrong)
+    ] == [1, 0]
 
 
 @pytest.mark.parametrize("saved", ["['4' '5']", "['4', '5']", '["4", "5"]', "['4'\n '5']"])
 def test_a_list_that_was_saved_as_text_keeps_its_parts(saved):
-    grade = load_reward("math")
-    assert [grade("", rf"\boxed{{{text}}}", saved, {})["score"] for text in ("4, 5", "45")] == [1, 0]
+    grade = load_reward("math").call
+    assert [
+        grade(RewardRequest("", rf"\boxed{{{text}}}", saved, {}))["score"] for text in ("4, 5", "45")
+    ] == [1, 0]
 
 
 @pytest.fixture(params=sorted(path.parent.name for path in RELEASES.glob("*/live")))

@@ -9,7 +9,8 @@ import psutil
 import pytest
 
 from megarl.errors import RunError
-from megarl.rewards.graders import Graders
+from megarl.rewards import RewardRequest
+from megarl.rewards.grader_pool import GraderPool
 
 # The response is a statement to run, and the ground truth is the reward.
 SOURCE = """
@@ -44,10 +45,12 @@ def file(tmp_path):
 
 def grade(spec, texts, workers=1, timeout=30.0, answers=None):
     async def main():
-        graders = Graders(spec, workers, timeout)
+        graders = GraderPool(spec, workers, timeout)
         jobs = zip(texts, answers or range(len(texts)), strict=True)
         try:
-            return await asyncio.gather(*(graders.grade("", text, answer, {}) for text, answer in jobs))
+            return await asyncio.gather(
+                *(graders.grade(RewardRequest("", text, answer, {})) for text, answer in jobs)
+            )
         finally:
             await graders.close()
 
@@ -79,11 +82,11 @@ def test_math_verify_works_from_a_loop_off_the_main_thread():
 
 
 def test_the_job_after_three_that_hang_is_scored(file):
-    before = set(psutil.Process().children())
+    before = set(psutil.Process().children(recursive=True))
     scores = grade(f"{file}:plain", ["time.sleep(999)"] * 3 + [""], workers=2, timeout=0.5)
     assert rewards(scores) == [None, None, None, 3]
     assert "reward.timeout (0.5 s)" in scores[0].error
-    assert set(psutil.Process().children()) <= before
+    assert set(psutil.Process().children(recursive=True)) <= before
 
 
 def test_each_fault_costs_only_its_sample(file):
@@ -109,6 +112,19 @@ def test_a_plain_function_may_run_a_loop_and_get_a_large_job(file):
     assert rewards(grade(f"{file}:plain", ["asyncio.run(asyncio.sleep(0))", "#" * 2**22])) == [0, 1]
 
 
+def test_threads_that_a_reward_file_starts_on_import_keep_running(file):
+    file.write_text(
+        SOURCE + "import concurrent.futures as f; pool = f.ThreadPoolExecutor(1); pool.submit(int)"
+    )
+    assert rewards(grade(f"{file}:plain", ["pool.submit(int).result()"] * 3, workers=2)) == [0, 1, 2]
+
+
+def test_as_many_processes_grade_as_there_are_workers_and_none_outlives_the_pool(file):
+    pids = {int(score.components["pid"]) for score in grade(f"{file}:plain", [""] * 20, workers=3)}
+    assert len(pids) == 3
+    wait_until(lambda: all(map(gone, pids)))
+
+
 def test_async_jobs_overlap_and_time_out_singly(file):
     scores = grade(f"{file}:judge", ["wait"] + ["meet"] * 8, timeout=0.5)
     assert rewards(scores) == [None, *range(1, 9)]
@@ -132,8 +148,12 @@ def test_a_hung_grader_dies_with_its_killed_parent(file, tmp_path):
     # The power holds the GIL, so no thread of the grader could notice anything.
     job = f"open({str(note)!r}, 'w').write(str(os.getpid())); n = 10; n ** n ** n"
     code = (
-        "import asyncio; from megarl.rewards.graders import Graders\n"
-        f"asyncio.run(Graders('{file}:plain', 1, 999).grade('', {job!r}, 0, {{}}))"
+        "import asyncio\n"
+        "from megarl.rewards import RewardRequest\n"
+        "from megarl.rewards.grader_pool import GraderPool\n"
+        "async def main():\n"
+        f"    await GraderPool('{file}:plain', 1, 999).grade(RewardRequest('', {job!r}, 0, {{}}))\n"
+        "asyncio.run(main())"
     )
     with subprocess.Popen([sys.executable, "-c", code]) as parent:
         try:

@@ -9,11 +9,13 @@ from fractions import Fraction
 
 import pytest
 
+from megarl.rewards import RewardRequest
 from megarl.rewards.functions import load_reward
 
 
 def score(text, answer, name="math", truncated=False):
-    return load_reward(name)("", text, answer, {"truncated": truncated, "response_tokens": 1})["score"]
+    request = RewardRequest("", text, answer, {"truncated": truncated, "response_tokens": 1})
+    return load_reward(name).call(request)["score"]
 
 
 def boxed(latex):

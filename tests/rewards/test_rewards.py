@@ -10,6 +10,7 @@ import pytest
 
 from megarl.config import Config
 from megarl.errors import InputError
+from megarl.rewards import RewardRequest
 from megarl.rewards.functions import load_reward
 from megarl.rewards.info import MAX_INFO_BYTES, info_text
 from megarl.rewards.score import Score, failure, read_result
@@ -19,7 +20,8 @@ LABELS = Path(__file__).parents[3] / "shared/data/gsm8k/example_model_solutions.
 
 
 def grade(name, text, answer, truncated=False, tokens=16):
-    return load_reward(name)("", text, answer, {"truncated": truncated, "response_tokens": tokens})
+    extra_info = {"truncated": truncated, "response_tokens": tokens}
+    return load_reward(name).call(RewardRequest("", text, answer, extra_info))
 
 
 def reward_file(folder, source):
@@ -109,7 +111,8 @@ def test_a_long_error_keeps_its_type():
     ],
 )
 def test_signatures_that_work(tmp_path, parameters, returned, expected):
-    assert load_reward(reward_file(tmp_path, f"def f({parameters}): return {returned}"))(*"abcd") == expected
+    function = load_reward(reward_file(tmp_path, f"def f({parameters}): return {returned}"))
+    assert function.call(RewardRequest(*"abcd")) == expected
 
 
 @pytest.mark.parametrize(
@@ -141,7 +144,7 @@ def test_only_built_ins_need_an_answer():
 
 def test_checks_and_graders_import_nothing_heavy():
     code = (
-        "import sys, megarl.rewards.grader_main, megarl.envs.calculator, megarl.chat.tokenizer\n"
+        "import sys, megarl.rewards.grader_host, megarl.envs.calculator, megarl.chat.tokenizer\n"
         "from megarl.rollout.plugin_checks import check_plugins\n"
         "check_plugins(megarl.config.Config(reward={'function': 'gsm8k'}))\n"
         "print({'torch', 'transformers', 'sympy'} & sys.modules.keys())"

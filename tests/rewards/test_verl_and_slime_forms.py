@@ -9,9 +9,9 @@ from tokenizers import Tokenizer
 from megarl.config import Config
 from megarl.data.prompt import Prompt
 from megarl.engines.completion import Completion
-from megarl.envs import check_plugins
 from megarl.errors import InputError
 from megarl.rollout.groups import GroupSampler
+from megarl.rollout.plugin_checks import check_plugins
 from tests.rollout.test_groups import TEMPLATE, numbers, save_tokenizer
 
 QUESTION = [{"role": "user", "content": "q"}]

@@ -25,7 +25,11 @@ class AgentRunner:
         self._listening = asyncio.create_task(self._endpoint.start())
         arguments = (rollout.agent, rollout.agent_args)
         self._processes = ProcessPool(
-            "rollout.agent", "megarl.rollout.agents.host:AgentHost", arguments, rollout.max_episodes
+            "rollout.agent",
+            "megarl.rollout.agents.host:AgentHost",
+            arguments,
+            rollout.max_episodes,
+            limit_key="rollout.max_episodes",
         )
 
     async def started(self) -> None:

@@ -1,0 +1,87 @@
+"""Runs a reward function inside a sandbox process, which is then called a grader.
+
+The first request is empty, and has the process load the function. The reply says whether the function is
+async, or is an error message. Each later request is `(job id, RewardRequest)`, and gets `(job id, Score)`.
+"""
+
+import asyncio
+import contextlib
+import importlib
+import inspect
+import signal
+import socket
+from typing import Any, BinaryIO
+
+from megarl.errors import InputError
+from megarl.rewards import RewardRequest
+from megarl.rewards.functions import BUILTIN_REWARDS, RewardFunction, load_reward
+from megarl.rewards.score import Score, failure, read_result
+from megarl.sandbox import wire
+from megarl.utils.env_references import resolve_references
+
+
+def timeout_failure(timeout: float) -> Score:
+    return failure(f"the reward function took more than reward.timeout ({timeout:g} s)")
+
+
+class GraderHost:
+    """The sandbox program for reward functions.
+
+    A user's file is imported in each process after the fork, because reward files often start threads, open
+    connections or load a model onto a GPU on import, and none of those survive a fork.
+    """
+
+    def __init__(self, spec: str, kwargs: dict[str, Any], timeout: float) -> None:
+        self._spec = spec
+        self._kwargs = kwargs
+        self._timeout = timeout
+        if spec in BUILTIN_REWARDS:  # these are safe to fork, so all processes share one import
+            with contextlib.suppress(ImportError):  # which `serve` reports
+                importlib.import_module(BUILTIN_REWARDS[spec].partition(":")[0])
+
+    def serve(self, channel: socket.socket) -> None:
+        # Programs that the function starts would inherit the sandbox's ignoring of SIGINT.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        stream = channel.makefile("rb")
+        wire.read(stream)
+        try:
+            function = load_reward(self._spec, resolve_references(self._kwargs, "reward.kwargs"))
+        except InputError as error:
+            channel.sendall(wire.encode(str(error)))
+            signal.pause()  # the pool reads the message, and then ends this process
+        channel.sendall(wire.encode(function.is_async))
+        if function.is_async:
+            asyncio.run(self._serve_concurrently(channel, function))
+        else:
+            self._serve_one_by_one(channel, stream, function)
+
+    def _serve_one_by_one(self, channel: socket.socket, stream: BinaryIO, function: RewardFunction) -> None:
+        # No event loop runs here, so the function is free to start its own.
+        while True:
+            job, request = wire.read(stream)
+            try:
+                result = function.call(request)
+                score = read_result(asyncio.run(result) if inspect.iscoroutine(result) else result)
+            except BaseException as error:
+                score = failure(error)
+            channel.sendall(wire.encode((job, score)))
+
+    async def _serve_concurrently(self, channel: socket.socket, function: RewardFunction) -> None:
+        reader, writer = await asyncio.open_connection(sock=channel)
+
+        async def grade(request: RewardRequest) -> Score:
+            try:
+                return read_result(await function.call(request))
+            except BaseException as error:
+                return failure(error)
+
+        async def reply(job: int, request: RewardRequest) -> None:
+            # Not `asyncio.timeout`: a retry loop that catches every exception would outlive that.
+            grading = asyncio.create_task(grade(request))
+            done, _ = await asyncio.wait([grading], timeout=self._timeout)
+            grading.cancel()
+            writer.write(wire.encode((job, grading.result() if done else timeout_failure(self._timeout))))
+
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                tasks.create_task(reply(*await wire.receive(reader)))
