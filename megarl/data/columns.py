@@ -1,4 +1,4 @@
-"""Which column of a row means what."""
+"""Turns a row into a `Prompt`, by finding the columns that hold its prompt and its answer."""
 
 import reprlib
 from collections.abc import Iterable
@@ -18,6 +18,7 @@ from megarl.data.values import (
 )
 from megarl.errors import suggest
 
+# The usual names of the columns, in order of preference.
 PROMPT_NAMES = ("prompt", "messages", "question", "problem", "query", "instruction", "input", "text")
 ANSWER_NAMES = (
     "reward_model.ground_truth",
@@ -30,22 +31,22 @@ ANSWER_NAMES = (
     "solution",
     "output",
 )
-# For sft. A whole conversation goes before its first question, and a worked solution before its result.
+# SFT prefers a whole conversation to its first question, and a worked solution to its final answer.
 CONVERSATION_NAMES = tuple(dict.fromkeys(("messages", "conversations", *PROMPT_NAMES)))
 COMPLETION_NAMES = tuple(dict.fromkeys(("completion", "response", "output", "solution", *ANSWER_NAMES)))
 
 
 class Column:
-    """The prompt's or the answer's column in one source: the one that is set, or one with a usual name."""
+    """Finds the prompt's or the answer's column in one source: the configured `key`, or a usual name."""
 
     def __init__(self, what: str, key: str | None, usual: tuple[str, ...]) -> None:
         self.what = what
         self.key = key
         self.names = (key,) if key else usual
-        self.found: str | None = None
+        self.found: str | None = None  # the name under which earlier rows had it
 
     def pop(self, row: dict[str, Any]) -> Any:
-        """The row's value, or None. A top-level column leaves the row."""
+        """Returns the row's value, or None. A top-level column is removed from `row`."""
         for name, column, path in _matches(self.names, tuple(row)):
             if path:
                 value = row[column] = as_object(row[column])
@@ -54,7 +55,7 @@ class Column:
             for step in path:
                 value = as_object(value)
                 value = value.get(step) if isinstance(value, dict) else None
-            if value is None or value != value:
+            if value is None or value != value:  # pandas writes NaN for a gap
                 continue
             # Otherwise a gap in one column would be filled, silently, from one that means something else.
             if self.found not in (None, name):
@@ -66,16 +67,16 @@ class Column:
             return value
         return None
 
-    def missing(self, row: dict[str, Any]) -> str:
+    def describe_missing(self, row: dict[str, Any]) -> str:
         empty = [column for _, column, path in _matches(self.names, tuple(row)) if not path]
         if self.found or empty:
             return f"no {self.what}: {self.found or empty[0]!r} is missing or empty"
         columns = list(_column_names(row))
-        there = f"the columns are {', '.join(map(repr, columns)) or 'none'}"
+        listing = f"the columns are {', '.join(map(repr, columns)) or 'none'}"
         if self.key:
             hint = suggest(self.key, set(columns) - {self.key})
-            return f"no {self.what} in {self.key!r} (data.{self.what}_key); {there}{hint}"
-        return f"no {self.what}; {there}; set data.{self.what}_key if it is one of them"
+            return f"no {self.what} in {self.key!r} (data.{self.what}_key); {listing}{hint}"
+        return f"no {self.what}; {listing}; set data.{self.what}_key if it is one of them"
 
 
 class RowReader:
@@ -84,7 +85,7 @@ class RowReader:
     def __init__(self, config: DataConfig, data_source: str, require_answer: bool = False) -> None:
         self.prompt = Column("prompt", config.prompt_key, PROMPT_NAMES)
         self.answer = Column("answer", config.answer_key, ANSWER_NAMES)
-        self.stored_answer: Any = None  # of the last row, as the file has it
+        self.raw_answer: Any = None  # the last row's answer as the file has it, for the row checks
         self._config = config
         self._data_source = data_source
         self._require_answer = require_answer
@@ -94,14 +95,17 @@ class RowReader:
             raise ValueError(f"a row must be an object with named columns, not {reprlib.repr(row)}")
         rest = dict(row)
         if (prompt := self.prompt.pop(rest)) is None:
-            raise ValueError(self.prompt.missing(row))
+            raise ValueError(self.prompt.describe_missing(row))
         if self.prompt.found == "instruction" and not self.prompt.key and rest.get("input"):
             raise ValueError("both 'instruction' and 'input' hold text; join them, or set data.prompt_key")
         messages, answer = self._read_turns(as_messages(prompt), row, rest)
 
         data_source = _pop(rest, "data_source", "")
         multiplier = _pop(rest, "loss_multiplier", 1.0)
-        for name in ("metadata", "extra_info"):  # slime's and verl's: reward functions read their keys
+        for name in (
+            "metadata",
+            "extra_info",
+        ):  # as in slime and verl, whose reward functions read these keys
             if isinstance(nested := as_object(rest.get(name)), dict):
                 del rest[name]
                 rest |= without_nulls(nested)
@@ -117,30 +121,30 @@ class RowReader:
     def _read_turns(
         self, messages: list[Message], row: dict[str, Any], rest: dict[str, Any]
     ) -> tuple[list[Message], Any]:
-        """The final messages, and the answer that a reward gets. Its column leaves `rest`."""
+        """Returns the final messages and the answer. The answer's column is removed from `rest`."""
         if messages[-1]["role"] == "assistant":
             raise ValueError(
                 "the prompt ends with the assistant's turn, which is for the model to write; "
                 "algorithm.objective=sft trains on such rows"
             )
-        answer = self.stored_answer = self.answer.pop(rest)
+        answer = self.raw_answer = self.answer.pop(rest)
         if self._require_answer and (answer is None or (isinstance(answer, str) and not answer.strip())):
-            raise ValueError(self.answer.missing(row))
-        return self._decorate(messages), answer
+            raise ValueError(self.answer.describe_missing(row))
+        return self._add_system_prompt_and_suffix(messages), answer
 
-    def _decorate(self, messages: list[Message]) -> list[Message]:
+    def _add_system_prompt_and_suffix(self, messages: list[Message]) -> list[Message]:
         if self._config.prompt_suffix:
-            asked = [message for message in messages if message["role"] == "user"]
-            if not asked:
+            user_messages = [message for message in messages if message["role"] == "user"]
+            if not user_messages:
                 raise ValueError("the prompt has no user message for data.prompt_suffix")
-            asked[-1]["content"] += self._config.prompt_suffix
+            user_messages[-1]["content"] += self._config.prompt_suffix
         if self._config.system_prompt and all(message["role"] != "system" for message in messages):
             messages.insert(0, {"role": "system", "content": self._config.system_prompt})
         return messages
 
 
-class ExampleReader(RowReader):
-    """For sft: each prompt's messages end with the assistant's turn."""
+class SftRowReader(RowReader):
+    """Reads rows for SFT, where each prompt's messages must end with the assistant's turn."""
 
     def __init__(self, config: DataConfig, data_source: str) -> None:
         super().__init__(config, data_source)
@@ -150,57 +154,64 @@ class ExampleReader(RowReader):
     def _read_turns(
         self, messages: list[Message], row: dict[str, Any], rest: dict[str, Any]
     ) -> tuple[list[Message], Any]:
-        messages, self.stored_answer = _with_usual_role(messages), None
+        messages = _normalize_assistant_role(messages)
+        self.raw_answer = None
         if messages[-1]["role"] != "assistant":
-            self.stored_answer = self.answer.pop(rest)
-            if self.stored_answer is None:
-                raise ValueError(f"the assistant does not have the last turn, and {self.answer.missing(row)}")
-            messages += _with_usual_role(as_completion(self.stored_answer))
+            self.raw_answer = self.answer.pop(rest)
+            if self.raw_answer is None:
+                raise ValueError(
+                    f"the assistant does not have the last turn, and {self.answer.describe_missing(row)}"
+                )
+            messages += _normalize_assistant_role(as_completion(self.raw_answer))
         if messages[-1]["role"] != "assistant":
             raise ValueError("the completion must end with the assistant's turn")
         if not trained_turns(messages):
             raise ValueError(
-                "no turn trains: the assistant's must follow another, and not have a weight of 0"
+                "no turn trains: an assistant turn must follow another message, and not have a weight of 0"
             )
-        return self._decorate(messages), None
+        return self._add_system_prompt_and_suffix(messages), None
 
 
-def _with_usual_role(messages: list[Message]) -> list[Message]:
-    """The assistant goes by several names."""
+def _normalize_assistant_role(messages: list[Message]) -> list[Message]:
+    """Renames roles such as "gpt" and "model" to "assistant"."""
     return [
         m | {"role": "assistant"} if m["role"].strip().lower() in ASSISTANT_ROLES else m for m in messages
     ]
 
 
-def count_known_columns(config: DataConfig, cells: list[str]) -> int:
-    """If these cells were a header: 0 without the prompt's column, 1 with it, 2 with the answer's too."""
-    if not _matches((config.prompt_key,) if config.prompt_key else CONVERSATION_NAMES, tuple(cells)):
+def header_score(config: DataConfig, cells: list[str]) -> int:
+    """Rates cells as a CSV header: 0 without a prompt column, 1 with one, 2 with an answer column too."""
+    prompt_names = (config.prompt_key,) if config.prompt_key else CONVERSATION_NAMES
+    answer_names = (config.answer_key,) if config.answer_key else COMPLETION_NAMES
+    if not _matches(prompt_names, tuple(cells)):
         return 0
-    return 2 if _matches((config.answer_key,) if config.answer_key else COMPLETION_NAMES, tuple(cells)) else 1
+    return 2 if _matches(answer_names, tuple(cells)) else 1
 
 
 def _pop(row: dict[str, Any], name: str, default: Any) -> Any:
     for _, column, _ in _matches((name,), tuple(row)):
-        if (value := row.pop(column)) is not None and value == value:
+        value = row.pop(column)
+        if value is not None and value == value:  # not NaN
             return value
     return default
 
 
 @lru_cache(maxsize=1024)
 def _matches(names: tuple[str, ...], columns: tuple[str, ...]) -> list[tuple[str, str, list[str]]]:
-    """For each name that a row may hold: the name, the top-level column, and the path inside it."""
-    spellings = {_plain(column): column for column in columns}
+    """Returns (name, top-level column, path inside that column) for each of `names` that `columns` has."""
+    spellings = {_normalize_name(column): column for column in columns}
     matches = []
     for name in names:
         top, *path = name.split(".")
         for wanted, inside in ((name, []), (top, path)):  # a flattened table has the dot in its header
-            if column := wanted if wanted in columns else spellings.get(_plain(wanted)):
+            column = wanted if wanted in columns else spellings.get(_normalize_name(wanted))
+            if column:
                 matches.append((name, column, inside))
                 break
     return matches
 
 
-def _plain(name: str) -> str:
+def _normalize_name(name: str) -> str:
     return name.strip().lower().replace(" ", "_")
 
 

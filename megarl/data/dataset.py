@@ -1,4 +1,4 @@
-"""Sources, read into one data set."""
+"""Reads sources of prompts into one data set. A source is an entry of `data.train` or `data.validation`."""
 
 import bisect
 import pickle
@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import overload
 
 from megarl.config.schema import DataConfig
-from megarl.data.columns import ExampleReader, RowReader
-from megarl.data.formats.opening import Source, open_rows
-from megarl.data.formats.rows import TOO_DEEP, BadRow
+from megarl.data.columns import RowReader, SftRowReader
+from megarl.data.formats.opening import RowSource, open_rows
+from megarl.data.formats.rows import TOO_DEEP, BadRow, Location
 from megarl.data.prompt import Prompt
 from megarl.data.row_checks import RowChecker, RowConsumers
 from megarl.errors import InputError
@@ -23,13 +23,12 @@ _BYTES_IN_MEMORY = 2**27
 
 
 @dataclass(frozen=True)
-class Reading:
-    """How one source was read."""
+class SourceSummary:
+    """Which columns were taken from one source, and where its prompts end in the data set."""
 
     source: str
     prompt_column: str
     answer_column: str | None
-    unit: str  # what its rows' numbers count
     end: int  # the index after its last prompt
 
 
@@ -42,9 +41,9 @@ def load_prompts(
     supervised: bool = False,
     use: RowConsumers | None = None,
 ) -> "PromptDataset":
-    """The prompts of all sources, in order. `key` is the setting that named them, for messages.
+    """Returns the prompts of all sources, in order. `key` is the config key that errors name.
 
-    If `supervised`, each prompt's messages end with the assistant's answer.
+    If `supervised` (for SFT), each prompt's messages end with the assistant's answer.
     """
     if not sources:
         raise InputError(f"{key}: no prompts are given; name a file, or a task such as arithmetic:train")
@@ -53,67 +52,70 @@ def load_prompts(
     prompts = PromptDataset()
     for spec, source in opened:
         before = len(prompts)
-        # The keys describe the user's files, which may be mixed with a task.
-        own = (
-            config.model_copy(update={"prompt_key": None, "answer_key": None}) if source.generated else config
-        )
-        reader = (
-            ExampleReader(own, source.name) if supervised else RowReader(own, source.name, require_answer)
-        )
-        checker = RowChecker(spec, source.unit, own, use or RowConsumers(), supervised=supervised)
+        source_config = config
+        if source.generated:  # the column keys describe the user's files, which may be mixed with this task
+            source_config = config.model_copy(update={"prompt_key": None, "answer_key": None})
+        if supervised:
+            reader: RowReader = SftRowReader(source_config, source.name)
+        else:
+            reader = RowReader(source_config, source.name, require_answer)
+        checker = RowChecker(spec, source_config, use or RowConsumers(), supervised=supervised)
         try:
-            prompts.readings.append(_read_into(prompts, spec, source, own, reader, checker))
+            _read_into(prompts, source, reader, checker)
         except BadRow as error:
-            raise InputError(f"{spec}, {source.unit} {error.number}: {error}") from None
+            where = f"{spec}, {error.location}" if error.location else spec
+            raise InputError(f"{where}: {error}") from None
         if len(prompts) == before:
             raise InputError(f"{key}: {spec} holds no prompts")
+        prompts.readings.append(
+            SourceSummary(spec, str(reader.prompt.found), reader.answer.found, len(prompts))
+        )
     return prompts
 
 
-def _read_into(
-    prompts: "PromptDataset",
-    spec: str,
-    source: Source,
-    config: DataConfig,
-    reader: RowReader,
-    checker: RowChecker,
-) -> Reading:
+def _read_into(prompts: "PromptDataset", source: RowSource, reader: RowReader, checker: RowChecker) -> None:
     first = None
-    for number, row in source.rows:
-        first = first or (number, row)
+    for location, row in source.rows:
+        first = first or (location, row)
         try:
-            prompts.append(prompt := reader.read(row), number)
+            prompt = reader.read(row)
+            prompts.append(prompt, location)
         except ValueError as error:
-            raise BadRow(number, str(error)) from None
+            raise BadRow(location, str(error)) from None
         except RecursionError:
-            raise BadRow(number, TOO_DEEP) from None
+            raise BadRow(location, TOO_DEEP) from None
         if not source.generated:
-            checker.look_at(number, prompt, reader.stored_answer)
-    if first and config.answer_key and not reader.answer.found:
-        raise BadRow(first[0], reader.answer.missing(first[1]))
-    checker.finish()
-    return Reading(spec, str(reader.prompt.found), reader.answer.found, source.unit, len(prompts))
+            checker.check(location, prompt, reader.raw_answer)
+    if first and reader.answer.key and not reader.answer.found:  # no row has `data.answer_key`
+        location, row = first
+        raise BadRow(location, reader.answer.describe_missing(row))
+    checker.report()
 
 
 class PromptDataset(Sequence[Prompt]):
-    """Prompts held as bytes: far smaller than the objects. Those of a large data set go to a temporary file.
+    """Holds prompts pickled, which takes far less memory. A large data set spills to a temporary file.
 
     Each access builds a new prompt, so code that edits its messages does not change the next epoch.
     """
 
     def __init__(self) -> None:
-        self.readings: list[Reading] = []
-        self.task = ""  # the name that its prompts carry
+        self.readings: list[SourceSummary] = []
+        self.task = ""  # set by the caller; every prompt gets it as its `task`
         self._rows = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
         weakref.finalize(self, self._rows.close)
         self._offsets = array("q", [0])
 
-    def append(self, p: Prompt, number: int) -> None:
-        """`number` is its line or row in the source."""
-        fields = (p.messages, p.ground_truth, p.data_source, p.extra_info, p.loss_multiplier, len(self))
+    def append(self, prompt: Prompt, location: Location) -> None:
+        fields = (
+            prompt.messages,
+            prompt.ground_truth,
+            prompt.data_source,
+            prompt.extra_info,
+            prompt.loss_multiplier,
+        )
         self._rows.seek(self._offsets[-1])
         with name_file_on_error(Path(tempfile.gettempdir())):
-            self._rows.write(pickle.dumps((*fields, number)))
+            self._rows.write(pickle.dumps((*fields, str(location))))
         self._offsets.append(self._rows.tell())
 
     def __len__(self) -> int:
@@ -131,6 +133,6 @@ class PromptDataset(Sequence[Prompt]):
     def _unpack(self, place: int) -> Prompt:
         self._rows.seek(self._offsets[place])
         row = self._rows.read(self._offsets[place + 1] - self._offsets[place])
-        *fields, number = pickle.loads(row)
-        reading = self.readings[bisect.bisect_right(self.readings, place, key=lambda each: each.end)]
-        return replace(Prompt(*fields), task=self.task, origin=f"{reading.source}, {reading.unit} {number}")
+        *fields, location = pickle.loads(row)
+        summary = self.readings[bisect.bisect_right(self.readings, place, key=lambda each: each.end)]
+        return replace(Prompt(*fields), index=place, task=self.task, origin=f"{summary.source}, {location}")

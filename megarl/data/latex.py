@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from megarl.data.prompt import Prompt
-from megarl.data.suspect_rows import Doubt
+from megarl.data.suspect_rows import RowProblem
 
 _LETTER_OF = {"\a": "a", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t", "\v": "v"}
-# After such a character, these mean nothing but the rest of a command.
+# A control character followed by one of these can only be a damaged LaTeX command.
 _CERTAIN = re.compile(
     r"""(?: \a (?:lpha|ngle|pprox|rc(?:sin|cos|tan))
       | \x08 (?:ar|egin|eta|igg?(?:[lr]|cup|cap)?|inom|mod|old(?:symbol)?|ot|oxed|ullet|ecause|ackslash)
@@ -20,25 +20,27 @@ _CERTAIN = re.compile(
     )(?![a-zA-Z])""",
     re.VERBOSE,
 )
-# These may as well begin a line or follow a tab, so they count only in a formula.
+# These could also be an ordinary word after a newline or a tab, so they count only inside a formula.
 _POSSIBLE = r"(?:\n(?:eq|eg|ot|mid|leq|geq|(?:e|u)(?! ?=))|\t(?:anh?|au|op?))(?![a-zA-Z.):])"
 _IN_FORMULA = re.compile(rf"(?<![\w$])\$(?! )[^$\n\t]*({_POSSIBLE})[^$\n]*(?<! )\$(?!\w)")
 _NO_PROSE = r"(?!.*[a-zA-Z]{2} [a-zA-Z]{2})"
 _WHOLE_FORMULA = re.compile(rf"{_NO_PROSE}[^\n\t]*({_POSSIBLE})(?:[^\n\t]|{_POSSIBLE})*")
 
 
-def lost_backslashes(prompt: Prompt, *, answer_is_formula: bool) -> Iterator[Doubt]:
+def lost_backslashes(prompt: Prompt, *, answer_is_formula: bool) -> Iterator[RowProblem]:
+    """With `answer_is_formula`, the whole answer counts as a formula, even without dollar signs."""
     answers = list(_texts(prompt.ground_truth))
     for text in [*(message["content"] for message in prompt.messages), *answers]:
-        if text.isprintable():  # the quick way to tell that it has no control character
+        if text.isprintable():  # a quick way to tell that it has no control character
             continue
         if match := _CERTAIN.search(text):
-            yield _doubt(match[0])
+            yield _problem(match[0])
         elif "$" in text and (match := _IN_FORMULA.search(text)):
-            yield _doubt(match[1])
-    for text in answers if answer_is_formula else ():
-        if match := _WHOLE_FORMULA.fullmatch(text):
-            yield _doubt(match[1])
+            yield _problem(match[1])
+    if answer_is_formula:
+        for text in answers:
+            if match := _WHOLE_FORMULA.fullmatch(text):
+                yield _problem(match[1])
 
 
 def _texts(answer: Any) -> Iterator[str]:
@@ -49,10 +51,10 @@ def _texts(answer: Any) -> Iterator[str]:
             yield from _texts(part)
 
 
-def _doubt(damaged: str) -> Doubt:
+def _problem(damaged: str) -> RowProblem:
     letter = _LETTER_OF[damaged[0]]
     command = f"\\{letter}{damaged[1:]}"
-    return Doubt(
+    return RowProblem(
         damaged,
         "is LaTeX whose backslash was not doubled",
         f"JSON and Python read \\{letter} as a control character, so write \\{command} for {command}",

@@ -1,4 +1,4 @@
-"""One prompt, whatever file it came from."""
+"""A prompt: one row of a data set, in the same form whichever file it came from."""
 
 import json
 from dataclasses import dataclass, field
@@ -12,12 +12,12 @@ from megarl.chat.tools import Tool, tools_in_column
 @dataclass(frozen=True)
 class Prompt:
     messages: list[Message]
-    ground_truth: Any = None  # what the reward function gets
-    data_source: str = ""
-    extra_info: dict[str, Any] = field(default_factory=dict)
-    loss_multiplier: float = 1.0
-    index: int = -1  # its place in the data set
-    task: str = ""  # its name among the run's `tasks`
+    ground_truth: Any = None  # the answer, which the reward function gets
+    data_source: str = ""  # the row's `data_source` column, or else the name of its file
+    extra_info: dict[str, Any] = field(default_factory=dict)  # the row's other columns
+    loss_multiplier: float = 1.0  # the weight of its samples in the loss; at 0, none is generated
+    index: int = -1  # its index in the data set
+    task: str = ""  # the name of its task; empty in a run without `tasks`
     origin: str = field(default="", compare=False)  # for messages, such as "train.jsonl, line 7"
 
     @property
@@ -43,7 +43,7 @@ class Prompt:
 
 
 def trained_turns(messages: list[Message]) -> list[int]:
-    """Where the assistant's turns are, but for one that opens the conversation or has a `weight` of 0."""
+    """Returns the indices of the assistant's turns, except a first message and any with a `weight` of 0."""
     return [
         index
         for index, message in enumerate(messages)
@@ -52,7 +52,7 @@ def trained_turns(messages: list[Message]) -> list[int]:
 
 
 def scalar_text(value: Any) -> str:
-    """One spelling for a value, whichever type a file gave it: 4 and 4.0 are both "4"."""
+    """Writes a value as text, the same way whichever type a file gave it: 4 and 4.0 are both "4"."""
     if isinstance(value, bool):
         return json.dumps(value)
     if isinstance(value, float | Decimal):

@@ -1,7 +1,6 @@
-"""Rows that can be read, but that would not train as their author meant.
+"""Reports suspect rows: those that can be read, but would not train as their author meant.
 
-Under `data.strict` they are refused. A few depend on what the user's own reward makes of them, and those
-only draw a warning.
+Under `data.strict` they are refused, and otherwise they draw a warning. `row_checks.py` finds them.
 """
 
 import logging
@@ -9,6 +8,7 @@ import reprlib
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
+from megarl.data.formats.rows import Location
 from megarl.errors import InputError
 
 _LISTED_ROWS = 6
@@ -17,13 +17,13 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Doubt:
-    """The parts of a message. Rows with the same `cause` are reported together."""
+class RowProblem:
+    """Why a row is suspect. The message reads "VALUE CAUSE; FIX"."""
 
     value: object
     cause: str
-    cure: str
-    is_harmful: bool = True
+    fix: str
+    is_harmful: bool = True  # False if the user's reward function may cope with it; then it is only a warning
 
 
 def refuse_if_strict(problem: str, *, strict: bool) -> None:
@@ -32,29 +32,32 @@ def refuse_if_strict(problem: str, *, strict: bool) -> None:
     log.warning("%s", problem)
 
 
-class Doubts:
-    """Collects them over one source, so that one message can name all rows of a kind."""
+class SuspectRows:
+    """Collects the problems of one source, so that one message can list all rows with the same cause."""
 
-    def __init__(self, source: str, unit: str) -> None:
-        """`unit` is what the rows' numbers count."""
-        self._source, self._unit = source, unit
-        self._first: dict[str, Doubt] = {}
-        self._numbers: dict[str, list[int]] = defaultdict(list)
+    def __init__(self, source: str) -> None:
+        self._source = source
+        # All three are keyed by cause.
+        self._first: dict[str, RowProblem] = {}
+        self._locations: dict[str, list[Location]] = defaultdict(list)
         self._counts: Counter[str] = Counter()
 
-    def add(self, number: int, doubt: Doubt) -> None:
-        self._first.setdefault(doubt.cause, doubt)
-        numbers = self._numbers[doubt.cause]
-        if numbers[-1:] != [number]:
-            self._counts[doubt.cause] += 1
-            numbers[_LISTED_ROWS:] = [number]  # the latest stays, so that a row counts once
+    def add(self, location: Location, problem: RowProblem) -> None:
+        self._first.setdefault(problem.cause, problem)
+        locations = self._locations[problem.cause]
+        if locations[-1:] != [location]:
+            self._counts[problem.cause] += 1
+            # Keep the rows to list, and also the latest, so that a row with the problem twice counts once.
+            locations[_LISTED_ROWS:] = [location]
 
     def report(self, *, strict: bool) -> None:
-        for cause, doubt in self._first.items():
-            first, *others = self._numbers[cause][:_LISTED_ROWS]
-            problem = f"{self._source}, {self._unit} {first}: {reprlib.repr(doubt.value)} {cause}"
+        for cause, problem in self._first.items():
+            first, *others = self._locations[cause][:_LISTED_ROWS]
+            message = f"{self._source}, {first}: {reprlib.repr(problem.value)} {cause}"
             if others:
                 count = self._counts[cause]
-                listed = ", ".join(map(str, others)) + (", ..." if count > _LISTED_ROWS else "")
-                problem += f" (also {self._unit} {listed}; {count:,} in all)"
-            refuse_if_strict(f"{problem}; {doubt.cure}", strict=strict and doubt.is_harmful)
+                listed = ", ".join(str(other.number) for other in others)
+                if count > _LISTED_ROWS:
+                    listed += ", ..."
+                message += f" (also {first.unit} {listed}; {count:,} in all)"
+            refuse_if_strict(f"{message}; {problem.fix}", strict=strict and problem.is_harmful)

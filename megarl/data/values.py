@@ -1,4 +1,7 @@
-"""One column's value, in the form that training uses, whichever format held it. Faults are ValueErrors."""
+"""Converts a column's value to the form that training uses, whichever file format held it.
+
+A bad value raises ValueError.
+"""
 
 import json
 import math
@@ -8,35 +11,35 @@ from decimal import Decimal
 from typing import Any
 
 from megarl.chat.messages import Message, normalize_message
-from megarl.data.formats.rows import TOO_DEEP, Cell
+from megarl.data.formats.rows import TOO_DEEP, CsvCell
 from megarl.data.prompt import scalar_text
 from megarl.utils.literals import parse_literal
 
 _SAVED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|tool_calls)["']\s*:""")
 _SAVED_OBJECT = re.compile(r"""\s*\{\s*["'}]""")
 _SAVED_FLOAT = re.compile(r"-?(\d+\.0|\d(\.\d+)?e[-+]\d{2,3})")  # as Python writes them: 4.0, 1e-07
-_SAVED_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")  # not 007
-_MAX_DEPTH = 200  # whatever copies, sends or stores a row must not run out of stack
+_SAVED_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")  # 007 stays text
+_MAX_DEPTH = 200  # so that copying, sending or storing a row cannot overflow the stack
 
 
 def without_nulls(value: Any, depth: int = 0) -> Any:
-    """Parquet fills with nulls, and pandas with NaN, the keys that JSONL leaves out."""
+    """Drops keys whose value is null or NaN, which Parquet and pandas write where JSONL has no key."""
     if depth > _MAX_DEPTH:
         raise ValueError(TOO_DEEP)
     if isinstance(value, dict):
         return {str(k): without_nulls(v, depth + 1) for k, v in value.items() if v is not None and v == v}
     if isinstance(value, list):
         return [without_nulls(item, depth + 1) for item in value]
-    return str(value) if isinstance(value, Cell) else value
+    return str(value) if isinstance(value, CsvCell) else value
 
 
 def as_object(value: Any) -> Any:
-    """A nested column that was saved as text, as a dict again. Anything else as it is."""
+    """Parses a dict that was saved as text. Any other value is returned unchanged."""
     return parse_literal(value) if isinstance(value, str) and _SAVED_OBJECT.match(value) else value
 
 
 def as_messages(value: Any, role: str = "user") -> list[Message]:
-    """Plain text is one message of that role."""
+    """Reads a list of messages, which may be saved as text. Plain text becomes one message of `role`."""
     if isinstance(value, str):
         value = parse_literal(value) if _SAVED_MESSAGES.match(value) else [{"role": role, "content": value}]
     if isinstance(value, dict) and "0" in value:
@@ -60,10 +63,10 @@ def as_completion(value: Any) -> list[Message]:
 def as_ground_truth(value: Any, *, as_text: bool) -> Any:
     if isinstance(value, list | dict):
         return without_nulls(value)
-    if not as_text:  # CSV stores no types, so a cell is what it reads as
-        is_number = isinstance(value, Cell) and _SAVED_NUMBER.fullmatch(value)
+    if not as_text:  # CSV stores no types, so a cell that spells a number is that number
+        is_number = isinstance(value, CsvCell) and _SAVED_NUMBER.fullmatch(value)
         return json.loads(value) if is_number else without_nulls(value)
-    if isinstance(value, Cell) and _SAVED_FLOAT.fullmatch(value):
+    if isinstance(value, CsvCell) and _SAVED_FLOAT.fullmatch(value):
         value = Decimal(value)
     return scalar_text(value)
 
@@ -74,8 +77,8 @@ def as_multiplier(value: Any) -> float:
     except (TypeError, ValueError, OverflowError):
         number = math.nan
     if not 0 <= number < math.inf:
-        cure = "; write a decimal point" if isinstance(value, str) and "," in value else ""
-        raise ValueError(f"loss_multiplier must be a number, 0 or more, not {reprlib.repr(value)}{cure}")
+        hint = "; write a decimal point" if isinstance(value, str) and "," in value else ""
+        raise ValueError(f"loss_multiplier must be a number, 0 or more, not {reprlib.repr(value)}{hint}")
     return number
 
 

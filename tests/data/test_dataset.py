@@ -71,12 +71,12 @@ def test_text_formats_agree_however_they_were_saved(load, suffix):
     assert load(gzip.compress(text.encode()), f"set{suffix}.gz") == EXPECTED
 
 
-def test_other_shapes_of_the_same_rows(load):
+def test_parquet_and_jsonl_named_json_give_the_same_prompts(load):
     assert load(ROWS, "set.parquet") == EXPECTED
     assert load(render(ROWS, ".jsonl"), "set.json") == EXPECTED
 
 
-def test_a_spreadsheets_csv(load):
+def test_a_csv_with_semicolons_an_index_and_empty_margins(load):
     text = ";Question ;Final Answer;\n0;One, two?;007;\n;;;\n1;[1, 2];4.0;\n"
     prompts = load(text, "set.csv")
     assert [(p.messages, p.answer, p.extra_info) for p in prompts] == [
@@ -90,7 +90,7 @@ def test_a_spreadsheets_csv(load):
     "above",
     ["sep=,\n", "My sums, v2\n\n", "Sums,,\n,,\n", "# by me\n# today\n", "Task,Gold,\n", "Question\n"],
 )
-def test_lines_above_the_header(load, caplog, above, separator):
+def test_a_title_above_the_csv_header_is_skipped_with_a_warning(load, caplog, above, separator):
     table = "question,answer,topic\nq,4,sums\n".replace(",", separator)
     text = above.replace(",", separator) + table
     assert load(text, "set.csv") == [Prompt(user("q"), 4, "set", {"topic": "sums"}, 1.0, 0)]
@@ -105,7 +105,14 @@ def test_a_row_of_data_is_not_taken_for_the_header(load, text):
         load(text, "set.csv")
 
 
-def test_json_in_a_jsonl_file(load):
+def test_a_json_array_may_have_a_trailing_comma_and_non_breaking_spaces(load):
+    text = 'a\xa0"b",\xa0]'
+    row = json.dumps({"prompt": text}, ensure_ascii=False)
+    prompts = load(f"[\n\xa0\xa0{row},\xa0{row},\n]\n", "set.json")
+    assert [prompt.messages for prompt in prompts] == [user(text)] * 2
+
+
+def test_a_jsonl_file_may_hold_an_array_or_indented_objects(load):
     indented = "\n".join(json.dumps(row, indent=2) for row in ROWS)
     joined = "".join("\ufeff" + json.dumps(row) + "\n" for row in ROWS)
     for text in (json.dumps(ROWS), "\ufeff\n" + render(ROWS, ".json"), indented, joined):
@@ -113,7 +120,7 @@ def test_json_in_a_jsonl_file(load):
 
 
 @pytest.mark.parametrize("content", ["a", "it's \"}\n {\" or '} {' array([1]) \\" * 9])
-def test_parquet_by_way_of_pandas_and_csv(load, tmp_path, content):
+def test_nested_columns_survive_a_pandas_export_to_csv(load, tmp_path, content):
     import pandas
 
     row = {
@@ -158,7 +165,7 @@ def test_the_fingerprint_is_that_of_the_release(load):
     assert fingerprint(prompts) == "6e2a380084a8891aa555e3f523b0af714f8dc00a1e285ff3ae8c6a895279bda6"
 
 
-def test_a_typed_csv(load):
+def test_a_hand_typed_csv_may_have_spaces_after_its_commas(load):
     (prompt,) = load('prompt, answer\n"a, b", 1e-07\n', "set.csv")
     assert (prompt.messages, prompt.answer) == (user("a, b"), "0.0000001")
 
@@ -253,9 +260,17 @@ def test_system_prompt_and_suffix(load):
         ("a.jsonl", r'{"prompt": "\underline{2}"}', "must be doubled"),
         ("a.json", '{"prompt": {"0": "q"}}', "orient='records'"),
         ("a.csv", "```csv\nprompt\nq\n```", "line 1: this line is a Markdown code fence"),
-        ("a.csv", "My sums\nq,a\nx,1\n", "line 1 is taken for it; delete a title, or set data.prompt_key"),
+        (
+            "a.csv",
+            "My sums\nq,a\nx,1\n",
+            "line 1 was read as the header; delete a title, or set data.prompt_key",
+        ),
         ("a.jsonl", "\n", "a.jsonl holds no prompts"),
-        ("a.json", f"[\n{GOOD},\n{{}}]", "a.json, line 4: no prompt"),
+        ("a.json", f"[\n{GOOD},\n{{}}]", "a.json, row 2: no prompt"),
+        ("a.json", f"{GOOD}\n{{\n}}", "a.json, line 3: no prompt"),
+        ("a.json", b'[{"prompt": "q"},\n{"prompt": "q", "x": "\xe9"}]', "a.json, line 2: not UTF-8"),
+        ("a.json", '[{"prompt": "q", "answer": 1\xa0000}]', "line 1: broken JSON"),
+        pytest.param("a.json", "[" * 100_000, "a.json: the row is nested too deeply", id="deep-array"),
         ("a.json", f"[\n{GOOD}{GOOD}]", "line 3: broken JSON"),
         ("a.json", f"[\n{GOOD}", "line 3: broken JSON"),
         ("a.json", f"[{GOOD}][{GOOD}]", "line 2: broken JSON at column 2 (Extra data)"),
@@ -279,7 +294,7 @@ def test_bad_input_is_named(load, name, content, message):
         load(content, name)
 
 
-def test_a_missing_answer(load):
+def test_a_missing_answer_is_refused_only_if_it_is_required(load):
     assert [p.answer for p in load(GOOD + '{"prompt": "q"}')] == ["1", ""]
     with pytest.raises(InputError, match="line 2: no answer: 'answer' is missing"):
         load(GOOD + '{"prompt": "q"}', require_answer=True)
@@ -291,7 +306,7 @@ def test_a_missing_answer(load):
 
 @pytest.mark.parametrize(
     ("name", "place"),
-    [("a.jsonl", "line 2"), ("a.json", "line 5"), ("a.csv", "line 3"), ("a.parquet", "row 2")],
+    [("a.jsonl", "line 2"), ("a.json", "row 2"), ("a.csv", "line 3"), ("a.parquet", "row 2")],
 )
 def test_a_row_over_the_limit_is_refused(load, name, place):
     rows = [{"prompt": "q"}, {"prompt": "é" * 150_000}]
@@ -309,12 +324,12 @@ def test_a_row_over_the_limit_is_refused(load, name, place):
         (["."], "is a folder"),
     ],
 )
-def test_bad_sources(sources, message):
+def test_a_bad_source_name_is_refused(sources, message):
     with pytest.raises(InputError, match=re.escape(message)):
         load_prompts(sources, DataConfig(), key="data.validation")
 
 
-def test_sources_are_concatenated_and_edits_do_not_stick(tmp_path):
+def test_sources_are_concatenated_and_editing_a_prompt_does_not_change_the_data_set(tmp_path):
     (tmp_path / "mine.jsonl").write_text('{"q": "x"}')
     prompts = load_prompts(
         ["arithmetic:validation", str(tmp_path / "mine.jsonl")], DataConfig(prompt_key="q")

@@ -56,7 +56,7 @@ def table(tmp_path):
         (r"$\tan x$", "tan"),
     ],
 )
-def test_latex_that_lost_its_backslash(tmp_path, column, typed, command):
+def test_latex_that_lost_its_backslash_is_refused(tmp_path, column, typed, command):
     path = tmp_path / "a.jsonl"
     path.write_text(json.dumps(PLAIN) + "\n" + json.dumps(PLAIN | {column: "HERE"}).replace("HERE", typed))
     for reward in (MATH, OWN):
@@ -82,7 +82,7 @@ def test_an_answer_under_a_maths_grader_is_a_formula_without_dollars(jsonl, answ
         "page one\fChapter 2\r\nright, N\bNA\bA",
     ],
 )
-def test_line_breaks_and_tabs_that_are_meant(jsonl, caplog, text):
+def test_intended_line_breaks_and_tabs_are_accepted(jsonl, caplog, text):
     (prompt,) = jsonl([{"prompt": text, "answer": text}], MATH)
     assert (prompt.answer, caplog.messages) == (text, [])
 
@@ -137,7 +137,7 @@ def test_a_cell_that_a_maths_grader_would_misread(table, caplog, answer, separat
         (["1, 2", "1.2340", "['4' '5']"], ";"),
     ],
 )
-def test_cells_that_are_read_rightly(table, caplog, answers, separator):
+def test_unambiguous_cells_are_accepted(table, caplog, answers, separator):
     assert len(table(answers, separator, MATH)) == len(answers)
     assert not caplog.messages
 
@@ -163,7 +163,7 @@ def test_what_a_spreadsheet_added_is_refused_under_any_reward(tmp_path, caplog, 
     assert read(tmp_path / "a.csv", OWN, "data.strict=false") and message in caplog.text
 
 
-def test_a_message_lists_the_first_rows_and_passes_over_those_that_do_not_train(jsonl):
+def test_a_message_lists_the_first_rows_and_skips_those_that_do_not_train(jsonl):
     damaged = {"prompt": "\frac12", "answer": "\frac12"}
     with pytest.raises(InputError, match=r"line 2: .*\(also line 3, 4, 5, 6, 7, \.\.\.; 9 in all\)"):
         jsonl([damaged | {"loss_multiplier": 0}, *[damaged] * 9], MATH)
@@ -192,7 +192,7 @@ def test_verls_images_are_refused_by_row(tmp_path):
         ({"extra_info": {"truncated": False}}, "'truncated' would not reach the reward function"),
     ],
 )
-def test_a_row_of_which_the_run_would_lose_a_part(jsonl, row, message):
+def test_a_row_with_a_column_that_the_run_would_ignore_is_refused(jsonl, row, message):
     with pytest.raises(InputError, match=f"line 2: .*{message}"):
         jsonl([PLAIN, PLAIN | row], OWN)
 
@@ -210,6 +210,6 @@ def test_a_row_of_which_the_run_would_lose_a_part(jsonl, row, message):
         (PLAIN | {"truncated": False}, MATH),
     ],
 )
-def test_rows_that_the_run_can_use(jsonl, caplog, row, setting):
+def test_rows_that_only_resemble_suspect_ones_are_accepted(jsonl, caplog, row, setting):
     assert len(jsonl([row], setting)) == 1
     assert not caplog.messages

@@ -1,1 +1,1 @@
-"""Reads the rows of each file format."""
+"""Readers for each format of prompt file. `opening.py` chooses among them."""

@@ -1,16 +1,31 @@
-"""Rows of JSONL and JSON text, each with the line on which it starts."""
+"""Reads the rows of JSONL and JSON files. Either suffix may hold either form.
+
+It uses the standard library's parser, because faster ones refuse Python's NaN and round long integers.
+"""
 
 import json
 import re
+import sys
 from typing import Any, TextIO
 
-from megarl.data.formats.rows import CODE_FENCE, TOO_DEEP, BadRow, Rows, check_size, read_lines
+from megarl.data.formats.rows import (
+    CODE_FENCE,
+    TOO_DEEP,
+    BadRow,
+    Location,
+    Rows,
+    check_size,
+    check_text,
+    read_lines,
+)
 
-# The standard library's parser, because faster ones refuse Python's NaN and round long integers.
 _DECODER = json.JSONDecoder()
-_SPACE = re.compile(r"\s*")
-_SPANS_LINES = re.compile(rb"(\xef\xbb\xbf)?\s*(\[|\{[ \t]*[\r\n])")
-# What stands where the parser stopped, and what to say of it.
+_STARTS_ARRAY_OR_INDENTED_OBJECT = re.compile(rb"(\xef\xbb\xbf)?\s*(\[|\{[ \t]*[\r\n])")
+# Arrays that were pasted or edited by hand have non-breaking spaces, or a comma after the last row. The
+# first alternative matches strings, so that they are left as they are.
+_STRING_OR_STRAY = re.compile(r"""("(?:[^"\\]++|\\.)*+"?)|[^\S \n]|,(?=\s*\]\s*\Z)""")
+_NOT_SPACE = re.compile(r"\S")
+# The text at which the parser stopped, and the likely cause.
 _CAUSES = {
     r"```": CODE_FENCE,
     r"//|/\*|#": "JSON has no comments",
@@ -20,66 +35,63 @@ _CAUSES = {
 }
 
 
-def read_jsonl(stream: Any, limit: int) -> Rows:
-    """One row a line. An array, or indented objects, are read as a .json file is."""
-    if _SPANS_LINES.match(stream.buffer.peek(1024)):
-        yield from read_json(stream, limit)
+def read_jsonl(stream: Any, max_bytes: int) -> Rows:
+    """Streams one row from each line. An array, or indented objects, are read as a .json file is."""
+    if _STARTS_ARRAY_OR_INDENTED_OBJECT.match(stream.buffer.peek(1024)):
+        yield from read_json(stream, max_bytes)
         return
-    for number, line in enumerate(read_lines(stream, limit), 1):
-        text = line.removeprefix("\ufeff").rstrip()  # files that were joined keep their marks
+    for number, line in enumerate(read_lines(stream, max_bytes), 1):
+        location = Location("line", number)
+        text = line.removeprefix("\ufeff").rstrip()  # concatenated files each keep their byte-order mark
         if not text:
             continue
         try:
             row = _DECODER.decode(text)
         except (ValueError, RecursionError) as error:
-            raise BadRow(number, _json_problem(error, "; JSONL has one whole object a line")) from None
-        yield number, row
+            raise BadRow(location, _describe(error, "; JSONL needs one whole object on each line")) from None
+        yield location, row
 
 
-def read_json(stream: TextIO, limit: int) -> Rows:
-    """An array of rows, or one row after another: `datasets` writes JSONL under this suffix."""
+def read_json(stream: TextIO, max_bytes: int) -> Rows:
+    """Reads an array of rows, or one object after another, as `datasets` and `jq` write them."""
     text = stream.read()
-    at = _skip_space(text, 0)
-    in_array = text.startswith("[", at)
-    if in_array:
-        at = _skip_space(text, at + 1)
-    number, counted = 1, 0
+    for number, line in enumerate(text.split("\n"), 1):
+        check_text(line, Location("line", number), sys.maxsize)  # one line may hold many rows
+    location = None
     try:
-        while not (text.startswith("]", at) if in_array else at == len(text)):
-            number += text.count("\n", counted, at)
-            counted = at
-            row, end = _DECODER.raw_decode(text, at)
-            check_size(text[at:end], number, limit)
-            yield number, row
-            at = _skip_space(text, end)
-            if in_array and not text.startswith("]", at):
-                if not text.startswith(",", at):
-                    raise json.JSONDecodeError("Expecting ',' or ']'", text, at)
-                at = _skip_space(text, at + 1)
-        if in_array and (at := _skip_space(text, at + 1)) < len(text):
-            raise json.JSONDecodeError("Extra data", text, at)
+        if text.lstrip().startswith("["):
+            rows = json.loads(_STRING_OR_STRAY.sub(lambda match: match[1] or " ", text))
+            for number, row in enumerate(rows, 1):
+                location = Location("row", number)
+                compact = json.dumps(row, ensure_ascii=False, separators=(",", ":"))
+                check_size(len(compact.encode(errors="replace")), location, max_bytes)
+                yield location, row
+        else:
+            line, start, end = 1, 0, 0
+            while next_row := _NOT_SPACE.search(text, end):
+                line += text.count("\n", start, next_row.start())
+                location = Location("line", line)
+                start = next_row.start()
+                row, end = _DECODER.raw_decode(text, start)
+                check_text(text[start:end], location, max_bytes)
+                yield location, row
     except json.JSONDecodeError as error:
-        check_size(text[error.pos : error.pos + 1], error.lineno, limit)
-        raise BadRow(error.lineno, _json_problem(error)) from None
+        raise BadRow(Location("line", error.lineno), _describe(error)) from None
     except (ValueError, RecursionError) as error:
-        raise BadRow(number, _json_problem(error)) from None
+        raise BadRow(location, _describe(error)) from None
 
 
-def _skip_space(text: str, at: int) -> int:
-    match = _SPACE.match(text, at)
-    return match.end() if match else at
-
-
-def _json_problem(error: Exception, otherwise: str = "") -> str:
+def _describe(error: Exception, default_hint: str = "") -> str:
     if isinstance(error, RecursionError):
         return TOO_DEEP
     if not isinstance(error, json.JSONDecodeError):
         return f"unreadable JSON: {error}"
     problem = f"broken JSON at column {error.colno} ({error.msg.removesuffix(' at')})"
-    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    before = error.doc[: error.pos].rstrip()
+    rest = error.doc[error.pos :]
     if rest == "," or (before.endswith(",") and rest.startswith(("}", "]"))):
         return f"{problem}; JSON allows no comma after the last item"
     for pattern, cause in _CAUSES.items():
         if re.match(pattern, rest):
             return f"{problem}; {cause}"
-    return problem + otherwise
+    return problem + default_hint

@@ -1,4 +1,4 @@
-"""A source's name, turned into its numbered rows."""
+"""Opens a source of prompts by its name: a file, a Hugging Face data set or a generated task."""
 
 import functools
 import gzip
@@ -10,27 +10,26 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from megarl.config.schema import DataConfig
-from megarl.data.columns import count_known_columns
+from megarl.data.columns import header_score
 from megarl.data.formats.csv_rows import read_csv
 from megarl.data.formats.json_rows import read_json, read_jsonl
-from megarl.data.formats.rows import Rows, check_size
-from megarl.data.generated import SPLITS, TASKS
+from megarl.data.formats.rows import Location, Rows, check_text
+from megarl.data.generated import GENERATED_TASKS, SPLITS
 from megarl.errors import InputError, suggest
 
 _JSON_READERS = {".jsonl": read_jsonl, ".ndjson": read_jsonl, ".json": read_json}
 _TEXT_SUFFIXES = (*_JSON_READERS, ".csv", ".tsv")
-_GENERATED = [f"{task}:{split}" for task in TASKS for split in SPLITS]
+_GENERATED_SPECS = [f"{task}:{split}" for task in GENERATED_TASKS for split in SPLITS]
 _HUB = re.compile(r"hf:(?P<name>[^:]+)(:(?P<config>[^:\[]+))?:(?P<split>[^:\[]+(\[.*)?)")
 
 
 class MissingFile(InputError):
-    """A source that may yet be written."""
+    """A prompt file does not exist. `megarl plan` only mentions this, as the file may be written later."""
 
 
 @dataclass(frozen=True)
-class Source:
+class RowSource:
     name: str  # the default `data_source`
-    unit: str  # what the rows' numbers count
     rows: Rows
     generated: bool = False
 
@@ -40,18 +39,22 @@ def needs_download(spec: str) -> bool:
     return match is not None and not Path(match["name"]).is_dir()
 
 
-def open_rows(spec: str, config: DataConfig, key: str) -> Source:
-    """Checks the name at once; nothing is read until the rows are. `key` is the setting that held it."""
+def open_rows(spec: str, config: DataConfig, key: str) -> RowSource:
+    """Checks `spec`, a value of the config key `key`. Nothing is read until the rows are iterated."""
     max_row_bytes = config.max_row_bytes
-    if spec in _GENERATED:
+    if spec in _GENERATED_SPECS:
         task, _, split = spec.partition(":")
-        return Source(task, "row", enumerate(TASKS[task].rows(split), 1), generated=True)
+        rows: Rows = (
+            (Location("row", number), row) for number, row in enumerate(GENERATED_TASKS[task].rows(split), 1)
+        )
+        return RowSource(task, rows, generated=True)
     if spec.startswith("hf:"):
-        if not (match := _HUB.fullmatch(spec)):
+        match = _HUB.fullmatch(spec)
+        if not match:
             raise InputError(f"{key}: {spec}: write a Hugging Face data set as hf:NAME[:CONFIG]:SPLIT")
         name = match["name"]
-        rows = _read_hub(name, match["config"], match["split"], f"{key}: {spec}")
-        return Source(Path(name).name if Path(name).is_dir() else name, "row", _sized(rows, max_row_bytes))
+        rows = _numbered(_read_hub(name, match["config"], match["split"], f"{key}: {spec}"), max_row_bytes)
+        return RowSource(Path(name).name if Path(name).is_dir() else name, rows)
 
     path = Path(spec).expanduser()
     try:
@@ -59,32 +62,32 @@ def open_rows(spec: str, config: DataConfig, key: str) -> Source:
             raise InputError(f"{key}: {spec} is a folder; list its files, or use hf:{spec}:SPLIT")
         if not path.exists():
             nearby = [str(other) for other in path.parent.glob("*") if other.stem[:1] == path.stem[:1]]
-            raise MissingFile(f"{key}: {spec}: no such file{suggest(spec, _GENERATED + nearby)}")
+            raise MissingFile(f"{key}: {spec}: no such file{suggest(spec, _GENERATED_SPECS + nearby)}")
     except OSError as error:
         raise InputError(f"{key}: {spec}: {error.strerror}") from None
     zipped = path.suffix.lower() == ".gz"
     inner = Path(path.stem) if zipped else path
     suffix = inner.suffix.lower()
     if suffix in _TEXT_SUFFIXES:
-        known = functools.partial(count_known_columns, config)
+        score = functools.partial(header_score, config)
         read = _JSON_READERS.get(suffix) or functools.partial(
-            read_csv, name=spec, count_known=known, strict=config.strict
+            read_csv, name=spec, header_score=score, strict=config.strict
         )
-        return Source(inner.stem, "line", _read_text(path, read, zipped, max_row_bytes))
+        return RowSource(inner.stem, _read_text(path, read, zipped, max_row_bytes))
     if suffix == ".parquet" and not zipped:
-        return Source(inner.stem, "row", _sized(_read_parquet(path), max_row_bytes))
+        return RowSource(inner.stem, _numbered(_read_parquet(path), max_row_bytes))
     raise InputError(
         f"{key}: {spec}: unknown format; the name must end in .parquet,"
         f" or in one of {', '.join(_TEXT_SUFFIXES)}, with or without .gz"
     )
 
 
-def _read_text(path: Path, read: Callable[[TextIO, int], Rows], zipped: bool, limit: int) -> Rows:
+def _read_text(path: Path, read: Callable[[TextIO, int], Rows], zipped: bool, max_bytes: int) -> Rows:
     opener: Any = gzip.open if zipped else open
     try:
-        # Bad bytes are escaped here and refused by `check_size`, which knows their line.
+        # Bad bytes are escaped here and refused by `check_text`, which knows their line.
         with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as stream:
-            yield from read(stream, limit)
+            yield from read(stream, max_bytes)
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path}: cannot be read: {error}") from None
 
@@ -97,7 +100,7 @@ def _read_parquet(path: Path) -> Iterable[Any]:
         with pq.ParquetFile(path) as file:
             for batch in file.iter_batches(batch_size=1024, use_threads=False):
                 for i, column in enumerate(batch.schema):
-                    if column.type == pa.float32():  # by way of text, or 0.1 becomes 0.10000000149
+                    if column.type == pa.float32():  # cast through text, or 0.1 would become 0.10000000149
                         batch = batch.set_column(i, column.name, batch[i].cast("string").cast("float64"))
                 yield from batch.to_pylist(maps_as_pydicts="strict")
     except (OSError, ValueError, KeyError, pa.ArrowException) as error:
@@ -113,7 +116,8 @@ def _read_hub(name: str, config: str | None, split: str, label: str) -> Iterable
         raise InputError(f"{label}: cannot be loaded: {error.__cause__ or error}") from None
 
 
-def _sized(rows: Iterable[Any], limit: int) -> Rows:
+def _numbered(rows: Iterable[Any], max_bytes: int) -> Rows:
     for number, row in enumerate(rows, 1):
-        check_size(repr(row), number, limit)
-        yield number, row
+        location = Location("row", number)
+        check_text(repr(row), location, max_bytes)
+        yield location, row

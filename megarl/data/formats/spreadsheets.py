@@ -5,8 +5,8 @@
 import re
 from collections.abc import Iterator
 
-from megarl.data.formats.rows import Cell
-from megarl.data.suspect_rows import Doubt
+from megarl.data.formats.rows import CsvCell, Location
+from megarl.data.suspect_rows import RowProblem
 
 _MONTH = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
 _ERROR = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!|ERROR!|#{4,})")
@@ -20,7 +20,7 @@ _TWO_NUMBERS = re.compile(r"-?\d+,(0|[1-9]\d*)")
 _THOUSANDS_OR_DECIMALS = re.compile(r"[-−]?[1-9]\d{0,2}[.,]\d{3}")
 _DECIMAL_POINT = re.compile(r"-?\d*\.\d+")
 _E_NOTATION = re.compile(r"-?\d(?:\.(?P<decimals>\d+))?E\+(?P<exponent>\d\d)")
-# What the answer looks like, and how to mend it.
+# For each pattern: what such an answer probably is, and how to fix it.
 _CHANGED = {
     r"(?i:nan|n/a|null)|NA": ("a missing value", "give the answer, or delete the row"),
     r"\([$€£]?\d[\d.,]*\)|\d[\d.,]*-": (
@@ -38,47 +38,47 @@ _PAIR = re.compile(r"\(\d+(\.\d+)?(,\d+(\.\d+)?)+\)")  # a point, or an interval
 
 
 class SpreadsheetCheck:
-    """For one file. Whether `1,2` is a number may depend on how its other answers are written."""
+    """Checks the answers of one file. Whether `1,2` is a number may depend on how the others are written."""
 
     def __init__(self, maths_grader: str | None) -> None:
-        """Under any other reward, a number that is written unusually may be just what it expects."""
+        """Without a maths grader, an unusual number is only a warning: the reward function may expect it."""
         self._grader = maths_grader
-        self._writes_points = False
-        self._ambiguous: list[tuple[int, Doubt]] = []
+        self._has_decimal_points = False
+        self._ambiguous: list[tuple[Location, RowProblem]] = []
 
-    def doubts(self, number: int, question: str, cell: Cell) -> Iterator[Doubt]:
+    def check(self, location: Location, question: str, cell: CsvCell) -> Iterator[RowProblem]:
         answer = cell.strip()
         if _ERROR.fullmatch(answer):
-            yield Doubt(answer, "is a spreadsheet's error", "give the answer, or delete the row")
+            yield RowProblem(answer, "is a spreadsheet's error", "give the answer, or delete the row")
         elif _TOTAL.fullmatch(question) and _NUMBER.fullmatch(answer):
-            yield Doubt(question, "looks like a row of totals, not a prompt", "delete it")
+            yield RowProblem(question, "looks like a row of totals, not a prompt", "delete it")
         elif _DECIMAL_COMMA.fullmatch(answer):
-            cure = "write a decimal point, or a space after the comma if it is a list"
-            doubt = self._doubt(answer, "a number with a decimal comma", cure)
+            fix = "write a decimal point, or a space after the comma if it is a list"
+            problem = self._misread(answer, "a number with a decimal comma", fix)
             if cell.separator == "," and _TWO_NUMBERS.fullmatch(answer):
-                self._ambiguous.append((number, doubt))
+                self._ambiguous.append((location, problem))
             else:
-                yield doubt
+                yield problem
         elif _THOUSANDS_OR_DECIMALS.fullmatch(answer):
-            if cell.separator == ";":  # as in the countries where 1.234 is a thousand and more
-                cure = "write 1234 for a whole number, and 1.2340 for a decimal"
-                self._ambiguous.append((number, self._doubt(answer, "either thousands or decimals", cure)))
+            if cell.separator == ";":  # semicolons suggest a locale in which 1.234 means 1234
+                fix = "write 1234 for a whole number, and 1.2340 for a decimal"
+                self._ambiguous.append((location, self._misread(answer, "either thousands or decimals", fix)))
         elif _DECIMAL_POINT.fullmatch(answer) or "\\" in answer:
-            self._writes_points = True
+            self._has_decimal_points = True
         elif _is_rounded(answer):
-            cure = "write all its digits, or a small e if it is exact"
-            yield self._doubt(answer, "a number that a spreadsheet rounded", cure)
+            fix = "write all its digits, or a small e if it is exact"
+            yield self._misread(answer, "a number that a spreadsheet rounded", fix)
         elif _ANY_CHANGED.fullmatch(answer) and not _PAIR.fullmatch(answer):
-            kind, cure = next(value for pattern, value in _CHANGED.items() if re.fullmatch(pattern, answer))
-            yield self._doubt(answer, kind, cure)
+            kind, fix = next(value for pattern, value in _CHANGED.items() if re.fullmatch(pattern, answer))
+            yield self._misread(answer, kind, fix)
 
-    def doubts_at_end(self) -> list[tuple[int, Doubt]]:
-        """With their rows' numbers."""
-        return [] if self._writes_points else self._ambiguous
+    def ambiguous_answers(self) -> list[tuple[Location, RowProblem]]:
+        """Returns the answers that are still ambiguous once the whole file has been read."""
+        return [] if self._has_decimal_points else self._ambiguous
 
-    def _doubt(self, answer: str, kind: str, cure: str) -> Doubt:
+    def _misread(self, answer: str, kind: str, fix: str) -> RowProblem:
         grader = f"the {self._grader} grader would" if self._grader else "a reward may"
-        return Doubt(answer, f"looks like {kind}, which {grader} misread", cure, bool(self._grader))
+        return RowProblem(answer, f"looks like {kind}, which {grader} misread", fix, bool(self._grader))
 
 
 def _is_rounded(answer: str) -> bool:
