@@ -2,7 +2,8 @@
 
 They train on DAPO-Math-17k and validate on AIME 2024, both as ByteDance Seed and Tsinghua AIR published
 them with DAPO. Those files repeat every problem many times, inside DAPO's own instructions. This keeps each
-problem once and bare, and leaves out those with conflicting answers or that the validation set also holds.
+problem once, without them. It drops problems with conflicting answers, and from the training set those that
+are also in the validation set.
 """
 
 import argparse
@@ -24,7 +25,7 @@ _INSTRUCTIONS = re.compile(
 
 
 def read_problems(path: str) -> dict[str, set[str]]:
-    """Each problem, with the answers that are given for it."""
+    """Maps each problem to the set of answers that the file gives for it."""
     problems = defaultdict(set)
     for chunk in pq.ParquetFile(path).iter_batches(columns=["prompt", "reward_model"]):
         for row in chunk.to_pylist():
@@ -46,7 +47,8 @@ def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     for split, problems in splits.items():
         held_out = splits["validation"] if split == "train" else {}
-        name, path = SOURCES[split][0].partition("/")[2], args.out / f"{split}.jsonl"
+        name = SOURCES[split][0].partition("/")[2]
+        path = args.out / f"{split}.jsonl"
         rows = [
             {"prompt": problem, "answer": min(answers), "data_source": name}
             for problem, answers in problems.items()

@@ -1,4 +1,4 @@
-"""`megarl data`: the prompts as they are read."""
+"""`megarl data` shows the prompts of a source as megarl reads them, and optionally as the model does."""
 
 import functools
 import hashlib
@@ -45,7 +45,7 @@ def data(
     renderer = _renderer(config, prompts) if render else None
     if json:
         sys.stdout.writelines(_as_json(prompts, renderer))
-        for line in _findings(prompts):
+        for line in _columns_and_duplicates(prompts):
             print(_printable(line), file=sys.stderr)
     else:
         for line in _summary(prompts, renderer, config.data.max_prompt_tokens):
@@ -53,16 +53,16 @@ def data(
 
 
 @dataclass(frozen=True)
-class _Row:
-    """What the model reads. Under sft a conversation may take several, and parts of each train."""
+class _RenderedRow:
+    """One templated sequence, as the model reads it. Under SFT a conversation may need several."""
 
     text: str
     tokens: int
-    turns: tuple[slice, ...] = ()
+    turns: tuple[slice, ...] = ()  # under SFT, the parts of `text` that train
     trained_tokens: int = 0
 
 
-type _Render = Callable[["Prompt"], list[_Row]]
+type _Render = Callable[["Prompt"], list[_RenderedRow]]
 
 
 def _renderer(config: "Config", prompts: Sequence["Prompt"]) -> _Render:
@@ -78,24 +78,25 @@ def _renderer(config: "Config", prompts: Sequence["Prompt"]) -> _Render:
     check_chat_template(folder, config.data, prompts, has_agent=bool(config.rollout.agent))
     if load_objective(config).samples_responses:
         return functools.partial(_prompt_rows, ChatTokenizer(folder, config.data))
-    examples = SFTRowBuilder(folder, config.data)
-    examples.check(prompts)
-    return functools.partial(_example_rows, examples)
+    builder = SFTRowBuilder(folder, config.data)
+    builder.check(prompts)
+    return functools.partial(_sft_rows, builder)
 
 
-def _prompt_rows(chat: "ChatTokenizer", prompt: "Prompt") -> list[_Row]:
+def _prompt_rows(chat: "ChatTokenizer", prompt: "Prompt") -> list[_RenderedRow]:
     name = prompt.origin
     text = chat.template.render(prompt.messages, name, prompt.tools)
-    return [_Row(text, len(chat.encode_prompt(prompt.messages, name, tools=prompt.tools)))]
+    return [_RenderedRow(text, len(chat.encode_prompt(prompt.messages, name, tools=prompt.tools)))]
 
 
-def _example_rows(examples: "SFTRowBuilder", prompt: "Prompt") -> list[_Row]:
-    rows = [(text, examples.tokenize(text)) for text in examples.render(prompt)]
-    return [_Row(text.text, len(row), text.turns, sum(row.response_mask)) for text, row in rows]
+def _sft_rows(builder: "SFTRowBuilder", prompt: "Prompt") -> list[_RenderedRow]:
+    rows = [(text, builder.tokenize(text)) for text in builder.render(prompt)]
+    return [_RenderedRow(text.text, len(row), text.turns, sum(row.response_mask)) for text, row in rows]
 
 
-def _lengths(prompts: Sequence["Prompt"], render: _Render, limit: int | None) -> str:
-    counts, trained = [], 0
+def _describe_lengths(prompts: Sequence["Prompt"], render: _Render, limit: int | None) -> str:
+    counts = []
+    trained = 0
     for rows in map(render, prompts):
         counts.append(max(row.tokens for row in rows))
         trained += sum(row.trained_tokens for row in rows)
@@ -108,7 +109,7 @@ def _lengths(prompts: Sequence["Prompt"], render: _Render, limit: int | None) ->
     return line
 
 
-def _shown_text(row: _Row) -> Iterator[str]:
+def _shown_text(row: _RenderedRow) -> Iterator[str]:
     text = row.text
     for turn in reversed(row.turns):
         text = f"{text[: turn.start]}[[{text[turn]}]]{text[turn.stop :]}"
@@ -120,8 +121,8 @@ def _shown_text(row: _Row) -> Iterator[str]:
     yield from (f"  {line}" for line in lines)
 
 
-def _rendered_fields(rows: list[_Row]) -> dict[str, Any]:
-    """`text` and `tokens` are the last row's. Under sft, `trained` has the turns of all."""
+def _rendered_fields(rows: list[_RenderedRow]) -> dict[str, Any]:
+    """`text` and `tokens` describe the last row. Under SFT, `trained` lists the trained turns of all rows."""
     fields: dict[str, Any] = {"text": rows[-1].text, "tokens": rows[-1].tokens}
     if rows[-1].turns:
         fields["trained"] = [row.text[turn] for row in rows for turn in row.turns]
@@ -132,28 +133,33 @@ def _rendered_fields(rows: list[_Row]) -> dict[str, Any]:
 
 
 def _as_json(prompts: Sequence["Prompt"], render: _Render | None) -> Iterator[str]:
-    """In pieces, so that a large data set is never held as one string."""
+    """Yields the JSON in pieces, so that a large data set is never held as one string."""
     yield '{"rows": ['
-    for p in prompts:
-        row = {"messages": p.messages, "answer": p.answer, "loss_multiplier": p.loss_multiplier}
-        if p.tools:
-            row["tools"] = p.tools
+    for prompt in prompts:
+        row = {
+            "messages": prompt.messages,
+            "answer": prompt.answer,
+            "loss_multiplier": prompt.loss_multiplier,
+        }
+        if prompt.tools:
+            row["tools"] = prompt.tools
         if render:
-            row |= _rendered_fields(render(p))
-        yield (",\n" if p.index else "\n") + dumps(row, default=str)
+            row |= _rendered_fields(render(prompt))
+        yield (",\n" if prompt.index else "\n") + dumps(row, default=str)
     yield "\n]}\n"
 
 
-def _findings(prompts: "PromptDataset") -> Iterator[str]:
-    (reading,) = prompts.readings
-    answer = f"the answer from {reading.answer_column!r}" if reading.answer_column else "no answer"
-    yield f"columns: the prompt from {reading.prompt_column!r}, {answer}"
-    yield f"duplicates: {_duplicates(prompts)}"
+def _columns_and_duplicates(prompts: "PromptDataset") -> Iterator[str]:
+    (source,) = prompts.sources_read
+    answer = f"the answer from {source.answer_column!r}" if source.answer_column else "no answer"
+    yield f"columns: the prompt from {source.prompt_column!r}, {answer}"
+    yield f"duplicates: {_describe_duplicates(prompts)}"
 
 
-def _duplicates(prompts: Sequence["Prompt"]) -> str:
+def _describe_duplicates(prompts: Sequence["Prompt"]) -> str:
     first_seen: dict[bytes, int] = {}
-    repeats, conflicts = [], []
+    repeats = []
+    conflicts = []  # repeats with a different answer
     for prompt in prompts:
         digest = hashlib.sha256(dumps(prompt.messages, sort_keys=True, default=str).encode()).digest()
         first = first_seen.setdefault(digest, prompt.index)
@@ -178,9 +184,9 @@ def _summary(prompts: "PromptDataset", render: _Render | None, limit: int | None
     yield f"prompts: {len(prompts):,} ({unanswered:,} without an answer, {masked:,} with loss_multiplier 0)"
     counts = ", ".join(f"{name} ({count:,})" for name, count in sources.most_common(SHOWN_SOURCES))
     yield f"data sources: {counts}{', ...' if len(sources) > SHOWN_SOURCES else ''}"
-    yield from _findings(prompts)
+    yield from _columns_and_duplicates(prompts)
     if render:
-        yield _lengths(prompts, render, limit)
+        yield _describe_lengths(prompts, render, limit)
     for prompt in prompts[:SHOWN_PROMPTS]:
         yield ""
         for message in prompt.messages:
@@ -200,7 +206,7 @@ def _summary(prompts: "PromptDataset", render: _Render | None, limit: int | None
 
 
 def _printable(line: str) -> str:
-    """Shortened in the middle, as answers come last, with control and unprintable characters spelt out."""
+    """Escapes unprintable characters. A long line is shortened in the middle, because answers come last."""
     if len(line) > SHOWN_CHARACTERS:
         line = f"{line[: SHOWN_CHARACTERS // 2]} ... {line[-SHOWN_CHARACTERS // 2 :]}"
     line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)

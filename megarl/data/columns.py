@@ -143,7 +143,7 @@ class RowReader:
         return messages
 
 
-class SftRowReader(RowReader):
+class SFTRowReader(RowReader):
     """Reads rows for SFT, where each prompt's messages must end with the assistant's turn."""
 
     def __init__(self, config: DataConfig, data_source: str) -> None:

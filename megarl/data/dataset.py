@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import overload
 
 from megarl.config.schema import DataConfig
-from megarl.data.columns import RowReader, SftRowReader
+from megarl.data.columns import RowReader, SFTRowReader
 from megarl.data.formats.opening import RowSource, open_rows
 from megarl.data.formats.rows import TOO_DEEP, BadRow, Location
 from megarl.data.prompt import Prompt
@@ -56,7 +56,7 @@ def load_prompts(
         if source.generated:  # the column keys describe the user's files, which may be mixed with this task
             source_config = config.model_copy(update={"prompt_key": None, "answer_key": None})
         if supervised:
-            reader: RowReader = SftRowReader(source_config, source.name)
+            reader: RowReader = SFTRowReader(source_config, source.name)
         else:
             reader = RowReader(source_config, source.name, require_answer)
         checker = RowChecker(spec, source_config, use or RowConsumers(), supervised=supervised)
@@ -67,7 +67,7 @@ def load_prompts(
             raise InputError(f"{where}: {error}") from None
         if len(prompts) == before:
             raise InputError(f"{key}: {spec} holds no prompts")
-        prompts.readings.append(
+        prompts.sources_read.append(
             SourceSummary(spec, str(reader.prompt.found), reader.answer.found, len(prompts))
         )
     return prompts
@@ -99,7 +99,7 @@ class PromptDataset(Sequence[Prompt]):
     """
 
     def __init__(self) -> None:
-        self.readings: list[SourceSummary] = []
+        self.sources_read: list[SourceSummary] = []
         self.task = ""  # set by the caller; every prompt gets it as its `task`
         self._rows = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
         weakref.finalize(self, self._rows.close)
@@ -134,5 +134,5 @@ class PromptDataset(Sequence[Prompt]):
         self._rows.seek(self._offsets[place])
         row = self._rows.read(self._offsets[place + 1] - self._offsets[place])
         *fields, location = pickle.loads(row)
-        summary = self.readings[bisect.bisect_right(self.readings, place, key=lambda each: each.end)]
+        summary = self.sources_read[bisect.bisect_right(self.sources_read, place, key=lambda each: each.end)]
         return replace(Prompt(*fields), index=place, task=self.task, origin=f"{summary.source}, {location}")

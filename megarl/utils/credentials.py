@@ -1,4 +1,4 @@
-"""What may be a secret, by its name or by its place in a URL, and how it is kept out of a text."""
+"""Recognises secrets, by their names or by their place in a URL, and hides them in messages."""
 
 import functools
 import os
@@ -18,11 +18,11 @@ _ORDINARY_BEFORE = re.compile(
     r"answer|begin|bos|end|eos|eot|image|input|label|mask|max|min|new|num|output|pad|per|prompt|response"
     r"|reward|score|sep|sort|special|start|stop|think|unk"
 )
-# A name that ends so only says where or what a secret is: api_key_env, TOKEN_FILE.
+# A name with one of these endings only says where or what a secret is: api_key_env, TOKEN_FILE.
 _ORDINARY_LAST = re.compile(r"dir|env|file|mode|name|path|type|var")
 
 _USER_AND_PASSWORD = re.compile(
-    r"(?<=://)[^\s/?#:\[]*:(?!\d+[/?#])\S*(?=@)"  # a password may hold any character; a port is none
+    r"(?<=://)[^\s/?#:\[]*:(?!\d+[/?#])\S*(?=@)"  # a password may hold any character; a port is not one
     r"|(?<=://)[^\s/?#]+(?=@)"
     r"|(?<!\S)[^\s/@]+(?=@[\w.-]*[A-Za-z.][\w.-]*:\d{2,5}\b)"  # an address without a scheme
 )
@@ -35,7 +35,7 @@ _known_secrets: set[str] = set()
 
 @functools.cache
 def is_secret_name(name: str) -> bool:
-    """Whatever its case and separators: accessToken, openai_key, X-Api-Key, PGPASSWORD."""
+    """Whether the name suggests a secret, in any style: accessToken, openai_key, X-Api-Key, PGPASSWORD."""
     words = [word.lower() for word in _WORD.findall(name)]
     if not words or _ORDINARY_LAST.fullmatch(words[-1]):
         return False
@@ -63,9 +63,10 @@ def remember_secrets(values: Iterable[str]) -> None:
 
 
 def redact(message: str) -> str:
-    """Hides URLs' credentials, the remembered secrets, and those of this process's environment."""
+    """Hides credentials in URLs, the remembered secrets, and the values of secret environment variables."""
     named = (value for name, value in os.environ.items() if is_secret_name(name))
-    variables = {value for value in named if not value.isdigit() and not value.startswith("/")}  # as PWD does
+    # Numbers and paths are not secrets, even in a variable with such a name as PWD.
+    variables = {value for value in named if not value.isdigit() and not value.startswith("/")}
     for secret in sorted(_known_secrets | variables, key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:
             message = message.replace(secret, PLACEHOLDER)

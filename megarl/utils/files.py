@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-_MAX_OPEN_FILES = 2**20  # a container's hard limit may be a billion, and some programs close each in turn
+_MAX_OPEN_FILES = 2**20  # a container may allow a billion, and some programs loop over all to close them
 
 
 @contextmanager
 def name_file_on_error(path: Path) -> Iterator[None]:
-    """A failed write, unlike a failed open, does not say which file it was."""
+    """Adds `path` to an OSError that names no file, as that of a failed write does not."""
     try:
         yield
     except OSError as error:
@@ -24,7 +24,7 @@ def name_file_on_error(path: Path) -> Iterator[None]:
 
 def write_atomically(path: Path, content: bytes) -> None:
     """Replaces the file in one step, so that a full disk or a crash leaves the old one intact."""
-    target = path.resolve()  # a link stays a link
+    target = path.resolve()  # so that a symbolic link is followed and not replaced
     partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
@@ -45,13 +45,13 @@ def step_name(step: int) -> str:
 
 
 def by_step(folder: Path, suffix: str = "", *, prefix: str = "") -> dict[int, Path]:
-    """The folder's entries named `step_N`, in order. Others, such as `step_000050_best`, are the user's."""
+    """Maps each step to the folder's entry `step_N`, in order. Names like `step_000050_best` are ignored."""
     pattern = re.compile(f"{re.escape(prefix)}step_([0-9]+){re.escape(suffix)}")
     found = {int(match[1]): path for path in folder.glob("*") if (match := pattern.fullmatch(path.name))}
     return dict(sorted(found.items()))
 
 
 def allow_many_open_files() -> None:
-    """Raises the soft limit, which connections and child processes soon reach."""
+    """Raises the soft limit on open files, which connections and child processes would soon reach."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MAX_OPEN_FILES)), hard))

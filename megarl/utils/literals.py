@@ -1,4 +1,7 @@
-"""A nested value that was saved as text: JSON, or what pandas writes into a CSV cell."""
+"""Parses a list or dict that was saved as text: as JSON, or as pandas writes it into a CSV cell.
+
+pandas writes Python's notation, with NumPy's arrays in it, which `ast.literal_eval` alone would refuse.
+"""
 
 import ast
 import json
@@ -7,13 +10,13 @@ import re
 import reprlib
 from typing import Any
 
-# A string, to be passed over; or the gap that NumPy prints between two dicts, where a list has a comma.
+# NumPy prints no comma between the dicts of an array. Strings are matched too, so that they stay unchanged.
 _STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|(?<=\})\s+(?=\{)""")
 _NUMPY_CALL = re.compile(r"array|np\.(str_|bool_?|u?int\d+|float\d+)")
 
 
 class _WithoutNumpy(ast.NodeTransformer):
-    """Lists that pandas has read from Parquet are arrays, and print as `array([1, nan], dtype=...)`."""
+    """Rewrites `array([1, nan], dtype=...)`, as pandas prints a list from Parquet, to a plain list."""
 
     def visit_Call(self, node: ast.Call) -> Any:
         is_numpy = len(node.args) == 1 and _NUMPY_CALL.fullmatch(ast.unparse(node.func))
@@ -24,11 +27,13 @@ class _WithoutNumpy(ast.NodeTransformer):
 
     def visit_Constant(self, node: ast.Constant) -> ast.AST:
         if node.value is Ellipsis:
-            raise _Shortened("NumPy shortened a list with '...' when the file was saved; save it as Parquet")
+            raise _ElidedArray(
+                "NumPy shortened a list with '...' when the file was saved; save it as Parquet"
+            )
         return node
 
 
-class _Shortened(ValueError):
+class _ElidedArray(ValueError):
     pass
 
 
@@ -39,7 +44,7 @@ def parse_literal(text: str) -> Any:
         source = _STRING_OR_GAP.sub(lambda match: match[1] or ", ", text.strip())
     try:
         return ast.literal_eval(_WithoutNumpy().visit(ast.parse(source, mode="eval")))
-    except _Shortened:
+    except _ElidedArray:
         raise
     except (ValueError, SyntaxError, TypeError, MemoryError):
         raise ValueError(f"{reprlib.repr(text)} starts as JSON but is broken") from None

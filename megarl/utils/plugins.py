@@ -15,7 +15,7 @@ from megarl.errors import InputError, suggest
 
 
 def load_plugin(key: str, spec: str, builtins: Mapping[str, Any] | None = None) -> Any:
-    """The callable that `spec`, the value of the config key `key`, names."""
+    """Returns the function or class that `spec` names. `key` is the config key that errors name."""
     builtins = builtins or {}
     if spec in builtins:
         return builtins[spec]
