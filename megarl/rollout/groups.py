@@ -1,8 +1,8 @@
-"""From a prompt to a graded group of samples."""
+"""Samples a group: runs all episodes of one prompt, and collects their rows in a `Batch`."""
 
 import asyncio
 import math
-from typing import Any, Protocol
+from typing import Any
 
 from megarl.batch import Batch
 from megarl.batch.mask_reasons import ends_in_a_loop
@@ -13,122 +13,129 @@ from megarl.data.prompt import Prompt
 from megarl.engines.completion import Generate
 from megarl.rewards.info import info_text
 from megarl.rollout.agents.runner import AgentRunner
-from megarl.rollout.context import EpisodeResult, RolloutContext
+from megarl.rollout.context import RolloutContext
+from megarl.rollout.episode import EpisodeResult, EpisodeRunner
 from megarl.rollout.turns import EnvironmentRunner, SingleTurnRunner
 
-_EXCERPT_CHARACTERS = 200  # of a prompt that is too long to keep
-_REPEATED_CHARACTERS = 2**14  # a longer answer or `extra_info`, such as test cases, is kept once a group
-
-
-class EpisodeRunner(Protocol):
-    async def play(self, prompt: Prompt, ids: list[int], generate: Generate) -> EpisodeResult:
-        """`ids` are the prompt's own tokens; none if they are too many."""
-
-    async def started(self) -> None: ...
-
-    async def close(self) -> None: ...
+_EXCERPT_CHARACTERS = 200  # stored of a prompt that is too long to sample
+_MAX_REPEATED_CHARACTERS = 2**14
 
 
 class GroupSampler:
-    """Plays one task. It is built on the event loop that it then runs on."""
+    """Samples and grades the groups of one task. It must be built on the event loop that it runs on."""
 
     def __init__(self, config: Config, max_prompt_tokens: int) -> None:
-        self._config, self._stage = config, RolloutContext(config, max_prompt_tokens)
-        if config.rollout.agent:
-            self._player: EpisodeRunner = AgentRunner(self._stage)
-        elif config.rollout.environment:
-            self._player = EnvironmentRunner(self._stage)
-        else:
-            self._player = SingleTurnRunner(self._stage)
+        self._context = RolloutContext(config, max_prompt_tokens)
+        self._runner = _choose_runner(self._context)
 
-    def set_token_limits(self, prompt_tokens: int, input_tokens: int) -> None:
-        """The longest prompt that is sampled, and the longest input that the engine takes at any turn."""
-        self._stage.max_prompt_tokens, self._stage.max_input_tokens = prompt_tokens, input_tokens
+    def set_token_limits(self, max_prompt_tokens: int, max_input_tokens: int) -> None:
+        """Sets the longest prompt that is sampled, and the longest input that the engine takes in a turn."""
+        self._context.max_prompt_tokens = max_prompt_tokens
+        self._context.max_input_tokens = max_input_tokens
 
-    async def started(self) -> None:
-        """Optional: raises now what the first group would, if a process cannot start."""
-        await self._player.started()
-        await self._stage.parser.started()
+    async def wait_until_ready(self) -> None:
+        """Raises if a process cannot start. Without this call, the first group raises that error."""
+        await self._runner.wait_until_ready()
+        await self._context.parser.wait_until_ready()
 
     async def run_group(self, prompt: Prompt, group: int, samples: int, generate: Generate) -> Batch:
-        """Only `generate` and bad input raise: the fault of a user's code is in its rows."""
-        stage = self._stage
-        ids = stage.chat.encode_prompt(
-            prompt.messages, prompt.display_name, stage.max_prompt_tokens, prompt.tools
+        """Runs `samples` episodes of the prompt, and returns their rows under the id `group`.
+
+        A failure of the user's code goes into the `error` field of its episode. Only an engine's error or a
+        mistake in the config is raised.
+        """
+        context = self._context
+        prompt_ids = context.chat.encode_prompt(
+            prompt.messages, prompt.display_name, context.max_prompt_tokens, prompt.tools
         )
         if prompt.loss_multiplier == 0:
-            return self._batch(
-                prompt, group, [EpisodeResult([stage.transcript(ids)], skipped=True)] * samples
-            )
-        tasks = [asyncio.create_task(self._player.play(prompt, ids, generate)) for _ in range(samples)]
+            skipped = EpisodeResult([context.new_row(prompt_ids)], skipped=True)
+            return self._to_batch(prompt, group, [skipped] * samples)
+        tasks = [
+            asyncio.create_task(self._runner.run_episode(prompt, prompt_ids, generate))
+            for _ in range(samples)
+        ]
         try:
             with naming_task(prompt.task):
-                return self._batch(prompt, group, await asyncio.gather(*tasks))
+                return self._to_batch(prompt, group, await asyncio.gather(*tasks))
         except BaseException:
             for task in tasks:
-                if not task.cancelling():  # a second time would cut its cleaning up short
+                if not task.cancelling():  # cancelling it twice would interrupt its clean-up
                     task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
             raise
 
     async def close(self) -> None:
-        await self._player.close()
-        await self._stage.close()
+        await self._runner.close()
+        await self._context.close()
 
-    def _batch(self, prompt: Prompt, group: int, episodes: list[EpisodeResult]) -> Batch:
-        decode = self._stage.chat.decode
-        rows = [row for episode in episodes for row in episode.rows]
-        numbers = [number for number, episode in enumerate(episodes) for _ in episode.rows]
-        samples = [episodes[number] for number in numbers]
-        scores = [sample.score for sample in samples]
+    def _to_batch(self, prompt: Prompt, group: int, results: list[EpisodeResult]) -> Batch:
+        config = self._context.config
+        decode = self._context.chat.decode
+        # These four lists have an entry for each row: an episode's values are repeated on all of its rows.
+        rows = [row for result in results for row in result.rows]
+        episode_numbers = [number for number, result in enumerate(results) for _ in result.rows]
+        episodes = [results[number] for number in episode_numbers]
+        scores = [episode.score for episode in episodes]
+
         names = {name for score in scores for name in score.components}
-        openings = [tuple(row.prompt_ids) for row in rows]
-        texts = {ids: decode(list(ids)) if ids else _excerpt(prompt) for ids in set(openings)}
-        loops = [_is_looping(episode) for episode in episodes]
+        row_prompts = [tuple(row.prompt_ids) for row in rows]
+        prompt_texts = {ids: decode(list(ids)) if ids else _excerpt(prompt) for ids in set(row_prompts)}
+        is_looping = [_is_looping(result) for result in results]
         batch = Batch(
             group=[group] * len(rows),
             prompt_ids=[row.prompt_ids for row in rows],
             response_ids=[row.response_ids for row in rows],
             response_mask=[row.response_mask for row in rows],
             logprobs=[row.logprobs for row in rows],
-            truncated=[sample.truncated for sample in samples],
-            looping=[loops[number] for number in numbers],
+            truncated=[episode.truncated for episode in episodes],
+            looping=[is_looping[number] for number in episode_numbers],
             weight_version=[min(row.weight_versions, default=0) for row in rows],
             reward=[score.reward for score in scores],
             components={name: [score.components.get(name, math.nan) for score in scores] for name in names},
             mask_sample=[score.mask_sample for score in scores],
             error=[score.error for score in scores],
             info=[info_text(score.info) for score in scores],
-            loss_multiplier=[0.0 if sample.skipped else prompt.loss_multiplier for sample in samples],
-            prompt_text=[texts[ids] for ids in openings],
+            loss_multiplier=[0.0 if episode.skipped else prompt.loss_multiplier for episode in episodes],
+            prompt_text=[prompt_texts[ids] for ids in row_prompts],
             response_text=[
-                decode(row.response_ids) if sample.text is None else sample.text
-                for row, sample in zip(rows, samples, strict=True)
+                decode(row.response_ids) if episode.text is None else episode.text
+                for row, episode in zip(rows, episodes, strict=True)
             ],
-            ground_truth=_for_each_row(prompt.ground_truth, len(rows)),
-            extra_info=_for_each_row(prompt.extra_info or None, len(rows)),
+            ground_truth=_json_column(prompt.ground_truth, len(rows)),
+            extra_info=_json_column(prompt.extra_info or None, len(rows)),
             prompt_index=[prompt.index] * len(rows),
             data_source=[prompt.data_source] * len(rows),
             task=[prompt.task] * len(rows),
         )
-        if self._config.rollout.agent:
+        if config.rollout.agent:
             batch = batch.replace(
-                episode=numbers,
-                turns=[sample.turns for sample in samples],
-                cut_turns=[sample.cut_turns for sample in samples],
+                episode=episode_numbers,
+                turns=[episode.turns for episode in episodes],
+                cut_turns=[episode.cut_turns for episode in episodes],
             )
-        if self._config.actor.replay_experts:
+        if config.actor.replay_experts:
             batch = batch.replace(routed_experts=[row.routed_experts() for row in rows])
         return batch
+
+
+def _choose_runner(context: RolloutContext) -> EpisodeRunner:
+    if context.config.rollout.agent:
+        return AgentRunner(context)
+    if context.config.rollout.environment:
+        return EnvironmentRunner(context)
+    return SingleTurnRunner(context)
 
 
 def _is_looping(episode: EpisodeResult) -> bool:
     return episode.truncated and any(ends_in_a_loop(row.response_ids) for row in episode.rows)
 
 
-def _for_each_row(value: Any, rows: int) -> list[str]:
+def _json_column(value: Any, rows: int) -> list[str]:
+    """Repeats the value as JSON on each row. A long one, such as test cases, is only on the first."""
     text = "" if value is None else to_json(value)
-    return [text] + [text if len(text) <= _REPEATED_CHARACTERS else ""] * (rows - 1)
+    repeated = text if len(text) <= _MAX_REPEATED_CHARACTERS else ""
+    return [text] + [repeated] * (rows - 1)
 
 
 def _excerpt(prompt: Prompt) -> str:

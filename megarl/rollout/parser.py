@@ -1,4 +1,8 @@
-"""Splits a turn into its reasoning, its content and its tool calls."""
+"""Splits a turn of the model into its reasoning, its content and its tool calls.
+
+SGLang's parsers do the work, in processes that run `parser_host`. Some of them take exponential time on a
+turn that repeats itself, and only a process can be stopped.
+"""
 
 import functools
 import json
@@ -19,10 +23,11 @@ from megarl.sandbox.pool import ProcessDied, ProcessPool
 
 log = logging.getLogger(__name__)
 
-_PROCESSES = 8
-_SECONDS = 10
-_MAY_REASON = re.compile("think|thought|reason|channel", re.IGNORECASE)  # else SGLang need not be imported
-_CALL_END = "<|call|>"  # gpt-oss ends a call and its turn with this one EOS, which its parser must see
+_MAX_PROCESSES = 8
+_TIMEOUT_SECONDS = 10
+# A template without any of these words has no reasoning to parse, which saves importing SGLang.
+_REASONING_WORDS = re.compile("think|thought|reason|channel", re.IGNORECASE)
+_GPT_OSS_CALL_END = "<|call|>"  # this EOS ends both a call and the turn, so the parser must see it
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,7 @@ class ParsedTurn:
         if self.reasoning:
             message["reasoning_content"] = self.reasoning
         if self.calls:
-            message["tool_calls"] = [_as_sent(call) for call in self.calls]
+            message["tool_calls"] = [_in_openai_format(call) for call in self.calls]
         return message
 
     def openai_message(self) -> dict[str, Any]:
@@ -48,65 +53,78 @@ class ParsedTurn:
 
 
 class TurnParser:
-    """SGLang's parsers, in processes of their own: some take exponential time on a turn that loops."""
+    """Starts its processes only if they are needed, which single-turn tasks never do."""
 
     def __init__(self, config: Config, chat: ChatTokenizer) -> None:
-        self._config, self._chat = config, chat
-        rollout, source = config.rollout, chat.template.source
-        self._may_reason = bool(rollout.reasoning_parser or _MAY_REASON.search(source))
-        self._numbers_calls = "<|tool_call_begin|>" in source  # Kimi's model reads a call's name in its id
-        added = chat.tokenizer.added_tokens_decoder.values()
-        self._special = re.compile("|".join(re.escape(token.content) for token in added if token.special))
-        self._processes: ProcessPool | None = None
-        may_call = rollout.agent and chat.template.shows_tools
-        if rollout.has_turns and (rollout.tool_call_parser or rollout.reasoning_parser or may_call):
-            self._started_processes()  # while the engines start
+        self._config = config
+        self._chat = chat
+        rollout = config.rollout
+        self._may_have_reasoning = bool(
+            rollout.reasoning_parser or _REASONING_WORDS.search(chat.template.source)
+        )
+        self._uses_kimi_call_ids = "<|tool_call_begin|>" in chat.template.source
+        added_tokens = chat.tokenizer.added_tokens_decoder.values()
+        self._special_tokens = re.compile("|".join(re.escape(t.content) for t in added_tokens if t.special))
+        self._pool: ProcessPool | None = None
+        agent_may_call_tools = rollout.agent and chat.template.shows_tools
+        if rollout.has_turns and (
+            rollout.tool_call_parser or rollout.reasoning_parser or agent_may_call_tools
+        ):
+            self._start_pool_once()  # now, so that importing SGLang does not delay the first turn
 
-    async def started(self) -> None:
-        if self._processes:
-            await self._processes.started()
+    async def wait_until_ready(self) -> None:
+        if self._pool:
+            await self._pool.started()
 
     async def close(self) -> None:
-        if self._processes:
-            await self._processes.close()
+        if self._pool:
+            await self._pool.close()
 
     async def parse(
         self, prompt_end: str, completion: Completion, tools: list[Tool], earlier_calls: int
     ) -> ParsedTurn:
+        """A turn that cannot be parsed is all content. `earlier_calls` is the number of calls before it."""
         text = completion.text(functools.partial(self._chat.decode, special=True))
         reasoning, content, calls = "", text, []
-        if tools or self._may_reason:
-            if self._chat.decode(completion.token_ids[-1:], special=True) == _CALL_END:
-                text += _CALL_END
-            async with self._started_processes().acquire() as process:
+        if tools or self._may_have_reasoning:
+            if self._chat.decode(completion.token_ids[-1:], special=True) == _GPT_OSS_CALL_END:
+                text += _GPT_OSS_CALL_END
+            async with self._start_pool_once().acquire() as process:
                 process.send((prompt_end, text, tools))
                 try:
-                    reasoning, content, calls = await process.reply(_SECONDS)
+                    reasoning, content, calls = await process.reply(_TIMEOUT_SECONDS)
                     process.reusable = True
                 except (TimeoutError, ProcessDied):
                     log.info("SGLang's parser gave up on a turn, which is taken as plain text: %.200r", text)
         if not self._config.reward.special_tokens:
-            reasoning, content = self._special.sub("", reasoning), self._special.sub("", content)
-        named = [
+            reasoning = self._special_tokens.sub("", reasoning)
+            content = self._special_tokens.sub("", content)
+        tool_calls = [
             ToolCall(self._call_id(name, number), name, arguments)
             for number, (name, arguments) in enumerate(calls, earlier_calls)
         ]
-        return ParsedTurn(content, reasoning, named)
+        return ParsedTurn(content, reasoning, tool_calls)
 
     def _call_id(self, name: str, number: int) -> str:
-        # Mistral's templates insist on nine letters and digits.
-        return f"functions.{name}:{number}" if self._numbers_calls else f"c{secrets.token_hex(4)}"
+        if self._uses_kimi_call_ids:
+            return f"functions.{name}:{number}"  # Kimi's model reads the function's name from the id
+        return f"c{secrets.token_hex(4)}"  # Mistral's templates insist on nine letters and digits
 
-    def _started_processes(self) -> ProcessPool:
-        if self._processes is None:
-            config, rollout = self._config, self._config.rollout
-            model = (Path(str(config.model.path)), config.data)
-            arguments = (*model, rollout.tool_call_parser, rollout.reasoning_parser)
+    def _start_pool_once(self) -> ProcessPool:
+        if self._pool is None:
+            config = self._config
+            folder = Path(str(config.model.path))
+            arguments = (
+                folder,
+                config.data,
+                config.rollout.tool_call_parser,
+                config.rollout.reasoning_parser,
+            )
             program = "megarl.rollout.parser_host:ParserHost"
-            self._processes = ProcessPool("rollout.tool_call_parser", program, arguments, _PROCESSES)
-        return self._processes
+            self._pool = ProcessPool("rollout.tool_call_parser", program, arguments, _MAX_PROCESSES)
+        return self._pool
 
 
-def _as_sent(call: ToolCall) -> MessageToolCall:
+def _in_openai_format(call: ToolCall) -> MessageToolCall:
     function: FunctionCall = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
     return {"id": call.id, "type": "function", "function": function}

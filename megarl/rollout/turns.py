@@ -1,4 +1,7 @@
-"""Episodes whose turns megarl takes: a single one, or several with an environment."""
+"""Runs the episodes in which megarl asks for the model's turns: a single one, or several with an environment.
+
+An agent asks for its turns itself; see `agents/`.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -10,138 +13,154 @@ from megarl.engines.completion import Generate
 from megarl.envs import Turn
 from megarl.errors import InputError
 from megarl.rewards.score import Score, failure
-from megarl.rollout.context import EpisodeResult, GradedTurn, RolloutContext
+from megarl.rollout.context import GradedTurn, RolloutContext
 from megarl.rollout.environments.client import EnvironmentClient
+from megarl.rollout.episode import EpisodeResult
 from megarl.rollout.parser import ParsedTurn
 from megarl.rollout.transcript import Transcript
 from megarl.sandbox.pool import ProcessPool
 
 
 class SingleTurnRunner:
-    def __init__(self, stage: RolloutContext) -> None:
-        self._stage = stage
+    """Samples one response to the prompt, and grades it."""
 
-    async def started(self) -> None:
+    def __init__(self, context: RolloutContext) -> None:
+        self._context = context
+
+    async def wait_until_ready(self) -> None:
         pass
 
     async def close(self) -> None:
         pass
 
-    async def play(self, prompt: Prompt, ids: list[int], generate: Generate) -> EpisodeResult:
-        stage, row = self._stage, self._stage.transcript(ids)
-        if not ids:
+    async def run_episode(self, prompt: Prompt, prompt_ids: list[int], generate: Generate) -> EpisodeResult:
+        context = self._context
+        row = context.new_row(prompt_ids)
+        if not prompt_ids:
             return EpisodeResult([row], skipped=True)
-        completion = await generate(ids, stage.config.rollout.max_new_tokens)
+        completion = await generate(prompt_ids, context.config.rollout.max_new_tokens)
         row.add_turn(completion)
-        turn = GradedTurn(prompt.messages, stage.prompt_end(ids), completion, row)
-        score = await stage.grade(prompt, turn, len(row.response_ids), completion.truncated)
-        return EpisodeResult([row], score, completion.truncated, stage.text(completion))
+        turn = GradedTurn(prompt.messages, context.prompt_end(prompt_ids), completion, row)
+        score = await context.grade(prompt, turn, len(row.response_ids), completion.truncated)
+        return EpisodeResult([row], score, completion.truncated, context.turn_text(completion))
 
 
 class EnvironmentRunner:
-    def __init__(self, stage: RolloutContext) -> None:
-        self._stage, rollout = stage, stage.config.rollout
+    """Alternates between the model's turns and the observations of the user's environment, in one row.
+
+    An episode's score is the sum of the environment's rewards and the reward function's score.
+    """
+
+    def __init__(self, context: RolloutContext) -> None:
+        self._context = context
+        rollout = context.config.rollout
         program = "megarl.rollout.environments.host:EnvironmentHost"
         arguments = (rollout.environment, rollout.environment_args)
         self._processes = ProcessPool(
             "rollout.environment", program, arguments, rollout.max_episodes, limit_key="rollout.max_episodes"
         )
 
-    async def started(self) -> None:
+    async def wait_until_ready(self) -> None:
         await self._processes.started()
 
     async def close(self) -> None:
         await self._processes.close()
 
-    async def play(self, prompt: Prompt, ids: list[int], generate: Generate) -> EpisodeResult:
-        timeout = self._stage.config.reward.turn_timeout
+    async def run_episode(self, prompt: Prompt, prompt_ids: list[int], generate: Generate) -> EpisodeResult:
+        timeout = self._context.config.reward.turn_timeout
         async with self._processes.acquire() as process:
-            environment = EnvironmentClient(process, timeout, self._stage.most_bytes)
+            environment = EnvironmentClient(process, timeout, self._context.max_message_bytes)
             try:
-                sample = await self._open_and_play(prompt, ids, generate, environment)
+                result = await self._run(prompt, prompt_ids, generate, environment)
             finally:
                 await environment.close()
-        return sample if sample.skipped else replace(sample, score=environment.score + sample.score)
+        return result if result.skipped else replace(result, score=environment.score + result.score)
 
-    async def _open_and_play(
-        self, prompt: Prompt, ids: list[int], generate: Generate, environment: EnvironmentClient
+    async def _run(
+        self, prompt: Prompt, prompt_ids: list[int], generate: Generate, environment: EnvironmentClient
     ) -> EpisodeResult:
-        """The score is the reward function's alone."""
-        stage = self._stage
-        failed = EpisodeResult([stage.transcript(ids)], skipped=not ids)  # a row that fails needs its prompt
-        if not (opening := await environment.reset(prompt)):
+        """Returns the episode without the environment's score, which is final only once it is closed."""
+        context = self._context
+        # An episode that fails before its first turn still needs a row, so it gets the original prompt.
+        failed = EpisodeResult([context.new_row(prompt_ids)], skipped=not prompt_ids)
+        too_long = EpisodeResult([context.new_row([])], skipped=True)
+
+        opening = await environment.reset(prompt)
+        if opening is None:
             return failed
         messages, tools = opening
-        if messages:  # else they were too large to send
-            stage.check_tools("rollout.environment", messages, tools)
-        name = f"{prompt.display_name}, as rollout.environment opens it"
+        if not messages:  # they were too large to send
+            return too_long
+        context.check_tools("rollout.environment", messages, tools)
+        description = f"the messages that rollout.environment's reset() gave for {prompt.display_name}"
         try:
-            ids = stage.chat.encode_prompt(messages, name, stage.max_prompt_tokens, tools) if messages else []
+            opening_ids = context.chat.encode_prompt(messages, description, context.max_prompt_tokens, tools)
         except InputError as error:
             return replace(failed, score=failure(str(error)))
-        row = stage.transcript(ids)
-        if not ids:
-            return EpisodeResult([row], skipped=True)
-        turn, truncated = await self._take_turns(row, messages, tools, generate, environment)
+        if not opening_ids:
+            return too_long
+
+        row = context.new_row(opening_ids)
+        last_turn, truncated = await self._take_turns(row, messages, tools, generate, environment)
         if environment.score.error:
             return EpisodeResult([row], Score(), truncated)
-        return EpisodeResult(
-            [row], await stage.grade(prompt, turn, len(row.response_ids), truncated), truncated
-        )
+        score = await context.grade(prompt, last_turn, len(row.response_ids), truncated)
+        return EpisodeResult([row], score, truncated)
 
     async def _take_turns(
         self,
         row: Transcript,
-        messages: list[Message],
+        opening: list[Message],
         tools: list[Tool],
         generate: Generate,
         environment: EnvironmentClient,
     ) -> tuple[GradedTurn, bool]:
-        """Returns the last, and whether the response ran out of tokens."""
-        stage, rollout = self._stage, self._stage.config.rollout
-        turns = calls = 0
+        """Appends turns and observations to `row`. Returns the last turn, and whether tokens ran out."""
+        context = self._context
+        budget = context.new_budget()
+        history: list[Any] = opening
+        earlier_calls = 0
         while True:
-            before = row.ids
-            completion = await generate(before, rollout.max_new_tokens - len(row.response_ids))
+            input_ids = row.ids
+            completion = await generate(input_ids, budget.tokens_left)
             row.add_turn(completion)
-            turn, text = (
-                GradedTurn(messages, stage.prompt_end(before), completion, row),
-                stage.text(completion),
-            )
-            reply = (
-                await stage.parser.parse(turn.prompt_end, completion, tools, calls)
-                if tools
-                else ParsedTurn(text)
-            )
-            turns, calls = turns + 1, calls + len(reply.calls)
-            last = completion.truncated or turns == rollout.max_turns
+            budget.spend(turns=1, tokens=row.length - len(input_ids))
+            turn = GradedTurn(history, context.prompt_end(input_ids), completion, row)
+            text = context.turn_text(completion)
+            parsed = ParsedTurn(text)
+            if tools:
+                parsed = await context.parser.parse(turn.prompt_end, completion, tools, earlier_calls)
+                earlier_calls += len(parsed.calls)
+
+            is_last = completion.truncated or budget.turns_left == 0
             observation = await environment.step(
                 Turn(
-                    text,
-                    completion.stop_string,
-                    completion.truncated,
-                    last,
-                    reply.calls,
-                    completion.token_ids,
+                    text=text,
+                    stop_string=completion.stop_string,
+                    truncated=completion.truncated,
+                    last=is_last,
+                    tool_calls=parsed.calls,
+                    token_ids=completion.token_ids,
                 )
             )
-            if last or observation is None:
+            if is_last or observation is None:
                 return turn, completion.truncated
             if not observation:  # it was too large to send
                 return turn, True
-            said: Any = reply.openai_message() if reply.calls else {"role": "assistant", "content": text}
-            # The model must have room to answer.
-            limit = min(
-                rollout.max_new_tokens - len(row.response_ids) - 1, stage.max_input_tokens - row.length
-            )
+
+            reply = parsed.openai_message() if parsed.calls else {"role": "assistant", "content": text}
             try:
-                ids = stage.chat.encode_observation(
-                    observation, row.end_token, limit, said.get("tool_calls", ())
+                observation_ids = context.chat.encode_observation(
+                    observation,
+                    row.end_token,
+                    budget.observation_limit(row.length),
+                    parsed.message().get("tool_calls", ()),
                 )
             except InputError as error:
                 environment.score += failure(str(error))
                 return turn, False
-            if ids is None:
+            if observation_ids is None:
                 return turn, True
-            row.add_observation(ids)
-            messages = [*messages, said, *observation]
+            row.add_observation(observation_ids)
+            budget.spend(tokens=len(observation_ids))
+            history = [*history, reply, *observation]

@@ -53,7 +53,7 @@ class RolloutWorker:
             for task, own in configs.items():
                 with naming_task(task):
                     episodes[task] = GroupSampler(own, max_prompt_tokens=0)
-                    await episodes[task].started()
+                    await episodes[task].wait_until_ready()
             return episodes
 
         self._episodes = self._on_loop(start(config.task_configs))

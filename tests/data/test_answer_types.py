@@ -63,7 +63,7 @@ def play(folder, setting, answer=4):
     async def run():
         episodes = GroupSampler(config, 99)
         try:
-            await episodes.started()
+            await episodes.wait_until_ready()
             return await episodes.run_group(prompt, 0, 2, Engine("4</s>", "5</s>"))
         finally:
             await episodes.close()

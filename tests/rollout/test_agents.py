@@ -47,7 +47,7 @@ class Player:
 
     async def _start(self):
         episodes = GroupSampler(self.config, 99)
-        await episodes.started()
+        await episodes.wait_until_ready()
         return episodes
 
     def group(self, kind="", engine=None, samples=1, text="q", **extra):
@@ -249,12 +249,12 @@ def test_tools_that_the_template_ignores_end_the_run(start, caplog):
     with pytest.raises(InputError, match=r"rollout\.agent: has tools, but the chat template ignores"):
         start({"agent": "megarl.envs.calculator_agent:run"})()
 
-    stage, tools = RolloutContext(play.config, 99), as_tools([{"name": "add"}])
-    stage.check_tools("rollout.agent", [{"role": "system", "content": "You may call add(a, b)."}], tools)
+    context, tools = RolloutContext(play.config, 99), as_tools([{"name": "add"}])
+    context.check_tools("rollout.agent", [{"role": "system", "content": "You may call add(a, b)."}], tools)
     assert not caplog.messages
     play.config.data.strict = False
     for _ in range(2):
-        stage.check_tools("rollout.agent", [{"role": "user", "content": "add 1 and 2"}], tools)
+        context.check_tools("rollout.agent", [{"role": "user", "content": "add 1 and 2"}], tools)
     assert len(caplog.messages) == 1
 
 

@@ -38,16 +38,18 @@ class Server:
         self.run(self._start(folder))
 
     async def _start(self, folder):
-        self.stage = RolloutContext(Config(model={"path": str(folder)}, rollout={"agent": "unused:run"}), 200)
-        self.endpoint = AgentEndpoint(self.stage)
+        self.context = RolloutContext(
+            Config(model={"path": str(folder)}, rollout={"agent": "unused:run"}), 200
+        )
+        self.endpoint = AgentEndpoint(self.context)
         await self.endpoint.start()
-        await self.stage.parser.started()
+        await self.context.parser.wait_until_ready()
         self.client = openai.AsyncOpenAI(base_url=self.endpoint.url, api_key="none")
 
     @contextlib.asynccontextmanager
     async def episode(self, *script, cap=1000, turns=8):
-        self.stage.config.rollout.max_new_tokens, self.stage.config.rollout.max_turns = cap, turns
-        episode = Episode(self.stage, Engine(*script))
+        self.context.config.rollout.max_new_tokens, self.context.config.rollout.max_turns = cap, turns
+        episode = Episode(self.context, Engine(*script))
         with self.endpoint.key_for(episode.session) as key:
             episode.client = self.client.with_options(api_key=key)
             yield episode
@@ -55,9 +57,9 @@ class Server:
 
 
 class Episode:
-    def __init__(self, stage, engine):
-        self.engine, self.conversation = engine, Conversation(stage, engine)
-        self.session = AgentSession(stage, self.conversation)
+    def __init__(self, context, engine):
+        self.engine, self.conversation = engine, Conversation(context, engine)
+        self.session = AgentSession(context, self.conversation)
 
     async def ask(self, *messages, **options):
         return await self.client.chat.completions.create(model="any", messages=messages, **options)
@@ -75,7 +77,7 @@ class Episode:
     async def hang_up(self, asking):
         """Returns once the endpoint has noticed."""
         asking.cancel()
-        while not any(exchange.abandoned for exchange in self.session._exchanges):
+        while not any(request.awaits_retry for request in self.session._requests):
             await asyncio.sleep(0.005)
 
     @property
@@ -91,7 +93,7 @@ def server(tmp_path_factory):
     with asyncio.Runner() as runner:
         server = Server(save(tmp_path_factory.mktemp("model"), WITH_TOOLS), runner)
         yield server
-        for part in (server.client, server.endpoint, server.stage):
+        for part in (server.client, server.endpoint, server.context):
             runner.run(part.close())
 
 
@@ -310,7 +312,7 @@ async def test_the_turn_limit_is_no_truncation(server):
 
 @on_loop
 async def test_a_retry_does_not_train_twice_but_asking_again_does_sample_again(server, monkeypatch):
-    monkeypatch.setattr(session, "_RETRY_SECONDS", [0])
+    monkeypatch.setattr(session, "_RETRY_WAIT_SECONDS", [0])
     async with server.episode("1</s>", "2</s>", "3</s>", "4</s>") as episode:
         first = await episode.ask(user("q"))
         assert await episode.ask(user("q"), extra_headers={"x-stainless-retry-count": "1"}) == first
@@ -329,7 +331,9 @@ async def test_a_retry_does_not_train_twice_but_asking_again_does_sample_again(s
 
 @on_loop
 async def test_the_clients_own_retries_find_the_turn_under_way(server, monkeypatch):
-    monkeypatch.setattr(keep_alive, "_MIN_SECONDS", 60)  # as behind a proxy that holds keep-alives back
+    monkeypatch.setattr(
+        keep_alive, "_MIN_INTERVAL_SECONDS", 60
+    )  # as behind a proxy that holds keep-alives back
     async with server.episode("1</s>", "2</s>") as episode:
         episode.engine.gate.clear()
         asyncio.get_running_loop().call_later(0.3, episode.engine.gate.set)
@@ -340,7 +344,7 @@ async def test_the_clients_own_retries_find_the_turn_under_way(server, monkeypat
 
 @on_loop
 async def test_a_turn_waits_for_its_retry_while_the_agent_asks_for_another(server, monkeypatch):
-    monkeypatch.setattr(session, "_RETRY_SECONDS", [60])
+    monkeypatch.setattr(session, "_RETRY_WAIT_SECONDS", [60])
     async with server.episode("1</s>", "2</s>", "3</s>") as episode:
         episode.engine.gate.clear()
         asking = asyncio.create_task(episode.say(user("q"), max_tokens=9))
@@ -354,8 +358,8 @@ async def test_a_turn_waits_for_its_retry_while_the_agent_asks_for_another(serve
 
 @on_loop
 async def test_a_turn_that_the_agent_gave_up_costs_no_turn_and_no_tokens(server, monkeypatch):
-    monkeypatch.setattr(session, "_RETRY_SECONDS", [0.1])
-    monkeypatch.setattr(keep_alive, "_SECONDS", 0.05)
+    monkeypatch.setattr(session, "_RETRY_WAIT_SECONDS", [0.1])
+    monkeypatch.setattr(keep_alive, "_MAX_INTERVAL_SECONDS", 0.05)
     async with server.episode("123456789</s>", "1234567</s>", cap=8, turns=1) as episode:
         episode.engine.gate.clear()
         asking = asyncio.create_task(episode.say(user("q")))
@@ -379,7 +383,7 @@ async def test_retries_of_a_slow_turn_are_no_flood(server, monkeypatch):
             await episode.hang_up(asking)
         episode.engine.gate.set()
         assert (await episode.say(user("q"))).content == "1"
-    assert len(episode.engine.requests) == 1 and not episode.session.broken.done()
+    assert len(episode.engine.requests) == 1 and not episode.session.fatal_error.done()
 
 
 @on_loop
@@ -405,7 +409,7 @@ async def test_an_error_after_the_first_byte_is_still_an_error(
     server, monkeypatch, stream, retries, kind, code
 ):
     """The second of two identical requests waits for the first, and must not get that one's reply."""
-    monkeypatch.setattr(keep_alive, "_SECONDS", 0.02)
+    monkeypatch.setattr(keep_alive, "_MAX_INTERVAL_SECONDS", 0.02)
     script = ["123</s>"] if code == "context_length_exceeded" else ["</s>", RunError("broken")]
     async with server.episode(*script, cap=4) as episode:
         has_begun = asyncio.Semaphore(0)
@@ -468,7 +472,7 @@ async def test_half_a_character_in_the_models_call_is_refused_when_it_comes_back
         function = {"name": "multiply", "arguments": json.dumps(json.loads(made.function.arguments))}
         with pytest.raises(openai.BadRequestError, match="half of a character"):
             await episode.say(user("again"), assistant("", tool_calls=[{"function": function}]), tools=TOOLS)
-    assert not episode.session.broken.done()
+    assert not episode.session.fatal_error.done()
 
 
 @pytest.mark.parametrize(
@@ -490,7 +494,7 @@ async def test_a_bad_body_is_refused(server, content):
         headers = {"Authorization": f"Bearer {episode.client.api_key}"}
         reply = await http.post(f"{server.endpoint.url}/chat/completions", data=content, headers=headers)
         assert reply.status == 400 and (await reply.json())["error"]["message"]
-    assert not episode.session.broken.done()
+    assert not episode.session.fatal_error.done()
 
 
 @on_loop

@@ -69,7 +69,7 @@ def test_an_unknown_parser_is_refused(tmp_path):
 
 
 def test_the_recipes_agent_and_a_turn_that_its_parser_cannot_finish(tmp_path, monkeypatch):
-    monkeypatch.setattr(parser, "_SECONDS", 3)
+    monkeypatch.setattr(parser, "_TIMEOUT_SECONDS", 3)
     config = load_config("cpu/agent", [f"model.path={save(tmp_path, PLAIN)}"]).for_task("products")
     config.rollout.max_new_tokens = 999
     prompt = Prompt([{"role": "user", "content": "What is 12 * 13?"}], "156")

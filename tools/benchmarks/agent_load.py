@@ -59,7 +59,7 @@ def configure(agent: str) -> tuple[Config, ChatTokenizer]:
 async def time_turns() -> None:
     config, chat = configure("timed")
     episodes = GroupSampler(config, 2 * max(HISTORIES))
-    await episodes.started()
+    await episodes.wait_until_ready()
     print("| tokens of history | extending it: ms | CPU ms | a new context: ms | CPU ms |")
     print("|---|---|---|---|---|")
     for tokens in HISTORIES:
@@ -79,7 +79,7 @@ async def time_turns() -> None:
 async def run_crowd() -> None:
     config, chat = configure("crowd")
     episodes, engine = GroupSampler(config, 1024), Engine(chat, EPISODES)
-    await episodes.started()
+    await episodes.wait_until_ready()
     kinds = [*FAULTS] * OF_EACH_FAULT + ["sound"] * (EPISODES - OF_EACH_FAULT * len(FAULTS))
     prompts = [Prompt([{"role": "user", "content": "What is 7 * 5?"}], data_source=kind) for kind in kinds]
     start, cpu_start = time.perf_counter(), time.process_time()

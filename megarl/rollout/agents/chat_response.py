@@ -1,4 +1,4 @@
-"""A turn in the shapes of OpenAI's API."""
+"""Puts a turn into the formats of OpenAI's chat completions: one object, or a stream of chunks."""
 
 import secrets
 import time
@@ -9,38 +9,46 @@ from megarl.rollout.agents.conversation import PendingTurn
 
 
 class ChatResponse:
-    """Holds none of the history, since it is kept for a retry until the episode ends."""
+    """It is kept until the episode ends, in case of a retry, so it holds no reference to the long request."""
 
-    def __init__(self, draft: PendingTurn) -> None:
-        request, completion = draft.request, draft.completion
-        self.is_stream, self._stream_usage = request.stream, request.stream_usage
-        self._head = {
+    def __init__(self, turn: PendingTurn) -> None:
+        request, completion = turn.request, turn.completion
+        self.is_stream = request.stream
+        self._stream_usage = request.stream_usage
+        self._common_fields = {
             "id": f"chatcmpl-{secrets.token_hex(12)}",
             "created": int(time.time()),
             "model": request.model,
         }
-        self._message = draft.reply.openai_message()
+        self._message = turn.parsed.openai_message()
         if completion.truncated:
-            self._finish = "length"
+            self._finish_reason = "length"
+        elif turn.parsed.calls:
+            self._finish_reason = "tool_calls"
         else:
-            self._finish = "tool_calls" if draft.reply.calls else "stop"
+            self._finish_reason = "stop"
         self._usage = {
-            "prompt_tokens": draft.input_tokens,
+            "prompt_tokens": turn.input_tokens,
             "completion_tokens": len(completion.token_ids),
-            "total_tokens": draft.input_tokens + len(completion.token_ids),
+            "total_tokens": turn.input_tokens + len(completion.token_ids),
         }
 
-    def whole(self) -> dict[str, Any]:
-        choice = {"index": 0, "message": self._message, "finish_reason": self._finish, "logprobs": None}
-        return self._head | {"object": "chat.completion", "choices": [choice], "usage": self._usage}
+    def as_object(self) -> dict[str, Any]:
+        choice = {
+            "index": 0,
+            "message": self._message,
+            "finish_reason": self._finish_reason,
+            "logprobs": None,
+        }
+        return self._common_fields | {"object": "chat.completion", "choices": [choice], "usage": self._usage}
 
-    def chunks(self) -> Iterator[dict[str, Any]]:
-        head = self._head | {"object": "chat.completion.chunk"}
+    def as_chunks(self) -> Iterator[dict[str, Any]]:
+        common = self._common_fields | {"object": "chat.completion.chunk"}
         for delta in self._deltas():
-            yield head | {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]}
-        yield head | {"choices": [{"index": 0, "delta": {}, "finish_reason": self._finish}]}
+            yield common | {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]}
+        yield common | {"choices": [{"index": 0, "delta": {}, "finish_reason": self._finish_reason}]}
         if self._stream_usage:
-            yield head | {"choices": [], "usage": self._usage}
+            yield common | {"choices": [], "usage": self._usage}
 
     def _deltas(self) -> Iterator[dict[str, Any]]:
         yield {"role": "assistant"}

@@ -1,4 +1,9 @@
-"""One agent's turns as rows of tokens, within the cap that they share."""
+"""Samples the turns that one agent asks for, and records them as rows of tokens.
+
+A request that continues the last turn of a row extends that row. Any other starts a new row, as when the
+agent has summarised its history or branches from an earlier turn. Each sampled token trains in exactly one
+row, and all rows share the episode's budget.
+"""
 
 import asyncio
 from dataclasses import dataclass, replace
@@ -14,202 +19,234 @@ from megarl.rollout.transcript import Transcript
 
 
 @dataclass(frozen=True)
-class _Context:
-    """What the model reads before a turn."""
+class _TurnInput:
+    """The tokens that the model reads before a turn."""
 
-    after: DeliveredTurn | None
-    new_ids: list[int]  # the observation after that turn, or else a whole prompt
-    digest: bytes
+    previous: DeliveredTurn | None  # the turn that the request continues
+    new_ids: list[int]  # the observation after that turn or, without one, a whole prompt
+    digest: bytes  # of the request's messages, for the `TurnIndex`
 
     @property
     def ids(self) -> list[int]:
-        return self.after.row.ids[: self.after.length] + self.new_ids if self.after else self.new_ids
+        if self.previous is None:
+            return self.new_ids
+        return self.previous.row.ids[: self.previous.end] + self.new_ids
 
     @property
     def cost(self) -> int:
-        """Against the cap."""
-        return len(self.new_ids) if self.after else 0
+        """The tokens that it takes from the budget. An observation counts, but a prompt does not."""
+        return len(self.new_ids) if self.previous else 0
 
 
 @dataclass(frozen=True)
 class PendingTurn:
-    """A turn that is sampled. It trains only once the agent has been given it."""
+    """A turn that has been sampled, but that the agent has not yet received."""
 
     request: ChatRequest
-    number: int  # of the request, in its episode
-    context: _Context
+    request_number: int  # counted from 1 in each episode
+    input: _TurnInput
     input_tokens: int
     prompt_end: str
     completion: Completion
-    reply: ParsedTurn
+    parsed: ParsedTurn
 
     @property
     def cost(self) -> int:
-        return self.context.cost + len(self.completion.token_ids)
+        return self.input.cost + len(self.completion.token_ids)
 
 
 class Conversation:
-    def __init__(self, stage: RolloutContext, generate: Generate) -> None:
-        self._stage, self._generate, self._rollout = stage, generate, stage.config.rollout
-        self._history = TurnIndex()
+    def __init__(self, context: RolloutContext, generate: Generate) -> None:
+        self._context = context
+        self._generate = generate
+        self._rollout = context.config.rollout
+        self._budget = context.new_budget()
+        self._budget_released = asyncio.Event()
+        self._index = TurnIndex()
         self.rows: list[Transcript] = []
         self.last_turn: GradedTurn | None = None
-        self.turns = 0  # that the agent was given
-        self.out_of_turns = False  # whether a request was refused for that
-        self._spent = 0  # tokens of the turns that the agent was given
-        self._open_turns = 0  # being sampled, or sampled and not yet given to the agent
-        self._reserved = 0  # tokens that the open turns may take
-        self._released = asyncio.Event()
-        # The agent has gone on from a limit if it got a turn for a request that it sent afterwards. So each
-        # limit is noted as the number of requests that had come by then.
-        self._requests = 0
-        self._last_answered = 0  # the highest number of a request that got its turn
-        self._cuts: list[int] = []  # when the agent was given a turn that a length limit had cut
-        self._last_refusal = -1  # when a request was last refused for its length
+        self.out_of_turns = False  # whether a request was refused because of `rollout.max_turns`
+        # A length limit truncates the episode unless the agent goes on from it: that is, unless it gets a
+        # turn for a request that it sent afterwards. As requests may overlap, the times below are counted in
+        # requests received.
+        self._requests_received = 0
+        self._last_answered_request = 0  # the highest number of a request that got its turn
+        self._cut_turn_times: list[int] = []  # when the agent received a turn that a length limit had cut
+        self._last_too_long_time = -1  # when a request was last refused for its length
+
+    @property
+    def turns(self) -> int:
+        """The number of turns that the agent has received."""
+        return self._budget.turns_taken
 
     @property
     def cut_turns(self) -> int:
-        """How many turns a length limit has cut, and the agent has gone on from."""
-        return sum(cut < self._last_answered for cut in self._cuts)
+        """The number of turns that a length limit cut, and that the agent went on from."""
+        return sum(time < self._last_answered_request for time in self._cut_turn_times)
 
     @property
     def out_of_tokens(self) -> bool:
         """Whether the episode ends on a request that was too long."""
-        return self._last_refusal >= self._last_answered
+        return self._last_too_long_time >= self._last_answered_request
 
     @property
     def truncated(self) -> bool:
-        """Whether the episode ends on a length limit, be it the run's or the agent's own `max_tokens`."""
-        return self.out_of_tokens or len(self._cuts) > self.cut_turns
+        """Whether the episode ends on a length limit: the run's, or the agent's own `max_tokens`."""
+        return self.out_of_tokens or len(self._cut_turn_times) > self.cut_turns
 
     @property
     def response_tokens(self) -> int:
         return sum(len(row.response_ids) for row in self.rows)
 
-    async def draft(self, request: ChatRequest) -> PendingTurn:
-        """Each must then be kept or dropped. Raises Refusal."""
-        self._requests += 1
-        number = self._requests
-        self._check_turns()
-        context = self._context(request)
-        max_tokens = await self._wait_for_room(request, context)
-        reserved = context.cost + max_tokens
-        self._open_turns += 1
-        self._reserved += reserved
+    async def sample_turn(self, request: ChatRequest) -> PendingTurn:
+        """Samples the turn that the request asks for, or raises APIError.
+
+        The turn holds a reservation in the budget until the caller passes it to `commit` or `drop`.
+        """
+        self._requests_received += 1
+        request_number = self._requests_received
+        self._check_turn_limit()
+        turn_input = self._encode_request(request)
+        max_tokens = await self._reserve(request, turn_input)
+        reserved = turn_input.cost + max_tokens
         try:
-            draft = await self._sample(request, number, context, max_tokens)
+            turn = await self._generate_and_parse(request, request_number, turn_input, max_tokens)
         except BaseException:
-            self._release(1, reserved)
+            self._release(turns=1, tokens=reserved)
             raise
-        self._release(0, reserved - draft.cost)
-        return draft
+        self._release(turns=0, tokens=reserved - turn.cost)
+        return turn
 
-    def refuse_unread(self, why: str) -> NoReturn:
-        """Treats a request that is too large to read as any other that does not fit."""
-        self._check_turns()
-        raise self._no_room(why)
-
-    def keep(self, draft: PendingTurn) -> None:
-        after = draft.context.after
-        if after and after.ends_its_row:
-            row = after.row
-        else:
-            row = self._stage.transcript(after.row.ids[: after.length] if after else draft.context.new_ids)
-            self.rows.append(row)
-        if after:
-            row.add_observation(draft.context.new_ids)
-        row.add_turn(draft.completion)
-        self._history.add(
-            draft.context.digest, DeliveredTurn(draft.reply.message(), row, row.length, row.end_token)
+    def commit(self, turn: PendingTurn) -> None:
+        """Adds a turn that the agent receives to the rows, so that it trains."""
+        row = self._row_for(turn.input)
+        row.add_turn(turn.completion)
+        self._index.add(
+            turn.input.digest, DeliveredTurn(turn.parsed.message(), row, row.length, row.end_token)
         )
-        self.last_turn = GradedTurn(draft.request.messages, draft.prompt_end, draft.completion, row)
-        self.turns += 1
-        self._spent += draft.cost
-        self._release(1, draft.cost)
-        self._last_answered = max(self._last_answered, draft.number)
-        if draft.completion.truncated:
-            self._cuts.append(self._requests)
+        self.last_turn = GradedTurn(turn.request.messages, turn.prompt_end, turn.completion, row)
+        self._budget.spend(turns=1, tokens=turn.cost)
+        self._release(turns=1, tokens=turn.cost)
+        self._last_answered_request = max(self._last_answered_request, turn.request_number)
+        if turn.completion.truncated:
+            self._cut_turn_times.append(self._requests_received)
 
-    def drop(self, draft: PendingTurn) -> None:
-        self._release(1, draft.cost)
+    def drop(self, turn: PendingTurn) -> None:
+        """Discards a turn that the agent never received. It costs nothing, and does not train."""
+        self._release(turns=1, tokens=turn.cost)
 
-    def _release(self, turns: int, tokens: int) -> None:
-        self._open_turns -= turns
-        self._reserved -= tokens
-        self._released.set()
+    def refuse_oversized_request(self, reason: str) -> NoReturn:
+        """Refuses a request that is too large to read, in the same way as any other that is too long."""
+        self._check_turn_limit()
+        self._refuse_as_too_long(reason)
 
-    def _check_turns(self) -> None:
-        if self.turns >= self._rollout.max_turns:
-            self.out_of_turns = True
-            reached = f"rollout.max_turns ({self._rollout.max_turns})"
-            self._stage.warn_once("turns", f"an agent asked for more turns than {reached}, and was refused")
-            raise APIError(f"the episode has reached {reached}", "max_turns_reached")
-
-    def _context(self, request: ChatRequest) -> _Context:
-        stage, arguments = self._stage, request.template_arguments
-        if unread := [name for name in arguments if not stage.chat.template.reads_argument(name)]:
-            message = f"{unread[0]:.100} cannot be honoured: the chat template does not read it"
-            raise APIError(message, "unsupported_parameter", unread[0][:100])
-        stage.check_tools("rollout.agent", request.messages, request.tools)
-        if len(request.messages) > stage.max_prompt_tokens + self._rollout.max_new_tokens:
-            raise self._no_room("there are more messages than a row has tokens")
-        after, covered, digest = self._history.find(request)
-        check_for_media(request, covered)
+    def _encode_request(self, request: ChatRequest) -> _TurnInput:
+        context = self._context
+        arguments = request.template_arguments
+        for name in arguments:
+            if not context.chat.template.reads_argument(name):
+                message = f"{name:.100} is not supported: the chat template does not read it"
+                raise APIError(message, "unsupported_parameter", name[:100])
+        context.check_tools("rollout.agent", request.messages, request.tools)
+        if len(request.messages) > context.max_prompt_tokens + self._rollout.max_new_tokens:
+            self._refuse_as_too_long("there are more messages than a row has tokens")
+        previous, known_messages, digest = self._index.find(request)
+        check_for_media(request, known_messages)
         try:
-            if after:
-                calls = request.messages[covered - 1].get("tool_calls", ())
-                limit = min(self._rollout.max_new_tokens, stage.max_input_tokens - after.length)
-                ids = stage.chat.encode_observation(
-                    request.messages[covered:], after.end_token, limit, calls, arguments
-                )
-                if ids is None:
-                    raise self._cap_reached()
+            if previous:
+                new_ids = self._encode_observation(request, previous, known_messages)
             else:
-                # So a row is never longer than the first one may grow.
-                limit = min(stage.max_prompt_tokens + self.response_tokens, stage.max_input_tokens)
-                ids = stage.chat.encode_prompt(
-                    request.messages, "the request", limit, request.tools, arguments
-                )
-                if not ids:
-                    raise self._no_room(f"these messages may take {limit} tokens (data.max_prompt_tokens)")
+                new_ids = self._encode_prompt(request)
         except InputError as error:
             raise APIError(str(error), "invalid_value", "messages") from None
-        return _Context(after, ids, digest)
+        return _TurnInput(previous, new_ids, digest)
 
-    async def _wait_for_room(self, request: ChatRequest, context: _Context) -> int:
-        """Returns the turn's token limit. Turns run side by side only if all fit at their longest."""
+    def _encode_observation(self, request: ChatRequest, previous: DeliveredTurn, start: int) -> list[int]:
+        """Encodes the messages from index `start` on, which follow the turn `previous`."""
+        ids = self._context.chat.encode_observation(
+            request.messages[start:],
+            previous.end_token,
+            self._budget.observation_limit(previous.end),
+            request.messages[start - 1].get("tool_calls", ()),
+            request.template_arguments,
+        )
+        if ids is None:
+            self._refuse_as_over_budget()
+        return ids
+
+    def _encode_prompt(self, request: ChatRequest) -> list[int]:
+        context = self._context
+        # A later prompt may repeat all that was sampled, which keeps its row within the first row's limit.
+        limit = min(context.max_prompt_tokens + self.response_tokens, context.max_input_tokens)
+        ids = context.chat.encode_prompt(
+            request.messages, "the request", limit, request.tools, request.template_arguments
+        )
+        if not ids:
+            self._refuse_as_too_long(
+                f"these messages may take at most {limit} tokens (data.max_prompt_tokens)"
+            )
+        return ids
+
+    async def _reserve(self, request: ChatRequest, turn_input: _TurnInput) -> int:
+        """Waits until the turn fits into the budget beside other pending ones. Returns its token limit."""
         while True:
-            self._check_turns()
-            room = self._rollout.max_new_tokens - self._spent - context.cost
-            if room < 1:
-                raise self._cap_reached()
-            max_tokens = min(request.max_tokens or room, room)
-            has_turn = self.turns + self._open_turns < self._rollout.max_turns
-            if has_turn and max_tokens <= room - self._reserved:
+            self._check_turn_limit()
+            available = self._budget.tokens_left - turn_input.cost
+            if available < 1:
+                self._refuse_as_over_budget()
+            max_tokens = min(request.max_tokens or available, available)
+            if self._budget.try_reserve_turn(turn_input.cost + max_tokens):
                 return max_tokens
-            self._released.clear()
-            await self._released.wait()
+            self._budget_released.clear()
+            await self._budget_released.wait()
 
-    async def _sample(
-        self, request: ChatRequest, number: int, context: _Context, max_tokens: int
+    def _release(self, *, turns: int, tokens: int) -> None:
+        self._budget.release(turns=turns, tokens=tokens)
+        self._budget_released.set()
+
+    async def _generate_and_parse(
+        self, request: ChatRequest, request_number: int, turn_input: _TurnInput, max_tokens: int
     ) -> PendingTurn:
-        ids = context.ids
-        completion = await self._generate(ids, max_tokens, request.stop)
-        prompt_end = self._stage.prompt_end(ids)
-        tools = [] if request.max_calls == 0 else request.tools
+        input_ids = turn_input.ids
+        completion = await self._generate(input_ids, max_tokens, request.stop)
+        prompt_end = self._context.prompt_end(input_ids)
+        tools = [] if request.max_tool_calls == 0 else request.tools
         earlier_calls = sum(len(message.get("tool_calls", ())) for message in request.messages)
-        reply = await self._stage.parser.parse(prompt_end, completion, tools, earlier_calls)
-        reply = replace(reply, calls=reply.calls[: request.max_calls])
-        return PendingTurn(request, number, context, len(ids), prompt_end, completion, reply)
-
-    def _cap_reached(self) -> APIError:
-        cap = self._rollout.max_new_tokens
-        return self._no_room(
-            f"an episode's turns and what answers them may take {cap} (rollout.max_new_tokens)"
+        parsed = await self._context.parser.parse(prompt_end, completion, tools, earlier_calls)
+        parsed = replace(parsed, calls=parsed.calls[: request.max_tool_calls])
+        return PendingTurn(
+            request, request_number, turn_input, len(input_ids), prompt_end, completion, parsed
         )
 
-    def _no_room(self, why: str) -> APIError:
-        self._last_refusal = self._requests
-        return APIError(
-            f"The maximum context length is exceeded: {why}", "context_length_exceeded", "messages"
+    def _row_for(self, turn_input: _TurnInput) -> Transcript:
+        """Returns a row that ends with the turn's input: an earlier one extended, or else a new one."""
+        previous = turn_input.previous
+        if previous and previous.ends_its_row:
+            row = previous.row
+        else:
+            # On a branch, the earlier turns are the new row's prompt, so that they do not train again.
+            row = self._context.new_row(previous.row.ids[: previous.end] if previous else turn_input.new_ids)
+            self.rows.append(row)
+        if previous:
+            row.add_observation(turn_input.new_ids)
+        return row
+
+    def _check_turn_limit(self) -> None:
+        if self._budget.turns_left <= 0:
+            self.out_of_turns = True
+            limit = f"rollout.max_turns ({self._rollout.max_turns})"
+            self._context.warn_once("turns", f"an agent asked for more turns than {limit}, and was refused")
+            raise APIError(f"the episode has reached {limit}", "max_turns_reached")
+
+    def _refuse_as_over_budget(self) -> NoReturn:
+        self._refuse_as_too_long(
+            f"an episode's turns and observations may take at most {self._rollout.max_new_tokens} tokens "
+            "(rollout.max_new_tokens)"
+        )
+
+    def _refuse_as_too_long(self, reason: str) -> NoReturn:
+        self._last_too_long_time = self._requests_received
+        # Agent frameworks recognise this code and these words, and may then shorten their history.
+        raise APIError(
+            f"The maximum context length is exceeded: {reason}", "context_length_exceeded", "messages"
         )

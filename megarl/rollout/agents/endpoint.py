@@ -1,4 +1,4 @@
-"""The HTTP server that agents talk to. A key opens one episode, and dies with it."""
+"""The HTTP server that agents talk to. Each API key belongs to one episode, and expires when that ends."""
 
 import contextlib
 import secrets
@@ -19,18 +19,16 @@ _BACKLOG = 4096
 
 
 class AgentEndpoint:
-    def __init__(self, stage: RolloutContext) -> None:
-        self._stage, host = stage, stage.config.rollout.agent_host
-        self._sessions: dict[str, AgentSession] = {}
+    def __init__(self, context: RolloutContext) -> None:
+        self._context = context
+        self._sessions: dict[str, AgentSession] = {}  # by API key
+        host = context.config.rollout.agent_host
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
             self._socket = socket.create_server((host, 0), family=family, backlog=_BACKLOG)
         except OSError as error:
             raise InputError(f"rollout.agent_host: cannot listen on {host}: {error.strerror}") from None
-        name = f"[{host}]" if ":" in host else host
-        if host in ("0.0.0.0", "::"):
-            name = socket.gethostname()
-        self.url = f"http://{name}:{self._socket.getsockname()[1]}/v1"
+        self.url = f"http://{_host_in_url(host)}:{self._socket.getsockname()[1]}/v1"
         server = web.Server(self._handle, handler_cancellation=True, access_log=None)
         self._runner = web.ServerRunner(server, shutdown_timeout=1)
 
@@ -44,6 +42,7 @@ class AgentEndpoint:
 
     @contextlib.contextmanager
     def key_for(self, session: AgentSession) -> Iterator[str]:
+        """Gives an API key whose requests go to the session, until the `with` block ends."""
         key = f"sk-{secrets.token_hex(24)}"
         self._sessions[key] = session
         try:
@@ -52,24 +51,22 @@ class AgentEndpoint:
             del self._sessions[key]
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        response = KeepAliveResponder(request)
+        responder = KeepAliveResponder(request)
         try:
-            return await self._route(request, response)
-        except APIError as refusal:
-            return await response.refuse(refusal)
+            return await self._route(request, responder)
+        except APIError as error:
+            return await responder.send_error(error)
 
-    async def _route(self, request: web.BaseRequest, response: KeepAliveResponder) -> web.StreamResponse:
+    async def _route(self, request: web.BaseRequest, responder: KeepAliveResponder) -> web.StreamResponse:
         session = self._sessions.get(request.headers.get("Authorization", "").removeprefix("Bearer "))
         if session is None:
-            raise APIError(
-                "this key opens no episode, or its episode has ended", "invalid_api_key", status=401
-            )
+            raise APIError("this API key is unknown, or its episode has ended", "invalid_api_key", status=401)
         session.count_request()
         match request.method, request.path.rstrip("/").split("/")[1:]:
             case "POST", ["v1", "chat", "completions"]:
                 is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"  # from OpenAI's clients
-                content = await self._read(request, session)
-                return await response.send(await session.complete(content, response, is_retry=is_retry))
+                body = await self._read_body(request, session)
+                return await responder.send(await session.complete(body, responder, is_retry=is_retry))
             case "GET", ["v1", "models"]:
                 return web.json_response({"object": "list", "data": [_MODEL]})
             case "GET", ["v1", "models", *name]:
@@ -77,16 +74,22 @@ class AgentEndpoint:
         message = f"{request.method} {request.path:.100} is not served; use POST /v1/chat/completions"
         raise APIError(message, "unknown_url", status=404)
 
-    async def _read(self, request: web.BaseRequest, session: AgentSession) -> bytes:
-        content, limit = bytearray(), self._stage.most_bytes
-        # To the end even if it is too large, or the client may fail in sending and never see the refusal.
-        async for part in request.content.iter_any():
-            if len(content) <= limit:
-                content += part
-        if len(content) <= limit:
-            return bytes(content)
-        if has_encoded_media(content.decode(errors="replace")):
-            raise APIError(
-                f"messages: hold an image, audio or video; {TEXT_ONLY_HINT}", "invalid_value", "messages"
-            )
-        session.refuse_unread(f"the request is over {limit:,} bytes")
+    async def _read_body(self, request: web.BaseRequest, session: AgentSession) -> bytes:
+        limit = self._context.max_message_bytes
+        body = bytearray()
+        # A body that is too large is read to its end too, or the client may fail and never see the error.
+        async for chunk in request.content.iter_any():
+            if len(body) <= limit:
+                body += chunk
+        if len(body) <= limit:
+            return bytes(body)
+        if has_encoded_media(body.decode(errors="replace")):
+            message = f"messages: hold an image, audio or video; {TEXT_ONLY_HINT}"
+            raise APIError(message, "invalid_value", "messages")
+        session.conversation.refuse_oversized_request(f"the request is over {limit:,} bytes")
+
+
+def _host_in_url(host: str) -> str:
+    if host in ("0.0.0.0", "::"):
+        return socket.gethostname()
+    return f"[{host}]" if ":" in host else host

@@ -1,4 +1,4 @@
-"""Episodes whose turns a user's agent takes, through the endpoint."""
+"""Runs one episode of the user's agent, in a sandbox process, and grades it."""
 
 import asyncio
 from dataclasses import replace
@@ -11,95 +11,108 @@ from megarl.rewards.score import Score, failure
 from megarl.rollout.agents.conversation import Conversation
 from megarl.rollout.agents.endpoint import AgentEndpoint
 from megarl.rollout.agents.session import AgentSession, TooManyRequests
-from megarl.rollout.context import EpisodeResult, RolloutContext
+from megarl.rollout.context import RolloutContext
+from megarl.rollout.episode import EpisodeResult
 from megarl.sandbox.pool import INTERRUPT_SECONDS, ProcessDied, ProcessPool, SandboxProcess
 
-_CHECK_SECONDS = 1  # between two looks at how long an agent has been silent
+_TIMEOUT_CHECK_SECONDS = 1  # how often a silent agent is checked against `reward.timeout`
 
 
 class AgentRunner:
-    def __init__(self, stage: RolloutContext) -> None:
-        self._stage, rollout = stage, stage.config.rollout
-        self._reward = stage.config.reward
-        self._endpoint = AgentEndpoint(stage)
-        self._listening = asyncio.create_task(self._endpoint.start())
+    """The agent returns its episode's score, or None to have the reward function grade its last turn."""
+
+    def __init__(self, context: RolloutContext) -> None:
+        self._context = context
+        self._endpoint = AgentEndpoint(context)
+        self._endpoint_started = asyncio.create_task(self._endpoint.start())
+        rollout = context.config.rollout
+        program = "megarl.rollout.agents.host:AgentHost"
         arguments = (rollout.agent, rollout.agent_args)
         self._processes = ProcessPool(
-            "rollout.agent",
-            "megarl.rollout.agents.host:AgentHost",
-            arguments,
-            rollout.max_episodes,
-            limit_key="rollout.max_episodes",
+            "rollout.agent", program, arguments, rollout.max_episodes, limit_key="rollout.max_episodes"
         )
 
-    async def started(self) -> None:
+    @property
+    def _timeout(self) -> float:
+        return self._context.config.reward.turn_timeout
+
+    async def wait_until_ready(self) -> None:
         await self._processes.started()
 
     async def close(self) -> None:
         await self._processes.close()
-        await self._listening
+        await self._endpoint_started
         await self._endpoint.close()
 
-    async def play(self, prompt: Prompt, ids: list[int], generate: Generate) -> EpisodeResult:
-        conversation = Conversation(self._stage, generate)
+    async def run_episode(self, prompt: Prompt, prompt_ids: list[int], generate: Generate) -> EpisodeResult:
+        context = self._context
+        conversation = Conversation(context, generate)
         async with self._processes.acquire() as process:
             try:
-                score = await self._run(process, prompt, AgentSession(self._stage, conversation))
+                score = await self._run_agent(process, prompt, AgentSession(context, conversation))
             finally:
-                await process.interrupt(min(self._reward.turn_timeout, INTERRUPT_SECONDS))  # it may clean up
+                await process.interrupt(min(self._timeout, INTERRUPT_SECONDS))  # lets the agent clean up
         if conversation.rows:
-            score = await self._grade(prompt, conversation, score)
             return EpisodeResult(
                 conversation.rows,
-                score,
+                await self._final_score(prompt, conversation, score),
                 conversation.truncated,
                 turns=conversation.turns,
                 cut_turns=conversation.cut_turns,
             )
-        # Its opening was too long, or the prompt is: a row that fails needs one.
-        if conversation.out_of_tokens or not ids:
-            return EpisodeResult([self._stage.transcript([])], skipped=True)
+        # The agent got no turn. That is a failure, unless its request or the prompt was too long.
+        if conversation.out_of_tokens or not prompt_ids:
+            return EpisodeResult([context.new_row([])], skipped=True)
         if not (score and score.error):
             score = failure("the agent ended without a turn of the model; does it use base_url and api_key?")
-        return EpisodeResult([self._stage.transcript(ids)], score)
+        return EpisodeResult([context.new_row(prompt_ids)], score)
 
-    async def _run(self, process: SandboxProcess, prompt: Prompt, session: AgentSession) -> Score | None:
-        """What the agent returns, or how it failed."""
+    async def _run_agent(
+        self, process: SandboxProcess, prompt: Prompt, session: AgentSession
+    ) -> Score | None:
+        """Returns what the agent returned, or a score with the error if it failed."""
         with self._endpoint.key_for(session) as key:
             process.send({"prompt": prompt, "base_url": self._endpoint.url, "api_key": key})
-            result = asyncio.create_task(self._result(process))
-            endings: list[asyncio.Future[Any]] = [result, session.broken]
+            result = asyncio.create_task(self._receive_score(process))
+            endings: list[asyncio.Future[Any]] = [result, session.fatal_error]
             try:
-                while not (result.done() or session.broken.done()):
-                    if session.silent_seconds > self._reward.turn_timeout:
-                        late = f"reward.timeout ({self._reward.turn_timeout:g} s)"
-                        return failure(f"the agent neither made a request nor returned within {late}")
-                    await asyncio.wait(endings, timeout=_CHECK_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+                while not (result.done() or session.fatal_error.done()):
+                    if session.silent_seconds > self._timeout:
+                        limit = f"reward.timeout ({self._timeout:g} s)"
+                        return failure(f"the agent neither made a request nor returned within {limit}")
+                    await asyncio.wait(
+                        endings, timeout=_TIMEOUT_CHECK_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                    )
             finally:
                 result.cancel()
                 await session.close()
-        if not session.broken.done():
+        if not session.fatal_error.done():
             return result.result()
-        if isinstance(cause := session.broken.result(), TooManyRequests):
-            return failure(str(cause))
-        raise cause
+        error = session.fatal_error.result()
+        if isinstance(error, TooManyRequests):
+            return failure(str(error))
+        raise error
 
-    async def _result(self, process: SandboxProcess) -> Score | None:
+    async def _receive_score(self, process: SandboxProcess) -> Score | None:
         try:
             score, process.reusable = await process.reply()
         except ProcessDied as error:
             return failure(f"the agent's process died ({error})")
         return score
 
-    async def _grade(self, prompt: Prompt, conversation: Conversation, score: Score | None) -> Score:
+    async def _final_score(self, prompt: Prompt, conversation: Conversation, score: Score | None) -> Score:
+        """`score` is the agent's own."""
         assert conversation.last_turn is not None
-        info = {}
-        if score is None and not self._stage.config.reward.function:
+        if score is None and not self._context.config.reward.function:
             return failure("the agent returned None, and there is no reward.function to grade its episode")
+        info = {}
         if score and score.error and (conversation.truncated or conversation.out_of_turns):
-            # Few agents expect a refusal or half a reply. Masking them would hide the cost of a limit.
-            info, score = {"agent_error": score.error}, None
+            # Most agents raise on a refused request or a cut reply. If that masked the episode, reaching a
+            # limit would cost the model nothing. So it is graded as it stands.
+            info = {"agent_error": score.error}
+            score = None
         if score is None:
-            turn, tokens = conversation.last_turn, conversation.response_tokens
-            score = await self._stage.grade(prompt, turn, tokens, conversation.truncated)
+            score = await self._context.grade(
+                prompt, conversation.last_turn, conversation.response_tokens, conversation.truncated
+            )
         return replace(score, info=fit_info(score.info | info))

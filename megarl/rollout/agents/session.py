@@ -1,10 +1,13 @@
-"""One episode's requests: which are retries, which were given up, and how long the agent has been silent."""
+"""Keeps track of one episode's HTTP requests, so that a retry gets the turn that was sampled for it already.
+
+A client that times out disconnects and sends its request again. Sampling goes on in between. A turn trains
+only once the agent has received it, so one that the agent has abandoned is dropped.
+"""
 
 import asyncio
 import hashlib
 import time
 from dataclasses import dataclass
-from typing import NoReturn
 
 from megarl.errors import InputError
 from megarl.rollout.agents.chat_request import APIError, ChatRequest, read_request
@@ -13,160 +16,182 @@ from megarl.rollout.agents.conversation import Conversation, PendingTurn
 from megarl.rollout.agents.keep_alive import KeepAliveResponder
 from megarl.rollout.context import RolloutContext
 
-_SPARE_REQUESTS = 100  # beyond two for each turn: refused ones, retries, lists of models
-# How long a turn waits for its retry after each hang-up. OpenAI's clients pause for 0.5, 1, 2, 4 and 8 s.
-_RETRY_SECONDS = (2.0, 4.0, 8.0, 16.0)
+# An episode may make two requests for each turn, and this many more: refused ones, retries, lists of models.
+_SPARE_REQUESTS = 100
+# How long a turn waits for a retry after each disconnect. OpenAI's clients pause for 0.5, 1, 2, 4 and 8 s.
+_RETRY_WAIT_SECONDS = (2.0, 4.0, 8.0, 16.0)
 
 
 class TooManyRequests(Exception):
-    pass
+    """The agent keeps sending requests that yield no turn. This fails its episode, but not the run."""
 
 
 @dataclass(eq=False)
-class _Exchange:
-    """A request, with all its retries."""
+class _TrackedRequest:
+    """A request, together with all its retries."""
 
-    digest: bytes  # of the request
+    digest: bytes  # of its body
     is_stream: bool
-    drafting: asyncio.Task[PendingTurn] | None  # until there is a result
+    sampling: asyncio.Task[PendingTurn] | None  # None once there is a result
     result: ChatResponse | APIError | None = None
-    waiters: int = 0
-    hang_ups: int = 0
+    waiting_clients: int = 0
+    disconnects: int = 0
     retry_deadline: float = 0.0
 
     @property
-    def abandoned(self) -> bool:
-        return self.drafting is not None and not self.waiters
+    def awaits_retry(self) -> bool:
+        """Whether its client disconnected before it had a result."""
+        return self.sampling is not None and not self.waiting_clients
 
 
 class AgentSession:
-    def __init__(self, stage: RolloutContext, conversation: Conversation) -> None:
-        self._stage, self._conversation = stage, conversation
-        self._exchanges: list[_Exchange] = []
-        self._requests_left = 2 * stage.config.rollout.max_turns + _SPARE_REQUESTS
+    def __init__(self, context: RolloutContext, conversation: Conversation) -> None:
+        self._context = context
+        self.conversation = conversation
+        self._requests: list[_TrackedRequest] = []
+        self._requests_left = 2 * context.config.rollout.max_turns + _SPARE_REQUESTS
         self._last_contact = time.monotonic()
         self._closed = False
-        # What ends the episode from this side: a flood, an error of the engine, or a mistake in the config.
-        self.broken: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
+        # Set if the episode cannot go on: too many requests, an engine's error, or a mistake in the config.
+        self.fatal_error: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
 
     @property
     def silent_seconds(self) -> float:
-        """Time spent waiting for the model is not the agent's."""
-        is_waiting = any(exchange.waiters for exchange in self._exchanges)
+        """How long the agent has been working by itself. Time spent waiting for the model does not count."""
+        is_waiting = any(request.waiting_clients for request in self._requests)
         return 0.0 if is_waiting else time.monotonic() - self._last_contact
 
     def count_request(self) -> None:
+        """Notes a request of any kind. Raises APIError once there are too many."""
         self._last_contact = time.monotonic()
         self._requests_left -= 1
         if self._requests_left < 0:
-            message = f"the agent floods its endpoint: over {_SPARE_REQUESTS} requests brought no turn"
-            self._break(TooManyRequests(message))
+            message = (
+                f"the agent floods its endpoint: over {_SPARE_REQUESTS} requests yielded no turn; "
+                "does it retry after errors without a limit?"
+            )
+            self._fail(TooManyRequests(message))
             raise APIError(message, "too_many_requests")
 
-    def refuse_unread(self, why: str) -> NoReturn:
-        self._conversation.refuse_unread(why)
+    async def complete(self, body: bytes, responder: KeepAliveResponder, *, is_retry: bool) -> ChatResponse:
+        """Returns the response to a request for a turn, or raises APIError.
 
-    async def complete(self, content: bytes, response: KeepAliveResponder, *, is_retry: bool) -> ChatResponse:
-        """The caller is cancelled if its client hangs up. Sampling goes on, for a retry to find."""
+        This call is cancelled if the client disconnects. Sampling then goes on, so that a retry finds it.
+        """
         if self._closed:
-            raise _ended()
-        digest = hashlib.sha256(content).digest()
-        exchange = self._earlier(digest, is_retry)
-        if exchange is None:
-            exchange = self._begin(digest, read_request(content))
-        elif exchange.abandoned:
-            self._requests_left += 1  # however often a slow turn is retried, that is no flood
-        if drafting := exchange.drafting:
-            await self._wait(exchange, drafting, response)
-            if exchange.result is None:
-                exchange.drafting, exchange.result = None, self._result(drafting)
-        if isinstance(exchange.result, APIError):
-            raise exchange.result
-        assert exchange.result is not None
-        return exchange.result
+            raise _episode_ended()
+        digest = hashlib.sha256(body).digest()
+        request = self._find_original(digest, is_retry)
+        if request is None:
+            request = self._start_sampling(digest, read_request(body))
+        elif request.awaits_retry:
+            self._requests_left += 1  # a slow turn may be retried any number of times
+        if sampling := request.sampling:
+            await self._wait_for_turn(request, sampling, responder)
+            if request.result is None:  # else another client that waited for it was first
+                request.sampling = None
+                request.result = self._deliver(sampling)
+        if isinstance(request.result, APIError):
+            raise request.result
+        assert request.result is not None
+        return request.result
 
     async def close(self) -> None:
         self._closed = True
-        tasks = [exchange.drafting for exchange in self._exchanges if exchange.drafting]
+        tasks = [request.sampling for request in self._requests if request.sampling]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    def _earlier(self, digest: bytes, is_retry: bool) -> _Exchange | None:
-        """The same request is a retry if its client says so, or hung up. Otherwise it wants a new sample."""
-        same = [exchange for exchange in reversed(self._exchanges) if exchange.digest == digest]
-        abandoned = [exchange for exchange in same if exchange.abandoned]
-        return next(iter(abandoned or (same if is_retry else [])), None)
+    def _find_original(self, digest: bytes, is_retry: bool) -> _TrackedRequest | None:
+        """Returns the earlier request of which this is a retry, if there is one.
 
-    def _begin(self, digest: bytes, request: ChatRequest) -> _Exchange:
-        self._warn_of_sampling(request)
-        drafting = asyncio.create_task(self._conversation.draft(request))
-        self._exchanges.append(_Exchange(digest, request.stream, drafting))
-        return self._exchanges[-1]
+        An identical request is a retry if the earlier one's client disconnected, or if it says that it is.
+        Otherwise the agent wants another sample.
+        """
+        identical = [request for request in reversed(self._requests) if request.digest == digest]
+        for request in identical:
+            if request.awaits_retry:
+                return request
+        return identical[0] if identical and is_retry else None
 
-    async def _wait(
-        self, exchange: _Exchange, drafting: asyncio.Task[PendingTurn], response: KeepAliveResponder
+    def _start_sampling(self, digest: bytes, request: ChatRequest) -> _TrackedRequest:
+        self._warn_of_ignored_sampling(request)
+        sampling = asyncio.create_task(self.conversation.sample_turn(request))
+        self._requests.append(_TrackedRequest(digest, request.stream, sampling))
+        return self._requests[-1]
+
+    async def _wait_for_turn(
+        self, request: _TrackedRequest, sampling: asyncio.Task[PendingTurn], responder: KeepAliveResponder
     ) -> None:
-        exchange.waiters += 1
+        request.waiting_clients += 1
         try:
             while True:
-                self._forget_given_up()
-                await asyncio.wait([drafting], timeout=response.interval)
-                if drafting.done():
+                self._drop_abandoned_requests()
+                await asyncio.wait([sampling], timeout=responder.interval)
+                if sampling.done():
                     return
-                await response.keep_alive(exchange.is_stream)
+                await responder.keep_alive(request.is_stream)
         except asyncio.CancelledError:
-            patience = _RETRY_SECONDS[min(exchange.hang_ups, len(_RETRY_SECONDS) - 1)]
-            exchange.hang_ups, exchange.retry_deadline = exchange.hang_ups + 1, time.monotonic() + patience
+            wait = _RETRY_WAIT_SECONDS[min(request.disconnects, len(_RETRY_WAIT_SECONDS) - 1)]
+            request.disconnects += 1
+            request.retry_deadline = time.monotonic() + wait
             raise
         finally:
-            exchange.waiters -= 1
+            request.waiting_clients -= 1
             self._last_contact = time.monotonic()
 
-    def _forget_given_up(self) -> None:
-        """The agent waits for another turn, so one that it has not asked for again must make room."""
+    def _drop_abandoned_requests(self) -> None:
+        """Frees the budget of turns whose retry never came, as the turn that is awaited may need it."""
         now = time.monotonic()
-        for exchange in [each for each in self._exchanges if each.abandoned and each.retry_deadline <= now]:
-            drafting = exchange.drafting
-            assert drafting is not None
-            self._exchanges.remove(exchange)
-            if not (drafting.cancel() or drafting.cancelled() or drafting.exception()):
-                self._conversation.drop(drafting.result())
+        abandoned = [each for each in self._requests if each.awaits_retry and each.retry_deadline <= now]
+        for request in abandoned:
+            self._requests.remove(request)
+            sampling = request.sampling
+            assert sampling is not None
+            if not sampling.done():
+                sampling.cancel()
+            elif not sampling.cancelled() and sampling.exception() is None:
+                self.conversation.drop(sampling.result())
 
-    def _result(self, drafting: asyncio.Task[PendingTurn]) -> ChatResponse | APIError:
-        """Keeps the turn, which the agent is about to be given."""
+    def _deliver(self, sampling: asyncio.Task[PendingTurn]) -> ChatResponse | APIError:
+        """Returns what the agent is about to receive. A turn is also added to the episode's rows."""
         if self._closed:
-            return _ended()
+            return _episode_ended()
         try:
-            draft = drafting.result()
-        except APIError as refusal:
-            return refusal
+            turn = sampling.result()
+        except APIError as error:
+            return error
         except RecursionError:
             return APIError("the request is nested too deeply", "invalid_value")
         except InputError as error:
-            self._break(error)
+            self._fail(error)
             return APIError(str(error), "unsupported_value")
         except Exception as error:
-            self._break(error)
+            self._fail(error)
             return APIError(f"the run is stopping: {error}", "engine_error", status=500)
-        self._conversation.keep(draft)
-        return ChatResponse(draft)
+        self.conversation.commit(turn)
+        return ChatResponse(turn)
 
-    def _break(self, cause: Exception) -> None:
-        if not self.broken.done():
-            self.broken.set_result(cause)
+    def _fail(self, error: Exception) -> None:
+        if not self.fatal_error.done():
+            self.fatal_error.set_result(error)
 
-    def _warn_of_sampling(self, request: ChatRequest) -> None:
-        rollout = self._stage.config.rollout
-        own = {"temperature": rollout.temperature, "top_p": rollout.top_p, "top_k": rollout.top_k}
-        asked = [f"{key}={value!r:.20}" for key, value in request.sampling.items() if value != own.get(key)]
-        if asked:
-            self._stage.warn_once(
+    def _warn_of_ignored_sampling(self, request: ChatRequest) -> None:
+        rollout = self._context.config.rollout
+        in_use = {"temperature": rollout.temperature, "top_p": rollout.top_p, "top_k": rollout.top_k}
+        differing = [
+            f"{name}={value!r:.20}"
+            for name, value in request.ignored_sampling.items()
+            if value != in_use.get(name)
+        ]
+        if differing:
+            self._context.warn_once(
                 "sampling",
-                f"rollout.agent asks for {', '.join(asked)}, and gets the run's own sampling, so that "
+                f"rollout.agent asks for {', '.join(differing)}, but gets the run's own sampling, so that "
                 "log-probs stay right; set rollout.temperature, top_p or top_k instead",
             )
 
 
-def _ended() -> APIError:
-    return APIError("this key's episode has ended", "invalid_api_key", status=401)
+def _episode_ended() -> APIError:
+    return APIError("this API key's episode has ended", "invalid_api_key", status=401)

@@ -1,11 +1,15 @@
-"""Finds the earlier turn that a request goes on from, however its client has spelt that turn."""
+"""Finds the earlier turn of the model that a request continues.
+
+An agent sends its whole history as text with every request. To train on the ids that were really sampled,
+megarl must recognise the model's turns in that history, even if the agent's client has reformatted them.
+"""
 
 import contextlib
 import hashlib
 import json
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from megarl.chat.messages import Message
 from megarl.rollout.agents.chat_request import ChatRequest
@@ -14,74 +18,86 @@ from megarl.rollout.transcript import Transcript
 
 @dataclass(frozen=True)
 class DeliveredTurn:
-    """A turn that the agent was given, and where its tokens end."""
+    """A turn that the agent has received, and where its tokens are."""
 
     message: Message
     row: Transcript
-    length: int
-    end_token: int | None
+    end: int  # the length of the row just after this turn
+    end_token: int | None  # the turn's EOS, if it has one
 
     @property
     def ends_its_row(self) -> bool:
-        return self.length == self.row.length
+        return self.end == self.row.length
+
+
+class TurnMatch(NamedTuple):
+    turn: DeliveredTurn | None  # the latest of the model's turns among a request's messages
+    known_messages: int  # the number of messages up to and including that turn
+    digest: bytes  # of all the request's messages
 
 
 class TurnIndex:
-    """A turn goes by a digest of all messages up to it, so a search takes one pass over a request."""
+    """Stores each turn under a running hash of the messages up to it, so that a search takes one pass."""
 
     def __init__(self) -> None:
         self._turns: dict[bytes, list[DeliveredTurn]] = defaultdict(list)
 
-    def find(self, request: ChatRequest) -> tuple[DeliveredTurn | None, int, bytes]:
-        """The latest turn among its messages, how many messages that covers, and the digest of them all."""
-        digest = _digest(b"", [request.tools, request.template_arguments])
-        found, covered = None, 0
+    def find(self, request: ChatRequest) -> TurnMatch:
+        digest = _extend_digest(b"", [request.tools, request.template_arguments])
+        found = None
+        known_messages = 0
         for count, message in enumerate(request.messages, 1):
-            digest = _digest(digest, _meaning(message))
-            if turns := [turn for turn in self._turns.get(digest, ()) if _may_be(turn, message)]:
-                found, covered = max(reversed(turns), key=lambda turn: _likeness(turn, message)), count
-            elif digest in self._turns:  # its reasoning was rewritten, so what follows is new too
-                digest = _digest(digest, message["reasoning_content"])
-        return found, covered, digest
+            digest = _extend_digest(digest, _canonical_form(message))
+            if digest not in self._turns:
+                continue
+            candidates = [turn for turn in self._turns[digest] if _has_same_reasoning(turn, message)]
+            if candidates:
+                found = max(reversed(candidates), key=lambda turn: _match_rank(turn, message))
+                known_messages = count
+            else:  # the agent rewrote the turn's reasoning, so nothing after it may match either
+                digest = _extend_digest(digest, message["reasoning_content"])
+        return TurnMatch(found, known_messages, digest)
 
     def add(self, request_digest: bytes, turn: DeliveredTurn) -> None:
-        self._turns[_digest(request_digest, _meaning(turn.message))].append(turn)
+        """`request_digest` is what `find` returned for the request that the turn answers."""
+        self._turns[_extend_digest(request_digest, _canonical_form(turn.message))].append(turn)
 
 
-def _digest(before: bytes, value: Any) -> bytes:
-    return hashlib.blake2b(before + json.dumps(value, sort_keys=True).encode(), digest_size=16).digest()
+def _extend_digest(digest: bytes, value: Any) -> bytes:
+    return hashlib.blake2b(digest + json.dumps(value, sort_keys=True).encode(), digest_size=16).digest()
 
 
-def _meaning(message: Message) -> list[Any]:
-    """Clients strip a turn, drop its reasoning, sign it, renumber its calls and space their JSON anew."""
+def _canonical_form(message: Message) -> list[Any]:
+    """Leaves out what clients change in a turn: white space, reasoning, name, call ids, JSON spacing."""
     if message["role"] != "assistant":
         return [message["role"], message["content"], message.get("name")]
     functions = [call["function"] for call in message.get("tool_calls", ())]
-    calls = [(function["name"], _parsed(function["arguments"])) for function in functions]
-    return ["assistant", (message["content"] or "").strip(), calls]
+    calls = [(function["name"], _canonical_arguments(function["arguments"])) for function in functions]
+    return ["assistant", message["content"].strip(), calls]
 
 
-def _parsed(arguments: Any) -> Any:
+def _canonical_arguments(arguments: str | dict[str, Any]) -> Any:
     if isinstance(arguments, str):
         with contextlib.suppress(ValueError):
-            return json.loads(arguments or "{}", parse_float=_whole_if_it_can_be)
-    return json.loads(json.dumps(arguments), parse_float=_whole_if_it_can_be)
+            return json.loads(arguments or "{}", parse_float=_int_if_whole)
+    return json.loads(json.dumps(arguments), parse_float=_int_if_whole)
 
 
-def _whole_if_it_can_be(text: str) -> float | int:
-    """JavaScript writes 2.0 as 2."""
-    return int(number) if (number := float(text)).is_integer() else number
+def _int_if_whole(text: str) -> float | int:
+    number = float(text)
+    return int(number) if number.is_integer() else number  # JavaScript clients write 2.0 as 2
 
 
-def _reasoning(message: Message) -> str:
-    return message.get("reasoning_content", "").strip()
+def _has_same_reasoning(turn: DeliveredTurn, message: Message) -> bool:
+    """A message without reasoning matches too, because most clients drop it."""
+    reasoning = message.get("reasoning_content", "").strip()
+    return reasoning in ("", turn.message.get("reasoning_content", "").strip())
 
 
-def _may_be(turn: DeliveredTurn, message: Message) -> bool:
-    return _reasoning(message) in ("", _reasoning(turn.message))
+def _match_rank(turn: DeliveredTurn, message: Message) -> tuple[bool, bool]:
+    """Ranks turns with the same text: first one with the same call ids, then one that nothing follows yet."""
+    return _call_ids(turn.message) == _call_ids(message), turn.ends_its_row
 
 
-def _likeness(turn: DeliveredTurn, message: Message) -> tuple[bool, bool]:
-    """Among turns that say the same, the one with these call ids, or else one that nothing follows yet."""
-    ours, theirs = ([call.get("id") for call in m.get("tool_calls", ())] for m in (turn.message, message))
-    return ours == theirs, turn.ends_its_row
+def _call_ids(message: Message) -> list[str | None]:
+    return [call.get("id") for call in message.get("tool_calls", ())]
