@@ -20,7 +20,7 @@ def export(
     ] = None,
 ) -> None:
     """Write a checkpoint as a Hugging Face folder."""
-    from megarl.runs.export import export as export_run
+    from megarl.controller import runs
 
-    checkpoint = export_run(run, out, step, int(shard_gb * 10**9), adapter=adapter, base=base)
+    checkpoint = runs.export(run, out, step, int(shard_gb * 10**9), adapter=adapter, base=base)
     print(f"exported {checkpoint} to {out}")

@@ -1,4 +1,4 @@
-"""One stretch of training: from starting the workers to the run's end, or to the loss of one."""
+"""An attempt at a run: it starts the workers, and trains until the run ends or a worker is lost."""
 
 import logging
 from collections.abc import Iterator
@@ -27,10 +27,13 @@ log = logging.getLogger(__name__)
 
 class Attempt:
     def __init__(self, config: Config, inputs: Inputs, folder: RunFolder, display: Display) -> None:
-        """Finds the newest checkpoint, and refuses a config that contradicts it."""
-        self._config, self._inputs, self._folder, self._display = config, inputs, folder, display
+        """Finds the newest checkpoint, and raises an InputError if the config cannot resume from it."""
+        self.config = config
+        self._inputs = inputs
+        self._folder = folder
+        self._display = display
         self._pruner = Pruner(config.checkpoint, folder.path)
-        settle_saves(folder.path)  # those of a controller that was killed
+        settle_saves(folder.path)  # a controller that was killed may have left an unfinished save
         self.start = find_start(config, folder.path, inputs.data.fingerprint, inputs.data.validation)
         step = self.start.progress.step
         if step:  # the run may have stopped between that step's save and its validation
@@ -40,15 +43,19 @@ class Attempt:
         self.signals = StopSignals()
         self.loop: Loop | None = None  # once the workers have started
 
+    def restarted(self) -> "Attempt":
+        """The next attempt, which starts from the checkpoint that is the newest by now."""
+        return Attempt(self.config, self._inputs, self._folder, self._display)
+
     @property
     def has_work(self) -> bool:
-        return self._validates_first or self.start.progress.step < self._config.run.steps
+        return self._validates_first or self.start.progress.step < self.config.run.steps
 
     def run(self) -> int:
-        """Returns the last step."""
-        config, folder, start = self._config, self._folder, self.start
+        """Trains, and returns the last step."""
+        config, folder, start = self.config, self._folder, self.start
         with ExitStack() as workers:
-            workers.callback(settle_saves, folder.path)  # an unfinished one may be what has filled the disk
+            workers.callback(settle_saves, folder.path)  # frees the disk of an unfinished save
             metrics_log = MetricsLog(config)
             workers.push(lambda error, *_: metrics_log.close(finished=error is None and self._reached_end))
             # The engines stop before the last save, because colocated ones hold the memory that it needs.
@@ -63,12 +70,12 @@ class Attempt:
         return self.loop.step
 
     def _start_workers(self, startup: Startup) -> Components:
-        source = choose_source(self._config).start(startup, self._inputs, self._folder, self.start)
+        source = choose_source(self.config).start(startup, self._inputs, self._folder, self.start)
         frozen_models = startup.build_frozen_models(self._inputs.model.files)
         startup.wait_for_token_worker()
         return Components(
             source=source,
-            objective=load_objective(self._config),
+            objective=load_objective(self.config),
             trainers=startup.trainers,
             token_worker=startup.token_worker,
             recorder=Recorder(startup.token_worker),
@@ -77,16 +84,16 @@ class Attempt:
 
     @property
     def _reached_end(self) -> bool:
-        return self.loop is not None and self.loop.step >= self._config.run.steps
+        return self.loop is not None and self.loop.step >= self.config.run.steps
 
     def _begin_run_folder(self) -> None:
         start, step = self.start, self.start.progress.step
-        if aside := self._folder.begin_after(step, start.replaced, fork=start.is_fork):
-            log.warning("steps after %d are run again; the earlier attempt's are in %s", step, aside)
+        if backup := self._folder.begin_after(step, start.replaced, fork=start.is_fork):
+            log.warning("steps after %d are run again; the earlier attempt's are in %s", step, backup)
         record_start(self._folder.path, start)
 
     def _train(self, loop: Loop, saver: CheckpointSaver) -> None:
-        display, steps, watch = self._display, self._config.run.steps, Watch(self._config)
+        display, steps, watch = self._display, self.config.run.steps, Watch(self.config)
         if self._validates_first:
             display.working_on("validating")
             display.validation(loop.step, loop.validate())
@@ -96,7 +103,7 @@ class Attempt:
             display.step(loop.step, metrics)
             for warning in watch.observe(metrics):
                 log.warning("step %d: %s", loop.step, warning)
-            if self._config.validation.is_due(loop.step, steps):
+            if self.config.validation.is_due(loop.step, steps):
                 display.working_on("validating")
                 display.validation(loop.step, loop.validate())
             saver.commit(wait=False)
@@ -110,7 +117,7 @@ class Attempt:
         except BaseException:
             if self.loop and not self.signals.must_stop_at_once:
                 self.signals.stop_deferring()
-                self._rescue(self.loop)
+                self._save_after_error(self.loop)
             raise
         assert self.loop
         if self._reached_end:
@@ -118,7 +125,7 @@ class Attempt:
         else:
             self.loop.save_and_commit()
 
-    def _rescue(self, loop: Loop) -> None:
+    def _save_after_error(self, loop: Loop) -> None:
         """Stores what can still be stored. The error that is ending the run stays the one to report."""
         step = loop.progress.step
         with _warning_on_failure(f"the rollouts of step {step} could not be written"):

@@ -1,4 +1,8 @@
-"""Saves checkpoints while training goes on."""
+"""Saves checkpoints in the background, while training goes on.
+
+The ranks write into a folder marked as partial. Once all have finished, the controller commits the
+checkpoint by renaming that folder, so a resume never finds half of one.
+"""
 
 import json
 import math
@@ -27,14 +31,17 @@ class CheckpointSaver:
     def __init__(
         self, config: Config, inputs: Inputs, provenance: Provenance, trainers: Sequence[TrainerGroup]
     ) -> None:
-        self._config, self._inputs, self._provenance, self._trainers = config, inputs, provenance, trainers
+        self._config = config
+        self._inputs = inputs
+        self._provenance = provenance
+        self._trainers = trainers
         self._folder = Path(str(config.run.dir), "checkpoints")
         self._in_flight: Path | None = None
 
     def begin(self, progress: Progress, metrics: Mapping[str, float]) -> None:
         """Returns once the ranks have copied their state to host memory. The last save must be committed."""
         save = self._folder / f"{step_name(progress.step)}{PARTIAL}"
-        shutil.rmtree(save, ignore_errors=True)  # an earlier try's
+        shutil.rmtree(save, ignore_errors=True)  # an earlier attempt may have left one
         for name in (MODEL_FILES, *(trainer.role for trainer in self._trainers)):
             (save / name).mkdir(parents=True)
         for file in (file for pattern in SMALL_FILES for file in self._inputs.model.files.glob(pattern)):
@@ -52,7 +59,7 @@ class CheckpointSaver:
         self._in_flight = save
 
     def add_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
-        """To that step's checkpoint, if it has one. Its validation comes after its save."""
+        """Adds them to that step's checkpoint, if there is one. A step is validated after it is saved."""
         for folder in (self._folder / f"{step_name(step)}{suffix}" for suffix in ("", PARTIAL)):
             if (folder / STATE_FILE).is_file():
                 _write_state(folder, checkpoints.read_state(folder), metrics)
@@ -69,7 +76,7 @@ class CheckpointSaver:
         self._in_flight = None
 
     def wait_while_ranks_write(self) -> None:
-        """For ranks that no longer answer, as after an error in a collective: their threads may write on."""
+        """Waits by watching the files. After an error in a collective, ranks write but cannot answer."""
         size, grown_at = -1, time.monotonic()
         while self._in_flight and not checkpoints.is_finished(self._in_flight):
             with suppress(FileNotFoundError):  # torch renames a file as it finishes

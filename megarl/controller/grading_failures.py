@@ -1,4 +1,4 @@
-"""Stops a run whose gradings fail too often."""
+"""Stops a run whose reward function fails too often. Such samples are masked, so it would learn little."""
 
 import logging
 from collections import Counter
@@ -16,7 +16,8 @@ log = logging.getLogger(__name__)
 
 # The limits unless `reward.max_error_fraction` is set.
 _MAX_IN_ONE_STEP = 0.9
-_MAX_LASTING, _LASTING_STEPS = 0.2, 3
+_MAX_LASTING = 0.2
+_LASTING_STEPS = 3
 
 
 class GradingCheck:
@@ -35,7 +36,7 @@ class GradingCheck:
         own_limits = {name for name, task in tasks.items() if "max_error_fraction" in task.own_keys("reward")}
         pools = [task if task in own_limits else "" for task in batch.task]
         for pool in sorted(set(pools)):
-            share, summary = _failures(batch, [own == pool for own in pools])
+            share, summary = _failures(batch, [name == pool for name in pools])
             limit = self._config.for_task(pool).reward.max_error_fraction
             if share > (_MAX_IN_ONE_STEP if limit is None else limit):
                 raise RunError(f"{task_prefix(pool)}reward.max_error_fraction is exceeded: {summary}")
@@ -43,11 +44,11 @@ class GradingCheck:
                 log.warning("%s", summary)
 
     def _check_lasting(self, batch: Batch) -> None:
-        """Each task alone, so that a small task cannot fail for ever among larger ones."""
+        """Checks each task alone, so that a small task cannot fail for ever among larger ones."""
         for task in sorted(set(batch.task)):
             if self._config.for_task(task).reward.max_error_fraction is not None:
                 continue
-            share, summary = _failures(batch, [own == task for own in batch.task])
+            share, summary = _failures(batch, [name == task for name in batch.task])
             self._bad_steps[task] = self._bad_steps[task] + 1 if share > _MAX_LASTING else 0
             if self._bad_steps[task] >= _LASTING_STEPS:
                 raise RunError(
@@ -58,13 +59,12 @@ class GradingCheck:
 
 
 def _failures(batch: Batch, rows: list[bool]) -> tuple[float, str]:
-    """The share of these episodes' gradings that failed, and a sentence about them."""
+    """Returns the share of these episodes' gradings that failed, and a sentence about them."""
     graded = (batch.loss_multiplier > 0) & torch.tensor(rows)
     failed = (graded & has_failed(batch)).nonzero().flatten().tolist()
     if not failed:
         return 0.0, ""
     first, count = batch.select(failed[:1]), int(graded.sum())
     of_task = f", of the task {first.task[0]}" if first.task[0] else ""
-    return len(
-        failed
-    ) / count, f"{len(failed)} of {count} gradings failed. The first{of_task}: {first.error[0]}"
+    summary = f"{len(failed)} of {count} gradings failed. The first{of_task}: {first.error[0]}"
+    return len(failed) / count, summary

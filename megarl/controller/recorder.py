@@ -1,4 +1,4 @@
-"""Has each step's metrics computed and its rollout file written, during the weight sync."""
+"""Has the token worker write each step's rollout file and compute its metrics, during the weight sync."""
 
 from megarl.batch import Batch
 from megarl.cluster.worker_group import Call, WorkerGroup
@@ -17,7 +17,7 @@ class Recorder:
         self._calls = self._worker.submit_all(TokenWorker.record, batch, step)
 
     def finish(self) -> dict[str, float]:
-        """Waits for the file, and returns the batch's metrics once. After an error, it tries again."""
+        """Waits for the file, and returns the batch's metrics. A call after a failed one writes it again."""
         if self._unrecorded is None:
             return {}
         calls, self._calls = self._calls, []

@@ -1,4 +1,4 @@
-"""The rollout workers as one object, for the dispatcher."""
+"""All rollout workers as one object, through which the dispatcher sends prompts and collects groups."""
 
 import logging
 import statistics
@@ -18,14 +18,14 @@ from megarl.workers.rollout_worker import FinishedGroups, RolloutWorker
 
 log = logging.getLogger(__name__)
 
-_SPARE_TOKENS = 5  # SGLang wants them after any input, however short the response
+_SPARE_TOKENS = 5  # SGLang refuses an input that leaves fewer of its context free
 
 
 class RolloutWorkers:
     def __init__(
         self, config: Config, nodes: Nodes, engines: Engines, frozen_context: int | None = None
     ) -> None:
-        """Starts one beside each engine, and does not wait for them.
+        """Launches a worker beside each engine, and does not wait for them.
 
         `frozen_context` is the most tokens that the teacher and the reference read.
         """
@@ -58,23 +58,23 @@ class RolloutWorkers:
         self._workers.call(RolloutWorker.limit_prompts, training, capacity - _SPARE_TOKENS, validating)
 
     def submit(self, by_engine: dict[int, dict[int, RolloutJob]]) -> None:
-        self._follow_replacements()
+        self._redirect_to_replaced_engines()
         workers = self._workers
         workers.wait([workers.submit(rank, RolloutWorker.submit, jobs) for rank, jobs in by_engine.items()])
 
     def cancel(self, by_engine: dict[int, list[int]]) -> None:
         workers = self._workers
-        workers.wait([workers.submit(rank, RolloutWorker.cancel, own) for rank, own in by_engine.items()])
+        workers.wait([workers.submit(rank, RolloutWorker.cancel, ids) for rank, ids in by_engine.items()])
         if not self._config.rollout.max_staleness:
             # Nothing else is in flight, and SGLang takes seconds to notice a closed connection.
             with suppress(WorkerLost):  # the sync replaces a dead engine
                 self._engines.post("abort_request", abort_all=True)
 
     def collect(self, seconds: float) -> dict[int, Batch]:
-        self._follow_replacements()
+        self._redirect_to_replaced_engines()
         for rank in range(len(self)):
             if rank not in self._collecting:
-                self._ask(rank)
+                self._request_finished(rank)
         ready = self._workers.ready(list(self._collecting.values()), seconds)
         groups: dict[int, Batch] = {}
         for call, collected in zip(ready, self._workers.wait(ready), strict=True):
@@ -82,20 +82,20 @@ class RolloutWorkers:
             for warning in sorted(set(collected.warnings) - self._warned):
                 log.warning("%s", warning)
                 self._warned.add(warning)
-            self._ask(call.rank)
+            self._request_finished(call.rank)
         return groups
 
     def busy_seconds(self) -> float:
-        """For how long an engine has had work, on average."""
+        """The total time for which an engine has had requests, averaged over the engines."""
         return statistics.mean(self._workers.call(RolloutWorker.busy_seconds))
 
     def log_tail(self, engine: int) -> str:
         return self._workers.log_tail(engine)
 
-    def _ask(self, rank: int) -> None:
+    def _request_finished(self, rank: int) -> None:
         self._collecting[rank] = self._workers.submit(rank, RolloutWorker.collect, HEALTH_CHECK_SECONDS)
 
-    def _follow_replacements(self) -> None:
+    def _redirect_to_replaced_engines(self) -> None:
         for rank, url in enumerate(self._engines.urls):
             if url != self._urls[rank]:
                 self._workers.call_one(rank, RolloutWorker.redirect, url)

@@ -1,4 +1,4 @@
-"""What the commands `train` and `eval` do."""
+"""`train`, `evaluate` and `export`: the Python interface, which the commands of those names call."""
 
 import logging
 import tempfile
@@ -24,7 +24,8 @@ from megarl.controller.startup import Startup
 from megarl.errors import InputError, RunError, WorkerLost
 from megarl.metrics.batch_metrics import validation_metrics
 from megarl.planning.planner import check_plan
-from megarl.runs.export import export as export  # the public name
+from megarl.runs.checkpoints import checkpoints_by_step
+from megarl.runs.export import export_checkpoint
 from megarl.runs.pruning import check_keep_best
 from megarl.runs.resuming import pin_fork
 from megarl.runs.run_folder import RunFolder
@@ -34,7 +35,7 @@ log = logging.getLogger(__name__)
 
 
 def check(config: Config) -> Inputs:
-    """Refuses all that can be refused before Ray starts."""
+    """Reads the inputs, and raises every InputError that can be known before Ray starts."""
     warn_of_ignored_keys(config)
     inputs = read_inputs(config)
     check_keep_best(config)
@@ -62,26 +63,13 @@ def train(config: Config) -> int:
             display.status(line)
         with _cluster(config, display):
             _check_plan(config, inputs)  # a cluster's GPUs may be known only now
-            restarts, limit = 0, config.cluster.max_restarts
-            while True:
-                try:
-                    step = attempt.run()
-                    break
-                except InputError as error:  # after a restart the input is as before, and the cluster is not
-                    raise RunError(f"the run cannot restart: {error}") if restarts else error from None
-                except WorkerLost as error:
-                    # A run that has never got going would fail the same way again.
-                    if restarts == limit or (attempt.signals.terminated if attempt.loop else not restarts):
-                        raise
-                    restarts, attempt = restarts + 1, Attempt(config, inputs, folder, display)
-                    log.warning("%s", error)
-                    display.status(f"restart {restarts} of {limit}, after step {attempt.start.progress.step}")
+            step = _run_with_restarts(attempt, display)
     display.status(f"stopped after step {step}" if step < config.run.steps else "done")
     return step
 
 
 def evaluate(config: Config, out: Path | None = None) -> dict[str, float]:
-    """The validation metrics of `model.path`, or of whatever the engines in `rollout.urls` hold.
+    """Returns the validation metrics of `model.path`, or of the model that `rollout.urls` serve.
 
     The graded samples go to `out`, as a rollout file.
     """
@@ -103,8 +91,54 @@ def evaluate(config: Config, out: Path | None = None) -> dict[str, float]:
         return validation_metrics(batch)
 
 
+def export(
+    run: Path,
+    out: Path,
+    step: int | None = None,
+    shard_bytes: int = 5 * 10**9,
+    *,
+    adapter: bool = False,
+    base: str | None = None,
+) -> Path:
+    """Writes the newest or the chosen checkpoint as a Hugging Face folder. Returns that checkpoint.
+
+    LoRA's adapters are merged into the model; with `adapter`, they are written alone, as PEFT reads them.
+    `base` then names the model that they are to be loaded on, in place of the run's `model.path`.
+    """
+    checkpoints = checkpoints_by_step(run)
+    if not checkpoints:
+        raise InputError(f"{run} has no checkpoint")
+    if step is not None and step not in checkpoints:
+        raise InputError(f"--step: {run} has checkpoints of the steps {list(checkpoints)}, not of {step}")
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} exists and is not an empty folder")
+    checkpoint = checkpoints[max(checkpoints) if step is None else step]
+    export_checkpoint(checkpoint, out, shard_bytes, adapter=adapter, base=base)
+    return checkpoint
+
+
+def _run_with_restarts(attempt: Attempt, display: Display) -> int:
+    """When a worker is lost, starts all workers again from the newest checkpoint."""
+    restarts, limit = 0, attempt.config.cluster.max_restarts
+    while True:
+        try:
+            return attempt.run()
+        except InputError as error:
+            if restarts:  # the input was good before, so it is the cluster that has changed
+                raise RunError(f"the run cannot restart: {error}") from None
+            raise
+        except WorkerLost as error:
+            never_started = attempt.loop is None and not restarts  # it would fail the same way again
+            if restarts == limit or never_started or attempt.signals.terminated:
+                raise
+            restarts += 1
+            attempt = attempt.restarted()
+            log.warning("%s", error)
+            display.status(f"restart {restarts} of {limit}, after step {attempt.start.progress.step}")
+
+
 def _check_out(out: Path) -> None:
-    """Before the samples have cost anything."""
+    """Fails early, so that no sampling is wasted on a file that cannot be written."""
     if out.suffix.lower() != ".parquet" or out.is_dir():
         raise InputError(f"--out: {out} must be a file whose name ends in .parquet")
     try:

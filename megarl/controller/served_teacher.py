@@ -1,4 +1,4 @@
-"""A teacher that is a running server, asked by a worker on each node."""
+"""A teacher that is a running SGLang server. A worker on each node sends it rows to score."""
 
 import torch
 from torch import Tensor
@@ -23,11 +23,12 @@ class ServedTeacher:
         self._workers.wait(self._starting)
 
     def logprobs(self, batch: Batch, rows: Tensor) -> Ragged:
-        """For the rows where `rows` is true."""
+        """The teacher's log-probs of the sampled tokens, for the rows where `rows` is true."""
         wanted = (rows & (batch.response_mask.sum() > 0)).nonzero().flatten()
         shares = wanted.chunk(len(self._workers)) if len(wanted) else ()
         calls = [
-            self._workers.submit(r, TeacherWorker.score, batch.select(own)) for r, own in enumerate(shares)
+            self._workers.submit(r, TeacherWorker.score, batch.select(share))
+            for r, share in enumerate(shares)
         ]
         scored = [place for places in self._workers.wait(calls) for place in places]
         places: dict[int, RowRef] = dict(zip(wanted.tolist(), scored, strict=True))

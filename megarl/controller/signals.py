@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C, for a run that stops in good order."""
+"""Handles SIGTERM and Ctrl-C, so that a run can save before it stops."""
 
 import signal
 import sys
@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 
 class StopSignals:
-    """SIGTERM lets the step finish. Ctrl-C waits only while the trainers are at work.
+    """SIGTERM lets the step finish. Ctrl-C acts at once, unless the trainers are computing.
 
     An interrupt in the middle of an update or a weight sync would leave ranks that cannot save.
     """
@@ -42,7 +42,7 @@ class StopSignals:
             self._interruptible = False
 
     def stop_deferring(self) -> None:
-        """For a run that is already stopping: the next Ctrl-C raises wherever it comes."""
+        """Lets the next Ctrl-C raise at once, wherever it comes. For a run that is already stopping."""
         self._is_pending, self._interruptible = False, True
 
     def _terminate(self) -> None:

@@ -1,4 +1,7 @@
-"""A model's ranks as one object: hands out rows, and puts the results back in the batch's order."""
+"""All Megatron ranks of one model, as one object for the loop.
+
+It divides a batch's rows among the data-parallel replicas, and puts their results back in the batch's order.
+"""
 
 import math
 from collections import Counter
@@ -25,15 +28,15 @@ from megarl.workers.trainer_worker import Report, Shard, TrainerWorker
 
 @dataclass(frozen=True)
 class ForwardOutputs:
-    """Of a forward pass; NaN where it computed nothing."""
+    """What a forward pass gives for each row of a batch. A row that it skipped has NaN."""
 
-    per_token: Ragged  # at the sampled tokens. They stay in the store, where the ranks put them
+    per_token: Ragged  # log-probs, or a critic's values. They stay in the object store
     at_end: Tensor  # a critic's value after each row
     logprob_gaps: Tensor  # each row's mean distance from the engine's log-probs
 
     @staticmethod
     def gather(batch: Batch, reports: Sequence[tuple[list[int], Report]]) -> "ForwardOutputs":
-        """From each replica's rows and report."""
+        """Joins the reports of all replicas. Each comes with the indices of the rows that it is about."""
         places: list[RowRef | None] = [None] * len(batch)
         at_end = torch.full((len(batch),), math.nan)
         logprob_gaps = torch.full((len(batch),), math.nan, dtype=torch.float64)
@@ -54,35 +57,35 @@ class ForwardOutputs:
 
 @dataclass
 class UpdateResult:
-    """What a step's optimizer steps came to."""
+    """The loss and statistics of one step's update, which may take several optimizer steps."""
 
     role: str
     lr: float
-    outputs: ForwardOutputs | None = None  # of the first one's forward pass
-    norms: list[float] = field(default_factory=list)
+    outputs: ForwardOutputs | None = None  # of the first optimizer step's forward pass
+    grad_norms: list[float] = field(default_factory=list)
     non_finite_steps: int = 0
     sums: Counter[str] = field(default_factory=Counter)
     tokens: int = 0
 
     def add(self, results: Sequence[PassResult], tokens: int, scale: float = 1.0) -> None:
-        """Counts one optimizer step, from its passes in their order."""
+        """Adds one optimizer step. The last of its `results` has the gradient norm."""
         if not math.isfinite(results[-1].grad_norm):
             self.non_finite_steps += 1
             return
-        self.norms.append(results[-1].grad_norm)
+        self.grad_norms.append(results[-1].grad_norm)
         self.tokens += tokens
         for result in results:
             self.sums.update(result.sums | {"loss": result.sums.get("loss", 0.0) * scale})
 
     @property
     def optimizer_steps(self) -> int:
-        return len(self.norms)
+        return len(self.grad_norms)
 
     @property
     def metrics(self) -> dict[str, float]:
         metrics = {
             "loss": self.sums["loss"] / max(1, self.optimizer_steps),
-            "grad_norm": sum(self.norms) / max(1, self.optimizer_steps),
+            "grad_norm": sum(self.grad_norms) / max(1, self.optimizer_steps),
             **{name: total / self.tokens for name, total in self.sums.items() if name != "loss"},
             "lr": self.lr,
             "optimizer_steps": self.optimizer_steps,
@@ -99,18 +102,30 @@ class TrainerGroup:
         workers: WorkerGroup[TrainerWorker],
         while_waiting: Callable[[], None] | None = None,
     ) -> None:
-        """`while_waiting` is called again and again while the ranks compute."""
-        self.config, self.role, self.workers, self.while_waiting = config, role, workers, while_waiting
+        """`while_waiting` is called repeatedly while the ranks compute, to keep the engines busy."""
+        self.config = config
+        self.role = role
+        self.workers = workers
+        self.while_waiting = while_waiting
         self._frozen = frozen_models(config).get(role)
         self.role_config = self._frozen.layout.as_trainer() if self._frozen else config.trainer(role)
         self.stats = ComputeStats(role)
 
     def start(self, folders: Sequence[Path]) -> str:
-        """Builds the model, each rank from its folder. Returns what it runs on."""
-        at, ranks = self.workers.call_one(0, TrainerWorker.open_store), len(self.workers)
+        """Builds the model, each rank from its folder. Returns a description of its kernels."""
+        rendezvous = self.workers.call_one(0, TrainerWorker.open_store)
+        ranks = len(self.workers)
         calls = [
             self.workers.submit(
-                rank, TrainerWorker.start, self.config, self.role, folder, rank, ranks, at, self._frozen
+                rank,
+                TrainerWorker.start,
+                self.config,
+                self.role,
+                folder,
+                rank,
+                ranks,
+                rendezvous,
+                self._frozen,
             )
             for rank, folder in enumerate(folders)
         ]
@@ -121,7 +136,7 @@ class TrainerGroup:
         return self.role_config.minibatches == self.role_config.epochs == 1
 
     def infer(self, batch: Batch, rows: Tensor, *, reference: bool = False) -> ForwardOutputs:
-        """For the rows where `rows` is true."""
+        """A forward pass without gradients, for the rows where `rows` is true."""
         self.stats.count_naive_tokens(batch)
         rows = rows & (batch.response_mask.sum() > 0)
         if not rows.any():
@@ -157,7 +172,7 @@ class TrainerGroup:
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> tuple[ForwardOutputs, list[PassResult]]:
-        """One pass over these rows. Gives its outputs, and each data-parallel replica's result."""
+        """Calls `method` on all ranks, each with its replica's rows. Returns a result for each replica."""
         import ray
 
         trainer, ranks = self.role_config, range(len(self.workers))
@@ -172,11 +187,11 @@ class TrainerGroup:
         )
         shards = [ray.put(Shard.of(batch, microbatches)) for microbatches in plan]
         calls = [self.workers.submit(r, method, shards[self._replica_of(r)], *args, **kwargs) for r in ranks]
-        of_ranks = self.workers.wait(calls, self.while_waiting)
-        reports = [of_ranks[self._reporting_rank(replica)] for replica in range(replicas)]
+        rank_reports = self.workers.wait(calls, self.while_waiting)
+        reports = [rank_reports[self._reporting_rank(replica)] for replica in range(replicas)]
         results = [report.result for report in reports]
         self.stats.add(method.__name__, results)
-        self.stats.peak_memory_gb = [report.peak_memory_gb for report in of_ranks]
+        self.stats.peak_memory_gb = [report.peak_memory_gb for report in rank_reports]
         rows_by_replica = [
             [row for microbatch in microbatches for row in microbatch] for microbatches in plan
         ]
@@ -200,14 +215,14 @@ class TrainerGroup:
         needed &= has_tokens
         groups = batch.group[episodes.first_row[valid]].unique(return_inverse=True)[1]
         for epoch in range(self.role_config.epochs):
-            # Groups are shuffled whole, so that their rows can still share a prompt. No episode is parted.
-            random = torch.Generator().manual_seed(hash((self.config.run.seed, step, epoch)) % 2**63)
-            order = valid[torch.randperm(len(valid), generator=random)[groups].argsort(stable=True)]
+            # Groups are shuffled whole, so that their rows can still share a prompt. No episode is split.
+            generator = torch.Generator().manual_seed(hash((self.config.run.seed, step, epoch)) % 2**63)
+            order = valid[torch.randperm(len(valid), generator=generator)[groups].argsort(stable=True)]
             for chosen in order.tensor_split(self.role_config.minibatches):
-                member = torch.isin(episodes.of_row, chosen)
-                if (member & needed).any():
-                    masked = batch.replace(sample_mask=batch.sample_mask.where(member, 0))
-                    yield member & needed, loss_weights(masked, self.config)
+                in_minibatch = torch.isin(episodes.of_row, chosen)
+                if (in_minibatch & needed).any():
+                    masked = batch.replace(sample_mask=batch.sample_mask.where(in_minibatch, 0))
+                    yield in_minibatch & needed, loss_weights(masked, self.config)
 
 
 class StreamedUpdate:
@@ -220,7 +235,8 @@ class StreamedUpdate:
         self._actor = actor
         self.result = UpdateResult(actor.role, learning_rate(actor.role_config, step, actor.config.run.steps))
         self._results: list[PassResult] = []
-        self._denominator, self._tokens = 0.0, 0
+        self._denominator = 0.0
+        self._tokens = 0
 
     def add(self, part: Batch, *, is_last: bool) -> ForwardOutputs:
         actor = self._actor
@@ -230,9 +246,8 @@ class StreamedUpdate:
         part = part.replace(loss_weight=shares)
         self._denominator += denominator
         self._tokens += int(part.response_mask.sum()[rows].sum())
-        if (
-            is_last and self._tokens
-        ):  # even if this part has no row: the step's last pass reduces the gradient
+        if is_last and self._tokens:
+            # This pass reduces the gradient and steps, so it runs even if the part has no rows.
             scale = 1 / self._denominator
             outputs, results = actor.run(TrainerWorker.update, part, rows, self.result.lr, scale)
             self.result.add([*self._results, *results], self._tokens, scale)

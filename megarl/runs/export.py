@@ -1,4 +1,4 @@
-"""What the command `export` does."""
+"""Writes a checkpoint as a Hugging Face model, or as a PEFT adapter."""
 
 import shutil
 import tempfile
@@ -14,39 +14,23 @@ from megarl.models.adapters import Lora
 from megarl.models.architecture import Architecture
 from megarl.models.hf_config import read_architecture
 from megarl.models.model_folder import model_folder
-from megarl.runs.checkpoints import MODEL_FILES, checkpoints_by_step, read_state
+from megarl.runs.checkpoints import MODEL_FILES, read_state
 from megarl.utils.files import name_file_on_error
 
 
-def export(
-    run: Path,
-    out: Path,
-    step: int | None = None,
-    shard_bytes: int = 5 * 10**9,
-    *,
-    adapter: bool = False,
-    base: str | None = None,
-) -> Path:
-    """Writes the newest or the chosen checkpoint as a Hugging Face folder. Returns that checkpoint.
-
-    LoRA's adapters are merged into the model; with `adapter`, they are written alone, as PEFT reads them.
-    `base` then names the model that they are to be loaded on, in place of the run's `model.path`.
-    """
+def export_checkpoint(
+    checkpoint: Path, out: Path, shard_bytes: int, *, adapter: bool, base: str | None
+) -> None:
+    """`out` appears only once it is complete."""
     from megarl.training.hf_export import export_adapter, export_weights
 
-    checkpoints = checkpoints_by_step(run)
-    if not checkpoints:
-        raise InputError(f"{run} has no checkpoint")
-    if step is not None and step not in checkpoints:
-        raise InputError(f"--step: {run} has checkpoints of the steps {list(checkpoints)}, not of {step}")
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"{out} exists and is not an empty folder")
-    checkpoint = checkpoints[max(checkpoints) if step is None else step]
     stored = read_state(checkpoint)["config"]
     settings, actor = ModelConfig(**stored["model"]), ActorConfig(**stored["actor"])
     lora = Lora.of(actor, read_architecture(checkpoint / MODEL_FILES, settings))
     if adapter and lora is None:
-        raise InputError(f"--adapter: {run} trained all weights, as its actor.lora_rank is 0")
+        raise InputError(
+            f"--adapter: {checkpoint.parent.parent} trained all weights, as its actor.lora_rank is 0"
+        )
     if base is not None and not adapter:
         raise InputError("--base: needs --adapter")
     if adapter and lora:
@@ -66,7 +50,6 @@ def export(
         except SafetensorError as error:  # its report of a full disk
             raise RunError(f"{out}: cannot be written: {error}") from None
         partial.rename(out.absolute())
-    return checkpoint
 
 
 def _base_of_adapter(

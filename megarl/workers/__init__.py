@@ -1,1 +1,4 @@
-"""The objects that Ray's workers host. They are cheap to import, as the controller names their methods."""
+"""The objects that live in Ray's worker processes, and that the controller calls.
+
+The controller imports them to name their methods, so they import Megatron and SGLang only when they start.
+"""

@@ -8,13 +8,13 @@ import torch
 
 from megarl.config import load_config
 from megarl.config.unused_keys import keys_without_effect
+from megarl.controller.runs import export
 from megarl.engines.lora_serving import adapter_options, describe_sync, served_lora
 from megarl.errors import InputError
 from megarl.models.adapters import Lora
 from megarl.models.hf_config import parse_architecture
 from megarl.models.weight_mapping import to_huggingface
 from megarl.planning.planner import Planner
-from megarl.runs.export import export
 from megarl.training.base_checksums import checksum
 from megarl.training.layout import check_layout
 from tests.support import tiny_models

@@ -8,8 +8,8 @@ from unittest import mock
 
 import pytest
 
+from megarl.controller.runs import export
 from megarl.errors import InputError
-from megarl.runs.export import export
 from tests.support.model_files import edit_json
 
 RELEASE = Path(__file__).parents[1] / "releases" / "58f637b"
