@@ -14,7 +14,7 @@ from megarl.config.texts import change_texts, texts_in
 from megarl.config.unused_keys import changed_keys, settings_of
 from megarl.errors import InputError
 from megarl.utils.credentials import PLACEHOLDER
-from megarl.utils.env_references import Place, variable_of
+from megarl.utils.env_references import KeyPath, variable_of
 
 # How the work is laid out, which changes no result beyond rounding.
 _LAYOUT = (
@@ -165,7 +165,7 @@ def _with_secrets_alike(config: Config, other: Config) -> Config:
     """A secret may be replaced by another, or move between a literal and a variable. That is no change."""
     theirs = texts_in(other)
 
-    def alike(place: Place, text: str) -> str:
+    def alike(place: KeyPath, text: str) -> str:
         if variable_of(text) and has_secret_name(place):
             return PLACEHOLDER
         return theirs[place] if variable_of(text) and PLACEHOLDER in theirs.get(place, "") else text

@@ -11,7 +11,7 @@ from megarl.config.keys import kinds_of
 from megarl.config.schema import Config
 from megarl.config.texts import texts_in, within_task
 from megarl.utils.env_references import (
-    Place,
+    KeyPath,
     key_of,
     map_texts,
     resolve_references,
@@ -23,14 +23,14 @@ from megarl.utils.env_references import (
 _RESOLVED_BY_WORKERS = ("env", "kwargs", "environment_args", "agent_args", "sglang")
 
 
-def resolve_own(tree: dict[str, Any], *, required: bool) -> tuple[dict[str, Any], dict[Place, str]]:
+def resolve_own(tree: dict[str, Any], *, required: bool) -> tuple[dict[str, Any], dict[KeyPath, str]]:
     """The settings with the controller's references resolved, and those references.
 
     Unless they are `required`, one whose variable is not set stays as it is.
     """
     references = {}
 
-    def resolve(place: Place, text: str) -> str:
+    def resolve(place: KeyPath, text: str) -> str:
         variable = variable_of(text)
         if not variable or _is_for_workers(place) or not (required or variable in os.environ):
             return text
@@ -40,7 +40,7 @@ def resolve_own(tree: dict[str, Any], *, required: bool) -> tuple[dict[str, Any]
     return map_texts(tree, resolve), references
 
 
-def record_references(config: Config, references: dict[Place, str]) -> None:
+def record_references(config: Config, references: dict[KeyPath, str]) -> None:
     """So that they are stored in place of their values. A number, a bool or a choice is stored as it is."""
     texts = texts_in(config)
     for place, reference in references.items():
@@ -61,5 +61,5 @@ def check_references(config: Config, roles: Iterable[str]) -> None:
         with_variables(environment, getattr(config, role).env, f"{role}.env")
 
 
-def _is_for_workers(place: Place) -> bool:
+def _is_for_workers(place: KeyPath) -> bool:
     return any(key in _RESOLVED_BY_WORKERS for key in within_task(place)[1:2])

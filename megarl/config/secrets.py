@@ -6,7 +6,7 @@ from megarl.config.schema import Config
 from megarl.config.texts import change_texts, texts_in, within_task
 from megarl.errors import InputError
 from megarl.utils.credentials import PLACEHOLDER, hide_url_credentials, is_secret_name, remember_secrets
-from megarl.utils.env_references import Place, key_of, variable_of
+from megarl.utils.env_references import KeyPath, key_of, variable_of
 
 # These mappings describe the model. Their names are full of "token" and "key", and an export needs them.
 _OF_THE_MODEL = ("overrides", "dimensions", "megatron")
@@ -20,7 +20,7 @@ _PINNED_SECTIONS = ("model", "run", "algorithm", "teacher", "reference")
 def without_secrets(config: Config, *, as_recipe: bool = False) -> Config:
     """A copy with a placeholder for each literal that may be a secret, and with references as written."""
 
-    def public(place: Place, text: str) -> str:
+    def public(place: KeyPath, text: str) -> str:
         reference, value = config.references.get(place, (None, None))
         if reference and text == value and (as_recipe or place[0] not in _PINNED_SECTIONS):
             return reference
@@ -29,7 +29,7 @@ def without_secrets(config: Config, *, as_recipe: bool = False) -> Config:
     return change_texts(config, public)
 
 
-def has_secret_name(place: Place) -> bool:
+def has_secret_name(place: KeyPath) -> bool:
     """Only the names inside a free-form mapping count. None of megarl's own keys takes a secret."""
     place = within_task(place)
     return any(is_secret_name(str(name)) for name in place[2:]) and place[1] not in _OF_THE_MODEL
@@ -50,7 +50,7 @@ def refuse_placeholders(config: Config, under: str = "") -> None:
         )
 
 
-def _is_secret(place: Place, text: str) -> bool:
+def _is_secret(place: KeyPath, text: str) -> bool:
     if not text or variable_of(text) or not has_secret_name(place):
         return False
     return not (place[1] == "env" and _NUMBER_OR_BOOL.fullmatch(text))

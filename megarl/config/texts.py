@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from megarl.config.schema.fields import Section
-from megarl.utils.env_references import Place, map_texts
+from megarl.utils.env_references import KeyPath, map_texts
 
 
-def change_texts[S: Section](section: S, change: Callable[[Place, str], str], place: Place = ()) -> S:
+def change_texts[S: Section](section: S, change: Callable[[KeyPath, str], str], place: KeyPath = ()) -> S:
     """A deep copy, with `change` applied to each string."""
     copy = section.model_copy()
     for key, value in section:
@@ -20,12 +20,12 @@ def change_texts[S: Section](section: S, change: Callable[[Place, str], str], pl
     return copy
 
 
-def texts_in(section: Section) -> dict[Place, str]:
-    texts: dict[Place, str] = {}
+def texts_in(section: Section) -> dict[KeyPath, str]:
+    texts: dict[KeyPath, str] = {}
     change_texts(section, texts.setdefault)
     return texts
 
 
-def within_task(place: Place) -> Place:
+def within_task(place: KeyPath) -> KeyPath:
     """Without a leading `tasks.NAME`."""
     return place[2:] if place[0] == "tasks" else place

@@ -39,7 +39,7 @@ def load_prompts(
     key: str = "data.train",
     require_answer: bool = False,
     supervised: bool = False,
-    use: RowConsumers | None = None,
+    consumers: RowConsumers | None = None,
 ) -> "PromptDataset":
     """Returns the prompts of all sources, in order. `key` is the config key that errors name.
 
@@ -59,7 +59,7 @@ def load_prompts(
             reader: RowReader = SFTRowReader(source_config, source.name)
         else:
             reader = RowReader(source_config, source.name, require_answer)
-        checker = RowChecker(spec, source_config, use or RowConsumers(), supervised=supervised)
+        checker = RowChecker(spec, source_config, consumers or RowConsumers(), supervised=supervised)
         try:
             _read_into(prompts, source, reader, checker)
         except BadRow as error:

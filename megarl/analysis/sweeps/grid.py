@@ -16,7 +16,7 @@ from megarl.config.schema.fields import OneOrMany, Section, Text
 from megarl.config.secrets import has_secret_name
 from megarl.errors import InputError, suggest
 from megarl.utils.credentials import hide_url_credentials
-from megarl.utils.env_references import Place, map_texts, resolve_references, variable_of
+from megarl.utils.env_references import KeyPath, map_texts, resolve_references, variable_of
 
 
 class Sweep(Section):
@@ -93,7 +93,7 @@ def _folder_name(name: str) -> str:
 def _label(key: str, value: Any, values: list[Any]) -> Any:
     """A value that may hold a secret goes by its place in the grid, since names are printed and logged."""
 
-    def public(place: Place, text: str) -> str:
+    def public(place: KeyPath, text: str) -> str:
         return "" if has_secret_name(place) and not variable_of(text) else hide_url_credentials(text)
 
     is_public = map_texts(value, public, tuple(key.split("."))) == value

@@ -25,7 +25,7 @@ from megarl.config.schema.rollout import RolloutConfig
 from megarl.config.schema.run import CheckpointConfig, RunConfig, ValidationConfig
 from megarl.config.schema.tasks import ROLLOUT_KEYS, SECTIONS, task_prefix
 from megarl.config.schema.trainer import ActorConfig, CriticConfig, TrainerConfig
-from megarl.utils.env_references import Place
+from megarl.utils.env_references import KeyPath
 
 
 class ClusterConfig(Section):
@@ -216,11 +216,11 @@ class Config(Section):
     tasks: dict[str, TaskConfig] = {}
     """By name, kinds of prompts that have files, rewards or caps of their own."""
 
-    _references: dict[Place, tuple[str, str]] = PrivateAttr(default_factory=dict)
+    _references: dict[KeyPath, tuple[str, str]] = PrivateAttr(default_factory=dict)
     _is_of_earlier_release: bool = PrivateAttr(default=False)
 
     @property
-    def references(self) -> dict[Place, tuple[str, str]]:
+    def references(self) -> dict[KeyPath, tuple[str, str]]:
         """Each `${oc.env:NAME}` that loading has resolved, with its value."""
         return self._references
 

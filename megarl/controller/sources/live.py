@@ -73,7 +73,7 @@ class LiveSource(PromptFileSource):
             has_own_reward=function is not None and function not in BUILTIN_REWARDS,
             has_turns=config.rollout.has_turns,
         )
-        return load_prompts(files, config.data, key=key, require_answer=needs_answer, use=consumers)
+        return load_prompts(files, config.data, key=key, require_answer=needs_answer, consumers=consumers)
 
     @classmethod
     def read_data(cls, config: Config, model: ModelInfo) -> SourceData:
