@@ -1,4 +1,8 @@
-"""The worker beside one engine. It templates prompts, parses replies, grades, and stores the tokens."""
+"""The rollout worker runs beside one engine, and turns the dispatcher's jobs into graded groups.
+
+It applies the chat template, calls the engine, parses and grades the responses, and puts their tokens into
+Ray's object store.
+"""
 
 import asyncio
 import logging.handlers
@@ -23,22 +27,22 @@ from megarl.rollout.schedule.dispatcher import RolloutJob
 
 @dataclass(frozen=True)
 class FinishedGroups:
-    groups: dict[int, Batch]  # by ticket, their tokens in the store
-    warnings: list[str]  # about the user's agent or environment, who would not find them in a worker's log
+    groups: dict[int, Batch]  # by ticket number; their tokens are in the object store
+    warnings: list[str]  # for the controller to show, as users would not find them in a worker's log
 
 
 class RolloutWorker:
-    """Takes two calls at a time, so that jobs can arrive while `collect` waits."""
+    """Ray runs two of its calls at a time, so that jobs can arrive while `collect` waits."""
 
     def __init__(self, config: Config, folder: Path, url: str, key: str, adapter: str | None = None) -> None:
-        # On a thread of its own, the loop goes on generating between the controller's calls.
+        # The event loop has its own thread, so that generation goes on between the controller's calls.
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         self._finished: queue.SimpleQueue[tuple[int, asyncio.Task[Batch]]] = queue.SimpleQueue()
         # Only the loop's thread touches these three.
         self._running: dict[int, asyncio.Task[Batch]] = {}
         self._busy_seconds = 0.0
-        self._last_count = time.monotonic()
+        self._busy_counted_until = time.monotonic()
         config = config.model_copy(update={"model": config.model.model_copy(update={"path": str(folder)})})
         self._warnings: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
         handler = logging.handlers.QueueHandler(self._warnings)
@@ -49,29 +53,34 @@ class RolloutWorker:
             return Client(url, key, adapter=adapter)
 
         async def start(configs: dict[str, Config]) -> dict[str, GroupSampler]:
-            episodes = {}
-            for task, own in configs.items():
+            samplers = {}
+            for task, task_config in configs.items():
                 with naming_task(task):
-                    episodes[task] = GroupSampler(own, max_prompt_tokens=0)
-                    await episodes[task].wait_until_ready()
-            return episodes
+                    samplers[task] = GroupSampler(task_config, max_prompt_tokens=0)
+                    await samplers[task].wait_until_ready()
+            return samplers
 
-        self._episodes = self._on_loop(start(config.task_configs))
-        self._validating = self._episodes | self._on_loop(start(validation_configs(config)))
+        self._samplers = self._on_loop(start(config.task_configs))
+        self._validation_samplers = self._samplers | self._on_loop(start(validation_configs(config)))
         self._client = self._on_loop(connect())
 
     def limit_prompts(self, by_task: dict[str, int], input_tokens: int, validating: dict[str, int]) -> None:
-        """Known only once the engines have started. `input_tokens` bounds what precedes any turn."""
+        """Sets the limits that are known only once the engines have started.
+
+        `by_task` is each task's longest prompt, and `validating` the same for validation. `input_tokens` is
+        the longest input that the engine takes at any turn.
+        """
         for task, tokens in by_task.items():
-            self._episodes[task].set_token_limits(tokens, input_tokens)
-        for task, tokens in validating.items():  # those with a cap of their own
-            self._validating[task].set_token_limits(tokens, input_tokens)
+            self._samplers[task].set_token_limits(tokens, input_tokens)
+        for task, tokens in validating.items():  # only the tasks whose validation has its own length limit
+            self._validation_samplers[task].set_token_limits(tokens, input_tokens)
 
     def set_dp_ranks(self, count: int) -> None:
-        """The engine's `attn_dp_size`, which is likewise known once it has started."""
+        """Sets the engine's `attn_dp_size`, which is also known only once it has started."""
         self._client.dp_ranks = count
 
     def redirect(self, url: str) -> None:
+        """Points the worker at the engine that has replaced a dead one."""
         self._client.url = url
 
     def submit(self, jobs: dict[int, RolloutJob]) -> None:
@@ -90,12 +99,12 @@ class RolloutWorker:
         self._on_loop(cancel())
 
     def collect(self, seconds: float) -> FinishedGroups:
-        """The groups that have finished. Waits so long for the first."""
+        """Returns the groups that have finished, after waiting up to `seconds` for the first."""
         groups = {ticket: store(task.result()) for ticket, task in _take_all(self._finished, seconds)}
         return FinishedGroups(groups, [record.getMessage() for record in _take_all(self._warnings, 0)])
 
     def busy_seconds(self) -> float:
-        """For how long it has had a group under way, in all."""
+        """Returns the total time so far in which at least one group was running."""
 
         async def read() -> float:
             self._count_busy_time()
@@ -111,16 +120,16 @@ class RolloutWorker:
                 self._finished.put((ticket, task))
 
         generate = self._client.for_group(job.sampling, job.samples)
-        episodes = (self._validating if job.is_validation else self._episodes)[job.prompt.task]
-        group = episodes.run_group(job.prompt, job.group, job.samples, generate)
+        samplers = self._validation_samplers if job.is_validation else self._samplers
+        group = samplers[job.prompt.task].run_group(job.prompt, job.group, job.samples, generate)
         self._running[ticket] = asyncio.create_task(group)
         self._running[ticket].add_done_callback(finish)
 
     def _count_busy_time(self) -> None:
         now = time.monotonic()
         if self._running:
-            self._busy_seconds += now - self._last_count
-        self._last_count = now
+            self._busy_seconds += now - self._busy_counted_until
+        self._busy_counted_until = now
 
     def _on_loop[T](self, coroutine: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()

@@ -53,7 +53,7 @@ def load(tmp_path):
     return load
 
 
-def test_a_task_lays_its_keys_over_the_top_levels_even_where_they_are_defaults(load, caplog):
+def test_a_tasks_keys_override_the_top_level_even_when_they_equal_the_defaults(load, caplog):
     config = load("reward.timeout=5")
     seen = {
         name: (own.data.prompt_suffix, own.reward.function, own.reward.timeout, own.rollout.stop, own.tasks)
@@ -100,7 +100,7 @@ def test_a_blank_task_inherits_everything_unless_it_removes_a_parents(load, tmp_
     assert list(load_config(tmp_path / "grandchild.yaml").tasks) == ["products", "plain"]
 
 
-def test_a_slip_in_a_tasks_name_is_refused(load):
+def test_a_typo_in_a_tasks_name_is_refused(load):
     for slip in ("tasks.product.weight=3", "tasks.product=null", "tasks.product.data.shuffle=false"):
         with pytest.raises(InputError, match="is none of the recipe's tasks; did you mean products"):
             load(slip)
@@ -136,7 +136,7 @@ def test_mistakes_name_the_nested_key(load, override, message):
         load(override)
 
 
-def test_slips_and_idle_keys_are_found_within_tasks(load, caplog):
+def test_typos_and_unused_keys_are_found_within_tasks(load, caplog):
     with pytest.raises(InputError, match="for a comment"):
         load(text="tasks:\n  a:\n    data:\n      prompt_suffix: End with #### 4\n")
     with pytest.raises(InputError, match="a backslash and an n"):
@@ -165,7 +165,7 @@ def test_the_stored_config_reads_back_the_same_and_holds_no_secret(load, tmp_pat
     assert again.for_task("sums").rollout.environment_args == {"b": 2}
 
 
-def test_a_resumed_run_is_held_to_each_tasks_settings(load, tmp_path):
+def test_resuming_checks_each_tasks_settings(load, tmp_path):
     judge = ["tasks.products.reward={function: judge, kwargs: {base_url: a, model: m}}"]
     stored = load(*judge).model_dump(mode="json")
     for harmless in (
@@ -257,7 +257,7 @@ def test_the_plan_lists_each_task(load):
     ]
 
 
-def test_a_checkpoint_keeps_a_position_a_task_and_names_the_one_whose_data_changed(load, tmp_path):
+def test_a_checkpoint_keeps_each_tasks_position_and_names_the_one_whose_data_changed(load, tmp_path):
     config, hashes = load(), {"products": "p", "sums": "s"}
     progress = Progress(3, 2, {"products": Position(6), "sums": Position(14, (11, 12))})
     state = {"progress": progress.to_json(), "data": hashes, "config": config.model_dump(mode="json")}
