@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from megarl.batch import Batch
-from megarl.training.results import PassResult
+from megarl.training.pass_result import PassResult
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from megarl.batch.remote_fields import RemoteRagged, RowRef
 from megarl.cluster.worker_group import WorkerGroup
 from megarl.config import Config
 from megarl.controller.timing import ComputeStats
-from megarl.training.results import PassResult
+from megarl.training.pass_result import PassResult
 from megarl.workers.trainer_worker import Report, Shard, TrainerWorker
 
 

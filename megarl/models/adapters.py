@@ -20,7 +20,7 @@ from megarl.config.schema.trainer import TrainerConfig
 from megarl.errors import InputError, suggest
 from megarl.models.architecture import Architecture
 from megarl.models.parts.part import Part
-from megarl.models.weight_mapping import Link, Shape, Weight, paired_rows
+from megarl.models.table import Link, Shape, Weight, paired_rows
 
 _EXPERT_NUMBER = re.compile(r"(?<=\.experts)\.\d+")
 

@@ -12,7 +12,7 @@ from megarl.models.parts.core import Core
 from megarl.models.parts.experts import Experts
 from megarl.models.parts.part import Part
 from megarl.models.quantization import Quantization
-from megarl.models.weight_mapping import Shape, Weight, renamed
+from megarl.models.table import Shape, Weight, renamed
 
 EMBEDDING = "embedding.word_embeddings.weight"
 OUTPUT = "output_layer.weight"

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from megarl.models.adapters import Adapter, Lora
-from megarl.models.weight_mapping import paired_rows
+from megarl.models.table import paired_rows
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."

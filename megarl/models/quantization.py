@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
-from megarl.models.weight_mapping import Index, Reader, Shape, shifted, span
+from megarl.models.table import Index, Reader, Shape, shifted, span
 
 _EXPONENT_BIAS = 127  # of a scale that is stored as a power of two, in one byte
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from megarl.errors import InputError
 from megarl.models.model_folder import INDEX, WEIGHTS, fetch
 from megarl.models.quantization import Quantization
-from megarl.models.weight_mapping import Index, Shape, span
+from megarl.models.table import Index, Shape, span
 
 _PLAIN_DTYPES = ("BF16", "F16", "F32", "F64")
 _OPEN_FILES = 4  # an open file keeps the pages that were read of it in this process's memory

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from megarl.errors import InputError
 from megarl.models.architecture import Architecture
-from megarl.training.blocks import Block, BlockReader
+from megarl.training.checkpoint_blocks import Block, BlockReader
 
 _KEY = "base_checksums"
 

@@ -21,9 +21,9 @@ from megarl.models.hf_config import overridden, read_architecture, read_config
 from megarl.models.model_folder import INDEX
 from megarl.models.registry import find_family
 from megarl.models.safetensors_files import StoredTensors, fetch_tensors
-from megarl.models.weight_mapping import to_huggingface
-from megarl.training.blocks import Block, BlockReader
-from megarl.training.merging import MergedWeights, read_factors
+from megarl.models.table import to_huggingface
+from megarl.training.checkpoint_blocks import Block, BlockReader
+from megarl.training.lora_checkpoint import MergedWeights, read_factors
 
 type _Shard = Callable[[], dict[str, Tensor]]
 

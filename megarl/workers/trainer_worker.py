@@ -19,8 +19,8 @@ from megarl.planning.recomputation import settle_recomputation
 from megarl.planning.trainer_memory import GIB
 from megarl.sync.sending_rank import SendingRank
 from megarl.training.device import smallest_gpu_bytes
+from megarl.training.pass_result import PassResult
 from megarl.training.peak_memory import log_peak_memory
-from megarl.training.results import PassResult
 
 
 @dataclass(frozen=True)

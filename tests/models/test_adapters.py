@@ -13,7 +13,7 @@ from megarl.engines.lora_serving import adapter_options, describe_sync, served_l
 from megarl.errors import InputError
 from megarl.models.adapters import Lora
 from megarl.models.hf_config import parse_architecture
-from megarl.models.weight_mapping import to_huggingface
+from megarl.models.table import to_huggingface
 from megarl.planning.planner import Planner
 from megarl.training.base_checksums import checksum
 from megarl.training.layout import check_layout

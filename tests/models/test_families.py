@@ -18,7 +18,7 @@ from megarl.models.hf_config import overridden, parse_architecture, shrink, tran
 from megarl.models.parts.core import Core
 from megarl.models.parts.rope import Rope
 from megarl.models.registry import FAMILIES, find_family
-from megarl.models.weight_mapping import read_block, to_huggingface
+from megarl.models.table import read_block, to_huggingface
 from megarl.training.layout import adjust_layout, check_layout
 from tests.support import tiny_models
 

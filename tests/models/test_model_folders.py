@@ -16,7 +16,7 @@ from megarl.models.hf_config import read_architecture
 from megarl.models.precision import float32_keys
 from megarl.models.quantization import Mxfp4
 from megarl.models.safetensors_files import StoredTensors
-from megarl.models.weight_mapping import read_block
+from megarl.models.table import read_block
 from tests.controller.test_inputs import settings
 from tests.support import tiny_models
 from tests.support.model_files import (

@@ -82,7 +82,7 @@ def examine(recipe):
 
 backends.FusedAttention.forward = stop_at("cuDNN")
 backends.UnfusedDotProductAttention.forward = stop_at("unfused")
-kernels.attention._flash_forward = stop_at("FlashAttention")
-attention.to_device = kernels.attention.to_device = lambda tensor: tensor.to("meta")
+kernels.torch_attention._flash_forward = stop_at("FlashAttention")
+attention.to_device = kernels.torch_attention.to_device = lambda tensor: tensor.to("meta")
 dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
 print(json.dumps({recipe: examine(recipe) for recipe in sys.argv[1:]}))

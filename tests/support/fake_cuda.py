@@ -86,10 +86,10 @@ def check_forward(folder, role, *settings):
 
 
 def check_flash_attention_backward(core):
-    from megarl.training.kernels import attention, core_attention, gathering
+    from megarl.training.kernels import core_attention, gathering, torch_attention
 
     packed = pack(ROWS, share_prompts=True)
-    with mock.patch.object(attention, "to_device", lambda tensor: tensor.to("meta")):
+    with mock.patch.object(torch_attention, "to_device", lambda tensor: tensor.to("meta")):
         calls = gathering.split_into_calls(packed)
     shapes = [(len(packed.tokens), *each) for each in core.shapes(tp=1)]
     shapes += [(core.heads,)] if core.sinks else []

@@ -31,7 +31,7 @@ from megarl.errors import RunError
 from megarl.rollout.schedule.buffer import Buffer
 from megarl.rollout.schedule.dispatcher import Dispatcher
 from megarl.runs.run_folder import RunFolder
-from megarl.training.results import PassResult
+from megarl.training.pass_result import PassResult
 from megarl.workers.token_worker import TokenWorker
 
 STEPS, PROMPTS_PER_STEP = 5, 3

@@ -32,7 +32,7 @@ from megarl.rollout.schedule.buffer import Buffer
 from megarl.rollout.schedule.dispatcher import Dispatcher, RolloutJob
 from megarl.runs.checkpoints import Progress
 from megarl.runs.run_folder import RunFolder
-from megarl.training.results import PassResult
+from megarl.training.pass_result import PassResult
 from megarl.workers.rollout_worker import FinishedGroups
 from megarl.workers.token_worker import TokenWorker
 from megarl.workers.trainer_worker import Report, Shard

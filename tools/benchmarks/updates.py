@@ -15,7 +15,7 @@ from megarl.config import load_config
 from megarl.training.device import backend, synchronize
 from megarl.training.mcore.model_runner import parallel_state
 from megarl.training.mcore.trainer import Trainer
-from megarl.training.results import PassResult
+from megarl.training.pass_result import PassResult
 
 SAMPLES = 8
 

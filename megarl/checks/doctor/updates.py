@@ -13,7 +13,7 @@ from megarl.checks.doctor.spawning import in_new_processes
 from megarl.checks.finding import require_below
 from megarl.config import Config, load_config
 from megarl.training.device import backend, device
-from megarl.training.results import PassResult
+from megarl.training.pass_result import PassResult
 
 _PORTABLE = ["actor.transformer_engine=false", "actor.megatron.gradient_accumulation_fusion=false"]
 _TRANSFORMER_ENGINE = ["actor.transformer_engine=true"]

@@ -13,7 +13,7 @@ from megarl.models.parts.biased_experts import TINY, prediction_layers, read_mlp
 from megarl.models.parts.core import Core
 from megarl.models.parts.part import Kit
 from megarl.models.parts.rope import read_rope
-from megarl.models.weight_mapping import Weight, renamed
+from megarl.models.table import Weight, renamed
 
 
 @dataclass(frozen=True)

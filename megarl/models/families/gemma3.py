@@ -13,7 +13,7 @@ from megarl.models.family import Family
 from megarl.models.parts.attention import Attention, read_core, read_window
 from megarl.models.parts.mlp import Mlp
 from megarl.models.parts.part import Kit, Part
-from megarl.models.weight_mapping import Weight, renamed
+from megarl.models.table import Weight, renamed
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from megarl.models.family import Family
 from megarl.models.parts.attention import Attention, read_core, read_window
 from megarl.models.parts.experts import Experts
 from megarl.models.parts.part import Kit
-from megarl.models.weight_mapping import Link, Rows, Weight, renamed
+from megarl.models.table import Link, Rows, Weight, renamed
 
 _SHARPNESS = 1.702  # of the sigmoid in Megatron's `quick_gelu`
 _CLAMPED_COPIES = 2  # of the gates and of the values, which the activation keeps for its backward pass

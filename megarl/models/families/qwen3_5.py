@@ -12,7 +12,7 @@ from megarl.models.parts.delta_net import DeltaNet
 from megarl.models.parts.experts import Experts
 from megarl.models.parts.mlp import Mlp, gated_weights
 from megarl.models.parts.part import Part
-from megarl.models.weight_mapping import Link, Rows, Weight, renamed
+from megarl.models.table import Link, Rows, Weight, renamed
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from megarl.config.schema.trainer import TrainerConfig
 from megarl.models.parts.core import Core
 from megarl.models.parts.part import Divisor, Kit, Part
 from megarl.models.parts.rope import read_rope
-from megarl.models.weight_mapping import Weight, interleaved, renamed
+from megarl.models.table import Weight, interleaved, renamed
 
 
 def read_core(config: Any, layer_type: str | None = None) -> Core:

@@ -7,7 +7,7 @@ from typing import Any
 from megarl.models.parts.experts import Experts
 from megarl.models.parts.mlp import Mlp
 from megarl.models.parts.part import Kit, Part
-from megarl.models.weight_mapping import Weight, renamed
+from megarl.models.table import Weight, renamed
 
 TINY = {
     "first_k_dense_replace": 1,
@@ -45,7 +45,7 @@ class BiasedExperts(Experts):
         yield replace(bias, trained=False)
 
     def build(self, layer: Any, kit: Kit) -> None:
-        from megarl.models.mcore.router import BiasedRouter
+        from megarl.models.mcore.moe import BiasedRouter
 
         super().build(layer, kit)
         layer.mlp.keywords["submodules"].router = BiasedRouter

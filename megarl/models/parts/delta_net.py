@@ -6,7 +6,7 @@ from typing import Any
 
 from megarl.config.schema.trainer import TrainerConfig
 from megarl.models.parts.part import Divisor, Kit, Part
-from megarl.models.weight_mapping import Link, Weight, one_after_another, renamed
+from megarl.models.table import Link, Weight, one_after_another, renamed
 
 _CHUNK = 64  # tokens that flash-linear-attention takes at once
 

@@ -7,7 +7,7 @@ from typing import Any
 from megarl.config.schema.trainer import TrainerConfig
 from megarl.models.parts.mlp import gated_weights
 from megarl.models.parts.part import Divisor, Kit, Part
-from megarl.models.weight_mapping import Link, Rows, Weight, renamed
+from megarl.models.table import Link, Rows, Weight, renamed
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 from megarl.config.schema.trainer import TrainerConfig
 from megarl.models.parts.part import Divisor, Kit, Part
-from megarl.models.weight_mapping import Weight, renamed
+from megarl.models.table import Weight, renamed
 
 
 def gated_weights(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from megarl.config.schema.trainer import TrainerConfig
 from megarl.models.parts.core import Core
-from megarl.models.weight_mapping import Weight
+from megarl.models.table import Weight
 
 
 @dataclass(frozen=True)

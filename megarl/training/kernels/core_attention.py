@@ -10,9 +10,9 @@ from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
 from megarl.models.parts.core import Core
-from megarl.training.kernels.attention import HEAD_ALIGNMENT, Runs, attention_by_run, flash_attention
 from megarl.training.kernels.cudnn_attention import CudnnAttention
 from megarl.training.kernels.gathering import Kernel, attend_gathered
+from megarl.training.kernels.torch_attention import HEAD_ALIGNMENT, Runs, attention_by_run, flash_attention
 
 _LARGEST_HEAD = 256  # that FlashAttention takes, and cuDNN's backward pass too
 

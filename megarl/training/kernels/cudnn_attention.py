@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from megarl.models.parts.core import Core
-from megarl.training.kernels.attention import Runs
+from megarl.training.kernels.torch_attention import Runs
 
 _MASK = "padding_causal_bottom_right"
 

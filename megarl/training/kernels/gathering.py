@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from megarl.batch.packing import Packed
-from megarl.training.kernels.attention import Runs
+from megarl.training.kernels.torch_attention import Runs
 
 type Kernel = Callable[[Tensor, Tensor, Tensor, Runs], Tensor]
 

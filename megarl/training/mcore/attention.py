@@ -19,9 +19,9 @@ from megarl.models.architecture import Architecture
 from megarl.models.parts.core import Core
 from megarl.models.parts.rope import Rope
 from megarl.training.device import to_device
-from megarl.training.kernels.attention import Runs
 from megarl.training.kernels.core_attention import Backend, CoreAttention
 from megarl.training.kernels.gathering import split_into_calls
+from megarl.training.kernels.torch_attention import Runs
 
 
 @dataclass(kw_only=True)

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from megarl.models.architecture import EMBEDDING, OUTPUT, Architecture
 from megarl.training.base_checksums import StoredBase, checksums_block
-from megarl.training.blocks import Block, BlockReader, boxes, write_blocks
+from megarl.training.checkpoint_blocks import Block, BlockReader, boxes, write_blocks
 from megarl.training.mcore.lora import Adapters
 from megarl.training.mcore.model_chunks import Chunk
 from megarl.training.mcore.optimizer import STATE_NAMES, Optimizer, Share

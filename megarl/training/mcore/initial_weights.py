@@ -8,7 +8,7 @@ from torch import Tensor
 from megarl.models.architecture import Architecture
 from megarl.models.file_checks import as_stored, check_finite
 from megarl.models.safetensors_files import StoredTensors
-from megarl.models.weight_mapping import Index, read_block
+from megarl.models.table import Index, read_block
 from megarl.training.mcore.model_chunks import Chunk
 from megarl.training.mcore.weights import shards
 

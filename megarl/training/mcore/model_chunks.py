@@ -19,8 +19,8 @@ from megarl.config.schema.trainer import TrainerConfig
 from megarl.models.architecture import Architecture, Layer
 from megarl.models.parts.part import Kit
 from megarl.training.mcore.attention import PackedAttention
-from megarl.training.mcore.expert_replay import replay_experts_in
 from megarl.training.mcore.megatron_config import Settings
+from megarl.training.mcore.routing_replay import replay_experts_in
 
 # Megatron deprecates this for `HybridModel`, in which attention and an MLP are a layer each. That would give
 # every tensor of the released checkpoints another key, and this takes layers that differ just as well.

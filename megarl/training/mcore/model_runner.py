@@ -30,11 +30,11 @@ from megarl.training.flops import forward_flops, peak_flops
 from megarl.training.layout import adjust_layout
 from megarl.training.logprobs import logprobs_and_entropy
 from megarl.training.mcore.attention import describe_attention, describe_stream
+from megarl.training.mcore.float32_parameters import keep_in_float32
 from megarl.training.mcore.initial_weights import load_weights
 from megarl.training.mcore.megatron_config import Settings, find_platform
 from megarl.training.mcore.model_chunks import Chunk, build_chunks, drop_fp8_weights, form_groups
-from megarl.training.mcore.precision import keep_in_float32
-from megarl.training.results import PassResult
+from megarl.training.pass_result import PassResult
 
 
 class Scorer:

@@ -9,7 +9,7 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_repl
 from torch import Tensor
 
 from megarl.models.architecture import Architecture
-from megarl.models.weight_mapping import Weight, paired_rows
+from megarl.models.table import Weight, paired_rows
 from megarl.training.device import pinned_bytes, synchronize, to_device
 from megarl.training.mcore.model_chunks import Chunk
 from megarl.training.mcore.weights import ShardReader, gather_weights, stage_shards

@@ -21,7 +21,7 @@ from megarl.training.mcore.model_runner import Scorer
 from megarl.training.mcore.optimizer import Optimizer
 from megarl.training.mcore.snapshot import Snapshot
 from megarl.training.mcore.weights import ShardReader, as_held, gather_weights
-from megarl.training.results import PassResult
+from megarl.training.pass_result import PassResult
 
 
 class Trainer(Scorer):

@@ -10,7 +10,7 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTenso
 from torch import Tensor
 
 from megarl.models.architecture import EMBEDDING, Architecture
-from megarl.models.weight_mapping import to_huggingface
+from megarl.models.table import to_huggingface
 from megarl.training.mcore.model_chunks import Chunk
 
 _EXPERT = re.compile(r"(?<=\.experts\.experts\.)\d+")

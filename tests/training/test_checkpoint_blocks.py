@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from megarl.errors import RunError
-from megarl.training.blocks import BlockReader, boxes
+from megarl.training.checkpoint_blocks import BlockReader, boxes
 from megarl.training.device import Parking
 
 

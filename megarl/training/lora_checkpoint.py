@@ -12,9 +12,9 @@ from megarl.models.file_checks import as_stored
 from megarl.models.model_folder import model_folder
 from megarl.models.precision import float32_keys
 from megarl.models.safetensors_files import StoredTensors
-from megarl.models.weight_mapping import read_block
+from megarl.models.table import read_block
 from megarl.training.base_checksums import StoredBase, checksum
-from megarl.training.blocks import Block, BlockReader
+from megarl.training.checkpoint_blocks import Block, BlockReader
 
 
 def read_factors(
