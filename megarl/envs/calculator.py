@@ -25,7 +25,7 @@ _EXAMPLE: list[Message] = [
 ]
 _CALL = re.compile(r"<calc>([^<]*)</calc>")
 _MAX_EXPRESSION_CHARACTERS = 200
-# No powers: with these four, a short expression is also a quick one.
+# Powers are left out, so that a short expression is always quick to evaluate.
 _OPERATORS: dict[type, Callable[..., Fraction]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -35,7 +35,7 @@ _OPERATORS: dict[type, Callable[..., Fraction]] = {
 
 
 class Calculator:
-    """A turn without a call is the answer, and earns 1 if its last number is right."""
+    """Evaluates each call. A turn without one ends the episode, and earns 1 if its last number is right."""
 
     async def reset(self, prompt: Prompt) -> list[Message]:
         self._answer = prompt.ground_truth
@@ -50,7 +50,7 @@ class Calculator:
 
 
 def calculate(expression: str) -> str:
-    """The value of numbers joined by + - * / and brackets, or `error`."""
+    """Evaluates numbers joined by + - * / and brackets. Anything else gives "error"."""
     if len(expression) > _MAX_EXPRESSION_CHARACTERS:
         return "error"
     try:

@@ -1,4 +1,4 @@
-"""An example of an agent. It knows only the `openai` package, and would run against any such server."""
+"""An example of an agent. It uses only the `openai` package, and would run against any compatible server."""
 
 import json
 from typing import Any
@@ -20,7 +20,7 @@ TOOLS: list[Any] = [
         },
     }
 ]
-# A small model needs to be shown how.
+# A small model needs a worked example of a call.
 CALL = {
     "id": "example00",
     "type": "function",
@@ -35,7 +35,7 @@ EXAMPLE = [
 
 
 def run(prompt: Any, base_url: str, api_key: str, max_turns: int = 4) -> None:
-    """Returns nothing, which leaves the last reply to `reward.function`."""
+    """Plays one episode. It returns no score, so `reward.function` grades the last reply."""
     messages: list[Any] = [*EXAMPLE, *prompt.messages]
     with OpenAI(base_url=base_url, api_key=api_key) as client:
         for _ in range(max_turns):
@@ -51,7 +51,7 @@ def run(prompt: Any, base_url: str, api_key: str, max_turns: int = 4) -> None:
 
 
 def multiply(arguments: dict[str, Any]) -> str:
-    """A wrong call is the model's fault: an exception would mask its episode, so it gets an answer."""
+    """Answers a malformed call too: an exception would mask the episode, sparing the model its penalty."""
     match arguments:
         case {"a": int(a), "b": int(b)}:
             return str(a * b)

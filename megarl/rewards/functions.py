@@ -11,8 +11,8 @@ from megarl.utils.plugins import call_error, load_plugin, signature_of, takes_an
 
 # These are import paths, so that only grader processes pay for importing math-verify or openai.
 BUILTIN_REWARDS = {
-    "gsm8k": "megarl.rewards.math:gsm8k",
-    "math": "megarl.rewards.math:math",
+    "gsm8k": "megarl.rewards.math.scoring:gsm8k",
+    "math": "megarl.rewards.math.scoring:math",
     "arithmetic": "megarl.rewards.math.arithmetic:arithmetic",
     "judge": "megarl.rewards.judge:Judge",
 }

@@ -1,4 +1,4 @@
-"""What a grader returns besides numbers, as JSON of a bounded size."""
+"""Bounds a score's `info`: the extras that are not numbers, which the rollout file stores as JSON."""
 
 import itertools
 import json
@@ -13,32 +13,34 @@ _CUT = " [...] "
 
 
 def fit_info(entries: Mapping[Any, Any]) -> dict[str, Any]:
-    """The entries as JSON values. The largest lose their middles, until `info_text` is small enough."""
+    """Converts the entries to JSON values, and cuts the middle out of the longest until all fit."""
     kept = {
         _shortened(str(name), _MAX_NAME_BYTES): _as_json(value)
         for name, value in itertools.islice(entries.items(), _MAX_ENTRIES)
     }
     if len(entries) > _MAX_ENTRIES:
         kept["..."] = f"{len(entries) - _MAX_ENTRIES} more"
-    room = MAX_INFO_BYTES - _size(dict.fromkeys(kept, 0))
-    for place, name in enumerate(sorted(kept, key=lambda name: _size(kept[name]))):
-        share = room // (len(kept) - place)
-        if _size(value := kept[name]) > share:
+    room = MAX_INFO_BYTES - _json_bytes(dict.fromkeys(kept, 0))
+    # Smallest first, so that the room which one leaves of its share goes to the larger ones.
+    for position, name in enumerate(sorted(kept, key=lambda name: _json_bytes(kept[name]))):
+        share = room // (len(kept) - position)
+        if _json_bytes(value := kept[name]) > share:
             kept[name] = _shortened(value if isinstance(value, str) else _dumps(value), share)
-        room -= _size(kept[name])
+        room -= _json_bytes(kept[name])
     return kept
 
 
 def info_text(info: dict[str, Any]) -> str:
+    """Returns the text for the rollout file's `info` column."""
     return _dumps(info) if info else ""
 
 
 def _dumps(value: Any) -> str:
-    text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=_plain)
+    text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=_convert_for_json)
     return text.encode(errors="replace").decode()  # a lone surrogate cannot be stored
 
 
-def _plain(value: Any) -> Any:
+def _convert_for_json(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
@@ -49,13 +51,14 @@ def _as_json(value: Any) -> Any:
         return reprlib.repr(value)
 
 
-def _size(value: Any) -> int:
+def _json_bytes(value: Any) -> int:
     return len(_dumps(value).encode())
 
 
 def _shortened(text: str, size: int) -> str:
-    short, half = text, size // 2
-    while _size(short) > size:
+    short = text
+    half = size // 2
+    while _json_bytes(short) > size:
         half = min(half, len(text) // 2) * 9 // 10
         short = text[:half] + _CUT + text[len(text) - half :]
     return short

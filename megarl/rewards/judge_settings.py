@@ -36,7 +36,7 @@ class JudgeSettings(BaseModel):
         return parts.scheme == "https" and f".{parts.hostname}".endswith(".api.openai.com")
 
     def read_key(self) -> str:
-        """From the variable that the user names. OPENAI_API_KEY goes unasked only to OpenAI."""
+        """Returns the API key from `api_key_env`. If that is unset, only OpenAI gets OPENAI_API_KEY."""
         if self.api_key_env is None:
             return os.environ.get("OPENAI_API_KEY", "").strip() if self.is_openai else ""
         if not (key := os.environ.get(self.api_key_env, "").strip()):
@@ -45,8 +45,8 @@ class JudgeSettings(BaseModel):
 
     @field_validator("base_url")
     @classmethod
-    def _is_address(cls, url: str) -> str:
-        if variable_of(url):  # the graders check its value, on their nodes
+    def _check_base_url(cls, url: str) -> str:
+        if variable_of(url):  # each grader checks the variable's value on its own node
             return url
         parts = urlsplit(url)
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
@@ -57,21 +57,21 @@ class JudgeSettings(BaseModel):
 
     @field_validator("api_key_env")
     @classmethod
-    def _is_variable(cls, name: str) -> str:
+    def _check_api_key_env(cls, name: str) -> str:
         if not name.isidentifier():
             raise ValueError("must be the name of an environment variable, not the key")
         return name
 
     @field_validator("request")
     @classmethod
-    def _leaves_the_call_alone(cls, request: dict[str, Any]) -> dict[str, Any]:
+    def _check_request(cls, request: dict[str, Any]) -> dict[str, Any]:
         if taken := sorted(request.keys() & {"model", "messages", "stream"}):
-            raise ValueError(f"cannot set {', '.join(taken)}")
+            raise ValueError(f"cannot set {', '.join(taken)}, which the judge sets itself")
         return request
 
 
 def read_settings(kwargs: dict[str, Any]) -> JudgeSettings:
-    """No message repeats a value, which could be a key in the wrong place."""
+    """Validates `reward.kwargs`. No error quotes a value, which could be a misplaced API key."""
     if "api_key" in kwargs:
         raise InputError(
             "reward.kwargs.api_key: the judge takes its key from the environment: "
@@ -84,15 +84,16 @@ def read_settings(kwargs: dict[str, Any]) -> JudgeSettings:
     try:
         settings = JudgeSettings(**{name: value for name, value in kwargs.items() if value is not None})
     except ValidationError as error:
-        raise InputError("; ".join(_describe(fault) for fault in error.errors())) from None
+        raise InputError("; ".join(_describe(detail) for detail in error.errors())) from None
     if settings.pass_score and settings.pass_score > settings.max_score:
         raise InputError("reward.kwargs.pass_score: must not exceed reward.kwargs.max_score")
     return settings
 
 
 def check_judge(config: Config) -> None:
+    """Checks the settings against the rest of the config, without calling the server."""
     settings = read_settings(config.reward.kwargs)
-    calls_per_engine(config)
+    calls_per_engine(config)  # raises if the limit is too low
     variable = settings.api_key_env
     given = config.cluster.env.get(variable or "")
     if given and not variable_of(given) and without_secrets(config).cluster.env[str(variable)] == given:
@@ -104,13 +105,13 @@ def check_judge(config: Config) -> None:
         raise InputError(
             "reward.kwargs.request_timeout: must be below reward.timeout, which covers all tries"
         )
-    # The nodes of a cluster that is joined have environments of their own.
+    # The nodes of an existing cluster have their own variables, which cannot be checked from here.
     if variable and config.cluster.address is None and not (given or os.environ.get(variable)):
         raise InputError(_UNSET_KEY)
 
 
 def calls_per_engine(config: Config) -> int:
-    """Each engine's graders get an equal share of the run's limit."""
+    """Returns how many calls one engine's graders may make at once: an equal share of the run's limit."""
     limit = read_settings(config.reward.kwargs).max_concurrency
     engines = len(config.rollout.urls) or config.rollout.engines or 1
     if limit is None:
@@ -120,6 +121,6 @@ def calls_per_engine(config: Config) -> int:
     return limit // engines
 
 
-def _describe(fault: Any) -> str:
-    problem = "the judge needs it" if fault["type"] == "missing" else fault["msg"]
-    return f"reward.kwargs.{fault['loc'][0]}: {problem.removeprefix('Value error, ')}"
+def _describe(detail: Any) -> str:
+    problem = "the judge needs it" if detail["type"] == "missing" else detail["msg"]
+    return f"reward.kwargs.{detail['loc'][0]}: {problem.removeprefix('Value error, ')}"

@@ -1,4 +1,4 @@
-"""What can be known about a run's reward, environment and agent before any worker starts."""
+"""Checks the reward function, environment and agent before any worker starts."""
 
 from __future__ import annotations
 
@@ -14,8 +14,9 @@ if TYPE_CHECKING:
 
 
 def check_plugins(config: Config) -> None:
-    """Raises InputError unless the run has a reward function, an environment or an agent to call."""
-    function, kwargs, environment = config.reward.function, config.reward.kwargs, config.rollout.environment
+    """Raises InputError if the config names none of the three, or one that cannot be loaded and called."""
+    function = config.reward.function
+    kwargs = config.reward.kwargs
     if not function and not config.rollout.has_turns:
         choices = ", ".join(BUILTIN_REWARDS)
         raise InputError(
@@ -29,14 +30,14 @@ def check_plugins(config: Config) -> None:
     elif function and function not in BUILTIN_REWARDS:
         load_reward(function, kwargs)
     elif kwargs:
-        taker = f"{function} takes none" if function else "there is no reward.function to take them"
-        raise InputError(f"reward.kwargs: has {', '.join(kwargs)}, but {taker}")
-    if environment:
-        load_environment(environment, config.rollout.environment_args)
+        reason = f"{function} takes none" if function else "there is no reward.function to take them"
+        raise InputError(f"reward.kwargs: has {', '.join(kwargs)}, but {reason}")
+    if config.rollout.environment:
+        load_environment(config.rollout.environment, config.rollout.environment_args)
     if config.rollout.agent:
         load_agent(config.rollout.agent, config.rollout.agent_args)
 
 
 def needs_answer(config: Config) -> bool:
-    """Whether every prompt must have an answer. A judge, or a user's own code, may do without."""
+    """Says whether every prompt must have an answer. A judge, or a user's own code, may do without."""
     return config.reward.function in BUILTIN_REWARDS and config.reward.function != "judge"

@@ -64,7 +64,8 @@ def main(program_name: str, setup_descriptor: str, control_descriptor: str, life
         print(f"threads that were started on import do not run in forked processes: {', '.join(threads)}")
     warnings.filterwarnings("ignore", "This process .* is multi-threaded")  # numpy's threads survive a fork
     gc.freeze()  # otherwise a fork's first garbage collection would copy every page that it shares
-    _serve_fork_requests(program, control, int(lifeline))
+    with contextlib.suppress(ConnectionError):  # the pool's process has died
+        _serve_fork_requests(program, control, int(lifeline))
 
 
 def _serve_fork_requests(program: SandboxProgram, control: socket.socket, lifeline: int) -> None:

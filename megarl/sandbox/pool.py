@@ -81,18 +81,16 @@ class SandboxProcess:
             raise TimeoutError
         if self._reply.done() and self._reply.result() is not _DISCONNECTED:
             return self._reply.result()
-        await asyncio.wait([self._exit_status], timeout=_EXIT_STATUS_SECONDS)
-        raise ProcessDied(
-            self._exit_status.result() if self._exit_status.done() else "it closed its connection"
-        )
+        raise await self._death()
 
     def post(self, request: Any) -> None:
         self._writer.write(wire.encode(request))
 
     async def receive(self) -> Any:
         """Returns the next reply to any request that was posted, or raises ProcessDied."""
-        self._reply = asyncio.create_task(self._read())
-        return await self.reply()
+        if (reply := await self._read()) is _DISCONNECTED:
+            raise await self._death()
+        return reply
 
     async def interrupt(self, timeout: float) -> bool:
         """Stops the running request, as Ctrl-C would. Returns whether the process can take another."""
@@ -110,6 +108,10 @@ class SandboxProcess:
         os.close(self._lifeline)
         self._reply.cancel()
         self._writer.transport.abort()
+
+    async def _death(self) -> ProcessDied:
+        done, _ = await asyncio.wait([self._exit_status], timeout=_EXIT_STATUS_SECONDS)
+        return ProcessDied(self._exit_status.result() if done else "it closed its connection")
 
     async def _read(self) -> Any:
         try:
@@ -271,9 +273,9 @@ class _ForkServer:
             self.alive = False
             self._starting.cancel()
             asyncio.get_running_loop().remove_reader(self._control)
-            self._control.close()
             os.close(self._lifeline)
             self._process.wait()
+            self._control.close()
 
     async def _start(self, setup: socket.socket, arguments: tuple[Any, ...]) -> Exception | None:
         """Returns its error rather than raising it, since nobody may ever await this task."""

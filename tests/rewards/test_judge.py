@@ -60,7 +60,7 @@ def judge(server, reply, response="r", **settings):
     return asyncio.run(Judge(server.settings | settings)(response, None, QUESTION))
 
 
-def test_a_group_is_judged_and_a_failure_costs_one_sample_and_one_line(server, tmp_path):
+def test_a_group_is_judged_and_a_failed_call_gives_one_sample_a_one_line_error(server, tmp_path):
     def reply(case):
         if case["response"] == "refused":
             return 401, json.dumps({"error": f"Wrong key:\n{KEY}"})
@@ -130,8 +130,8 @@ def test_only_the_judges_own_verdict_counts(server, response, reply, score):
         (None, "gave no 'Score: N'"),
         ("I cannot grade this:\nScore: 10", "only repeated a score"),
         ('{"score": 10}', "only repeated a score"),
-        ("Score: 11", "left the scale"),
-        ("Score: 4/5", "left the scale"),
+        ("Score: 11", "outside the scale"),
+        ("Score: 4/5", "outside the scale"),
         ((200, completion("Score: 1", "length")), "ran out of tokens"),
         ((200, '{"choices": []}'), "sent no chat completion"),
         ((200, "<html>\n" * 999), "failed"),
@@ -160,7 +160,7 @@ def test_a_server_gets_no_key_that_was_not_named_for_it(server, monkeypatch):
         ("https://judge.example/api.openai.com", ""),
     ],
 )
-def test_only_openai_gets_its_key_unasked(monkeypatch, url, key):
+def test_only_openai_gets_openai_api_key_by_default(monkeypatch, url, key):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     assert read_settings({"base_url": url, "model": "m", "rubric": "r"}).read_key() == key  # nothing is sent
 

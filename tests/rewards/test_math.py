@@ -118,12 +118,12 @@ GUESSES = [
 
 @pytest.mark.parametrize("name", ["math", "gsm8k"])
 @pytest.mark.parametrize("text", FIFTEEN)
-def test_the_final_answer(text, name):
+def test_the_final_answer_counts_and_other_numbers_do_not(text, name):
     assert (score(text, "15", name), score(text, "12", name)) == (1, 0)
 
 
 @pytest.mark.parametrize("text", GUESSES)
-def test_a_list_is_no_answer_to_a_question_with_one(text):
+def test_a_list_of_guesses_does_not_match_a_single_answer(text):
     assert [score(text, guess, name) for guess in "1236" for name in ("math", "gsm8k")] == [0] * 8
     assert score(text, "3,1,2") == 1
 
@@ -290,7 +290,7 @@ STORED = [
 
 
 @pytest.mark.parametrize(("stored", "same", "other"), STORED, ids=[str(case[0]) for case in STORED])
-def test_stored_answers(stored, same, other):
+def test_a_stored_answer_matches_its_spellings_and_no_other_value(stored, same, other):
     scores = {latex: score(boxed(latex), stored) for latex in same + other}
     assert scores == dict.fromkeys(same, 1) | dict.fromkeys(other, 0)
 
@@ -370,7 +370,7 @@ def test_text_added_to_the_thinking_never_changes_a_score(name):
         assert score(f"<think>{thinking}", stored, name) == 0
 
 
-def test_no_jumble_makes_a_grader_raise():
+def test_random_text_never_makes_the_reward_raise():
     rng = random.Random(0)
     pieces = [piece for case in STORED for latex in case[1] for piece in latex.split()]
     pieces += [

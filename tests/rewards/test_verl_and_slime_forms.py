@@ -107,12 +107,12 @@ def run(tmp_path):
     return Run(tmp_path)
 
 
-def test_verls_form_gets_its_kwargs_and_its_words_are_kept(run):
+def test_verls_form_gets_its_kwargs_and_its_text_extras_are_stored(run):
     batch = run("rewards.py:verl", "é</s>", kwargs={"bonus": 2, "table": {"a": 0.5}})
     assert numbers(batch.reward) == [2.5] and batch.info == ['{"pred": "é"}']
 
 
-def test_other_signatures(run):
+def test_forwarded_keywords_and_positional_parameters_work(run):
     assert numbers(run("rewards.py:forwards", "a</s>").reward) == [4]
     assert numbers(run("rewards.py:positional", "a</s>", kwargs={"bonus": 2}).reward) == [3]
 
@@ -131,7 +131,7 @@ def test_kwargs_that_do_not_fit_are_refused(run, function, kwargs, message):
         check_plugins(run.config(function, kwargs=kwargs))
 
 
-def test_slimes_form(run):
+def test_slimes_form_gets_args_and_a_sample(run):
     prompt = Prompt(QUESTION, "6", extra_info={"level": 3})
     kwargs = {"scale": 2, "reward_key": "total"}
     batch = run("for_slime.py:rm", "6</s>", "7</s>", "6", prompt=prompt, kwargs=kwargs)
@@ -149,7 +149,7 @@ def test_a_stored_number_reaches_the_reward_as_a_number(run):
 
 
 @pytest.mark.parametrize(("special_tokens", "text"), [(False, "a"), (True, "[TOOL_CALLS]a")])
-def test_special_tokens_and_the_conversation(run, special_tokens, text):
+def test_a_reward_sees_the_conversation_and_special_tokens_if_asked(run, special_tokens, text):
     rollout = {"environment": f"{run.folder}/rewards.py:Twice", "max_turns": 2}
     turns = ["b</s>", "[TOOL_CALLS]a</s>"]
     batch = run("rewards.py:seen", *turns, samples=1, rollout=rollout, special_tokens=special_tokens)

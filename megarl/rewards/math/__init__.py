@@ -1,23 +1,17 @@
-"""The `gsm8k` and `math` rewards."""
+"""The built-in rewards for maths: `gsm8k` and `math` in `scoring`, and `arithmetic` in its own module.
 
-from typing import Any
+`scoring` grades a response in three steps:
 
-from megarl.rewards.math.equivalence import same_answer
-from megarl.rewards.math.extraction import final_answer
-from megarl.rewards.math.ground_truth import stored_answers
+1. `extraction` finds the response's final answer, after any thinking: in answer tags, in a `\\boxed{}` or on
+   a `#### 18` line. It uses `statements` for sentences such as "The answer is 18", and `prose` to find the
+   numbers and formulas in ordinary text.
+2. `ground_truth` reads the data set's answer by the same rules, since it may be a whole worked solution.
+3. `equivalence` decides whether the two are equal. It has `notation` rewrite both as standard LaTeX and
+   `units` split off their units, and then asks math-verify.
 
+An answer is a list of strings, called its *parts*: "x = 4 or x = 9" has two, and most answers have one. An
+empty list means that there is no answer. A text that can be understood in several ways, such as `2 m` (two
+metres, or a product), has several *readings*, and it is enough for one of them to match.
 
-def gsm8k(solution_str: str, ground_truth: Any, extra_info: dict[str, Any] | None = None) -> dict[str, float]:
-    """1 if the response's final answer equals the number, bare or at the end of a worked solution."""
-    return _grade(stored_answers(ground_truth, numeric=True), solution_str, extra_info or {})
-
-
-def math(solution_str: str, ground_truth: Any, extra_info: dict[str, Any] | None = None) -> dict[str, float]:
-    """1 if the response's final answer is equivalent to the expression, bare or boxed in a solution."""
-    return _grade(stored_answers(ground_truth), solution_str, extra_info or {})
-
-
-def _grade(readings: list[list[str]], response: str, extra_info: dict[str, Any]) -> dict[str, float]:
-    answer = final_answer(response, truncated=bool(extra_info.get("truncated")))
-    accuracy = float(any(same_answer(expected, answer) for expected in readings))
-    return {"score": accuracy, "accuracy": accuracy}
+This file imports nothing, so that `arithmetic` can be used without loading SymPy.
+"""

@@ -1,106 +1,119 @@
-"""Decides what a response's final answer is. Whether it is right is for `equivalence.py`."""
+"""Finds a response's final answer.
+
+In order of preference, that is the content of answer tags, a *marked* answer (a box, a `#### 18` line or a
+statement such as "the answer is 18"), or the last value in the text.
+"""
 
 import re
 from typing import NamedTuple
 
 from megarl.chat.thinking import ANSWER_TAGS, after_thinking
-from megarl.rewards.math.prose import Span, is_formula, last_value, listed_with_last
+from megarl.rewards.math.prose import Span, is_formula, last_mark_with_its_list, last_value
 from megarl.rewards.math.statements import is_just_a_value, leading_value, stated_answer
 
+# The opening of `\boxed{18}` or its like, or all of `\boxed 18`.
 _BOX = re.compile(r"(?:\\?boxed|\\fbox|\\framebox)\s*\{|\\boxed\s*(?P<bare>[^\s${][^\s$]*)")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
-_EMPTY = re.compile(r"\s*+(?:\.\.\.|…|\\[lc]?dots|\?|(?:\\text\{)?(?:your |final )*answer\}?)?\s*+", re.I)
+# What a model writes when it only repeats the instructions, as in `\boxed{...}` or `\boxed{your answer}`.
+_PLACEHOLDER = re.compile(
+    r"\s*+(?:\.\.\.|…|\\[lc]?dots|\?|(?:\\text\{)?(?:your |final )*answer\}?)?\s*+", re.I
+)
+# Words that reject the box after them, as in "not \boxed{12}".
 _NEGATED = re.compile(r"\b(?:not|than|instead of)[\s$*]*(?:\\[(\[]\s*)?$", re.IGNORECASE)
 # `#### 18` or `A: 18`, but not a Markdown heading such as `#### 1. Add them`.
 _FINAL_LINE = re.compile(r"(?:####|^A:)[ \t]*(?!\d+[.)] +\S)(?=[-\\$(*]*\.?\d|\\[(a-z])(.+)", re.MULTILINE)
-# A response that loops must not take long to grade.
+# These limits keep a response that repeats itself quick to grade. Marks are boxes, tags and final lines.
 _MAX_MARKS = 200
 _MAX_PROSE_CHARACTERS = 4000
 
 
-class _Tagged(NamedTuple):
+class _AnswerTags(NamedTuple):
     spans: list[Span]
-    cut_off: bool  # the last has no closing tag
+    cut_off: bool  # the last span has no closing tag
 
 
 def answer_text(response: str) -> str:
-    """The part of a response that can hold its answer: the last answer tags, or all after the thinking."""
+    """Returns the content of the last answer tags or, without any, all the text after the thinking."""
     text = after_thinking(response) or ""
-    spans = _tagged(text).spans
+    spans = _find_answer_tags(text).spans
     return spans[-1].text if spans else text
 
 
 def final_answer(response: str, *, truncated: bool = False) -> list[str]:
-    """The answer as it is written: in several parts if the response lists them, in none if it has none."""
+    """Returns the parts of the response's final answer as they are written, or [] if it gives none."""
     text = after_thinking(response) or ""
-    tagged = _tagged(text)
+    tagged = _find_answer_tags(text)
     if not tagged.spans:
         return _untagged_answer(text, truncated)
     cut_off = truncated and tagged.cut_off
-    contents = listed_with_last(text, tagged.spans)
-    return [
-        part
-        for content in contents
-        for part in _untagged_answer(content, cut_off) or _whole(content, cut_off)
-    ]
+    parts = []
+    for content in last_mark_with_its_list(text, tagged.spans):
+        if found := _untagged_answer(content, cut_off):
+            parts += found
+        elif content.strip() and not cut_off:  # an answer in words, such as "the east side"
+            parts.append(content.strip())
+    return parts
 
 
 def marked_answer(text: str, *, truncated: bool = False) -> list[str] | None:
-    """The answer in the last box, final line or statement; None if the text has none of these."""
-    boxes = _boxes(text)
+    """Returns the answer in the last box, final line or statement, or None if the text has none of these.
+
+    It returns [] if the text ends in the middle of its last box or final line.
+    """
+    boxes = _find_boxes(text)
     if boxes is None:
         return []
-    lines = _final_lines(text)
+    lines = _find_final_lines(text)
     if lines and (not boxes or lines[-1].start >= boxes[-1].end):
         if truncated and lines[-1].end == len(text):
             return []
-        parts, end = leading_value(lines[-1].text), lines[-1].end
+        parts = leading_value(lines[-1].text)
+        end = lines[-1].end
     elif boxes:
-        parts, end = listed_with_last(text, boxes), boxes[-1].end
+        parts = last_mark_with_its_list(text, boxes)
+        end = boxes[-1].end
     else:
-        parts, end = None, 0
+        parts = None
+        end = 0
+    # A later statement may still correct the mark, as in "\boxed{41}. Sorry, I mean 43".
     rest = text[end:][-_MAX_PROSE_CHARACTERS:]
-    return stated_answer(rest, truncated=truncated, overruling=parts is not None) or parts
+    return stated_answer(rest, truncated=truncated, after_mark=parts is not None) or parts
 
 
 def _untagged_answer(text: str, truncated: bool) -> list[str]:
     if (marked := marked_answer(text, truncated=truncated)) is not None:
         return marked
     if truncated:
-        return []  # its last number is only where the cap fell
+        return []  # its last number is merely where the length limit cut it
     text = text.strip()[-_MAX_PROSE_CHARACTERS:]
     return [text] if is_formula(text) else last_value(text)
 
 
-def _whole(content: str, cut_off: bool) -> list[str]:
-    return [content.strip()] if content.strip() and not cut_off else []
-
-
-def _tagged(text: str) -> _Tagged:
-    """The contents of the preferred kind of answer tag. A stop string may have taken the last closing tag."""
+def _find_answer_tags(text: str) -> _AnswerTags:
+    """Finds the first kind of answer tag that the text uses. A stop string may have cut off the last."""
     for opening, closing in ANSWER_TAGS:
-        start, end = re.escape(opening), re.escape(closing)
+        start = re.escape(opening)
+        end = re.escape(closing)
         pattern = rf"{start}((?:(?!{start}).)*?)({end}|\Z)"
         matches = [
             match
             for match in re.finditer(pattern, text, re.DOTALL | re.IGNORECASE)
-            if not _EMPTY.fullmatch(match[1])
+            if not _PLACEHOLDER.fullmatch(match[1])
         ]
         if matches:
-            return _Tagged(
-                [Span(*match.span(), match[1]) for match in matches[-_MAX_MARKS:]], not matches[-1][2]
-            )
-    return _Tagged([], False)
+            spans = [Span(*match.span(), match[1]) for match in matches[-_MAX_MARKS:]]
+            return _AnswerTags(spans, cut_off=not matches[-1][2])
+    return _AnswerTags([], cut_off=False)
 
 
-def _final_lines(text: str) -> list[Span]:
+def _find_final_lines(text: str) -> list[Span]:
     lines = [Span(*line.span(), line[1]) for line in _FINAL_LINE.finditer(text)][-_MAX_MARKS:]
     short = [line for line in lines if len(line.text) <= _MAX_PROSE_CHARACTERS]
     return [line for line in short if is_formula(line.text) or is_just_a_value(line.text)]
 
 
-def _boxes(text: str) -> list[Span] | None:
-    """The boxes that offer an answer, in order. None if the last one is never closed."""
+def _find_boxes(text: str) -> list[Span] | None:
+    """Returns the boxes that offer an answer, in order, or None if the last box is never closed."""
     openings = list(_BOX.finditer(text))[-_MAX_MARKS:]
     boxes: list[Span] = []
     for opening in openings:
@@ -113,7 +126,8 @@ def _boxes(text: str) -> list[Span] | None:
         else:
             continue
         is_rejected = _NEGATED.search(text, max(0, box.start - 20), box.start) and boxes
-        if not (_EMPTY.fullmatch(box.text) or _BOX.search(box.text) or is_rejected):
+        has_inner_box = _BOX.search(box.text)  # which is then taken instead
+        if not (_PLACEHOLDER.fullmatch(box.text) or has_inner_box or is_rejected):
             boxes.append(box)
     return boxes
 

@@ -13,25 +13,26 @@ from megarl.rewards.math.extraction import answer_text, marked_answer
 from megarl.rewards.math.prose import is_formula, last_value
 from megarl.rewards.score import GradingError
 
-_SAVED_LIST = re.compile(r"""\[\s*(["']).*["']\s*\]""", re.DOTALL)  # `[1, 2]` is an interval
-_STRING = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")\s*,?""")
+# Only a list of strings counts, because `[1, 2]` is an interval.
+_SAVED_LIST = re.compile(r"""\[\s*(["']).*["']\s*\]""", re.DOTALL)
+_QUOTED_STRING = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")\s*,?""")
 _FORMULA_AT_END = re.compile(r"(?:\$|\\\)|\\\])\.?$")
 
 
 def stored_answers(ground_truth: Any, *, numeric: bool = False) -> list[list[str]]:
-    """The ways to read a stored answer, each as the parts that a response must give.
+    """Returns the readings of a stored answer. Each is the list of parts that a response must give.
 
-    If the answer is known to be `numeric`, a text that marks none stands for its last number.
+    If the answer is known to be `numeric`, a text with no marked answer stands for its last number.
     """
-    value = _unpacked(ground_truth)
+    value = _decode(ground_truth)
     if isinstance(value, list | tuple) and value:
         readings = [[part for item in value for part in stored_answers(item, numeric=numeric)[-1]]]
-        if len(value) > 1 and all(type(item) in (int, float) for item in value):
+        if len(value) > 1 and all(type(item) in (int, float) for item in value):  # it may be an interval
             readings.append([str(list(value))])
         return readings
     is_nan = isinstance(value, float) and math.isnan(value)
     if value is None or is_nan or isinstance(value, dict | list | tuple) or not str(value).strip():
-        raise no_answer(ground_truth)
+        raise no_answer_error(ground_truth)
     text = answer_text(scalar_text(value)).strip()
     if (marked := marked_answer(text)) is not None:
         readings = [marked]
@@ -44,23 +45,23 @@ def stored_answers(ground_truth: Any, *, numeric: bool = False) -> list[list[str
     else:
         readings = [[text]]
     if not any(readings):
-        raise no_answer(ground_truth)
+        raise no_answer_error(ground_truth)
     return readings
 
 
-def no_answer(ground_truth: Any) -> GradingError:
+def no_answer_error(ground_truth: Any) -> GradingError:
     return GradingError(f"the ground truth {reprlib.repr(ground_truth)} holds no answer")
 
 
-def _unpacked(value: Any) -> Any:
-    """A list that was saved as text, by JSON, Python or NumPy, is a list again."""
+def _decode(value: Any) -> Any:
+    """Decodes bytes, and parses a list that JSON, Python or NumPy saved as text."""
     if isinstance(value, bytes):
         return value.decode()
     if isinstance(value, str) and _SAVED_LIST.fullmatch(value.strip()):
         with contextlib.suppress(ValueError):
             return json.loads(value)
         # NumPy prints no commas, and Python would join '4' '5' into '45'.
-        with_commas = _STRING.sub(lambda match: f"{match[1]},", value.strip())
+        with_commas = _QUOTED_STRING.sub(lambda match: f"{match[1]},", value.strip())
         with contextlib.suppress(ValueError, SyntaxError):
             return ast.literal_eval(with_commas)
     return value

@@ -1,11 +1,16 @@
-"""Finds the values in sentences, and tells a list of them from a correction."""
+"""Finds the *values* in ordinary text: its numbers and formulas.
+
+It also decides whether neighbouring values form one list ("1, 2 or 3"), or whether the later one replaces the
+earlier ("12, sorry, 15").
+"""
 
 # ruff: noqa: RUF001 - look-alike characters are what models and spreadsheets write
 
 import re
 from typing import NamedTuple
 
-_DELIMITED = re.compile(
+# A formula between LaTeX's delimiters.
+_DELIMITED_FORMULA = re.compile(
     r"""
     \$\$(?P<display>.+?)\$\$ | \\\[(?P<bracket>.+?)\\\] | \\\((?P<parenthesis>.+?)\\\)
   | (?<![\\\d])\$(?P<dollar>(?:\\\$|[^$\n])+)\$(?![ ]?\d)  # before a digit, the second sign is money
@@ -13,7 +18,8 @@ _DELIMITED = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 
-# A formula without delimiters is pieces that touch, or that have an operator between them.
+# A bare formula has no delimiters. It is a run of pieces that touch, or have an operator between them.
+# A piece is a number, a LaTeX command, a {group}, a symbol, a function, a single letter or a bracket.
 _FUNCTIONS = r"sqrt|pi|(?:arc)?(?:sin|cos|tan)|log|ln|exp"
 _GROUP = r"\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\}"
 _NUMBER = r"(?:\d{1,3}(?:(?:,|\{,\}|,\\!|\\,|[ \u202f])\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
@@ -26,8 +32,10 @@ _PIECE = rf"""(?>
 )"""
 _OPERATOR = r"[ ]*(?:\*\*|[-+−*/^_×·÷=≈<>≤≥]|\\(?:times|cdot|div|pm|approx)\b)[ ]*|[ ]x[ ](?=\d)|:(?=\d)"
 _SIGN = r"[-−]?(?:\\?[$€£¥₹])?"
-_BARE = re.compile(rf"(?<![a-zA-Z\d#]){_SIGN}{_PIECE}(?:(?:(?:{_OPERATOR}){_SIGN})?{_PIECE})*", re.VERBOSE)
-_GLUED_UNIT = re.compile(r"^([-\d.,]+)([mgsh])$")  # in a sentence, `15m` is no product
+_BARE_FORMULA = re.compile(
+    rf"(?<![a-zA-Z\d#]){_SIGN}{_PIECE}(?:(?:(?:{_OPERATOR}){_SIGN})?{_PIECE})*", re.VERBOSE
+)
+_GLUED_UNIT = re.compile(r"^([-\d.,]+)([mgsh])$")  # in a sentence, `15m` is 15 metres
 _IGNORED = re.compile(
     r"""
     (?<![\w)])\*\* | \*\*(?![\w(]) | \xa0  # bold, but not a power
@@ -37,6 +45,7 @@ _IGNORED = re.compile(
     re.VERBOSE,
 )
 
+# LaTeX commands and functions' names look like words, so they are removed before looking for any.
 _NOT_PROSE = re.compile(
     rf"\\(?:text\w*|math\w+|mbox|begin|end|operatorname)\s*{_GROUP}|\\[a-zA-Z]+"
     rf"|(?<![a-z])(?:{_FUNCTIONS})(?![a-z])"
@@ -44,13 +53,15 @@ _NOT_PROSE = re.compile(
 _WORD = re.compile(
     r"""
     (?<![\da-z])[a-z]{3,}  # right after a digit, letters are a product
-  | \b(?:a[mnst]|b[ey]|[dgnst]o|[hmw]e|i[fnst]|my|o[fnr]|up)\b  # and so are other pairs
+  | \b(?:a[mnst]|b[ey]|[dgnst]o|[hmw]e|i[fnst]|my|o[fnr]|up)\b  # other pairs are products
   | [\u0400-\u04ff\u3040-\ud7af]  # Cyrillic, Chinese, Japanese, Korean
     """,
     re.VERBOSE | re.IGNORECASE,
 )
-_NAME = re.compile(r"[A-Z][a-z]+|yes|no|true|false")
+_ONE_WORD_ANSWER = re.compile(r"[A-Z][a-z]+|yes|no|true|false")
 
+# The rest classify the text between two values. A retraction, implication or conclusion makes the second a
+# new answer. A hedge or a conjunction makes the two a list.
 RETRACTION = re.compile(
     r"""\b(?:
     sorry | wait | oops | hmm+ | no | actually | rather | instead | again | recheck | scratch | I[ ]meant?
@@ -67,54 +78,54 @@ _CONCLUSION = re.compile(
 )
 _CONJUNCTION = re.compile(r"\b(?:and|also)\b|和", re.IGNORECASE)
 _IMPLICATION = re.compile(r"\\(?:implies|Rightarrow|Longrightarrow|rightarrow|to|therefore|approx)\b|[⇒→≈]")
+# The number of a list item, or a subscript. Neither is a calculation.
 _ITEM_NUMBER = re.compile(r"\n\s*\d+[.)]\s|_\{?\d+\}?")
 _LIST_WORDS = {",", "and", "or", "maybe", "perhaps", "possibly"}
 _MAX_LIST_GAP = 70  # characters between two items
 
 
 class Span(NamedTuple):
+    """Where a value, box or tag stands in a text, and its content without the delimiters."""
+
     start: int
     end: int
     text: str
 
 
 def is_formula(text: str) -> bool:
-    """Whether the text is one line of mathematics, or a lone word such as `yes`."""
+    """Says whether the text is one line of mathematics, or a lone word such as `yes`."""
     if not text or "\n" in text:
         return False
-    return not _has_words(text) or bool(_NAME.fullmatch(text.strip("*.")))
+    return not _has_words(text) or bool(_ONE_WORD_ANSWER.fullmatch(text.strip("*.")))
 
 
 def find_values(text: str) -> list[Span]:
-    """Formulas between delimiters and bare ones with a number, but for those that follow a "not"."""
+    """Returns all delimited formulas, and the bare ones that hold a number, except those after "not"."""
     text = _IGNORED.sub(lambda match: " " * len(match[0]), text)
-    formulas, position = [], 0
-    while match := _DELIMITED.search(text, position):
-        content = match[match.lastgroup or 0]
-        is_money = match["dollar"] and re.match(r" ?\d", content) and _has_words(content)
-        if not is_money:
-            formulas.append(Span(*match.span(), content))
-        position = match.start() + 1 if is_money else match.end()
+    formulas = _find_delimited_formulas(text)
     values = list(formulas)
-    starts, ends = [0, *(span.end for span in formulas)], [*(span.start for span in formulas), len(text)]
-    for start, end in zip(starts, ends, strict=True):
-        for bare in _BARE.finditer(text, start, end):
+    gap_starts = [0, *(span.end for span in formulas)]
+    gap_ends = [*(span.start for span in formulas), len(text)]
+    for start, end in zip(gap_starts, gap_ends, strict=True):
+        for bare in _BARE_FORMULA.finditer(text, start, end):
             if re.search(r"[\dπ∞]|\\pi|\\infty", bare[0]):
-                values.append(Span(*bare.span(), _outcome(bare[0])))
+                values.append(Span(*bare.span(), _calculation_result(bare[0])))
     return [value for value in sorted(values) if not text.endswith("not ", 0, value.start)]
 
 
 def first_value(text: str) -> list[str]:
-    """The first value, with any that are listed with it."""
-    values, last = find_values(text), 0
+    """Returns the first value, and any that form a list with it."""
+    values = find_values(text)
+    last = 0
     while last + 1 < len(values) and _only_list_words(text[values[last].end : values[last + 1].start]):
         last += 1
     return [value.text for value in values[: last + 1]]
 
 
 def last_value(text: str) -> list[str]:
-    """The last value, or the last bold one of its sentence, with any that are listed with it."""
+    """Returns the last value, and any that form a list with it. A bold value in the same sentence wins."""
     values = find_values(text)
+    # A lone variable, as in "where $x$ is the price", counts only if there is nothing else.
     values = [value for value in values if not re.fullmatch("[a-z]", value.text.strip())] or values
     bold = [i for i, value in enumerate(values) if re.search(r"(?:^|\s)\*\*$", text[: value.start][-3:])]
     if bold and not re.search(r"\.\s|[\n:]", text[values[bold[-1]].end : values[-1].start]):
@@ -128,16 +139,30 @@ def last_value(text: str) -> list[str]:
     return [value.text for value in listed]
 
 
-def listed_with_last(text: str, marks: list[Span]) -> list[str]:
-    """The text of the last box or tag, after those of the ones that form a list with it."""
+def last_mark_with_its_list(text: str, marks: list[Span]) -> list[str]:
+    """Returns the content of the last box or tag, after that of the earlier ones that form a list with it."""
     first = len(marks) - 1
     while first > 0 and _joins_a_list(text[marks[first - 1].end : marks[first].start]):
         first -= 1
     return list(dict.fromkeys(mark.text.strip() for mark in marks[first:]))
 
 
-def _outcome(formula: str) -> str:
-    """Of a calculation such as `6 x 7 = 42`, the result."""
+def _find_delimited_formulas(text: str) -> list[Span]:
+    formulas = []
+    position = 0
+    while match := _DELIMITED_FORMULA.search(text, position):
+        content = match[match.lastgroup or 0]
+        is_money = match["dollar"] and re.match(r" ?\d", content) and _has_words(content)
+        if is_money:  # as in "$12 and then $x$", where the second sign may open a formula
+            position = match.start() + 1
+        else:
+            formulas.append(Span(*match.span(), content))
+            position = match.end()
+    return formulas
+
+
+def _calculation_result(formula: str) -> str:
+    """Reduces a calculation such as `6 x 7 = 42` to its result. An equation with variables stays whole."""
     left, _, right = formula.rpartition("=")
     if not re.search("[a-zA-Z]", left.replace(" x ", "")):
         formula = right.strip()
@@ -149,7 +174,7 @@ def _has_words(text: str) -> bool:
 
 
 def _joins_a_list(gap: str) -> bool:
-    """Whether the text between two boxes makes them one list, rather than the second a new answer."""
+    """Says whether the text between two boxes makes them one list, rather than the second a new answer."""
     if len(gap.strip()) > _MAX_LIST_GAP or RETRACTION.search(gap) or _IMPLICATION.search(gap):
         return False
     if _HEDGE.search(gap):

@@ -1,3 +1,5 @@
+"""Reward functions in real grader processes."""
+
 import asyncio
 import math
 import subprocess
@@ -89,7 +91,7 @@ def test_the_job_after_three_that_hang_is_scored(file):
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
-def test_each_fault_costs_only_its_sample(file):
+def test_an_exception_or_crash_fails_only_its_own_sample(file):
     scores = grade(f"{file}:plain", ["", "1 / 0", "sys.exit(4)", "", "os._exit(3)", ""])
     assert rewards(scores) == [0, None, None, 3, None, 5]
     assert "ZeroDivisionError" in scores[1].error and "reward.py" in scores[1].error
@@ -125,7 +127,7 @@ def test_as_many_processes_grade_as_there_are_workers_and_none_outlives_the_pool
     wait_until(lambda: all(map(gone, pids)))
 
 
-def test_async_jobs_overlap_and_time_out_singly(file):
+def test_async_jobs_overlap_and_time_out_one_by_one(file):
     scores = grade(f"{file}:judge", ["wait"] + ["meet"] * 8, timeout=0.5)
     assert rewards(scores) == [None, *range(1, 9)]
     assert "reward.timeout" in scores[0].error
