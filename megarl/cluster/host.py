@@ -106,7 +106,7 @@ class Host:
         """Runs a Python module in a process that dies with this one."""
         with log.open("ab") as output:
             self._processes[name] = subprocess.Popen(
-                [sys.executable, "-m", "megarl.cluster.tethered", str(os.getpid()), module, *args],
+                [sys.executable, "-m", "megarl.cluster.die_with_parent", str(os.getpid()), module, *args],
                 env=with_variables(os.environ, env, "rollout.env"),
                 stdin=subprocess.DEVNULL,
                 stdout=output,

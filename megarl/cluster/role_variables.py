@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from megarl.cluster.toolkit import toolkit_env
+from megarl.cluster.cuda_toolkit import toolkit_env
 from megarl.config import Config
 from megarl.errors import InputError
 from megarl.utils.env_references import variable_of, with_variables

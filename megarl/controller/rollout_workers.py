@@ -10,8 +10,8 @@ from megarl.cluster.placement import Slot
 from megarl.cluster.worker_group import Call, WorkerGroup
 from megarl.config import Config
 from megarl.controller.frozen_checks import within_context
-from megarl.engines.fleet import Engines
-from megarl.engines.server import prompt_limits
+from megarl.engines.engine_group import Engines
+from megarl.engines.server_args import prompt_limits
 from megarl.errors import WorkerLost
 from megarl.rollout.schedule.dispatcher import HEALTH_CHECK_SECONDS, RolloutJob
 from megarl.workers.rollout_worker import FinishedGroups, RolloutWorker

@@ -9,7 +9,7 @@ from megarl.engines.fp8 import is_quantized, quantized_parameters
 from megarl.engines.lora_serving import served_lora
 from megarl.engines.memory_fraction import CONTEXT_BYTES, MIB, default_mem_fraction, left_by_actor
 from megarl.engines.options import get_option
-from megarl.engines.server import server_options
+from megarl.engines.server_args import server_options
 from megarl.engines.sharding import Sharding
 from megarl.models.architecture import Architecture
 from megarl.models.parts.delta_net import DeltaNet

@@ -10,7 +10,7 @@ from megarl.config.schema.trainer import FrozenModel, TrainerConfig
 from megarl.engines.delta_support import sync_mode
 from megarl.engines.lora_serving import served_lora
 from megarl.engines.memory_fraction import left_by_engine
-from megarl.engines.server import frees_graphs
+from megarl.engines.server_args import frees_graphs
 from megarl.models.adapters import Lora
 from megarl.models.architecture import Architecture, Layer
 from megarl.models.parts.experts import Experts

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import safetensors.torch
 from torch import Tensor
 
-from megarl.cluster.rank import Rank
+from megarl.cluster.distributed_worker import Rank
 from megarl.engines.fp8 import quantize_weights
 from megarl.sync.buckets import buckets
 from megarl.sync.deltas import Tallies

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from megarl.cluster import toolkit
+from megarl.cluster import cuda_toolkit
 from megarl.cluster.role_variables import check_variables, role_env
 from megarl.config import load_config
 from megarl.errors import InputError
@@ -61,25 +61,25 @@ def test_variables_that_would_break_the_sync_are_refused():
 
 @pytest.mark.parametrize(("runtime", "taken"), [("libcudart.so.13", True), ("libcudart.so.12", False)])
 def test_the_hosts_toolkit_is_taken_if_it_is_for_torchs_cuda(tmp_path, monkeypatch, runtime, taken):
-    monkeypatch.setattr(toolkit, "_USUAL_HOME", tmp_path / "absent")
+    monkeypatch.setattr(cuda_toolkit, "_USUAL_HOME", tmp_path / "absent")
     for path in (tmp_path / "bin" / "nvcc", tmp_path / "lib64" / runtime):
         path.parent.mkdir()
         path.touch(0o755)
-    env = toolkit.toolkit_env({"PATH": str(tmp_path / "bin"), "XDG_CACHE_HOME": str(tmp_path)})
+    env = cuda_toolkit.toolkit_env({"PATH": str(tmp_path / "bin"), "XDG_CACHE_HOME": str(tmp_path)})
     assert (Path(env["CUDA_HOME"]) == tmp_path) == taken
 
 
 def test_without_wheels_only_the_venvs_programs_are_added(monkeypatch):
-    monkeypatch.setattr(toolkit, "_runtime_of_torch", lambda: None)
-    env = toolkit.toolkit_env({"PATH": "/nowhere"})
+    monkeypatch.setattr(cuda_toolkit, "_runtime_of_torch", lambda: None)
+    env = cuda_toolkit.toolkit_env({"PATH": "/nowhere"})
     assert list(env) == ["PATH"] and shutil.which("ninja", path=env["PATH"])
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="nvcc needs a host compiler")
 def test_the_wheels_alone_compile_link_and_load_a_kernel(tmp_path, monkeypatch):
     """With the commands of SGLang and FlashInfer, on a host that has no toolkit."""
-    monkeypatch.setattr(toolkit, "_installed_toolkit", lambda *_: None)
-    env = toolkit.toolkit_env({"PATH": os.defpath, "XDG_CACHE_HOME": str(tmp_path)})
+    monkeypatch.setattr(cuda_toolkit, "_installed_toolkit", lambda *_: None)
+    env = cuda_toolkit.toolkit_env({"PATH": os.defpath, "XDG_CACHE_HOME": str(tmp_path)})
     (tmp_path / "kernel.cu").write_text(
         "#include <cuda/std/cstdint>\n"
         "__global__ void fill(cuda::std::int32_t* out) { *out = 1; }\n"

@@ -23,7 +23,7 @@ from megarl.data import PromptCursor, load_prompts
 from megarl.engines.client import Client, Sampling
 from megarl.errors import InputError, RunError
 from megarl.models.hf_config import read_architecture
-from megarl.sync.coordinator import ColocatedSync, WeightSync
+from megarl.sync.weight_sync import ColocatedSync, WeightSync
 from megarl.training.hf_export import export_weights
 from tests.support import openai_agent, tiny_models, user_code
 from tests.support.workers import (

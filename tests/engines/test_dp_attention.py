@@ -8,7 +8,7 @@ import torch
 from megarl.config import load_config
 from megarl.controller import runs
 from megarl.engines.client import Client, Sampling
-from megarl.sync.coordinator import WeightSync
+from megarl.sync.weight_sync import WeightSync
 from tests.support import tiny_models
 from tests.support.workers import ON_CPU, launched_engines, read_metrics
 

@@ -14,9 +14,9 @@ from megarl.cluster.nodes import Nodes
 from megarl.cluster.placement import place
 from megarl.cluster.role_variables import role_env
 from megarl.config import load_config
-from megarl.engines.fleet import Engines
+from megarl.engines.engine_group import Engines
 from megarl.engines.memory_fraction import GIB, default_mem_fraction
-from megarl.engines.server import can_start_empty, replay_problem_of_server
+from megarl.engines.server_args import can_start_empty, replay_problem_of_server
 from megarl.models.hf_config import read_config
 from tests.support.workers import ROOT
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from megarl.config import load_config
-from megarl.engines import fp8, server
+from megarl.engines import fp8, server_args
 from megarl.engines.served_model import ServedModel
 from megarl.models.hf_config import overridden, read_architecture, read_config
 from megarl.sync.buckets import buckets, flatten
@@ -31,7 +31,7 @@ pytestmark = [pytest.mark.workers, pytest.mark.long]
 
 @pytest.fixture(scope="module")
 def sglang(ray, tmp_path_factory):
-    env = server.server_env(load_config(None, []), "127.0.0.1", "", on_gpu=False)
+    env = server_args.server_env(load_config(None, []), "127.0.0.1", "", on_gpu=False)
     env |= {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
     runner = NamingGroup("sglang", [{"runtime_env": {"env_vars": env}}], tmp_path_factory.mktemp("logs"), 300)
     runner.build_all("tests.support.sglang_runner:Runner")
@@ -44,13 +44,13 @@ def start_empty(sglang, folder, tmp_path, *settings, stated=None):
     bare = shutil.copytree(folder, tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors*"))
     (bare / "config.json").write_text(json.dumps(stated or read_config(folder)))
     config = load_config(None, [*ON_CPU, "rollout.max_new_tokens=8", *settings])
-    server.check_engine(config, read_architecture(bare, config.model))
+    server_args.check_engine(config, read_architecture(bare, config.model))
     model = ServedModel(config, read_config(bare), synced=True)
-    options = server.server_options(config, on_gpu=False, model=model)
+    options = server_args.server_options(config, on_gpu=False, model=model)
     options |= {"load_format": "dummy", "max_total_tokens": 1024, "max_running_requests": 4}
-    env = server.server_env(config, "127.0.0.1", "", on_gpu=False)
+    env = server_args.server_env(config, "127.0.0.1", "", on_gpu=False)
     env["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{tmp_path / 'meeting'}"
-    sglang("start", server.server_args(bare, options), env)
+    sglang("start", server_args.server_args(bare, options), env)
 
 
 def sync(sglang, weights, convert=dict):

@@ -3,7 +3,7 @@
 import pytest
 
 from megarl.config import load_config
-from megarl.engines import server
+from megarl.engines import server_args
 from megarl.planning.engine_memory import colocated_sync_bytes
 from megarl.planning.planner import Planner, stated_architecture
 from megarl.planning.trainer_memory import GIB
@@ -13,7 +13,7 @@ DEEPSEEK, QWEN_MOE, QWEN_HYBRID = "deepseek-v3-grpo", "qwen3-235b-a22b-grpo", "q
 
 @pytest.fixture(autouse=True)
 def without_sglangs_parser(monkeypatch):
-    monkeypatch.setattr(server, "check_options", lambda config: None)
+    monkeypatch.setattr(server_args, "check_options", lambda config: None)
 
 
 def configured(recipe, *overrides):
@@ -62,7 +62,7 @@ def test_recurrent_states_take_their_share_of_the_cache():
 def test_a_colocated_engine_leaves_room_for_what_the_actor_cannot_offload():
     def fraction(recipe, *overrides, **gpu):
         config = configured(recipe, *overrides)
-        return server.server_options(config, on_gpu=True, **gpu).get("mem_fraction_static")
+        return server_args.server_options(config, on_gpu=True, **gpu).get("mem_fraction_static")
 
     # Of 80 GiB, SGLang wants 13.1 for itself; the actor keeps a context of 2, and three communicators.
     assert fraction("qwen3-8b-grpo") == planned("qwen3-8b-grpo").engine.mem_fraction_static == 0.79

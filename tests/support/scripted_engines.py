@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest import mock
 
 from megarl.config import load_config
-from megarl.engines.fleet import Engines
+from megarl.engines.engine_group import Engines
 
 
 class ScriptedEngine(ThreadingHTTPServer):
@@ -62,7 +62,7 @@ def scripted_engines(count, *settings):
     urls = ",".join(server.url for server in servers)
     config = load_config(None, [f"rollout.urls=[{urls}]", "rollout.sync=full", *settings])
     nodes = mock.MagicMock(placement=mock.Mock(engines=[], trainers={}))
-    with mock.patch("megarl.engines.fleet.ServedModel"):
+    with mock.patch("megarl.engines.engine_group.ServedModel"):
         engines = Engines(config, nodes, first_step=0)
     try:
         engines.wait_until_ready()

@@ -16,7 +16,7 @@ from megarl.cluster.placement import place
 from megarl.cluster.worker_group import WorkerGroup
 from megarl.config import load_config
 from megarl.controller.trainer_group import TrainerGroup
-from megarl.engines.fleet import Engines
+from megarl.engines.engine_group import Engines
 
 ROOT = Path(__file__).parents[2]
 ON_CPU = ["model.dtype=float32", "cluster.gpus_per_node=0", "cluster.timeout=300"]

@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from megarl.config import load_config
 from megarl.engines.delta_support import LOADER, obstacle_in_server, sync_mode
-from megarl.engines.server import server_options
+from megarl.engines.server_args import server_options
 from megarl.errors import InputError
 from megarl.sync.deltas import CHECKSUM_MODULUS, accepted_tallies, decode, encode, mismatched, tally
 from megarl.sync.loader import apply_delta

@@ -9,7 +9,7 @@ from megarl.config import load_config
 from megarl.sync import senders
 from megarl.sync.buckets import buckets, flatten
 from megarl.sync.choice import SyncChoice
-from megarl.sync.coordinator import ColocatedSync
+from megarl.sync.weight_sync import ColocatedSync
 
 
 def test_buckets_are_bounded_and_a_large_tensor_goes_alone():

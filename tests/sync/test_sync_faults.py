@@ -8,7 +8,7 @@ import pytest
 import torch.distributed as dist
 
 from megarl.errors import RunError, WorkerLost
-from megarl.sync.coordinator import WeightSync
+from megarl.sync.weight_sync import WeightSync
 from tests.support.scripted_engines import scripted_engines
 from tests.support.workers import ROOT, NamingGroup
 from tests.training.test_checkpoints import save

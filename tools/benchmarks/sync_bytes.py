@@ -14,7 +14,7 @@ from megarl.cluster.placement import place
 from megarl.cluster.runtime import ray_session
 from megarl.config import Config, load_config
 from megarl.controller import runs
-from megarl.engines.fleet import Engines
+from megarl.engines.engine_group import Engines
 from megarl.engines.launcher import KEY_VARIABLE
 from megarl.metrics.loggers import read_metrics
 

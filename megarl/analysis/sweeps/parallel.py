@@ -101,7 +101,7 @@ def _console(config: Config) -> Path:
 
 def _start(config: Config) -> subprocess.Popen[bytes]:
     _console(config).parent.mkdir(parents=True, exist_ok=True)
-    command = [sys.executable, "-m", "megarl.cluster.tethered", str(os.getpid()), __name__]
+    command = [sys.executable, "-m", "megarl.cluster.die_with_parent", str(os.getpid()), __name__]
     with _console(config).open("ab") as console:
         # In a session of its own, it gets each Ctrl-C once: from here.
         process = subprocess.Popen(

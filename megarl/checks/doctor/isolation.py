@@ -41,7 +41,7 @@ def run_alone(check: Check, config: Config, folder: Path, seconds: float) -> Fin
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     log, answer = folder / "check.log", folder / "answer.txt"
-    tether = [sys.executable, "-m", "megarl.cluster.tethered", str(os.getpid())]
+    tether = [sys.executable, "-m", "megarl.cluster.die_with_parent", str(os.getpid())]
     with log.open("wb") as output:
         process = subprocess.Popen(
             [*tether, "megarl.checks.doctor.child", check.function, str(answer)],

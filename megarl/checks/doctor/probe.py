@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from megarl.checks.finding import Finding
-from megarl.cluster.rank import Rank
+from megarl.cluster.distributed_worker import Rank
 from megarl.training.device import backend, device, synchronize
 
 _SHOWN = ("megarl", "torch", "transformers", "transformer-engine", "apex")

@@ -15,7 +15,7 @@ from megarl.data import Position, Prompt
 from megarl.models.architecture import Architecture
 from megarl.runs.resuming import Start
 from megarl.runs.run_folder import RunFolder
-from megarl.sync.coordinator import WeightSync
+from megarl.sync.weight_sync import WeightSync
 
 
 @dataclass(frozen=True)

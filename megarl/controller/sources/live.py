@@ -26,9 +26,9 @@ from megarl.controller.timing import Timer
 from megarl.controller.validation import RolloutValidator
 from megarl.data.dataset import PromptDataset, load_prompts
 from megarl.data.row_checks import RowConsumers
-from megarl.engines.fleet import Engines, check_within_reach
+from megarl.engines.engine_group import Engines, check_within_reach
 from megarl.engines.lora_serving import served_lora
-from megarl.engines.server import can_start_empty, check_engine
+from megarl.engines.server_args import can_start_empty, check_engine
 from megarl.errors import InputError, RunError, WorkerLost
 from megarl.metrics.batch_metrics import reward_metrics, sampling_metrics
 from megarl.models.file_checks import check_tokenizer
@@ -39,7 +39,7 @@ from megarl.rollout.schedule.dispatcher import Dispatcher
 from megarl.rollout.template_checks import check_chat_template
 from megarl.runs.resuming import Start
 from megarl.runs.run_folder import RunFolder
-from megarl.sync.coordinator import AdapterSync, ColocatedSync, WeightSync
+from megarl.sync.weight_sync import AdapterSync, ColocatedSync, WeightSync
 
 
 class LiveSource(PromptFileSource):

@@ -14,9 +14,9 @@ import torch.distributed as dist
 
 from megarl.cluster.placement import Placement
 from megarl.cluster.worker_group import Call, WorkerGroup
+from megarl.engines.concurrent_calls import now_and_then
 from megarl.engines.delta_support import LOADER
-from megarl.engines.fleet import INCOMPLETE_VERSION, Engines
-from megarl.engines.waiting import now_and_then
+from megarl.engines.engine_group import INCOMPLETE_VERSION, Engines
 from megarl.errors import RunError, WorkerLost
 from megarl.sync.choice import SyncChoice
 from megarl.sync.senders import CLOSE_KEY, Receipt

@@ -21,10 +21,10 @@ from megarl.cluster.host import Host
 from megarl.cluster.nodes import Nodes
 from megarl.cluster.worker_group import log_tail
 from megarl.config import Config
-from megarl.engines import delta_support, lora_serving, server
+from megarl.engines import delta_support, lora_serving, server_args
+from megarl.engines.concurrent_calls import side_by_side
 from megarl.engines.launcher import KEY_VARIABLE
 from megarl.engines.served_model import ServedModel
-from megarl.engines.waiting import side_by_side
 from megarl.errors import InputError, RunError, WorkerLost
 from megarl.models import peft
 
@@ -101,7 +101,7 @@ class Engines:
             # SGLang reports 4 less than it grants.
             min(
                 info["max_req_input_len"] + 4,
-                server.cache_capacity(info["max_total_num_tokens"], info["page_size"]),
+                server_args.cache_capacity(info["max_total_num_tokens"], info["page_size"]),
             )
             for info in infos
         )
@@ -237,7 +237,7 @@ class Engines:
             raise InputError(
                 f"actor.replay_experts: the engine at {url} needs --enable-return-routed-experts"
             )
-        if self.record_experts and (problem := server.replay_problem_of_server(info)):
+        if self.record_experts and (problem := server_args.replay_problem_of_server(info)):
             raise InputError(f"rollout.urls: the engine at {url} cannot be trained with: {problem}")
         needed, given = self._model.changed_fields(), json.loads(info["json_model_override_args"])
         if any(name not in given or given[name] != value for name, value in needed.items()):
@@ -289,7 +289,7 @@ class Engines:
         ports = [nodes.hosts.call_one(slot.node, Host.free_port) for slot in parts]
         common: dict[str, Any] = {"random_seed": next(self._seeds)}
         first = nodes.nodes[parts[0].node]
-        common |= server.server_options(
+        common |= server_args.server_options(
             self._config,
             on_gpu=on_gpu,
             model=self._model,
@@ -314,8 +314,8 @@ class Engines:
                 "node_rank": rank,
                 "base_gpu_id": slot.index if on_gpu else 0,
             }
-            args = server.server_args(nodes.model_folders[slot.node], common | own)
-            env = server.server_env(self._config, address, self.key, on_gpu=on_gpu)
+            args = server_args.server_args(nodes.model_folders[slot.node], common | own)
+            env = server_args.server_env(self._config, address, self.key, on_gpu=on_gpu)
             if len(parts) == 1:
                 # Its ranks meet in a file, as torch's TCP store would listen on every address.
                 meeting = nodes.hosts.call_one(slot.node, Host.scratch_file)
@@ -324,5 +324,5 @@ class Engines:
                 nodes.device_env("rollout", slot.node, list(itertools.chain(*nodes.placement.engines))) | env
             )
             log_file = nodes.logs / f"{name}.log"
-            nodes.hosts.call_one(slot.node, Host.launch, name, server.MODULE, args, env, log_file)
+            nodes.hosts.call_one(slot.node, Host.launch, name, server_args.MODULE, args, env, log_file)
         return f"http://{head}:{ports[0]}"

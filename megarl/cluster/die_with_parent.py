@@ -1,4 +1,4 @@
-"""`python -m megarl.cluster.tethered PARENT_PID MODULE ARGS...`: runs a module that dies with its parent."""
+"""`python -m megarl.cluster.die_with_parent PARENT_PID MODULE ARGS...`: runs a module that dies with its parent."""
 
 import ctypes
 import os

@@ -8,9 +8,9 @@ from unittest import mock
 
 import pytest
 
-from megarl.engines import waiting
+from megarl.engines import concurrent_calls
 from megarl.errors import InputError, RunError, WorkerLost
-from megarl.sync.coordinator import WeightSync
+from megarl.sync.weight_sync import WeightSync
 from tests.support.scripted_engines import scripted_engines
 
 UPDATE = "update_weights_from_distributed"
@@ -18,7 +18,7 @@ UPDATE = "update_weights_from_distributed"
 
 @pytest.fixture
 def fleet(monkeypatch):
-    monkeypatch.setattr(waiting, "CHECK_SECONDS", 0.02)
+    monkeypatch.setattr(concurrent_calls, "CHECK_SECONDS", 0.02)
     with scripted_engines(3, "cluster={timeout: 60, engine_timeout: 2}") as fleet:
         yield fleet
 
@@ -67,7 +67,7 @@ def test_a_loss_that_breaks_no_connection_ends_the_wait_too(fleet, fault, tmp_pa
 def test_ctrl_c_ends_a_process_whose_calls_are_blocked():
     program = """
 import threading
-from megarl.engines.waiting import side_by_side
+from megarl.engines.concurrent_calls import side_by_side
 side_by_side([threading.Event().wait, lambda: print(flush=True)])
 """
 

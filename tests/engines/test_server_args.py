@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from megarl.config import load_config
-from megarl.engines import server
-from megarl.engines.fleet import check_within_reach
+from megarl.engines import server_args
+from megarl.engines.engine_group import check_within_reach
 from megarl.engines.served_model import ServedModel
 from megarl.errors import InputError
 from megarl.models.hf_config import parse_architecture
@@ -20,7 +20,7 @@ VERLS_LENGTHS = ["data.max_prompt_tokens=2048", "rollout.max_new_tokens=8192"]
 
 @pytest.fixture(autouse=True)
 def without_sglangs_parser(monkeypatch):
-    monkeypatch.setattr(server, "check_options", lambda config: None)
+    monkeypatch.setattr(server_args, "check_options", lambda config: None)
 
 
 def configured(*overrides):
@@ -29,7 +29,7 @@ def configured(*overrides):
 
 def check(*overrides, positions=32768):
     model = parse_architecture(SHAPE | {"model_type": "llama", "max_position_embeddings": positions}, "")
-    server.check_engine(configured(*overrides), model)
+    server_args.check_engine(configured(*overrides), model)
 
 
 @pytest.mark.parametrize(
@@ -117,14 +117,14 @@ def test_fp8_kernels_go_by_the_gpu_and_those_that_cannot_sync_are_refused(capabi
 )
 def test_graphs_are_freed_only_where_sglang_can(options, freed):
     config = configured("cluster.colocate=true", f"rollout.sglang={options}")
-    assert ("SGLANG_MEMORY_SAVER_CUDA_GRAPH" in server.server_env(config, "", "", on_gpu=True)) == freed
-    assert not server.frees_graphs(configured(f"rollout.sglang={options}"))
+    assert ("SGLANG_MEMORY_SAVER_CUDA_GRAPH" in server_args.server_env(config, "", "", on_gpu=True)) == freed
+    assert not server_args.frees_graphs(configured(f"rollout.sglang={options}"))
 
 
 def test_an_engine_reads_its_weights_where_a_sync_may_not_bring_them_all():
-    assert server.can_start_empty(configured("rollout.sglang.page_size=16"))
+    assert server_args.can_start_empty(configured("rollout.sglang.page_size=16"))
     for option in ("quantization=fp8", "speculative-algorithm=EAGLE", "load_format=auto"):
-        assert not server.can_start_empty(configured(f"rollout.sglang.{option}"))
+        assert not server_args.can_start_empty(configured(f"rollout.sglang.{option}"))
 
 
 def test_engines_of_other_hosts_are_refused_where_the_run_listens_on_loopback(monkeypatch):
@@ -180,7 +180,7 @@ def test_an_engine_must_be_able_to_divide_and_hold_the_familys_layers(model_type
 
     model = parse_architecture(transformers.AutoConfig.for_model(model_type, **fields).to_dict(), "")
     with pytest.raises(InputError, match=message) if message else contextlib.nullcontext():
-        server.check_engine(configured(*settings.split()), model)
+        server_args.check_engine(configured(*settings.split()), model)
 
 
 def test_an_engine_that_only_evaluates_reads_a_quantised_checkpoint_as_it_is():
