@@ -43,8 +43,8 @@ def plan(
     from megarl.config import load_config
     from megarl.controller.inputs import read_inputs
     from megarl.controller.sources import choose_source
-    from megarl.engines.lora_serving import describe_sync
-    from megarl.planning.planner import Planner, stated_architecture
+    from megarl.engines.lora_serving import describe_lora_sync
+    from megarl.planning.planner import Planner, configured_architecture
     from megarl.runs.pruning import check_keep_best
     from megarl.runs.resuming import find_checkpoint, find_start, keep_stored_defaults
     from megarl.training.layout import adjust_layout
@@ -58,7 +58,7 @@ def plan(
     with contextlib.redirect_stdout(sys.stderr):  # a user's files may print
         load_objective(config).check()
         warn_of_ignored_keys(config)
-        model = stated_architecture(config.model)
+        model = configured_architecture(config.model)
         adjusted = [
             why for role, own in trainer_configs(config).items() for why in adjust_layout(role, own, model)
         ]
@@ -86,7 +86,7 @@ def plan(
             "start": start,
             "adjusted": adjusted,
             "not_streamed": why_not_streamed(config),
-            "lora_sync": describe_sync(config, model),
+            "lora_sync": describe_lora_sync(config, model),
             "rehearsed": _rehearse(config, model, result) if rehearse else {},
         }
     print(dumps(summary) if json else "\n".join(_describe(summary)))

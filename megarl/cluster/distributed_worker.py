@@ -9,7 +9,7 @@ import torch.distributed as dist
 from megarl.training.device import backend
 
 
-class Rank:
+class DistributedWorker:
     def __init__(self, gpu: int) -> None:
         if torch.cuda.is_available():
             torch.cuda.set_device(gpu)
@@ -26,7 +26,7 @@ class Rank:
         )
         return address, port
 
-    def join(self, rank: int, ranks: int, at: tuple[str, int], seconds: float) -> None:
+    def init_process_group(self, rank: int, ranks: int, at: tuple[str, int], seconds: float) -> None:
         """Rank 0 has opened the store `at`."""
         timeout = timedelta(seconds=seconds + 60)  # the controller's deadline comes first, and names the rank
         store = self._store if rank == 0 else dist.TCPStore(*at, timeout=timeout)

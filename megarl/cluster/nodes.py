@@ -85,15 +85,17 @@ class Nodes:
             with naming_model(role):
                 self.frozen_folders[role] = fetch_model(self.hosts, path, weights, patience, status)
 
-    def workers(self, role: str, slots: Sequence[Slot], *, compute: bool, calls: int = 1) -> WorkerGroup[Any]:
+    def start_workers(
+        self, role: str, slots: Sequence[Slot], *, uses_devices: bool, max_concurrency: int = 1
+    ) -> WorkerGroup[Any]:
         """A worker at each slot. Those that compute see all of their node's GPUs, as NCCL needs.
 
         Each takes so many `calls` at a time.
         """
         idle = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-        envs = [self.device_env(role, slot.node, slots) if compute else idle for slot in slots]
+        envs = [self.device_env(role, slot.node, slots) if uses_devices else idle for slot in slots]
         specs = [self._options(slot.node, env) for slot, env in zip(slots, envs, strict=True)]
-        return self._group(role, [spec | {"max_concurrency": calls} for spec in specs])
+        return self._group(role, [spec | {"max_concurrency": max_concurrency} for spec in specs])
 
     def device_env(self, role: str, node: int, role_slots: Sequence[Slot]) -> dict[str, str]:
         """A role's processes divide the cores, as roles take turns; all do if they run side by side."""

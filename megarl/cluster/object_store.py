@@ -11,7 +11,7 @@ from megarl.batch.remote_fields import RemoteRagged, RemoteTexts, RowRef
 _TEXTS = ("prompt_text", "response_text", "error", "info", "ground_truth", "extra_info")
 
 
-def store(batch: Batch) -> Batch:
+def store_batch(batch: Batch) -> Batch:
     """The same batch, with every list and text that it held now in the store, group by group."""
     lists = {name: field for name, field in batch.fields.items() if type(field) is Ragged}
     columns: dict[str, Any] = {name: [row.numpy() for row in field.rows()] for name, field in lists.items()}

@@ -52,7 +52,7 @@ def ray_session(address: str | None) -> Iterator[None]:
             _kill(started)
 
 
-def own_address() -> str:
+def own_node_address() -> str:
     """At which the running Ray knows this host."""
     import ray
 

@@ -90,9 +90,11 @@ def _check_server(config: Config, url: str, files: Path, student: Architecture) 
     # Some tokenizers tidy up the spaces around a token as they spell it.
     ours = {token: tokenizer.decode([token], skip_special_tokens=False).strip() for token in ids}
     _compare(
-        "teacher", ours, {token: text.strip() for token, text in zip(ids, server.spell(ids), strict=True)}
+        "teacher",
+        ours,
+        {token: text.strip() for token, text in zip(ids, server.token_texts(ids), strict=True)},
     )
-    longest = server.longest_input()
+    longest = server.max_input_tokens()
     _check_context(config, student, f"algorithm.teacher: the server reads at most {longest} tokens", longest)
     return longest
 

@@ -183,7 +183,7 @@ class Loop:
         """The weight sync. A run that samples nothing has no engines."""
         if self.source.weight_sync:
             with self._timer("sync"):
-                self.source.weight_sync.push(self.weight_version, changed=changed)
+                self.source.weight_sync.update_weights(self.weight_version, changed=changed)
 
     def wait_for_rollout_file(self) -> None:
         """The worker that writes the file also computes the batch's metrics, which arrive here."""

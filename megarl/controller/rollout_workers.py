@@ -10,7 +10,7 @@ from megarl.cluster.placement import Slot
 from megarl.cluster.worker_group import Call, WorkerGroup
 from megarl.config import Config
 from megarl.controller.frozen_checks import within_context
-from megarl.engines.engine_group import Engines
+from megarl.engines.engine_group import EngineGroup
 from megarl.engines.server_args import prompt_limits
 from megarl.errors import WorkerLost
 from megarl.rollout.schedule.dispatcher import HEALTH_CHECK_SECONDS, RolloutJob
@@ -23,7 +23,7 @@ _SPARE_TOKENS = 5  # SGLang refuses an input that leaves fewer of its context fr
 
 class RolloutWorkers:
     def __init__(
-        self, config: Config, nodes: Nodes, engines: Engines, frozen_context: int | None = None
+        self, config: Config, nodes: Nodes, engines: EngineGroup, frozen_context: int | None = None
     ) -> None:
         """Launches a worker beside each engine, and does not wait for them.
 
@@ -32,7 +32,9 @@ class RolloutWorkers:
         self._frozen_context = frozen_context
         self._config, self._engines, self._urls = config, engines, list(engines.urls)
         slots = [slots[0] for slots in nodes.placement.engines] or [Slot(0, 0)] * len(engines.urls)
-        self._workers: WorkerGroup[RolloutWorker] = nodes.workers("rollout", slots, compute=False, calls=2)
+        self._workers: WorkerGroup[RolloutWorker] = nodes.start_workers(
+            "rollout", slots, uses_devices=False, max_concurrency=2
+        )
         # The workers divide a judge's concurrency among the engines, so they must know how many there are.
         counted = config.rollout.model_copy(update={"engines": len(engines.urls)})
         config = config.model_copy(update={"rollout": counted})
@@ -50,9 +52,9 @@ class RolloutWorkers:
     def wait_until_ready(self) -> None:
         self._workers.wait(self._starting)
         self._engines.wait_until_ready()
-        counts = enumerate(self._engines.dp_ranks)
+        counts = enumerate(self._engines.attn_dp_sizes)
         self._workers.wait([self._workers.submit(rank, RolloutWorker.set_dp_ranks, n) for rank, n in counts])
-        config, capacity = self._config, self._engines.capacity
+        config, capacity = self._config, self._engines.max_request_tokens
         training, validating = prompt_limits(config, capacity, "the engine's context and cache")
         training = within_context(config, training, self._frozen_context)
         self._workers.call(RolloutWorker.limit_prompts, training, capacity - _SPARE_TOKENS, validating)

@@ -16,7 +16,7 @@ class ServedTeacher:
     def __init__(self, url: str, timeout: float, nodes: Nodes, last_token: int) -> None:
         server = TeacherServer(url, timeout, retries=True)
         slots = [Slot(node, 0) for node in range(nodes.placement.nodes)]
-        self._workers: WorkerGroup[TeacherWorker] = nodes.workers("teacher", slots, compute=False)
+        self._workers: WorkerGroup[TeacherWorker] = nodes.start_workers("teacher", slots, uses_devices=False)
         self._starting = [self._workers.build(s.node, TeacherWorker, server, last_token) for s in slots]
 
     def wait_until_ready(self) -> None:

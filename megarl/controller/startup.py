@@ -51,7 +51,7 @@ class Startup:
         self.nodes.start(self.status)
 
     def launch_token_worker(self, folder: RunFolder) -> None:
-        self.token_worker = self.nodes.workers("tokens", [Slot(0, 0)], compute=False)
+        self.token_worker = self.nodes.start_workers("tokens", [Slot(0, 0)], uses_devices=False)
         self._launching_token_worker = [
             self.token_worker.build(0, TokenWorker, self.config, folder.write_rollouts)
         ]
@@ -63,7 +63,7 @@ class Startup:
         """Starts a process for each Megatron rank of each role. They hold no model yet."""
         placement = self.nodes.placement
         for role, slots in (placement.trainers | placement.frozen).items():
-            ranks = self.ranks[role] = self.nodes.workers(role, slots, compute=True)
+            ranks = self.ranks[role] = self.nodes.start_workers(role, slots, uses_devices=True)
             self._launching_ranks[role] = [
                 ranks.build(rank, TrainerWorker, slot.index) for rank, slot in enumerate(slots)
             ]

@@ -10,7 +10,7 @@ from megarl.batch import Batch
 from megarl.config import Config
 from megarl.controller.grading_failures import GradingCheck
 from megarl.data import Prompt
-from megarl.engines.client import Sampling
+from megarl.engines.generation_client import SamplingParams
 from megarl.metrics.batch_metrics import validation_metrics
 from megarl.metrics.loggers import read_metrics
 from megarl.rollout.schedule.dispatcher import Dispatcher, RolloutJob
@@ -45,7 +45,9 @@ class RolloutValidator:
     def _job(self, group: int, prompt: Prompt) -> RolloutJob:
         rollout, validation = self._config.for_task(prompt.task).rollout, self._config.validation
         temperature = rollout.temperature if validation.temperature is None else validation.temperature
-        sampling = Sampling(temperature, validation.top_p or rollout.top_p, rollout.stop, top_k=rollout.top_k)
+        sampling = SamplingParams(
+            temperature, validation.top_p or rollout.top_p, rollout.stop, top_k=rollout.top_k
+        )
         unmasked = dataclasses.replace(prompt, loss_multiplier=1.0)
         return RolloutJob(group, unmasked, validation.samples_per_prompt, sampling, is_validation=True)
 

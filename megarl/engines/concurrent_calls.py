@@ -8,7 +8,9 @@ from concurrent.futures import FIRST_EXCEPTION, Future, wait
 CHECK_SECONDS = 1.0  # of waiting, between two checks that the other side is still there
 
 
-def side_by_side[R](calls: Iterable[Callable[[], R]], check: Callable[[], None] = lambda: None) -> list[R]:
+def call_concurrently[R](
+    calls: Iterable[Callable[[], R]], check: Callable[[], None] = lambda: None
+) -> list[R]:
     """The results, in order. The first call to fail ends the wait, as does an error from `check`.
 
     The others may then never return: an engine waits in NCCL for a peer that has died. So they run on daemon
@@ -25,7 +27,7 @@ def side_by_side[R](calls: Iterable[Callable[[], R]], check: Callable[[], None] 
         check()
 
 
-def now_and_then(check: Callable[[], None]) -> Callable[[], None]:
+def rate_limited(check: Callable[[], None]) -> Callable[[], None]:
     """For a wait that calls back much more often than `check` should run."""
     due = time.monotonic() + CHECK_SECONDS
 

@@ -22,7 +22,7 @@ from megarl.cluster.nodes import Nodes
 from megarl.cluster.worker_group import log_tail
 from megarl.config import Config
 from megarl.engines import delta_support, lora_serving, server_args
-from megarl.engines.concurrent_calls import side_by_side
+from megarl.engines.concurrent_calls import call_concurrently
 from megarl.engines.launcher import KEY_VARIABLE
 from megarl.engines.served_model import ServedModel
 from megarl.errors import InputError, RunError, WorkerLost
@@ -56,7 +56,7 @@ def _full_url(url: str) -> str:
     return (url if "://" in url else f"http://{url}").rstrip("/")
 
 
-class Engines:
+class EngineGroup:
     def __init__(self, config: Config, nodes: Nodes, first_step: int) -> None:
         """Launches the servers, unless the config names running ones. Does not wait for them."""
         self._config, self._nodes = config, nodes
@@ -71,9 +71,11 @@ class Engines:
         self._with_adapter: set[str] = set()  # the URLs of the engines that hold one
         self.urls = [_full_url(url) for url in config.rollout.urls]
         self.urls += [self._launch(index) for index in range(len(nodes.placement.engines))]
-        self.sizes: list[int] = []  # of each engine's tensor-parallel group
-        self.dp_ranks: list[int] = []  # each engine's `attn_dp_size`
-        self.capacity = 0  # the most tokens, prompt and response, that every engine grants a request
+        self.tp_sizes: list[int] = []  # of each engine's tensor-parallel group
+        self.attn_dp_sizes: list[int] = []  # each engine's `attn_dp_size`
+        self.max_request_tokens = (
+            0  # the most tokens, prompt and response, that every engine grants a request
+        )
         self.replacements = 0  # since rollouts last came through
         self.record_experts = config.actor.replay_experts
 
@@ -95,9 +97,9 @@ class Engines:
         elif self._config.rollout.urls:
             for url in self.urls:
                 self._check_weights_whole(url)
-        self.sizes = [info["tp_size"] for info in infos]
-        self.dp_ranks = [info.get("attn_dp_size", 1) for info in infos]
-        self.capacity = min(
+        self.tp_sizes = [info["tp_size"] for info in infos]
+        self.attn_dp_sizes = [info.get("attn_dp_size", 1) for info in infos]
+        self.max_request_tokens = min(
             # SGLang reports 4 less than it grants.
             min(
                 info["max_req_input_len"] + 4,
@@ -121,14 +123,14 @@ class Engines:
     def check_responsive(self) -> None:
         """Raises if an engine has died or frozen. One whose scheduler is busy, or waits in NCCL, passes."""
         self.check_alive()
-        side_by_side(
+        call_concurrently(
             (partial(self._request, "GET", url, "model_info") for url in self.urls), self.check_alive
         )
 
-    def lost(self) -> list[int]:
+    def find_dead(self) -> list[int]:
         """The engines that are dead or hung, if they may be replaced."""
         # Unlike /health, this request goes through the scheduler.
-        answers = side_by_side(partial(self._answers, url, "server_info") for url in self.urls)
+        answers = call_concurrently(partial(self._answers, url, "server_info") for url in self.urls)
         lost = [index for index, answered in enumerate(answers) if not answered]
         self.replacements += bool(lost)
         for index in lost:
@@ -173,7 +175,7 @@ class Engines:
             )
 
         try:
-            side_by_side((partial(load, url) for url in self.urls), self.check_responsive)
+            call_concurrently((partial(load, url) for url in self.urls), self.check_responsive)
         finally:
             hosts.wait([hosts.submit(node, Host.remove_folder, folder) for node in nodes])
         self._with_adapter = set(self.urls)
@@ -194,7 +196,7 @@ class Engines:
             self.check_responsive()
 
         pairs = zip(self.urls, bodies, strict=True)
-        side_by_side((partial(self._request, "POST", url, path, body) for url, body in pairs), check)
+        call_concurrently((partial(self._request, "POST", url, path, body) for url, body in pairs), check)
 
     def clean_up(self, indices: Iterable[int], steps: Sequence[tuple[str, dict[str, Any]]]) -> list[int]:
         """Posts each path and body to these engines, and ignores refusals. Returns those that got stuck."""
@@ -210,7 +212,7 @@ class Engines:
                     continue
             return []
 
-        return list(itertools.chain(*side_by_side(partial(stuck, index) for index in indices)))
+        return list(itertools.chain(*call_concurrently(partial(stuck, index) for index in indices)))
 
     def abort_and_pause(self) -> None:
         """Returns when the engines are idle. They hold new requests back until /continue_generation."""

@@ -34,7 +34,7 @@ def served_lora(config: Config, model: Architecture) -> Lora | None:
     return None if lora is None or why_merged(config, lora) else lora
 
 
-def describe_sync(config: Config, model: Architecture) -> str | None:
+def describe_lora_sync(config: Config, model: Architecture) -> str | None:
     """None without LoRA, or without engines."""
     lora = Lora.of(config.actor, model)
     if lora is None or not uses_engines(config):

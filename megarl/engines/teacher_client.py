@@ -22,10 +22,10 @@ class TeacherServer:
         self.url, self._timeout, self._retries = url, timeout, retries
         self._key = os.environ.get(KEY_VARIABLE)
 
-    def longest_input(self) -> int:
+    def max_input_tokens(self) -> int:
         return self._request("server_info")["max_req_input_len"] - 1
 
-    def spell(self, ids: Sequence[int]) -> list[str]:
+    def token_texts(self, ids: Sequence[int]) -> list[str]:
         """Each token's text."""
         texts = []
         for first in range(0, len(ids), _TOKENS_AT_ONCE):

@@ -22,7 +22,7 @@ from megarl.models.architecture import Architecture
 from megarl.models.hf_config import parse_architecture, read_architecture
 from megarl.models.model_folder import model_folder
 from megarl.planning.engine_memory import Engine, colocated_sync_bytes, engine_memory
-from megarl.planning.recomputation import settle_recomputation
+from megarl.planning.recomputation import resolve_recompute
 from megarl.planning.trainer_memory import GIB, USABLE, Stage, frozen_memory, longest_row, trainer_memory
 from megarl.training.layout import check_layout
 
@@ -70,7 +70,7 @@ class Planner:
         for role, frozen in frozen_models(config).items():
             if role not in self._frozen:
                 with naming_model(role):
-                    self._frozen[role] = stated_architecture(frozen.model)
+                    self._frozen[role] = configured_architecture(frozen.model)
             with _noting(plan):
                 check_layout(role, frozen.layout.as_trainer(), self._frozen[role])
         if uses_engines(config):
@@ -81,7 +81,7 @@ class Planner:
         if plan.problems or plan.placement is None:
             return plan
         for role, slots in plan.placement.trainers.items():
-            settled = settle_recomputation(config, role, self._model, len(slots), self._memory)
+            settled = resolve_recompute(config, role, self._model, len(slots), self._memory)
             plan.layouts[role] = settled.trainer(role)
             plan.stages[role] = trainer_memory(settled, role, self._model, len(slots))
         for role, frozen in frozen_models(config).items():
@@ -133,7 +133,7 @@ class Planner:
             yield {f"{role}.{key}": value for role in roles for key, value in layout.items()}
 
 
-def stated_architecture(settings: ModelConfig) -> Architecture:
+def configured_architecture(settings: ModelConfig) -> Architecture:
     """By `model.dimensions` if they have it, so that no hub is needed."""
     path = str(settings.path)
     if path in settings.dimensions:

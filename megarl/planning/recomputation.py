@@ -10,7 +10,7 @@ from megarl.training.layout import stage_layers
 _HEADROOM = 0.2  # of the activations, which unlike the rest are an estimate
 
 
-def settle_recomputation(
+def resolve_recompute(
     config: Config, role: str, model: Architecture, ranks: int, gpu_bytes: float | None
 ) -> Config:
     """The config with a definite choice for this role: everything, if nothing less fits."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import safetensors.torch
 from torch import Tensor
 
-from megarl.cluster.distributed_worker import Rank
+from megarl.cluster.distributed_worker import DistributedWorker
 from megarl.engines.fp8 import quantize_weights
 from megarl.sync.buckets import buckets
 from megarl.sync.deltas import Tallies
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from megarl.training.mcore.trainer import Trainer
 
 
-class SendingRank(Rank):
+class SendingRank(DistributedWorker):
     trainer: "Trainer"
 
     def __init__(self, gpu: int) -> None:
@@ -26,7 +26,7 @@ class SendingRank(Rank):
         self._sender: BroadcastSender | HandleSender | None = None
         self._buckets: Iterator[dict[str, Tensor]] = iter(())
         self._snapshot: Snapshot | None = None
-        self._tallies: Tallies | None = None  # during a delta sync
+        self._checksums: Tallies | None = None  # during a delta sync
 
     def offload(self, *, weights: bool) -> None:
         self.trainer.offload(weights=weights)
@@ -44,7 +44,7 @@ class SendingRank(Rank):
 
     def begin_sync(self) -> None:
         """Of all weights."""
-        self._snapshot = self._tallies = None
+        self._snapshot = self._checksums = None
         self._fill_buckets(self.trainer.weights())
 
     def remember_weights(self) -> None:
@@ -54,8 +54,8 @@ class SendingRank(Rank):
     def begin_delta(self) -> None:
         assert self._snapshot
         self.finish_step()
-        self._tallies = Tallies(self.trainer.model.shapes, device())
-        self._fill_buckets(self._snapshot.advance(self._tallies.add))
+        self._checksums = Tallies(self.trainer.model.shapes, device())
+        self._fill_buckets(self._snapshot.advance(self._checksums.add))
 
     def send_bucket(self) -> list[Any]:
         """Every rank takes part in the gathering, whether it sends or not."""
@@ -87,7 +87,7 @@ class SendingRank(Rank):
         return ray.put(contents), len(contents)
 
     def finish_sync(self) -> Receipt:
-        expected = self._tallies.over_all_ranks() if self._tallies else {}
+        expected = self._checksums.over_all_ranks() if self._checksums else {}
         if isinstance(self._sender, BroadcastSender):
             return self._sender.finish(expected)
         return self._sender.finish() if self._sender else Receipt()

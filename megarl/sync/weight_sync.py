@@ -14,9 +14,9 @@ import torch.distributed as dist
 
 from megarl.cluster.placement import Placement
 from megarl.cluster.worker_group import Call, WorkerGroup
-from megarl.engines.concurrent_calls import now_and_then
+from megarl.engines.concurrent_calls import rate_limited
 from megarl.engines.delta_support import LOADER
-from megarl.engines.engine_group import INCOMPLETE_VERSION, Engines
+from megarl.engines.engine_group import INCOMPLETE_VERSION
 from megarl.errors import RunError, WorkerLost
 from megarl.sync.choice import SyncChoice
 from megarl.sync.senders import CLOSE_KEY, Receipt
@@ -45,7 +45,7 @@ class WeightSync:
     """Engines on devices of their own: each pipeline stage broadcasts over its own process group."""
 
     def __init__(
-        self, actor: WorkerGroup[SendingRank], engines: Engines, placement: Placement, stages: int
+        self, actor: WorkerGroup[SendingRank], engines: EngineGroup, placement: Placement, stages: int
     ) -> None:
         self._actor, self._engines, self._placement, self._stages = actor, engines, placement, stages
         self._groups: dict[int, _Group] = {}  # by sending rank
@@ -60,7 +60,7 @@ class WeightSync:
 
     def connect(self) -> None:
         engines, run = self._engines, uuid.uuid4().hex[:8]  # engines given by URL outlive a run
-        offsets = list(itertools.accumulate(engines.sizes, initial=1))
+        offsets = list(itertools.accumulate(engines.tp_sizes, initial=1))
         self._has_base = False
         for rank in self._first_rank_of_each_stage():
             name = f"megarl-{run}-{rank}"
@@ -73,18 +73,18 @@ class WeightSync:
             except WorkerLost as error:
                 raise WorkerLost(f"{error}. It was to reach the actor at {address}:{port}") from None
 
-    def yield_to_trainer(self) -> None:
+    def release_engine_memory(self) -> None:
         """Called between generating and training."""
 
-    def push(self, version: int, *, changed: bool = True) -> None:
+    def update_weights(self, version: int, *, changed: bool = True) -> None:
         """Called between training and generating."""
         self._version, self.bytes_sent = version, 0
-        if not self.heal():
+        if not self.replace_dead_engines():
             self._push(changed)
 
-    def heal(self) -> bool:
+    def replace_dead_engines(self) -> bool:
         """Replaces dead and hung engines, if there are any, and gives them the current weights."""
-        if lost := self._engines.lost():
+        if lost := self._engines.find_dead():
             self._replace(lost)
             self._push(changed=True)
         return bool(lost)
@@ -221,7 +221,7 @@ class WeightSync:
 
     def _wait_for_ranks[R](self, calls: list[Call[R]]) -> list[R]:
         """A sender may itself be waiting for an engine that has died."""
-        return self._actor.wait(calls, now_and_then(self._engines.check_responsive))
+        return self._actor.wait(calls, rate_limited(self._engines.check_responsive))
 
     def _deliver(self, messages: list[list[Any]], options: dict[str, Any]) -> None:
         # In one order for all engines: each receives one broadcast at a time, and two orders would deadlock.
@@ -234,7 +234,7 @@ class WeightSync:
         for rank in self._groups:
             for request in messages[rank]:
                 bodies = [
-                    options | {"serialized_named_tensors": [request] * tp} for tp in self._engines.sizes
+                    options | {"serialized_named_tensors": [request] * tp} for tp in self._engines.tp_sizes
                 ]
                 self._engines.post_each("update_weights_from_tensor", bodies, self._check_ranks)
 
@@ -267,7 +267,7 @@ class ColocatedSync(WeightSync):
     """Engines on the actor's GPUs. Only the two sets of weights are ever in memory together."""
 
     @staticmethod
-    def release(engines: Engines) -> None:
+    def release(engines: EngineGroup) -> None:
         """Frees the GPUs. The first time, before the actor is built."""
         # SGLang's scheduler dies if a request is still running, even one that its client has abandoned.
         # Clients that are still there keep their tokens, and go on from them after the next sync.
@@ -282,7 +282,7 @@ class ColocatedSync(WeightSync):
         ]
         self._actor.wait(calls)
 
-    def yield_to_trainer(self) -> None:
+    def release_engine_memory(self) -> None:
         self.release(self._engines)
         self._actor.call(SendingRank.wake)
 
@@ -290,7 +290,7 @@ class ColocatedSync(WeightSync):
         # All of them, so that all are in one state; on empty GPUs, as they size their caches by what is free.
         self._actor.call(SendingRank.offload, weights=True)
         self._engines.replace(range(len(self._engines.urls)))
-        self.yield_to_trainer()
+        self.release_engine_memory()
 
     def _push(self, changed: bool) -> None:
         # Changed or not: the engines dropped their weights.

@@ -16,11 +16,11 @@ from pathlib import Path
 from typing import Any
 
 from megarl.batch import Batch
-from megarl.cluster.object_store import store
+from megarl.cluster.object_store import store_batch
 from megarl.config import Config
 from megarl.config.schema.tasks import naming_task
 from megarl.config.validation import validation_configs
-from megarl.engines.client import Client
+from megarl.engines.generation_client import EngineClient
 from megarl.rollout.groups import GroupSampler
 from megarl.rollout.schedule.dispatcher import RolloutJob
 
@@ -49,8 +49,8 @@ class RolloutWorker:
         handler.setLevel(logging.WARNING)
         logging.getLogger("megarl.rollout").addHandler(handler)
 
-        async def connect() -> Client:
-            return Client(url, key, adapter=adapter)
+        async def connect() -> EngineClient:
+            return EngineClient(url, key, adapter=adapter)
 
         async def start(configs: dict[str, Config]) -> dict[str, GroupSampler]:
             samplers = {}
@@ -100,7 +100,7 @@ class RolloutWorker:
 
     def collect(self, seconds: float) -> FinishedGroups:
         """Returns the groups that have finished, after waiting up to `seconds` for the first."""
-        groups = {ticket: store(task.result()) for ticket, task in _take_all(self._finished, seconds)}
+        groups = {ticket: store_batch(task.result()) for ticket, task in _take_all(self._finished, seconds)}
         return FinishedGroups(groups, [record.getMessage() for record in _take_all(self._warnings, 0)])
 
     def busy_seconds(self) -> float:

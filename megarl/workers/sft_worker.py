@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from megarl.batch import Batch
-from megarl.cluster.object_store import store
+from megarl.cluster.object_store import store_batch
 from megarl.config import Config
 from megarl.config.schema.tasks import naming_task
 from megarl.data.prompt import Prompt
@@ -23,7 +23,7 @@ class SFTWorker:
 
     def prepare(self, prompts: dict[int, Prompt]) -> Batch:
         """Returns the rows of the conversations, given by group id. Each is a group of one episode."""
-        return store(Batch.cat([self._to_batch(group, prompt) for group, prompt in prompts.items()]))
+        return store_batch(Batch.cat([self._to_batch(group, prompt) for group, prompt in prompts.items()]))
 
     def _to_batch(self, group: int, prompt: Prompt) -> Batch:
         """A conversation that is too long, or has a loss multiplier of 0, becomes one empty, masked row."""

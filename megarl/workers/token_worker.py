@@ -8,7 +8,7 @@ from torch import Tensor
 from megarl.algorithms import load_objective
 from megarl.algorithms.objectives import MetricGroup
 from megarl.batch import Batch, Ragged
-from megarl.cluster.object_store import store
+from megarl.cluster.object_store import store_batch
 from megarl.config import Config
 from megarl.errors import InputError
 from megarl.metrics.batch_metrics import batch_metrics
@@ -22,7 +22,7 @@ class TokenWorker:
         self._write_rollouts = write_rollouts
 
     def add_targets(self, batch: Batch) -> Batch:
-        return store(self._objective.add_targets(batch))
+        return store_batch(self._objective.add_targets(batch))
 
     def sum_tokens(self, batch: Batch, per_token: Ragged) -> Tensor:
         """Each row's sum over its sampled tokens."""

@@ -15,7 +15,7 @@ from megarl.config import Config
 from megarl.config.schema.trainer import FrozenModel
 from megarl.metrics.logprob_gap import row_gaps
 from megarl.models.hf_config import read_architecture
-from megarl.planning.recomputation import settle_recomputation
+from megarl.planning.recomputation import resolve_recompute
 from megarl.planning.trainer_memory import GIB
 from megarl.sync.sending_rank import SendingRank
 from megarl.training.device import smallest_gpu_bytes
@@ -101,7 +101,7 @@ class TrainerWorker(SendingRank):
         if gpu_bytes and config.cluster.gpu_memory_gb:
             gpu_bytes = min(gpu_bytes, config.cluster.gpu_memory_gb * GIB)
         model = read_architecture(folder, config.model)
-        config = settle_recomputation(config, role, model, ranks, gpu_bytes)
+        config = resolve_recompute(config, role, model, ranks, gpu_bytes)
         self.trainer = self._make_trainer(config, role, folder)
         return self.trainer.describe()
 

@@ -25,7 +25,7 @@ from megarl.controller.inputs import read_inputs
 from megarl.errors import InputError
 from megarl.metrics.batch_metrics import batch_metrics
 from megarl.metrics.diagnoses import Watch
-from megarl.planning.planner import Planner, stated_architecture
+from megarl.planning.planner import Planner, configured_architecture
 from tests.support import tiny_models
 
 NAN = math.nan
@@ -114,7 +114,7 @@ def test_the_plan_finds_a_layout_for_a_teacher_that_does_not_fit():
     teacher = ["algorithm.objective=distill", "algorithm.teacher=large", "cluster.gpus_per_node=8"]
     config = load_config("cluster/qwen2.5-1.5b-grpo", teacher)
     config.model.dimensions["large"] = config.model.dimensions[config.model.path] | {"num_hidden_layers": 560}
-    planner = Planner(stated_architecture(config.model), 8, 40)
+    planner = Planner(configured_architecture(config.model), 8, 40)
     (problem,) = planner.plan(config).problems
     assert problem.startswith("teacher: stage 0 needs")
     assert planner.suggest(config, [problem])[0] == "teacher.tp=2"

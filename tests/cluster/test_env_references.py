@@ -38,12 +38,12 @@ def test_a_worker_gets_the_values_of_its_node(start, monkeypatch):
         "critic.env.C": "UNSET",
     }
     nodes = start("cluster.env.Z=literal", *(f"{key}=${{oc.env:{name}}}" for key, name in references.items()))
-    workers = nodes.workers("actor", SLOTS, compute=True)
+    workers = nodes.start_workers("actor", SLOTS, uses_devices=True)
     workers.wait([workers.build(0, importlib.import_module, "os")])
     seen = {name: workers.call_one(0, os.getenv, name) for name in ("A", "PATH", "B")}
     assert seen == {"A": on_the_node, "PATH": on_the_node, "B": "literal"}
     with pytest.raises(InputError, match=r"critic\.env\.C: the environment variable UNSET is not set on"):
-        nodes.workers("critic", SLOTS, compute=True)
+        nodes.start_workers("critic", SLOTS, uses_devices=True)
 
 
 def test_a_variable_that_a_node_lacks_is_refused(start, monkeypatch):

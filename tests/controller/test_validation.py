@@ -26,8 +26,8 @@ def test_validation_has_its_own_cap_and_keeps_its_samples(tmp_path, monkeypatch)
 
     save_tokenizer(tmp_path)
     client = SimpleNamespace(for_group=lambda *_: fill_the_room)
-    monkeypatch.setattr(rollout_worker, "Client", lambda *_, **__: client)
-    monkeypatch.setattr(rollout_worker, "store", lambda batch: batch)
+    monkeypatch.setattr(rollout_worker, "EngineClient", lambda *_, **__: client)
+    monkeypatch.setattr(rollout_worker, "store_batch", lambda batch: batch)
     caps = ["rollout.max_new_tokens=3", "validation.max_new_tokens=20"]
     config = configure(tmp_path / "run", "data.validation=arithmetic:validation", *caps)
     worker = RolloutWorker(config, tmp_path, "", "")

@@ -20,7 +20,7 @@ from megarl.config import load_config
 from megarl.config.loading import dump_config
 from megarl.controller import runs
 from megarl.data import PromptCursor, load_prompts
-from megarl.engines.client import Client, Sampling
+from megarl.engines.generation_client import EngineClient, SamplingParams
 from megarl.errors import InputError, RunError
 from megarl.models.hf_config import read_architecture
 from megarl.sync.weight_sync import ColocatedSync, WeightSync
@@ -53,8 +53,8 @@ def engines(ray, model_folder, tmp_path_factory):
 
 def sample(engines, count, max_tokens, temperature=1.0, stop=(), engine=0, prompt=PROMPT, **options):
     async def run():
-        client = Client(engines.urls[engine], engines.key, retry_seconds=0, adapter=engines.adapter)
-        sampling = Sampling(temperature, 1.0, list(stop), **options)
+        client = EngineClient(engines.urls[engine], engines.key, retry_seconds=0, adapter=engines.adapter)
+        sampling = SamplingParams(temperature, 1.0, list(stop), **options)
         try:
             requests = (client.generate(sampling, prompt, max_tokens) for _ in range(count))
             return await asyncio.wait_for(asyncio.gather(*requests), 300)  # a client waits for a dead engine
@@ -99,7 +99,7 @@ def test_top_k_limits_the_choice_and_leaves_the_log_probs_whole(engines, model_f
 
 def test_the_engine_decodes_a_stop_string_across_a_seam(engines):
     async def find():
-        client = Client(engines.urls[0], engines.key)
+        client = EngineClient(engines.urls[0], engines.key)
         try:
             return await client._stop_across_seam([8, 9], [1, 10, 11], ["w9 <s> w10"])
         finally:
@@ -116,7 +116,7 @@ def test_a_stop_string_ends_a_completion_and_keeps_its_tokens(engines):
 
 
 def test_the_engine_grants_its_stated_capacity_and_its_own_cut_is_no_truncation(engines):
-    prompt = [7] * (engines.capacity - 5)
+    prompt = [7] * (engines.max_request_tokens - 5)
     assert {len(c.token_ids) for c in sample(engines, 8, 5, prompt=prompt) if c.truncated} == {5}
     with pytest.raises(RunError, match="cut a response at 5 of 6 tokens"):
         sample(engines, 8, 6, prompt=prompt)
@@ -142,7 +142,7 @@ def check_sync(ranks, engines, folder, layout):
     sync = WeightSync(actor.workers, engines, None, actor.role_config.pp)
     sync.connect()
     actor.workers.call("watch_memory")
-    sync.push(7)
+    sync.update_weights(7)
     assert max(actor.workers.call("extra_memory")) < 8 * 2**20
     sync.disconnect()
     for engine in range(len(engines.urls)):
@@ -175,19 +175,19 @@ def check_deltas(ranks, engines, folder, layout, *settings):
     """Sparse, empty and dense changes leave the engines with the bits that a full sync gives them."""
     actor = ranks.start(folder, "rollout.sync_bucket_mb=4", *layout_keys(layout), *settings)
     sync = connected(actor, engines, "delta")
-    sync.push(0)
+    sync.update_weights(0)
     whole, history = sync.bytes_sent, [digests(engines)]
     assert whole <= sum(actor.workers.call("bytes_remembered")) < 1.1 * whole  # the vocabulary is padded
     for version, (share, least, most) in enumerate([(0.9, 0.99, 1), (0, 0, 0.01), (0.02, 0.01, 0.1)], 1):
         actor.workers.call("nudge", version, share)
-        sync.push(version)
+        sync.update_weights(version)
         assert least * whole < sync.bytes_sent <= most * whole
         history.append(digests(engines))
     assert history[0] != history[1] == history[2] != history[3]
     assert {c.weight_version for c in sample(engines, 1, 2)} == {3}
     sync.disconnect()
     sync.connect()  # as for a new engine
-    sync.push(4)
+    sync.update_weights(4)
     assert sync.bytes_sent == whole and digests(engines) == history[3]
     sync.disconnect()
 
@@ -218,7 +218,7 @@ def test_auto_tries_both_kinds_and_keeps_a_snapshot_only_for_deltas(
     script_times(sync, full=2, delta=delta_seconds)
     for version in range(len(kinds)):
         actor.workers.call("nudge", version, 0.01)
-        sync.push(version)
+        sync.update_weights(version)
         sent.append(sync.bytes_sent)
     sync.disconnect()
     assert "".join("f" if size == sent[0] else "d" for size in sent) == kinds and max(sent) == sent[0]
@@ -237,22 +237,22 @@ def test_memory_is_released_while_abandoned_requests_run(engines):
     ColocatedSync.release(engines)
     engines.post("resume_memory_occupation")
     engines.post("continue_generation")
-    assert not engines.lost() and sample(engines, 1, 2)[0].token_ids
+    assert not engines.find_dead() and sample(engines, 1, 2)[0].token_ids
 
 
 @pytest.mark.parametrize("mode", ["auto", "delta"])
 def test_an_engine_that_has_drifted_gets_all_weights(ranks, engines, model_folder, caplog, mode):
     sync = connected(ranks.start(model_folder("llama", **DENSE)), engines, mode)
     script_times(sync, full=2, delta=1)
-    sync.push(0)
+    sync.update_weights(0)
     whole, right = sync.bytes_sent, digests(engines)
-    sync.push(0)  # under auto, the last full one
+    sync.update_weights(0)  # under auto, the last full one
 
     def spoil_one_tensor_and_push():
         others = [name for name in right[0] if name != "model.norm.weight"]
         engines.post("weights_checker", action="reset_tensors", skip_tensor_list=others)
         assert digests(engines) != right
-        sync.push(1)
+        sync.update_weights(1)
 
     spoil_one_tensor_and_push()
     assert "1 tensor(s) of a delta failed their checksum, first model.norm.weight" in caplog.text
@@ -262,7 +262,7 @@ def test_an_engine_that_has_drifted_gets_all_weights(ranks, engines, model_folde
             spoil_one_tensor_and_push()
     else:
         spoil_one_tensor_and_push()
-        sync.push(2)
+        sync.update_weights(2)
         assert sync.bytes_sent == whole and digests(engines) == right
     sync.disconnect()
     if mode == "delta":
@@ -288,13 +288,13 @@ def test_a_completion_survives_a_sync_and_keeps_its_oldest_version(ranks, engine
     actor = ranks.start(model_folder("llama", **DENSE))
     sync = WeightSync(actor.workers, engines, None, 1)
     sync.connect()
-    sync.push(1)
+    sync.update_weights(1)
     unbroken = sample(engines, 1, 60, temperature=0)[0]
     with ThreadPoolExecutor() as pool:
         running, version = pool.submit(sample, engines, 1, 60, 0), 1
         while not running.done():
             time.sleep(0.3)
-            sync.push(version := version + 1)
+            sync.update_weights(version := version + 1)
     sync.disconnect()
     completion = running.result()[0]
     assert completion.token_ids == unbroken.token_ids and completion.truncated == unbroken.truncated
@@ -329,7 +329,7 @@ def check_experts_across_a_sync(ranks, engines, folder):
         running = pool.submit(route, 10, 60)
         while not running.done() and not is_decoding(engines):
             time.sleep(0.01)
-        sync.push(8)
+        sync.update_weights(8)
     sync.disconnect()
     assert (route(1, 1)[0].routed_experts != before).any()
     completions = [c for c in running.result() if c.weight_version == 7]
@@ -373,15 +373,15 @@ def test_deltas_reach_two_engine_ranks_whose_loader_joins_or_drops_tensors(
     with launched_engines(folder, tmp_path, *settings, for_training=True) as engines:
         actor = ranks.start(folder, "model.dtype=bfloat16", "rollout.sync_bucket_mb=0.004", "actor.pp=2")
         sync = connected(actor, engines, "delta")
-        sync.push(0)
+        sync.update_weights(0)
         assert torch.cat(gaps(sample(engines, 8, 16), folder)).median() < 0.05
         whole, before = sync.bytes_sent, digests(engines)
         actor.workers.call("nudge", 1, 0.02)
-        sync.push(1)
+        sync.update_weights(1)
         after = digests(engines)
         assert sync.bytes_sent < whole / 2 and after != before
         sync.connect()
-        sync.push(2)
+        sync.update_weights(2)
         assert sync.bytes_sent == whole and digests(engines) == after
 
 
@@ -393,7 +393,7 @@ def test_the_actor_sends_an_fp8_engine_half_the_bytes(ranks, model_folder, tmp_p
         actor = ranks.start(folder, *settings, "rollout.sync_bucket_mb=0.1", *layout_keys("pp=2 dp=2 ep=2"))
         sync = WeightSync(actor.workers, engines, None, 2)
         sync.connect()
-        sync.push(1)
+        sync.update_weights(1)
         assert 1 < sync.bytes_sent / read_architecture(folder).parameters < 1.05
         assert torch.cat(gaps(sample(engines, 8, 16), folder)).median() < 0.3
 

@@ -7,7 +7,7 @@ import torch
 
 from megarl.config import load_config
 from megarl.controller import runs
-from megarl.engines.client import Client, Sampling
+from megarl.engines.generation_client import EngineClient, SamplingParams
 from megarl.sync.weight_sync import WeightSync
 from tests.support import tiny_models
 from tests.support.workers import ON_CPU, launched_engines, read_metrics
@@ -22,11 +22,11 @@ def sample_groups(engines):
     """For each prompt, its group's completions."""
 
     async def run():
-        client = Client(engines.urls[0], engines.key, retry_seconds=0)
+        client = EngineClient(engines.urls[0], engines.key, retry_seconds=0)
         client.dp_ranks = 2
 
         async def group(prompt):
-            generate = client.for_group(Sampling(1.0, 1.0, [], routed_experts=True), 3)
+            generate = client.for_group(SamplingParams(1.0, 1.0, [], routed_experts=True), 3)
             return await asyncio.gather(*(generate(prompt, 4 + 3 * sample) for sample in range(3)))
 
         try:
@@ -62,7 +62,7 @@ def test_syncs_log_probs_and_experts_are_right_on_every_rank(ranks, model_folder
             folder = model_folder(kind, version)
             sync = WeightSync(ranks.start(folder).workers, engines, None, 1)
             sync.connect()
-            sync.push(version)
+            sync.update_weights(version)
             sync.disconnect()
             groups = sample_groups(engines)
             assert {completion.weight_version for group in groups for completion in group} == {version}

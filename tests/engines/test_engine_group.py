@@ -67,8 +67,8 @@ def test_a_loss_that_breaks_no_connection_ends_the_wait_too(fleet, fault, tmp_pa
 def test_ctrl_c_ends_a_process_whose_calls_are_blocked():
     program = """
 import threading
-from megarl.engines.concurrent_calls import side_by_side
-side_by_side([threading.Event().wait, lambda: print(flush=True)])
+from megarl.engines.concurrent_calls import call_concurrently
+call_concurrently([threading.Event().wait, lambda: print(flush=True)])
 """
 
     def heed_interrupts():  # a shell starts a background job with them ignored
@@ -117,7 +117,7 @@ def test_given_engines_are_released_after_a_broken_sync_and_refuse_to_be_evaluat
     others[0].script["end_weight_update"] = lambda body: (400, "no")
     sync._send = mock.Mock()
     with pytest.raises(RunError, match="refused /end_weight_update"):
-        sync.push(1)
+        sync.update_weights(1)
     stuck.script["end_weight_update"] = stuck.block
     sync.disconnect()
     assert f"{stuck.url} does not answer; restart it" in caplog.text

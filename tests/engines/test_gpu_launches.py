@@ -14,7 +14,7 @@ from megarl.cluster.nodes import Nodes
 from megarl.cluster.placement import place
 from megarl.cluster.role_variables import role_env
 from megarl.config import load_config
-from megarl.engines.engine_group import Engines
+from megarl.engines.engine_group import EngineGroup
 from megarl.engines.memory_fraction import GIB, default_mem_fraction
 from megarl.engines.server_args import can_start_empty, replay_problem_of_server
 from megarl.models.hf_config import read_config
@@ -78,7 +78,7 @@ def launch_on_paper(case, gpu, folder):
         model.quantization_config = QUANTIZED_FILES[model.model_type]
     model.save_pretrained(folder)
     nodes = PaperNodes(config, folder, gpu)
-    Engines(config, nodes, first_step=0)
+    EngineGroup(config, nodes, first_step=0)
     return config, nodes
 
 

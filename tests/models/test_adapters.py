@@ -9,7 +9,7 @@ import torch
 from megarl.config import load_config
 from megarl.config.unused_keys import keys_without_effect
 from megarl.controller.runs import export
-from megarl.engines.lora_serving import adapter_options, describe_sync, served_lora
+from megarl.engines.lora_serving import adapter_options, describe_lora_sync, served_lora
 from megarl.errors import InputError
 from megarl.models.adapters import Lora
 from megarl.models.hf_config import parse_architecture
@@ -109,7 +109,7 @@ def test_loras_keys_have_no_effect_without_a_rank():
 )
 def test_engines_get_merged_weights_where_they_cannot_take_adapters(kind, setting, reason):
     config, model = configured(*setting.split()), architecture(kind)
-    assert reason in describe_sync(config, model).removeprefix("the engines get merged weights: ")
+    assert reason in describe_lora_sync(config, model).removeprefix("the engines get merged weights: ")
     assert served_lora(config, model) is None
 
 

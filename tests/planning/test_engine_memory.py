@@ -5,7 +5,7 @@ import pytest
 from megarl.config import load_config
 from megarl.engines import server_args
 from megarl.planning.engine_memory import colocated_sync_bytes
-from megarl.planning.planner import Planner, stated_architecture
+from megarl.planning.planner import Planner, configured_architecture
 from megarl.planning.trainer_memory import GIB
 
 DEEPSEEK, QWEN_MOE, QWEN_HYBRID = "deepseek-v3-grpo", "qwen3-235b-a22b-grpo", "qwen3.5-35b-a3b-grpo"
@@ -22,7 +22,7 @@ def configured(recipe, *overrides):
 
 def planned(recipe, *overrides):
     config = configured(recipe, *overrides)
-    return Planner(stated_architecture(config.model), 8, 80).plan(config)
+    return Planner(configured_architecture(config.model), 8, 80).plan(config)
 
 
 @pytest.mark.parametrize(
@@ -79,6 +79,6 @@ def test_a_colocated_sync_holds_two_rounds_of_every_stages_bucket():
     config = configured("gpt-oss-120b-grpo")
     down = 2 * 128 * 2880 * 2880
     lent, gathering = 4 * (2 * down + down), 2 * 2 * down
-    assert colocated_sync_bytes(config, stated_architecture(config.model)) == lent + gathering
+    assert colocated_sync_bytes(config, configured_architecture(config.model)) == lent + gathering
     [problem] = planned("gpt-oss-120b-grpo", "actor.pp=6", "cluster.nodes=12").problems
     assert problem.startswith("rollout.tp: in a sync")

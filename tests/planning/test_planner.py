@@ -7,7 +7,7 @@ from megarl.cli.plan import plan
 from megarl.config import load_config
 from megarl.engines import server_args
 from megarl.errors import InputError
-from megarl.planning.planner import stated_architecture
+from megarl.planning.planner import configured_architecture
 from megarl.planning.trainer_memory import kept_per_token, resident_graph_bytes
 
 LLAMA, QWEN_MOE = "cluster/llama3.3-70b-grpo", "cluster/qwen3-235b-a22b-grpo"
@@ -108,7 +108,7 @@ def test_auto_recomputes_the_least_that_fits(planned):
 def test_a_ranks_experts_are_planned_for_twice_their_even_share(recipe):
     """Without expert parallelism, a rank has all experts, and gets exactly its own tokens."""
     config = load_config(recipe, ["actor.recompute=none"])
-    model = stated_architecture(config.model)
+    model = configured_architecture(config.model)
 
     def with_top_k(top_k):
         def change(part):

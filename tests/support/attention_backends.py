@@ -23,7 +23,7 @@ from megarl.algorithms.roles import trainer_configs  # noqa: E402
 from megarl.batch import Batch  # noqa: E402
 from megarl.batch.packing import pack  # noqa: E402
 from megarl.config import load_config  # noqa: E402
-from megarl.planning.planner import stated_architecture  # noqa: E402
+from megarl.planning.planner import configured_architecture  # noqa: E402
 from megarl.training import kernels  # noqa: E402
 from megarl.training.mcore import attention, model_chunks, model_runner  # noqa: E402
 
@@ -64,7 +64,7 @@ def kernel_entered(layer, core, tp, stream):
 
 def examine(recipe):
     config, found = load_config(recipe, []), defaultdict(set)
-    architecture = stated_architecture(config.model)
+    architecture = configured_architecture(config.model)
     for role, trainer in trainer_configs(config).items():
         settings = model_runner.Settings(
             role, trainer, architecture, torch.bfloat16, model_runner.find_platform()

@@ -67,12 +67,12 @@ class ReusableRank(TrainerWorker):
     def bytes_remembered(self):
         return sum(copy.values.nbytes for copy in self._snapshot._copies.values()) if self._snapshot else 0
 
-    def changes_and_tallies(self):
+    def changes_and_checksums(self):
         """What a delta sync would send, each tensor with whether it is in float32, and expect."""
         self.begin_delta()
         tensors = (item for bucket in self._buckets for item in bucket.items())
         changes = {name: (tensor.float().numpy(), tensor.itemsize == 4) for name, tensor in tensors}
-        return changes, self._tallies.over_all_ranks()
+        return changes, self._checksums.over_all_ranks()
 
     def wait_until_closed(self):
         if self._sender:

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest import mock
 
 from megarl.config import load_config
-from megarl.engines.engine_group import Engines
+from megarl.engines.engine_group import EngineGroup
 
 
 class ScriptedEngine(ThreadingHTTPServer):
@@ -57,13 +57,13 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def scripted_engines(count, *settings):
-    """The real `Engines`, and the servers behind it."""
+    """The real `EngineGroup`, and the servers behind it."""
     servers = [ScriptedEngine() for _ in range(count)]
     urls = ",".join(server.url for server in servers)
     config = load_config(None, [f"rollout.urls=[{urls}]", "rollout.sync=full", *settings])
     nodes = mock.MagicMock(placement=mock.Mock(engines=[], trainers={}))
     with mock.patch("megarl.engines.engine_group.ServedModel"):
-        engines = Engines(config, nodes, first_step=0)
+        engines = EngineGroup(config, nodes, first_step=0)
     try:
         engines.wait_until_ready()
         yield engines, servers

@@ -251,10 +251,10 @@ class Samplers:
     def busy_seconds(self):
         return 0.0
 
-    def yield_to_trainer(self):
+    def release_engine_memory(self):
         self._run.actor.is_offloaded = False
 
-    def push(self, version, changed):
+    def update_weights(self, version, changed):
         self._run.event("sync")
         self._version, self._run.actor.is_offloaded = version, self._run.config.cluster.colocate
         self._run.event("sync")

@@ -16,7 +16,7 @@ from megarl.cluster.placement import place
 from megarl.cluster.worker_group import WorkerGroup
 from megarl.config import load_config
 from megarl.controller.trainer_group import TrainerGroup
-from megarl.engines.engine_group import Engines
+from megarl.engines.engine_group import EngineGroup
 
 ROOT = Path(__file__).parents[2]
 ON_CPU = ["model.dtype=float32", "cluster.gpus_per_node=0", "cluster.timeout=300"]
@@ -88,7 +88,7 @@ def launched_engines(folder, logs, *overrides, for_training=False):
     empty = for_training and not config.actor.lora_rank
     nodes = Nodes(config, place(config, 0, train=for_training), logs, engines_start_empty=empty)
     nodes.start()
-    engines = Engines(config, nodes, first_step=0)
+    engines = EngineGroup(config, nodes, first_step=0)
     try:
         engines.wait_until_ready()
         yield engines

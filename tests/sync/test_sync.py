@@ -54,7 +54,7 @@ class SharedGpu:
     def __len__(self):
         return 4
 
-    def lost(self):
+    def find_dead(self):
         return []
 
     def check_responsive(self):
@@ -124,9 +124,9 @@ def test_colocated_roles_take_turns_and_each_engine_rank_gets_its_own_gpus_handl
     gpu = SharedGpu()
     config = load_config(None, ["cluster.colocate=true", "rollout.engines=2", "rollout.tp=2"])
     sync = ColocatedSync(gpu, gpu, place(config, 4), stages=1)
-    sync.yield_to_trainer()
+    sync.release_engine_memory()
     assert gpu.resident == {"actor", "optimizer"}
-    sync.push(1, changed=False)
+    sync.update_weights(1, changed=False)
     assert gpu.delivered == [({"actor", "weights"}, [["rank0", "rank1"], ["rank2", "rank3"]])]
     assert gpu.resident == {"weights", "kv_cache", "cuda_graph"} and gpu.is_generating
     assert sync.bytes_sent == 10  # every rank of a stage hands over the same weights

@@ -54,7 +54,7 @@ def test_after_an_engine_dies_in_a_sync_the_ranks_can_save(ranks, fleet, model_f
     else:
         faulty.script[UPDATE] = answer_and_die_later
     with pytest.raises(WorkerLost, match=faulty.url):
-        sync.push(1)
+        sync.update_weights(1)
     save(actor, tmp_path / "actor")
     assert (tmp_path / "actor" / ".metadata").exists()
     assert actor.workers.call_one(0, "broadcasts_on_own_stream")  # that broadcast is still blocked
@@ -72,7 +72,7 @@ def test_a_broken_link_ends_the_sync_though_no_process_has_died(ranks, fleet, mo
         if engines_block:
             server.script[UPDATE] = server.block
     with pytest.raises(WorkerLost, match="the weights of actor rank 0 did not reach the engines"):
-        sync.push(1)
+        sync.update_weights(1)
 
 
 @pytest.mark.parametrize("engine_does", ["block", "refuse"])

@@ -234,7 +234,7 @@ def test_an_engine_takes_the_adapters_alone(ranks, model_folder, tmp_path):
         sync = AdapterSync(actor.workers, engines, None, 2)
         for version in (1, 2):
             actor.workers.call("randomize_adapters", version)
-            sync.push(version)
+            sync.update_weights(version)
             model = as_peft(actor, folder, tmp_path / f"version{version}")
             for completion in test_live_runs.sample(engines, 8, 16):
                 expected = tiny_models.logprobs(model, test_live_runs.PROMPT, completion.token_ids)
@@ -247,7 +247,7 @@ def test_an_engine_takes_the_adapters_alone(ranks, model_folder, tmp_path):
         with ThreadPoolExecutor() as pool:
             running = pool.submit(test_live_runs.sample, engines, 1, 200, 0)
             for version in range(3, 6):
-                sync.push(version)
+                sync.update_weights(version)
         assert running.result()[0].token_ids == unbroken.token_ids
 
 

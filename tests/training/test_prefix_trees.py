@@ -7,7 +7,7 @@ import torch
 
 from megarl.algorithms import add_advantages, apply_mask
 from megarl.batch import remote_fields
-from megarl.cluster.object_store import store
+from megarl.cluster.object_store import store_batch
 from megarl.config import Config
 from megarl.controller.trainer_group import StreamedUpdate
 from tests.support import tiny_models
@@ -54,7 +54,7 @@ def test_so_it_is_on_transformer_engines_layers(gpu_ranks, model_folder, trees, 
 
 def test_each_token_is_computed_once_and_the_controller_fetches_none(ranks, model_folder, trees, monkeypatch):
     config = f"algorithm={{estimator: {__name__}:raw_reward, loss_aggregation: sequence_mean}}"
-    actor, away = ranks.start(model_folder("llama"), config), store(trees)
+    actor, away = ranks.start(model_folder("llama"), config), store_batch(trees)
     monkeypatch.delattr(remote_fields, "fetch")
     actor.update(add_advantages(apply_mask(away, actor.config), actor.config), 1)
     fed = [row[:-1] for row in sequences(trees)]
@@ -79,7 +79,7 @@ def test_a_streamed_update_of_episodes_has_the_gradient_of_their_mean(ranks, mod
     actor = ranks.start(model_folder("llama"), *settings)
     stream = StreamedUpdate(actor, 1)
     for group in (1, 0):
-        stream.add(store(trees.select(trees.group == group)), is_last=group == 0)
+        stream.add(store_batch(trees.select(trees.group == group)), is_last=group == 0)
     ours = {name: before[name] - after for name, after in weights_of(actor).items()}
     torch.testing.assert_close(ours, tiny_models.stored_tensors(model), atol=1e-5, rtol=1e-4)
 
@@ -107,7 +107,7 @@ def test_replayed_experts_are_each_rows_own_where_rows_disagree(ranks, model_fol
         return [expert for _ in range(4) for expert in chance.sample(range(4), 2)]
 
     experts = [[e for end in range(len(row)) for e in routes(row[: end + 1])] for row in sequences(trees)]
-    batch, results = store(trees.replace(routed_experts=experts)), []
+    batch, results = store_batch(trees.replace(routed_experts=experts)), []
     for layout in ("share_prompts=false", "tp=2 cp=2 ep=2"):
         settings = layout_keys(f"{layout} replay_experts=true {PLAIN_DESCENT}")
         actor = ranks.start(model_folder("qwen3_moe"), *settings)

@@ -24,7 +24,7 @@ def test_one_gather_brings_exactly_the_changes_and_the_ranks_tally_every_element
     actor.workers.call("remember_weights")
     old = weights_of(actor)
     actor.workers.call("nudge", 1, 0.1)
-    new, answers = weights_of(actor), actor.workers.call("changes_and_tallies")
+    new, answers = weights_of(actor), actor.workers.call("changes_and_checksums")
     senders = answers[:: len(answers) // actor.role_config.pp]
     changes = {name: change for of_stage, _ in senders for name, change in of_stage.items()}
     assert changes.keys() == new.keys() and any((old[name] != new[name]).any() for name in new)

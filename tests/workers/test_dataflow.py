@@ -6,7 +6,7 @@ import torch
 from megarl.algorithms import add_advantages, apply_mask, has_gradient, load_objective
 from megarl.batch import Batch, Ragged, remote_fields
 from megarl.batch.rollout_files import read_rollouts, write_rollouts
-from megarl.cluster.object_store import store
+from megarl.cluster.object_store import store_batch
 from megarl.config import load_config
 from megarl.controller import runs
 from megarl.controller.trainer_group import StreamedUpdate
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.workers
 def test_a_stored_batch_reads_and_writes_as_the_one_in_memory(ray, batch, tmp_path, monkeypatch):
     monkeypatch.setattr("megarl.batch.rollout_files._ROW_GROUP_VALUES", 100)
     batch = batch.replace(response_text=[f"row {row}" for row in range(len(batch))], info=["{}"] * len(batch))
-    away = store(batch)
+    away = store_batch(batch)
     for name, each in (("here", batch), ("away", away)):
         write_rollouts(tmp_path / name, Batch.cat([each.select([5, 0, 12]), batch.select([1]), each]), 1)
         write_rollouts(tmp_path / f"{name}-empty", each.select([]), 1)
@@ -45,16 +45,16 @@ def test_users_rules_and_estimators_fetch_what_they_read(ray, batch):
     ]
     config = load_config(None, settings)
     batch = batch.replace(response_text=["nine"] + [""] * (len(batch) - 1))
-    here, away = (add_advantages(apply_mask(each, config), config) for each in (batch, store(batch)))
+    here, away = (add_advantages(apply_mask(each, config), config) for each in (batch, store_batch(batch)))
     assert away.reasons.tolist() == here.reasons.tolist() and here.reasons[0]
-    assert store(away).token_advantages.tolist() == here.token_advantages.tolist()
-    assert has_gradient(store(away), config).tolist() == has_gradient(here, config).tolist()
+    assert store_batch(away).token_advantages.tolist() == here.token_advantages.tolist()
+    assert has_gradient(store_batch(away), config).tolist() == has_gradient(here, config).tolist()
 
 
 def test_a_step_fetches_no_token_and_a_replaced_mask_reaches_the_ranks(
     ranks, model_folder, batch, monkeypatch
 ):
-    actor, away = ranks.start(model_folder("llama"), "actor.lr=0", "actor.dp=2"), store(batch)
+    actor, away = ranks.start(model_folder("llama"), "actor.lr=0", "actor.dp=2"), store_batch(batch)
     expected = actor.update(batch, 1).metrics
     with monkeypatch.context() as patch:
         patch.delattr(remote_fields, "fetch")
@@ -107,7 +107,7 @@ def test_a_streamed_update_equals_the_whole_one(ranks, model_folder, batch, kind
         stream = StreamedUpdate(actor, step)
         for group in groups:
             stream.add(
-                prepared(actor, store(batch.select(batch.group == group))), is_last=group == groups[-1]
+                prepared(actor, store_batch(batch.select(batch.group == group))), is_last=group == groups[-1]
             )
         assert stream.result.metrics == pytest.approx(expected[step - 1], rel=1e-5, abs=1e-6)
     torch.testing.assert_close(weights_of(actor), weights, atol=1e-5, rtol=1e-4)

@@ -16,7 +16,7 @@ import torch
 from megarl.algorithms import load_objective
 from megarl.batch import Batch, Ragged
 from megarl.batch.remote_fields import RemoteRagged
-from megarl.cluster.object_store import store
+from megarl.cluster.object_store import store_batch
 from megarl.cluster.worker_group import WorkerGroup
 from megarl.config import load_config
 from megarl.controller.components import Components
@@ -67,7 +67,7 @@ class Scripted:
             reward=torch.rand(SAMPLES),
             weight_version=[job.group // GROUPS] * SAMPLES,
         )
-        stored = store(group)
+        stored = store_batch(group)
         # The experts of a step would take 31 GB. They have their true lengths, but reading them would fail.
         assert isinstance(stored.routed_experts, RemoteRagged)
         lengths = torch.full((SAMPLES,), self._tokens * EXPERTS)

@@ -14,7 +14,7 @@ from megarl.cluster.placement import place
 from megarl.cluster.runtime import ray_session
 from megarl.config import Config, load_config
 from megarl.controller import runs
-from megarl.engines.engine_group import Engines
+from megarl.engines.engine_group import EngineGroup
 from megarl.engines.launcher import KEY_VARIABLE
 from megarl.metrics.loggers import read_metrics
 
@@ -28,20 +28,20 @@ SETTINGS = [
 
 
 @contextmanager
-def launched_engine(config: Config, logs: Path) -> Iterator[Engines]:
+def launched_engine(config: Config, logs: Path) -> Iterator[EngineGroup]:
     """One that outlives the run, so that its weights can be looked at."""
     with ray_session(None), ExitStack() as stack:
         nodes = Nodes(config, place(config, 0, train=False), logs)
         stack.callback(nodes.stop)
         nodes.start()
-        engines = Engines(config, nodes, first_step=0)
+        engines = EngineGroup(config, nodes, first_step=0)
         stack.callback(engines.stop)
         engines.wait_until_ready()
         stack.enter_context(mock.patch.dict(os.environ, {KEY_VARIABLE: engines.key}))
         yield engines
 
 
-def digests(engines: Engines) -> dict[str, str]:
+def digests(engines: EngineGroup) -> dict[str, str]:
     """SGLang's own hash of each tensor."""
     reply = engines._request("POST", engines.urls[0], "weights_checker", {"action": "checksum"})
     return reply.json()["ranks"][0]["checksums"]

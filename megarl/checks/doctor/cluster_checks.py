@@ -38,7 +38,7 @@ def examine_cluster(config: Config, logs: Path, wait_seconds: float) -> Iterator
 
 def _examine(nodes: Nodes, slots: list[Slot], seconds: float) -> Iterator[Finding]:
     nodes.start()
-    ranks: WorkerGroup[Probe] = nodes.workers("doctor", slots, compute=True)
+    ranks: WorkerGroup[Probe] = nodes.start_workers("doctor", slots, uses_devices=True)
     ranks.wait([ranks.build(rank, Probe, slot.index) for rank, slot in enumerate(slots)])
     first_of_each_node = [rank for rank, slot in enumerate(slots) if slot.index == 0]
     reports = ranks.wait([ranks.submit(rank, Probe.inspect) for rank in first_of_each_node])
@@ -48,5 +48,7 @@ def _examine(nodes: Nodes, slots: list[Slot], seconds: float) -> Iterator[Findin
     if len({versions for versions, _ in reports}) > 1:
         yield Finding("FAILED", "versions", "differ between the nodes", "give all nodes the same image")
     store, size = ranks.call_one(0, Probe.open_store), len(slots)
-    ranks.wait([ranks.submit(rank, Probe.join, rank, size, store, seconds) for rank in range(size)])
+    ranks.wait(
+        [ranks.submit(rank, Probe.init_process_group, rank, size, store, seconds) for rank in range(size)]
+    )
     yield max(ranks.call(Probe.all_reduce), key=lambda finding: finding.failed)

@@ -17,7 +17,7 @@ from megarl.config import Config
 from megarl.errors import RunError
 from megarl.models.hf_config import parse_architecture
 from megarl.models.parts.core import Core
-from megarl.planning.planner import stated_architecture
+from megarl.planning.planner import configured_architecture
 from megarl.training.device import device, on_gpu, to_device
 from megarl.training.kernels.core_attention import Backend, CoreAttention, preferred_backend, why_no_kernel
 from megarl.training.kernels.gathering import split_into_calls
@@ -48,7 +48,7 @@ def packed_attention(config: Config, folder: Path) -> str:
     """Each kind of attention layer that the configured model has, as a rank of the actor would run it."""
     if not config.model.path:
         return _check_attention(_tiny_core(), 1, _backend(transformer_engine=False))
-    model, actor = stated_architecture(config.model), config.actor
+    model, actor = configured_architecture(config.model), config.actor
     check_layout("actor", actor, model)
     has_engine = actor.transformer_engine is not False and importlib.util.find_spec("transformer_engine")
     allows_cudnn = actor.megatron.get("attention_backend", "fused") in ("fused", "auto")

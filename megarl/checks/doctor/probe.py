@@ -10,14 +10,14 @@ import torch
 import torch.distributed as dist
 
 from megarl.checks.finding import Finding
-from megarl.cluster.distributed_worker import Rank
+from megarl.cluster.distributed_worker import DistributedWorker
 from megarl.training.device import backend, device, synchronize
 
 _SHOWN = ("megarl", "torch", "transformers", "transformer-engine", "apex")
 _MIN_SHARED_BYTES = 2**30  # Docker's default of 64 MB is too little for NCCL and for Ray's object store
 
 
-class Probe(Rank):
+class Probe(DistributedWorker):
     def inspect(self) -> tuple[str, list[Finding]]:
         """The node's versions, and all that was found on it."""
         versions = check_versions()

@@ -9,7 +9,7 @@ from typing import Self
 
 from megarl.algorithms import load_objective
 from megarl.batch import Batch
-from megarl.cluster.runtime import own_address
+from megarl.cluster.runtime import own_node_address
 from megarl.config import Config
 from megarl.config.schema.tasks import naming_task
 from megarl.controller.grading_failures import GradingCheck
@@ -26,7 +26,7 @@ from megarl.controller.timing import Timer
 from megarl.controller.validation import RolloutValidator
 from megarl.data.dataset import PromptDataset, load_prompts
 from megarl.data.row_checks import RowConsumers
-from megarl.engines.engine_group import Engines, check_within_reach
+from megarl.engines.engine_group import EngineGroup, check_within_reach
 from megarl.engines.lora_serving import served_lora
 from megarl.engines.server_args import can_start_empty, check_engine
 from megarl.errors import InputError, RunError, WorkerLost
@@ -50,7 +50,7 @@ class LiveSource(PromptFileSource):
         config: Config,
         buffer: Buffer,
         workers: RolloutWorkers,
-        engines: Engines,
+        engines: EngineGroup,
         weight_sync: WeightSync,
         validator: RolloutValidator | None = None,
     ) -> None:
@@ -91,7 +91,7 @@ class LiveSource(PromptFileSource):
     @classmethod
     def start(cls, startup: Startup, inputs: Inputs, folder: RunFolder, start: Start) -> Self:
         config, colocate = startup.config, startup.config.cluster.colocate
-        check_within_reach(config.rollout.urls, own_address())
+        check_within_reach(config.rollout.urls, own_node_address())
         # An engine that is sent only LoRA adapters must read the frozen model itself.
         start_empty = can_start_empty(config) and not served_lora(config, inputs.model.architecture)
         startup.reserve_nodes(folder.logs, engines_start_empty=start_empty)
@@ -103,7 +103,7 @@ class LiveSource(PromptFileSource):
         if engines.adapter:
             sync_class = AdapterSync
         sync = sync_class(startup.ranks["actor"], engines, startup.nodes.placement, config.actor.pp)
-        dispatcher = Dispatcher(workers, sync.heal, config.cluster.timeout)
+        dispatcher = Dispatcher(workers, sync.replace_dead_engines, config.cluster.timeout)
         buffer = Buffer(config, make_cursors(config, inputs.data), dispatcher, start.progress.positions)
 
         if colocate:
@@ -119,7 +119,7 @@ class LiveSource(PromptFileSource):
         if config.rollout.urls:
             startup.engine_stack.callback(sync.disconnect)
         sync.connect()
-        sync.push(start.progress.weight_version)
+        sync.update_weights(start.progress.weight_version)
         held_out = inputs.data.validation
         validator = RolloutValidator(config, held_out, dispatcher) if held_out else None
         return cls(config, buffer, workers, engines, sync, validator)
@@ -158,7 +158,7 @@ class LiveSource(PromptFileSource):
         if self._config.algorithm.dynamic_sampling:
             dropped = [int(group.group[0]) for group in self._buffer.dropped]
             self.sampling_metrics |= sampling_metrics(sampled, dropped)
-        self.weight_sync.yield_to_trainer()
+        self.weight_sync.release_engine_memory()
 
     def _check_staleness(self, batch: Batch, weight_version: int) -> None:
         staleness = weight_version - batch.weight_version[batch.response_ids.lengths > 0]
@@ -183,7 +183,7 @@ def start_evaluation(startup: Startup, inputs: Inputs, logs: Path) -> RolloutVal
     _wait_for_engines(startup, workers)
 
     def replace_lost_engines() -> None:
-        if lost := engines.lost():
+        if lost := engines.find_dead():
             engines.replace(lost)
 
     dispatcher = Dispatcher(workers, replace_lost_engines, startup.config.cluster.timeout)
@@ -209,8 +209,10 @@ def _read_and_check(config: Config, model: ModelInfo, *, train: bool) -> SourceD
     return data
 
 
-def _launch_engines(startup: Startup, model: ModelInfo, first_step: int) -> tuple[Engines, RolloutWorkers]:
-    engines = Engines(startup.config, startup.nodes, first_step)
+def _launch_engines(
+    startup: Startup, model: ModelInfo, first_step: int
+) -> tuple[EngineGroup, RolloutWorkers]:
+    engines = EngineGroup(startup.config, startup.nodes, first_step)
     startup.engine_stack.callback(engines.stop)
     # When a worker is lost and an engine has died, the engine is the likely cause, so its error is raised.
     startup.engine_stack.push(lambda error, *_: engines.check_alive() if error is WorkerLost else None)

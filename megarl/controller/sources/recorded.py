@@ -10,7 +10,7 @@ import torch
 
 from megarl.batch import Batch
 from megarl.batch.rollout_files import read_rollouts
-from megarl.cluster.object_store import store
+from megarl.cluster.object_store import store_batch
 from megarl.config import Config
 from megarl.controller.sources.base import Inputs, ModelInfo, Source, SourceData
 from megarl.controller.startup import Startup
@@ -35,7 +35,7 @@ class RecordedSource(Source):
     def __init__(self, batch: Batch) -> None:
         self.positions = {}
         self.sampling_metrics = {}
-        self._batch = store(batch)
+        self._batch = store_batch(batch)
 
     @classmethod
     def read_data(cls, config: Config, model: ModelInfo) -> SourceData:

@@ -43,7 +43,7 @@ class SFTWorkers:
 
     def __init__(self, config: Config, nodes: Nodes, context: int) -> None:
         slots = [Slot(node, 0) for node in range(nodes.placement.nodes)]
-        self._workers: WorkerGroup[SFTWorker] = nodes.workers("examples", slots, compute=False)
+        self._workers: WorkerGroup[SFTWorker] = nodes.start_workers("examples", slots, uses_devices=False)
         self._starting = [
             self._workers.build(node, SFTWorker, config, folder, context)
             for node, folder in enumerate(nodes.model_folders)

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from megarl.batch import Batch
 from megarl.data import Prompt
-from megarl.engines.client import Sampling
+from megarl.engines.generation_client import SamplingParams
 from megarl.errors import WorkerLost
 
 HEALTH_CHECK_SECONDS = 15  # how long to wait for rollouts between two checks of the engines
@@ -23,7 +23,7 @@ class RolloutJob:
     group: int  # the group's id
     prompt: Prompt
     samples: int  # how many
-    sampling: Sampling
+    sampling: SamplingParams
     is_validation: bool = False
 
 

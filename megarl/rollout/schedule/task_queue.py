@@ -11,7 +11,7 @@ from megarl.algorithms import apply_mask, informative_groups
 from megarl.batch import Batch
 from megarl.config import Config
 from megarl.data import Position, PromptCursor, TaskMix
-from megarl.engines.client import Sampling
+from megarl.engines.generation_client import SamplingParams
 from megarl.rollout.schedule.dispatcher import RolloutJob, Ticket
 
 
@@ -124,7 +124,7 @@ class TaskQueue:
         self._to_resubmit = self._to_resubmit[count:]
         self._next_position = fresh.stop
         rollout = self._config.rollout
-        sampling = Sampling(
+        sampling = SamplingParams(
             rollout.temperature, rollout.top_p, rollout.stop, self._config.actor.replay_experts, rollout.top_k
         )
         return [

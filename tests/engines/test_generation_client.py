@@ -13,7 +13,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
-from megarl.engines.client import Client, Sampling
+from megarl.engines.generation_client import EngineClient, SamplingParams
 from megarl.errors import RunError
 
 
@@ -46,7 +46,7 @@ async def scripted_engine(script, requests):
     app = web.Application()
     app.add_routes([web.post("/generate", handle), web.post("/v1/detokenize", detokenize)])
     async with Server(app, host="127.0.0.1") as server:
-        client = Client(f"http://127.0.0.1:{server.port}", "key", retry_seconds=0)
+        client = EngineClient(f"http://127.0.0.1:{server.port}", "key", retry_seconds=0)
         try:
             yield client
         finally:
@@ -58,7 +58,7 @@ def generate(script, stop=(), cap=3, experts=False):
 
     async def run():
         async with scripted_engine(script, requests) as client:
-            return await client.generate(Sampling(1.0, 1.0, list(stop), experts), [1], cap)
+            return await client.generate(SamplingParams(1.0, 1.0, list(stop), experts), [1], cap)
 
     return asyncio.run(run()), requests
 
@@ -143,7 +143,7 @@ def test_running_out_of_files_is_reported_instead_of_retried_for_ever():
                 with suppress(OSError):
                     while True:
                         files.callback(os.close, os.open(os.devnull, os.O_RDONLY))
-                await asyncio.wait_for(client.generate(Sampling(1.0, 1.0, []), [1], 3), 60)
+                await asyncio.wait_for(client.generate(SamplingParams(1.0, 1.0, []), [1], 3), 60)
 
     with pytest.raises(RunError, match="too many open files"):
         asyncio.run(run())
@@ -166,11 +166,11 @@ def test_a_group_stays_on_the_dp_rank_that_was_least_busy(dp_ranks, expected):
         app = web.Application()
         app.add_routes([web.post("/generate", handle)])
         async with Server(app, host="127.0.0.1") as server:
-            client = Client(f"http://127.0.0.1:{server.port}", "key")
+            client = EngineClient(f"http://127.0.0.1:{server.port}", "key")
             client.dp_ranks = dp_ranks
 
             def start(group):
-                generate = client.for_group(Sampling(1.0, 1.0, []), 2)
+                generate = client.for_group(SamplingParams(1.0, 1.0, []), 2)
                 return asyncio.gather(generate([group], 3), generate([group], 3))
 
             first = start(0)

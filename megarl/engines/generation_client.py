@@ -26,7 +26,7 @@ _KEEP_ALIVE_SECONDS = 2  # SGLang closes an idle connection after 5, which a req
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     temperature: float
     top_p: float
     stop: list[str]
@@ -39,7 +39,7 @@ class _Failed(Exception):
     """A request that may go better the next time."""
 
 
-class Client:
+class EngineClient:
     def __init__(self, url: str, key: str, retry_seconds: float = 0.5, adapter: str | None = None) -> None:
         self.url, self._retry_seconds, self._adapter = url, retry_seconds, adapter
         self.dp_ranks = 1  # the engine's `attn_dp_size`
@@ -58,7 +58,7 @@ class Client:
     async def close(self) -> None:
         await self._session.close()
 
-    def for_group(self, sampling: Sampling, samples: int) -> Generate:
+    def for_group(self, sampling: SamplingParams, samples: int) -> Generate:
         """Caches the prompt before the group's samples go out: in one batch, each would compute it.
 
         Under DP attention each rank has a cache of its own, so all of a group's requests go to one rank.
@@ -91,7 +91,7 @@ class Client:
         self._groups_assigned[rank] += 1
         return rank
 
-    async def generate(self, sampling: Sampling, input_ids: list[int], max_tokens: int) -> Completion:
+    async def generate(self, sampling: SamplingParams, input_ids: list[int], max_tokens: int) -> Completion:
         """An aborted response is continued from its tokens; a broken one is sampled again."""
         response, failures, version = Response(len(input_ids)), 0, None
         while True:
@@ -132,7 +132,7 @@ class Client:
         matched = finish["matched"] if isinstance(finish.get("matched"), str) else None
         return self._checked(response.finish(truncated=truncated, stop_string=matched), sampling)
 
-    def _checked(self, completion: Completion, sampling: Sampling) -> Completion:
+    def _checked(self, completion: Completion, sampling: SamplingParams) -> Completion:
         experts = completion.routed_experts
         if sampling.routed_experts and (experts is None or not (experts > 0).any()):
             raise RunError(
@@ -170,7 +170,7 @@ class Client:
             async with self._session.post(f"{self.url}/generate", json=body) as reply:
                 await reply.read()
 
-    async def _sample(self, sampling: Sampling, input_ids: list[int], max_tokens: int) -> Any:
+    async def _sample(self, sampling: SamplingParams, input_ids: list[int], max_tokens: int) -> Any:
         # No seed: with one, a group's samples would all be the same.
         parameters = {
             "max_new_tokens": max_tokens,
