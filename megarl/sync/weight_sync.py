@@ -16,7 +16,7 @@ from megarl.cluster.placement import Placement
 from megarl.cluster.worker_group import Call, WorkerGroup
 from megarl.engines.concurrent_calls import rate_limited
 from megarl.engines.delta_support import LOADER
-from megarl.engines.engine_group import INCOMPLETE_VERSION
+from megarl.engines.engine_group import INCOMPLETE_VERSION, EngineGroup
 from megarl.errors import RunError, WorkerLost
 from megarl.sync.choice import SyncChoice
 from megarl.sync.senders import CLOSE_KEY, Receipt
