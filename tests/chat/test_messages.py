@@ -1,6 +1,7 @@
-"""What a user's code hands over: media, and text that a file or a terminal cannot take."""
+"""How messages are normalised, and what happens to media and to text that cannot be stored or printed."""
 
 import base64
+import copy
 import functools
 import io
 import json
@@ -10,7 +11,12 @@ import sys
 import pytest
 from PIL import Image
 
-from megarl.chat.messages import MessageError, as_plain_json, normalize_environment_messages
+from megarl.chat.messages import (
+    MessageError,
+    as_plain_json,
+    normalize_environment_messages,
+    normalize_message,
+)
 from megarl.cli import main
 from megarl.controller.display import Display
 from megarl.rewards.score import failure, make_score
@@ -38,6 +44,48 @@ MEDIA = {
     **{f"{kind} bytes": data for kind, data in FILES.items()},
     **{f"{kind} in base64": base64.b64encode(data).decode() for kind, data in FILES.items()},
 }
+
+
+@pytest.mark.parametrize("allow_any_content", [False, True])
+@pytest.mark.parametrize(
+    ("fields", "content"),
+    [
+        ({"content": "é"}, "é"),
+        ({"content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}, "ab"),
+        ({"content": None}, ""),
+        ({"tool_calls": [{"name": "f"}]}, ""),
+    ],
+)
+def test_content_becomes_one_string_and_other_keys_stay(fields, content, allow_any_content):
+    given = {"role": "gpt", "weight": 0, "own": [1]} | fields
+    original = copy.deepcopy(given)
+    assert normalize_message(given, allow_any_content=allow_any_content) == original | {"content": content}
+    assert given == original
+
+
+@pytest.mark.parametrize("allow_any_content", [False, True])
+@pytest.mark.parametrize(
+    ("value", "error"),
+    [
+        ("q", "needs a role and content"),
+        ({"content": "q"}, "needs a role and content"),
+        ({"role": "user"}, "needs a role and content"),
+        ({"role": "user", "content": [{"type": "text"}]}, "must be text"),
+        ({"role": "user", "content": [{"type": "image"}]}, "image"),
+        ({"role": "user", "content": "\ud83d"}, "half of a character"),
+    ],
+)
+def test_what_is_not_a_text_message_is_refused(value, error, allow_any_content):
+    with pytest.raises(MessageError, match=error):
+        normalize_message(value, allow_any_content=allow_any_content)
+
+
+@pytest.mark.parametrize(("content", "text"), [(42, "42"), ({"x": [1]}, '{"x": [1]}'), (["é"], '["é"]')])
+def test_other_content_is_refused_unless_it_may_become_json(content, text):
+    message = {"role": "tool", "content": content}
+    assert normalize_message(message, allow_any_content=True)["content"] == text
+    with pytest.raises(MessageError, match="must be text"):
+        normalize_message(message)
 
 
 @pytest.mark.parametrize("kind", MEDIA)
@@ -76,8 +124,9 @@ def test_nesting_that_would_overflow_a_stack_fails_in_the_environments_own_proce
         as_plain_json([{"name": "f", "parameters": {"enum": deep}}])
 
 
-def test_errors_and_names_spell_out_what_a_file_or_a_terminal_cannot_take():
-    text, shown = "é\ud83d\0\x1b[2J\x9b\r", r"é\ud83d\x00\x1b[2J\x9b\r"
+def test_errors_and_component_names_escape_control_characters_and_surrogates():
+    text = "é\ud83d\0\x1b[2J\x9b\r"
+    shown = r"é\ud83d\x00\x1b[2J\x9b\r"
     assert failure(f"{text}\n\tso").error == f"{shown}\n\tso"
     assert make_score(1, {text: 2}).components == {shown: 2}
 

@@ -13,7 +13,7 @@ from megarl.config.schema import DataConfig
 from megarl.data import Prompt, load_prompts
 from megarl.errors import InputError
 from megarl.rollout.template_checks import check_chat_template
-from tests.support.scripted_model import PLAIN, VOCAB, WITH_TOOLS, save, spell
+from tests.support.scripted_model import PLAIN, VOCAB, WITH_TOOLS, decode, save_tokenizer
 
 BRANCHES = PLAIN.replace("in messages", "in messages if m.role in ['system', 'user', 'assistant']")
 TOOL = {"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}
@@ -22,7 +22,9 @@ CALLS = [{"id": "1", "type": "function", "function": {"name": "add", "arguments"
 
 @pytest.fixture
 def chat(tmp_path):
-    return lambda template, **options: ChatTokenizer(save(tmp_path, template), DataConfig(), **options)
+    return lambda template, **options: ChatTokenizer(
+        save_tokenizer(tmp_path, template), DataConfig(), **options
+    )
 
 
 def messages(*roles):
@@ -54,7 +56,7 @@ def test_a_role_that_the_template_knows_stays(chat):
 def test_a_row_whose_message_would_vanish_is_refused_at_the_start(tmp_path, template, roles, lost):
     prompts = [Prompt(messages("user")), Prompt(messages(*roles), data_source="quiz", index=1)]
     with pytest.raises(InputError, match=f"prompt 1 of quiz: .* the role '{lost}'"):
-        check_chat_template(save(tmp_path, template), DataConfig(), prompts)
+        check_chat_template(save_tokenizer(tmp_path, template), DataConfig(), prompts)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +65,12 @@ def test_a_row_whose_message_would_vanish_is_refused_at_the_start(tmp_path, temp
 )
 def test_a_column_of_tools_is_in_the_prompt(tmp_path, capsys, caplog, column):
     (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "ab", "tools": column}))
-    data(str(tmp_path / "a.jsonl"), [f"model.path={save(tmp_path, WITH_TOOLS)}"], json=True, render=True)
+    data(
+        str(tmp_path / "a.jsonl"),
+        [f"model.path={save_tokenizer(tmp_path, WITH_TOOLS)}"],
+        json=True,
+        render=True,
+    )
     (row,) = json.loads(capsys.readouterr().out)["rows"]
     assert (row["text"], row["tokens"]) == ("<system>add</s><user>ab</s><assistant>", 9)
     assert row["tools"] == [TOOL] and not caplog.messages
@@ -76,7 +83,7 @@ def test_tools_that_the_model_cannot_see_are_refused_by_file_and_line(tmp_path, 
         (tmp_path / "a.jsonl").write_text("\n\n".join(map(json.dumps, rows)))
         config = DataConfig(**settings)
         prompts = load_prompts(["arithmetic:validation", str(tmp_path / "a.jsonl")], config)
-        check_chat_template(save(tmp_path, template), config, prompts, has_agent=has_agent)
+        check_chat_template(save_tokenizer(tmp_path, template), config, prompts, has_agent=has_agent)
 
     for settings in ({}, {"chat_template": False}):
         with pytest.raises(InputError, match=r"a\.jsonl, line 3 has tools, but the chat template ignores"):
@@ -90,10 +97,10 @@ def test_tools_that_the_model_cannot_see_are_refused_by_file_and_line(tmp_path, 
     assert "ignores tools" in caplog.text
 
 
-def test_the_view_shows_the_text_and_the_lengths(tmp_path, capsys):
+def test_the_data_command_shows_the_text_and_the_lengths(tmp_path, capsys):
     data(
         "products:validation",
-        [f"model.path={save(tmp_path, PLAIN)}", "data.max_prompt_tokens=5"],
+        [f"model.path={save_tokenizer(tmp_path, PLAIN)}", "data.max_prompt_tokens=5"],
         render=True,
     )
     out = capsys.readouterr().out
@@ -113,7 +120,8 @@ def test_a_run_has_one_date_even_if_it_is_resumed(chat, tmp_path):
         template = chat("{{ strftime_now('%d %b %H') }}", run_folder=str(tmp_path)).template
         return lambda: template.render(messages("user"), "")
 
-    first, second = start(), start()
+    first = start()
+    second = start()
     with on(1):
         assert first() == "01 Jan 00"
     with on(2):
@@ -147,9 +155,9 @@ def test_a_calls_arguments_come_as_the_template_wants_them(chat, written):
         ),
     ],
 )
-def test_a_turn_has_one_end(chat, template, end, calls, text):
+def test_an_observation_does_not_repeat_the_turns_end_token(chat, template, end, calls, text):
     assert (
-        spell(chat(template).encode_observation(messages("tool"), end and VOCAB.index(end), 99, calls))
+        decode(chat(template).encode_observation(messages("tool"), end and VOCAB.index(end), 99, calls))
         == text
     )
 

@@ -21,7 +21,7 @@ from megarl.rewards.functions import load_reward
 from megarl.rollout.groups import GroupSampler
 from megarl.runs.resuming import find_start
 from tests.analysis.test_replay import invoke
-from tests.support.scripted_model import PLAIN, Engine, save
+from tests.support.scripted_model import PLAIN, ScriptedEngine, save_tokenizer
 from tests.support.stored_runs import copy_release, store_run
 
 RELEASES = Path(__file__).parents[1] / "releases"
@@ -56,7 +56,7 @@ def play(folder, setting, answer=4):
     """A group whose scripted engine answers 4, then 5."""
     (folder / "own.py").write_text(OWN_CODE)
     pq.write_table(pa.table({"prompt": ["q"], "answer": [answer]}), folder / "a.parquet")
-    settings = [f"model.path={save(folder, PLAIN)}", setting.replace("own.py", f"{folder}/own.py")]
+    settings = [f"model.path={save_tokenizer(folder, PLAIN)}", setting.replace("own.py", f"{folder}/own.py")]
     config = load_config(None, [*settings, "reward.workers=1"])
     (prompt,) = load_prompts([str(folder / "a.parquet")], config.data)
 
@@ -64,7 +64,7 @@ def play(folder, setting, answer=4):
         episodes = GroupSampler(config, 99)
         try:
             await episodes.wait_until_ready()
-            return await episodes.run_group(prompt, 0, 2, Engine("4</s>", "5</s>"))
+            return await episodes.run_group(prompt, 0, 2, ScriptedEngine("4</s>", "5</s>"))
         finally:
             await episodes.close()
 

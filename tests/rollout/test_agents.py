@@ -1,4 +1,4 @@
-"""Agents and environments in their own processes, before a scripted engine."""
+"""Episodes of agents and environments, which run in their own processes. The engine is scripted."""
 
 import asyncio
 import json
@@ -24,10 +24,20 @@ from megarl.metrics.batch_metrics import batch_metrics, validation_metrics
 from megarl.rollout.context import RolloutContext
 from megarl.rollout.groups import GroupSampler
 from megarl.rollout.plugin_checks import check_plugins
-from tests.support.scripted_model import PLAIN, WITH_TOOLS, Engine, as_sampled, call, marked, save, spell
+from tests.support.scripted_model import (
+    PLAIN,
+    WITH_TOOLS,
+    ScriptedEngine,
+    as_sampled,
+    decode,
+    decode_with_mask,
+    save_tokenizer,
+    tool_call_text,
+)
 
 UNRULY = Path(__file__).parents[1] / "support" / "unruly.py"
-AGENT, ENVIRONMENT = {"agent": f"{UNRULY}:agent"}, {"environment": f"{UNRULY}:Environment", "max_turns": 2}
+AGENT = {"agent": f"{UNRULY}:agent"}
+ENVIRONMENT = {"environment": f"{UNRULY}:Environment", "max_turns": 2}
 ASKED = "<user>q</s><assistant>"
 FAULTS = {
     "blocks": "reward.timeout",
@@ -39,20 +49,25 @@ FAULTS = {
 }
 
 
-class Player:
+class Harness:
+    """Samples groups of one task. A prompt's `kind` tells the code in unruly.py how to behave."""
+
     def __init__(self, folder, runner, rollout, template=PLAIN, **reward):
-        self.config = Config(model={"path": str(save(folder, template))}, rollout=rollout, reward=reward)
-        self.note, self.run = folder / "note", runner.run
-        self.episodes = self.run(self._start())
+        self.config = Config(
+            model={"path": str(save_tokenizer(folder, template))}, rollout=rollout, reward=reward
+        )
+        self.note = folder / "note"
+        self.run = runner.run
+        self.sampler = self.run(self._start())
 
     async def _start(self):
-        episodes = GroupSampler(self.config, 99)
-        await episodes.wait_until_ready()
-        return episodes
+        sampler = GroupSampler(self.config, 99)
+        await sampler.wait_until_ready()
+        return sampler
 
     def group(self, kind="", engine=None, samples=1, text="q", **extra):
         prompt = Prompt([{"role": "user", "content": text}], None, kind, {"note": str(self.note)} | extra)
-        return self.episodes.run_group(prompt, 0, samples, engine or Engine("ab</s>"))
+        return self.sampler.run_group(prompt, 0, samples, engine or ScriptedEngine("ab</s>"))
 
     def __call__(self, *arguments, **options):
         return self.run(self.group(*arguments, **options))
@@ -60,35 +75,38 @@ class Player:
     def together(self, kinds):
         """One episode of each kind, all under way at once."""
 
-        async def play():
-            engine = Engine("ab</s>")
+        async def run_all():
+            engine = ScriptedEngine("ab</s>")
             engine.gate.clear()
             groups = asyncio.gather(*(self.group(kind, engine) for kind in kinds))
-            await engine.asked(len(kinds))
+            await engine.wait_for_requests(len(kinds))
             self.config.reward.timeout = 3  # starting so many on a busy machine may take longer
             engine.gate.set()
             return Batch.cat(await groups).replace(group=list(range(len(kinds))))
 
-        return self.run(play())
+        return self.run(run_all())
 
 
 @pytest.fixture
 def start(tmp_path):
-    players = []
+    harnesses = []
 
     def start(*arguments, **options):
-        players.append(Player(tmp_path, runner, *arguments, **options))
-        return players[-1]
+        harnesses.append(Harness(tmp_path, runner, *arguments, **options))
+        return harnesses[-1]
 
     with asyncio.Runner() as runner:
         yield start
-        for player in players:
-            runner.run(player.episodes.close())
+        for harness in harnesses:
+            runner.run(harness.sampler.close())
 
 
 def rows(batch):
     columns = (batch.prompt_ids.tolist(), batch.response_ids.tolist(), batch.response_mask.tolist())
-    return [spell(prompt) + marked(response, mask) for prompt, response, mask in zip(*columns, strict=True)]
+    return [
+        decode(prompt) + decode_with_mask(response, mask)
+        for prompt, response, mask in zip(*columns, strict=True)
+    ]
 
 
 def wait_until_gone(pid):
@@ -111,17 +129,17 @@ def check_only_these_fail(batch, faults):
         error.encode()
 
 
-def test_an_environment_fails_alone(start, caplog):
+def test_a_failing_environment_fails_only_its_own_episode(start, caplog):
     faults = FAULTS | {"hangs": "reward.timeout", "half a character": "half of a", "no messages": "[42]"}
-    play = start(ENVIRONMENT, timeout=3)
-    batch = play.together([*faults, *[""] * 23])
+    harness = start(ENVIRONMENT, timeout=3)
+    batch = harness.together([*faults, *[""] * 23])
     check_only_these_fail(batch, faults)
-    assert play.note.read_text() == "closed" and not caplog.messages
+    assert harness.note.read_text() == "closed" and not caplog.messages
     for name in ("pid", "random", "numpy"):
         assert len(set(batch.components[name][-23:].tolist())) == 23
 
 
-def test_an_agent_fails_alone_and_the_rollouts_are_written(start, tmp_path):
+def test_a_failing_agent_fails_only_its_own_episode_and_the_rollouts_are_written(start, tmp_path):
     faults = FAULTS | {"floods": "floods its endpoint", "sends half a character": "half of a character"}
     template = PLAIN.replace(
         "</s>", "{% for c in m.tool_calls %}{{ c.function.arguments.a }}{% endfor %}</s>"
@@ -130,42 +148,43 @@ def test_an_agent_fails_alone_and_the_rollouts_are_written(start, tmp_path):
     check_only_these_fail(next(read_rollouts(tmp_path / "step.parquet")).batch, faults)
 
 
-def test_odd_observations_cost_their_own_sample_at_most(start):
-    play = start(ENVIRONMENT)
+def test_observations_that_are_not_text_become_json_or_fail_their_sample(start):
+    harness = start(ENVIRONMENT)
     for kind, text in {"a number": "42", "none": "", "a dict": '{"x": 1}'}.items():
-        assert rows(play(kind)) == [f"{ASKED}«ab</s>»<tool>{text}</s><assistant>«ab</s>»"]
-    assert "text only" in play("an image").error[0]
+        assert rows(harness(kind)) == [f"{ASKED}«ab</s>»<tool>{text}</s><assistant>«ab</s>»"]
+    assert "text only" in harness("an image").error[0]
 
 
 def test_an_observation_that_the_template_drops_fails_its_sample(start):
-    play = start(ENVIRONMENT, PLAIN.replace("in messages", "in messages if m.role != 'tool'"))
-    assert "leaves out its message with the role 'tool'" in play("a number").error[0]
+    harness = start(ENVIRONMENT, PLAIN.replace("in messages", "in messages if m.role != 'tool'"))
+    assert "leaves out its message with the role 'tool'" in harness("a number").error[0]
 
 
-def test_a_process_serves_again_only_if_it_was_left_clean(start):
-    play = start(ENVIRONMENT)
+def test_a_process_is_reused_only_if_its_episode_left_nothing_running(start):
+    harness = start(ENVIRONMENT)
     kinds = ["", "", "leaves a thread", "leaves a process", ""]
-    first, second, third, fourth, fifth = (int(play(kind).components["pid"][0]) for kind in kinds)
+    first, second, third, fourth, fifth = (int(harness(kind).components["pid"][0]) for kind in kinds)
     assert first == second == third and len({third, fourth, fifth}) == 3
-    for pid in (third, fourth, int(play.note.read_text())):
+    for pid in (third, fourth, int(harness.note.read_text())):
         wait_until_gone(pid)
 
 
 def test_a_lost_fork_server_is_replaced_and_max_episodes_holds(start):
-    play = start(ENVIRONMENT | {"max_episodes": 2})
-    server = int(play("leaves a thread").components["server"][0])
+    harness = start(ENVIRONMENT | {"max_episodes": 2})
+    server = int(harness("leaves a thread").components["server"][0])
     os.kill(server, signal.SIGKILL)
-    batch = play(samples=6)
+    batch = harness(samples=6)
     assert batch.reward.tolist() == [1] * 6 and len(batch.components["pid"].unique()) == 2
 
 
 def test_an_environment_has_its_own_tools_or_the_prompts(start):
-    play, text = start(ENVIRONMENT, WITH_TOOLS), call("add", '{"x":1}') + call("add", "{}") + "</s>"
+    harness = start(ENVIRONMENT, WITH_TOOLS)
+    text = tool_call_text("add", '{"x":1}') + tool_call_text("add", "{}") + "</s>"
     for extra in (
         {"tools": [{"name": "add"}]},
         {"tools": [{"name": "other"}], "declares": [{"name": "add"}]},
     ):
-        batch = play(engine=Engine(text, "z</s>"), **extra)
+        batch = harness(engine=ScriptedEngine(text, "z</s>"), **extra)
         assert rows(batch) == [f"<system>add</s>{ASKED}«{text}»<tool>35</s><tool>35</s><assistant>«z</s>»"]
         assert json.loads(batch.info[0]) == {
             "calls": [["add", {"x": 1}], ["add", {}]],
@@ -173,39 +192,40 @@ def test_an_environment_has_its_own_tools_or_the_prompts(start):
         }
 
 
-def test_an_agents_episodes(start, subtests, monkeypatch):
+def test_how_an_agents_episodes_are_scored(start, subtests, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as closed:  # a proxy that is down must not matter
         monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{closed.getsockname()[1]}")
     monkeypatch.setenv("no_proxy", "localhost")
-    play = start(AGENT, function=f"{UNRULY}:reward", workers=1)
+    harness = start(AGENT, function=f"{UNRULY}:reward", workers=1)
     with subtests.test("each row has its episode's number and score"):
-        batch = play("summarises", samples=2, returns={"score": 0.5, "mask_sample": True, "why": "so"})
+        batch = harness("summarises", samples=2, returns={"score": 0.5, "mask_sample": True, "why": "so"})
         assert rows(batch) == [f"{ASKED}«ab</s>»", "<user>o</s><assistant>«ab</s>»"] * 2
         assert batch.episode.tolist() == [0, 0, 1, 1] and batch.reward.tolist() == [0.5] * 4
         assert batch.mask_sample.all() and batch.info == ['{"why": "so"}'] * 4
     with subtests.test("None leaves the last turn to the reward function"):
-        batch = play(engine=Engine("a</s>", "four</s>"), returns=None)
+        batch = harness(engine=ScriptedEngine("a</s>", "four</s>"), returns=None)
         assert (batch.reward[0], batch.components["messages"][0], batch.components["tokens"][0]) == (4, 3, 11)
-    with subtests.test("one that is no use"):
-        assert "not a finite number" in play(returns="the answer").error[0]
-        silent = play("is silent")
+    with subtests.test("an agent that returns text, or takes no turn, fails"):
+        assert "not a finite number" in harness(returns="the answer").error[0]
+        silent = harness("is silent")
         assert "without a turn" in silent.error[0] and rows(silent) == [ASKED]
     with subtests.test("a prompt that is too long is masked for that"):
-        batch = play(text="q" * 99)
+        batch = harness(text="q" * 99)
         assert (batch.loss_multiplier[0], batch.error[0]) == (0, "")
     with subtests.test("an error of the engine is the run's"), pytest.raises(RunError, match="broken"):
-        play(engine=Engine(RunError("broken")))
+        harness(engine=ScriptedEngine(RunError("broken")))
     with subtests.test("an agent that raises at the cap is graded, and truncated"):
-        play.config.rollout.max_new_tokens = 2
-        batch = play()
+        harness.config.rollout.max_new_tokens = 2
+        batch = harness()
         assert rows(batch) == [f"{ASKED}«ab»"] and batch.truncated[0]
         assert (batch.reward[0], batch.error[0]) == (2, "") and "context_length_exceeded" in batch.info[0]
 
 
 def test_an_agents_own_limit_truncates_all_rows_in_the_mask_the_metrics_the_file_and_replay(start, tmp_path):
-    play, limits = start(AGENT), [[2], [2, 2, 9], [9, 2, 2], [9]]
+    harness = start(AGENT)
+    limits = [[2], [2, 2, 9], [9, 2, 2], [9]]
     batch = Batch.cat(
-        [play(max_tokens=each).replace(episode=[i] * len(each)) for i, each in enumerate(limits)]
+        [harness(max_tokens=each).replace(episode=[i] * len(each)) for i, each in enumerate(limits)]
     )
     truncated = [True, False, False, False, True, True, True, False]
     assert batch.truncated.tolist() == truncated and batch.error == [""] * 8
@@ -228,52 +248,54 @@ def test_an_agents_own_limit_truncates_all_rows_in_the_mask_the_metrics_the_file
     assert "val/cut_turn_fraction" not in validation_metrics(batch.without("turns", "cut_turns"))
 
     # An agent that chokes on half a reply is not masked for that, but one that fails on a whole reply is.
-    cut, whole = (play("wants JSON", max_tokens=[limit]) for limit in (2, 9))
+    cut, whole = (harness("wants JSON", max_tokens=[limit]) for limit in (2, 9))
     assert (cut.reward[0], cut.truncated[0], cut.error[0]) == (0, True, "") and "JSONDecode" in cut.info[0]
     assert "JSONDecode" in whole.error[0] and not whole.truncated[0]
 
 
 @pytest.mark.parametrize("rollout", [AGENT, ENVIRONMENT], ids=["agent", "environment"])
 def test_an_observation_over_the_cap_truncates_whatever_its_size(start, rollout):
-    play = start(rollout)
+    harness = start(rollout)
     for size in ("5 KB", "10 MB"):
-        batch = play(size)
+        batch = harness(size)
         assert rows(batch) == [f"{ASKED}«ab</s>»"] and batch.truncated[0]
         assert (batch.reward[0], batch.error[0]) == (0, "")
 
 
 def test_tools_that_the_template_ignores_end_the_run(start, caplog):
-    play = start(ENVIRONMENT)
+    harness = start(ENVIRONMENT)
     with pytest.raises(InputError, match=r"rollout\.environment: has tools, but the chat template ignores"):
-        play(declares=[{"name": "add"}])
+        harness(declares=[{"name": "add"}])
     with pytest.raises(InputError, match=r"rollout\.agent: has tools, but the chat template ignores"):
         start({"agent": "megarl.envs.calculator_agent:run"})()
 
-    context, tools = RolloutContext(play.config, 99), as_tools([{"name": "add"}])
+    context = RolloutContext(harness.config, 99)
+    tools = as_tools([{"name": "add"}])
     context.check_tools("rollout.agent", [{"role": "system", "content": "You may call add(a, b)."}], tools)
     assert not caplog.messages
-    play.config.data.strict = False
+    harness.config.data.strict = False
     for _ in range(2):
         context.check_tools("rollout.agent", [{"role": "user", "content": "add 1 and 2"}], tools)
     assert len(caplog.messages) == 1
 
 
-def test_tools_get_longer_than_graders_unless_a_timeout_is_set():
-    unset, given = Config().reward, Config(reward={"timeout": 5}).reward
+def test_turns_have_a_longer_default_timeout_than_reward_functions():
+    unset = Config().reward
+    given = Config(reward={"timeout": 5}).reward
     assert (unset.grading_timeout, unset.turn_timeout) == (30, 600)
     assert (given.grading_timeout, given.turn_timeout) == (5, 5)
 
 
 def test_an_async_agent_is_not_timed_while_it_waits_and_may_clean_up(start):
-    play = start({"agent": f"{UNRULY}:async_agent", "agent_args": {"reward": 7}})
-    assert play().reward.tolist() == [7]
+    harness = start({"agent": f"{UNRULY}:async_agent", "agent_args": {"reward": 7}})
+    assert harness().reward.tolist() == [7]
 
     async def held(kind, seconds):
-        engine = Engine("ab</s>")
+        engine = ScriptedEngine("ab</s>")
         engine.gate.clear()
-        group = asyncio.create_task(play.group(kind, engine))
-        await engine.asked(1)
-        play.note.unlink()
+        group = asyncio.create_task(harness.group(kind, engine))
+        await engine.wait_for_requests(1)
+        harness.note.unlink()
         if seconds is None:
             group.cancel()
         else:
@@ -281,10 +303,10 @@ def test_an_async_agent_is_not_timed_while_it_waits_and_may_clean_up(start):
             engine.gate.set()
         return (await asyncio.gather(group, return_exceptions=True))[0]
 
-    assert isinstance(play.run(held("", None)), asyncio.CancelledError) and play.note.exists()
-    play.config.reward.timeout = 2
-    assert play.run(held("", 2.2)).reward.tolist() == [7]
-    assert "reward.timeout" in play.run(held("hangs", 0)).error[0] and play.note.exists()
+    assert isinstance(harness.run(held("", None)), asyncio.CancelledError) and harness.note.exists()
+    harness.config.reward.timeout = 2
+    assert harness.run(held("", 2.2)).reward.tolist() == [7]
+    assert "reward.timeout" in harness.run(held("hangs", 0)).error[0] and harness.note.exists()
 
 
 @pytest.mark.parametrize(
@@ -297,12 +319,12 @@ def test_an_async_agent_is_not_timed_while_it_waits_and_may_clean_up(start):
         ("1 / 0", {}, "cannot import"),
     ],
 )
-def test_agents_that_are_refused(tmp_path, source, arguments, message):
+def test_an_agent_that_cannot_be_called_is_refused(tmp_path, source, arguments, message):
     (tmp_path / "mine.py").write_text(source)
     with pytest.raises(InputError, match=message):
         check_plugins(Config(rollout={"agent": f"{tmp_path}/mine.py:run", "agent_args": arguments}))
 
 
-def test_an_agent_takes_the_place_of_an_environment():
+def test_an_agent_and_an_environment_cannot_both_be_set():
     with pytest.raises(InputError, match=r"rollout\.agent: takes the place"):
         load_config(None, ["rollout.agent=a:b", "rollout.environment=a:C"])

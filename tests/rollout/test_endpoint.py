@@ -18,10 +18,18 @@ from megarl.rollout.agents.conversation import Conversation
 from megarl.rollout.agents.endpoint import AgentEndpoint
 from megarl.rollout.agents.session import AgentSession
 from megarl.rollout.context import RolloutContext
-from tests.support.scripted_model import WITH_TOOLS, Engine, as_sampled, call, marked, save, spell
+from tests.support.scripted_model import (
+    WITH_TOOLS,
+    ScriptedEngine,
+    as_sampled,
+    decode,
+    decode_with_mask,
+    save_tokenizer,
+    tool_call_text,
+)
 from tests.support.unruly import PNG, PNG_URL
 
-CALL = call("multiply", '{"b":5,"a":7.0}')
+CALL = tool_call_text("multiply", '{"b":5,"a":7.0}')
 
 
 def user(text):
@@ -48,8 +56,9 @@ class Server:
 
     @contextlib.asynccontextmanager
     async def episode(self, *script, cap=1000, turns=8):
-        self.context.config.rollout.max_new_tokens, self.context.config.rollout.max_turns = cap, turns
-        episode = Episode(self.context, Engine(*script))
+        self.context.config.rollout.max_new_tokens = cap
+        self.context.config.rollout.max_turns = turns
+        episode = Episode(self.context, ScriptedEngine(*script))
         with self.endpoint.key_for(episode.session) as key:
             episode.client = self.client.with_options(api_key=key)
             yield episode
@@ -58,7 +67,8 @@ class Server:
 
 class Episode:
     def __init__(self, context, engine):
-        self.engine, self.conversation = engine, Conversation(context, engine)
+        self.engine = engine
+        self.conversation = Conversation(context, engine)
         self.session = AgentSession(context, self.conversation)
 
     async def ask(self, *messages, **options):
@@ -68,7 +78,7 @@ class Episode:
         return (await self.ask(*messages, **options)).choices[0].message
 
     async def read(self, *messages, stream, **options):
-        """The reply's text."""
+        """Returns the text of the reply."""
         if not stream:
             return (await self.say(*messages, **options)).content
         chunks = await self.ask(*messages, stream=True, **options)
@@ -83,7 +93,7 @@ class Episode:
     @property
     def rows(self):
         return [
-            spell(r.prompt_ids) + "|" + marked(r.response_ids, r.response_mask)
+            decode(r.prompt_ids) + "|" + decode_with_mask(r.response_ids, r.response_mask)
             for r in self.conversation.rows
         ]
 
@@ -91,7 +101,7 @@ class Episode:
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     with asyncio.Runner() as runner:
-        server = Server(save(tmp_path_factory.mktemp("model"), WITH_TOOLS), runner)
+        server = Server(save_tokenizer(tmp_path_factory.mktemp("model"), WITH_TOOLS), runner)
         yield server
         for part in (server.client, server.endpoint, server.context):
             runner.run(part.close())
@@ -108,7 +118,7 @@ def on_loop(test):
 @pytest.mark.parametrize("stream", [False, True])
 @on_loop
 async def test_calls_and_reasoning_are_parsed_and_the_sampled_ids_train(server, stream):
-    first = f"<think>ab</think>So:{CALL}{call('multiply', '{}')}</s>"
+    first = f"<think>ab</think>So:{CALL}{tool_call_text('multiply', '{}')}</s>"
     async with server.episode(first, "ab</s>") as episode:
         if stream:
             options = {"tools": TOOLS, "stream_options": {"include_usage": True}}
@@ -121,7 +131,8 @@ async def test_calls_and_reasoning_are_parsed_and_the_sampled_ids_train(server, 
             reply = state.current_completion_snapshot
         else:
             reply = await episode.ask(user("q"), tools=TOOLS)
-        message, opening = reply.choices[0].message, "<system>multiply</s><user>q</s><assistant>"
+        message = reply.choices[0].message
+        opening = "<system>multiply</s><user>q</s><assistant>"
         assert (message.reasoning_content, message.content) == ("ab", "So:")
         assert [json.loads(c.function.arguments) for c in message.tool_calls] == [{"a": 7, "b": 5}, {}]
         assert reply.choices[0].finish_reason == "tool_calls" and len({c.id for c in message.tool_calls}) == 2
@@ -144,7 +155,7 @@ async def test_calls_and_reasoning_are_parsed_and_the_sampled_ids_train(server, 
 
 
 @on_loop
-async def test_thinking_that_the_template_opens(server):
+async def test_thinking_that_the_template_opens_is_parsed_as_reasoning(server):
     async with server.episode("hm</think>x</s>") as episode:
         message = await episode.say(user("q"), extra_body={"chat_template_kwargs": {"open_thinking": True}})
     assert (message.reasoning_content, message.content) == ("hm", "x")
@@ -155,14 +166,14 @@ async def test_thinking_that_the_template_opens(server):
     [
         (CALL + CALL, {"parallel_tool_calls": False}, 1),
         (CALL, {"tool_choice": "none"}, 0),
-        (call("multiply", "{oops"), {}, 0),
-        (call("multiply", "[1]"), {}, 0),
-        (call("divide", "{}"), {}, 0),
-        pytest.param(call("multiply", '{"a":' + "[" * 64 + "]" * 64 + "}"), {}, 0, id="too deep"),
+        (tool_call_text("multiply", "{oops"), {}, 0),
+        (tool_call_text("multiply", "[1]"), {}, 0),
+        (tool_call_text("divide", "{}"), {}, 0),
+        pytest.param(tool_call_text("multiply", '{"a":' + "[" * 64 + "]" * 64 + "}"), {}, 0, id="too deep"),
     ],
 )
 @on_loop
-async def test_what_is_no_call_stays_text(server, text, options, calls):
+async def test_broken_and_unwanted_calls_are_not_returned_as_calls(server, text, options, calls):
     async with server.episode(f"{text}</s>") as episode:
         message = await episode.say(user("q"), tools=TOOLS, **options)
         await episode.say(user("q"), message, user("r"), tools=TOOLS)
@@ -193,7 +204,8 @@ async def test_rewritten_and_branching_context_starts_rows_in_which_no_token_tra
 @pytest.mark.parametrize("seed", range(3))
 @on_loop
 async def test_in_any_tree_each_turn_trains_once_in_the_context_that_it_was_sampled_in(server, seed):
-    rng, texts = random.Random(seed), [f"ab{number}</s>" for number in range(24)]
+    rng = random.Random(seed)
+    texts = [f"ab{number}</s>" for number in range(24)]
     async with server.episode(*texts, turns=24) as episode:
         histories = [[]]
         for _ in texts:
@@ -213,7 +225,8 @@ async def test_in_any_tree_each_turn_trains_once_in_the_context_that_it_was_samp
 @on_loop
 async def test_a_requests_own_limits_end_only_its_turn(server):
     async with server.episode("12345</s>", "6;7</s>", "8<eos2>", "9</s>") as episode:
-        history, reasons = [], []
+        history = []
+        reasons = []
         for options in ({"max_tokens": 2}, {"stop": ";"}, {}, {"max_completion_tokens": 900}):
             (choice,) = (await episode.ask(*history, user("q"), **options)).choices
             history += [user("q"), choice.message]
@@ -228,8 +241,11 @@ async def test_a_requests_own_limits_end_only_its_turn(server):
 @pytest.mark.parametrize("seed", range(4))
 @on_loop
 async def test_the_turn_that_an_episode_ends_on_decides_whether_it_is_truncated(server, seed):
-    """Whatever the rows, and whatever was refused in between."""
-    rng, histories, cuts, too_long = random.Random(seed), [[]], [], False
+    """This holds however the history branches, and whichever requests are refused on the way."""
+    rng = random.Random(seed)
+    histories = [[]]
+    cuts = []
+    too_long = False
     async with server.episode("123</s>", turns=12) as episode:
         while len(cuts) < 12:
             history = [*rng.choice(histories), user("q")]
@@ -251,13 +267,13 @@ async def test_the_turn_that_an_episode_ends_on_decides_whether_it_is_truncated(
 
 @pytest.mark.parametrize("limits", [(2, 9), (9, 2)])
 @on_loop
-async def test_an_episode_ends_on_all_of_its_last_concurrent_turns(server, limits):
+async def test_an_episode_is_truncated_if_any_of_its_last_concurrent_turns_was_cut(server, limits):
     async with server.episode("123</s>") as episode:
         episode.engine.gate.clear()
         turns = []
         for limit in limits:
             turns.append(asyncio.create_task(episode.say(user("q"), max_tokens=limit)))
-            await episode.engine.asked(len(turns))
+            await episode.engine.wait_for_requests(len(turns))
         episode.engine.gate.set()
         await asyncio.gather(*turns)
         assert episode.conversation.truncated and episode.conversation.cut_turns == 0
@@ -266,7 +282,7 @@ async def test_an_episode_ends_on_all_of_its_last_concurrent_turns(server, limit
 
 
 @on_loop
-async def test_rows_share_the_cap(server):
+async def test_all_rows_of_an_episode_share_its_token_budget(server):
     async with server.episode("12345</s>", cap=10) as episode:
         await episode.say(user("p"))
         assert not episode.conversation.truncated
@@ -289,11 +305,11 @@ async def test_an_agent_may_recover_from_a_context_that_is_too_long(server):
 
 
 @on_loop
-async def test_turns_run_side_by_side_only_while_all_fit(server):
+async def test_turns_run_concurrently_only_if_all_fit_into_the_budget(server):
     async with server.episode("1234567</s>", cap=10) as episode:
         episode.engine.gate.clear()
         turns = asyncio.gather(*(episode.say(user(text), max_tokens=4) for text in "pqr"))
-        await episode.engine.asked(2)
+        await episode.engine.wait_for_requests(2)
         await asyncio.sleep(0.05)
         assert len(episode.engine.requests) == 2
         episode.engine.gate.set()
@@ -302,7 +318,7 @@ async def test_turns_run_side_by_side_only_while_all_fit(server):
 
 
 @on_loop
-async def test_the_turn_limit_is_no_truncation(server):
+async def test_reaching_the_turn_limit_does_not_truncate(server):
     async with server.episode("1</s>", turns=1) as episode:
         await episode.say(user("q"))
         with pytest.raises(openai.BadRequestError, match=r"rollout\.max_turns \(1\)"):
@@ -321,7 +337,7 @@ async def test_a_retry_does_not_train_twice_but_asking_again_does_sample_again(s
         for text, again in (("r", "r"), ("s", "t")):  # the client hangs up, and then retries or moves on
             episode.engine.gate.clear()
             asking = asyncio.create_task(episode.say(user(text)))
-            await episode.engine.asked(len(episode.engine.requests) + 1)
+            await episode.engine.wait_for_requests(len(episode.engine.requests) + 1)
             await episode.hang_up(asking)
             episode.engine.gate.set()
             await episode.say(user(again))
@@ -348,7 +364,7 @@ async def test_a_turn_waits_for_its_retry_while_the_agent_asks_for_another(serve
     async with server.episode("1</s>", "2</s>", "3</s>") as episode:
         episode.engine.gate.clear()
         asking = asyncio.create_task(episode.say(user("q"), max_tokens=9))
-        await episode.engine.asked(1)
+        await episode.engine.wait_for_requests(1)
         await episode.hang_up(asking)
         episode.engine.gate.set()
         assert (await episode.say(user("r"), max_tokens=9)).content == "2"
@@ -363,7 +379,7 @@ async def test_a_turn_that_the_agent_gave_up_costs_no_turn_and_no_tokens(server,
     async with server.episode("123456789</s>", "1234567</s>", cap=8, turns=1) as episode:
         episode.engine.gate.clear()
         asking = asyncio.create_task(episode.say(user("q")))
-        await episode.engine.asked(1)
+        await episode.engine.wait_for_requests(1)
         queued = asyncio.create_task(episode.say(user("r")))
         await episode.hang_up(asking)
         episode.engine.gate.set()
@@ -372,7 +388,7 @@ async def test_a_turn_that_the_agent_gave_up_costs_no_turn_and_no_tokens(server,
 
 
 @on_loop
-async def test_retries_of_a_slow_turn_are_no_flood(server, monkeypatch):
+async def test_retries_of_a_slow_turn_do_not_count_as_too_many_requests(server, monkeypatch):
     monkeypatch.setattr(session, "_SPARE_REQUESTS", 0)
     async with server.episode("1</s>", turns=1) as episode:
         episode.engine.gate.clear()
@@ -449,6 +465,7 @@ async def test_an_error_after_the_first_byte_is_still_an_error(
         ({"messages": []}, "messages"),
         ({"messages": [user(42)]}, "messages.0.content"),
         ({"messages": [user([{"type": "image_url", "image_url": {"url": "x"}}])]}, "messages.0.content"),
+        ({"messages": [user([{"type": "image", "text": "", "url": "x"}])]}, "messages.0.content"),
         ({"messages": [user("q") | {"images": ["cat.png"]}]}, "messages.0.content"),
         ({"messages": [user(PNG_URL)]}, "messages.0.content"),
         ({"messages": [user(json.dumps({"type": "image", "data": PNG}))]}, "messages.0.content"),
@@ -456,7 +473,7 @@ async def test_an_error_after_the_first_byte_is_still_an_error(
     ],
 )
 @on_loop
-async def test_what_cannot_be_honoured_is_refused(server, body, param):
+async def test_unsupported_parameters_are_refused(server, body, param):
     async with server.episode("1</s>") as episode:
         with pytest.raises(openai.BadRequestError, match=param) as refusal:
             await episode.say(user("q"), extra_body=body)
@@ -467,7 +484,7 @@ async def test_what_cannot_be_honoured_is_refused(server, body, param):
 
 @on_loop
 async def test_half_a_character_in_the_models_call_is_refused_when_it_comes_back(server):
-    async with server.episode(call("multiply", '{"a":"\\ud83d"}') + "</s>") as episode:
+    async with server.episode(tool_call_text("multiply", '{"a":"\\ud83d"}') + "</s>") as episode:
         (made,) = (await episode.say(user("q"), tools=TOOLS)).tool_calls
         function = {"name": "multiply", "arguments": json.dumps(json.loads(made.function.arguments))}
         with pytest.raises(openai.BadRequestError, match="half of a character"):
@@ -498,7 +515,7 @@ async def test_a_bad_body_is_refused(server, content):
 
 
 @on_loop
-async def test_a_key_opens_one_episode_and_dies_with_it(server):
+async def test_an_api_key_is_valid_for_one_episode_only(server):
     assert server.endpoint.url.startswith("http://127.0.0.1:")
     async with server.episode("1</s>") as first, server.episode("2</s>") as second:
         assert [(await episode.say(user("q"))).content for episode in (first, second)] == ["1", "2"]

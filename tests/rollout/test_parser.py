@@ -16,7 +16,7 @@ from megarl.envs.calculator_agent import CALL
 from megarl.errors import InputError
 from megarl.rollout import parser
 from megarl.rollout.groups import GroupSampler
-from tests.support.scripted_model import PLAIN, TOKENIZER, Engine, save
+from tests.support.scripted_model import PLAIN, TOKENIZER, ScriptedEngine, save_tokenizer
 
 pytestmark = pytest.mark.slow  # importing SGLang takes a while
 
@@ -40,10 +40,13 @@ DEEPSEEK = "<｜tool▁outputs▁begin｜><｜tool▁output▁begin｜>35"  # no
         ("deepseekv3", "<｜end▁of▁sentence｜>", "deepseekv3 deepseek-r1", DEEPSEEK),  # noqa: RUF001
     ],
 )
-def test_a_models_own_template(tmp_path, capsys, name, end_of_call, parsers, after_call):
+def test_parsers_are_chosen_and_tool_results_encoded_for_published_templates(
+    tmp_path, capsys, name, end_of_call, parsers, after_call
+):
     from megarl.rollout.parser_host import ParserHost
 
-    template, tokenizer = (TEMPLATES / f"{name}.jinja").read_text(), Tokenizer.from_str(TOKENIZER.to_str())
+    template = (TEMPLATES / f"{name}.jinja").read_text()
+    tokenizer = Tokenizer.from_str(TOKENIZER.to_str())
     tokenizer.add_special_tokens([end_of_call, *re.findall(r"<[|\uff5c][\w▁]+[|\uff5c]>", template)])
     tokenizer.add_tokens(re.findall(r"</?(?:tool_call|think|arg_key|arg_value)>", template))
     tokenizer.save(str(tmp_path / "tokenizer.json"))
@@ -53,10 +56,8 @@ def test_a_models_own_template(tmp_path, capsys, name, end_of_call, parsers, aft
 
     ParserHost(tmp_path, DataConfig(), None, None)
     assert "{} for tool calls, {} for reasoning".format(*parsers.split()) in capsys.readouterr().out
-    chat, result = (
-        ChatTokenizer(tmp_path, DataConfig()),
-        {"role": "tool", "tool_call_id": CALL["id"], "content": "35"},
-    )
+    chat = ChatTokenizer(tmp_path, DataConfig())
+    result = {"role": "tool", "tool_call_id": CALL["id"], "content": "35"}
     ids = chat.encode_observation([result], chat.encode(end_of_call)[0], 999, [CALL])
     assert chat.decode(ids, special=True).startswith(after_call)
 
@@ -65,23 +66,26 @@ def test_an_unknown_parser_is_refused(tmp_path):
     from megarl.rollout.parser_host import ParserHost
 
     with pytest.raises(InputError, match=r"rollout\.tool_call_parser: .* did you mean hermes"):
-        ParserHost(save(tmp_path, PLAIN), DataConfig(), "hermez", None)
+        ParserHost(save_tokenizer(tmp_path, PLAIN), DataConfig(), "hermez", None)
 
 
-def test_the_recipes_agent_and_a_turn_that_its_parser_cannot_finish(tmp_path, monkeypatch):
+def test_a_turn_that_times_out_in_the_parser_is_plain_text_and_fails_no_other_episode(tmp_path, monkeypatch):
     monkeypatch.setattr(parser, "_TIMEOUT_SECONDS", 3)
-    config = load_config("cpu/agent", [f"model.path={save(tmp_path, PLAIN)}"]).for_task("products")
+    config = load_config("cpu/agent", [f"model.path={save_tokenizer(tmp_path, PLAIN)}"]).for_task("products")
     config.rollout.max_new_tokens = 999
     prompt = Prompt([{"role": "user", "content": "What is 12 * 13?"}], "156")
-    engines = [Engine("[multiply(a=12, b=13)]</s>", "It is 156.</s>"), Engine("[f(" + "a=1, " * 60 + "</s>")]
+    engines = [
+        ScriptedEngine("[multiply(a=12, b=13)]</s>", "It is 156.</s>"),
+        ScriptedEngine("[f(" + "a=1, " * 60 + "</s>"),
+    ]
 
-    async def play():
-        episodes = GroupSampler(config, 999)
+    async def sample():
+        sampler = GroupSampler(config, 999)
         try:
-            return await asyncio.gather(*(episodes.run_group(prompt, 0, 1, engine) for engine in engines))
+            return await asyncio.gather(*(sampler.run_group(prompt, 0, 1, engine) for engine in engines))
         finally:
-            await episodes.close()
+            await sampler.close()
 
-    sound, looping = asyncio.run(play())
-    assert (sound.reward.tolist(), looping.reward.tolist()) == ([1], [0])
-    assert "Result: 156" in sound.response_text[0] and len(engines[1].requests) == 1
+    well_formed, looping = asyncio.run(sample())
+    assert (well_formed.reward.tolist(), looping.reward.tolist()) == ([1], [0])
+    assert "Result: 156" in well_formed.response_text[0] and len(engines[1].requests) == 1

@@ -30,7 +30,7 @@ TOKENIZER.decoder = decoders.ByteLevel()
 TOKENIZER.add_special_tokens(SPECIAL)
 
 
-def save(folder, template):
+def save_tokenizer(folder, template):
     TOKENIZER.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(
         json.dumps({"eos_token": "</s>", "chat_template": template})
@@ -39,32 +39,36 @@ def save(folder, template):
 
 
 def as_sampled(text):
-    """With "a", "b" where the tokenizer would give "ab"."""
+    """Encodes "ab" as two tokens, unlike the tokenizer, so that tests notice any re-tokenising."""
     ids = TOKENIZER.encode(text).ids
     return [part for i in ids for part in ([VOCAB.index("a"), VOCAB.index("b")] if VOCAB[i] == "ab" else [i])]
 
 
-def spell(ids):
+def decode(ids):
     return TOKENIZER.decode(list(ids), skip_special_tokens=False)
 
 
-def marked(ids, mask):
-    """The text, with what trains in brackets."""
+def decode_with_mask(ids, mask):
+    """Returns the text with the tokens that train in «»."""
     pieces = (
-        f"«{spell([token])}»" if trains else spell([token]) for token, trains in zip(ids, mask, strict=True)
+        f"«{decode([token])}»" if trains else decode([token]) for token, trains in zip(ids, mask, strict=True)
     )
     return "".join(pieces).replace("»«", "")
 
 
-def call(name, arguments):
+def tool_call_text(name, arguments):
     return f'<tool_call>\n{{"name":"{name}","arguments":{arguments}}}\n</tool_call>'
 
 
-class Engine:
-    """Says its texts in order, and the last one ever after, within each request's limits."""
+class ScriptedEngine:
+    """Stands in for SGLang. It returns its texts in order, and then repeats the last.
+
+    Limits and stop strings apply, and exceptions are raised. Requests wait while `gate` is cleared.
+    """
 
     def __init__(self, *script):
-        self.script, self.requests = list(script), []
+        self.script = list(script)
+        self.requests = []
         self.gate = asyncio.Event()
         self.gate.set()
 
@@ -76,10 +80,11 @@ class Engine:
             raise text
         stop_string = next((each for each in stop if each in text), None)
         ids = as_sampled("".join(text.partition(stop_string)[:2]) if stop_string else text)
-        is_cut, ids = len(ids) > max_tokens, ids[:max_tokens]
+        is_cut = len(ids) > max_tokens
+        ids = ids[:max_tokens]
         return Completion(ids, [-1.0] * len(ids), is_cut, None if is_cut else stop_string, 0)
 
-    async def asked(self, times):
+    async def wait_for_requests(self, count):
         async with asyncio.timeout(60):
-            while len(self.requests) < times:
+            while len(self.requests) < count:
                 await asyncio.sleep(0.005)

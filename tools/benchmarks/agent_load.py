@@ -1,4 +1,4 @@
-"""The agents' endpoint under load, before a scripted engine that answers at once with a tool call.
+"""The agents' endpoint under load, with a scripted engine that answers at once with a tool call.
 
 The tokenizer, the template, SGLang's parser, the HTTP server and the agents' processes are real.
 """
@@ -24,84 +24,93 @@ from megarl.rollout.groups import GroupSampler
 
 AGENTS = Path(__file__).with_name("load_agents.py")
 FAULTS = ("hang", "spin", "raise", "exit", "abort", "10 MB")
-EPISODES, OF_EACH_FAULT = 512, 4
-HISTORIES = (1024, 4096, 16384, 65536, 262144)
+EPISODES = 512
+EPISODES_PER_FAULT = 4
+HISTORY_TOKENS = (1024, 4096, 16384, 65536, 262144)
 MESSAGE_TOKENS = 256
 
 
-class Engine:
-    """Answers nobody until so many are waiting, which shows that they run at once."""
+class ToolCallingEngine:
+    """Answers no request until `waiting` of them have arrived, which shows that episodes run at once."""
 
     def __init__(self, chat: ChatTokenizer, waiting: int) -> None:
         assert chat.eos is not None
-        self._ids, self._missing = [*chat.encode("[multiply(a=7, b=5)]"), chat.eos], waiting
-        self.all_here = asyncio.Event()
-        self.cpu_times: list[float] = []  # this process's, at each request
+        self._ids = [*chat.encode("[multiply(a=7, b=5)]"), chat.eos]
+        self._missing = waiting
+        self.all_waiting = asyncio.Event()
+        self.cpu_times: list[float] = []  # the CPU time of this process at each request
 
     async def __call__(self, input_ids: list[int], max_tokens: int, stop: Sequence[str] = ()) -> Completion:
         self.cpu_times.append(time.process_time())
         self._missing -= 1
         if self._missing == 0:
-            self.all_here.set()
-        await self.all_here.wait()
+            self.all_waiting.set()
+        await self.all_waiting.wait()
         return Completion(self._ids, [-1.0] * len(self._ids), False, None, 0)
 
 
 def configure(agent: str) -> tuple[Config, ChatTokenizer]:
     config = load_config("cpu/agent").for_task("products")
     folder = model_folder(str(config.model.path), weights=False)
-    config.model.path, config.reward.function, config.reward.timeout = str(folder), None, 10
-    config.rollout.agent, config.rollout.agent_args = f"{AGENTS}:{agent}", {}
-    config.rollout.max_new_tokens, config.rollout.max_turns = 4096, 32
+    config.model.path = str(folder)
+    config.reward.function = None
+    config.reward.timeout = 10
+    config.rollout.agent = f"{AGENTS}:{agent}"
+    config.rollout.agent_args = {}
+    config.rollout.max_new_tokens = 4096
+    config.rollout.max_turns = 32
     return config, ChatTokenizer(folder, config.data)
 
 
 async def time_turns() -> None:
     config, chat = configure("timed")
-    episodes = GroupSampler(config, 2 * max(HISTORIES))
-    await episodes.wait_until_ready()
+    sampler = GroupSampler(config, 2 * max(HISTORY_TOKENS))
+    await sampler.wait_until_ready()
     print("| tokens of history | extending it: ms | CPU ms | a new context: ms | CPU ms |")
     print("|---|---|---|---|---|")
-    for tokens in HISTORIES:
+    for tokens in HISTORY_TOKENS:
         message: Message = {"role": "user", "content": "word " * (MESSAGE_TOKENS - 6)}
         messages = [message] * (tokens // MESSAGE_TOKENS)
-        engine = Engine(chat, 1)
-        batch = await episodes.run_group(Prompt(messages), 0, 1, engine)
+        engine = ToolCallingEngine(chat, 1)
+        batch = await sampler.run_group(Prompt(messages), 0, 1, engine)
         assert not batch.error[0], batch.error[0]
         cpu = [1e3 * (end - start) for start, end in itertools.pairwise(engine.cpu_times)]
         extending = [batch.components["extending"][0], statistics.median(cpu[5:])]
         new = [batch.components["new"][0], statistics.median(cpu[:5])]
         figures = " | ".join(f"{figure:.1f}" for figure in extending + new)
         print(f"| {int(batch.prompt_ids.lengths[-1]):,} | {figures} |")
-    await episodes.close()
+    await sampler.close()
 
 
-async def run_crowd() -> None:
+async def run_many_episodes() -> None:
     config, chat = configure("crowd")
-    episodes, engine = GroupSampler(config, 1024), Engine(chat, EPISODES)
-    await episodes.wait_until_ready()
-    kinds = [*FAULTS] * OF_EACH_FAULT + ["sound"] * (EPISODES - OF_EACH_FAULT * len(FAULTS))
+    sampler = GroupSampler(config, 1024)
+    engine = ToolCallingEngine(chat, EPISODES)
+    await sampler.wait_until_ready()
+    kinds = [*FAULTS] * EPISODES_PER_FAULT + ["healthy"] * (EPISODES - EPISODES_PER_FAULT * len(FAULTS))
     prompts = [Prompt([{"role": "user", "content": "What is 7 * 5?"}], data_source=kind) for kind in kinds]
-    start, cpu_start = time.perf_counter(), time.process_time()
-    groups = asyncio.gather(*(episodes.run_group(prompt, i, 1, engine) for i, prompt in enumerate(prompts)))
-    await engine.all_here.wait()
+    start = time.perf_counter()
+    cpu_start = time.process_time()
+    groups = asyncio.gather(*(sampler.run_group(prompt, i, 1, engine) for i, prompt in enumerate(prompts)))
+    await engine.all_waiting.wait()
     print(f"\n{EPISODES} episodes wait for their first turn after {time.perf_counter() - start:.1f} s")
     batch = Batch.cat(await groups)
-    seconds, cpu = time.perf_counter() - start, time.process_time() - cpu_start
+    seconds = time.perf_counter() - start
+    cpu = time.process_time() - cpu_start
     print(f"all have ended after {seconds:.1f} s, with {cpu:.1f} s of the rollout worker's CPU")
     agents = [
         child for child in psutil.Process().children(recursive=True) if "AgentHost" in str(child.cmdline())
     ]
     memory = sum(agent.memory_full_info().pss for agent in agents) / len(agents)
     print(f"an agent's process takes {memory / 2**20:.1f} MiB")
-    await episodes.close()
+    await sampler.close()
     endings = (error.splitlines()[-1] if error else "no error" for error in batch.error)
     for (kind, ending), count in Counter(zip(batch.data_source, endings, strict=True)).items():
         print(f"{count:4} {kind}: {ending}")
-    assert [bool(error) for error in batch.error] == [kind not in ("sound", "10 MB") for kind in kinds]
+    assert [bool(error) for error in batch.error] == [kind not in ("healthy", "10 MB") for kind in kinds]
     assert batch.truncated.tolist() == [kind == "10 MB" for kind in kinds]
 
 
 if __name__ == "__main__":
     asyncio.run(time_turns())
-    asyncio.run(run_crowd())
+    asyncio.run(run_many_episodes())

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 TOOLS = [{"name": "multiply", "parameters": {"type": "object", "properties": {"a": {}, "b": {}}}}]
 
 
-class Chat:
+class TimedClient:
     def __init__(self, base_url: str, api_key: str) -> None:
         self._connection = http.client.HTTPConnection(urlsplit(base_url).netloc)
         self._headers = {"Authorization": f"Bearer {api_key}"}
@@ -35,8 +35,9 @@ class Chat:
 
 def crowd(prompt: Any, base_url: str, api_key: str) -> float:
     """Takes four turns, unless its prompt names a fault, which comes after the first."""
-    chat, messages = Chat(base_url, api_key), prompt.messages
-    chat.turn(messages)
+    client = TimedClient(base_url, api_key)
+    messages = prompt.messages
+    client.turn(messages)
     match prompt.data_source:
         case "hang":
             time.sleep(10**6)
@@ -51,16 +52,17 @@ def crowd(prompt: Any, base_url: str, api_key: str) -> float:
         case "10 MB":
             messages[-1]["content"] = "word " * 2_000_000
     for _ in range(3):
-        chat.turn(messages)
+        client.turn(messages)
     return 1.0
 
 
 def timed(prompt: Any, base_url: str, api_key: str) -> dict[str, float]:
-    """The median milliseconds of a turn that goes on from the last, and of one whose context is new."""
-    chat, messages = Chat(base_url, api_key), prompt.messages
+    """Returns the median milliseconds of a turn that extends its history, and of one with a new history."""
+    client = TimedClient(base_url, api_key)
+    messages = prompt.messages
     for number in range(5):
-        chat.turn([{"role": "user", "content": f"Attempt {number}."}, *messages])
-    new_context = statistics.median(chat.seconds)
+        client.turn([{"role": "user", "content": f"Attempt {number}."}, *messages])
+    new_context = statistics.median(client.seconds)
     for _ in range(16):
-        chat.turn(messages)
-    return {"score": 0, "new": 1e3 * new_context, "extending": 1e3 * statistics.median(chat.seconds[-15:])}
+        client.turn(messages)
+    return {"score": 0, "new": 1e3 * new_context, "extending": 1e3 * statistics.median(client.seconds[-15:])}
