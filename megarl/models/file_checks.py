@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from megarl.errors import InputError
 from megarl.models.architecture import EMBEDDING, Architecture
 from megarl.models.safetensors_files import StoredTensors
 
+# What tells apart the experts of a layer, and the two halves of a gated MLP's first layer.
+_SIBLINGS = re.compile(r"(?<=\.experts\.experts\.)\d+|(?<=\.weight)_[wv]$|(?<=\.bias)_[wv]$")
 _NAMED = 5  # tensors in one message
 _AT_ONCE = 2**25  # numbers that a check holds
 _SAMPLED_TENSORS = 512
@@ -122,3 +125,24 @@ def _check_smallest(stored: StoredTensors, model: Architecture) -> None:
         if left < 0:
             return
         check_finite(stored.read(name, shape), name, stored.folder)
+
+
+def float32_keys(model: Architecture, stored: StoredTensors) -> set[str]:
+    """The table's keys of the tensors that the files hold in float32, in a model that is mostly narrower.
+
+    A publisher makes such an exception where rounding does harm, as for Qwen3.5's `A_log`. A model that is
+    mostly float32 makes no exceptions, and all of it takes `model.dtype`.
+    """
+    model = as_stored(model, stored)
+    plain = [name for name, shape in model.shapes.items() if not stored.is_quantised(name, shape)]
+    plain.sort(key=lambda name: str(stored.files.get(name)))  # so that each file is opened once
+    names = {name for name in plain if stored.dtype(name) == "F32"}
+    if 2 * sum(math.prod(model.shapes[name]) for name in names) > model.parameters:
+        return set()
+    # Siblings share a parameter or a collective, which has one dtype.
+    groups = {
+        _SIBLINGS.sub("", key)
+        for key, weight in model.table.items()
+        if any(link.name in names for link in weight.links)
+    }
+    return {key for key in model.table if _SIBLINGS.sub("", key) in groups}

@@ -1,6 +1,6 @@
 """Reads a LoRA checkpoint outside the trainer: its adapters, and the frozen model with them added."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -8,13 +8,14 @@ from torch import Tensor
 from megarl.config.schema.model import ModelConfig
 from megarl.errors import InputError
 from megarl.models.adapters import Adapter, Lora
-from megarl.models.file_checks import as_stored
+from megarl.models.architecture import Architecture
+from megarl.models.file_checks import as_stored, float32_keys
 from megarl.models.model_folder import model_folder
-from megarl.models.precision import float32_keys
 from megarl.models.safetensors_files import StoredTensors
 from megarl.models.table import read_block
-from megarl.training.base_checksums import StoredBase, checksum
 from megarl.training.checkpoint_blocks import Block, BlockReader
+
+_KEY = "base_checksums"
 
 
 def read_factors(
@@ -60,3 +61,28 @@ class MergedWeights:
         )
         self._base.check(key, int(checksum(tensor, self._dtype)))
         return tensor
+
+
+def checksum(block: Tensor, dtype: torch.dtype) -> Tensor:
+    """The sum of the elements' bits. Those of a tensor's blocks add up to its own, however it is cut."""
+    bits = block.detach().to(dtype).view(torch.int16 if dtype.itemsize == 2 else torch.int32)
+    return bits.sum(dtype=torch.int64)
+
+
+def checksums_block(checksums: Sequence[int]) -> Block:
+    return Block(_KEY, (len(checksums),), (0,), torch.tensor(checksums))
+
+
+class StoredBase:
+    def __init__(self, checkpoint: BlockReader, model: Architecture) -> None:
+        self._checkpoint, self._model = checkpoint.folder, model
+        checkpoint.read([block := checksums_block([0] * len(model.table))])
+        self._checksums = dict(zip(model.table, block.data.tolist(), strict=True))
+
+    def check(self, key: str, found: int) -> None:
+        if found != self._checksums[key]:
+            names = " or ".join(dict.fromkeys(link.name for link in self._model.table[key].links))
+            raise InputError(
+                f"model.path: is not the model on which the adapters in {self._checkpoint} were trained: "
+                f"{names} differs"
+            )

@@ -18,9 +18,8 @@ from megarl.models.hf_config import read_architecture
 from megarl.planning.recomputation import resolve_recompute
 from megarl.planning.trainer_memory import GIB
 from megarl.sync.sending_rank import SendingRank
-from megarl.training.device import smallest_gpu_bytes
+from megarl.training.device import log_peak_memory, smallest_gpu_bytes
 from megarl.training.pass_result import PassResult
-from megarl.training.peak_memory import log_peak_memory
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from megarl.models.adapters import Lora
 from megarl.models.hf_config import parse_architecture
 from megarl.models.table import to_huggingface
 from megarl.planning.planner import Planner
-from megarl.training.base_checksums import checksum
 from megarl.training.layout import check_layout
+from megarl.training.lora_checkpoint import checksum
 from tests.support import tiny_models
 
 RELEASED = Path(__file__).parents[1] / "releases" / "0.1.0" / "live"

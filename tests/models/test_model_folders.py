@@ -12,8 +12,8 @@ from safetensors.torch import save_file
 from megarl.config import load_config
 from megarl.controller.inputs import read_inputs
 from megarl.errors import InputError
+from megarl.models.file_checks import float32_keys
 from megarl.models.hf_config import read_architecture
-from megarl.models.precision import float32_keys
 from megarl.models.quantization import Mxfp4
 from megarl.models.safetensors_files import StoredTensors
 from megarl.models.table import read_block

@@ -46,14 +46,9 @@ class LatentAttention(AttentionPart):
         yield weight("linear_proj", "o_proj", hidden, core.heads * core.value_size, split=True)
 
     def build(self, layer: Any, kit: Kit) -> None:
-        from megatron.core.transformer import ModuleSpec
+        from megarl.models.mcore.latent_attention import use_latent_attention
 
-        from megarl.models.mcore.latent_attention import LatentSelfAttention
-
-        layer.input_layernorm = kit.norm
-        layer.sharded_state_dict_keys_map.pop("input_layernorm.", None)
-        sizes = {"core": self.core, "query_rank": self.query_rank, "kv_rank": self.kv_rank}
-        layer.self_attention = ModuleSpec(LatentSelfAttention, params=sizes | {"kit": kit})
+        use_latent_attention(layer, kit, self.core, self.query_rank, self.kv_rank)
 
     def settings(self) -> dict[str, Any]:
         heads = self.core.heads

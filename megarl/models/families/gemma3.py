@@ -1,6 +1,5 @@
 """Gemma 3: `gemma3_text`, and the text part of `gemma3`."""
 
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -33,28 +32,12 @@ class PostNorms(Part):
         yield renamed("mlp.post_norm.weight", "post_feedforward_layernorm.weight", hidden)
 
     def build(self, layer: Any, kit: Kit) -> None:
-        from megatron.core.transformer.mlp import MLP
+        from megarl.models.mcore.post_norms import add_post_norms
 
-        layer.self_attention.module = _with_post_norm(layer.self_attention.module, kit)
-        layer.mlp = functools.partial(_with_post_norm(MLP, kit).as_mlp_submodule, **layer.mlp.keywords)
+        add_post_norms(layer, kit)
 
     def activations(self, hidden: int, trainer: TrainerConfig) -> float:
         return 2 * hidden * (1 if trainer.uses_sequence_parallel else trainer.tp)
-
-
-def _with_post_norm(block: Any, kit: Kit) -> Any:
-    class WithPostNorm(block):
-        def __init__(self, config: Any, **others: Any) -> None:
-            super().__init__(config, **others)
-            self.post_norm = kit.norm(
-                config=config, hidden_size=config.hidden_size, eps=config.layernorm_epsilon
-            )
-
-        def forward(self, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, None]:
-            output, _no_bias = super().forward(*args, **kwargs)
-            return self.post_norm(output), None
-
-    return WithPostNorm
 
 
 class Gemma3(Family):

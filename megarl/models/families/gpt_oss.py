@@ -1,6 +1,5 @@
 """gpt-oss."""
 
-import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -52,18 +51,17 @@ class ClampedExperts(Experts):
         yield weight("linear_fc2.bias", stacked("down_proj_bias", hidden), hidden, split=False)
 
     def build(self, layer: Any, kit: Kit) -> None:
+        from megarl.models.mcore.moe import fix_expert_biases
+
         super().build(layer, kit)
-        if not (kit.transformer_engine and kit.grouped_gemm):
-            expert = layer.mlp.keywords["submodules"].experts.keywords["submodules"]
-            expert.linear_fc1 = functools.partial(_biased_up_projection, expert.linear_fc1)
-            expert.linear_fc2 = functools.partial(_biased_down_projection, expert.linear_fc2)
+        fix_expert_biases(layer, kit)
 
     def settings(self) -> dict[str, Any]:
-        from megatron.core.fusions.fused_bias_geglu import quick_gelu
+        from megarl.models.mcore.moe import GPT_OSS_ACTIVATION
 
         return super().settings() | {
             "add_bias_linear": True,
-            "activation_func": quick_gelu,
+            "activation_func": GPT_OSS_ACTIVATION,
             "activation_func_clamp_value": self.limit,
             "glu_linear_offset": 1.0,
         }
@@ -76,21 +74,6 @@ class ClampedExperts(Experts):
 
     def recomputed(self, trainer: TrainerConfig) -> float:
         return super().recomputed(trainer) * (1 + _CLAMPED_COPIES)
-
-
-def _biased_up_projection(build_linear: Any, *args: Any, **kwargs: Any) -> Any:
-    """Adds its own bias, as grouped experts do. The fused activation would add it only after clamping."""
-    return build_linear(*args, **kwargs | {"skip_bias_add": False})
-
-
-def _biased_down_projection(build_linear: Any, *args: Any, **kwargs: Any) -> Any:
-    """Megatron's ungrouped experts get two things wrong about this layer's bias."""
-    linear = build_linear(*args, **kwargs)
-    # They add it in place, which autograd forbids on the layer's own output.
-    linear.register_forward_hook(lambda _module, _inputs, outputs: (outputs[0].clone(), outputs[1]))
-    # And they sum its gradient over tensor-parallel ranks, whose experts are not parts of the same one.
-    linear.bias.sequence_parallel = False
-    return linear
 
 
 class GptOss(Family):

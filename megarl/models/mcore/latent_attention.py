@@ -9,13 +9,21 @@ from typing import Any
 
 import torch
 from megatron.core import tensor_parallel
-from megatron.core.transformer import MegatronModule, TransformerConfig
+from megatron.core.transformer import MegatronModule, ModuleSpec, TransformerConfig
 from torch import Tensor
 
 from megarl.models.parts.core import Core
 from megarl.models.parts.part import Kit
 
 _LATENT_NORM_EPS = 1e-6  # whatever `rms_norm_eps` is, in transformers as in DeepSeek's own code
+
+
+def use_latent_attention(layer: Any, kit: Kit, core: Core, query_rank: int | None, kv_rank: int) -> None:
+    """Replaces the attention in a layer's spec with `LatentSelfAttention`."""
+    layer.input_layernorm = kit.norm
+    layer.sharded_state_dict_keys_map.pop("input_layernorm.", None)
+    params = {"core": core, "query_rank": query_rank, "kv_rank": kv_rank, "kit": kit}
+    layer.self_attention = ModuleSpec(LatentSelfAttention, params=params)
 
 
 class LatentSelfAttention(MegatronModule):

@@ -51,12 +51,9 @@ class Experts(Part):
         return gated_weights("mlp.shared_experts", "mlp.shared_experts", hidden, self.shared_width)
 
     def build(self, layer: Any, kit: Kit) -> None:
-        from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec_for_backend
+        from megarl.models.mcore.moe import use_experts
 
-        layer.mlp = get_moe_module_spec_for_backend(kit.backend, self.count, kit.grouped_gemm)
-        # The router needs this norm's output too, so under no spec is it a part of a linear layer.
-        layer.pre_mlp_layernorm = kit.norm
-        layer.sharded_state_dict_keys_map.pop("pre_mlp_layernorm.", None)
+        use_experts(layer, kit, self.count)
 
     def settings(self) -> dict[str, Any]:
         return {

@@ -19,8 +19,8 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_repl
 from torch import Tensor
 
 from megarl.models.architecture import EMBEDDING, OUTPUT, Architecture
-from megarl.training.base_checksums import StoredBase, checksums_block
 from megarl.training.checkpoint_blocks import Block, BlockReader, boxes, write_blocks
+from megarl.training.lora_checkpoint import StoredBase, checksums_block
 from megarl.training.mcore.lora import Adapters
 from megarl.training.mcore.model_chunks import Chunk
 from megarl.training.mcore.optimizer import STATE_NAMES, Optimizer, Share

@@ -11,15 +11,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megarl.training.mcore.optional import hide
-
-# Megatron tries these if they are installed. They take seconds to import, raise without libcuda, or put
-# kernels for a GPU in the place of its own.
-_GPU_LIBRARIES = (
-    *("cutlass", "deep_ep", "flash_attn", "flashinfer", "quack"),  # SGLang's
-    *("amp_C", "apex", "fla", "fused_weight_gradient_mlp_cuda", "transformer_engine"),  # the image's
-)
-
 
 class _FinishedWork(torch.cpu.Stream):
     """CPU work is finished when its call returns, so a stream doubles as its own event."""
@@ -83,8 +74,6 @@ def _override(owner: Any, **attributes: Any) -> None:
 
 def redirect_cuda_to_cpu() -> None:
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Megatron's small fusions would compile for every length
-    for library in _GPU_LIBRARIES:
-        hide(library)
     stream, tensor_type, all_to_all = _FinishedWork(), torch.Tensor.type, dist.all_to_all_single
 
     def type_as_on_gpu(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:

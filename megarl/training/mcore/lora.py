@@ -20,9 +20,9 @@ from torch import Tensor
 from torch.nn.functional import linear, pad, rms_norm
 
 from megarl.models.adapters import Lora
-from megarl.training.base_checksums import checksum
 from megarl.training.device import device
 from megarl.training.kernels.grouped import grouped_low_rank
+from megarl.training.lora_checkpoint import checksum
 from megarl.training.mcore.model_chunks import Chunk
 from megarl.training.mcore.weights import shards, shards_by_parameter
 

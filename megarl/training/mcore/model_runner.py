@@ -21,20 +21,18 @@ from megarl.config import Config
 from megarl.config.schema.model import ModelConfig
 from megarl.config.schema.trainer import TrainerConfig
 from megarl.models.architecture import OUTPUT
-from megarl.models.file_checks import check_weights
+from megarl.models.file_checks import check_weights, float32_keys
 from megarl.models.hf_config import read_architecture
-from megarl.models.precision import float32_keys
 from megarl.models.safetensors_files import StoredTensors
 from megarl.training.device import device, to_device
-from megarl.training.flops import forward_flops, peak_flops
 from megarl.training.layout import adjust_layout
 from megarl.training.logprobs import logprobs_and_entropy
 from megarl.training.mcore.attention import describe_attention, describe_stream
 from megarl.training.mcore.float32_parameters import keep_in_float32
-from megarl.training.mcore.initial_weights import load_weights
 from megarl.training.mcore.megatron_config import Settings, find_platform
 from megarl.training.mcore.model_chunks import Chunk, build_chunks, drop_fp8_weights, form_groups
-from megarl.training.pass_result import PassResult
+from megarl.training.mcore.weights import load_weights
+from megarl.training.pass_result import PassResult, forward_flops, peak_flops
 
 
 class Scorer:

@@ -14,13 +14,12 @@ from megarl.models.adapters import Lora
 from megarl.models.peft import dense_tensors
 from megarl.training.device import Parking, release_cache, synchronize
 from megarl.training.mcore.checkpoint import Checkpointer
-from megarl.training.mcore.initial_weights import copy_weights
 from megarl.training.mcore.lora import Adapters
 from megarl.training.mcore.model_chunks import Chunk
 from megarl.training.mcore.model_runner import Scorer
 from megarl.training.mcore.optimizer import Optimizer
 from megarl.training.mcore.snapshot import Snapshot
-from megarl.training.mcore.weights import ShardReader, as_held, gather_weights
+from megarl.training.mcore.weights import ShardReader, as_held, copy_weights, gather_weights
 from megarl.training.pass_result import PassResult
 
 
