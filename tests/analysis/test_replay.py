@@ -14,7 +14,7 @@ from megarl.config import Config
 from megarl.config.loading import dump_config
 from megarl.data.prompt import Prompt
 from megarl.errors import InputError
-from tests.rollout.test_groups import Play, say
+from tests.rollout.test_groups import Harness, sampled_turn
 from tests.support.stored_runs import samples, store_run
 
 ROW = {"group": "q", "prompt_ids": [1], "response_ids": [2, 3]}
@@ -209,8 +209,13 @@ def broken(solution_str):
 def graded(tmp_path):
     """A run's file of one group, whose `extra_info` is too large to repeat."""
     prompt = Prompt([{"role": "user", "content": "q"}], ["4", "7"], extra_info={"cases": "x" * 20_000})
-    script = say("7 </s>"), say("5 5 </s>"), say("4", truncated=True), say("! </s>")
-    batch = Play(tmp_path)(*script, samples=4, prompt=prompt)
+    script = (
+        sampled_turn("7 </s>"),
+        sampled_turn("5 5 </s>"),
+        sampled_turn("4", truncated=True),
+        sampled_turn("! </s>"),
+    )
+    batch = Harness(tmp_path)(*script, samples=4, prompt=prompt)
     assert list(map(bool, batch.extra_info)) == [True, False, False, False]
     (tmp_path / "rewards.py").write_text(REWARDS)
     return store_run(tmp_path / "run", batch, "algorithm.estimator=dr_grpo", "reward.workers=1", steps=1)

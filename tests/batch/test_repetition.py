@@ -10,7 +10,7 @@ from megarl.analysis.replay import replay_rollouts
 from megarl.batch.mask_reasons import ends_in_a_loop, reason_names
 from megarl.batch.rollout_files import read_rollouts
 from megarl.config import Config
-from tests.rollout.test_groups import Play, say
+from tests.rollout.test_groups import Harness, sampled_turn
 
 
 def by_the_definition(tokens):
@@ -95,5 +95,9 @@ def test_replay_with_a_shorter_cap_looks_for_loops_in_the_new_endings(file, cap,
 
 def test_only_a_truncated_sample_loops(tmp_path):
     honest = " ".join("abcdefghijklmnopq")
-    script = say("a b " * 8, truncated=True), say("a b " * 8 + "</s>"), say(honest, truncated=True)
-    assert Play(tmp_path)(*script, samples=3).looping.tolist() == [True, False, False]
+    script = (
+        sampled_turn("a b " * 8, truncated=True),
+        sampled_turn("a b " * 8 + "</s>"),
+        sampled_turn(honest, truncated=True),
+    )
+    assert Harness(tmp_path)(*script, samples=3).looping.tolist() == [True, False, False]

@@ -11,12 +11,12 @@ from megarl.errors import InputError
 from megarl.rollout.schedule.dispatcher import RolloutJob
 from megarl.workers import rollout_worker
 from megarl.workers.rollout_worker import RolloutWorker
-from tests.rollout.test_groups import ask, save_tokenizer, say
+from tests.rollout.test_groups import sampled_turn, save_tokenizer, user_prompt
 from tests.support.stored_runs import configure
 
 
 async def fill_the_room(input_ids, room):
-    return say("a " * room, truncated=True)
+    return sampled_turn("a " * room, truncated=True)
 
 
 def test_validation_has_its_own_cap_and_keeps_its_samples(tmp_path, monkeypatch):
@@ -32,7 +32,7 @@ def test_validation_has_its_own_cap_and_keeps_its_samples(tmp_path, monkeypatch)
     config = configure(tmp_path / "run", "data.validation=arithmetic:validation", *caps)
     worker = RolloutWorker(config, tmp_path, "", "")
     worker.limit_prompts({"": 30}, 100, {"": 10})
-    short, long = ask("q", ground_truth="4"), ask("q" * 10)
+    short, long = user_prompt("q", ground_truth="4"), user_prompt("q" * 10)
 
     assert run(RolloutJob(0, long, 1, None)).group.response_ids.lengths.tolist() == [3]
     dispatcher = SimpleNamespace(submit=lambda jobs: map(run, jobs))
