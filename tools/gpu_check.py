@@ -96,7 +96,9 @@ def check_parity(family: str, overrides: list[str]) -> bool:
         expected = padded_backward(model, batch, rows_at_once=8)
         norm = float(torch.nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()]))
         with updates.one_rank(Path(folder), *overrides) as trainer:
-            attention = describe_attention(trainer.model, trainer.role_config, trainer.settings.attention)
+            attention = describe_attention(
+                trainer.model, trainer.role_config, trainer.megatron_configs.attention
+            )
             for savings in (False, True):
                 error = abs(updates.update(trainer, batch, savings=savings).grad_norm / norm - 1)
                 logprobs = torch.from_numpy(trainer.infer([batch]).outputs[0])

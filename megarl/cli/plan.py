@@ -144,11 +144,11 @@ def _rehearse(config: "Config", model: "Architecture", plan: "Plan") -> dict[str
     """For each role, the stages that were built."""
     built = {role: sorted({0, len(stages) // 2, len(stages) - 1}) for role, stages in plan.stages.items()}
     with warnings.catch_warnings(action="ignore"):  # Megatron misses the libraries of a GPU
-        from megarl.training.mcore.dry_run import rehearse
+        from megarl.training.mcore.dry_run import build_on_meta_device
 
         for role, stage in ((role, stage) for role, stages in built.items() for stage in stages):
             assert plan.placement
-            count = rehearse(config, role, model, len(plan.placement.trainers[role]), stage)
+            count = build_on_meta_device(config, role, model, len(plan.placement.trainers[role]), stage)
             if count != (planned := plan.stages[role][stage].parameters):
                 raise RunError(f"{role}, stage {stage}: Megatron built {count} parameters, not {planned}")
     return built

@@ -23,7 +23,7 @@ from megarl.cluster.worker_group import WorkerGroup
 from megarl.config import Config
 from megarl.controller.timing import ComputeStats
 from megarl.training.pass_result import PassResult
-from megarl.workers.trainer_worker import Report, Shard, TrainerWorker
+from megarl.workers.trainer_worker import RankReport, ReplicaBatch, TrainerWorker
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class ForwardOutputs:
     logprob_gaps: Tensor  # each row's mean distance from the engine's log-probs
 
     @staticmethod
-    def gather(batch: Batch, reports: Sequence[tuple[list[int], Report]]) -> "ForwardOutputs":
+    def gather(batch: Batch, reports: Sequence[tuple[list[int], RankReport]]) -> "ForwardOutputs":
         """Joins the reports of all replicas. Each comes with the indices of the rows that it is about."""
         places: list[RowRef | None] = [None] * len(batch)
         at_end = torch.full((len(batch),), math.nan)
@@ -165,7 +165,7 @@ class TrainerGroup:
 
     def run[**P](
         self,
-        method: Callable[Concatenate[TrainerWorker, Any, P], Report],
+        method: Callable[Concatenate[TrainerWorker, Any, P], RankReport],
         batch: Batch,
         rows: Tensor,
         /,
@@ -185,7 +185,7 @@ class TrainerGroup:
             multiple=trainer.pp if trainer.vpp > 1 else 1,
             share_prompts=trainer.share_prompts,
         )
-        shards = [ray.put(Shard.of(batch, microbatches)) for microbatches in plan]
+        shards = [ray.put(ReplicaBatch.of(batch, microbatches)) for microbatches in plan]
         calls = [self.workers.submit(r, method, shards[self._replica_of(r)], *args, **kwargs) for r in ranks]
         rank_reports = self.workers.wait(calls, self.while_waiting)
         reports = [rank_reports[self._reporting_rank(replica)] for replica in range(replicas)]

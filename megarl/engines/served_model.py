@@ -12,7 +12,7 @@ from megarl.engines.sharding import Sharding
 from megarl.errors import InputError
 from megarl.models.adapters import Lora
 from megarl.models.architecture import Architecture
-from megarl.models.hf_config import overridden, parse_architecture, transformers_config
+from megarl.models.hf_config import apply_overrides, parse_architecture, transformers_config
 from megarl.models.parts.attention import AttentionPart
 from megarl.models.registry import find_family
 
@@ -132,7 +132,7 @@ class ServedModel:
 
     @cached_property
     def _fields(self) -> dict[str, Any]:
-        return self._read(overridden(self.stated, self.config.model.overrides))
+        return self._read(apply_overrides(self.stated, self.config.model.overrides))
 
     @property
     def _holds_fp8(self) -> bool:

@@ -20,7 +20,7 @@ from megarl.config.schema.trainer import TrainerConfig
 from megarl.errors import InputError, suggest
 from megarl.models.architecture import Architecture
 from megarl.models.parts.part import Part
-from megarl.models.table import Link, Shape, Weight, paired_rows
+from megarl.models.table import RowMapping, Shape, Weight, paired_rows
 
 _EXPERT_NUMBER = re.compile(r"(?<=\.experts)\.\d+")
 
@@ -29,7 +29,7 @@ _EXPERT_NUMBER = re.compile(r"(?<=\.experts)\.\d+")
 class Adapter:
     module: str  # Hugging Face's name, such as model.layers.0.self_attn.q_proj
     weight: Weight  # the Megatron tensor that holds the module's matrix
-    links: tuple[Link, ...]  # those of the weight's that lead to it
+    mappings: tuple[RowMapping, ...]  # those of the weight's that lead to it
 
     @property
     def names(self) -> tuple[str, str]:
@@ -41,18 +41,21 @@ class Adapter:
         """Of A and B."""
         rows, columns = self.weight.shape
         outputs = sum(
-            rows // link.ours.period * link.ours.count if link.ours else rows for link in self.links
+            rows // mapping.megatron_rows.period * mapping.megatron_rows.count
+            if mapping.megatron_rows
+            else rows
+            for mapping in self.mappings
         )
         return (rank, columns), (outputs, rank)
 
     def rows_within(self, first: int, count: int) -> tuple[Tensor, Tensor]:
         """Which of so many rows of the weight it changes, counted from the first, and B's row for each."""
-        pairs = [paired_rows(self.weight, link) for link in self.links]
-        ours, theirs = (torch.cat(rows) for rows in zip(*pairs, strict=True))
-        if self.links[0].index is not None:  # in a stack of experts, gate and up share those rows
-            theirs = torch.arange(len(theirs))
-        within = (first <= ours) & (ours < first + count)
-        return ours[within] - first, theirs[within]
+        pairs = [paired_rows(self.weight, mapping) for mapping in self.mappings]
+        megatron_rows, hf_rows = (torch.cat(rows) for rows in zip(*pairs, strict=True))
+        if self.mappings[0].expert is not None:  # in a stack of experts, gate and up share those rows
+            hf_rows = torch.arange(len(hf_rows))
+        within = (first <= megatron_rows) & (megatron_rows < first + count)
+        return megatron_rows[within] - first, hf_rows[within]
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,7 @@ class Lora:
     @cached_property
     def by_key(self) -> dict[str, list[Adapter]]:
         """For each tensor of the table that has any."""
-        in_layers = (w for key, w in self.model.table.items() if key.startswith("decoder.layers."))
+        in_layers = (w for key, w in self.model.weight_mapping.items() if key.startswith("decoder.layers."))
         return {w.key: own for w in in_layers if (own := list(_adapters_of(w, self.targets)))}
 
     def __iter__(self) -> Iterator[Adapter]:
@@ -119,8 +122,10 @@ class Lora:
         columns = slice(offset[1], offset[1] + block.shape[1])
         for adapter in self.by_key[key]:
             a, b = (factors[name].float() for name in adapter.names)
-            ours, theirs = (rows.to(block.device) for rows in adapter.rows_within(offset[0], len(block)))
-            result.index_add_(0, ours, b[theirs] @ a[:, columns], alpha=self.scale)
+            megatron_rows, hf_rows = (
+                rows.to(block.device) for rows in adapter.rows_within(offset[0], len(block))
+            )
+            result.index_add_(0, megatron_rows, b[hf_rows] @ a[:, columns], alpha=self.scale)
         return result.to(block.dtype)
 
 
@@ -129,21 +134,21 @@ def _adapters_of(weight: Weight, targets: tuple[str, ...]) -> Iterator[Adapter]:
     owner, _, name = weight.key.rpartition(".")
     if len(weight.shape) != 2 or not name.startswith("weight") or owner.endswith("router"):
         return
-    links = defaultdict(list)
-    for link in weight.links:
-        links[_module_of(link)].append(link)
-    for module, own in links.items():
+    mappings = defaultdict(list)
+    for mapping in weight.mappings:
+        mappings[_module_of(mapping)].append(mapping)
+    for module, own in mappings.items():
         if not targets or any(_matches(_unnumbered(module), target) for target in targets):
             yield Adapter(module, weight, tuple(own))
 
 
-def _module_of(link: Link) -> str:
-    if link.index is None:
-        return link.name.removesuffix(".weight")
-    experts, _, name = link.name.rpartition(".")
-    if name == "gate_up_proj" and link.theirs:
-        name = "up_proj" if link.theirs.start else "gate_proj"
-    return f"{experts}.{link.index}.{name}"
+def _module_of(mapping: RowMapping) -> str:
+    if mapping.expert is None:
+        return mapping.hf_name.removesuffix(".weight")
+    experts, _, name = mapping.hf_name.rpartition(".")
+    if name == "gate_up_proj" and mapping.hf_rows:
+        name = "up_proj" if mapping.hf_rows.start else "gate_proj"
+    return f"{experts}.{mapping.expert}.{name}"
 
 
 def _unnumbered(module: str) -> str:

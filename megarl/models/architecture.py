@@ -20,7 +20,7 @@ OUTPUT = "output_layer.weight"
 type Layer = tuple[Part, ...]  # most often attention, then an MLP
 
 
-class Parameters(NamedTuple):
+class ParameterCounts(NamedTuple):
     """How many a layer has, by how a layout divides them."""
 
     whole: int
@@ -29,11 +29,13 @@ class Parameters(NamedTuple):
     experts_split: int
 
     @staticmethod
-    def of(weights: Iterable[Weight]) -> "Parameters":
+    def of(weights: Iterable[Weight]) -> "ParameterCounts":
         counts = Counter[tuple[bool, bool]]()
         for weight in weights:
             counts[weight.expert is not None, weight.split] += weight.size if weight.trained else 0
-        return Parameters(*(counts[expert, split] for expert in (False, True) for split in (False, True)))
+        return ParameterCounts(
+            *(counts[expert, split] for expert in (False, True) for split in (False, True))
+        )
 
 
 @dataclass(frozen=True)
@@ -66,24 +68,33 @@ class Architecture:
         return cls(tuple(layers), **common | others)
 
     @cached_property
-    def table(self) -> dict[str, Weight]:
+    def weight_mapping(self) -> dict[str, Weight]:
         """By key, every tensor of the policy."""
         return {weight.key: weight for weight in self._weights()}
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:
         """By name, those of its Hugging Face tensors."""
-        return {link.name: link.shape for weight in self.table.values() for link in weight.links}
+        return {
+            mapping.hf_name: mapping.hf_shape
+            for weight in self.weight_mapping.values()
+            for mapping in weight.mappings
+        }
 
     @cached_property
     def largest_tensor(self) -> int:
         """Its elements, as Hugging Face stores it."""
-        in_parts = (link.shape for part in self.parts for w in part.weights(self.hidden) for link in w.links)
+        in_parts = (
+            mapping.hf_shape
+            for part in self.parts
+            for w in part.weights(self.hidden)
+            for mapping in w.mappings
+        )
         return max(map(math.prod, [*in_parts, (self.vocab, self.hidden)]))
 
     @cached_property
-    def layer_parameters(self) -> list[Parameters]:
-        return self.for_each_layer(lambda layer: Parameters.of(self._layer_weights(layer)))
+    def layer_parameters(self) -> list[ParameterCounts]:
+        return self.for_each_layer(lambda layer: ParameterCounts.of(self._layer_weights(layer)))
 
     @cached_property
     def parameters(self) -> int:
@@ -146,8 +157,8 @@ class Architecture:
     def _weights(self) -> Iterator[Weight]:
         yield renamed(EMBEDDING, f"{self.prefix}embed_tokens.weight", self.vocab, self.hidden, split=True)
         for number, weights in enumerate(self.for_each_layer(self._layer_weights)):
-            ours, theirs = f"decoder.layers.{number}.", f"{self.prefix}layers.{number}."
-            yield from (weight.under(ours, theirs) for weight in weights)
+            megatron_rows, hf_rows = f"decoder.layers.{number}.", f"{self.prefix}layers.{number}."
+            yield from (weight.under(megatron_rows, hf_rows) for weight in weights)
         yield renamed("decoder.final_layernorm.weight", f"{self.prefix}norm.weight", self.hidden)
         if not self.tied:
             yield renamed(OUTPUT, self.head, self.vocab, self.hidden, split=True)

@@ -26,9 +26,9 @@ class Family(ABC):
     def describe(self, config: Any) -> Architecture:
         """From transformers' config. A ValueError says what is not supported."""
 
-    def shrink(self, stated: dict[str, Any]) -> dict[str, Any]:
+    def shrink(self, config_json: dict[str, Any]) -> dict[str, Any]:
         """A config.json with the same features, vocabulary and context, and tiny sizes."""
-        shrunk = copy.deepcopy(stated)
+        shrunk = copy.deepcopy(config_json)
         shrunk.pop("quantization_config", None)
         text = shrunk.get("text_config") or shrunk
         text |= self.tiny

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from megarl.errors import InputError
 from megarl.models.architecture import EMBEDDING, Architecture
-from megarl.models.safetensors_files import StoredTensors
+from megarl.models.safetensors_files import SafetensorsReader
 
 # What tells apart the experts of a layer, and the two halves of a gated MLP's first layer.
 _SIBLINGS = re.compile(r"(?<=\.experts\.experts\.)\d+|(?<=\.weight)_[wv]$|(?<=\.bias)_[wv]$")
@@ -25,8 +25,8 @@ _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 def check_weights(folder: Path, model: Architecture) -> None:
     """Reads every tensor's name and shape, and a bounded sample of the values. Ranks check the others."""
-    stored = StoredTensors(folder, model.quantization)
-    model = as_stored(model, stored)
+    stored = SafetensorsReader(folder, model.quantization)
+    model = variant_in_files(model, stored)
     pieces = {name: list(stored.pieces(name, shape)) for name, shape in model.shapes.items()}
     expected = set(itertools.chain(*pieces.values()))
     if missing := expected - stored.files.keys():
@@ -44,7 +44,7 @@ def check_weights(folder: Path, model: Architecture) -> None:
     _check_smallest(stored, model)
 
 
-def as_stored(model: Architecture, stored: StoredTensors) -> Architecture:
+def variant_in_files(model: Architecture, stored: SafetensorsReader) -> Architecture:
     """The variant of which the files lack least."""
 
     def lacking(variant: Architecture) -> int:
@@ -101,8 +101,8 @@ def _listed(names: Collection[str]) -> str:
     return ", ".join(sorted(names)[:_NAMED]) + more
 
 
-def _check_tied_head(stored: StoredTensors, model: Architecture) -> None:
-    embedding, shape = model.table[EMBEDDING].links[0].name, (model.vocab, model.hidden)
+def _check_tied_head(stored: SafetensorsReader, model: Architecture) -> None:
+    embedding, shape = model.weight_mapping[EMBEDDING].mappings[0].hf_name, (model.vocab, model.hidden)
     rows = max(1, _AT_ONCE // model.hidden)
     for start in range(0, model.vocab, rows):
         block = (slice(start, min(start + rows, model.vocab)), slice(0, model.hidden))
@@ -117,7 +117,7 @@ def _check_tied_head(stored: StoredTensors, model: Architecture) -> None:
             )
 
 
-def _check_smallest(stored: StoredTensors, model: Architecture) -> None:
+def _check_smallest(stored: SafetensorsReader, model: Architecture) -> None:
     """Those are the norms, which a run that diverged has spoilt too."""
     left = _AT_ONCE
     for name, shape in sorted(model.shapes.items(), key=lambda item: math.prod(item[1]))[:_SAMPLED_TENSORS]:
@@ -127,13 +127,13 @@ def _check_smallest(stored: StoredTensors, model: Architecture) -> None:
         check_finite(stored.read(name, shape), name, stored.folder)
 
 
-def float32_keys(model: Architecture, stored: StoredTensors) -> set[str]:
+def float32_keys(model: Architecture, stored: SafetensorsReader) -> set[str]:
     """The table's keys of the tensors that the files hold in float32, in a model that is mostly narrower.
 
     A publisher makes such an exception where rounding does harm, as for Qwen3.5's `A_log`. A model that is
     mostly float32 makes no exceptions, and all of it takes `model.dtype`.
     """
-    model = as_stored(model, stored)
+    model = variant_in_files(model, stored)
     plain = [name for name, shape in model.shapes.items() if not stored.is_quantised(name, shape)]
     plain.sort(key=lambda name: str(stored.files.get(name)))  # so that each file is opened once
     names = {name for name in plain if stored.dtype(name) == "F32"}
@@ -142,7 +142,7 @@ def float32_keys(model: Architecture, stored: StoredTensors) -> set[str]:
     # Siblings share a parameter or a collective, which has one dtype.
     groups = {
         _SIBLINGS.sub("", key)
-        for key, weight in model.table.items()
-        if any(link.name in names for link in weight.links)
+        for key, weight in model.weight_mapping.items()
+        if any(mapping.hf_name in names for mapping in weight.mappings)
     }
-    return {key for key in model.table if _SIBLINGS.sub("", key) in groups}
+    return {key for key in model.weight_mapping if _SIBLINGS.sub("", key) in groups}

@@ -31,20 +31,22 @@ def read_architecture(folder: Path, settings: ModelConfig = _DEFAULTS) -> Archit
 def read_config(folder: Path) -> dict[str, Any]:
     path = folder / "config.json"
     try:
-        stated = json.loads(path.read_bytes())
+        config_json = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise InputError(f"model.path: {path}: {error}") from None
-    if not isinstance(stated, dict):
+    if not isinstance(config_json, dict):
         raise InputError(f"model.path: {path} does not hold a JSON object")
-    return stated
+    return config_json
 
 
-def parse_architecture(stated: dict[str, Any], where: str, settings: ModelConfig = _DEFAULTS) -> Architecture:
-    """`stated` holds the fields of a config.json, and `where` says in an error whose they are."""
+def parse_architecture(
+    config_json: dict[str, Any], where: str, settings: ModelConfig = _DEFAULTS
+) -> Architecture:
+    """`config_json` holds the fields of a config.json, and `where` says in an error whose they are."""
     if settings.overrides:
         where += ", with model.overrides"
     try:
-        return _parse(stated, settings)
+        return _parse(config_json, settings)
     except InputError:
         raise
     except KeyError as error:
@@ -53,12 +55,12 @@ def parse_architecture(stated: dict[str, Any], where: str, settings: ModelConfig
         raise InputError(f"{where}: {' '.join(str(error).split())}") from None
 
 
-def overridden(stated: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+def overridden(config_json: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """The config.json with `model.overrides`. Each replaces a field; `text_config` holds further ones."""
-    result = copy.deepcopy(stated)
+    result = copy.deepcopy(config_json)
     for name, value in copy.deepcopy(overrides).items():
         if name == "text_config" and isinstance(value, dict):
-            value = overridden(stated.get(name) or {}, value)
+            value = overridden(config_json.get(name) or {}, value)
         elif name in ("rope_scaling", "rope_parameters"):
             before = result.pop("rope_parameters", None)
             before = result.pop("rope_scaling", None) or before  # they are two names of one field
@@ -77,32 +79,32 @@ def _rescaled(before: dict[str, Any], scaling: dict[str, Any]) -> dict[str, Any]
     return {key: value for key, value in before.items() if key.startswith(_NOT_SCALING)} | scaling or None
 
 
-def shrink(stated: dict[str, Any], settings: ModelConfig = _DEFAULTS) -> dict[str, Any]:
+def shrink(config_json: dict[str, Any], settings: ModelConfig = _DEFAULTS) -> dict[str, Any]:
     """The config.json of a tiny model of the same kind, with `model.overrides` already in it."""
-    parse_architecture(stated, "model.path: config.json", settings)
-    stated = overridden(stated, settings.overrides)
-    return find_family(stated["model_type"], settings.family).shrink(stated)
+    parse_architecture(config_json, "model.path: config.json", settings)
+    config_json = overridden(config_json, settings.overrides)
+    return find_family(config_json["model_type"], settings.family).shrink(config_json)
 
 
-def transformers_config(stated: dict[str, Any], family: Family) -> Any:
+def transformers_config(config_json: dict[str, Any], family: Family) -> Any:
     """By a class of transformers' own: a model's remote code is never run."""
     from transformers import AutoConfig
 
-    fields = copy.deepcopy(stated)
+    fields = copy.deepcopy(config_json)
     model_type = fields.pop("model_type")
     return AutoConfig.for_model(family.read_as or model_type, **fields)
 
 
 def _parse(original: dict[str, Any], settings: ModelConfig) -> Architecture:
-    stated = overridden(original, settings.overrides)
-    family = find_family(stated["model_type"], settings.family)
-    _check_sizes(stated)
-    for name in stated.get("architectures") or []:
+    config_json = overridden(original, settings.overrides)
+    family = find_family(config_json["model_type"], settings.family)
+    _check_sizes(config_json)
+    for name in config_json.get("architectures") or []:
         if not name.endswith(("ForCausalLM", "ForConditionalGeneration")):
             raise ValueError(f"the architecture {name} is not a causal language model")
     if settings.overrides:
         _check_names(settings.overrides, transformers_config(original, family), "model.overrides")
-    config = transformers_config(stated, family)
+    config = transformers_config(config_json, family)
     text = config.get_text_config()
     for name, allowed in family.only.items():
         value = (getattr(text, "rope_parameters", None) or {}).get(name, getattr(text, name, None))
@@ -111,10 +113,12 @@ def _parse(original: dict[str, Any], settings: ModelConfig) -> Architecture:
     return replace(family.describe(config), quantization=read_quantization(original))
 
 
-def _check_sizes(stated: dict[str, Any]) -> None:
-    if "text_config" not in stated and (missing := [name for name in _REQUIRED if name not in stated]):
+def _check_sizes(config_json: dict[str, Any]) -> None:
+    if "text_config" not in config_json and (
+        missing := [name for name in _REQUIRED if name not in config_json]
+    ):
         raise KeyError(", ".join(missing))
-    for name, value in (stated.get("text_config") or stated).items():
+    for name, value in (config_json.get("text_config") or config_json).items():
         if _SIZE.fullmatch(name) and value is not None and (type(value) is not int or value < 1):
             raise ValueError(f"{name} must be a positive whole number, not {value!r}")
 

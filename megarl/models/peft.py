@@ -61,7 +61,7 @@ def _stacks(lora: Lora) -> dict[str, dict[int, list[Adapter]]]:
     stacks: dict[str, dict[int, list[Adapter]]] = defaultdict(lambda: defaultdict(list))
     for adapter in replace(lora, model=lora.model.with_stacked_experts()):
         if adapter.weight.expert is not None:
-            stacks[adapter.links[0].name][adapter.weight.expert].append(adapter)
+            stacks[adapter.mappings[0].hf_name][adapter.weight.expert].append(adapter)
     return stacks
 
 
@@ -69,10 +69,10 @@ def _joined(adapters: list[Adapter], factors: Mapping[str, Tensor]) -> tuple[Ten
     """One adapter for all rows of an expert, with the sum of these ranks."""
     all_a, all_b = [], []
     for adapter in adapters:
-        [link], (a, b) = adapter.links, (factors[name] for name in adapter.names)
-        outputs = link.shape[2 if link.transposed else 1]
+        [mapping], (a, b) = adapter.mappings, (factors[name] for name in adapter.names)
+        outputs = mapping.hf_shape[2 if mapping.transposed else 1]
         all_a.append(a)
-        all_b.append(b.new_zeros(outputs, len(a)).index_copy(0, paired_rows(adapter.weight, link)[1], b))
+        all_b.append(b.new_zeros(outputs, len(a)).index_copy(0, paired_rows(adapter.weight, mapping)[1], b))
     return torch.cat(all_a), torch.cat(all_b, dim=1)
 
 

@@ -90,8 +90,8 @@ def _powers_of_two(exponents: Tensor) -> Tensor:
     return torch.exp2(exponents.float() - _EXPONENT_BIAS)
 
 
-def read_quantization(stated: dict[str, Any]) -> Quantization | None:
-    if not (settings := stated.get("quantization_config")):
+def read_quantization(config_json: dict[str, Any]) -> Quantization | None:
+    if not (settings := config_json.get("quantization_config")):
         return None
     method = settings.get("quant_method")
     if method == BlockFp8.method and (tile := settings.get("weight_block_size")):

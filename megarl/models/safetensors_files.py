@@ -18,7 +18,7 @@ _PLAIN_DTYPES = ("BF16", "F16", "F32", "F64")
 _OPEN_FILES = 4  # an open file keeps the pages that were read of it in this process's memory
 
 
-class StoredTensors:
+class SafetensorsReader:
     """Opens a file only to read from it, so a folder need not have the files of tensors that nobody reads."""
 
     def __init__(self, folder: Path, quantization: Quantization | None) -> None:
@@ -96,13 +96,15 @@ class StoredTensors:
             ) from None
 
 
-def fetch_tensors(path: str, prefixes: tuple[str, ...], quantization: Quantization | None) -> StoredTensors:
+def fetch_tensors(
+    path: str, prefixes: tuple[str, ...], quantization: Quantization | None
+) -> SafetensorsReader:
     """Of a model on the hub, only the files with tensors whose names start so are fetched."""
     folder = fetch(path, [INDEX])
     wanted = {WEIGHTS}
     if (folder / INDEX).exists():
         wanted = {file.name for name, file in _read_index(folder).items() if name.startswith(prefixes)}
-    return StoredTensors(fetch(path, [INDEX, *sorted(wanted)]), quantization)
+    return SafetensorsReader(fetch(path, [INDEX, *sorted(wanted)]), quantization)
 
 
 def _read_index(folder: Path) -> dict[str, Path]:

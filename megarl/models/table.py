@@ -1,6 +1,6 @@
 """Which Hugging Face tensors each Megatron tensor is made of.
 
-A link equates rows of the one with rows of the other, so it can be followed both ways and cannot change a
+A mapping equates rows of the one with rows of the other, so it can be followed both ways and cannot change a
 value. Keys are those of Megatron's checkpoints, which are the same under every layer spec and layout.
 """
 
@@ -19,7 +19,7 @@ type Reader = Callable[[str, tuple[Index, ...]], Tensor]
 
 
 @dataclass(frozen=True)
-class Rows:
+class StridedRows:
     """Of every `period` rows, the `count` from `start` on."""
 
     start: int
@@ -32,19 +32,19 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Link:
+class RowMapping:
     """Rows of a Megatron tensor are, in order, rows of the Hugging Face tensor `name`."""
 
-    name: str
-    shape: Shape  # of that whole tensor
-    ours: Rows | None = None  # None for all of them
-    theirs: Rows | None = None
-    index: int | None = None  # if it stacks experts, which of them; rows are then those of that slice
+    hf_name: str
+    hf_shape: Shape  # of that whole tensor
+    megatron_rows: StridedRows | None = None  # None for all of them
+    hf_rows: StridedRows | None = None
+    expert: int | None = None  # if it stacks experts, which of them; rows are then those of that slice
     transposed: bool = False  # if our rows are its columns
 
     def matrix(self, stored: Tensor) -> Tensor:
-        """The view of the Hugging Face tensor whose rows `theirs` counts."""
-        matrix = stored if self.index is None else stored[self.index]
+        """The view of the Hugging Face tensor whose rows `hf_rows` counts."""
+        matrix = stored if self.expert is None else stored[self.expert]
         return matrix.T if self.transposed else matrix
 
 
@@ -54,7 +54,7 @@ class Weight:
 
     key: str
     shape: Shape
-    links: tuple[Link, ...]
+    mappings: tuple[RowMapping, ...]
     split: bool = False  # whether tensor parallelism cuts it; `etp`, if it is an expert's
     expert: int | None = None
     trained: bool = True  # else it is a float32 buffer
@@ -64,28 +64,31 @@ class Weight:
         return math.prod(self.shape)
 
     def under(self, our_prefix: str, their_prefix: str) -> "Weight":
-        links = tuple(replace(link, name=their_prefix + link.name) for link in self.links)
-        return replace(self, key=our_prefix + self.key, links=links)
+        mappings = tuple(
+            replace(mapping, hf_name=their_prefix + mapping.hf_name) for mapping in self.mappings
+        )
+        return replace(self, key=our_prefix + self.key, mappings=mappings)
 
 
 def renamed(key: str, name: str, *shape: int, split: bool = False, expert: int | None = None) -> Weight:
     """A tensor that is the same on both sides."""
-    return Weight(key, shape, (Link(name, shape),), split, expert)
+    return Weight(key, shape, (RowMapping(name, shape),), split, expert)
 
 
 def interleaved(key: str, rows: Mapping[str, int], groups: int, *columns: int) -> Weight:
     """Each of the groups has so many rows of each named tensor, one after the other."""
-    links = (
-        Link(name, (groups * own.count, *columns), ours=own) for name, own in one_after_another(rows).items()
+    mappings = (
+        RowMapping(name, (groups * own.count, *columns), megatron_rows=own)
+        for name, own in consecutive_rows(rows).items()
     )
-    return Weight(key, (groups * sum(rows.values()), *columns), tuple(links), split=True)
+    return Weight(key, (groups * sum(rows.values()), *columns), tuple(mappings), split=True)
 
 
-def one_after_another(sizes: Mapping[str, int]) -> dict[str, Rows]:
+def consecutive_rows(sizes: Mapping[str, int]) -> dict[str, StridedRows]:
     """The rows of each, where every period holds so many of them in turn."""
     period, start, rows = sum(sizes.values()), 0, {}
     for name, count in sizes.items():
-        rows[name] = Rows(start, count, period)
+        rows[name] = StridedRows(start, count, period)
         start += count
     return rows
 
@@ -98,19 +101,21 @@ def read_block(weight: Weight, offset: Sequence[int], target: Tensor, read: Read
     first, stop = offset[0], min(offset[0] + len(target), weight.shape[0])
     columns = [slice(start, start + size) for start, size in zip(offset[1:], target.shape[1:], strict=True)]
     target[max(0, stop - first) :] = 0
-    for link in weight.links:
-        ours, theirs = paired_rows(weight, link)
-        within = (first <= ours) & (ours < stop)
-        ours, theirs = ours[within], theirs[within]
-        if not len(ours):
+    for mapping in weight.mappings:
+        megatron_rows, hf_rows = paired_rows(weight, mapping)
+        within = (first <= megatron_rows) & (megatron_rows < stop)
+        megatron_rows, hf_rows = megatron_rows[within], hf_rows[within]
+        if not len(megatron_rows):
             continue
-        block = [_as_index(theirs), *columns]
-        if link.transposed:
+        block = [_as_index(hf_rows), *columns]
+        if mapping.transposed:
             block.reverse()
-        if link.index is not None:
-            block.insert(0, slice(link.index, link.index + 1))
-        part = replace(link, index=None if link.index is None else 0).matrix(read(link.name, tuple(block)))
-        target[_as_index(ours - first)] = part.to(target)
+        if mapping.expert is not None:
+            block.insert(0, slice(mapping.expert, mapping.expert + 1))
+        part = replace(mapping, expert=None if mapping.expert is None else 0).matrix(
+            read(mapping.hf_name, tuple(block))
+        )
+        target[_as_index(megatron_rows - first)] = part.to(target)
 
 
 def _as_index(positions: Tensor) -> Index:
@@ -129,14 +134,14 @@ def shifted(index: Index, origin: int) -> Index:
     return slice(index.start - origin, index.stop - origin) if isinstance(index, slice) else index - origin
 
 
-def paired_rows(weight: Weight, link: Link) -> tuple[Tensor, Tensor]:
-    """The numbers of the rows that the link equates: ours, and theirs."""
-    ours = torch.arange(weight.shape[0])
-    theirs = torch.arange(len(link.matrix(torch.empty(link.shape, device="meta"))))
-    return _select(ours, link.ours), _select(theirs, link.theirs)
+def paired_rows(weight: Weight, mapping: RowMapping) -> tuple[Tensor, Tensor]:
+    """The numbers of the rows that the mapping equates: megatron_rows, and hf_rows."""
+    megatron_rows = torch.arange(weight.shape[0])
+    hf_rows = torch.arange(len(mapping.matrix(torch.empty(mapping.hf_shape, device="meta"))))
+    return _select(megatron_rows, mapping.megatron_rows), _select(hf_rows, mapping.hf_rows)
 
 
-def _select(tensor: Tensor, rows: Rows | None) -> Tensor:
+def _select(tensor: Tensor, rows: StridedRows | None) -> Tensor:
     return rows.of(tensor).flatten(0, 1) if rows else tensor
 
 
@@ -148,17 +153,17 @@ def to_huggingface(
     filled = Counter[str]()
     for key, tensor in tensors:
         weight = table[key]
-        for link in weight.links:
-            part = _select(tensor[: weight.shape[0]], link.ours)
-            if link.theirs is None and link.index is None:
-                yield link.name, part.T.contiguous() if link.transposed else part
+        for mapping in weight.mappings:
+            part = _select(tensor[: weight.shape[0]], mapping.megatron_rows)
+            if mapping.hf_rows is None and mapping.expert is None:
+                yield mapping.hf_name, part.T.contiguous() if mapping.transposed else part
                 continue
-            if link.name not in unfinished:
-                unfinished[link.name] = tensor.new_empty(link.shape)
-            matrix = link.matrix(unfinished[link.name])
-            place = link.theirs.of(matrix) if link.theirs else matrix
+            if mapping.hf_name not in unfinished:
+                unfinished[mapping.hf_name] = tensor.new_empty(mapping.hf_shape)
+            matrix = mapping.matrix(unfinished[mapping.hf_name])
+            place = mapping.hf_rows.of(matrix) if mapping.hf_rows else matrix
             place.copy_(part.reshape(place.shape))
-            filled[link.name] += part.numel()
-            if filled[link.name] == math.prod(link.shape):
-                yield link.name, unfinished.pop(link.name)
+            filled[mapping.hf_name] += part.numel()
+            if filled[mapping.hf_name] == math.prod(mapping.hf_shape):
+                yield mapping.hf_name, unfinished.pop(mapping.hf_name)
     assert not unfinished, f"parts of {', '.join(unfinished)} never came"

@@ -109,7 +109,7 @@ def _weight_bytes(model: Architecture, sharding: Sharding, width: int, *, fp8: b
     total = embedding / sharding.attn_tp + (0 if model.tied else embedding / sharding.head_tp)
     for part, count in model.parts.items():
         for weight in part.weights(model.hidden):
-            name = weight.links[0].name
+            name = weight.mappings[0].hf_name
             size = weight.size * (1 if fp8 and is_quantized(name) else width)
             if name.endswith("kv_b_proj.weight"):  # SGLang keeps a transposed copy for decoding
                 size *= 2
@@ -137,6 +137,9 @@ def _tensor_sizes(model: Architecture) -> list[set[int]]:
     """For each layer, how many elements its Hugging Face tensors have."""
     return model.for_each_layer(
         lambda layer: {
-            math.prod(link.shape) for part in layer for w in part.weights(model.hidden) for link in w.links
+            math.prod(mapping.hf_shape)
+            for part in layer
+            for w in part.weights(model.hidden)
+            for mapping in w.mappings
         }
     )

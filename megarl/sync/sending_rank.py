@@ -14,7 +14,7 @@ from megarl.sync.senders import BroadcastSender, HandleSender, Receipt
 from megarl.training.device import backend, device
 
 if TYPE_CHECKING:
-    from megarl.training.mcore.snapshot import Snapshot
+    from megarl.training.mcore.snapshot import WeightSnapshot
     from megarl.training.mcore.trainer import Trainer
 
 
@@ -25,7 +25,7 @@ class SendingRank(DistributedWorker):
         super().__init__(gpu)
         self._sender: BroadcastSender | HandleSender | None = None
         self._buckets: Iterator[dict[str, Tensor]] = iter(())
-        self._snapshot: Snapshot | None = None
+        self._snapshot: WeightSnapshot | None = None
         self._checksums: Tallies | None = None  # during a delta sync
 
     def offload(self, *, weights: bool) -> None:

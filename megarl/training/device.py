@@ -63,7 +63,7 @@ def release_cache() -> None:
         torch.cuda.empty_cache()
 
 
-class Parking:
+class Offloader:
     """Frees the device memory behind some tensors and brings it back, leaving every view of it valid."""
 
     def __init__(self, tensors: Iterable[Tensor], *, keep_contents: bool = True) -> None:
@@ -71,10 +71,10 @@ class Parking:
         self._storages = [(storage, storage.nbytes()) for storage in storages.values()]
         self._keep_contents = keep_contents
         self._copies: list[Tensor] = []
-        self.parked = False
+        self.is_offloaded = False
 
-    def park(self) -> None:
-        if self.parked:
+    def offload(self) -> None:
+        if self.is_offloaded:
             return
         if self._keep_contents:
             pieces = self._pieces()
@@ -83,16 +83,16 @@ class Parking:
             _copy_all(self._copies, pieces)
         for storage, _ in self._storages:
             storage.resize_(0)
-        self.parked = True
+        self.is_offloaded = True
 
-    def restore(self) -> None:
-        if not self.parked:
+    def reload(self) -> None:
+        if not self.is_offloaded:
             return
         for storage, size in self._storages:
             storage.resize_(size)
         if self._keep_contents:
             _copy_all(self._pieces(), self._copies)
-        self.parked = False
+        self.is_offloaded = False
 
     def _pieces(self) -> list[Tensor]:
         """The bytes, cut into powers of two: torch rounds any other pinned allocation up to the next one."""

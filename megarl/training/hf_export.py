@@ -17,13 +17,13 @@ from megarl.errors import InputError
 from megarl.models import peft
 from megarl.models.adapters import Lora
 from megarl.models.architecture import Architecture
-from megarl.models.hf_config import overridden, read_architecture, read_config
+from megarl.models.hf_config import apply_overrides, read_architecture, read_config
 from megarl.models.model_folder import INDEX
 from megarl.models.registry import find_family
-from megarl.models.safetensors_files import StoredTensors, fetch_tensors
+from megarl.models.safetensors_files import SafetensorsReader, fetch_tensors
 from megarl.models.table import to_huggingface
 from megarl.training.checkpoint_blocks import Block, BlockReader
-from megarl.training.lora_checkpoint import MergedWeights, read_factors
+from megarl.training.lora_checkpoint import MergedWeights, read_lora_factors
 
 type _Shard = Callable[[], dict[str, Tensor]]
 
@@ -43,7 +43,7 @@ def export_weights(
     weights = MergedWeights(reader, lora, settings) if lora else _TrainedWeights(reader, model)
     dtype = min(weights.dtypes.values(), key=lambda dtype: dtype.itemsize)  # some may have stayed in float32
     sizes = (
-        (keys, sum(model.table[key].size * weights.dtypes[key].itemsize for key in keys))
+        (keys, sum(model.weight_mapping[key].size * weights.dtypes[key].itemsize for key in keys))
         for keys in _inseparable_keys(model)
     )
     shards: list[_Shard] = [
@@ -57,7 +57,7 @@ def export_weights(
 
 def export_adapter(checkpoint: Path, out: Path, lora: Lora, settings: ModelConfig) -> None:
     """Writes PEFT's two files into `out`."""
-    factors = read_factors(BlockReader(checkpoint), lora, lora.rank, getattr(torch, settings.dtype))
+    factors = read_lora_factors(BlockReader(checkpoint), lora, lora.rank, getattr(torch, settings.dtype))
     tensors = dict(peft.dense_tensors(lora, factors)) | dict(peft.expert_tensors(lora, factors))
     save_file(tensors, out / peft.WEIGHTS, metadata={"format": "pt"})
     (out / peft.CONFIG).write_text(json.dumps(peft.peft_config(lora, settings.path), indent=2))
@@ -67,8 +67,8 @@ class _TrainedWeights:
     """Those of a checkpoint that holds them all."""
 
     def __init__(self, checkpoint: BlockReader, model: Architecture) -> None:
-        self._checkpoint, self._table = checkpoint, model.table
-        self.dtypes = {key: checkpoint.dtype(key) for key in model.table}
+        self._checkpoint, self._table = checkpoint, model.weight_mapping
+        self.dtypes = {key: checkpoint.dtype(key) for key in model.weight_mapping}
 
     def read(self, keys: list[str]) -> dict[str, Tensor]:
         loaded = {key: torch.empty(self._table[key].shape, dtype=self.dtypes[key]) for key in keys}
@@ -78,10 +78,12 @@ class _TrainedWeights:
 
 def _inseparable_keys(model: Architecture) -> Iterator[list[str]]:
     """The table in runs, at the end of each of which every Hugging Face tensor is whole."""
-    links_left = Counter(link.name for weight in model.table.values() for link in weight.links)
+    links_left = Counter(
+        mapping.hf_name for weight in model.weight_mapping.values() for mapping in weight.mappings
+    )
     keys, begun = list[str](), set[str]()
-    for key, weight in model.table.items():
-        names = [link.name for link in weight.links]
+    for key, weight in model.weight_mapping.items():
+        names = [mapping.hf_name for mapping in weight.mappings]
         links_left.subtract(names)
         keys.append(key)
         begun = {name for name in begun.union(names) if links_left[name]}
@@ -107,7 +109,7 @@ def _read_shard(
     read: Callable[[list[str]], dict[str, Tensor]], keys: list[str], model: Architecture
 ) -> dict[str, Tensor]:
     loaded = read(keys)
-    tensors = to_huggingface(((key, loaded.pop(key)) for key in keys), model.table)
+    tensors = to_huggingface(((key, loaded.pop(key)) for key in keys), model.weight_mapping)
     return {name: _in_own_memory(tensor) for name, tensor in tensors}
 
 
@@ -137,7 +139,7 @@ def _kept_shards(model: Architecture, settings: ModelConfig, dtype: torch.dtype,
     return [functools.partial(_read_kept, original, names, dtype) for names in _fill(sizes, limit)]
 
 
-def _read_kept(original: StoredTensors, names: list[str], dtype: torch.dtype) -> dict[str, Tensor]:
+def _read_kept(original: SafetensorsReader, names: list[str], dtype: torch.dtype) -> dict[str, Tensor]:
     tensors = {}
     for name in names:
         shape = original.shape(name)
@@ -160,7 +162,7 @@ def _write_shards(shards: list[_Shard], out: Path) -> None:
 
 
 def _write_config(out: Path, settings: ModelConfig, dtype: torch.dtype) -> None:
-    config = overridden(read_config(out), settings.overrides)
+    config = apply_overrides(read_config(out), settings.overrides)
     config["model_type"] = find_family(config["model_type"], settings.family).read_as or config["model_type"]
     config.pop("quantization_config", None)
     config.pop("auto_map", None)  # it names remote code, which is not copied

@@ -9,16 +9,16 @@ from megarl.config.schema.model import ModelConfig
 from megarl.errors import InputError
 from megarl.models.adapters import Adapter, Lora
 from megarl.models.architecture import Architecture
-from megarl.models.file_checks import as_stored, float32_keys
+from megarl.models.file_checks import float32_keys, variant_in_files
 from megarl.models.model_folder import model_folder
-from megarl.models.safetensors_files import StoredTensors
+from megarl.models.safetensors_files import SafetensorsReader
 from megarl.models.table import read_block
 from megarl.training.checkpoint_blocks import Block, BlockReader
 
 _KEY = "base_checksums"
 
 
-def read_factors(
+def read_lora_factors(
     checkpoint: BlockReader, adapters: Iterable[Adapter], rank: int, dtype: torch.dtype
 ) -> dict[str, Tensor]:
     blocks = [
@@ -34,27 +34,30 @@ class MergedWeights:
     def __init__(self, checkpoint: BlockReader, lora: Lora, settings: ModelConfig) -> None:
         self._checkpoint, self._lora, self._dtype = checkpoint, lora, getattr(torch, settings.dtype)
         try:
-            self._files = StoredTensors(
+            self._files = SafetensorsReader(
                 model_folder(str(settings.path), weights=True), lora.model.quantization
             )
         except InputError as error:
             raise InputError(f"{error}. The export adds the adapters to the original model") from None
-        self._original, self._base = as_stored(lora.model, self._files), StoredBase(checkpoint, lora.model)
+        self._original, self._base = (
+            variant_in_files(lora.model, self._files),
+            BaseModelChecksums(checkpoint, lora.model),
+        )
         wide = float32_keys(lora.model, self._files)
         self.dtypes = {
             key: self._dtype if weight.trained and key not in wide else torch.float32
-            for key, weight in lora.model.table.items()
+            for key, weight in lora.model.weight_mapping.items()
         }
 
     def read(self, keys: list[str]) -> dict[str, Tensor]:
         """These tensors of the table."""
         lora = self._lora
         adapters = (adapter for key in keys for adapter in lora.by_key.get(key, ()))
-        factors = read_factors(self._checkpoint, adapters, lora.rank, self._dtype)
+        factors = read_lora_factors(self._checkpoint, adapters, lora.rank, self._dtype)
         return {key: lora.merged(key, (0, 0), self._read_frozen(key), factors) for key in keys}
 
     def _read_frozen(self, key: str) -> Tensor:
-        weight, shapes = self._original.table[key], self._original.shapes
+        weight, shapes = self._original.weight_mapping[key], self._original.shapes
         tensor = torch.empty(weight.shape, dtype=self.dtypes[key])
         read_block(
             weight, [0] * tensor.ndim, tensor, lambda name, at: self._files.read(name, shapes[name], at)
@@ -73,15 +76,17 @@ def checksums_block(checksums: Sequence[int]) -> Block:
     return Block(_KEY, (len(checksums),), (0,), torch.tensor(checksums))
 
 
-class StoredBase:
+class BaseModelChecksums:
     def __init__(self, checkpoint: BlockReader, model: Architecture) -> None:
         self._checkpoint, self._model = checkpoint.folder, model
-        checkpoint.read([block := checksums_block([0] * len(model.table))])
-        self._checksums = dict(zip(model.table, block.data.tolist(), strict=True))
+        checkpoint.read([block := checksums_block([0] * len(model.weight_mapping))])
+        self._checksums = dict(zip(model.weight_mapping, block.data.tolist(), strict=True))
 
     def check(self, key: str, found: int) -> None:
         if found != self._checksums[key]:
-            names = " or ".join(dict.fromkeys(link.name for link in self._model.table[key].links))
+            names = " or ".join(
+                dict.fromkeys(mapping.hf_name for mapping in self._model.weight_mapping[key].mappings)
+            )
             raise InputError(
                 f"model.path: is not the model on which the adapters in {self._checkpoint} were trained: "
                 f"{names} differs"

@@ -23,28 +23,28 @@ from megarl.training.pass_result import PassResult
 
 
 @dataclass(frozen=True)
-class Shard:
+class ReplicaBatch:
     """A data-parallel replica's rows. Stored fields travel as references, and any other as it is."""
 
     rows: Batch
     sizes: list[int]  # of the micro-batches
 
     @staticmethod
-    def of(batch: Batch, microbatches: list[list[int]]) -> "Shard":
+    def of(batch: Batch, microbatches: list[list[int]]) -> "ReplicaBatch":
         rows = batch.select([row for microbatch in microbatches for row in microbatch])
         needed = {
             name: rows.fields[name]
             for name in rows.fields
             if not isinstance(FIELDS[name], TextPerRow | NumbersByName)
         }
-        return Shard(Batch(**needed), [len(microbatch) for microbatch in microbatches])
+        return ReplicaBatch(Batch(**needed), [len(microbatch) for microbatch in microbatches])
 
     def fetch(self) -> list[Batch]:
         return [self.rows.select(rows).fetched() for rows in torch.arange(len(self.rows)).split(self.sizes)]
 
 
 @dataclass(frozen=True)
-class Report:
+class RankReport:
     """Of one pass. On the one rank of a replica that has the outputs, the lists follow the shard's rows."""
 
     result: PassResult  # without its outputs
@@ -54,9 +54,9 @@ class Report:
     peak_memory_gb: float = 0.0  # of this rank
 
     @staticmethod
-    def of(microbatches: list[Batch], result: PassResult) -> "Report":
+    def of(microbatches: list[Batch], result: PassResult) -> "RankReport":
         if not result.outputs:
-            return Report(result, peak_memory_gb=log_peak_memory())
+            return RankReport(result, peak_memory_gb=log_peak_memory())
         rows, gaps, at_end = [], [], []
         for batch, outputs in zip(microbatches, map(torch.from_numpy, result.outputs), strict=True):
             mask = batch.response_mask
@@ -66,7 +66,7 @@ class Report:
             rows += per_token.rows()
             gaps += row_gaps(batch, per_token).tolist()
             at_end += outputs[int(mask.values.sum()) :].tolist()
-        return Report(
+        return RankReport(
             dataclasses.replace(result, outputs=[]), store_rows(rows), gaps, at_end, log_peak_memory()
         )
 
@@ -75,11 +75,11 @@ class TrainerWorker(SendingRank):
     def __init__(self, gpu: int) -> None:
         super().__init__(gpu)
         # Here, so that the controller never imports Megatron, and ranks do while the engines start.
-        from megarl.training.mcore.model_runner import Scorer
+        from megarl.training.mcore.model_runner import ModelRunner
         from megarl.training.mcore.trainer import Trainer
 
-        self._make_scorer, self._make_trainer = Scorer, Trainer
-        self.scorer: Scorer | None = None  # in the trainer's place
+        self._make_runner, self._make_trainer = ModelRunner, Trainer
+        self.frozen_model: ModelRunner | None = None  # in the trainer's place
 
     def start(
         self,
@@ -94,8 +94,10 @@ class TrainerWorker(SendingRank):
         """With `frozen`, the rank can only `infer`."""
         self.join(rank, ranks, at, config.cluster.timeout)
         if frozen:
-            self.scorer = self._make_scorer(config, role, folder, frozen.model, frozen.layout.as_trainer())
-            return self.scorer.describe()
+            self.frozen_model = self._make_runner(
+                config, role, folder, frozen.model, frozen.layout.as_trainer()
+            )
+            return self.frozen_model.describe()
         gpu_bytes = smallest_gpu_bytes()
         if gpu_bytes and config.cluster.gpu_memory_gb:
             gpu_bytes = min(gpu_bytes, config.cluster.gpu_memory_gb * GIB)
@@ -104,19 +106,19 @@ class TrainerWorker(SendingRank):
         self.trainer = self._make_trainer(config, role, folder)
         return self.trainer.describe()
 
-    def infer(self, shard: Shard, reference: bool) -> Report:
+    def infer(self, shard: ReplicaBatch, reference: bool) -> RankReport:
         microbatches = shard.fetch()
-        if self.scorer:
-            return Report.of(microbatches, self.scorer.infer(microbatches))
-        return Report.of(microbatches, self.trainer.infer(microbatches, reference))
+        if self.frozen_model:
+            return RankReport.of(microbatches, self.frozen_model.infer(microbatches))
+        return RankReport.of(microbatches, self.trainer.infer(microbatches, reference))
 
-    def accumulate(self, shard: Shard) -> Report:
+    def accumulate(self, shard: ReplicaBatch) -> RankReport:
         microbatches = shard.fetch()
-        return Report.of(microbatches, self.trainer.accumulate(microbatches))
+        return RankReport.of(microbatches, self.trainer.accumulate(microbatches))
 
-    def update(self, shard: Shard, lr: float, scale: float = 1.0) -> Report:
+    def update(self, shard: ReplicaBatch, lr: float, scale: float = 1.0) -> RankReport:
         microbatches = shard.fetch()
-        return Report.of(microbatches, self.trainer.update(microbatches, lr, scale))
+        return RankReport.of(microbatches, self.trainer.update(microbatches, lr, scale))
 
     def begin_save(self, folder: Path) -> None:
         self.trainer.wake()  # a colocated run that stops during generation has offloaded its weights

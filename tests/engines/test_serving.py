@@ -9,7 +9,7 @@ import torch
 from megarl.config import load_config
 from megarl.engines import fp8, server_args
 from megarl.engines.served_model import ServedModel
-from megarl.models.hf_config import overridden, read_architecture, read_config
+from megarl.models.hf_config import apply_overrides, read_architecture, read_config
 from megarl.sync.buckets import buckets, flatten
 from megarl.sync.deltas import accepted_tallies, encode, mismatched
 from tests.support import tiny_models
@@ -138,7 +138,7 @@ def test_yarn_from_the_overrides_reaches_the_engine(sglang, ranks, model_folder,
     start_empty(sglang, folder, tmp_path, setting)
     sync(sglang, weights_of(ranks.start(folder, setting)))
     scaled = shutil.copytree(folder, tmp_path / "scaled")
-    (scaled / "config.json").write_text(json.dumps(overridden(read_config(folder), overrides)))
+    (scaled / "config.json").write_text(json.dumps(apply_overrides(read_config(folder), overrides)))
     assert (
         gap(sglang, tiny_models.load_model(scaled)).max()
         < 1e-3

@@ -38,8 +38,11 @@ def test_every_projection_gets_an_adapter_that_merges_alike_in_any_block(kind):
     factors = {n: torch.randn(shape) for a in lora for n, shape in zip(a.names, a.shapes(3), strict=True)}
     assert sum(map(torch.numel, factors.values())) == sum(lora.parameters(range(len(model.layers))))
 
-    whole = {key: lora.merged(key, (0, 0), torch.zeros(w.shape), factors) for key, w in model.table.items()}
-    changes = dict(to_huggingface(whole.items(), model.table))
+    whole = {
+        key: lora.merged(key, (0, 0), torch.zeros(w.shape), factors)
+        for key, w in model.weight_mapping.items()
+    }
+    changes = dict(to_huggingface(whole.items(), model.weight_mapping))
     projections = {name for name in changes if "proj" in name and "bias" not in name}
     assert {name for name, change in changes.items() if change.any()} == projections
     for adapter in lora:

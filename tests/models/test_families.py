@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from megarl.config import load_config
 from megarl.config.schema.model import ModelConfig
 from megarl.errors import InputError
-from megarl.models.hf_config import overridden, parse_architecture, shrink, transformers_config
+from megarl.models.hf_config import apply_overrides, parse_architecture, shrink, transformers_config
 from megarl.models.parts.core import Core
 from megarl.models.parts.rope import Rope
 from megarl.models.registry import FAMILIES, find_family
@@ -104,7 +104,7 @@ def test_any_cut_of_the_table_reads_each_number_once_and_gives_it_back(kind, sta
     generator = torch.Generator().manual_seed(0)
     files = {name: torch.rand(shape, generator=generator) for name, shape in model.shapes.items()}
     whole = {}
-    for key, weight in model.table.items():
+    for key, weight in model.weight_mapping.items():
         rows, *columns = weight.shape
         whole[key] = torch.full((rows + 3, *columns), math.nan)  # as if padded
         axis = int(torch.randint(len(weight.shape), (), generator=generator))
@@ -113,8 +113,12 @@ def test_any_cut_of_the_table_reads_each_number_once_and_gives_it_back(kind, sta
             offset = [start if other == axis else 0 for other in range(block.ndim)]
             read_block(weight, offset, block, lambda name, block: files[name][block])
         assert not whole[key][rows:].any()
-    assert sum(weight.size for weight in model.table.values()) == sum(t.numel() for t in files.values())
-    torch.testing.assert_close(dict(to_huggingface(whole.items(), model.table)), files, atol=0, rtol=0)
+    assert sum(weight.size for weight in model.weight_mapping.values()) == sum(
+        t.numel() for t in files.values()
+    )
+    torch.testing.assert_close(
+        dict(to_huggingface(whole.items(), model.weight_mapping)), files, atol=0, rtol=0
+    )
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "deepseek_v3", "moonlight", "glm4_moe"])
@@ -156,14 +160,16 @@ def test_yarn_by_an_override_keeps_the_base_wherever_the_config_has_it(stated, f
     expected = tiny_models.stated_config("qwen3", rope_parameters=YARN | {"rope_theta": 777.0})
     stated, settings = tiny_models.stated_config("qwen3", **stated), ModelConfig(overrides={field: YARN})
     assert parse_architecture(stated, "", settings) == parse_architecture(expected, "")
-    assert parse_architecture(overridden(stated, settings.overrides), "") == parse_architecture(expected, "")
+    assert parse_architecture(apply_overrides(stated, settings.overrides), "") == parse_architecture(
+        expected, ""
+    )
     assert parse_architecture(stated, "") != parse_architecture(expected, "")
 
 
 def test_an_override_scales_only_the_layers_that_see_everything():
     ropes = {"sliding_attention": {"rope_theta": 5.0}, "full_attention": {"rope_theta": 9.0, "factor": 8.0}}
     stated = {"text_config": {"hidden_size": 8, "rope_parameters": ropes}}
-    assert overridden(stated, {"text_config": {"rope_scaling": YARN}})["text_config"] == {
+    assert apply_overrides(stated, {"text_config": {"rope_scaling": YARN}})["text_config"] == {
         "hidden_size": 8,
         "rope_parameters": ropes | {"full_attention": YARN | {"rope_theta": 9.0}},
     }
@@ -218,7 +224,7 @@ def test_describing_any_family_imports_no_megatron():
     script = """
 import json, sys
 from megarl.models.hf_config import parse_architecture
-assert all(parse_architecture(stated, "").table for stated in json.load(sys.stdin))
+assert all(parse_architecture(stated, "").weight_mapping for stated in json.load(sys.stdin))
 assert not {"megatron", "transformers.modeling_utils"} & sys.modules.keys()
 """
     configs = json.dumps([tiny_models.stated_config(kind) for kind in tiny_models.KINDS])

@@ -15,7 +15,7 @@ from megarl.errors import InputError
 from megarl.models.file_checks import float32_keys
 from megarl.models.hf_config import read_architecture
 from megarl.models.quantization import Mxfp4
-from megarl.models.safetensors_files import StoredTensors
+from megarl.models.safetensors_files import SafetensorsReader
 from megarl.models.table import read_block
 from tests.controller.test_inputs import settings
 from tests.support import tiny_models
@@ -60,7 +60,7 @@ def test_a_stray_file_of_weights_is_never_read(folder, sharded, stray):
         write_shards(folder, tensors)
     save_file({NORM: torch.zeros(32), "unknown": torch.zeros(1)}, folder / stray)
     check(folder)
-    assert torch.equal(StoredTensors(folder, None).read(NORM, (32,)), tensors[NORM])
+    assert torch.equal(SafetensorsReader(folder, None).read(NORM, (32,)), tensors[NORM])
 
 
 def test_shards_without_an_index_must_not_overlap(folder):
@@ -158,7 +158,7 @@ def random_block(shape, generator):
 def test_any_block_of_an_fp8_matrix_is_widened_by_its_own_tiles(folder):
     widened = quantise_folder(folder, read_tensors(folder), tile=[20, 12])  # which divides no side
     model, generator = check(folder).model, torch.Generator().manual_seed(0)
-    stored = StoredTensors(folder, model.quantization)
+    stored = SafetensorsReader(folder, model.quantization)
     for name, shape in model.shapes.items():
         for block in (random_block(shape, generator) for _ in range(5)):
             assert torch.equal(stored.read(name, shape, block), widened[name][block])
@@ -183,7 +183,7 @@ def test_any_block_of_mxfp4_experts_is_what_transformers_unpacks(tmp_path):
     scales = torch.randint(120, 130, (3, 10, 4), dtype=torch.uint8, generator=generator)
     write_shards(tmp_path, {"down_proj_blocks": blocks, "down_proj_scales": scales})
     expected = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
-    stored, shape = StoredTensors(tmp_path, Mxfp4()), (3, 128, 10)
+    stored, shape = SafetensorsReader(tmp_path, Mxfp4()), (3, 128, 10)
     for block in [
         (slice(0, 3), slice(0, 128), slice(0, 10)),
         *(random_block(shape, generator) for _ in range(30)),
@@ -198,7 +198,7 @@ def test_a_rank_unpacks_its_own_numbers_once_and_on_its_device(tmp_path, kind):
     quantise = quantise_experts if kind == "gpt_oss" else functools.partial(quantise_folder, tile=[20, 12])
     widened = quantise(folder, read_tensors(folder))
     model = read_architecture(folder)
-    stored, unpacked = StoredTensors(folder, model.quantization), []
+    stored, unpacked = SafetensorsReader(folder, model.quantization), []
 
     def read(name, block):
         values = stored.read(name, model.shapes[name], block)
@@ -208,7 +208,7 @@ def test_a_rank_unpacks_its_own_numbers_once_and_on_its_device(tmp_path, kind):
         sizes.append(values.numel())
         return values
 
-    for weight in model.table.values():
+    for weight in model.weight_mapping.values():
         first = weight.shape[0] // 2
         ours, expected = (torch.empty(weight.shape)[first:] for _ in range(2))
         offset, sizes = [first, *[0] * (ours.ndim - 1)], []
@@ -220,7 +220,7 @@ def test_a_rank_unpacks_its_own_numbers_once_and_on_its_device(tmp_path, kind):
 
 def test_only_a_model_that_is_mostly_narrower_has_tensors_that_stay_in_float32(tmp_path):
     def kept():
-        return float32_keys(read_architecture(folder), StoredTensors(folder, None))
+        return float32_keys(read_architecture(folder), SafetensorsReader(folder, None))
 
     folder = tiny_models.save_model(tmp_path, "qwen3_moe", num_hidden_layers=2)
     assert kept() == set()

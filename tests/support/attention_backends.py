@@ -66,15 +66,19 @@ def examine(recipe):
     config, found = load_config(recipe, []), defaultdict(set)
     architecture = configured_architecture(config.model)
     for role, trainer in trainer_configs(config).items():
-        settings = model_runner.Settings(
+        settings = model_runner.MegatronConfigs(
             role, trainer, architecture, torch.bfloat16, model_runner.find_platform()
         )
         packs = micro_batches(trainer.max_tokens_per_microbatch)
-        streams = [attention.describe_stream(packed, architecture, torch.bfloat16) for packed in packs]
+        streams = [attention.make_stream_params(packed, architecture, torch.bfloat16) for packed in packs]
         groups = mock.Mock(cp=dist.group.WORLD)
         for gpu, core in itertools.product(transformer_engine_on_cpu.CAPABILITIES, architecture.cores):
             transformer_engine_on_cpu.set_gpu(gpu)
-            layer = model_chunks._kit(settings).core_attention(core)(settings.transformer, groups).to("meta")
+            layer = (
+                model_chunks._spec_provider(settings)
+                .core_attention(core)(settings.transformer, groups)
+                .to("meta")
+            )
             for is_training, stream in itertools.product((True, False), streams):
                 found[gpu].add(kernel_entered(layer.train(is_training), core, trainer.tp, stream))
     return {gpu: sorted(names) for gpu, names in found.items()}

@@ -94,7 +94,7 @@ def check_flash_attention_backward(core):
     shapes = [(len(packed.tokens), *each) for each in core.shapes(tp=1)]
     shapes += [(core.heads,)] if core.sinks else []
     heads = [torch.empty(shape, dtype=torch.bfloat16, device="meta", requires_grad=True) for shape in shapes]
-    output = core_attention.CoreAttention(core, 1, core_attention.Backend.FLASH)(
+    output = core_attention.CoreAttention(core, 1, core_attention.AttentionBackend.FLASH)(
         *heads[:3], calls, *heads[3:]
     )
     assert [gradient.shape for gradient in torch.autograd.grad(output.sum(), heads)] == shapes
@@ -114,7 +114,9 @@ torch.cuda.current_device = lambda: "cuda:0"
 device.device = model_runner.device = lambda: torch.device("cuda:0")
 trainer_module.Optimizer = trainer_module.Checkpointer = mock.Mock()
 model_runner.peak_flops = lambda dtype: 1.0
-model_runner.Scorer._seed = lambda *_: None  # there is no generator of random numbers, to seed or to fork
+model_runner.ModelRunner._seed = lambda *_: (
+    None
+)  # there is no generator of random numbers, to seed or to fork
 model_runner.tensor_parallel.random.CudaRNGStatesTracker.fork = lambda *_: contextlib.nullcontext()
 
 for folder in map(Path, sys.argv[1:]):

@@ -32,7 +32,7 @@ class ReusableRank(TrainerWorker):
             dist.destroy_process_group()
         if self.trainer:
             self._clear_dispatchers()
-        self._sender = self._snapshot = self.trainer = self.scorer = None
+        self._sender = self._snapshot = self.trainer = self.frozen_model = None
         # Each process group that is left has a thread that polls. With overlap_grad_reduce, the model and its
         # groups are in a cycle that only gc frees, so no local variable here may refer to a part of it.
         gc.collect()

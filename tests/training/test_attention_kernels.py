@@ -10,12 +10,12 @@ from megarl.batch import Batch
 from megarl.batch.packing import pack
 from megarl.models.parts.core import Core
 from megarl.models.parts.rope import Rope
-from megarl.training.kernels.core_attention import Backend, CoreAttention, why_no_kernel
+from megarl.training.kernels.core_attention import AttentionBackend, CoreAttention, fused_attention_problem
 from megarl.training.kernels.gathering import split_into_calls
 from tests.support.branching import branching_batch
 from tests.support.transformer_engine_on_cpu import flash_attention
 
-TORCH_BACKENDS = [Backend.SDPA, Backend.FLASH]
+TORCH_BACKENDS = [AttentionBackend.SDPA, AttentionBackend.FLASH]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -106,18 +106,23 @@ def test_no_call_has_more_keys_than_the_micro_batch_has_tokens():
 @pytest.mark.parametrize(
     ("size", "capability", "backend", "problem"),
     [
-        (256, (8, 0), Backend.FLASH, None),
+        (256, (8, 0), AttentionBackend.FLASH, None),
         (
             264,
             (9, 0),
-            Backend.CUDNN,
+            AttentionBackend.CUDNN,
             "fused attention takes heads of up to 256 numbers, and the model's have 264",
         ),
-        (64, (7, 5), Backend.FLASH, "fused attention needs compute capability 8.0, and this GPU has 7.5"),
-        (264, (7, 5), Backend.SDPA, None),
+        (
+            64,
+            (7, 5),
+            AttentionBackend.FLASH,
+            "fused attention needs compute capability 8.0, and this GPU has 7.5",
+        ),
+        (264, (7, 5), AttentionBackend.SDPA, None),
     ],
 )
 def test_what_no_fused_kernel_takes_is_named(monkeypatch, size, capability, backend, problem):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
-    assert why_no_kernel([Core(2, 2, 64, size, Rope(()), 0.1)], backend) == problem
+    assert fused_attention_problem([Core(2, 2, 64, size, Rope(()), 0.1)], backend) == problem

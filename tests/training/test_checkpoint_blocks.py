@@ -6,7 +6,7 @@ import torch
 
 from megarl.errors import RunError
 from megarl.training.checkpoint_blocks import BlockReader, boxes
-from megarl.training.device import Parking
+from megarl.training.device import Offloader
 
 
 @pytest.mark.parametrize("seed", range(50))
@@ -27,10 +27,10 @@ def test_a_folder_without_a_checkpoint_is_named(tmp_path):
 
 def test_parked_copies_are_powers_of_two_that_add_up_to_the_tensors():
     tensors = [torch.randn(1000), torch.randn(33, 3).bfloat16()]
-    expected, parking = [tensor.clone() for tensor in tensors], Parking(tensors)
-    parking.park()
-    sizes = [copy.nbytes for copy in parking._copies]
+    expected, offloader = [tensor.clone() for tensor in tensors], Offloader(tensors)
+    offloader.offload()
+    sizes = [copy.nbytes for copy in offloader._copies]
     assert sum(sizes) == 4000 + 198 and all(size.bit_count() == 1 for size in sizes)
     assert [tensor.untyped_storage().nbytes() for tensor in tensors] == [0, 0]
-    parking.restore()
+    offloader.reload()
     torch.testing.assert_close(tensors, expected, atol=0, rtol=0)

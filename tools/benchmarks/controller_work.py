@@ -35,7 +35,7 @@ from megarl.runs.run_folder import RunFolder
 from megarl.training.pass_result import PassResult
 from megarl.workers.rollout_worker import FinishedGroups
 from megarl.workers.token_worker import TokenWorker
-from megarl.workers.trainer_worker import Report, Shard
+from megarl.workers.trainer_worker import RankReport, ReplicaBatch
 
 GROUPS, SAMPLES, PROMPT, EXPERTS, REPLICAS = 128, 16, 512, 94 * 8, 32
 
@@ -74,10 +74,12 @@ class Scripted:
         experts = RemoteRagged(stored.routed_experts.refs, lengths, torch.int16)
         return FinishedGroups({ticket: stored.replace(routed_experts=experts)}, [])
 
-    def update(self, shard: Shard, lr: float) -> Report:
+    def update(self, shard: ReplicaBatch, lr: float) -> RankReport:
         microbatches = [shard.rows.select(rows) for rows in torch.arange(len(shard.rows)).split(shard.sizes)]
         outputs = [np.zeros(int(batch.response_mask.sum().sum()), np.float32) for batch in microbatches]
-        return Report.of(microbatches, PassResult(1, 1, 1, time.time(), 1, outputs, {"loss": 0}, grad_norm=1))
+        return RankReport.of(
+            microbatches, PassResult(1, 1, 1, time.time(), 1, outputs, {"loss": 0}, grad_norm=1)
+        )
 
 
 def write_nothing(batch: Batch, step: int) -> None:

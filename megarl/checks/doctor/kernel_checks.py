@@ -19,7 +19,12 @@ from megarl.models.hf_config import parse_architecture
 from megarl.models.parts.core import Core
 from megarl.planning.planner import configured_architecture
 from megarl.training.device import device, on_gpu, to_device
-from megarl.training.kernels.core_attention import Backend, CoreAttention, preferred_backend, why_no_kernel
+from megarl.training.kernels.core_attention import (
+    AttentionBackend,
+    CoreAttention,
+    fused_attention_problem,
+    preferred_backend,
+)
 from megarl.training.kernels.gathering import split_into_calls
 from megarl.training.layout import check_layout
 from megarl.training.logprobs import logprobs_and_entropy
@@ -53,7 +58,7 @@ def packed_attention(config: Config, folder: Path) -> str:
     has_engine = actor.transformer_engine is not False and importlib.util.find_spec("transformer_engine")
     allows_cudnn = actor.megatron.get("attention_backend", "fused") in ("fused", "auto")
     preferred = _backend(transformer_engine=bool(has_engine) and allows_cudnn)
-    if problem := why_no_kernel(model.cores, preferred):
+    if problem := fused_attention_problem(model.cores, preferred):
         raise RunError(problem)
     return "\n".join(_check_attention(core, actor.tp, preferred) for core in model.cores)
 
@@ -67,11 +72,11 @@ def _tiny_core() -> Core:
     return parse_architecture(tiny_inputs.DENSE, "the doctor's model").cores[0]
 
 
-def _backend(*, transformer_engine: bool) -> Backend:
+def _backend(*, transformer_engine: bool) -> AttentionBackend:
     return preferred_backend(torch.bfloat16, gpu=on_gpu(), transformer_engine=transformer_engine)
 
 
-def _check_attention(core: Core, tp: int, preferred: Backend) -> str:
+def _check_attention(core: Core, tp: int, preferred: AttentionBackend) -> str:
     torch.manual_seed(0)
     # Rows that share their prompts, so that runs have more keys than queries, and that outgrow the window.
     packed = pack(
@@ -107,11 +112,11 @@ def _check_attention(core: Core, tp: int, preferred: Backend) -> str:
 
 def delta_net(config: Config, folder: Path) -> str:
     importlib.import_module("megarl.training.mcore")  # before anything imports Megatron
-    from megarl.models.mcore.delta_rule import FlashKernels, Runs, TorchKernels
+    from megarl.models.mcore.delta_rule import FlashKernels, RunBounds, TorchKernels
 
     torch.manual_seed(0)
     lengths, size = [70, 1, 29], 128
-    runs = Runs(
+    runs = RunBounds(
         lengths, torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device())
     )
 

@@ -40,7 +40,7 @@ def save_tiny_model(config: Config, stated: dict[str, Any], files: Path, folder:
 
     random = torch.Generator().manual_seed(0)
     weights = {name: _random_tensor(name, shape, random) for name, shape in model.shapes.items()}
-    embedding = model.table[EMBEDDING].links[0].name
+    embedding = model.weight_mapping[EMBEDDING].mappings[0].hf_name
     # A part that all tokens share gives the hidden states a direction, along which EOS is then favoured.
     shared = 5 * torch.randn(model.hidden, generator=random)
     weights[embedding] = _SPREAD * (torch.randn(model.shapes[embedding], generator=random) + shared)

@@ -11,7 +11,7 @@ from megarl.models.family import Family
 from megarl.models.parts.attention import AttentionPart
 from megarl.models.parts.biased_experts import TINY, prediction_layers, read_mlps
 from megarl.models.parts.core import Core
-from megarl.models.parts.part import Kit
+from megarl.models.parts.part import SpecProvider
 from megarl.models.parts.rope import read_rope
 from megarl.models.table import Weight, renamed
 
@@ -28,8 +28,10 @@ class LatentAttention(AttentionPart):
         return self.core.key_size - self.core.rope.start
 
     def weights(self, hidden: int) -> Iterator[Weight]:
-        def weight(ours: str, theirs: str, *shape: int, split: bool = False) -> Weight:
-            return renamed(f"self_attention.{ours}.weight", f"self_attn.{theirs}.weight", *shape, split=split)
+        def weight(megatron_rows: str, hf_rows: str, *shape: int, split: bool = False) -> Weight:
+            return renamed(
+                f"self_attention.{megatron_rows}.weight", f"self_attn.{hf_rows}.weight", *shape, split=split
+            )
 
         core, queries = self.core, self.core.heads * self.core.key_size
         yield renamed("input_layernorm.weight", "input_layernorm.weight", hidden)
@@ -45,10 +47,10 @@ class LatentAttention(AttentionPart):
         yield weight("linear_kv_up_proj", "kv_b_proj", keys_and_values, self.kv_rank, split=True)
         yield weight("linear_proj", "o_proj", hidden, core.heads * core.value_size, split=True)
 
-    def build(self, layer: Any, kit: Kit) -> None:
+    def build(self, layer: Any, provider: SpecProvider) -> None:
         from megarl.models.mcore.latent_attention import use_latent_attention
 
-        use_latent_attention(layer, kit, self.core, self.query_rank, self.kv_rank)
+        use_latent_attention(layer, provider, self.core, self.query_rank, self.kv_rank)
 
     def settings(self) -> dict[str, Any]:
         heads = self.core.heads
@@ -96,9 +98,9 @@ class DeepseekV3(Family):
         layers = [(attention, mlp) for mlp in read_mlps(config)]
         return Architecture.of(config, layers, kept=prediction_layers(config))
 
-    def shrink(self, stated: dict[str, Any]) -> dict[str, Any]:
-        has_query_rank = stated.get("q_lora_rank", True) is not None
-        return super().shrink(stated) | {"q_lora_rank": 32 if has_query_rank else None}
+    def shrink(self, config_json: dict[str, Any]) -> dict[str, Any]:
+        has_query_rank = config_json.get("q_lora_rank", True) is not None
+        return super().shrink(config_json) | {"q_lora_rank": 32 if has_query_rank else None}
 
 
 def _yarn_sharpening(rope: dict[str, Any]) -> float:

@@ -11,7 +11,7 @@ from megarl.models.architecture import Architecture, Layer
 from megarl.models.family import Family
 from megarl.models.parts.attention import Attention, read_core, read_window
 from megarl.models.parts.mlp import Mlp
-from megarl.models.parts.part import Kit, Part
+from megarl.models.parts.part import Part, SpecProvider
 from megarl.models.table import Weight, renamed
 
 
@@ -31,10 +31,10 @@ class PostNorms(Part):
         yield renamed("self_attention.post_norm.weight", "post_attention_layernorm.weight", hidden)
         yield renamed("mlp.post_norm.weight", "post_feedforward_layernorm.weight", hidden)
 
-    def build(self, layer: Any, kit: Kit) -> None:
+    def build(self, layer: Any, provider: SpecProvider) -> None:
         from megarl.models.mcore.post_norms import add_post_norms
 
-        add_post_norms(layer, kit)
+        add_post_norms(layer, provider)
 
     def activations(self, hidden: int, trainer: TrainerConfig) -> float:
         return 2 * hidden * (1 if trainer.uses_sequence_parallel else trainer.tp)
@@ -72,8 +72,8 @@ class Gemma3(Family):
         )
         return replace(published, variants=(in_memory,))
 
-    def shrink(self, stated: dict[str, Any]) -> dict[str, Any]:
-        shrunk = super().shrink(stated)
+    def shrink(self, config_json: dict[str, Any]) -> dict[str, Any]:
+        shrunk = super().shrink(config_json)
         if "text_config" in shrunk:
             tower = {
                 "num_hidden_layers": 1,

@@ -9,8 +9,8 @@ from megarl.models.architecture import Architecture
 from megarl.models.family import Family
 from megarl.models.parts.attention import Attention, read_core, read_window
 from megarl.models.parts.experts import Experts
-from megarl.models.parts.part import Kit
-from megarl.models.table import Link, Rows, Weight, renamed
+from megarl.models.parts.part import SpecProvider
+from megarl.models.table import RowMapping, StridedRows, Weight, renamed
 
 _SHARPNESS = 1.702  # of the sigmoid in Megatron's `quick_gelu`
 _CLAMPED_COPIES = 2  # of the gates and of the values, which the activation keeps for its backward pass
@@ -36,25 +36,27 @@ class ClampedExperts(Experts):
         yield renamed("mlp.router.bias", "mlp.router.bias", self.count)
 
     def expert_weights(self, hidden: int, expert: int) -> Iterator[Weight]:
-        def stacked(name: str, *shape: int) -> Link:
-            return Link(f"mlp.experts.{name}", (self.count, *shape), index=expert, transposed=len(shape) == 2)
+        def stacked(name: str, *shape: int) -> RowMapping:
+            return RowMapping(
+                f"mlp.experts.{name}", (self.count, *shape), expert=expert, transposed=len(shape) == 2
+            )
 
-        def weight(key: str, link: Link, *shape: int, split: bool = True) -> Weight:
-            return Weight(f"mlp.experts.experts.{expert}.{key}", shape, (link,), split, expert)
+        def weight(key: str, mapping: RowMapping, *shape: int, split: bool = True) -> Weight:
+            return Weight(f"mlp.experts.experts.{expert}.{key}", shape, (mapping,), split, expert)
 
         width = self.width
         matrix, bias = stacked("gate_up_proj", hidden, 2 * width), stacked("gate_up_proj_bias", 2 * width)
-        for half, rows in (("w", Rows(0, 1, 2)), ("v", Rows(1, 1, 2))):
-            yield weight(f"linear_fc1.weight_{half}", replace(matrix, theirs=rows), width, hidden)
-            yield weight(f"linear_fc1.bias_{half}", replace(bias, theirs=rows), width)
+        for half, rows in (("w", StridedRows(0, 1, 2)), ("v", StridedRows(1, 1, 2))):
+            yield weight(f"linear_fc1.weight_{half}", replace(matrix, hf_rows=rows), width, hidden)
+            yield weight(f"linear_fc1.bias_{half}", replace(bias, hf_rows=rows), width)
         yield weight("linear_fc2.weight", stacked("down_proj", width, hidden), hidden, width)
         yield weight("linear_fc2.bias", stacked("down_proj_bias", hidden), hidden, split=False)
 
-    def build(self, layer: Any, kit: Kit) -> None:
+    def build(self, layer: Any, provider: SpecProvider) -> None:
         from megarl.models.mcore.moe import fix_expert_biases
 
-        super().build(layer, kit)
-        fix_expert_biases(layer, kit)
+        super().build(layer, provider)
+        fix_expert_biases(layer, provider)
 
     def settings(self) -> dict[str, Any]:
         from megarl.models.mcore.moe import GPT_OSS_ACTIVATION

@@ -12,7 +12,7 @@ from megarl.models.parts.delta_net import DeltaNet
 from megarl.models.parts.experts import Experts
 from megarl.models.parts.mlp import Mlp, gated_weights
 from megarl.models.parts.part import Part
-from megarl.models.table import Link, Rows, Weight, renamed
+from megarl.models.table import RowMapping, StridedRows, Weight, renamed
 
 
 @dataclass(frozen=True)
@@ -24,19 +24,24 @@ class GatedAttention(Attention):
         queries = core.heads // core.kv_heads * size
         period = 2 * queries + 2 * size  # a key-value head's queries, gates, key and value
 
-        def link(name: str, heads: int, start: int, count: int, theirs: Rows | None = None) -> Link:
-            return Link(
-                f"self_attn.{name}.{kind}", (heads * size, *columns), Rows(start, count, period), theirs
+        def mapping(
+            name: str, heads: int, start: int, count: int, hf_rows: StridedRows | None = None
+        ) -> RowMapping:
+            return RowMapping(
+                f"self_attn.{name}.{kind}",
+                (heads * size, *columns),
+                StridedRows(start, count, period),
+                hf_rows,
             )
 
-        links = (
-            link("q_proj", 2 * core.heads, 0, queries, theirs=Rows(0, size, 2 * size)),
-            link("q_proj", 2 * core.heads, queries, queries, theirs=Rows(size, size, 2 * size)),
-            link("k_proj", core.kv_heads, 2 * queries, size),
-            link("v_proj", core.kv_heads, 2 * queries + size, size),
+        mappings = (
+            mapping("q_proj", 2 * core.heads, 0, queries, hf_rows=StridedRows(0, size, 2 * size)),
+            mapping("q_proj", 2 * core.heads, queries, queries, hf_rows=StridedRows(size, size, 2 * size)),
+            mapping("k_proj", core.kv_heads, 2 * queries, size),
+            mapping("v_proj", core.kv_heads, 2 * queries + size, size),
         )
         return Weight(
-            f"self_attention.linear_qkv.{kind}", (core.kv_heads * period, *columns), links, split=True
+            f"self_attention.linear_qkv.{kind}", (core.kv_heads * period, *columns), mappings, split=True
         )
 
     def settings(self) -> dict[str, Any]:
@@ -90,8 +95,8 @@ class Qwen35(Family):
     def read_mlp(self, text: Any) -> Part:
         return Mlp(text.intermediate_size)
 
-    def shrink(self, stated: dict[str, Any]) -> dict[str, Any]:
-        shrunk = super().shrink(stated)
+    def shrink(self, config_json: dict[str, Any]) -> dict[str, Any]:
+        shrunk = super().shrink(config_json)
         text = shrunk.get("text_config") or shrunk
         rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
         if "mrope_section" in rope:  # which frequencies follow an image's time, height and width

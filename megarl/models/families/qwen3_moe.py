@@ -24,6 +24,8 @@ class Qwen3Moe(Llama):
         layers = config.num_hidden_layers
         return Architecture.of(config, [layer] * layers, context=context_within_window(config))
 
-    def shrink(self, stated: dict[str, Any]) -> dict[str, Any]:
+    def shrink(self, config_json: dict[str, Any]) -> dict[str, Any]:
         # Another name for `num_experts`, under which transformers saves it.
-        return super().shrink({name: value for name, value in stated.items() if name != "num_local_experts"})
+        return super().shrink(
+            {name: value for name, value in config_json.items() if name != "num_local_experts"}
+        )

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn.functional import rms_norm, silu, softplus
 from torch.utils.checkpoint import checkpoint
 
-from megarl.models.mcore.delta_rule import Runs, choose_kernels
+from megarl.models.mcore.delta_rule import RunBounds, choose_kernels
 from megarl.models.parts.delta_net import DeltaNet
 
 
@@ -68,13 +68,13 @@ class PackedDeltaNet(MegatronModule):
         projected = self.in_proj(hidden_states)[0].view(len(stream.packed.tokens), self.key_heads, -1)
         inputs, gate = projected.split([projected.shape[-1] - gates, gates], dim=-1)
         if stream.packed.keys is None:
-            output = self._recur(inputs, Runs(stream.packed.key_lengths, stream.calls[0].key_bounds))
+            output = self._recur(inputs, RunBounds(stream.packed.key_lengths, stream.calls[0].key_bounds))
         else:
             output = self._recur_with_prefixes(inputs, stream)
         gated = self.out_norm(output).view_as(gate) * silu(gate)
         return self.out_proj(gated.view(len(gated), 1, -1))
 
-    def _recur(self, inputs: Tensor, runs: Runs) -> Tensor:
+    def _recur(self, inputs: Tensor, runs: RunBounds) -> Tensor:
         """Gives `[tokens, value heads, value size]`. Each run starts with an empty state."""
         sizes, convolved = self.part.projected, list(self.part.convolved.values())
         mixed, strength, rate = inputs.split([sum(convolved), sizes["b"], sizes["a"]], dim=-1)
@@ -94,7 +94,7 @@ class PackedDeltaNet(MegatronModule):
 
         def recur(inputs: Tensor, call: Any) -> Tensor:
             paths = inputs.index_select(0, call.keys)
-            outputs = self._recur(paths, Runs(call.key_lengths, call.key_bounds)).split(call.key_lengths)
+            outputs = self._recur(paths, RunBounds(call.key_lengths, call.key_bounds)).split(call.key_lengths)
             return torch.cat([path[-own:] for path, own in zip(outputs, call.query_lengths, strict=True)])
 
         options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}

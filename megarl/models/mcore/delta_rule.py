@@ -11,7 +11,7 @@ from torch.nn.functional import conv1d, pad, silu
 from megarl.errors import InputError
 
 
-class Runs(NamedTuple):
+class RunBounds(NamedTuple):
     lengths: list[int]
     bounds: Tensor  # on the device: where each begins, and where the last ends
 
@@ -21,13 +21,13 @@ class TorchKernels:
 
     _CHUNK = 16  # Megatron's rule loops over a chunk's tokens, and then over the chunks
 
-    def convolve(self, inputs: Tensor, weight: Tensor, runs: Runs) -> Tensor:
+    def convolve(self, inputs: Tensor, weight: Tensor, runs: RunBounds) -> Tensor:
         """Causally, each of `[tokens, channels]` by itself, and then through a SiLU."""
         padded = (pad(run.T, (weight.shape[-1] - 1, 0)) for run in inputs.split(runs.lengths))
         return silu(torch.cat([conv1d(run, weight, groups=len(weight)).T for run in padded]))
 
     def delta_rule(
-        self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, strength: Tensor, runs: Runs
+        self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, strength: Tensor, runs: RunBounds
     ) -> Tensor:
         """All are `[tokens, heads, ...]`. Queries and keys have fewer heads, and are yet to be normalised."""
         copies = value.shape[1] // key.shape[1]
@@ -58,17 +58,17 @@ class FlashKernels:
             ) from None
         self._convolve, self._delta_rule = causal_conv1d, chunk_gated_delta_rule
 
-    def convolve(self, inputs: Tensor, weight: Tensor, runs: Runs) -> Tensor:
+    def convolve(self, inputs: Tensor, weight: Tensor, runs: RunBounds) -> Tensor:
         return self._convolve(inputs[None], weight[:, 0], activation="silu", **_bounds(runs))[0][0]
 
     def delta_rule(
-        self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, strength: Tensor, runs: Runs
+        self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, strength: Tensor, runs: RunBounds
     ) -> Tensor:
         inputs = (each[None] for each in (query, key, value, log_decay, strength))
         return self._delta_rule(*inputs, use_qk_l2norm_in_kernel=True, **_bounds(runs))[0][0]
 
 
-def _bounds(runs: Runs) -> dict[str, Tensor]:
+def _bounds(runs: RunBounds) -> dict[str, Tensor]:
     """With a copy on the host, the library need not wait for the device to read them."""
     on_host = torch.tensor([0, *itertools.accumulate(runs.lengths)], dtype=runs.bounds.dtype)
     return {"cu_seqlens": runs.bounds, "cu_seqlens_cpu": on_host}

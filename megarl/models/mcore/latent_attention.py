@@ -13,16 +13,18 @@ from megatron.core.transformer import MegatronModule, ModuleSpec, TransformerCon
 from torch import Tensor
 
 from megarl.models.parts.core import Core
-from megarl.models.parts.part import Kit
+from megarl.models.parts.part import SpecProvider
 
 _LATENT_NORM_EPS = 1e-6  # whatever `rms_norm_eps` is, in transformers as in DeepSeek's own code
 
 
-def use_latent_attention(layer: Any, kit: Kit, core: Core, query_rank: int | None, kv_rank: int) -> None:
+def use_latent_attention(
+    layer: Any, provider: SpecProvider, core: Core, query_rank: int | None, kv_rank: int
+) -> None:
     """Replaces the attention in a layer's spec with `LatentSelfAttention`."""
-    layer.input_layernorm = kit.norm
+    layer.input_layernorm = provider.norm
     layer.sharded_state_dict_keys_map.pop("input_layernorm.", None)
-    params = {"core": core, "query_rank": query_rank, "kv_rank": kv_rank, "kit": kit}
+    params = {"core": core, "query_rank": query_rank, "kv_rank": kv_rank, "provider": provider}
     layer.self_attention = ModuleSpec(LatentSelfAttention, params=params)
 
 
@@ -34,15 +36,15 @@ class LatentSelfAttention(MegatronModule):
         core: Core,
         query_rank: int | None,
         kv_rank: int,
-        kit: Kit,
+        provider: SpecProvider,
         **options: Any,
     ) -> None:
         super().__init__(config)
         self.core, self.query_rank, self.kv_rank, self.tp_group = core, query_rank, kv_rank, pg_collection.tp
         common = {"config": config, "bias": False, "is_expert": False, "tp_group": self.tp_group}
         common |= {"init_method": config.init_method, "skip_bias_add": True}
-        by_head = functools.partial(kit.backend.column_parallel_linear(), gather_output=False, **common)
-        norm = functools.partial(kit.norm, config=config, eps=_LATENT_NORM_EPS)
+        by_head = functools.partial(provider.backend.column_parallel_linear(), gather_output=False, **common)
+        norm = functools.partial(provider.norm, config=config, eps=_LATENT_NORM_EPS)
         if query_rank:
             self.linear_q_down_proj = _WholeLinear(config, query_rank)
             self.q_latent_norm = norm(hidden_size=query_rank)
@@ -52,8 +54,10 @@ class LatentSelfAttention(MegatronModule):
         self.linear_kv_down_proj = _WholeLinear(config, kv_rank + core.key_size - core.rope.start)
         self.kv_latent_norm = norm(hidden_size=kv_rank)
         self.linear_kv_up_proj = by_head(kv_rank, core.heads * (core.rope.start + core.value_size))
-        self.core_attention = kit.core_attention(core)(config=config, pg_collection=pg_collection, **options)
-        self.linear_proj = kit.backend.row_parallel_linear()(
+        self.core_attention = provider.core_attention(core)(
+            config=config, pg_collection=pg_collection, **options
+        )
+        self.linear_proj = provider.backend.row_parallel_linear()(
             core.heads * core.value_size, config.hidden_size, input_is_parallel=True, **common
         )
 

@@ -11,22 +11,22 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
-from megarl.models.parts.part import Kit
+from megarl.models.parts.part import SpecProvider
 
 GPT_OSS_ACTIVATION = quick_gelu  # Megatron compares by identity to choose its fused kernel
 
 
-def use_experts(layer: Any, kit: Kit, num_experts: int) -> None:
+def use_experts(layer: Any, provider: SpecProvider, num_experts: int) -> None:
     """Replaces the MLP in a layer's spec with Megatron's MoE layer."""
-    layer.mlp = get_moe_module_spec_for_backend(kit.backend, num_experts, kit.grouped_gemm)
+    layer.mlp = get_moe_module_spec_for_backend(provider.backend, num_experts, provider.grouped_gemm)
     # The router needs this norm's output too, so the norm is never fused into a linear layer.
-    layer.pre_mlp_layernorm = kit.norm
+    layer.pre_mlp_layernorm = provider.norm
     layer.sharded_state_dict_keys_map.pop("pre_mlp_layernorm.", None)
 
 
-def fix_expert_biases(layer: Any, kit: Kit) -> None:
+def fix_expert_biases(layer: Any, provider: SpecProvider) -> None:
     """Makes Megatron's ungrouped experts handle their biases as the grouped ones already do."""
-    if not (kit.transformer_engine and kit.grouped_gemm):
+    if not (provider.transformer_engine and provider.grouped_gemm):
         expert = layer.mlp.keywords["submodules"].experts.keywords["submodules"]
         expert.linear_fc1 = functools.partial(_biased_up_projection, expert.linear_fc1)
         expert.linear_fc2 = functools.partial(_biased_down_projection, expert.linear_fc2)

@@ -6,20 +6,20 @@ from typing import Any
 from megatron.core.transformer.mlp import MLP
 from torch import Tensor
 
-from megarl.models.parts.part import Kit
+from megarl.models.parts.part import SpecProvider
 
 
-def add_post_norms(layer: Any, kit: Kit) -> None:
+def add_post_norms(layer: Any, provider: SpecProvider) -> None:
     """Gives the attention and the MLP in a layer's spec a `post_norm` each."""
-    layer.self_attention.module = _with_post_norm(layer.self_attention.module, kit)
-    layer.mlp = functools.partial(_with_post_norm(MLP, kit).as_mlp_submodule, **layer.mlp.keywords)
+    layer.self_attention.module = _with_post_norm(layer.self_attention.module, provider)
+    layer.mlp = functools.partial(_with_post_norm(MLP, provider).as_mlp_submodule, **layer.mlp.keywords)
 
 
-def _with_post_norm(module_class: Any, kit: Kit) -> Any:
+def _with_post_norm(module_class: Any, provider: SpecProvider) -> Any:
     class WithPostNorm(module_class):
         def __init__(self, config: Any, **kwargs: Any) -> None:
             super().__init__(config, **kwargs)
-            self.post_norm = kit.norm(
+            self.post_norm = provider.norm(
                 config=config, hidden_size=config.hidden_size, eps=config.layernorm_epsilon
             )
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from megarl.config.schema.trainer import TrainerConfig
 from megarl.models.parts.core import Core
-from megarl.models.parts.part import Divisor, Kit, Part
+from megarl.models.parts.part import Divisor, Part, SpecProvider
 from megarl.models.parts.rope import read_rope
 from megarl.models.table import Weight, interleaved, renamed
 
@@ -94,11 +94,11 @@ class Attention(AttentionPart):
         }
         return interleaved(f"self_attention.linear_qkv.{kind}", rows, core.kv_heads, *columns)
 
-    def build(self, layer: Any, kit: Kit) -> None:
+    def build(self, layer: Any, provider: SpecProvider) -> None:
         attention = layer.self_attention.submodules
-        attention.core_attention = kit.core_attention(self.core)
+        attention.core_attention = provider.core_attention(self.core)
         if self.qk_norm:
-            attention.q_layernorm = attention.k_layernorm = kit.norm
+            attention.q_layernorm = attention.k_layernorm = provider.norm
 
     def settings(self) -> dict[str, Any]:
         return {

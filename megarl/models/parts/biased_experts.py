@@ -6,7 +6,7 @@ from typing import Any
 
 from megarl.models.parts.experts import Experts
 from megarl.models.parts.mlp import Mlp
-from megarl.models.parts.part import Kit, Part
+from megarl.models.parts.part import Part, SpecProvider
 from megarl.models.table import Weight, renamed
 
 TINY = {
@@ -44,10 +44,10 @@ class BiasedExperts(Experts):
         bias = renamed("mlp.router.expert_bias", "mlp.gate.e_score_correction_bias", self.count)
         yield replace(bias, trained=False)
 
-    def build(self, layer: Any, kit: Kit) -> None:
+    def build(self, layer: Any, provider: SpecProvider) -> None:
         from megarl.models.mcore.moe import BiasedRouter
 
-        super().build(layer, kit)
+        super().build(layer, provider)
         layer.mlp.keywords["submodules"].router = BiasedRouter
 
     def settings(self) -> dict[str, Any]:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from megarl.config.schema.trainer import TrainerConfig
-from megarl.models.parts.part import Divisor, Kit, Part
-from megarl.models.table import Link, Weight, one_after_another, renamed
+from megarl.models.parts.part import Divisor, Part, SpecProvider
+from megarl.models.table import RowMapping, Weight, consecutive_rows, renamed
 
 _CHUNK = 64  # tokens that flash-linear-attention takes at once
 
@@ -59,16 +59,18 @@ class DeltaNet(Part):
         self, key: str, sizes: dict[str, int], names: dict[str, str], theirs_too: bool, *columns: int
     ) -> Weight:
         """`names` says which letters of `sizes` each Hugging Face tensor holds, in order."""
-        ours, links = one_after_another(sizes), []
+        megatron_rows, mappings = consecutive_rows(sizes), []
         for name, letters in names.items():
             heads_at_once = 1 if theirs_too else self.key_heads
-            theirs = one_after_another({letter: sizes[letter] * heads_at_once for letter in letters})
+            hf_rows = consecutive_rows({letter: sizes[letter] * heads_at_once for letter in letters})
             shape = (self.key_heads * sum(sizes[letter] for letter in letters), *columns)
-            links += [Link(name, shape, ours[letter], theirs[letter]) for letter in letters]
+            mappings += [
+                RowMapping(name, shape, megatron_rows[letter], hf_rows[letter]) for letter in letters
+            ]
         shape = (self.key_heads * sum(sizes.values()), *columns)
-        return Weight(f"self_attention.{key}", shape, tuple(links), split=True)
+        return Weight(f"self_attention.{key}", shape, tuple(mappings), split=True)
 
-    def build(self, layer: Any, kit: Kit) -> None:
+    def build(self, layer: Any, provider: SpecProvider) -> None:
         from megarl.models.mcore.delta_net import PackedDeltaNet
 
         layer.self_attention = replace(layer.self_attention, module=PackedDeltaNet, params={"part": self})

@@ -6,8 +6,8 @@ from typing import Any
 
 from megarl.config.schema.trainer import TrainerConfig
 from megarl.models.parts.mlp import gated_weights
-from megarl.models.parts.part import Divisor, Kit, Part
-from megarl.models.table import Link, Rows, Weight, renamed
+from megarl.models.parts.part import Divisor, Part, SpecProvider
+from megarl.models.table import RowMapping, StridedRows, Weight, renamed
 
 
 @dataclass(frozen=True)
@@ -37,23 +37,25 @@ class Experts(Part):
         yield renamed("mlp.router.weight", "mlp.gate.weight", self.count, hidden)
 
     def expert_weights(self, hidden: int, expert: int) -> Iterator[Weight]:
-        ours, width = f"mlp.experts.experts.{expert}", self.width
-        gate, up, down = gated_weights(ours, f"mlp.experts.{expert}", hidden, width, expert)
+        megatron_rows, width = f"mlp.experts.experts.{expert}", self.width
+        gate, up, down = gated_weights(megatron_rows, f"mlp.experts.{expert}", hidden, width, expert)
         if not self.stacked:
             yield from (gate, up, down)
             return
-        both = Link("mlp.experts.gate_up_proj", (self.count, 2 * width, hidden), index=expert)
-        yield replace(gate, links=(replace(both, theirs=Rows(0, width, 2 * width)),))
-        yield replace(up, links=(replace(both, theirs=Rows(width, width, 2 * width)),))
-        yield replace(down, links=(Link("mlp.experts.down_proj", (self.count, hidden, width), index=expert),))
+        both = RowMapping("mlp.experts.gate_up_proj", (self.count, 2 * width, hidden), expert=expert)
+        yield replace(gate, mappings=(replace(both, hf_rows=StridedRows(0, width, 2 * width)),))
+        yield replace(up, mappings=(replace(both, hf_rows=StridedRows(width, width, 2 * width)),))
+        yield replace(
+            down, mappings=(RowMapping("mlp.experts.down_proj", (self.count, hidden, width), expert=expert),)
+        )
 
     def shared_weights(self, hidden: int) -> Iterator[Weight]:
         return gated_weights("mlp.shared_experts", "mlp.shared_experts", hidden, self.shared_width)
 
-    def build(self, layer: Any, kit: Kit) -> None:
+    def build(self, layer: Any, provider: SpecProvider) -> None:
         from megarl.models.mcore.moe import use_experts
 
-        use_experts(layer, kit, self.count)
+        use_experts(layer, provider, self.count)
 
     def settings(self) -> dict[str, Any]:
         return {

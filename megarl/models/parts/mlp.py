@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from megarl.config.schema.trainer import TrainerConfig
-from megarl.models.parts.part import Divisor, Kit, Part
+from megarl.models.parts.part import Divisor, Part, SpecProvider
 from megarl.models.table import Weight, renamed
 
 
 def gated_weights(
-    ours: str, theirs: str, hidden: int, width: int, expert: int | None = None
+    megatron_rows: str, hf_rows: str, hidden: int, width: int, expert: int | None = None
 ) -> Iterator[Weight]:
     """The three matrices of the module that has these two names."""
     for key, name, shape in (
@@ -18,7 +18,7 @@ def gated_weights(
         ("linear_fc1.weight_v", "up_proj", (width, hidden)),
         ("linear_fc2.weight", "down_proj", (hidden, width)),
     ):
-        yield renamed(f"{ours}.{key}", f"{theirs}.{name}.weight", *shape, split=True, expert=expert)
+        yield renamed(f"{megatron_rows}.{key}", f"{hf_rows}.{name}.weight", *shape, split=True, expert=expert)
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Mlp(Part):
         yield renamed("mlp.linear_fc1.layer_norm_weight", f"{self.norm}.weight", hidden)
         yield from gated_weights("mlp", "mlp", hidden, self.width)
 
-    def build(self, layer: Any, kit: Kit) -> None:
+    def build(self, layer: Any, provider: SpecProvider) -> None:
         """It is there already."""
 
     def settings(self) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from megarl.models.table import Weight
 
 
 @dataclass(frozen=True)
-class Kit:
+class SpecProvider:
     """What a trainer builds layers from."""
 
     transformer_engine: bool
@@ -37,7 +37,7 @@ class Part(ABC):
         """Under their names within the layer."""
 
     @abstractmethod
-    def build(self, layer: Any, kit: Kit) -> None:
+    def build(self, layer: Any, provider: SpecProvider) -> None:
         """Puts itself into `layer`, Megatron's `TransformerLayerSubmodules` of a Llama layer."""
 
     def settings(self) -> dict[str, Any]:

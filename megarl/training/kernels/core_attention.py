@@ -12,26 +12,31 @@ from torch.utils.checkpoint import checkpoint
 from megarl.models.parts.core import Core
 from megarl.training.kernels.cudnn_attention import CudnnAttention
 from megarl.training.kernels.gathering import Kernel, attend_gathered
-from megarl.training.kernels.torch_attention import HEAD_ALIGNMENT, Runs, attention_by_run, flash_attention
+from megarl.training.kernels.torch_attention import (
+    HEAD_ALIGNMENT,
+    AttentionRuns,
+    attention_by_run,
+    flash_attention,
+)
 
 _LARGEST_HEAD = 256  # that FlashAttention takes, and cuDNN's backward pass too
 
 
-class Backend(StrEnum):
+class AttentionBackend(StrEnum):
     CUDNN = "cuDNN attention"
     FLASH = "FlashAttention"
     SDPA = "SDPA attention"  # torch's `scaled_dot_product_attention`, a run at a time
 
 
-def preferred_backend(dtype: torch.dtype, *, gpu: bool, transformer_engine: bool) -> Backend:
+def preferred_backend(dtype: torch.dtype, *, gpu: bool, transformer_engine: bool) -> AttentionBackend:
     if not gpu or dtype != torch.bfloat16:
-        return Backend.SDPA
-    return Backend.CUDNN if transformer_engine else Backend.FLASH
+        return AttentionBackend.SDPA
+    return AttentionBackend.CUDNN if transformer_engine else AttentionBackend.FLASH
 
 
-def why_no_kernel(cores: Iterable[Core], preferred: Backend) -> str | None:
+def fused_attention_problem(cores: Iterable[Core], preferred: AttentionBackend) -> str | None:
     """FlashAttention takes whatever cuDNN refuses, so its limits decide."""
-    if preferred == Backend.SDPA:
+    if preferred == AttentionBackend.SDPA:
         return None
     largest = max((max(core.key_size, core.value_size) for core in cores), default=0)
     if largest > _LARGEST_HEAD:
@@ -44,29 +49,40 @@ def why_no_kernel(cores: Iterable[Core], preferred: Backend) -> str | None:
 class CoreAttention(torch.nn.Module):
     """Attention for the heads of one of `tp` ranks. Tensors are `[tokens, heads, head size]`."""
 
-    def __init__(self, core: Core, tp: int, preferred: Backend) -> None:
+    def __init__(self, core: Core, tp: int, preferred: AttentionBackend) -> None:
         super().__init__()
         self.core = core
-        self.fallback = Backend.SDPA if preferred == Backend.SDPA else Backend.FLASH
+        self.fallback = (
+            AttentionBackend.SDPA if preferred == AttentionBackend.SDPA else AttentionBackend.FLASH
+        )
         # With sinks, cuDNN has no packed backward pass before 9.26, and a faulty gradient of them until 9.30.
-        self.cudnn = CudnnAttention(core, tp) if preferred == Backend.CUDNN and not core.sinks else None
+        self.cudnn = (
+            CudnnAttention(core, tp) if preferred == AttentionBackend.CUDNN and not core.sinks else None
+        )
 
-    def backend(self, calls: list[Runs]) -> Backend:
+    def backend(self, calls: list[AttentionRuns]) -> AttentionBackend:
         """cuDNN's limits depend on the GPU and on the lengths, so this is asked for each micro-batch."""
-        return Backend.CUDNN if self.cudnn and all(map(self.cudnn.supports, calls)) else self.fallback
+        return (
+            AttentionBackend.CUDNN if self.cudnn and all(map(self.cudnn.supports, calls)) else self.fallback
+        )
 
     def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, calls: list[Runs], sinks: Tensor | None = None
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        calls: list[AttentionRuns],
+        sinks: Tensor | None = None,
     ) -> Tensor:
         backend, core = self.backend(calls), self.core
-        if backend == Backend.CUDNN:
+        if backend == AttentionBackend.CUDNN:
             assert self.cudnn
             return _attend(self.cudnn, query.contiguous(), key.contiguous(), value.contiguous(), calls)
         # Torch's kernels want one size for keys and values. Zeros change neither scores nor outputs.
         size = -(-max(core.key_size, core.value_size) // HEAD_ALIGNMENT) * HEAD_ALIGNMENT
         query, key, value = (_widened(heads, size) for heads in (query, key, value))
         kernel: Kernel
-        if backend == Backend.FLASH:
+        if backend == AttentionBackend.FLASH:
             kernel = functools.partial(flash_attention, core=core, sinks=sinks)
         else:
             kernel = functools.partial(attention_by_run, core=core, sinks=sinks)
@@ -77,7 +93,7 @@ class CoreAttention(torch.nn.Module):
         return _attend(kernel, query, key, value, calls)[..., : core.value_size]
 
 
-def _attend(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, calls: list[Runs]) -> Tensor:
+def _attend(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, calls: list[AttentionRuns]) -> Tensor:
     if calls[0].keys is None:
         return kernel(query, key, value, calls[0])
     return attend_gathered(kernel, query, key, value, calls)

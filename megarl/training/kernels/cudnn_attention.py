@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from megarl.models.parts.core import Core
-from megarl.training.kernels.torch_attention import Runs
+from megarl.training.kernels.torch_attention import AttentionRuns
 
 _MASK = "padding_causal_bottom_right"
 
@@ -27,7 +27,7 @@ class CudnnAttention(torch.nn.Module):
             softmax_scale=core.scale,
         )
 
-    def supports(self, runs: Runs) -> bool:
+    def supports(self, runs: AttentionRuns) -> bool:
         """Whether Transformer Engine would pick cuDNN on this GPU.
 
         It is always asked about training, so that old log-probs come from the kernel that the update uses.
@@ -56,7 +56,7 @@ class CudnnAttention(torch.nn.Module):
         _uses_flash, _flash_version, uses_cudnn, *_ = utils.get_attention_backend(question)
         return bool(uses_cudnn)
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, runs: Runs) -> Tensor:
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, runs: AttentionRuns) -> Tensor:
         output = self.attention(
             query,
             key,

@@ -12,18 +12,18 @@ import torch
 from torch import Tensor
 
 from megarl.batch.packing import Packed
-from megarl.training.kernels.torch_attention import Runs
+from megarl.training.kernels.torch_attention import AttentionRuns
 
-type Kernel = Callable[[Tensor, Tensor, Tensor, Runs], Tensor]
+type Kernel = Callable[[Tensor, Tensor, Tensor, AttentionRuns], Tensor]
 
 
-def split_into_calls(packed: Packed) -> list[Runs]:
+def split_into_calls(packed: Packed) -> list[AttentionRuns]:
     if packed.keys is None:
-        return [Runs.of(packed.query_lengths, packed.key_lengths)]
+        return [AttentionRuns.of(packed.query_lengths, packed.key_lengths)]
     spans = list(_spans(packed.key_lengths, limit=packed.stream_length))
     keys = packed.keys.split([sum(packed.key_lengths[span]) for span in spans])
     return [
-        Runs.of(packed.query_lengths[span], packed.key_lengths[span], own)
+        AttentionRuns.of(packed.query_lengths[span], packed.key_lengths[span], own)
         for span, own in zip(spans, keys, strict=True)
     ]
 
@@ -39,11 +39,13 @@ def _spans(lengths: list[int], limit: int) -> Iterator[slice]:
     yield slice(first, len(lengths))
 
 
-def attend_gathered(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, calls: list[Runs]) -> Tensor:
+def attend_gathered(
+    kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, calls: list[AttentionRuns]
+) -> Tensor:
     """`key` and `value` have each token of the stream once. `kernel` must save its inputs as they are."""
     saved, counts = _SavedTensors(), [sum(runs.query_lengths) for runs in calls]
 
-    def attend(own_queries: Tensor, runs: Runs) -> Tensor:
+    def attend(own_queries: Tensor, runs: AttentionRuns) -> Tensor:
         assert runs.keys is not None
         gathered = [heads.index_select(0, runs.keys) for heads in (key, value)]
         with saved:

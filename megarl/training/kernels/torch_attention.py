@@ -19,7 +19,7 @@ HEAD_ALIGNMENT = 8  # fused kernels want head sizes that are multiples of this
 
 
 @dataclass(frozen=True)
-class Runs:
+class AttentionRuns:
     """The runs of one kernel call. Their bounds are on the device, and are the kernels' `cu_seqlens`."""
 
     query_lengths: list[int]
@@ -38,7 +38,7 @@ class Runs:
 
 
 def flash_attention(
-    query: Tensor, key: Tensor, value: Tensor, runs: Runs, core: Core, sinks: Tensor | None = None
+    query: Tensor, key: Tensor, value: Tensor, runs: AttentionRuns, core: Core, sinks: Tensor | None = None
 ) -> Tensor:
     """Torch's variable-length FlashAttention."""
     bounds = (runs.query_bounds, runs.key_bounds, max(runs.query_lengths), max(runs.key_lengths))
@@ -88,7 +88,7 @@ class _FlashWithSinks(torch.autograd.Function):
 
 
 def attention_by_run(
-    query: Tensor, key: Tensor, value: Tensor, runs: Runs, core: Core, sinks: Tensor | None = None
+    query: Tensor, key: Tensor, value: Tensor, runs: AttentionRuns, core: Core, sinks: Tensor | None = None
 ) -> Tensor:
     """One fused kernel call a run: for CPUs, and for float32, which FlashAttention lacks."""
 

@@ -19,21 +19,21 @@ from megarl.models.architecture import Architecture
 from megarl.models.parts.core import Core
 from megarl.models.parts.rope import Rope
 from megarl.training.device import to_device
-from megarl.training.kernels.core_attention import Backend, CoreAttention
+from megarl.training.kernels.core_attention import AttentionBackend, CoreAttention
 from megarl.training.kernels.gathering import split_into_calls
-from megarl.training.kernels.torch_attention import Runs
+from megarl.training.kernels.torch_attention import AttentionRuns
 
 
 @dataclass(kw_only=True)
-class StreamParams(PackedSeqParams):
+class PackedStreamParams(PackedSeqParams):
     """What every layer needs to know of a micro-batch. Megatron hands it down, also when recomputing."""
 
     packed: Packed
-    calls: list[Runs]  # the runs, as the kernels get them
+    calls: list[AttentionRuns]  # the runs, as the kernels get them
     rotations: dict[Rope, tuple[Tensor, Tensor]]  # each token's cosines and sines
 
 
-def describe_stream(packed: Packed, model: Architecture, dtype: torch.dtype) -> StreamParams:
+def make_stream_params(packed: Packed, model: Architecture, dtype: torch.dtype) -> PackedStreamParams:
     # Megatron derives positions from sequence bounds, which a shared prefix breaks; so RoPE is applied here.
     positions = to_device(packed.positions).float()
 
@@ -41,7 +41,7 @@ def describe_stream(packed: Packed, model: Architecture, dtype: torch.dtype) -> 
         angles = torch.outer(positions, to_device(torch.tensor(rope.frequencies)))[:, None]
         return (angles.cos() * rope.scale).to(dtype), (angles.sin() * rope.scale).to(dtype)
 
-    stream = StreamParams(
+    stream = PackedStreamParams(
         packed=packed,
         calls=split_into_calls(packed),
         rotations={rope: rotation(rope) for rope in {core.rope for core in model.cores}},
@@ -50,15 +50,15 @@ def describe_stream(packed: Packed, model: Architecture, dtype: torch.dtype) -> 
     return stream
 
 
-def describe_attention(model: Architecture, trainer: TrainerConfig, preferred: Backend) -> str:
+def describe_attention(model: Architecture, trainer: TrainerConfig, preferred: AttentionBackend) -> str:
     """Names the kernels that the model's layers take on this device, for a row that fills a micro-batch."""
     lengths = [trainer.max_tokens_per_microbatch]
-    calls = [Runs.of(lengths, lengths)]
+    calls = [AttentionRuns.of(lengths, lengths)]
     backends = {CoreAttention(core, trainer.tp, preferred).backend(calls) for core in model.cores}
     return " and ".join(sorted(backends)) or "no attention"
 
 
-def _rotate(heads: Tensor, rope: Rope, stream: StreamParams) -> Tensor:
+def _rotate(heads: Tensor, rope: Rope, stream: PackedStreamParams) -> Tensor:
     """Interleaved pairs come out as two halves. No score changes, since queries and keys both do."""
     cos, sin = stream.rotations[rope]
     pairs = len(rope.frequencies)
@@ -75,7 +75,7 @@ class PackedAttention(torch.nn.Module):
     """Takes the place of Megatron's `DotProductAttention`. Tensors are `[tokens, heads, head size]`."""
 
     def __init__(
-        self, config: TransformerConfig, pg_collection: Any, core: Core, backend: Backend, **_: Any
+        self, config: TransformerConfig, pg_collection: Any, core: Core, backend: AttentionBackend, **_: Any
     ) -> None:
         super().__init__()
         self.core, self.kernel = core, CoreAttention(core, config.tensor_model_parallel_size, backend)
@@ -87,7 +87,13 @@ class PackedAttention(torch.nn.Module):
             set_tensor_model_parallel_attributes(self.softmax_offset, is_parallel=True, dim=0, stride=1)
 
     def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: StreamParams, **__: Any
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *_: Any,
+        packed_seq_params: PackedStreamParams,
+        **__: Any,
     ) -> Tensor:
         stream, core = packed_seq_params, self.core
         query, key = _rotate(query, core.rope, stream), _rotate(key, core.rope, stream)

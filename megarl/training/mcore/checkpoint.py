@@ -1,7 +1,7 @@
-"""Saves and loads a model and its optimizer. Each rank writes and reads only the share that it optimizes.
+"""Saves and loads a model and its optimizer. Each rank writes and reads only the optimizer_shard that it optimizes.
 
 Megatron's own formats either gather the optimizer's state on one replica, or tie it to one layout. Here a
-share is stored as blocks of the whole tensors, under the keys of Megatron's fully reshardable format.
+optimizer_shard is stored as blocks of the whole tensors, under the keys of Megatron's fully reshardable format.
 """
 
 import math
@@ -20,10 +20,10 @@ from torch import Tensor
 
 from megarl.models.architecture import EMBEDDING, OUTPUT, Architecture
 from megarl.training.checkpoint_blocks import Block, BlockReader, boxes, write_blocks
-from megarl.training.lora_checkpoint import StoredBase, checksums_block
-from megarl.training.mcore.lora import Adapters
-from megarl.training.mcore.model_chunks import Chunk
-from megarl.training.mcore.optimizer import STATE_NAMES, Optimizer, Share
+from megarl.training.lora_checkpoint import BaseModelChecksums, checksums_block
+from megarl.training.mcore.lora import LoraAdapters
+from megarl.training.mcore.model_chunks import ModelChunk
+from megarl.training.mcore.optimizer import STATE_NAMES, Optimizer, OptimizerShard
 from megarl.training.mcore.weights import shards_by_parameter
 
 _UPDATES = "updates"
@@ -34,11 +34,11 @@ class Checkpointer:
 
     def __init__(
         self,
-        chunks: list[Chunk],
+        chunks: list[ModelChunk],
         optimizer: Optimizer,
         model: Architecture,
         timeout: float,
-        adapters: Adapters | None,
+        adapters: LoraAdapters | None,
     ) -> None:
         self._optimizer, self._model = optimizer, model
         self._shards = {key: own for chunk in chunks for key, own in shards_by_parameter(chunk).items()}
@@ -46,7 +46,7 @@ class Checkpointer:
         self._buffers = [
             shard
             for shard, *_ in self._shards.values()
-            if shard.key in model.table and not model.table[shard.key].trained
+            if shard.key in model.weight_mapping and not model.weight_mapping[shard.key].trained
         ]
         self._base: list[int] = []  # the checksums that stand for a frozen model
         if adapters:
@@ -58,13 +58,15 @@ class Checkpointer:
         self._writing: Future[None] | None = None
 
     def begin_save(self, folder: Path) -> None:
-        """Copies this rank's share to the host, and writes it while training goes on."""
+        """Copies this rank's optimizer_shard to the host, and writes it while training goes on."""
         blocks = [_count(self._optimizer.updates)] if dist.get_rank() == 0 else []
         if self._base and dist.get_rank() == 0:
             blocks.append(checksums_block(self._base))
         with self._optimizer.state_on_device():
-            for share in filter(self._is_original, self._optimizer.shares()):
-                blocks += map(_on_host, self._blocks(share, share.weights, share.state()))
+            for optimizer_shard in filter(self._is_original, self._optimizer.optimizer_shards()):
+                blocks += map(
+                    _on_host, self._blocks(optimizer_shard, optimizer_shard.weights, optimizer_shard.state())
+                )
         blocks += [_on_host(_as_block(shard)) for shard in self._buffers if is_main_replica(shard.replica_id)]
 
         def write() -> None:
@@ -86,35 +88,42 @@ class Checkpointer:
     def load(self, folder: Path) -> None:
         checkpoint = BlockReader(folder)
         if self._base:
-            stored = StoredBase(checkpoint, self._model)
-            for key, found in zip(self._model.table, self._base, strict=True):
+            stored = BaseModelChecksums(checkpoint, self._model)
+            for key, found in zip(self._model.weight_mapping, self._base, strict=True):
                 stored.check(key, found)
-        self._load_shares(checkpoint)
+        self._load_optimizer_shards(checkpoint)
         self._optimizer.gather_weights()
         self._optimizer.set_updates(_read_updates(checkpoint))
 
-    def _load_shares(self, checkpoint: BlockReader) -> None:
-        shares = list(self._optimizer.shares())
+    def _load_optimizer_shards(self, checkpoint: BlockReader) -> None:
+        optimizer_shards = list(self._optimizer.optimizer_shards())
         # Zeros, since no block covers the vocabulary's padding.
-        states = [{name: torch.zeros(len(share.weights)) for name in STATE_NAMES} for share in shares]
+        states = [
+            {name: torch.zeros(len(optimizer_shard.weights)) for name in STATE_NAMES}
+            for optimizer_shard in optimizer_shards
+        ]
         blocks = [_as_block(shard) for shard in self._buffers]
-        for share, state in zip(shares, states, strict=True):
-            blocks += self._blocks(share, share.weights, state)
+        for optimizer_shard, state in zip(optimizer_shards, states, strict=True):
+            blocks += self._blocks(optimizer_shard, optimizer_shard.weights, state)
         checkpoint.read(blocks)
         with self._optimizer.state_on_device():
-            for share, state in zip(shares, states, strict=True):
-                share.set_state(state)
+            for optimizer_shard, state in zip(optimizer_shards, states, strict=True):
+                optimizer_shard.set_state(state)
 
-    def _is_original(self, share: Share) -> bool:
+    def _is_original(self, optimizer_shard: OptimizerShard) -> bool:
         """False for a copy: a norm on another tensor-parallel rank, or the last stage's tied embedding."""
-        *model_parallel, _ = self._shards[id(share.parameter)][0].replica_id
-        return not any(model_parallel) and not share.is_replica
+        *model_parallel, _ = self._shards[id(optimizer_shard.parameter)][0].replica_id
+        return not any(model_parallel) and not optimizer_shard.is_replica
 
-    def _blocks(self, share: Share, weights: Tensor, state: dict[str, Tensor]) -> Iterator[Block]:
-        """Views of these flat tensors, each of which has an element for each of the share's."""
+    def _blocks(
+        self, optimizer_shard: OptimizerShard, weights: Tensor, state: dict[str, Tensor]
+    ) -> Iterator[Block]:
+        """Views of these flat tensors, each of which has an element for each of the optimizer_shard's."""
         by_prefix = {"": weights} | {f"optimizer.state.{name}.": state[name] for name in STATE_NAMES}
-        start = share.start  # within the shard; a parameter may be several of them, one after the other
-        for shard in self._shards[id(share.parameter)]:
+        start = (
+            optimizer_shard.start
+        )  # within the shard; a parameter may be several of them, one after the other
+        for shard in self._shards[id(optimizer_shard.parameter)]:
             shape, real_elements = self._without_padding(shard)
             first, stop = max(0, start), min(real_elements, start + len(weights))
             place = first - start

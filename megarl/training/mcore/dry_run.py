@@ -16,9 +16,9 @@ from megarl.config.schema.trainer import TrainerConfig
 from megarl.errors import InputError, RunError
 from megarl.models.adapters import Lora
 from megarl.models.architecture import EMBEDDING, OUTPUT, Architecture
-from megarl.training.mcore.lora import Adapters
-from megarl.training.mcore.megatron_config import MEGATRON_REFUSES, Platform, Settings, find_platform
-from megarl.training.mcore.model_chunks import build_chunks, form_groups
+from megarl.training.mcore.lora import LoraAdapters
+from megarl.training.mcore.megatron_config import MEGATRON_REFUSES, MegatronConfigs, Platform, find_platform
+from megarl.training.mcore.model_chunks import build_chunks, init_parallel_groups
 from megarl.training.mcore.weights import shards
 
 _LAYER_AND_EXPERT = re.compile(r"\.(\d+)(?=\.)")
@@ -40,29 +40,29 @@ def check_settings(config: Config, role: str, model: Architecture, *, on_gpus: b
     if on_gpus and model.experts:  # megarl's default, for which Megatron would look for the kernels now
         trainer = trainer.model_copy(update={"megatron": {"moe_permute_fusion": False} | trainer.megatron})
     try:
-        Settings(role, trainer, model, getattr(torch, config.model.dtype), platform)
+        MegatronConfigs(role, trainer, model, getattr(torch, config.model.dtype), platform)
     except InputError as refusal:
         if not (on_gpus and _WANTS_TRANSFORMER_ENGINE.search(str(refusal))):
             raise
 
 
-def rehearse(config: Config, role: str, model: Architecture, ranks: int, stage: int) -> int:
+def build_on_meta_device(config: Config, role: str, model: Architecture, ranks: int, stage: int) -> int:
     """The parameters of the stage's last rank, after checking their names and shapes against the table."""
     # Checkpoint keys and shapes are the same under Transformer Engine, which needs a GPU.
     trainer = config.trainer(role).model_copy(
         update={"transformer_engine": False, "fp8": False, "megatron": {}}
     )
-    settings = Settings(role, trainer, model, getattr(torch, config.model.dtype), find_platform())
+    settings = MegatronConfigs(role, trainer, model, getattr(torch, config.model.dtype), find_platform())
     settings.transformer.perform_initialization = False
     settings.transformer.init_model_with_meta_device = True
     rank = (stage + 1) * ranks // trainer.pp - 1
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
     try:
-        form_groups(trainer)
+        init_parallel_groups(trainer)
         with _OnMeta():
             chunks = build_chunks(settings, model, critic=role == "critic", replay=trainer.replay_experts)
             if lora := Lora.of(trainer, model):
-                Adapters(chunks, lora, critic=role == "critic")
+                LoraAdapters(chunks, lora, critic=role == "critic")
         found = {shard.key: shard for chunk in chunks for shard in shards(chunk)}
     finally:
         parallel_state.destroy_model_parallel()
@@ -77,7 +77,7 @@ def rehearse(config: Config, role: str, model: Architecture, ranks: int, stage: 
 
 def _disagreements(found: dict[str, Any], model: Architecture, trainer: TrainerConfig) -> Iterator[str]:
     for key, shard in found.items():
-        if (weight := model.table.get(key)) is None:
+        if (weight := model.weight_mapping.get(key)) is None:
             yield f"Megatron has {key}, which the family's table lacks"
             continue
         rows = model.padded_vocab(trainer.tp) if key in (EMBEDDING, OUTPUT) else weight.shape[0]
@@ -88,6 +88,6 @@ def _disagreements(found: dict[str, Any], model: Architecture, trainer: TrainerC
             yield f"Megatron cuts {key} into {parts}, and the family's table says split={weight.split}"
     # The layers and experts that this rank has a tensor of must have all of them.
     places = {tuple(_LAYER_AND_EXPERT.findall(key)) for key in found} - {()}
-    for key in model.table.keys() - found.keys():
+    for key in model.weight_mapping.keys() - found.keys():
         if tuple(_LAYER_AND_EXPERT.findall(key)) in places:
             yield f"the family's table has {key}, which Megatron lacks"

@@ -12,11 +12,11 @@ from megatron.core.transformer.moe.router import Router
 from megatron.core.utils import ensure_params_ready
 from torch import Tensor
 
-from megarl.training.mcore.model_chunks import Chunk
+from megarl.training.mcore.model_chunks import ModelChunk
 from megarl.training.mcore.weights import shards_by_parameter
 
 
-def keep_in_float32(chunk: Chunk, keys: Collection[str]) -> None:
+def keep_in_float32(chunk: ModelChunk, keys: Collection[str]) -> None:
     """Widens the parameters that hold these tensors of the table. Call it before their values are loaded."""
     dtype = chunk.config.params_dtype
     if not keys or dtype == torch.float32:

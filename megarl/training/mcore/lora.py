@@ -23,23 +23,23 @@ from megarl.models.adapters import Lora
 from megarl.training.device import device
 from megarl.training.kernels.grouped import grouped_low_rank
 from megarl.training.lora_checkpoint import checksum
-from megarl.training.mcore.model_chunks import Chunk
+from megarl.training.mcore.model_chunks import ModelChunk
 from megarl.training.mcore.weights import shards, shards_by_parameter
 
 
-class Adapters:
+class LoraAdapters:
     """Freezes the chunks but for a critic's head, and adds adapters that are yet to be initialised."""
 
-    def __init__(self, chunks: list[Chunk], lora: Lora, *, critic: bool) -> None:
+    def __init__(self, chunks: list[ModelChunk], lora: Lora, *, critic: bool) -> None:
         self.lora, self._chunks, self._enabled = lora, chunks, True
-        self._branches: list[_Branch] = []
+        self._branches: list[_LinearAdapter] = []
         for chunk in chunks:
             chunk.requires_grad_(False)
             if critic and chunk.post_process:
                 chunk.output_layer.requires_grad_(True)
             if chunk.pre_process:
                 chunk.embedding.register_forward_hook(_start_gradient)
-            chunk.adapters = _Branches(self._attach(chunk))
+            chunk.adapters = _AdapterList(self._attach(chunk))
             self._branches += chunk.adapters
         self.factors: Mapping[str, Tensor] = _Factors(self._branches)
 
@@ -78,7 +78,7 @@ class Adapters:
 
     def base_checksums(self, dtype: torch.dtype) -> list[int]:
         """Of the frozen tensors of the whole model, in the table's order. All ranks must call this."""
-        places = {key: place for place, key in enumerate(self.lora.model.table)}
+        places = {key: place for place, key in enumerate(self.lora.model.weight_mapping)}
         sums = torch.zeros(len(places), dtype=torch.int64, device=device())
         for shard in (shard for chunk in self._chunks for shard in shards(chunk)):
             if is_main_replica(shard.replica_id) and not shard.data.requires_grad:
@@ -86,7 +86,7 @@ class Adapters:
         dist.all_reduce(sums)
         return sums.tolist()
 
-    def _attach(self, chunk: Chunk) -> list["_Branch"]:
+    def _attach(self, chunk: ModelChunk) -> list["_LinearAdapter"]:
         of_parameter, branches = shards_by_parameter(chunk), []
         for layer in chunk.decoder.modules():
             weights = [
@@ -96,11 +96,11 @@ class Adapters:
             ]
             if weights:
                 matrices = [of_parameter[id(weight)] for weight in weights]
-                branches.append(_Branch(self.lora, weights[0], matrices, chunk.config))
+                branches.append(_LinearAdapter(self.lora, weights[0], matrices, chunk.config))
                 layer.register_forward_hook(self._adding(branches[-1]))
         return branches
 
-    def _adding(self, branch: "_Branch") -> Any:
+    def _adding(self, branch: "_LinearAdapter") -> Any:
         def add(layer: Any, inputs: tuple[Any, ...], outputs: Any) -> Any:
             if not self._enabled:
                 return outputs
@@ -121,7 +121,7 @@ def _start_gradient(_embedding: Any, _inputs: Any, output: Tensor) -> Tensor:
 class _Factors(Mapping[str, Tensor]):
     """Each adapter's A and B by name. The views are made when asked for, since DDP moves the parameters."""
 
-    def __init__(self, branches: list["_Branch"]) -> None:
+    def __init__(self, branches: list["_LinearAdapter"]) -> None:
         self._places = {
             name: (stack, index)
             for branch in branches
@@ -140,13 +140,13 @@ class _Factors(Mapping[str, Tensor]):
         return len(self._places)
 
 
-class _Branches(torch.nn.ModuleList):
+class _AdapterList(torch.nn.ModuleList):
     def sharded_state_dict(self, *_: Any, **__: Any) -> dict[str, Any]:
         """Nothing, so that the chunk's holds the table's tensors alone."""
         return {}
 
 
-class _Branch(torch.nn.Module):
+class _LinearAdapter(torch.nn.Module):
     """What the adapters of one of this rank's linear layers add to its output."""
 
     def __init__(
@@ -159,7 +159,7 @@ class _Branch(torch.nn.Module):
         super().__init__()
         blocks = matrices[0]
         self._config, self._scale = config, lora.scale
-        self._is_expert = lora.model.table[blocks[0].key].expert is not None
+        self._is_expert = lora.model.weight_mapping[blocks[0].key].expert is not None
         self.group = (
             parallel_state.get_expert_tensor_parallel_group()
             if self._is_expert
@@ -234,8 +234,8 @@ def _rows_of_b(lora: Lora, blocks: Sequence[ShardedTensor]) -> Tensor | None:
     rows, total = [torch.full((block.local_shape[0],), -1) for block in blocks], 0
     for block, own in zip(blocks, rows, strict=True):
         for adapter in lora.by_key.get(block.key, ()):
-            ours, theirs = adapter.rows_within(block.global_offset[0], len(own))
-            own[ours] = total + theirs
+            megatron_rows, hf_rows = adapter.rows_within(block.global_offset[0], len(own))
+            own[megatron_rows] = total + hf_rows
             total += adapter.shapes(lora.rank)[1][0]
     joined = torch.cat(rows)
     if torch.equal(joined, torch.arange(total)):

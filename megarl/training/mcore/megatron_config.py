@@ -13,7 +13,7 @@ from megarl.config.schema.trainer import TrainerConfig
 from megarl.errors import InputError
 from megarl.models.architecture import Architecture
 from megarl.training.device import on_gpu
-from megarl.training.kernels.core_attention import preferred_backend, why_no_kernel
+from megarl.training.kernels.core_attention import fused_attention_problem, preferred_backend
 from megarl.training.mcore import DEEP_EP_PROBLEM
 from megarl.training.mcore.passthrough import CONFIG_CLASSES, read_passthrough
 
@@ -34,7 +34,7 @@ def find_platform() -> Platform:
     return Platform(on_gpu(), HAVE_TE, layers._grad_accum_fusion_available, DEEP_EP_PROBLEM)
 
 
-class Settings:
+class MegatronConfigs:
     def __init__(
         self, role: str, trainer: TrainerConfig, model: Architecture, dtype: torch.dtype, platform: Platform
     ) -> None:
@@ -43,7 +43,7 @@ class Settings:
         self.attention = preferred_backend(
             dtype, gpu=platform.gpu, transformer_engine=self.transformer_engine
         )
-        if problem := why_no_kernel(model.cores, self.attention):
+        if problem := fused_attention_problem(model.cores, self.attention):
             raise InputError(f"model.dtype: in bfloat16, {problem}. float32 trains without it")
         fixed = _model_fields(model, dtype) | _layout_fields(trainer) | _optimizer_fields(trainer)
         fields = self._defaults() | fixed | read_passthrough(role, trainer.megatron, fixed)

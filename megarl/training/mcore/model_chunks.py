@@ -17,14 +17,14 @@ from torch import Tensor
 
 from megarl.config.schema.trainer import TrainerConfig
 from megarl.models.architecture import Architecture, Layer
-from megarl.models.parts.part import Kit
+from megarl.models.parts.part import SpecProvider
 from megarl.training.mcore.attention import PackedAttention
-from megarl.training.mcore.megatron_config import Settings
+from megarl.training.mcore.megatron_config import MegatronConfigs
 from megarl.training.mcore.routing_replay import replay_experts_in
 
 # Megatron deprecates this for `HybridModel`, in which attention and an MLP are a layer each. That would give
 # every tensor of the released checkpoints another key, and this takes layers that differ just as well.
-Chunk: TypeAlias = GPTModel  # noqa: UP040, since a `type` statement's alias cannot be called
+ModelChunk: TypeAlias = GPTModel  # noqa: UP040, since a `type` statement's alias cannot be called
 
 
 class RMSNorm(torch.nn.RMSNorm):
@@ -42,7 +42,7 @@ class RMSNorm(torch.nn.RMSNorm):
         return torch.nn.functional.rms_norm(x.float(), gain.shape, gain, self.eps).to(x.dtype)
 
 
-def form_groups(trainer: TrainerConfig, **options: Any) -> None:
+def init_parallel_groups(trainer: TrainerConfig, **options: Any) -> None:
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=trainer.tp,
         pipeline_model_parallel_size=trainer.pp,
@@ -55,16 +55,18 @@ def form_groups(trainer: TrainerConfig, **options: Any) -> None:
     )
 
 
-def build_chunks(settings: Settings, model: Architecture, *, critic: bool, replay: bool) -> list[Chunk]:
+def build_chunks(
+    configs: MegatronConfigs, model: Architecture, *, critic: bool, replay: bool
+) -> list[ModelChunk]:
     """One chunk for each virtual stage, with weights that are yet to be loaded."""
-    config = settings.transformer
+    config = configs.transformer
     virtual_stages = config.virtual_pipeline_model_parallel_size
-    chunks, kit = [], _kit(settings)
+    chunks, provider = [], _spec_provider(configs)
     for stage in range(virtual_stages) if virtual_stages else [None]:
         first, count = get_transformer_layer_offset(config, stage), get_num_layers_to_build(config, stage)
-        layers = [_layer_spec(layer, kit) for layer in model.layers[first : first + count]]
-        with _without_need_of_apex(settings):
-            chunk = Chunk(
+        layers = [_layer_spec(layer, provider) for layer in model.layers[first : first + count]]
+        with _without_need_of_apex(configs):
+            chunk = ModelChunk(
                 config,
                 TransformerBlockSubmodules(layer_specs=layers, layer_norm=RMSNorm),
                 vocab_size=model.padded_vocab(config.tensor_model_parallel_size),
@@ -100,11 +102,11 @@ def drop_fp8_weights(chunk: torch.nn.Module) -> None:
 
 
 @contextmanager
-def _without_need_of_apex(settings: Settings) -> Iterator[None]:
+def _without_need_of_apex(configs: MegatronConfigs) -> Iterator[None]:
     """Megatron's output layer, which is never called, refuses fused gradient accumulation without Apex."""
-    config = settings.transformer
+    config = configs.transformer
     fused = config.gradient_accumulation_fusion
-    config.gradient_accumulation_fusion = fused and not settings.transformer_engine
+    config.gradient_accumulation_fusion = fused and not configs.transformer_engine
     yield
     config.gradient_accumulation_fusion = fused
 
@@ -114,24 +116,24 @@ def _scale_output(module: torch.nn.Module, scale: float, dtype: torch.dtype) -> 
     module.register_forward_hook(lambda _module, _inputs, output: output * rounded)
 
 
-def _kit(settings: Settings) -> Kit:
-    with_engine = settings.transformer_engine
+def _spec_provider(configs: MegatronConfigs) -> SpecProvider:
+    with_engine = configs.transformer_engine
     backend = get_backend("transformer_engine" if with_engine else "local")
-    return Kit(
+    return SpecProvider(
         transformer_engine=with_engine,
-        grouped_gemm=settings.transformer.moe_grouped_gemm,
+        grouped_gemm=configs.transformer.moe_grouped_gemm,
         backend=backend,
         norm=backend.layer_norm(rms_norm=True) if with_engine else RMSNorm,
-        core_attention=lambda core: functools.partial(PackedAttention, core=core, backend=settings.attention),
+        core_attention=lambda core: functools.partial(PackedAttention, core=core, backend=configs.attention),
     )
 
 
-def _layer_spec(layer: Layer, kit: Kit) -> Any:
-    if kit.transformer_engine:
+def _layer_spec(layer: Layer, provider: SpecProvider) -> Any:
+    if provider.transformer_engine:
         spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec()
     else:
         spec = gpt_layer_specs.get_gpt_layer_local_spec(normalization="RMSNorm")
         spec.submodules.input_layernorm = spec.submodules.pre_mlp_layernorm = RMSNorm
     for part in layer:
-        part.build(spec.submodules, kit)
+        part.build(spec.submodules, provider)
     return spec

@@ -23,19 +23,24 @@ from megarl.config.schema.trainer import TrainerConfig
 from megarl.models.architecture import OUTPUT
 from megarl.models.file_checks import check_weights, float32_keys
 from megarl.models.hf_config import read_architecture
-from megarl.models.safetensors_files import StoredTensors
+from megarl.models.safetensors_files import SafetensorsReader
 from megarl.training.device import device, to_device
 from megarl.training.layout import adjust_layout
 from megarl.training.logprobs import logprobs_and_entropy
-from megarl.training.mcore.attention import describe_attention, describe_stream
+from megarl.training.mcore.attention import describe_attention, make_stream_params
 from megarl.training.mcore.float32_parameters import keep_in_float32
-from megarl.training.mcore.megatron_config import Settings, find_platform
-from megarl.training.mcore.model_chunks import Chunk, build_chunks, drop_fp8_weights, form_groups
+from megarl.training.mcore.megatron_config import MegatronConfigs, find_platform
+from megarl.training.mcore.model_chunks import (
+    ModelChunk,
+    build_chunks,
+    drop_fp8_weights,
+    init_parallel_groups,
+)
 from megarl.training.mcore.weights import load_weights
 from megarl.training.pass_result import PassResult, forward_flops, peak_flops
 
 
-class Scorer:
+class ModelRunner:
     def __init__(
         self, config: Config, role: str, folder: Path, model: ModelConfig, layout: TrainerConfig
     ) -> None:
@@ -45,28 +50,32 @@ class Scorer:
         if torch.distributed.get_rank() == 0:  # the controller never sees the weights of a model on the hub
             check_weights(folder, self.model)
         self.dtype = getattr(torch, model.dtype)
-        self.settings = Settings(role, self.role_config, self.model, self.dtype, find_platform())
-        form_groups(self.role_config, distributed_timeout_minutes=int(config.cluster.timeout / 60) + 2)
+        self.megatron_configs = MegatronConfigs(
+            role, self.role_config, self.model, self.dtype, find_platform()
+        )
+        init_parallel_groups(
+            self.role_config, distributed_timeout_minutes=int(config.cluster.timeout / 60) + 2
+        )
         self._seed(0)
         self._peaks: list[float] = []
-        self._float32_keys = float32_keys(self.model, StoredTensors(folder, self.model.quantization))
+        self._float32_keys = float32_keys(self.model, SafetensorsReader(folder, self.model.quantization))
         if self.is_critic:  # its head is not the files'
             self._float32_keys.discard(OUTPUT)
         self.chunks = self._build()
         load_weights(self.chunks, folder, self.model, critic=self.is_critic)
 
     def describe(self, *details: str) -> str:
-        layers = "Transformer Engine" if self.settings.transformer_engine else "portable"
+        layers = "Transformer Engine" if self.megatron_configs.transformer_engine else "portable"
         recompute: str = self.role_config.recompute
         if recompute == "layers":
             recompute = f"{self.role_config.recompute_layers}-layer"
         extras = {
             "FP8": self.role_config.fp8,
-            "fused gradient accumulation": self.settings.transformer.gradient_accumulation_fusion,
-            "DeepEP": self.settings.transformer.moe_token_dispatcher_type == "flex",
+            "fused gradient accumulation": self.megatron_configs.transformer.gradient_accumulation_fusion,
+            "DeepEP": self.megatron_configs.transformer.moe_token_dispatcher_type == "flex",
             f"{recompute} recomputation": recompute not in ("none", "auto"),
         }
-        attention = describe_attention(self.model, self.role_config, self.settings.attention)
+        attention = describe_attention(self.model, self.role_config, self.megatron_configs.attention)
         basics = [device().type, f"{layers} layers", attention, *details]
         return ", ".join(basics + [name for name, used in extras.items() if used])
 
@@ -81,9 +90,9 @@ class Scorer:
         torch.manual_seed(seed)
         tensor_parallel.model_parallel_cuda_manual_seed(seed)
 
-    def _build(self) -> list[Chunk]:
+    def _build(self) -> list[ModelChunk]:
         replay = self.role_config.replay_experts
-        chunks = build_chunks(self.settings, self.model, critic=self.is_critic, replay=replay)
+        chunks = build_chunks(self.megatron_configs, self.model, critic=self.is_critic, replay=replay)
         for chunk in chunks:
             keep_in_float32(chunk, self._float32_keys)
         return [chunk.to(device()) for chunk in chunks]
@@ -105,7 +114,9 @@ class Scorer:
         )
         # An auxiliary router loss, if one is switched on, becomes a mean over tokens.
         tokens = result.tokens * parallel_state.get_data_parallel_world_size()
-        self.settings.transformer.moe_grad_scale_func = lambda: torch.tensor(1 / tokens, device=device())
+        self.megatron_configs.transformer.moe_grad_scale_func = lambda: torch.tensor(
+            1 / tokens, device=device()
+        )
 
         def forward(items: Iterator[tuple[Batch, Packed]], chunk: Any) -> tuple[Tensor, Callable[..., Any]]:
             batch, packed = next(items)
@@ -113,7 +124,7 @@ class Scorer:
                 to_device(packed.tokens)[None],
                 position_ids=None,
                 attention_mask=None,
-                packed_seq_params=describe_stream(packed, self.model, self.dtype),
+                packed_seq_params=make_stream_params(packed, self.model, self.dtype),
                 output_processor=functools.partial(self._head, packed),
             )
             return output, functools.partial(self._loss, batch, train)

@@ -12,15 +12,15 @@ from megatron.core.optimizer import get_megatron_optimizer
 from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
 from torch import Tensor
 
-from megarl.training.device import Parking, device
-from megarl.training.mcore.megatron_config import Settings
-from megarl.training.mcore.model_chunks import Chunk
+from megarl.training.device import Offloader, device
+from megarl.training.mcore.megatron_config import MegatronConfigs
+from megarl.training.mcore.model_chunks import ModelChunk
 
 STATE_NAMES = ("param", "exp_avg", "exp_avg_sq")  # the master weights, and Adam's moments
 
 
 @dataclass(frozen=True)
-class Share:
+class OptimizerShard:
     """The run of a flattened parameter that this rank optimizes."""
 
     part: Any  # Megatron's `DistributedOptimizer`
@@ -34,7 +34,7 @@ class Share:
 
     @property
     def is_replica(self) -> bool:
-        """With several optimizer instances, each holds all shares."""
+        """With several optimizer instances, each holds all optimizer_shards."""
         return self.part.distributed_optimizer_instance_id != 0
 
     def state(self) -> dict[str, Tensor]:
@@ -59,17 +59,15 @@ class Share:
 
 
 class Optimizer:
-    def __init__(self, settings: Settings, chunks: list[Chunk], *, offload: bool) -> None:
-        config = self._config = settings.transformer
-        self.chunks = [DistributedDataParallel(config, settings.ddp, chunk) for chunk in chunks]
+    def __init__(self, configs: MegatronConfigs, chunks: list[ModelChunk], *, offload: bool) -> None:
+        config = self._config = configs.transformer
+        self.chunks = [DistributedDataParallel(config, configs.ddp, chunk) for chunk in chunks]
         # With no token count, Megatron leaves the summed gradients unscaled.
         config.finalize_model_grads_func = lambda model, _, **kwargs: finalize_model_grads(model, **kwargs)
-        if settings.ddp.overlap_grad_reduce:
+        if configs.ddp.overlap_grad_reduce:
             pauses = [chunk.no_sync for chunk in self.chunks]
             config.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
-        self._megatron = get_megatron_optimizer(
-            settings.optimizer, self.chunks, use_gloo_process_groups=False
-        )
+        self._megatron = get_megatron_optimizer(configs.optimizer, self.chunks, use_gloo_process_groups=False)
         # Dense and expert parameters each have a part.
         self.parts = [part for part in self._megatron.chained_optimizers if not part.is_stub_optimizer]
         self.name = _name(self.parts[0].optimizer)
@@ -80,28 +78,28 @@ class Optimizer:
             _create_state(part.optimizer)
         self.set_updates(0)
         for group in self._megatron.param_groups:  # left to Megatron's scheduler, which is not used
-            group["weight_decay"] = settings.optimizer.weight_decay * group["wd_mult"]
+            group["weight_decay"] = configs.optimizer.weight_decay * group["wd_mult"]
         weights = [parameter for chunk in chunks for parameter in chunk.parameters()]
-        self.weights = Parking(weights)
-        self.gradients = Parking([w.main_grad for w in weights if w.requires_grad], keep_contents=False)
+        self.weights = Offloader(weights)
+        self.gradients = Offloader([w.main_grad for w in weights if w.requires_grad], keep_contents=False)
         # Without master weights, what Adam updates are the model's own.
         models_own = {weight.untyped_storage().data_ptr() for weight in weights}
-        self.state = Parking(
+        self.state = Offloader(
             tensor
             for part in self.parts
             for tensor in _device_state(part.optimizer)
             if tensor.untyped_storage().data_ptr() not in models_own
         )
-        self._offload, self._max_norm = offload, settings.optimizer.clip_grad
-        self._gathers_late, self._ungathered = settings.ddp.overlap_param_gather, False
+        self._offload, self._max_norm = offload, configs.optimizer.clip_grad
+        self._gathers_late, self._ungathered = configs.ddp.overlap_param_gather, False
         if offload:
-            self.state.park()
+            self.state.offload()
 
-    def shares(self) -> Iterator[Share]:
+    def optimizer_shards(self) -> Iterator[OptimizerShard]:
         for part in self.parts:
             for parameter in part.model_param_gbuf_map:
                 own = part._get_model_param_range_map(parameter)["param"]
-                yield Share(part, parameter, own.start, own.end)
+                yield OptimizerShard(part, parameter, own.start, own.end)
 
     def set_updates(self, updates: int) -> None:
         """Sets the step count of Adam's bias correction, which torch keeps by parameter, others by group."""
@@ -116,14 +114,14 @@ class Optimizer:
 
     @contextmanager
     def state_on_device(self) -> Iterator[None]:
-        parked = self.state.parked
-        self.state.restore()
+        is_offloaded = self.state.is_offloaded
+        self.state.reload()
         yield
-        if parked:
-            self.state.park()
+        if is_offloaded:
+            self.state.offload()
 
     def zero_grad(self) -> None:
-        self.gradients.restore()
+        self.gradients.reload()
         for chunk in self.chunks:
             chunk.zero_grad_buffer()
         self._megatron.zero_grad()
@@ -145,7 +143,7 @@ class Optimizer:
         if scale != 1:
             for chunk in self.chunks:
                 chunk.scale_gradients(torch.tensor(scale, device=device()))
-        self.state.restore()
+        self.state.reload()
         self._megatron.prepare_grads()
         norm = float(self._megatron.get_grad_norm())
         if math.isfinite(norm):  # Megatron's own `step` would apply NaN
@@ -158,11 +156,11 @@ class Optimizer:
             self.updates += self._megatron.step_with_ready_grads()
             self._ungathered = self._gathers_late
         if self._offload:
-            self.state.park()
+            self.state.offload()
         return norm
 
     def finish_step(self) -> None:
-        """With overlapped gathering, only the next update's forward pass would fetch the others' shares."""
+        """With overlapped gathering, only the next update's forward pass would fetch the others' optimizer_shards."""
         if self._ungathered:
             self.gather_weights()
 

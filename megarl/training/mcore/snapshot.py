@@ -11,7 +11,7 @@ from torch import Tensor
 from megarl.models.architecture import Architecture
 from megarl.models.table import Weight, paired_rows
 from megarl.training.device import pinned_bytes, synchronize, to_device
-from megarl.training.mcore.model_chunks import Chunk
+from megarl.training.mcore.model_chunks import ModelChunk
 from megarl.training.mcore.weights import ShardReader, gather_weights, stage_shards
 
 _ALIGNMENT = 8  # bytes, so that a copy of any dtype can follow any other
@@ -23,10 +23,10 @@ class _Copy:
     rows: list[tuple[str, slice | Tensor]]  # by Hugging Face tensor, the shard's rows that belong to it
 
 
-class Snapshot:
+class WeightSnapshot:
     """This rank's shards, in pinned host memory. Of a shard that several ranks have, one keeps a copy."""
 
-    def __init__(self, chunks: list[Chunk], model: Architecture, read: ShardReader) -> None:
+    def __init__(self, chunks: list[ModelChunk], model: Architecture, read: ShardReader) -> None:
         self._chunks, self._model, self._read = chunks, model, read
         shards = [shard for shard in stage_shards(chunks) if is_main_replica(shard.replica_id)]
         sizes = [math.ceil(read(shard).nbytes / _ALIGNMENT) * _ALIGNMENT for shard in shards]
@@ -36,7 +36,9 @@ class Snapshot:
             current = read(shard)
             values = space[: current.nbytes].view(current.dtype).view(current.shape)
             values.copy_(current, non_blocking=True)
-            rows = list(_rows_by_tensor(model.table[shard.key], shard.global_offset[0], len(current)))
+            rows = list(
+                _rows_by_tensor(model.weight_mapping[shard.key], shard.global_offset[0], len(current))
+            )
             self._copies[shard.key, shard.global_offset] = _Copy(values, rows)
         synchronize()
 
@@ -66,9 +68,9 @@ class Snapshot:
 
 def _rows_by_tensor(weight: Weight, first: int, count: int) -> Iterator[tuple[str, slice | Tensor]]:
     """For a shard with `count` of the weight's rows. Those that pad the vocabulary belong to no tensor."""
-    for link in weight.links:
-        rows = paired_rows(weight, link)[0] - first
+    for mapping in weight.mappings:
+        rows = paired_rows(weight, mapping)[0] - first
         rows = rows[(rows >= 0) & (rows < count)]
         if len(rows):
             start, stop = int(rows[0]), int(rows[-1]) + 1
-            yield link.name, slice(start, stop) if stop - start == len(rows) else to_device(rows)
+            yield mapping.hf_name, slice(start, stop) if stop - start == len(rows) else to_device(rows)

@@ -12,32 +12,34 @@ from megarl.batch import Batch
 from megarl.config import Config
 from megarl.models.adapters import Lora
 from megarl.models.peft import dense_tensors
-from megarl.training.device import Parking, release_cache, synchronize
+from megarl.training.device import Offloader, release_cache, synchronize
 from megarl.training.mcore.checkpoint import Checkpointer
-from megarl.training.mcore.lora import Adapters
-from megarl.training.mcore.model_chunks import Chunk
-from megarl.training.mcore.model_runner import Scorer
+from megarl.training.mcore.lora import LoraAdapters
+from megarl.training.mcore.model_chunks import ModelChunk
+from megarl.training.mcore.model_runner import ModelRunner
 from megarl.training.mcore.optimizer import Optimizer
-from megarl.training.mcore.snapshot import Snapshot
-from megarl.training.mcore.weights import ShardReader, as_held, copy_weights, gather_weights
+from megarl.training.mcore.snapshot import WeightSnapshot
+from megarl.training.mcore.weights import ShardReader, copy_weights, gather_weights, read_shard
 from megarl.training.pass_result import PassResult
 
 
-class Trainer(Scorer):
+class Trainer(ModelRunner):
     def __init__(self, config: Config, role: str, folder: Path) -> None:
         super().__init__(config, role, folder, config.model, config.trainer(role))
         self._accumulating = False
-        self._reference: list[Chunk] = []
-        self.adapters: Adapters | None = None
+        self._reference: list[ModelChunk] = []
+        self.adapters: LoraAdapters | None = None
         if lora := Lora.of(self.role_config, self.model):
-            self.adapters = Adapters(self.chunks, lora, critic=self.is_critic)
+            self.adapters = LoraAdapters(self.chunks, lora, critic=self.is_critic)
             self.adapters.initialise(config.run.seed)
         elif actor_holds_reference(config) and not self.is_critic:
             self._reference = [chunk.requires_grad_(False) for chunk in self._build()]
             copy_weights(self.chunks, self._reference)
-        self._reference_weights = Parking(p for chunk in self._reference for p in chunk.parameters())
-        self._reference_weights.park()
-        self.optimizer = Optimizer(self.settings, self.chunks, offload=self.role_config.optimizer_offload)
+        self._reference_weights = Offloader(p for chunk in self._reference for p in chunk.parameters())
+        self._reference_weights.offload()
+        self.optimizer = Optimizer(
+            self.megatron_configs, self.chunks, offload=self.role_config.optimizer_offload
+        )
         self.checkpointer = Checkpointer(
             self.chunks, self.optimizer, self.model, config.cluster.timeout, self.adapters
         )
@@ -56,9 +58,9 @@ class Trainer(Scorer):
         if self.adapters:
             with self.adapters.disabled():
                 return self._run(self.chunks, microbatches, train=False)
-        self._reference_weights.restore()
+        self._reference_weights.reload()
         result = self._run(self._reference, microbatches, train=False)
-        self._reference_weights.park()
+        self._reference_weights.offload()
         return result
 
     def accumulate(self, microbatches: Sequence[Batch]) -> PassResult:
@@ -82,8 +84,8 @@ class Trainer(Scorer):
         self.optimizer.finish_step()
         return gather_weights(self.chunks, self.model, self._read_merged)
 
-    def snapshot(self) -> Snapshot:
-        return Snapshot(self.chunks, self.model, self._read_merged)
+    def snapshot(self) -> WeightSnapshot:
+        return WeightSnapshot(self.chunks, self.model, self._read_merged)
 
     def adapter_tensors(self) -> dict[str, Tensor]:
         """Those of this stage, under PEFT's names, in host memory. Not those of experts."""
@@ -94,18 +96,18 @@ class Trainer(Scorer):
     def offload(self, *, weights: bool) -> None:
         """Frees the device of gradients and the optimizer's state, which come back when they are needed."""
         self.optimizer.finish_step()
-        self.optimizer.gradients.park()
-        self.optimizer.state.park()
+        self.optimizer.gradients.offload()
+        self.optimizer.state.offload()
         if weights:
-            self.optimizer.weights.park()
+            self.optimizer.weights.offload()
         release_cache()
 
     def wake(self) -> None:
-        self.optimizer.weights.restore()
+        self.optimizer.weights.reload()
 
     @property
     def _read_merged(self) -> ShardReader:
-        return self.adapters.merged if self.adapters else as_held
+        return self.adapters.merged if self.adapters else read_shard
 
     def _begin_gradient(self) -> None:
         if not self._accumulating:

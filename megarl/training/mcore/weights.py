@@ -11,17 +11,17 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTenso
 from torch import Tensor
 
 from megarl.models.architecture import EMBEDDING, Architecture
-from megarl.models.file_checks import as_stored, check_finite
-from megarl.models.safetensors_files import StoredTensors
+from megarl.models.file_checks import check_finite, variant_in_files
+from megarl.models.safetensors_files import SafetensorsReader
 from megarl.models.table import Index, read_block, to_huggingface
-from megarl.training.mcore.model_chunks import Chunk
+from megarl.training.mcore.model_chunks import ModelChunk
 
 _EXPERT = re.compile(r"(?<=\.experts\.experts\.)\d+")
 
 type ShardReader = Callable[[ShardedTensor], Tensor]  # gives its values, perhaps with adapters added
 
 
-def shards_by_parameter(chunk: Chunk) -> dict[int, list[ShardedTensor]]:
+def shards_by_parameter(chunk: ModelChunk) -> dict[int, list[ShardedTensor]]:
     """By a parameter's `id`, views of it that are each a block of one of a checkpoint's whole tensors."""
     group = parallel_state.get_data_parallel_group(with_context_parallel=True)
     state = chunk.sharded_state_dict(metadata={"singleton_local_shards": True, "dp_cp_group": group})
@@ -32,25 +32,25 @@ def shards_by_parameter(chunk: Chunk) -> dict[int, list[ShardedTensor]]:
     }
 
 
-def shards(chunk: Chunk) -> Iterator[ShardedTensor]:
+def shards(chunk: ModelChunk) -> Iterator[ShardedTensor]:
     for of_parameter in shards_by_parameter(chunk).values():
         yield from of_parameter
 
 
-def as_held(shard: ShardedTensor) -> Tensor:
+def read_shard(shard: ShardedTensor) -> Tensor:
     return shard.data.detach()
 
 
 @torch.no_grad()
 def gather_weights(
-    chunks: list[Chunk], model: Architecture, read: ShardReader
+    chunks: list[ModelChunk], model: Architecture, read: ShardReader
 ) -> Iterator[tuple[str, Tensor]]:
     """This pipeline stage's weights as Hugging Face tensors, one at a time. All its ranks must iterate."""
     whole = (item for shard in stage_shards(chunks) for item in _gather(shard, read(shard), model))
-    yield from to_huggingface(whole, model.table)
+    yield from to_huggingface(whole, model.weight_mapping)
 
 
-def stage_shards(chunks: list[Chunk]) -> Iterator[ShardedTensor]:
+def stage_shards(chunks: list[ModelChunk]) -> Iterator[ShardedTensor]:
     """All but the last stage's copy of a tied embedding."""
     for chunk in chunks:
         yield from (shard for shard in shards(chunk) if shard.key != EMBEDDING or chunk.pre_process)
@@ -85,22 +85,22 @@ def _all_gather(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
 
 
 @torch.no_grad()
-def load_weights(chunks: list[Chunk], folder: Path, model: Architecture, *, critic: bool) -> None:
+def load_weights(chunks: list[ModelChunk], folder: Path, model: Architecture, *, critic: bool) -> None:
     """Reads only this rank's shards. Quantised ones are unpacked on its device."""
-    stored = StoredTensors(folder, model.quantization)
-    model, device = as_stored(model, stored), next(chunks[0].parameters()).device
+    stored = SafetensorsReader(folder, model.quantization)
+    model, device = variant_in_files(model, stored), next(chunks[0].parameters()).device
 
     def read(name: str, block: tuple[Index, ...]) -> Tensor:
         return check_finite(stored.read(name, model.shapes[name], block, device), name, folder)
 
     for shard in (shard for chunk in chunks for shard in shards(chunk)):
         if not (critic and shard.key.startswith("output_layer.")):
-            read_block(model.table[shard.key], shard.global_offset, shard.data, read)
+            read_block(model.weight_mapping[shard.key], shard.global_offset, shard.data, read)
 
 
 @torch.no_grad()
-def copy_weights(sources: list[Chunk], targets: list[Chunk]) -> None:
+def copy_weights(sources: list[ModelChunk], targets: list[ModelChunk]) -> None:
     """Between chunks that were built alike."""
     for source, target in zip(sources, targets, strict=True):
-        for theirs, ours in zip(shards(source), shards(target), strict=True):
-            ours.data.copy_(theirs.data)
+        for hf_rows, megatron_rows in zip(shards(source), shards(target), strict=True):
+            megatron_rows.data.copy_(hf_rows.data)
