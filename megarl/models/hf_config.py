@@ -55,12 +55,12 @@ def parse_architecture(
         raise InputError(f"{where}: {' '.join(str(error).split())}") from None
 
 
-def overridden(config_json: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+def apply_overrides(config_json: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """The config.json with `model.overrides`. Each replaces a field; `text_config` holds further ones."""
     result = copy.deepcopy(config_json)
     for name, value in copy.deepcopy(overrides).items():
         if name == "text_config" and isinstance(value, dict):
-            value = overridden(config_json.get(name) or {}, value)
+            value = apply_overrides(config_json.get(name) or {}, value)
         elif name in ("rope_scaling", "rope_parameters"):
             before = result.pop("rope_parameters", None)
             before = result.pop("rope_scaling", None) or before  # they are two names of one field
@@ -82,7 +82,7 @@ def _rescaled(before: dict[str, Any], scaling: dict[str, Any]) -> dict[str, Any]
 def shrink(config_json: dict[str, Any], settings: ModelConfig = _DEFAULTS) -> dict[str, Any]:
     """The config.json of a tiny model of the same kind, with `model.overrides` already in it."""
     parse_architecture(config_json, "model.path: config.json", settings)
-    config_json = overridden(config_json, settings.overrides)
+    config_json = apply_overrides(config_json, settings.overrides)
     return find_family(config_json["model_type"], settings.family).shrink(config_json)
 
 
@@ -96,7 +96,7 @@ def transformers_config(config_json: dict[str, Any], family: Family) -> Any:
 
 
 def _parse(original: dict[str, Any], settings: ModelConfig) -> Architecture:
-    config_json = overridden(original, settings.overrides)
+    config_json = apply_overrides(original, settings.overrides)
     family = find_family(config_json["model_type"], settings.family)
     _check_sizes(config_json)
     for name in config_json.get("architectures") or []:
