@@ -92,7 +92,7 @@ class TrainerWorker(SendingRank):
         frozen: FrozenModel | None = None,
     ) -> str:
         """With `frozen`, the rank can only `infer`."""
-        self.join(rank, ranks, at, config.cluster.timeout)
+        self.init_process_group(rank, ranks, at, config.cluster.timeout)
         if frozen:
             self.frozen_model = self._make_runner(
                 config, role, folder, frozen.model, frozen.layout.as_trainer()
