@@ -4,7 +4,7 @@ import random
 import pytest
 import torch
 
-from megarl.algorithms import actor_loss, critic_loss, has_gradient, loss_weights
+from megarl.algorithms import actor_loss, add_advantages, apply_mask, critic_loss, has_gradient, loss_weights
 from megarl.batch import Batch
 from megarl.config import Config
 from megarl.errors import InputError
@@ -236,3 +236,24 @@ def test_own_loss(tmp_path):
     assert on_policy(batch, config) == (1, [-0.5, -0.5, 0])
     with pytest.raises(InputError, match="one loss for each token"):
         on_policy(batch, configure(loss=f"{tmp_path}/mine.py:broken"))
+
+
+@pytest.mark.parametrize(
+    ("filtering", "advantages", "denominator"),
+    [(True, [0.577, -1.155, 0, 0.577], 20), (False, [0.866, -0.866, -0.866, 0.866], 44)],
+)
+def test_the_worked_example_of_the_concepts_page(filtering, advantages, denominator):
+    config = Config(mask={"overlong_filtering": filtering})
+    batch = Batch(
+        group=[0] * 4,
+        prompt_ids=[[1]] * 4,
+        response_ids=[[2] * tokens for tokens in (6, 10, 24, 4)],
+        reward=[1, 0, 0, 1],
+        truncated=[False, False, True, False],
+    )
+    batch = add_advantages(apply_mask(batch, config), config)
+    assert batch.advantage.tolist() == pytest.approx(advantages, abs=1e-3)
+    logprobs = torch.full((44,), -1.0, requires_grad=True)
+    loss, _ = actor_loss(batch.replace(loss_weight=loss_weights(batch, config)), logprobs, logprobs, config)
+    loss.backward()
+    assert logprobs.grad[:6].tolist() == pytest.approx([-advantages[0] / denominator] * 6, rel=1e-3)
