@@ -1,20 +1,21 @@
-"""Waits for many blocking calls at once, and can give up on them."""
+"""Waits for many blocking calls at once, in a way that can be given up if one of them never returns."""
 
 import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 
-CHECK_SECONDS = 1.0  # of waiting, between two checks that the other side is still there
+CHECK_SECONDS = 1.0  # between two checks that the other side is still alive
 
 
 def call_concurrently[R](
     calls: Iterable[Callable[[], R]], check: Callable[[], None] = lambda: None
 ) -> list[R]:
-    """The results, in order. The first call to fail ends the wait, as does an error from `check`.
+    """Runs the calls on threads and returns their results, in order. Calls `check` every `CHECK_SECONDS`.
 
-    The others may then never return: an engine waits in NCCL for a peer that has died. So they run on daemon
-    threads, and not in a `ThreadPoolExecutor`, whose threads Python would wait for before it exits.
+    The first error, from a call or from `check`, ends the wait. The other calls may then never return, as
+    when an engine waits in NCCL for a peer that has died. So they run on daemon threads, and not in a
+    `ThreadPoolExecutor`, whose threads Python would wait for before it exits.
     """
     futures = [_on_daemon_thread(call) for call in calls]
     while True:
@@ -28,7 +29,7 @@ def call_concurrently[R](
 
 
 def rate_limited(check: Callable[[], None]) -> Callable[[], None]:
-    """For a wait that calls back much more often than `check` should run."""
+    """Wraps `check` so that it runs at most once every `CHECK_SECONDS`, however often it is called."""
     due = time.monotonic() + CHECK_SECONDS
 
     def check_if_due() -> None:

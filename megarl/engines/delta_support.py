@@ -5,7 +5,7 @@ from typing import Any
 from megarl.config import Config
 from megarl.errors import InputError
 
-LOADER = "megarl.sync.loader.load_delta"
+DELTA_LOADER = "megarl.sync.loader.load_delta"
 # SGLang's options that rule a delta out when they are set.
 _OBSTACLES = {
     **dict.fromkeys(("quantization", "torchao_config"), "the engine does not keep the bits that it is sent"),
@@ -28,8 +28,8 @@ def sync_mode(config: Config) -> str:
 
 def obstacle_in_server(info: dict[str, Any]) -> str | None:
     """Why a running server cannot take a delta, from its /server_info."""
-    if LOADER not in (info.get("custom_weight_loader") or []):
-        return f"it was not started with --custom-weight-loader {LOADER}"
+    if DELTA_LOADER not in (info.get("custom_weight_loader") or []):
+        return f"it was not started with --custom-weight-loader {DELTA_LOADER}"
     return _obstacle_in_options(info)
 
 

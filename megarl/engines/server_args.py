@@ -9,7 +9,7 @@ from megarl.config import Config
 from megarl.config.schema.tasks import naming_task
 from megarl.config.validation import CAP_KEY, validation_configs
 from megarl.engines.cpu import PLATFORM
-from megarl.engines.delta_support import LOADER, sync_mode
+from megarl.engines.delta_support import DELTA_LOADER, sync_mode
 from megarl.engines.launcher import FORK_VARIABLE, KEY_VARIABLE
 from megarl.engines.memory_fraction import ASSUMED_GPU_BYTES, GIB, default_mem_fraction
 from megarl.engines.options import as_arguments, check_options, get_option, users_options
@@ -18,7 +18,6 @@ from megarl.engines.sharding import Sharding, check_sharding
 from megarl.errors import InputError
 from megarl.models.architecture import Architecture
 
-MODULE = "megarl.engines.launcher"
 # SGLang keeps this many of its context's tokens from a request's prompt and response.
 _RESERVED_TOKENS = 2
 _ON_CPU = {
@@ -61,7 +60,9 @@ def server_options(
     }
     if sync_mode(config) != "full":
         theirs = users.get("custom_weight_loader") or []
-        users = users | {"custom_weight_loader": [LOADER, *([theirs] if isinstance(theirs, str) else theirs)]}
+        users = users | {
+            "custom_weight_loader": [DELTA_LOADER, *([theirs] if isinstance(theirs, str) else theirs)]
+        }
     if not on_gpu:
         return options | _ON_CPU | of_model | users
     if config.cluster.colocate:

@@ -1,7 +1,7 @@
-"""A bucket's changed elements as bytes, and a checksum that does not depend on how a tensor is sharded.
+"""Encodes the changed elements of a bucket as bytes, and verifies with checksums that they have arrived.
 
-Before it is encoded and after it is decoded, a delta is a bucket with NaN for each unchanged element.
-The work is done on the flat bucket, so the number of GPU operations does not grow with that of its tensors.
+Before it is encoded and after it is decoded, a *delta* is a bucket with NaN for each unchanged element. The
+work is done on the flat bucket, so the number of GPU operations does not grow with the number of tensors.
 """
 
 import functools
@@ -15,35 +15,36 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megarl.sync.buckets import Manifest, flatten, unit_of
+from megarl.sync.buckets import BucketManifest, flatten, fused_name
 
 _BLOCK = 2**16  # elements. A position is sent as 16 bits within its block
-_DENSE = 0.25  # the share of changed elements above which a section goes whole
-_CHUNK = 2**24  # elements that a checksum widens at a time
+_MAX_SPARSE_FRACTION = 0.25  # if more of a section's elements have changed, the whole section is sent
+_CHUNK = 2**24  # elements that a checksum converts to 32 bits at a time
 CHECKSUM_MODULUS = 2**32
 
 
-class Header(TypedDict):
-    """Describes an encoded bucket. A section is a run of its tensors that have the same dtype."""
+class DeltaHeader(TypedDict):
+    """Describes an encoded delta. A *section* is a run of the bucket's tensors that have the same dtype."""
 
-    manifest: Manifest
-    changes: list[int | None]  # for each section; None if it goes whole
-    sizes: list[int]  # likewise, in bytes
+    manifest: BucketManifest
+    changes: list[int | None]  # each section's number of changed elements, or None if it is sent whole
+    sizes: list[int]  # each section's bytes in the message
 
 
-def encode(bucket: dict[str, Tensor]) -> tuple[Header, Tensor]:
-    """Waits for the GPU once a section, to learn how large the message is."""
+def encode(bucket: dict[str, Tensor]) -> tuple[DeltaHeader, Tensor]:
+    """Returns a delta's header and message. It waits for the GPU once a section, to learn the size."""
     manifest, flat = flatten(bucket)
     sections = list(_sections(manifest))
     raw = flat.split([dtype.itemsize * sum(lengths) for dtype, lengths in sections])
     encoded = [_encode_section(data.view(dtype)) for data, (dtype, _) in zip(raw, sections, strict=True)]
     changes, parts = zip(*encoded, strict=True)
-    header = Header(manifest=manifest, changes=list(changes), sizes=[len(part) for part in parts])
+    header = DeltaHeader(manifest=manifest, changes=list(changes), sizes=[len(shard) for shard in parts])
     return header, parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
-def decode(header: Header, message: Tensor) -> dict[str, Tensor]:
-    manifest, tensors = header["manifest"], list[Tensor]()
+def decode(header: DeltaHeader, message: Tensor) -> dict[str, Tensor]:
+    manifest = header["manifest"]
+    tensors: list[Tensor] = []
     sections = zip(_sections(manifest), header["changes"], message.split(header["sizes"]), strict=True)
     for (dtype, lengths), changes, data in sections:
         tensors += _decode_section(data, dtype, sum(lengths), changes).split(lengths)
@@ -51,15 +52,18 @@ def decode(header: Header, message: Tensor) -> dict[str, Tensor]:
     return {name: tensor.view(shape) for name, shape, tensor in described}
 
 
-def _sections(manifest: Manifest) -> Iterator[tuple[torch.dtype, list[int]]]:
-    """The dtype of each, and the number of elements in each of its tensors."""
+def _sections(manifest: BucketManifest) -> Iterator[tuple[torch.dtype, list[int]]]:
+    """Yields each section's dtype, and the number of elements in each of its tensors."""
     described = zip(manifest["dtypes"], manifest["shapes"], strict=True)
     for dtype, run in itertools.groupby(described, key=lambda pair: pair[0]):
         yield getattr(torch, dtype), [math.prod(shape) for _, shape in run]
 
 
 def _encode_section(values: Tensor) -> tuple[int | None, Tensor]:
-    """The bytes are each block's number of changes, their positions in their blocks, and the new values."""
+    """Returns the number of changed elements, and the section's bytes.
+
+    The bytes are each block's number of changes, then their positions in their blocks, then the new values.
+    """
     blocks = math.ceil(len(values) / _BLOCK)
     changed = values.new_zeros(blocks * _BLOCK, dtype=torch.bool)
     torch.eq(values, values, out=changed[: len(values)])  # false for NaN alone
@@ -67,13 +71,13 @@ def _encode_section(values: Tensor) -> tuple[int | None, Tensor]:
     partial_counts = changed.view(torch.uint8).view(blocks, -1, 128).sum(2, dtype=torch.uint8)
     counts = partial_counts.sum(1, dtype=torch.int32)
     changes = int(counts.sum())
-    if changes > _DENSE * len(values):
+    if changes > _MAX_SPARSE_FRACTION * len(values):
         return None, values.view(torch.uint8)
     parts = [counts]
     if changes:
         positions = changed.nonzero_static(size=changes).flatten()
         parts += [positions.to(torch.uint16), values[positions]]  # the cast keeps the low 16 bits
-    return changes, torch.cat([part.view(torch.uint8) for part in parts])
+    return changes, torch.cat([shard.view(torch.uint8) for shard in parts])
 
 
 def _decode_section(data: Tensor, dtype: torch.dtype, length: int, changes: int | None) -> Tensor:
@@ -93,67 +97,75 @@ def _read(data: Tensor, dtype: torch.dtype) -> Tensor:
     return (data if is_aligned else data.clone()).view(dtype)
 
 
-def tally(tensor: Tensor) -> Tensor:
-    """The number of elements that are not zero, and a checksum to be taken modulo `CHECKSUM_MODULUS`.
+def checksum(tensor: Tensor) -> Tensor:
+    """Returns two numbers: how many elements are not zero, and a hash to be taken modulo `CHECKSUM_MODULUS`.
 
-    The checksum is the sum of x(2x + 1) over the elements' bits. A sum, so that the tallies of a tensor's
-    shards add up to its own. Of that polynomial, because no two elements give it the same value, and steps up
-    and down do not cancel as they do in a plain sum. Zeros add to neither number: an engine pads with them,
-    and has them for a bias that another rank adds.
+    The hash is the sum of x(2x + 1), where x is an element's bits as an integer. Since it is a sum, the
+    checksums of a tensor's shards add up to the tensor's own, however it is sharded. The polynomial gives no
+    two elements the same value, and errors in opposite directions do not cancel as they would in a plain sum.
+    Zeros add to neither number, because an engine pads with them, and has them in row of a bias that
+    another rank adds.
     """
 
     def of_chunk(bits: Tensor) -> Tensor:
         wide = bits.to(torch.int32, copy=True)
-        checksum = wide.addcmul_(wide, wide, value=2).sum(dtype=torch.int32)
-        return torch.stack([bits.count_nonzero(), checksum])
+        total = wide.addcmul_(wide, wide, value=2).sum(dtype=torch.int32)
+        return torch.stack([bits.count_nonzero(), total])
 
     bits = tensor.view(torch.int16 if tensor.itemsize == 2 else torch.int32)
     return functools.reduce(torch.add, map(of_chunk, bits.reshape(-1).split(_CHUNK)))
 
 
-def accepted_tallies(tensor: Tensor) -> Tensor:
-    """Two tallies end to end: that of the tensor as it is, and that of an engine which holds it in bfloat16.
+def accepted_checksums(tensor: Tensor) -> Tensor:
+    """Returns two checksums end to end: the tensor's own, and its checksum once rounded to bfloat16.
 
     SGLang chooses its parameters' dtypes itself, and rounds some tensors that are published in float32.
     """
-    exact = tally(tensor)
-    return torch.cat([exact, tally(tensor.bfloat16().float()) if tensor.dtype == torch.float32 else exact])
+    exact = checksum(tensor)
+    rounded = checksum(tensor.bfloat16().float()) if tensor.dtype == torch.float32 else exact
+    return torch.cat([exact, rounded])
 
 
-class Tallies:
-    """Adds up the `accepted_tallies` of a model's tensors from their parts, without waiting for the GPU."""
+class ShardChecksums:
+    """Adds up each tensor's `accepted_checksums` from its shards, without waiting for the GPU."""
 
     def __init__(self, names: Iterable[str], device: torch.device) -> None:
-        self._places = {name: place for place, name in enumerate(names)}
-        self._totals = torch.zeros(len(self._places), 4, dtype=torch.int64, device=device)
+        self._rows = {name: row for row, name in enumerate(names)}
+        self._totals = torch.zeros(len(self._rows), 4, dtype=torch.int64, device=device)
 
-    def add(self, name: str, part: Tensor) -> None:
-        self._totals[self._places[name]].add_(accepted_tallies(part))
+    def add(self, name: str, shard: Tensor) -> None:
+        self._totals[self._rows[name]].add_(accepted_checksums(shard))
 
     def over_all_ranks(self) -> dict[str, list[int]]:
-        """All ranks must call this."""
+        """Returns the checksums of the whole tensors, by name. All ranks must call this."""
         dist.all_reduce(self._totals)
-        return dict(zip(self._places, self._totals.tolist(), strict=True))
+        return dict(zip(self._rows, self._totals.tolist(), strict=True))
 
 
-def mismatched(expected: dict[str, list[int]], held: dict[str, list[int]]) -> list[str]:
-    """The tensors that the engines hold otherwise than we do.
+def find_mismatches(expected: dict[str, list[int]], held: dict[str, list[int]]) -> list[str]:
+    """Returns the names of the tensors in which the engines differ from the actor.
 
-    `expected` has one or more tallies of each, end to end. `held` has the sums over the engines' ranks.
+    `expected` has one or more accepted checksums of each tensor, end to end. `held` has the engines'
+    checksums, summed over all of their ranks.
     """
-    units = defaultdict(list)  # an engine tallies as one the tensors that it joins
-    for name, theirs in held.items():
-        units[unit_of(name)].append(theirs + expected[name])
+    units = defaultdict(list)  # an engine has one checksum for the tensors that it fuses
+    for name, engine_checksum in held.items():
+        units[fused_name(name)].append(engine_checksum + expected[name])
     names = []
     for name, rows in units.items():
-        total, *accepted = itertools.batched(map(sum, zip(*rows, strict=True)), 2)
-        if not any(_is_whole_copies(total, ours) for ours in accepted):
+        totals = [sum(column) for column in zip(*rows, strict=True)]
+        engine_total, *accepted = itertools.batched(totals, 2)
+        if not any(_is_whole_copies(engine_total, actor_total) for actor_total in accepted):
             names.append(name)
     return names
 
 
-def _is_whole_copies(theirs: tuple[int, ...], ours: tuple[int, ...]) -> bool:
-    """However they shard or replicate a tensor, all engines' ranks together hold whole copies of it."""
-    (elements, their_checksum), (size, own_checksum) = theirs, ours
-    copies, rest = divmod(elements, size) if size else (1, elements)
-    return copies > 0 and not rest and not (their_checksum - copies * own_checksum) % CHECKSUM_MODULUS
+def _is_whole_copies(engines: tuple[int, ...], actor: tuple[int, ...]) -> bool:
+    """Returns whether the engines' checksum is a whole multiple of the actor's.
+
+    However the engines shard or replicate a tensor, all their ranks together must hold whole copies of it.
+    """
+    engine_count, engine_hash = engines
+    actor_count, actor_hash = actor
+    copies, rest = divmod(engine_count, actor_count) if actor_count else (1, engine_count)
+    return copies > 0 and rest == 0 and (engine_hash - copies * actor_hash) % CHECKSUM_MODULUS == 0

@@ -20,10 +20,12 @@ from megarl.config import load_config
 from megarl.config.loading import dump_config
 from megarl.controller import runs
 from megarl.data import PromptCursor, load_prompts
+from megarl.engines.external_servers import check_can_train, check_weights_complete, usable_sync_mode
 from megarl.engines.generation_client import EngineClient, SamplingParams
 from megarl.errors import InputError, RunError
 from megarl.models.hf_config import read_architecture
-from megarl.sync.weight_sync import ColocatedSync, WeightSync
+from megarl.sync.broadcast_sync import BroadcastSync
+from megarl.sync.colocated_sync import release_memory_occupation
 from megarl.training.hf_export import export_weights
 from tests.support import openai_agent, tiny_models, user_code
 from tests.support.workers import (
@@ -139,7 +141,7 @@ def check_sync(ranks, engines, folder, layout):
     """Every tensor differs from the engine's, and the engine has the prompt in its cache."""
     assert torch.cat(gaps(sample(engines, 4, 8), folder)).mean() > 0.3
     actor = ranks.start(folder, "rollout.sync_bucket_mb=1", *layout_keys(layout))
-    sync = WeightSync(actor.workers, engines, None, actor.role_config.pp)
+    sync = BroadcastSync(actor.workers, engines, None, actor.role_config.pp)
     sync.connect()
     actor.workers.call("watch_memory")
     sync.update_weights(7)
@@ -166,7 +168,7 @@ def digests(engines):
 
 def connected(actor, engines, mode):
     with mock.patch.object(engines, "sync_mode", mode):
-        sync = WeightSync(actor.workers, engines, None, actor.role_config.pp)
+        sync = BroadcastSync(actor.workers, engines, None, actor.role_config.pp)
     sync.connect()
     return sync
 
@@ -205,8 +207,8 @@ def test_deltas_in_bfloat16_reach_experts_on_two_engine_ranks(ranks, model_folde
 
 
 def script_times(sync, **seconds):
-    record = sync._choice.record
-    sync._choice.record = lambda kind, measured: record(kind, seconds[kind])
+    record = sync._chooser.record
+    sync._chooser.record = lambda kind, measured: record(kind, seconds[kind])
 
 
 @pytest.mark.parametrize(("delta_seconds", "kinds"), [(1, "ffddd"), (3, "ffddf")])
@@ -234,7 +236,7 @@ def test_memory_is_released_while_abandoned_requests_run(engines):
     while not is_decoding(engines):
         time.sleep(0.01)
     client.close()
-    ColocatedSync.release(engines)
+    release_memory_occupation(engines)
     engines.post("resume_memory_occupation")
     engines.post("continue_generation")
     assert not engines.find_dead() and sample(engines, 1, 2)[0].token_ids
@@ -266,27 +268,26 @@ def test_an_engine_that_has_drifted_gets_all_weights(ranks, engines, model_folde
         assert sync.bytes_sent == whole and digests(engines) == right
     sync.disconnect()
     if mode == "delta":
+        model_info = engines._request("GET", engines.urls[0], "model_info").json()
         with pytest.raises(InputError, match="holds a mix of two steps' weights"):
-            engines._check_weights_whole(engines.urls[0])
+            check_weights_complete(engines.urls[0], model_info)
         engines.post("update_weight_version", new_version="1")  # for the tests that follow
 
 
-def test_a_given_engine_without_the_loader_gets_all_weights(engines, monkeypatch):
+def test_an_external_server_without_the_delta_loader_gets_all_weights(engines):
     url = engines.urls[0]
     real = engines._request("GET", url, "server_info").json()
     bare = real | {"custom_weight_loader": []}
-    monkeypatch.setattr(engines, "sync_mode", "delta")
-    engines._check_given(url, real)
+    check_can_train(url, real, engines._model)
+    assert usable_sync_mode("delta", url, real) == "delta"
     with pytest.raises(InputError, match="not started with --custom-weight-loader"):
-        engines._check_given(url, bare)
-    engines.sync_mode = "auto"
-    engines._check_given(url, bare)
-    assert engines.sync_mode == "full"
+        usable_sync_mode("delta", url, bare)
+    assert usable_sync_mode("auto", url, bare) == "full"
 
 
 def test_a_completion_survives_a_sync_and_keeps_its_oldest_version(ranks, engines, model_folder):
     actor = ranks.start(model_folder("llama", **DENSE))
-    sync = WeightSync(actor.workers, engines, None, 1)
+    sync = BroadcastSync(actor.workers, engines, None, 1)
     sync.connect()
     sync.update_weights(1)
     unbroken = sample(engines, 1, 60, temperature=0)[0]
@@ -322,7 +323,7 @@ def check_experts_across_a_sync(ranks, engines, folder):
     def route(count, max_tokens):
         return sample(engines, count, max_tokens, routed_experts=True)
 
-    sync = WeightSync(ranks.start(folder).workers, engines, None, 1)
+    sync = BroadcastSync(ranks.start(folder).workers, engines, None, 1)
     sync.connect()
     before = route(1, 1)[0].routed_experts
     with ThreadPoolExecutor() as pool:
@@ -391,7 +392,7 @@ def test_the_actor_sends_an_fp8_engine_half_the_bytes(ranks, model_folder, tmp_p
     settings = ["model.dtype=bfloat16", "rollout.quantization=fp8"]
     with launched_engines(folder, tmp_path, *settings, for_training=True) as engines:
         actor = ranks.start(folder, *settings, "rollout.sync_bucket_mb=0.1", *layout_keys("pp=2 dp=2 ep=2"))
-        sync = WeightSync(actor.workers, engines, None, 2)
+        sync = BroadcastSync(actor.workers, engines, None, 2)
         sync.connect()
         sync.update_weights(1)
         assert 1 < sync.bytes_sent / read_architecture(folder).parameters < 1.05
@@ -539,20 +540,20 @@ def test_eval_scores_without_training_and_stops_on_a_broken_grader(configure, tm
     ("info", "message"),
     [({"dp_size": 2}, "a dp_size and a pp_size of 1"), ({}, "needs --enable-return-routed-experts")],
 )
-def test_a_given_engine_that_cannot_be_trained_with_is_refused(engines, monkeypatch, info, message):
-    monkeypatch.setattr(engines, "record_experts", True)
+def test_an_external_server_that_cannot_be_trained_with_is_refused(engines, info, message):
+    model = replace(engines._model, config=load_config(None, ["actor.replay_experts=true"]))
     real = engines._request("GET", engines.urls[0], "server_info").json()
     with pytest.raises(InputError, match=message):
-        engines._check_given(engines.urls[0], real | info)
+        check_can_train(engines.urls[0], real | info, model)
 
 
-def test_a_given_engine_must_have_been_told_of_the_overrides(engines, monkeypatch):
+def test_an_external_server_must_have_been_told_of_the_overrides(engines):
     url, setting = engines.urls[0], "model.overrides.max_position_embeddings=99"
-    monkeypatch.setattr(engines, "_model", replace(engines._model, config=load_config(None, [setting])))
+    model = replace(engines._model, config=load_config(None, [setting]))
     real = engines._request("GET", url, "server_info").json()
     with pytest.raises(InputError, match="needs --json-model-override-args") as refusal:
-        engines._check_given(url, real)
-    engines._check_given(url, real | {"json_model_override_args": str(refusal.value).split("'")[-2]})
+        check_can_train(url, real, model)
+    check_can_train(url, real | {"json_model_override_args": str(refusal.value).split("'")[-2]}, model)
 
 
 @pytest.mark.slow

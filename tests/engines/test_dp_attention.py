@@ -8,7 +8,7 @@ import torch
 from megarl.config import load_config
 from megarl.controller import runs
 from megarl.engines.generation_client import EngineClient, SamplingParams
-from megarl.sync.weight_sync import WeightSync
+from megarl.sync.broadcast_sync import BroadcastSync
 from tests.support import tiny_models
 from tests.support.workers import ON_CPU, launched_engines, read_metrics
 
@@ -60,7 +60,7 @@ def test_syncs_log_probs_and_experts_are_right_on_every_rank(ranks, model_folder
     with launched_engines(model_folder(kind), tmp_path, *SETTINGS, for_training=True) as engines:
         for version in (1, 2):
             folder = model_folder(kind, version)
-            sync = WeightSync(ranks.start(folder).workers, engines, None, 1)
+            sync = BroadcastSync(ranks.start(folder).workers, engines, None, 1)
             sync.connect()
             sync.update_weights(version)
             sync.disconnect()

@@ -10,17 +10,17 @@ import pytest
 
 from megarl.engines import concurrent_calls
 from megarl.errors import InputError, RunError, WorkerLost
-from megarl.sync.weight_sync import WeightSync
+from megarl.sync.broadcast_sync import BroadcastSync
 from tests.support.scripted_engines import scripted_engines
 
 UPDATE = "update_weights_from_distributed"
 
 
 @pytest.fixture
-def fleet(monkeypatch):
+def scripted(monkeypatch):
     monkeypatch.setattr(concurrent_calls, "CHECK_SECONDS", 0.02)
-    with scripted_engines(3, "cluster={timeout: 60, engine_timeout: 2}") as fleet:
-        yield fleet
+    with scripted_engines(3, "cluster={timeout: 60, engine_timeout: 2}") as scripted:
+        yield scripted
 
 
 @pytest.mark.parametrize(
@@ -32,8 +32,8 @@ def fleet(monkeypatch):
         ((400, "Failed to update parameter online"), RunError),
     ],
 )
-def test_the_last_engine_to_be_asked_ends_the_wait_for_the_others(fleet, reply, kind):
-    engines, (*healthy, faulty) = fleet
+def test_one_failing_engine_ends_the_wait_for_those_that_block(scripted, reply, kind):
+    engines, (*healthy, faulty) = scripted
     for server in healthy:
         server.script[UPDATE] = server.block
     faulty.script[UPDATE] = (lambda body: reply) if reply else faulty.die
@@ -46,8 +46,8 @@ def test_the_last_engine_to_be_asked_ends_the_wait_for_the_others(fleet, reply, 
 
 
 @pytest.mark.parametrize("fault", ["an engine's second node", "a frozen engine", "a sender"])
-def test_a_loss_that_breaks_no_connection_ends_the_wait_too(fleet, fault, tmp_path):
-    engines, servers = fleet
+def test_a_failure_that_breaks_no_connection_ends_the_wait_too(scripted, fault, tmp_path):
+    engines, servers = scripted
     for server in servers:
         server.script[UPDATE] = server.block
     check_senders = mock.Mock()
@@ -57,7 +57,8 @@ def test_a_loss_that_breaks_no_connection_ends_the_wait_too(fleet, fault, tmp_pa
         servers[2].script["model_info"] = servers[2].block
         message = f"{servers[2].url} did not answer /model_info"
     else:
-        engines._processes, engines._nodes.logs = {1: ["engine-1", "engine-1-node1"]}, tmp_path
+        engines._processes._names = {1: ["engine-1", "engine-1-node1"]}
+        engines._nodes.logs = tmp_path
         engines._nodes.hosts.call.return_value = [{}, {"engine-1-node1": -9}]
         message = "engine-1-node1 exited with status -9"
     with pytest.raises(WorkerLost, match=message):
@@ -71,11 +72,11 @@ from megarl.engines.concurrent_calls import call_concurrently
 call_concurrently([threading.Event().wait, lambda: print(flush=True)])
 """
 
-    def heed_interrupts():  # a shell starts a background job with them ignored
+    def restore_sigint():  # a shell starts a background job with them ignored
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", program], preexec_fn=heed_interrupts, **pipes) as process:
+    with subprocess.Popen([sys.executable, "-c", program], preexec_fn=restore_sigint, **pipes) as process:
         try:
             process.stdout.readline()
             process.send_signal(signal.SIGINT)
@@ -85,22 +86,22 @@ call_concurrently([threading.Event().wait, lambda: print(flush=True)])
 
 
 @pytest.fixture
-def sync(fleet):
-    """Of two pipeline stages, whose ranks and stores are mocks."""
+def sync(scripted):
+    """A sync from two pipeline stages, whose ranks and stores are mocks."""
     actor = mock.MagicMock(**{"__len__.return_value": 2, "call_one.return_value": ("127.0.0.1", 1, "nccl")})
     actor.ready.return_value = actor.wait.return_value = []
     with mock.patch("torch.distributed.TCPStore", side_effect=lambda *args, **kwargs: mock.Mock()):
-        sync = WeightSync(actor, fleet[0], None, stages=2)
+        sync = BroadcastSync(actor, scripted[0], None, stages=2)
         sync.connect()
         yield sync
 
 
-def test_a_replacement_destroys_the_old_groups_and_takes_along_an_engine_that_hangs_in_that(fleet, sync):
-    engines, (healthy, lost, hanging) = fleet
+def test_a_restart_destroys_the_old_groups_and_also_replaces_an_engine_that_hangs_there(scripted, sync):
+    engines, (healthy, lost, hanging) = scripted
     hanging.script["destroy_weights_update_group"] = hanging.block
     old, engines.replace = list(sync._groups.values()), mock.Mock()
     engines.kill = lambda indices: healthy.requests.append(("killed", indices))
-    sync._replace([1])
+    sync._restart_engines([1])
     assert [request for request in healthy.requests if request[0].startswith(("killed", "destroy"))] == [
         ("killed", [1]),
         *(("destroy_weights_update_group", {"group_name": group.name}) for group in old),
@@ -112,10 +113,10 @@ def test_a_replacement_destroys_the_old_groups_and_takes_along_an_engine_that_ha
     assert not any(group.store.set.called for group in sync._groups.values())
 
 
-def test_given_engines_are_released_after_a_broken_sync_and_refuse_to_be_evaluated(fleet, sync, caplog):
-    engines, (stuck, *others) = fleet
+def test_external_servers_are_released_after_a_broken_sync_and_cannot_be_evaluated(scripted, sync, caplog):
+    engines, (stuck, *others) = scripted
     others[0].script["end_weight_update"] = lambda body: (400, "no")
-    sync._send = mock.Mock()
+    sync._send_buckets = mock.Mock()
     with pytest.raises(RunError, match="refused /end_weight_update"):
         sync.update_weights(1)
     stuck.script["end_weight_update"] = stuck.block

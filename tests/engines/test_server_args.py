@@ -9,7 +9,7 @@ import pytest
 
 from megarl.config import load_config
 from megarl.engines import server_args
-from megarl.engines.engine_group import check_within_reach
+from megarl.engines.external_servers import check_can_reach_actor
 from megarl.engines.served_model import ServedModel
 from megarl.errors import InputError
 from megarl.models.hf_config import parse_architecture
@@ -138,12 +138,12 @@ def test_engines_of_other_hosts_are_refused_where_the_run_listens_on_loopback(mo
 
     monkeypatch.setattr(socket, "getaddrinfo", resolve)
     monkeypatch.setattr(psutil, "net_if_addrs", lambda: {"eth0": [SimpleNamespace(address=names["here"])]})
-    check_within_reach(["localhost:1", "http://here:2/"], "127.0.0.1")
-    check_within_reach(["there:1"], names["here"])
+    check_can_reach_actor(["localhost:1", "http://here:2/"], "127.0.0.1")
+    check_can_reach_actor(["there:1"], names["here"])
     with pytest.raises(InputError, match=r"there:1 is on another host.*megarl-node head"):
-        check_within_reach(["here:1", "there:1"], "127.0.0.1")
+        check_can_reach_actor(["here:1", "there:1"], "127.0.0.1")
     with pytest.raises(InputError, match="cannot find the host of typo:1"):
-        check_within_reach(["typo:1"], "127.0.0.1")
+        check_can_reach_actor(["typo:1"], "127.0.0.1")
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from megarl.config import load_config
 from megarl.engines import fp8, server_args
 from megarl.engines.served_model import ServedModel
 from megarl.models.hf_config import apply_overrides, read_architecture, read_config
-from megarl.sync.buckets import buckets, flatten
-from megarl.sync.deltas import accepted_tallies, encode, mismatched
+from megarl.sync.buckets import flatten, pack_buckets
+from megarl.sync.deltas import accepted_checksums, encode, find_mismatches
 from tests.support import tiny_models
 from tests.support.model_files import narrow_folder
 from tests.support.workers import ON_CPU, ROOT, NamingGroup, weights_of
@@ -55,7 +55,7 @@ def start_empty(sglang, folder, tmp_path, *settings, stated=None):
 
 def sync(sglang, weights, convert=dict):
     """In the smallest buckets that there can be."""
-    sglang("sync", [flatten(convert(bucket)) for bucket in buckets(weights.items(), limit=1)])
+    sglang("sync", [flatten(convert(bucket)) for bucket in pack_buckets(weights.items(), limit=1)])
 
 
 @torch.no_grad()
@@ -71,11 +71,13 @@ def check_delta(sglang, weights):
     changed = {name: torch.rand(tensor.shape, generator=random) < 0.1 for name, tensor in weights.items()}
     new = {name: torch.where(changed[name], -tensor, tensor) for name, tensor in weights.items()}
     delta = {name: tensor.masked_fill(~changed[name], torch.nan) for name, tensor in new.items()}
-    messages = [encode(bucket) for bucket in buckets(delta.items(), limit=2**16)]
+    messages = [encode(bucket) for bucket in pack_buckets(delta.items(), limit=2**16)]
     before, held = sglang("tensors"), {}
-    for (header, _), tallies in zip(messages, sglang("sync_delta", messages), strict=True):
-        held |= zip(header["manifest"]["names"], tallies, strict=True)
-    failed = mismatched({name: accepted_tallies(tensor).tolist() for name, tensor in new.items()}, held)
+    for (header, _), checksums in zip(messages, sglang("sync_delta", messages), strict=True):
+        held |= zip(header["manifest"]["names"], checksums, strict=True)
+    failed = find_mismatches(
+        {name: accepted_checksums(tensor).tolist() for name, tensor in new.items()}, held
+    )
     assert not failed, failed
     after_delta = sglang("tensors")
     sync(sglang, new)

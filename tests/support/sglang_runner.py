@@ -49,9 +49,9 @@ class Runner:
     def sync_delta(self, messages):
         updater = self._runner.weight_updater
         updater.begin_weight_update()
-        tallies = [apply_delta(self._runner.model, *message).tolist() for message in messages]
+        checksums = [apply_delta(self._runner.model, *message).tolist() for message in messages]
         updater.end_weight_update(run_post_load=False)
-        return tallies
+        return checksums
 
     def tensors(self):
         """Its parameters, and what MLA and the zero-centred norms derive from them."""

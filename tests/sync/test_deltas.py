@@ -5,19 +5,19 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megarl.config import load_config
-from megarl.engines.delta_support import LOADER, obstacle_in_server, sync_mode
+from megarl.engines.delta_support import DELTA_LOADER, obstacle_in_server, sync_mode
 from megarl.engines.server_args import server_options
 from megarl.errors import InputError
-from megarl.sync.deltas import CHECKSUM_MODULUS, accepted_tallies, decode, encode, mismatched, tally
+from megarl.sync.deltas import CHECKSUM_MODULUS, accepted_checksums, checksum, decode, encode, find_mismatches
 from megarl.sync.loader import apply_delta
 
 
-def checksum(tensor):
-    return tally(tensor)[1]
+def hash_of(tensor):
+    return checksum(tensor)[1]
 
 
-def tallies(bucket):
-    return {name: tally(tensor).tolist() for name, tensor in bucket.items()}
+def checksums(bucket):
+    return {name: checksum(tensor).tolist() for name, tensor in bucket.items()}
 
 
 def same_bits(a, b):
@@ -41,7 +41,7 @@ def test_a_delta_holds_exactly_the_changes(dtype, share):
 
 
 def random_delta(tensors, shares):
-    """With odd sizes and mixed dtypes. `shares` has, by dtype, how many of the elements have changed."""
+    """Returns a delta with odd sizes and mixed dtypes. `shares` has each dtype's fraction of changes."""
     bucket = {}
     for number in range(tensors):
         dtype = list(shares)[number % len(shares)]
@@ -62,7 +62,7 @@ def test_a_bucket_of_mixed_dtypes_comes_back_as_it_was(wide_share, narrow_share)
 
 
 class Operations(TorchDispatchMode):
-    """Counts those that would launch work on a GPU, which views do not."""
+    """Counts the operations that would launch work on a GPU, which views do not."""
 
     def __init__(self):
         super().__init__()
@@ -90,9 +90,9 @@ def test_checksums_of_shards_add_up_and_opposite_errors_do_not_cancel(dtype, bit
     tensor = torch.randn(60, 50).to(dtype)
     expected = sum(x * (2 * x + 1) for x in tensor.view(bits).flatten().tolist()) % CHECKSUM_MODULUS
     for shards in ([tensor], tensor.chunk(3), tensor.chunk(2, dim=1)):
-        assert sum(map(checksum, shards)) % CHECKSUM_MODULUS == expected
+        assert sum(map(hash_of, shards)) % CHECKSUM_MODULUS == expected
     tensor.view(bits)[0, :2] += torch.tensor([1, -1], dtype=bits)
-    assert checksum(tensor) % CHECKSUM_MODULUS != expected
+    assert hash_of(tensor) % CHECKSUM_MODULUS != expected
 
 
 class SecondOfTwoRanks(torch.nn.Module):
@@ -110,12 +110,12 @@ class SecondOfTwoRanks(torch.nn.Module):
                 self.fused.data["ab".index(name)] = tensor[:, 3:]
 
 
-def test_a_models_own_loader_places_the_changes_and_what_it_loads_otherwise_is_not_vouched_for():
+def test_the_models_loader_places_the_changes_and_a_tensor_not_copied_in_gets_no_checksum():
     model, new = SecondOfTwoRanks(), torch.ones(3, 4, 6)
     new[0, 1, 4], new[1, 2, 0], new[1, 3, 5] = 5, 6, 7
     held = apply_delta(model, *encode(dict(zip("abc", new.masked_fill(new == 1, torch.nan), strict=True))))
     assert torch.equal(model.fused, new[:2, :, 3:])
-    assert held.tolist() == [[12, checksum(new[0, :, 3:])], [12, checksum(new[1, :, 3:])], [0, 0]]
+    assert held.tolist() == [[12, hash_of(new[0, :, 3:])], [12, hash_of(new[1, :, 3:])], [0, 0]]
 
 
 class LoadsInReverse(torch.nn.ParameterDict):
@@ -124,24 +124,27 @@ class LoadsInReverse(torch.nn.ParameterDict):
             self[name].data[1:].copy_(tensor[1:])
 
 
-def test_a_tensor_that_a_loader_keeps_for_later_is_tallied_under_its_own_name():
+def test_a_tensor_that_a_loader_keeps_for_later_still_gets_its_own_checksum():
     dtypes = {"a": torch.bfloat16, "b": torch.float32, "c": torch.bfloat16}
     new = {name: torch.randn(5).to(dtype) for name, dtype in dtypes.items()}
     header, message = encode(new)
     model = LoadsInReverse({name: torch.zeros_like(tensor) for name, tensor in new.items()})
     held = dict(zip(header["manifest"]["names"], apply_delta(model, header, message).tolist(), strict=True))
-    assert held == tallies({name: tensor[1:] for name, tensor in new.items()})
+    assert held == checksums({name: tensor[1:] for name, tensor in new.items()})
 
 
 @pytest.mark.parametrize("held_as", [torch.float32, torch.bfloat16])
 def test_an_engine_may_round_a_float32_tensor_to_bfloat16_but_not_drift(held_as):
     new = torch.randn(9, generator=torch.Generator().manual_seed(0))
     new[0] = 0  # which this loader skips
-    model, expected = LoadsInReverse({"w": new.to(held_as, copy=True)}), {"w": accepted_tallies(new).tolist()}
+    model, expected = (
+        LoadsInReverse({"w": new.to(held_as, copy=True)}),
+        {"w": accepted_checksums(new).tolist()},
+    )
 
     def failures():
         [held] = apply_delta(model, *encode({"w": torch.full_like(new, torch.nan)})).tolist()
-        return mismatched(expected, {"w": held})
+        return find_mismatches(expected, {"w": held})
 
     assert failures() == []
     model["w"].data.view(torch.uint8)[held_as.itemsize] ^= 1  # the last bit of one element
@@ -150,18 +153,18 @@ def test_an_engine_may_round_a_float32_tensor_to_bfloat16_but_not_drift(held_as)
 
 def test_padding_does_not_count_and_a_tensor_of_zeros_must_stay_one():
     bucket = {"w": torch.randn(6), "b": torch.zeros(3)}
-    padded = tallies({name: torch.cat([tensor, torch.zeros(2)]) for name, tensor in bucket.items()})
-    assert mismatched(tallies(bucket), padded) == []
-    assert mismatched(tallies(bucket), {"w": [0, 0], "b": padded["w"]}) == ["w", "b"]
+    padded = checksums({name: torch.cat([tensor, torch.zeros(2)]) for name, tensor in bucket.items()})
+    assert find_mismatches(checksums(bucket), padded) == []
+    assert find_mismatches(checksums(bucket), {"w": [0, 0], "b": padded["w"]}) == ["w", "b"]
 
 
-def test_engines_must_hold_whole_copies_and_joined_tensors_count_as_one():
+def test_engines_must_hold_whole_copies_and_fused_tensors_count_as_one():
     query, key, other = "l.q_a_proj.weight", "l.kv_a_proj_with_mqa.weight", "l.o_proj.weight"
-    expected = tallies({query: torch.randn(4), key: torch.randn(6), other: torch.randn(8)})
+    expected = checksums({query: torch.randn(4), key: torch.randn(6), other: torch.randn(8)})
     joined = [2 * (a + b) for a, b in zip(expected[query], expected[key], strict=True)]
-    assert mismatched(expected, {query: [0, 0], key: joined, other: expected[other]}) == []
+    assert find_mismatches(expected, {query: [0, 0], key: joined, other: expected[other]}) == []
     wrong = {query: [0, 0], key: expected[key], other: [8, expected[other][1] + 1]}
-    assert mismatched(expected, wrong) == [key, other]
+    assert find_mismatches(expected, wrong) == [key, other]
 
 
 @pytest.mark.parametrize(
@@ -184,7 +187,9 @@ def test_where_a_delta_cannot_work_auto_sends_all_and_delta_is_refused(setting, 
 
 def test_the_loader_joins_the_users_own_and_float32_has_deltas_only_on_request():
     config = load_config(None, ["rollout.sglang.custom_weight_loader=[mine.load]"])
-    assert server_options(config, on_gpu=True)["custom_weight_loader"] == [LOADER, "mine.load"]
+    assert server_options(config, on_gpu=True)["custom_weight_loader"] == [DELTA_LOADER, "mine.load"]
     assert sync_mode(load_config(None, ["model.dtype=float32"])) == "full"
     assert sync_mode(load_config(None, ["model.dtype=float32", "rollout.sync=delta"])) == "delta"
-    assert "quantization" in obstacle_in_server({"custom_weight_loader": [LOADER], "quantization": "fp8"})
+    assert "quantization" in obstacle_in_server(
+        {"custom_weight_loader": [DELTA_LOADER], "quantization": "fp8"}
+    )

@@ -7,21 +7,21 @@ import torch.distributed as dist
 from megarl.cluster.placement import place
 from megarl.config import load_config
 from megarl.sync import senders
-from megarl.sync.buckets import buckets, flatten
-from megarl.sync.choice import SyncChoice
-from megarl.sync.weight_sync import ColocatedSync
+from megarl.sync.broadcast_sync import SyncKindChooser
+from megarl.sync.buckets import flatten, pack_buckets
+from megarl.sync.colocated_sync import ColocatedSync
 
 
 def test_buckets_are_bounded_and_a_large_tensor_goes_alone():
     sizes = {"a": 3, "b": 1, "c": 1, "d": 9, "e": 2}
-    packed = list(buckets(((name, torch.full((n, 1), float(n))) for name, n in sizes.items()), limit=16))
+    packed = list(pack_buckets(((name, torch.full((n, 1), float(n))) for name, n in sizes.items()), limit=16))
     assert ["".join(bucket) for bucket in packed] == ["ab", "c", "d", "e"]
     manifest, flat = flatten(packed[0])
     assert manifest == {"names": ["a", "b"], "dtypes": ["float32"] * 2, "shapes": [[3, 1], [1, 1]]}
     assert flat.view(torch.float32).tolist() == [3, 3, 3, 1]
 
 
-def test_tensors_that_sglang_joins_share_a_bucket_and_none_is_lost():
+def test_tensors_that_sglang_fuses_share_a_bucket_and_none_is_lost():
     order = [
         "0.q_a_proj.weight",
         "0.q_b_proj.weight",
@@ -29,7 +29,7 @@ def test_tensors_that_sglang_joins_share_a_bucket_and_none_is_lost():
         "0.kv_a_proj_with_mqa.weight",
     ]
     names = [f"layers.{name}" for name in order]
-    packed = [list(bucket) for bucket in buckets(((name, torch.ones(4)) for name in names), limit=1)]
+    packed = [list(bucket) for bucket in pack_buckets(((name, torch.ones(4)) for name in names), limit=1)]
     assert packed == [[names[1]], [names[0], names[3]], [names[2]]]
 
 
@@ -44,11 +44,11 @@ def test_each_tensor_of_a_message_starts_at_a_multiple_of_its_elements_size():
 class SharedGpu:
     """Plays the actor and the engines, and records what is in memory together."""
 
-    sync_mode = "full"
-
     def __init__(self):
         self.resident, self.history, self.delivered = {"weights", "kv_cache", "cuda_graph"}, [], []
-        self.rounds = iter([[[f"rank{rank}"] for rank in range(4)], [[]] * 4, [senders.Receipt(size=10)] * 4])
+        self.rounds = iter(
+            [[[f"rank{rank}"] for rank in range(4)], [[]] * 4, [senders.SendResult(bytes_sent=10)] * 4]
+        )
         self.is_generating = True
 
     def __len__(self):
@@ -82,11 +82,11 @@ class SharedGpu:
     def submit_all(self, method):
         return next(self.rounds)
 
-    def wait(self, messages, meanwhile=None):
+    def wait(self, messages, while_waiting=None):
         return messages
 
 
-def test_only_ranks_under_an_engine_lend_their_weights(monkeypatch):
+def test_only_ranks_that_share_a_gpu_with_an_engine_make_handles(monkeypatch):
     """A handle that nobody opens would keep its bucket on the GPU for good."""
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     gpu, made = SharedGpu(), []
@@ -107,7 +107,7 @@ def test_only_ranks_under_an_engine_lend_their_weights(monkeypatch):
         dist.destroy_process_group()
 
 
-def test_lent_buffers_alone_are_outside_expandable_segments(monkeypatch):
+def test_only_shared_buffers_are_outside_expandable_segments(monkeypatch):
     read, write = torch._C._accelerator_getAllocatorSettings, torch._C._accelerator_setAllocatorSettings
     before = read()
     monkeypatch.setattr(torch, "empty", lambda *args, **kwargs: read())
@@ -135,11 +135,11 @@ def test_colocated_roles_take_turns_and_each_engine_rank_gets_its_own_gpus_handl
 
 
 def kinds_chosen(mode, seconds, syncs):
-    """A letter for each sync. `seconds` scripts how long a kind takes at each."""
-    choice, kinds = SyncChoice(mode), ""
+    """Returns a letter for each sync's kind. `seconds(kind, sync)` scripts how long that sync takes."""
+    chooser, kinds = SyncKindChooser(mode), ""
     for sync in range(syncs):
-        kind = choice.next
-        choice.record(kind, seconds(kind, sync))
+        kind = chooser.next
+        chooser.record(kind, seconds(kind, sync))
         kinds += kind[0]
     return kinds
 

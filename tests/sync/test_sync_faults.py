@@ -8,7 +8,7 @@ import pytest
 import torch.distributed as dist
 
 from megarl.errors import RunError, WorkerLost
-from megarl.sync.weight_sync import WeightSync
+from megarl.sync.broadcast_sync import BroadcastSync
 from tests.support.scripted_engines import scripted_engines
 from tests.support.workers import ROOT, NamingGroup
 from tests.training.test_checkpoints import save
@@ -19,7 +19,7 @@ UPDATE = "update_weights_from_distributed"
 
 
 @pytest.fixture
-def fleet(monkeypatch):
+def scripted(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
 
     def join(server, body):
@@ -37,10 +37,12 @@ def fleet(monkeypatch):
 
 
 @pytest.mark.parametrize("waiting_for", ["an engine", "the sender"])
-def test_after_an_engine_dies_in_a_sync_the_ranks_can_save(ranks, fleet, model_folder, tmp_path, waiting_for):
-    engines, (healthy, faulty) = fleet
+def test_after_an_engine_dies_in_a_sync_the_ranks_can_save(
+    ranks, scripted, model_folder, tmp_path, waiting_for
+):
+    engines, (healthy, faulty) = scripted
     actor = ranks.start(model_folder("llama"), "rollout.sync_bucket_mb=0.001", "actor.tp=2")
-    sync = WeightSync(actor.workers, engines, None, 1)
+    sync = BroadcastSync(actor.workers, engines, None, 1)
     groups = actor.workers.call("process_groups")
     sync.connect()
 
@@ -63,9 +65,9 @@ def test_after_an_engine_dies_in_a_sync_the_ranks_can_save(ranks, fleet, model_f
 
 
 @pytest.mark.parametrize("engines_block", [True, False])
-def test_a_broken_link_ends_the_sync_though_no_process_has_died(ranks, fleet, model_folder, engines_block):
-    engines, servers = fleet
-    sync = WeightSync(ranks.start(model_folder("llama")).workers, engines, None, 1)
+def test_a_broken_link_ends_the_sync_though_no_process_has_died(ranks, scripted, model_folder, engines_block):
+    engines, servers = scripted
+    sync = BroadcastSync(ranks.start(model_folder("llama")).workers, engines, None, 1)
     sync.connect()
     for server in servers:
         server.group = None
@@ -76,14 +78,14 @@ def test_a_broken_link_ends_the_sync_though_no_process_has_died(ranks, fleet, mo
 
 
 @pytest.mark.parametrize("engine_does", ["block", "refuse"])
-def test_a_rank_that_dies_in_a_sync_is_blamed_and_not_the_engine(ray, fleet, tmp_path, engine_does):
+def test_a_rank_that_dies_in_a_sync_is_blamed_and_not_the_engine(ray, scripted, tmp_path, engine_does):
     """The ranks' buckets are scripted too."""
-    engines, servers = fleet
+    engines, servers = scripted
     spec = {"runtime_env": {"env_vars": {"PYTHONPATH": str(ROOT)}}}
     group = NamingGroup("actor", [spec] * 2, tmp_path, timeout=60)
     group.build_all("tests.support.saboteur:Saboteur")
     pids = group.call("pid")
-    sync = WeightSync(group, engines, None, 1)
+    sync = BroadcastSync(group, engines, None, 1)
 
     def deliver(messages, options):
         engines.post_each(UPDATE, [{}] * 2, sync._check_ranks)
@@ -95,12 +97,12 @@ def test_a_rank_that_dies_in_a_sync_is_blamed_and_not_the_engine(ray, fleet, tmp
     for server in servers:
         server.script[UPDATE] = lambda body: (400, "no")
     with pytest.raises(RunError, match="refused"):
-        sync._send("pid", deliver, "any")
+        sync._send_buckets("pid", deliver, "any")
     if engine_does == "block":
         for server in servers:
             server.script[UPDATE] = server.block
         # Else the death would be found after a timeout as well.
         group.check_alive = lambda: None
     with pytest.raises(WorkerLost, match="actor rank 1 died"):
-        sync._send("pid", kill_and_deliver, "any")
+        sync._send_buckets("pid", kill_and_deliver, "any")
     group.stop()

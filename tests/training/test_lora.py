@@ -16,7 +16,7 @@ from megarl.errors import InputError
 from megarl.models.adapters import Lora
 from megarl.models.hf_config import read_architecture
 from megarl.planning.trainer_memory import trainer_memory
-from megarl.sync.weight_sync import AdapterSync
+from megarl.sync.adapter_sync import AdapterSync
 from megarl.training.hf_export import export_adapter, export_weights
 from tests.e2e import test_live_runs
 from tests.support import tiny_models

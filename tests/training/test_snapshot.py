@@ -21,7 +21,7 @@ def test_one_gather_brings_exactly_the_changes_and_the_ranks_tally_every_element
     ranks, model_folder, kind, layout
 ):
     actor = ranks.start(model_folder(kind), "model.dtype=bfloat16", *layout_keys(layout))
-    actor.workers.call("remember_weights")
+    actor.workers.call("snapshot_weights")
     old = weights_of(actor)
     actor.workers.call("nudge", 1, 0.1)
     new, answers = weights_of(actor), actor.workers.call("changes_and_checksums")

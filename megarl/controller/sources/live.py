@@ -26,7 +26,8 @@ from megarl.controller.timing import Timer
 from megarl.controller.validation import RolloutValidator
 from megarl.data.dataset import PromptDataset, load_prompts
 from megarl.data.row_checks import RowConsumers
-from megarl.engines.engine_group import EngineGroup, check_within_reach
+from megarl.engines.engine_group import EngineGroup
+from megarl.engines.external_servers import check_can_reach_actor
 from megarl.engines.lora_serving import served_lora
 from megarl.engines.server_args import can_start_empty, check_engine
 from megarl.errors import InputError, RunError, WorkerLost
@@ -39,7 +40,10 @@ from megarl.rollout.schedule.dispatcher import Dispatcher
 from megarl.rollout.template_checks import check_chat_template
 from megarl.runs.resuming import Start
 from megarl.runs.run_folder import RunFolder
-from megarl.sync.weight_sync import AdapterSync, ColocatedSync, WeightSync
+from megarl.sync.adapter_sync import AdapterSync
+from megarl.sync.broadcast_sync import BroadcastSync
+from megarl.sync.colocated_sync import ColocatedSync, release_memory_occupation
+from megarl.sync.weight_sync import WeightSync
 
 
 class LiveSource(PromptFileSource):
@@ -91,7 +95,7 @@ class LiveSource(PromptFileSource):
     @classmethod
     def start(cls, startup: Startup, inputs: Inputs, folder: RunFolder, start: Start) -> Self:
         config, colocate = startup.config, startup.config.cluster.colocate
-        check_within_reach(config.rollout.urls, own_node_address())
+        check_can_reach_actor(config.rollout.urls, own_node_address())
         # An engine that is sent only LoRA adapters must read the frozen model itself.
         start_empty = can_start_empty(config) and not served_lora(config, inputs.model.architecture)
         startup.reserve_nodes(folder.logs, engines_start_empty=start_empty)
@@ -99,7 +103,7 @@ class LiveSource(PromptFileSource):
         engines, workers = _launch_engines(startup, inputs.model, start.progress.step)
         startup.launch_ranks()
 
-        sync_class: type[WeightSync] = ColocatedSync if colocate else WeightSync
+        sync_class: type[WeightSync] = ColocatedSync if colocate else BroadcastSync
         if engines.adapter:
             sync_class = AdapterSync
         sync = sync_class(startup.ranks["actor"], engines, startup.nodes.placement, config.actor.pp)
@@ -109,7 +113,7 @@ class LiveSource(PromptFileSource):
         if colocate:
             # The engines go first, because they size their KV caches by the memory that is free.
             _wait_for_engines(startup, workers)
-            ColocatedSync.release(engines)
+            release_memory_occupation(engines)
             startup.build_trainers(start.checkpoint)
         else:
             startup.build_trainers(start.checkpoint, while_waiting=buffer.poll)
@@ -152,7 +156,7 @@ class LiveSource(PromptFileSource):
 
     def _end_sampling(self) -> None:
         sampled = Batch.cat(self._buffer.used)  # with the groups that dynamic sampling dropped
-        self._engines.replacements = 0  # a batch came through, so `cluster.max_restarts` counts afresh
+        self._engines.restarts_in_a_row = 0  # a batch came through, so `cluster.max_restarts` counts afresh
         self._grading_check.check(sampled)
         self.sampling_metrics |= reward_metrics(sampled, load_objective(self._config).metric_groups)
         if self._config.algorithm.dynamic_sampling:
