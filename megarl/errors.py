@@ -1,4 +1,4 @@
-"""The ways in which a command fails."""
+"""The errors with which a command fails, and "did you mean" hints for their messages."""
 
 import difflib
 import re
@@ -11,7 +11,7 @@ _HEAD = re.compile(r"[^./]*[./]")
 
 
 class _Redacted(Exception):
-    """Messages quote settings, URLs and workers' logs, and end up in other logs."""
+    """Hides secrets in its message, which may quote settings, URLs or a worker's log."""
 
     def __init__(self, *args: object) -> None:
         super().__init__(*(redact(arg) if isinstance(arg, str) else arg for arg in args))
@@ -26,18 +26,18 @@ class RunError(_Redacted, RuntimeError):
 
 
 class WorkerLost(RunError):
-    """A process died or hung. Unlike a mistake in the code, that need not happen again after a restart."""
+    """A process died or hung. Unlike a bug, this may not recur, so the run can try to recover."""
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the nearest known one, if any is close."""
+    """Returns "; did you mean X?" for the known name nearest to `name`, or "" if none is close."""
     likeness = {other: _likeness(name.lower(), other.lower()) for other in sorted(known)}
     nearest = max(likeness, key=likeness.__getitem__, default="")
     return f"; did you mean {nearest}?" if likeness.get(nearest, 0) >= _CLOSE else ""
 
 
 def _likeness(first: str, second: str) -> float:
-    """A section or a folder that both names lie in does not make them alike."""
+    """Compares the names without the config sections or folders that both begin with."""
     while (head := _HEAD.match(first)) and second.startswith(head[0]):
         first, second = first[head.end() :], second[head.end() :]
     return difflib.SequenceMatcher(None, first, second).ratio()

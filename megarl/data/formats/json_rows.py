@@ -55,8 +55,8 @@ def read_jsonl(stream: Any, max_bytes: int) -> Rows:
 def read_json(stream: TextIO, max_bytes: int) -> Rows:
     """Reads an array of rows, or one object after another, as `datasets` and `jq` write them."""
     text = stream.read()
-    for number, line in enumerate(text.split("\n"), 1):
-        check_text(line, Location("line", number), sys.maxsize)  # one line may hold many rows
+    for number, text_line in enumerate(text.split("\n"), 1):
+        check_text(text_line, Location("line", number), sys.maxsize)  # only UTF-8: a line may hold many rows
     location = None
     try:
         if text.lstrip().startswith("["):
@@ -67,7 +67,8 @@ def read_json(stream: TextIO, max_bytes: int) -> Rows:
                 check_size(len(compact.encode(errors="replace")), location, max_bytes)
                 yield location, row
         else:
-            line, start, end = 1, 0, 0
+            line = 1
+            start = end = 0
             while next_row := _NOT_SPACE.search(text, end):
                 line += text.count("\n", start, next_row.start())
                 location = Location("line", line)
