@@ -1,7 +1,8 @@
-"""LoRA's adapters, as they follow from a model's table.
+"""Works out a model's LoRA adapters from its weight mapping. `training/mcore/lora.py` trains them.
 
-An adapter belongs to one of Hugging Face's matrices, and adds `scale * B @ A` to it. Where Megatron fuses
-several, such as q, k and v, each keeps its own. Gate and up of each expert do too, even if files stack them.
+An adapter belongs to one Hugging Face (HF) matrix and adds `scale * B @ A` to it. A and B are its *factors*.
+Where Megatron fuses several matrices, such as Q, K and V, each keeps its own adapter. So do the gate and up
+projections of each expert, even if the files stack them.
 """
 
 import functools
@@ -27,32 +28,32 @@ _EXPERT_NUMBER = re.compile(r"(?<=\.experts)\.\d+")
 
 @dataclass(frozen=True)
 class Adapter:
-    module: str  # Hugging Face's name, such as model.layers.0.self_attn.q_proj
+    module: str  # the HF name, such as model.layers.0.self_attn.q_proj
     weight: Weight  # the Megatron tensor that holds the module's matrix
-    mappings: tuple[RowMapping, ...]  # those of the weight's that lead to it
+    mappings: tuple[RowMapping, ...]  # which rows of `weight` are the module's
 
     @property
     def names(self) -> tuple[str, str]:
-        """Of A and B. They are the same under every variant of a model's names, and so suit checkpoints."""
+        """The checkpoint keys of A and B. They do not depend on which HF names the model's files use."""
         stem = f"{self.weight.key}.{self.module.rpartition('.')[2]}"
         return f"{stem}.lora_A", f"{stem}.lora_B"
 
     def shapes(self, rank: int) -> tuple[Shape, Shape]:
-        """Of A and B."""
+        """Returns the shapes of A and B."""
         rows, columns = self.weight.shape
-        outputs = sum(
-            rows // mapping.megatron_rows.period * mapping.megatron_rows.count
-            if mapping.megatron_rows
-            else rows
-            for mapping in self.mappings
-        )
+        selections = [mapping.megatron_rows for mapping in self.mappings]
+        outputs = sum(rows // some.period * some.count if some else rows for some in selections)
         return (rank, columns), (outputs, rank)
 
     def rows_within(self, first: int, count: int) -> tuple[Tensor, Tensor]:
-        """Which of so many rows of the weight it changes, counted from the first, and B's row for each."""
+        """Finds the adapter's rows in a shard that holds `count` rows of the weight from row `first` on.
+
+        Returns their positions in the shard, and the row of B that goes with each.
+        """
         pairs = [paired_rows(self.weight, mapping) for mapping in self.mappings]
         megatron_rows, hf_rows = (torch.cat(rows) for rows in zip(*pairs, strict=True))
-        if self.mappings[0].expert is not None:  # in a stack of experts, gate and up share those rows
+        # Stacked experts: gate and up share one HF tensor, but B has only its own rows.
+        if self.mappings[0].expert is not None:
             hf_rows = torch.arange(len(hf_rows))
         within = (first <= megatron_rows) & (megatron_rows < first + count)
         return megatron_rows[within] - first, hf_rows[within]
@@ -65,7 +66,7 @@ class Lora:
     model: Architecture
     rank: int
     alpha: float
-    targets: tuple[str, ...]  # empty for all
+    targets: tuple[str, ...]  # the modules that get an adapter; empty means all linear layers
 
     @staticmethod
     def of(trainer: TrainerConfig, model: Architecture) -> "Lora | None":
@@ -79,28 +80,31 @@ class Lora:
 
     @cached_property
     def by_key(self) -> dict[str, list[Adapter]]:
-        """For each tensor of the table that has any."""
-        in_layers = (w for key, w in self.model.weight_mapping.items() if key.startswith("decoder.layers."))
-        return {w.key: own for w in in_layers if (own := list(_adapters_of(w, self.targets)))}
+        """The adapters of each Megatron tensor that has any."""
+        return {
+            key: adapters
+            for key, weight in self.model.weight_mapping.items()
+            if key.startswith("decoder.layers.") and (adapters := list(_adapters_of(weight, self.targets)))
+        }
 
     def __iter__(self) -> Iterator[Adapter]:
-        return (adapter for own in self.by_key.values() for adapter in own)
+        return (adapter for adapters in self.by_key.values() for adapter in adapters)
 
     def parameters(self, layers: Sequence[int]) -> tuple[int, int]:
-        """How many these layers' adapters have outside the experts, and in them."""
+        """Counts the adapter parameters of these layers: those outside the experts, and those in them."""
         parts = (part for number in layers for part in self.model.layers[number])
         summaries = [_summarize(part, self.model.hidden, self.targets) for part in parts]
         return self.rank * sum(s.dense for s in summaries), self.rank * sum(s.experts for s in summaries)
 
     @property
     def modules(self) -> set[str]:
-        """The names within a layer, such as mlp.experts.up_proj, of those that have an adapter."""
+        """The modules that have an adapter, by their names within a layer, such as mlp.experts.up_proj."""
         summaries = (_summarize(part, self.model.hidden, self.targets) for part in self.model.parts)
         return {module for summary in summaries for module in summary.modules}
 
     @property
     def linear_names(self) -> set[str]:
-        """The last part of each."""
+        """The last component of each of those names, such as up_proj."""
         return {module.rpartition(".")[2] for module in self.modules}
 
     def check_targets(self, role: str) -> None:
@@ -115,7 +119,7 @@ class Lora:
 
     @torch.no_grad()
     def merged(self, key: str, offset: Sequence[int], block: Tensor, factors: Mapping[str, Tensor]) -> Tensor:
-        """A block of one of the table's tensors, with its adapters added. `factors` has their A and B."""
+        """Returns a block of the tensor `key` with its adapters added. `factors` holds A and B by name."""
         if key not in self.by_key:
             return block
         result = block.to(torch.float32, copy=True)
@@ -130,19 +134,20 @@ class Lora:
 
 
 def _adapters_of(weight: Weight, targets: tuple[str, ...]) -> Iterator[Adapter]:
-    """Of one of a layer's tensors. A router and a shared expert's gate are no linear layers, and get none."""
+    """Yields the adapters of one tensor. A router and a shared expert's gate get none."""
     owner, _, name = weight.key.rpartition(".")
     if len(weight.shape) != 2 or not name.startswith("weight") or owner.endswith("router"):
         return
-    mappings = defaultdict(list)
+    by_module = defaultdict(list)
     for mapping in weight.mappings:
-        mappings[_module_of(mapping)].append(mapping)
-    for module, own in mappings.items():
-        if not targets or any(_matches(_unnumbered(module), target) for target in targets):
-            yield Adapter(module, weight, tuple(own))
+        by_module[_module_of(mapping)].append(mapping)
+    for module, module_mappings in by_module.items():
+        if not targets or any(_matches(_name_within_layer(module), target) for target in targets):
+            yield Adapter(module, weight, tuple(module_mappings))
 
 
 def _module_of(mapping: RowMapping) -> str:
+    """Returns the HF module's name, as it would be if the files did not stack experts."""
     if mapping.expert is None:
         return mapping.hf_name.removesuffix(".weight")
     experts, _, name = mapping.hf_name.rpartition(".")
@@ -151,8 +156,8 @@ def _module_of(mapping: RowMapping) -> str:
     return f"{experts}.{mapping.expert}.{name}"
 
 
-def _unnumbered(module: str) -> str:
-    """Its name within the layer, without an expert's number."""
+def _name_within_layer(module: str) -> str:
+    """Strips the layer's prefix and any expert's number from a module's name."""
     return _EXPERT_NUMBER.sub("", re.sub(r"^.*\blayers\.\d+\.", "", module))
 
 
@@ -160,8 +165,8 @@ def _matches(module: str, target: str) -> bool:
     return module == target or module.endswith(f".{target}")
 
 
-class _Summary(NamedTuple):
-    """Of a part's adapters, at a rank of 1."""
+class _AdapterSummary(NamedTuple):
+    """Which modules of a part have adapters, and how many parameters those have at a LoRA rank of 1."""
 
     modules: frozenset[str]
     dense: int  # parameters outside the experts
@@ -169,11 +174,11 @@ class _Summary(NamedTuple):
 
 
 @functools.cache  # the planner asks for each layout that it tries
-def _summarize(part: Part, hidden: int, targets: tuple[str, ...]) -> _Summary:
+def _summarize(part: Part, hidden: int, targets: tuple[str, ...]) -> _AdapterSummary:
     adapters = [adapter for weight in part.weights(hidden) for adapter in _adapters_of(weight, targets)]
     sizes = Counter[bool]()
     for adapter in adapters:
         sizes[adapter.weight.expert is None] += sum(map(math.prod, adapter.shapes(1)))
-    return _Summary(
-        frozenset(_unnumbered(a.module) for a in adapters), dense=sizes[True], experts=sizes[False]
+    return _AdapterSummary(
+        frozenset(_name_within_layer(a.module) for a in adapters), dense=sizes[True], experts=sizes[False]
     )

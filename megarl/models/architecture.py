@@ -1,4 +1,4 @@
-"""One model, as its family describes it. Everything else about it is derived from this."""
+"""A model as its family describes it, and what follows from that: its tensors, sizes and FLOPs."""
 
 import math
 from collections import Counter
@@ -17,14 +17,14 @@ from megarl.models.table import Shape, Weight, renamed
 EMBEDDING = "embedding.word_embeddings.weight"
 OUTPUT = "output_layer.weight"
 
-type Layer = tuple[Part, ...]  # most often attention, then an MLP
+type Layer = tuple[Part, ...]  # usually attention, then an MLP
 
 
 class ParameterCounts(NamedTuple):
-    """How many a layer has, by how a layout divides them."""
+    """A layer's trainable parameters, by whether they are in experts and whether TP shards them."""
 
-    whole: int
-    split: int
+    whole: int  # replicated on every tensor-parallel rank
+    split: int  # sharded among them
     experts_whole: int
     experts_split: int
 
@@ -40,24 +40,29 @@ class ParameterCounts(NamedTuple):
 
 @dataclass(frozen=True)
 class Architecture:
+    """Everything that megarl knows about a model's structure. It holds no weights."""
+
     layers: tuple[Layer, ...]
-    hidden: int
-    vocab: int
-    tied: bool
+    hidden: int  # the hidden size
+    vocab: int  # the vocabulary size, without Megatron's padding
+    tied: bool  # whether the output layer shares the embedding's weight
     norm_eps: float
-    context: tuple[int, str]  # the longest sequence, and the field of config.json that limits it
-    zero_centred_norms: bool = False  # they multiply by 1 + weight
+    context: tuple[int, str]  # the context length, and the field of config.json that sets it
+    zero_centred_norms: bool = False  # whether norms multiply by 1 + weight
     embedding_scale: float = 1.0
-    prefix: str = "model."  # in Hugging Face's names, of the embedding, the layers and the last norm
-    head: str = "lm_head.weight"
-    kept: tuple[str, ...] = ()  # the prefixes of tensors that do not train, and that an export copies
-    # The same model under other names or stackings, which files may have. Sync and export use this one's.
+    prefix: str = "model."  # the HF prefix of the embedding, the layers and the final norm
+    head: str = "lm_head.weight"  # the HF name of the output layer
+    # HF prefixes of tensors that are not trained, such as a vision tower's. An export copies them from the
+    # original model.
+    kept: tuple[str, ...] = ()
+    # Other ways in which files may store this model: with other names, or with experts stacked or not. Any of
+    # them can be loaded, while weight sync and export use this architecture's own names.
     variants: tuple["Architecture", ...] = field(default=(), compare=False)
-    quantization: Quantization | None = field(default=None, compare=False)  # of the files alone
+    quantization: Quantization | None = field(default=None, compare=False)  # how the files are quantised
 
     @classmethod
     def of(cls, config: Any, layers: Iterable[Layer], **others: Any) -> "Architecture":
-        """With the fields that all of transformers' configs have, unless `others` overrule them."""
+        """Takes the common sizes from a transformers config. `others` sets or overrides any field."""
         common = {
             "hidden": config.hidden_size,
             "vocab": config.vocab_size,
@@ -69,12 +74,12 @@ class Architecture:
 
     @cached_property
     def weight_mapping(self) -> dict[str, Weight]:
-        """By key, every tensor of the policy."""
+        """Every Megatron tensor of the model by its key, with the HF tensors that it maps to."""
         return {weight.key: weight for weight in self._weights()}
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:
-        """By name, those of its Hugging Face tensors."""
+        """The shape of every HF tensor, by name."""
         return {
             mapping.hf_name: mapping.hf_shape
             for weight in self.weight_mapping.values()
@@ -83,7 +88,7 @@ class Architecture:
 
     @cached_property
     def largest_tensor(self) -> int:
-        """Its elements, as Hugging Face stores it."""
+        """The number of elements in the largest HF tensor."""
         in_parts = (
             mapping.hf_shape
             for part in self.parts
@@ -103,16 +108,16 @@ class Architecture:
 
     @cached_property
     def products(self) -> int:
-        """How many of the layers' weights each token is multiplied with."""
+        """The multiply-adds with the layers' weights that one token takes in a forward pass."""
         return sum(count * part.products(self.hidden) for part, count in self.parts.items())
 
     def mixing_products(self, queries: int, keys: int) -> int:
-        """The layers' other multiplications, for the last `queries` of a row of `keys` tokens."""
+        """The multiply-adds between tokens, as in attention, for the last `queries` of `keys` tokens."""
         return sum(count * part.mixing_products(queries, keys) for part, count in self.parts.items())
 
     @cached_property
     def parts(self) -> Counter[Part]:
-        """Each that differs from the others, and how many layers have it."""
+        """Each distinct part, with the number of layers that have it."""
         return Counter(part for layer in self.layers for part in layer)
 
     @property
@@ -121,25 +126,26 @@ class Architecture:
 
     @property
     def experts(self) -> Experts | None:
-        """Megatron gives all layers that have experts the same."""
+        """The model's MoE part, if any. Megatron gives all MoE layers the same settings."""
         return next((part for part in self.parts if isinstance(part, Experts)), None)
 
     @property
     def routes_per_token(self) -> int:
-        """How many experts an engine reports for a token. Layers that have none take their places too."""
+        """How many expert ids an engine reports for a token. Dense layers take up slots too."""
         return len(self.layers) * self.experts.top_k if self.experts else 0
 
     @property
     def limits(self) -> dict[str, str]:
+        """The trainer's keys that some part does not support, each with the reason."""
         return {key: reason for part in self.parts for key, reason in part.limits().items()}
 
     def padded_vocab(self, tp: int) -> int:
         return self.vocab + -self.vocab % (8 * tp)
 
     def for_each_layer[T](self, measure: Callable[[Layer], T]) -> list[T]:
-        """Measures layers that are alike only once."""
-        measured = {first: measure(self.layers[first]) for first in set(self._first_alike)}
-        return [measured[first] for first in self._first_alike]
+        """Returns `measure(layer)` for every layer, calling it only once for layers that are equal."""
+        measured = {first: measure(self.layers[first]) for first in set(self._first_equal_layer)}
+        return [measured[first] for first in self._first_equal_layer]
 
     def with_stacked_experts(self, stacked: bool = True) -> "Architecture":
         def restack(part: Part) -> Part:
@@ -148,7 +154,7 @@ class Architecture:
         return replace(self, layers=tuple(tuple(map(restack, layer)) for layer in self.layers), variants=())
 
     @cached_property
-    def _first_alike(self) -> list[int]:
+    def _first_equal_layer(self) -> list[int]:
         return [self.layers.index(layer) for layer in self.layers]
 
     def _layer_weights(self, layer: Layer) -> list[Weight]:
@@ -157,8 +163,9 @@ class Architecture:
     def _weights(self) -> Iterator[Weight]:
         yield renamed(EMBEDDING, f"{self.prefix}embed_tokens.weight", self.vocab, self.hidden, split=True)
         for number, weights in enumerate(self.for_each_layer(self._layer_weights)):
-            megatron_rows, hf_rows = f"decoder.layers.{number}.", f"{self.prefix}layers.{number}."
-            yield from (weight.under(megatron_rows, hf_rows) for weight in weights)
+            key_prefix = f"decoder.layers.{number}."
+            hf_prefix = f"{self.prefix}layers.{number}."
+            yield from (weight.with_prefixes(key_prefix, hf_prefix) for weight in weights)
         yield renamed("decoder.final_layernorm.weight", f"{self.prefix}norm.weight", self.hidden)
         if not self.tied:
             yield renamed(OUTPUT, self.head, self.vocab, self.hidden, split=True)

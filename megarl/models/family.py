@@ -1,4 +1,4 @@
-"""What a model family must say."""
+"""The base class of model families. CONTRIBUTING.md explains how to add one."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -8,11 +8,14 @@ from megarl.models.architecture import Architecture
 
 
 class Family(ABC):
-    # The `model_type` by which transformers reads the config, if it does not know the folder's own.
+    """Describes the models of one `model_type`, such as Llama, to megarl."""
+
+    # The `model_type` to give transformers, if it does not know the one in config.json.
     read_as: ClassVar[str | None] = None
-    # Fields of the config that the family does not follow, each with the values that it may have.
+    # Config fields of which only some values are supported, with those values. Any other is refused.
     only: ClassVar[dict[str, tuple[Any, ...]]] = {"attention_dropout": (0,), "hidden_act": ("silu",)}
-    # The sizes of a tiny model of this kind, which four ranks can divide in every way.
+    # Config fields for a tiny model of this family, which preflight and the tests train. Four ranks must be
+    # able to divide it under any kind of parallelism.
     tiny: ClassVar[dict[str, Any]] = {
         "num_hidden_layers": 4,
         "hidden_size": 64,
@@ -24,14 +27,14 @@ class Family(ABC):
 
     @abstractmethod
     def describe(self, config: Any) -> Architecture:
-        """From transformers' config. A ValueError says what is not supported."""
+        """Builds the architecture from a transformers config. Raises ValueError if it is not supported."""
 
     def shrink(self, config_json: dict[str, Any]) -> dict[str, Any]:
-        """A config.json with the same features, vocabulary and context, and tiny sizes."""
+        """Returns a config.json with tiny sizes, but the same features, vocabulary and context length."""
         shrunk = copy.deepcopy(config_json)
         shrunk.pop("quantization_config", None)
         text = shrunk.get("text_config") or shrunk
         text |= self.tiny
-        if kinds := text.get("layer_types"):
-            text["layer_types"] = (kinds * text["num_hidden_layers"])[: text["num_hidden_layers"]]
+        if layer_types := text.get("layer_types"):
+            text["layer_types"] = (layer_types * text["num_hidden_layers"])[: text["num_hidden_layers"]]
         return shrunk

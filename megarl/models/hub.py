@@ -12,7 +12,7 @@ from huggingface_hub.utils import tqdm
 
 from megarl.models.model_folder import INDEX, WEIGHTS
 
-# The names that a pattern stands for where the hub gives no list.
+# The file names to try for a pattern when the hub cannot list a model's files.
 _USUAL_NAMES = {
     "tokenizer*": ("tokenizer.json", "tokenizer_config.json", "tokenizer.model"),
     "chat_template.*": ("chat_template.jinja", "chat_template.json"),
@@ -27,19 +27,19 @@ _THREADS = 8
 
 
 def download(model: str, patterns: Sequence[str], progress_bar: type | None) -> Path:
-    """The model's folder in the hub's cache, with the files that match."""
+    """Downloads the files that match the patterns, and returns the model's folder in the hub's cache."""
     try:
         folder = Path(hub.snapshot_download(model, allow_patterns=list(patterns), tqdm_class=progress_bar))
     except Exception:
         return _download_by_name(model, patterns, progress_bar)
     if _has_listing(model):
         return folder
-    # Without a listing, the hub's client has returned whatever the cache holds, which may be only a part.
+    # Without a listing, `snapshot_download` has returned whatever is in the cache, which may be incomplete.
     try:
         return _download_by_name(model, patterns, progress_bar)
     except Exception as error:
         has_weights = all(any(folder.glob(name)) for name in patterns if name.endswith(".safetensors"))
-        if has_weights and _http_status(error) is None:  # offline, the cache is all that there is
+        if has_weights and _http_status(error) is None:  # the hub is offline, so trust the cache
             return folder
         raise
 
@@ -56,7 +56,7 @@ def _download_by_name(model: str, patterns: Sequence[str], progress_bar: type | 
         folder = Path(hub.hf_hub_download(model, "config.json")).parent
     except LocalEntryNotFoundError as error:  # its own message blames the connection, whatever the cause
         raise OSError(error.__cause__ or error) from error
-    file_bar = _adding_to(progress_bar(unit="B")) if progress_bar else None
+    file_bar = _file_bar_class(progress_bar(unit="B")) if progress_bar else None
 
     def get(name: str) -> None:
         try:
@@ -84,14 +84,14 @@ def _weight_files(folder: Path) -> list[str]:
 
 
 def _http_status(error: BaseException) -> int | None:
-    """The status of the hub's answer that led to this error, if there was an answer."""
+    """Returns the HTTP status that caused this error, or None if the hub did not answer."""
     if isinstance(error, HfHubHTTPError):
         return error.response.status_code
     return _http_status(error.__cause__) if error.__cause__ else None
 
 
-def _adding_to(total: Any) -> Any:
-    """A class for the files' progress bars, which adds their bytes to one bar."""
+def _file_bar_class(total: Any) -> Any:
+    """Returns a progress bar class for single files, which adds their bytes to the bar `total`."""
 
     class FileBar(tqdm):
         def update(self, n: float | None = 1) -> None:

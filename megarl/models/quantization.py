@@ -1,4 +1,4 @@
-"""The formats in which files may hold quantised weights. Those are widened as they are read."""
+"""The quantised formats that a model's files may have. Weights are dequantised as they are read."""
 
 import math
 from abc import ABC, abstractmethod
@@ -12,7 +12,7 @@ from torch.nn.functional import embedding
 
 from megarl.models.table import Index, Reader, Shape, shifted, span
 
-_EXPONENT_BIAS = 127  # of a scale that is stored as a power of two, in one byte
+_EXPONENT_BIAS = 127  # of an E8M0 scale, which is a power of two in one byte
 
 
 class Quantization(ABC):
@@ -20,11 +20,11 @@ class Quantization(ABC):
 
     @abstractmethod
     def pieces(self, name: str, shape: Shape, stored: Container[str]) -> dict[str, Shape]:
-        """The stored tensors that stand for this one; none if it is not quantised."""
+        """Returns the shapes of a tensor's stored values and scales; nothing if it is not quantised."""
 
     @abstractmethod
     def read(self, name: str, block: tuple[Index, ...], read: Reader) -> Tensor:
-        """A block of a quantised tensor in float32, computed on the device on which `read` gives pieces."""
+        """Dequantises a block of a tensor to float32, on the device of the tensors that `read` returns."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class BlockFp8(Quantization):
 
 @dataclass(frozen=True)
 class Mxfp4(Quantization):
-    """Matrices `[experts, inputs, outputs]`, stored by output: 4 bits a number, and an exponent for 32."""
+    """Matrices `[experts, inputs, outputs]`, stored transposed: 4 bits a value, a scale for every 32."""
 
     method = "mxfp4"
     _GROUP = 32
@@ -76,13 +76,13 @@ class Mxfp4(Quantization):
         return values[..., shifted(inputs, groups.start * self._GROUP)].mT
 
     def _pairs_by_byte(self) -> Tensor:
-        """The two numbers that each value of a byte stands for. The low four bits come first."""
+        """Returns the two values that each byte encodes. The low four bits come first."""
         numbers = torch.tensor([*self._MAGNITUDES, *(-magnitude for magnitude in self._MAGNITUDES)])
         return torch.cartesian_prod(numbers, numbers).flip(1)
 
 
 def _tiles(index: Index, side: int) -> Tensor:
-    """For each of the positions, the number of the tile that it lies in."""
+    """Returns the number of the tile that each position lies in."""
     return (torch.arange(index.start, index.stop) if isinstance(index, slice) else index) // side
 
 

@@ -1,4 +1,4 @@
-"""The families, by the `model_type` of config.json."""
+"""Finds the family for the `model_type` in a model's config.json."""
 
 import pkgutil
 
@@ -6,6 +6,7 @@ from megarl.errors import InputError
 from megarl.models.family import Family
 from megarl.utils.plugins import load_plugin
 
+# Each value is `module:class` within `megarl.models.families`.
 FAMILIES = {
     "deepseek_v3": "deepseek_v3:DeepseekV3",
     "gemma3": "gemma3:Gemma3",
@@ -26,12 +27,14 @@ FAMILIES = {
 }
 
 
-def find_family(model_type: str, own: str | None = None) -> Family:
-    """`own` is the value of `model.family`."""
-    if own is not None:
-        family = load_plugin("model.family", own)
+def find_family(model_type: str, custom_family: str | None = None) -> Family:
+    """Returns the built-in family, unless `custom_family` (the value of `model.family`) names another."""
+    if custom_family is not None:
+        family = load_plugin("model.family", custom_family)
         if not (isinstance(family, type) and issubclass(family, Family)):
-            raise InputError(f"model.family: {own} is not a subclass of megarl.models.family.Family")
+            raise InputError(
+                f"model.family: {custom_family} is not a subclass of megarl.models.family.Family"
+            )
         return family()
     if model_type not in FAMILIES:
         known = ", ".join(FAMILIES)

@@ -1,7 +1,11 @@
-"""Which Hugging Face tensors each Megatron tensor is made of.
+"""The weight mapping: a table of the Hugging Face (HF) tensors that each Megatron tensor is made of.
 
-A mapping equates rows of the one with rows of the other, so it can be followed both ways and cannot change a
-value. Keys are those of Megatron's checkpoints, which are the same under every layer spec and layout.
+A `Weight` is one Megatron tensor. Each of its `RowMapping`s says that some of its rows are some rows of an HF
+tensor. For example, `linear_qkv.weight` has three: to `q_proj`, `k_proj` and `v_proj`. A mapping never
+changes a value, so the same table serves loading (`read_block`) and weight sync or export (`to_huggingface`).
+
+A *key* is a tensor's name in Megatron's distributed checkpoints, which is the same under every layer spec and
+parallel layout. A *block* is a rectangular piece of a tensor, such as one rank's shard.
 """
 
 import math
@@ -13,80 +17,86 @@ import torch
 from torch import Tensor
 
 type Shape = tuple[int, ...]
-type Index = slice | Tensor  # along one axis: a range, or ascending positions
-# Gives a part of the named Hugging Face tensor. At most one of the indices is a tensor.
+type Index = slice | Tensor  # along one axis: a range, or positions in ascending order
+# Returns a block of the named HF tensor. At most one of the indices is a tensor.
 type Reader = Callable[[str, tuple[Index, ...]], Tensor]
 
 
 @dataclass(frozen=True)
 class StridedRows:
-    """Of every `period` rows, the `count` from `start` on."""
+    """Selects rows in a repeating pattern: in every `period` rows, `count` of them from `start` on.
+
+    `StridedRows(1, 1, 2)` selects every odd row.
+    """
 
     start: int
     count: int
     period: int
 
     def of(self, tensor: Tensor) -> Tensor:
-        """A view, shaped `[periods, count, ...]`."""
+        """Returns a view of the selected rows, shaped `[periods, count, ...]`."""
         return tensor.unflatten(0, (-1, self.period))[:, self.start : self.start + self.count]
 
 
 @dataclass(frozen=True)
 class RowMapping:
-    """Rows of a Megatron tensor are, in order, rows of the Hugging Face tensor `name`."""
+    """Says that some rows of a Megatron tensor are, in order, some rows of the HF tensor `hf_name`."""
 
     hf_name: str
-    hf_shape: Shape  # of that whole tensor
-    megatron_rows: StridedRows | None = None  # None for all of them
+    hf_shape: Shape  # the shape of the whole HF tensor
+    megatron_rows: StridedRows | None = None  # None selects all rows, here and in `hf_rows`
     hf_rows: StridedRows | None = None
-    expert: int | None = None  # if it stacks experts, which of them; rows are then those of that slice
-    transposed: bool = False  # if our rows are its columns
+    expert: int | None = None  # which slice to take first, if the HF tensor stacks all experts
+    transposed: bool = False  # whether Megatron's rows are the HF tensor's columns
 
-    def matrix(self, stored: Tensor) -> Tensor:
-        """The view of the Hugging Face tensor whose rows `hf_rows` counts."""
-        matrix = stored if self.expert is None else stored[self.expert]
+    def matrix(self, hf_tensor: Tensor) -> Tensor:
+        """Returns the view of the HF tensor that `hf_rows` selects from."""
+        matrix = hf_tensor if self.expert is None else hf_tensor[self.expert]
         return matrix.T if self.transposed else matrix
 
 
 @dataclass(frozen=True)
 class Weight:
-    """One of Megatron's whole tensors."""
+    """One Megatron tensor, with the shape that it has before it is sharded."""
 
     key: str
     shape: Shape
     mappings: tuple[RowMapping, ...]
-    split: bool = False  # whether tensor parallelism cuts it; `etp`, if it is an expert's
-    expert: int | None = None
-    trained: bool = True  # else it is a float32 buffer
+    split: bool = False  # whether tensor parallelism shards it (`tp`, or `etp` for an expert)
+    expert: int | None = None  # the index of the expert that it belongs to
+    trained: bool = True  # False for a float32 buffer, such as a router's bias
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def under(self, our_prefix: str, their_prefix: str) -> "Weight":
-        mappings = tuple(
-            replace(mapping, hf_name=their_prefix + mapping.hf_name) for mapping in self.mappings
-        )
-        return replace(self, key=our_prefix + self.key, mappings=mappings)
+    def with_prefixes(self, key_prefix: str, hf_prefix: str) -> "Weight":
+        mappings = tuple(replace(mapping, hf_name=hf_prefix + mapping.hf_name) for mapping in self.mappings)
+        return replace(self, key=key_prefix + self.key, mappings=mappings)
 
 
 def renamed(key: str, name: str, *shape: int, split: bool = False, expert: int | None = None) -> Weight:
-    """A tensor that is the same on both sides."""
+    """Describes a tensor that differs only in name: `key` in Megatron, and `name` in HF files."""
     return Weight(key, shape, (RowMapping(name, shape),), split, expert)
 
 
 def interleaved(key: str, rows: Mapping[str, int], groups: int, *columns: int) -> Weight:
-    """Each of the groups has so many rows of each named tensor, one after the other."""
+    """Describes a tensor that fuses several HF tensors group by group, as Megatron fuses Q, K and V.
+
+    `rows` says how many rows of each HF tensor one group holds, in order.
+    """
     mappings = (
-        RowMapping(name, (groups * own.count, *columns), megatron_rows=own)
-        for name, own in consecutive_rows(rows).items()
+        RowMapping(name, (groups * selection.count, *columns), megatron_rows=selection)
+        for name, selection in consecutive_rows(rows).items()
     )
     return Weight(key, (groups * sum(rows.values()), *columns), tuple(mappings), split=True)
 
 
 def consecutive_rows(sizes: Mapping[str, int]) -> dict[str, StridedRows]:
-    """The rows of each, where every period holds so many of them in turn."""
-    period, start, rows = sum(sizes.values()), 0, {}
+    """Lays the named pieces out one after another in each period, and returns the rows of each piece."""
+    period = sum(sizes.values())
+    start = 0
+    rows = {}
     for name, count in sizes.items():
         rows[name] = StridedRows(start, count, period)
         start += count
@@ -94,11 +104,13 @@ def consecutive_rows(sizes: Mapping[str, int]) -> dict[str, StridedRows]:
 
 
 def read_block(weight: Weight, offset: Sequence[int], target: Tensor, read: Reader) -> None:
-    """Fills `target`, the block of the weight at `offset`, reading only the numbers that it holds.
+    """Fills `target`, the block of the weight that starts at `offset`, from HF tensors.
 
-    Rows past the weight's end, which pad the vocabulary, become zero.
+    Only the elements that the block holds are read. Rows past the weight's end, which pad the vocabulary,
+    become zero.
     """
-    first, stop = offset[0], min(offset[0] + len(target), weight.shape[0])
+    first = offset[0]
+    stop = min(offset[0] + len(target), weight.shape[0])
     columns = [slice(start, start + size) for start, size in zip(offset[1:], target.shape[1:], strict=True)]
     target[max(0, stop - first) :] = 0
     for mapping in weight.mappings:
@@ -119,23 +131,23 @@ def read_block(weight: Weight, offset: Sequence[int], target: Tensor, read: Read
 
 
 def _as_index(positions: Tensor) -> Index:
-    """A slice if they have no gaps, since that needs no copy."""
+    """Returns a slice if the positions have no gaps, since slicing needs no copy."""
     whole = span(positions)
     return whole if whole.stop - whole.start == len(positions) else positions
 
 
 def span(index: Index) -> slice:
-    """The range from its first position to its last."""
+    """Returns the range from the index's first position to its last."""
     return index if isinstance(index, slice) else slice(int(index[0]), int(index[-1]) + 1)
 
 
 def shifted(index: Index, origin: int) -> Index:
-    """The same positions, counted from `origin`."""
+    """Returns the same positions, counted from `origin`."""
     return slice(index.start - origin, index.stop - origin) if isinstance(index, slice) else index - origin
 
 
 def paired_rows(weight: Weight, mapping: RowMapping) -> tuple[Tensor, Tensor]:
-    """The numbers of the rows that the mapping equates: megatron_rows, and hf_rows."""
+    """Returns the row numbers that the mapping pairs up: Megatron's, and the HF tensor's."""
     megatron_rows = torch.arange(weight.shape[0])
     hf_rows = torch.arange(len(mapping.matrix(torch.empty(mapping.hf_shape, device="meta"))))
     return _select(megatron_rows, mapping.megatron_rows), _select(hf_rows, mapping.hf_rows)
@@ -146,13 +158,16 @@ def _select(tensor: Tensor, rows: StridedRows | None) -> Tensor:
 
 
 def to_huggingface(
-    tensors: Iterable[tuple[str, Tensor]], table: Mapping[str, Weight]
+    tensors: Iterable[tuple[str, Tensor]], weight_mapping: Mapping[str, Weight]
 ) -> Iterator[tuple[str, Tensor]]:
-    """Whole Megatron tensors as Hugging Face's. One that is made of several comes with the last of them."""
+    """Converts unsharded Megatron tensors to HF tensors, one at a time.
+
+    An HF tensor that is made of several Megatron tensors is yielded once the last of them has arrived.
+    """
     unfinished: dict[str, Tensor] = {}
     filled = Counter[str]()
     for key, tensor in tensors:
-        weight = table[key]
+        weight = weight_mapping[key]
         for mapping in weight.mappings:
             part = _select(tensor[: weight.shape[0]], mapping.megatron_rows)
             if mapping.hf_rows is None and mapping.expert is None:
@@ -166,4 +181,4 @@ def to_huggingface(
             filled[mapping.hf_name] += part.numel()
             if filled[mapping.hf_name] == math.prod(mapping.hf_shape):
                 yield mapping.hf_name, unfinished.pop(mapping.hf_name)
-    assert not unfinished, f"parts of {', '.join(unfinished)} never came"
+    assert not unfinished, f"these tensors were not filled completely: {', '.join(unfinished)}"

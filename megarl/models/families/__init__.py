@@ -1,1 +1,1 @@
-"""A file a family. `registry.py` names them."""
+"""The built-in model families, one in each file. `registry.py` maps `model_type` to them."""

@@ -18,22 +18,25 @@ from megarl.models.table import Weight, renamed
 
 @dataclass(frozen=True)
 class LatentAttention(AttentionPart):
-    """Keys and values, and perhaps queries, come from low ranks. All heads share the rotated end of a key."""
+    """Multi-head latent attention (MLA).
+
+    Keys and values, and optionally queries, are projected up from low-rank latents. Only the end of a key
+    gets RoPE, and all heads share that end.
+    """
 
     query_rank: int | None
     kv_rank: int
 
     @property
-    def rotated(self) -> int:
+    def rope_size(self) -> int:
         return self.core.key_size - self.core.rope.start
 
     def weights(self, hidden: int) -> Iterator[Weight]:
-        def weight(megatron_rows: str, hf_rows: str, *shape: int, split: bool = False) -> Weight:
-            return renamed(
-                f"self_attention.{megatron_rows}.weight", f"self_attn.{hf_rows}.weight", *shape, split=split
-            )
+        def weight(key: str, hf_name: str, *shape: int, split: bool = False) -> Weight:
+            return renamed(f"self_attention.{key}.weight", f"self_attn.{hf_name}.weight", *shape, split=split)
 
-        core, queries = self.core, self.core.heads * self.core.key_size
+        core = self.core
+        queries = core.heads * self.core.key_size
         yield renamed("input_layernorm.weight", "input_layernorm.weight", hidden)
         if self.query_rank:
             yield weight("q_latent_norm", "q_a_layernorm", self.query_rank)
@@ -41,7 +44,7 @@ class LatentAttention(AttentionPart):
             yield weight("linear_q_down_proj", "q_a_proj", self.query_rank, hidden)
         else:
             yield weight("linear_q_proj", "q_proj", queries, hidden, split=True)
-        yield weight("linear_kv_down_proj", "kv_a_proj_with_mqa", self.kv_rank + self.rotated, hidden)
+        yield weight("linear_kv_down_proj", "kv_a_proj_with_mqa", self.kv_rank + self.rope_size, hidden)
         yield weight("kv_latent_norm", "kv_a_layernorm", self.kv_rank)
         keys_and_values = core.heads * (core.rope.start + core.value_size)
         yield weight("linear_kv_up_proj", "kv_b_proj", keys_and_values, self.kv_rank, split=True)
@@ -59,16 +62,18 @@ class LatentAttention(AttentionPart):
     def activations(self, hidden: int, trainer: TrainerConfig) -> float:
         latents = 2 * ((self.query_rank or 0) + self.kv_rank)  # before their norms, and after
         core = self.core
-        # Queries, outputs, and all cp ranks' keys and values, as padded for FlashAttention; the cut outputs.
+        # Kept: queries, outputs, and all context-parallel ranks' keys and values, each padded to the key size
+        # for FlashAttention; and the outputs again without that padding.
         return core.heads * (core.key_size * (2 + 2 * trainer.cp) + core.value_size) + latents
 
     def recomputed(self, trainer: TrainerConfig) -> float:
-        # This leaves queries and keys before their rotation, the projection that has the values, and outputs.
+        # What is still kept: queries and keys before RoPE, the projection that holds the values, and the
+        # outputs.
         core = self.core
         return core.heads * (2 * core.key_size * trainer.cp - core.rope.start - core.value_size)
 
     def cached(self, tp: int) -> int:
-        return self.kv_rank + self.rotated
+        return self.kv_rank + self.rope_size
 
 
 class DeepseekV3(Family):
@@ -78,8 +83,8 @@ class DeepseekV3(Family):
         "moe_layer_freq": (1,),
         "norm_topk_prob": (True,),
         "partial_rotary_factor": (1,),
-        "rope_type": ("default", "yarn"),  # SGLang takes any other for YaRN here,
-        "truncate": (True,),  # and ignores this
+        "rope_type": ("default", "yarn"),  # SGLang treats any other type as YaRN in this family
+        "truncate": (True,),  # SGLang ignores this YaRN option
         "scoring_func": ("sigmoid",),
         "topk_method": ("noaux_tc",),
     }
@@ -88,12 +93,15 @@ class DeepseekV3(Family):
     tiny |= {"qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "qk_head_dim": 32}
 
     def describe(self, config: Any) -> Architecture:
-        heads, plain, rotated = config.num_attention_heads, config.qk_nope_head_dim, config.qk_rope_head_dim
-        if config.head_dim != rotated:  # from which transformers takes RoPE's size
-            raise ValueError(f"head_dim = {config.head_dim} differs from qk_rope_head_dim = {rotated}")
-        rope = replace(read_rope(config, rotated), start=plain, interleaved=bool(config.rope_interleave))
-        scale = (plain + rotated) ** -0.5 * _yarn_sharpening(config.rope_parameters)
-        core = Core(heads, heads, plain + rotated, config.v_head_dim, rope, scale)
+        heads = config.num_attention_heads
+        nope_size, rope_size = config.qk_nope_head_dim, config.qk_rope_head_dim
+        if config.head_dim != rope_size:  # transformers takes RoPE's size from head_dim
+            raise ValueError(f"head_dim = {config.head_dim} differs from qk_rope_head_dim = {rope_size}")
+        rope = replace(
+            read_rope(config, rope_size), start=nope_size, interleaved=bool(config.rope_interleave)
+        )
+        scale = (nope_size + rope_size) ** -0.5 * _yarn_softmax_scale(config.rope_parameters)
+        core = Core(heads, heads, nope_size + rope_size, config.v_head_dim, rope, scale)
         attention = LatentAttention(core, config.q_lora_rank, config.kv_lora_rank)
         layers = [(attention, mlp) for mlp in read_mlps(config)]
         return Architecture.of(config, layers, kept=prediction_layers(config))
@@ -103,8 +111,8 @@ class DeepseekV3(Family):
         return super().shrink(config_json) | {"q_lora_rank": 32 if has_query_rank else None}
 
 
-def _yarn_sharpening(rope: dict[str, Any]) -> float:
-    """With `mscale_all_dim`, YaRN scales whole scores, and not only their rotated part."""
+def _yarn_softmax_scale(rope: dict[str, Any]) -> float:
+    """With `mscale_all_dim`, YaRN scales the whole attention scores, not only their RoPE part."""
     if rope["rope_type"] != "yarn" or rope["factor"] <= 1:
         return 1.0
     return (1 + 0.1 * (rope.get("mscale_all_dim") or 0) * math.log(rope["factor"])) ** 2

@@ -25,7 +25,7 @@ class GeluMlp(Mlp):
 
 @dataclass(frozen=True)
 class PostNorms(Part):
-    """Norms what attention and the MLP add to the residual stream."""
+    """Normalises the outputs of attention and of the MLP before they join the residual stream."""
 
     def weights(self, hidden: int) -> Iterator[Weight]:
         yield renamed("self_attention.post_norm.weight", "post_attention_layernorm.weight", hidden)
@@ -51,18 +51,19 @@ class Gemma3(Family):
     tiny = Family.tiny | {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
 
     def describe(self, config: Any) -> Architecture:
-        text = config.get_text_config()
-        if text.rope_parameters["sliding_attention"]["rope_type"] != "default":
+        text_config = config.get_text_config()
+        if text_config.rope_parameters["sliding_attention"]["rope_type"] != "default":
             raise ValueError("scaled RoPE in layers with a window is not supported: SGLang would ignore it")
         model = Architecture.of(
-            text,
-            [_read_layer(text, kind) for kind in text.layer_types],
+            text_config,
+            [_read_layer(text_config, layer_type) for layer_type in text_config.layer_types],
             tied=bool(config.tie_word_embeddings),
             zero_centred_norms=True,
-            embedding_scale=text.hidden_size**0.5,
+            embedding_scale=text_config.hidden_size**0.5,
         )
-        if config is text:
+        if config is text_config:
             return model
+        # A multimodal model has other names in published files than in transformers' memory.
         tower = ("vision_tower.", "multi_modal_projector.")
         in_memory = replace(
             model, prefix="model.language_model.", kept=tuple(f"model.{name}" for name in tower)
@@ -85,8 +86,10 @@ class Gemma3(Family):
         return shrunk
 
 
-def _read_layer(text: Any, kind: str) -> Layer:
-    window = read_window(text, kind)
-    core = replace(read_core(text, kind), scale=text.query_pre_attn_scalar**-0.5, window=window)
-    mlp = GeluMlp(text.intermediate_size, norm="pre_feedforward_layernorm")
+def _read_layer(text_config: Any, layer_type: str) -> Layer:
+    window = read_window(text_config, layer_type)
+    core = replace(
+        read_core(text_config, layer_type), scale=text_config.query_pre_attn_scalar**-0.5, window=window
+    )
+    mlp = GeluMlp(text_config.intermediate_size, norm="pre_feedforward_layernorm")
     return Attention(core, qk_norm=True), mlp, PostNorms()

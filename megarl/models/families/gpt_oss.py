@@ -1,4 +1,4 @@
-"""gpt-oss."""
+"""OpenAI's gpt-oss."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -12,12 +12,14 @@ from megarl.models.parts.experts import Experts
 from megarl.models.parts.part import SpecProvider
 from megarl.models.table import RowMapping, StridedRows, Weight, renamed
 
-_SHARPNESS = 1.702  # of the sigmoid in Megatron's `quick_gelu`
-_CLAMPED_COPIES = 2  # of the gates and of the values, which the activation keeps for its backward pass
+_SWIGLU_ALPHA = 1.702  # the factor inside the sigmoid of Megatron's `quick_gelu`
+_CLAMPED_COPIES = 2  # the activation keeps clamped gates and clamped values for its backward pass
 
 
 @dataclass(frozen=True)
 class SinkAttention(Attention):
+    """Attention with a learned sink for each head, and a bias on the output projection."""
+
     def weights(self, hidden: int) -> Iterator[Weight]:
         yield from super().weights(hidden)
         yield renamed("self_attention.linear_proj.bias", "self_attn.o_proj.bias", hidden)
@@ -27,9 +29,12 @@ class SinkAttention(Attention):
 
 @dataclass(frozen=True)
 class ClampedExperts(Experts):
-    """With biases everywhere. The files stack their matrices transposed, and alternate gates with values."""
+    """Experts with biases and a clamped activation.
 
-    limit: float = 7.0  # of what goes into the activation
+    The files stack their matrices transposed, with the gate and up projections in alternating rows.
+    """
+
+    limit: float = 7.0  # the activation's inputs are clamped to this
 
     def router_weights(self, hidden: int) -> Iterator[Weight]:
         yield renamed("mlp.router.weight", "mlp.router.weight", self.count, hidden)
@@ -45,7 +50,8 @@ class ClampedExperts(Experts):
             return Weight(f"mlp.experts.experts.{expert}.{key}", shape, (mapping,), split, expert)
 
         width = self.width
-        matrix, bias = stacked("gate_up_proj", hidden, 2 * width), stacked("gate_up_proj_bias", 2 * width)
+        matrix = stacked("gate_up_proj", hidden, 2 * width)
+        bias = stacked("gate_up_proj_bias", 2 * width)
         for half, rows in (("w", StridedRows(0, 1, 2)), ("v", StridedRows(1, 1, 2))):
             yield weight(f"linear_fc1.weight_{half}", replace(matrix, hf_rows=rows), width, hidden)
             yield weight(f"linear_fc1.bias_{half}", replace(bias, hf_rows=rows), width)
@@ -82,9 +88,8 @@ class GptOss(Family):
     only = Family.only | {
         "attention_bias": (True,),
         "partial_rotary_factor": (1,),
-        **dict.fromkeys(
-            ("swiglu_alpha", "hidden_act_alpha"), (_SHARPNESS,)
-        ),  # transformers' name, and SGLang's
+        "swiglu_alpha": (_SWIGLU_ALPHA,),
+        "hidden_act_alpha": (_SWIGLU_ALPHA,),  # SGLang's name for the same
     }
     tiny = Family.tiny | {"num_local_experts": 8, "num_experts_per_tok": 2, "sliding_window": 8}
 

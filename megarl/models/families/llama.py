@@ -22,7 +22,10 @@ class Llama(Family):
 
 
 def context_within_window(config: Any) -> tuple[int, str]:
-    """For models whose window SGLang ignores. Within it, windowed attention is the same as full."""
+    """Limits the context length to the sliding window, for models whose window SGLang ignores.
+
+    Up to that length, windowed attention equals full attention, so the engine and the trainer agree.
+    """
     if config.sliding_window and config.sliding_window < config.max_position_embeddings:
         return config.sliding_window, "sliding_window"
     return config.max_position_embeddings, "max_position_embeddings"

@@ -9,7 +9,7 @@ from megarl.models.parts.mlp import Mlp
 
 
 class Qwen2(Llama):
-    tiny = Llama.tiny | {"head_dim": 8}  # SGLang takes it to be the hidden size over the heads
+    tiny = Llama.tiny | {"head_dim": 8}  # SGLang assumes that this is hidden size / heads
 
     def describe(self, config: Any) -> Architecture:
         layer = (Attention(read_core(config), qkv_bias=True), Mlp(config.intermediate_size))

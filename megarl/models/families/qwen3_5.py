@@ -1,4 +1,4 @@
-"""Qwen3.5's text part, dense or with experts, and Qwen3-Next, from which it comes."""
+"""The language model of Qwen3.5, dense or MoE, and its predecessor Qwen3-Next."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -20,7 +20,8 @@ class GatedAttention(Attention):
     """Each head's output goes through a gate, which is projected together with its query."""
 
     def qkv(self, kind: str, *columns: int) -> Weight:
-        core, size = self.core, self.core.key_size
+        core = self.core
+        size = core.key_size
         queries = core.heads // core.kv_heads * size
         period = 2 * queries + 2 * size  # a key-value head's queries, gates, key and value
 
@@ -66,14 +67,14 @@ class GatedSharedExperts(Experts):
 class Qwen35(Family):
     only = Family.only | {
         "attention_bias": (False,),
-        # Only one of transformers and SGLang reads each of these.
+        # transformers and SGLang would disagree on other values, as only one of them reads each of these.
         "attn_output_gate": (True,),
         "decoder_sparse_step": (1,),
         "mlp_only_layers": ([],),
         "output_gate_type": ("silu", "swish"),
     }
     tiny = Family.tiny | {
-        "head_dim": 32,  # of which a quarter is rotated
+        "head_dim": 32,  # a quarter of it gets RoPE
         "full_attention_interval": 2,
         "layer_types": ["linear_attention", "full_attention"],
         "linear_num_key_heads": 4,
@@ -85,9 +86,9 @@ class Qwen35(Family):
     def describe(self, config: Any) -> Architecture:
         text = config.get_text_config()
         model = _describe(text, self.read_mlp(text), files_by_head=False)
-        alone = replace(model, tied=bool(config.tie_word_embeddings), kept=("mtp.", "model.visual."))
-        within = replace(alone, prefix="model.language_model.")
-        forms = [alone, within] if config is text else [within]
+        text_only = replace(model, tied=bool(config.tie_word_embeddings), kept=("mtp.", "model.visual."))
+        multimodal = replace(text_only, prefix="model.language_model.")
+        forms = [text_only, multimodal] if config is text else [multimodal]
         if model.experts:
             forms += [form.with_stacked_experts(False) for form in forms]
         return replace(forms[0], variants=tuple(forms[1:]))
@@ -99,7 +100,7 @@ class Qwen35(Family):
         shrunk = super().shrink(config_json)
         text = shrunk.get("text_config") or shrunk
         rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
-        if "mrope_section" in rope:  # which frequencies follow an image's time, height and width
+        if "mrope_section" in rope:  # how many RoPE frequencies encode an image's time, height and width
             pairs = int(text["head_dim"] * rope.get("partial_rotary_factor", 0.25)) // 2
             rope["mrope_section"] = [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]
         if text is not shrunk:
@@ -147,15 +148,27 @@ def _describe(text: Any, mlp: Part, *, files_by_head: bool) -> Architecture:
         taps=text.linear_conv_kernel_dim,
         files_by_head=files_by_head,
     )
-    mixers = {"linear_attention": delta_net, "full_attention": GatedAttention(read_core(text), qk_norm=True)}
-    return Architecture.of(text, [(mixers[kind], mlp) for kind in text.layer_types], zero_centred_norms=True)
+    attention_by_type = {
+        "linear_attention": delta_net,
+        "full_attention": GatedAttention(read_core(text), qk_norm=True),
+    }
+    return Architecture.of(
+        text,
+        [(attention_by_type[layer_type], mlp) for layer_type in text.layer_types],
+        zero_centred_norms=True,
+    )
 
 
 def _check_layer_types(text: Any) -> None:
-    """SGLang does not read them, and goes by an interval."""
-    kinds = text.layer_types
-    if "full_attention" not in kinds:
+    """Checks that `layer_types` follows a fixed interval, since SGLang reads only the interval."""
+    layer_types = text.layer_types
+    if "full_attention" not in layer_types:
         raise ValueError("a model with no layer of full attention is not supported")
-    interval = getattr(text, "full_attention_interval", kinds.index("full_attention") + 1)
-    if kinds != ["linear_attention" if (n + 1) % interval else "full_attention" for n in range(len(kinds))]:
-        raise ValueError(f"layer_types must have full attention once in every {interval} layers, in the last")
+    interval = getattr(text, "full_attention_interval", layer_types.index("full_attention") + 1)
+    expected = [
+        "linear_attention" if (n + 1) % interval else "full_attention" for n in range(len(layer_types))
+    ]
+    if layer_types != expected:
+        raise ValueError(
+            f"layer_types must have full attention once in every {interval} layers, in the last of them"
+        )

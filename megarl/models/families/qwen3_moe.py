@@ -1,4 +1,4 @@
-"""Qwen3, with experts."""
+"""Qwen3's mixture-of-experts models."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ class Qwen3Moe(Llama):
         return Architecture.of(config, [layer] * layers, context=context_within_window(config))
 
     def shrink(self, config_json: dict[str, Any]) -> dict[str, Any]:
-        # Another name for `num_experts`, under which transformers saves it.
+        # transformers saves `num_experts` under this second name, which would override the tiny size.
         return super().shrink(
             {name: value for name, value in config_json.items() if name != "num_local_experts"}
         )

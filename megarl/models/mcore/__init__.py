@@ -1,1 +1,1 @@
-"""Modules that a family needs and Megatron lacks. Only a part's `build` imports them."""
+"""Megatron modules and layer specs that some family needs. Parts import them only inside their methods."""

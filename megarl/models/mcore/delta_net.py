@@ -1,7 +1,7 @@
-"""A gated delta net over a packed stream.
+"""Gated DeltaNet for packed sequences.
 
-Megatron's own cannot be built without flash-linear-attention, and takes packed rows only in that library's
-kernels, with no shared prefix. This one uses Megatron's linear layers and the same kernels.
+Megatron's own module cannot be built without flash-linear-attention and does not support shared prefixes.
+This one is made of Megatron's linear layers, and uses the same kernels on a GPU.
 """
 
 from typing import Any
@@ -23,15 +23,16 @@ from megarl.models.parts.delta_net import DeltaNet
 
 
 class PackedDeltaNet(MegatronModule):
-    """Takes the place of Megatron's `SelfAttention`, and builds its projections from that one's spec."""
+    """Replaces Megatron's `SelfAttention` in a layer, and reuses the linear layers of its spec."""
 
-    takes_float32 = True  # any of its own parameters may be float32 in a bfloat16 model
+    takes_float32 = True  # `keep_in_float32` need not cast this module's float32 parameters
 
     def __init__(
         self, config: TransformerConfig, submodules: Any, pg_collection: Any, part: DeltaNet, **_: Any
     ) -> None:
         super().__init__(config)
-        self.part, self.kernels = part, choose_kernels(config.params_dtype)
+        self.part = part
+        self.kernels = choose_kernels(config.params_dtype)
         self.tp_group, self.cp_group = pg_collection.tp, pg_collection.cp
         self.key_heads = part.key_heads // config.tensor_model_parallel_size
         value_heads = part.value_heads // config.tensor_model_parallel_size
@@ -44,8 +45,11 @@ class PackedDeltaNet(MegatronModule):
             skip_bias_add=False,
             **options,
         )
-        self.conv_weight = self._split_parameter(self.key_heads * sum(part.convolved.values()), 1, part.taps)
-        self.A_log, self.dt_bias = self._split_parameter(value_heads), self._split_parameter(value_heads)
+        self.conv_weight = self._sharded_parameter(
+            self.key_heads * sum(part.convolved.values()), 1, part.taps
+        )
+        self.A_log = self._sharded_parameter(value_heads)
+        self.dt_bias = self._sharded_parameter(value_heads)
         # Unlike the model's other norms, this is not zero-centred. All heads share it.
         self.out_norm = _OutputNorm(part.value_size, config.layernorm_epsilon, dtype=config.params_dtype)
         self.out_norm.weight.sum_gradients_across_tp_domain = True  # type: ignore[attr-defined]
@@ -58,55 +62,63 @@ class PackedDeltaNet(MegatronModule):
             **options,
         )
 
-    def _split_parameter(self, *shape: int) -> torch.nn.Parameter:
+    def _sharded_parameter(self, *shape: int) -> torch.nn.Parameter:
         parameter = torch.nn.Parameter(torch.empty(shape, dtype=self.config.params_dtype))
         set_tensor_model_parallel_attributes(parameter, is_parallel=True, dim=0, stride=1)
         return parameter
 
     def forward(self, hidden_states: Tensor, *, packed_seq_params: Any, **_: Any) -> tuple[Tensor, None]:
-        stream, gates = packed_seq_params, self.part.projected["z"]
+        stream = packed_seq_params
+        gate_size = self.part.projected["z"]
         projected = self.in_proj(hidden_states)[0].view(len(stream.packed.tokens), self.key_heads, -1)
-        inputs, gate = projected.split([projected.shape[-1] - gates, gates], dim=-1)
+        inputs, gate = projected.split([projected.shape[-1] - gate_size, gate_size], dim=-1)
         if stream.packed.keys is None:
-            output = self._recur(inputs, RunBounds(stream.packed.key_lengths, stream.calls[0].key_bounds))
+            output = self._recurrence(
+                inputs, RunBounds(stream.packed.key_lengths, stream.calls[0].key_bounds)
+            )
         else:
-            output = self._recur_with_prefixes(inputs, stream)
+            output = self._recurrence_with_prefixes(inputs, stream)
         gated = self.out_norm(output).view_as(gate) * silu(gate)
         return self.out_proj(gated.view(len(gated), 1, -1))
 
-    def _recur(self, inputs: Tensor, runs: RunBounds) -> Tensor:
-        """Gives `[tokens, value heads, value size]`. Each run starts with an empty state."""
-        sizes, convolved = self.part.projected, list(self.part.convolved.values())
-        mixed, strength, rate = inputs.split([sum(convolved), sizes["b"], sizes["a"]], dim=-1)
+    def _recurrence(self, inputs: Tensor, runs: RunBounds) -> Tensor:
+        """Returns `[tokens, value heads, value size]`. Each run starts with an empty state."""
+        sizes = self.part.projected
+        convolved = list(self.part.convolved.values())
+        mixed, beta, rate = inputs.split([sum(convolved), sizes["b"], sizes["a"]], dim=-1)
         mixed = self.kernels.convolve(mixed.flatten(1), self.conv_weight.to(mixed.dtype), runs).view_as(mixed)
         query, key, value = mixed.split(convolved, dim=-1)
         value = value.reshape(len(value), -1, self.part.value_size)
         log_decay = -self.A_log.float().exp() * softplus(rate.flatten(1).float() + self.dt_bias)
-        return self.kernels.delta_rule(query, key, value, log_decay, strength.flatten(1).sigmoid(), runs)
+        return self.kernels.delta_rule(query, key, value, log_decay, beta.flatten(1).sigmoid(), runs)
 
-    def _recur_with_prefixes(self, inputs: Tensor, stream: Any) -> Tensor:
-        """Where a run's prefix is shared or on another rank, the recurrence goes over it again.
+    def _recurrence_with_prefixes(self, inputs: Tensor, stream: Any) -> Tensor:
+        """Handles runs whose prefix is shared or on another rank, by running over that prefix again.
 
-        All paths together may be far longer than the stream. So they go in several calls, as attention's do,
-        and keep no activations.
+        The runs with their prefixes may be far longer than the micro-batch. So, as in attention, they are
+        split into several kernel calls, and their activations are recomputed in the backward pass.
         """
         inputs = gather_from_sequence_parallel_region(inputs.contiguous(), group=self.cp_group)
 
-        def recur(inputs: Tensor, call: Any) -> Tensor:
+        def run_call(inputs: Tensor, call: Any) -> Tensor:
             paths = inputs.index_select(0, call.keys)
-            outputs = self._recur(paths, RunBounds(call.key_lengths, call.key_bounds)).split(call.key_lengths)
-            return torch.cat([path[-own:] for path, own in zip(outputs, call.query_lengths, strict=True)])
+            outputs = self._recurrence(paths, RunBounds(call.key_lengths, call.key_bounds)).split(
+                call.key_lengths
+            )
+            return torch.cat(
+                [path[-length:] for path, length in zip(outputs, call.query_lengths, strict=True)]
+            )
 
         options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
-        return torch.cat([checkpoint(recur, inputs, call, **options) for call in stream.calls])
+        return torch.cat([checkpoint(run_call, inputs, call, **options) for call in stream.calls])
 
     def sharded_state_dict(self, prefix: str, sharded_offsets: Any, metadata: dict[str, Any]) -> Any:
-        own = dict(self.named_parameters(recurse=False))
+        parameters = dict(self.named_parameters(recurse=False))
         groups = {"tp_group": self.tp_group, "dp_cp_group": metadata["dp_cp_group"]}
-        split = make_sharded_tensors_for_checkpoint(
-            own, prefix, dict.fromkeys(own, 0), sharded_offsets, **groups
+        sharded = make_sharded_tensors_for_checkpoint(
+            parameters, prefix, dict.fromkeys(parameters, 0), sharded_offsets, **groups
         )
-        return super().sharded_state_dict(prefix, sharded_offsets, metadata) | split
+        return super().sharded_state_dict(prefix, sharded_offsets, metadata) | sharded
 
 
 class _OutputNorm(torch.nn.RMSNorm):

@@ -1,4 +1,7 @@
-"""The two kernels of a gated delta net, for runs of tokens that are laid end to end."""
+"""The two kernels of Gated DeltaNet: the causal convolution and the delta rule.
+
+Both take *runs*: independent sequences of tokens that are laid end to end.
+"""
 
 import itertools
 from typing import NamedTuple
@@ -13,26 +16,26 @@ from megarl.errors import InputError
 
 class RunBounds(NamedTuple):
     lengths: list[int]
-    bounds: Tensor  # on the device: where each begins, and where the last ends
+    bounds: Tensor  # `cu_seqlens` on the device: where each run begins, and where the last ends
 
 
 class TorchKernels:
-    """One call a run: for CPUs, and for float32."""
+    """Plain torch, with one call for each run. It is used on CPUs and for float32."""
 
-    _CHUNK = 16  # Megatron's rule loops over a chunk's tokens, and then over the chunks
+    _CHUNK = 16  # Megatron's function loops over a chunk's tokens, and then over the chunks
 
     def convolve(self, inputs: Tensor, weight: Tensor, runs: RunBounds) -> Tensor:
-        """Causally, each of `[tokens, channels]` by itself, and then through a SiLU."""
+        """Applies a causal depthwise convolution and a SiLU to `[tokens, channels]`."""
         padded = (pad(run.T, (weight.shape[-1] - 1, 0)) for run in inputs.split(runs.lengths))
         return silu(torch.cat([conv1d(run, weight, groups=len(weight)).T for run in padded]))
 
     def delta_rule(
-        self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, strength: Tensor, runs: RunBounds
+        self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, runs: RunBounds
     ) -> Tensor:
-        """All are `[tokens, heads, ...]`. Queries and keys have fewer heads, and are yet to be normalised."""
+        """Takes `[tokens, heads, ...]` tensors. Queries and keys may have fewer heads, and get normalised."""
         copies = value.shape[1] // key.shape[1]
-        query, key = (_unit_length(heads.float()).repeat_interleave(copies, dim=1) for heads in (query, key))
-        by_run = (each[None].split(runs.lengths, dim=1) for each in (query, key, value, log_decay, strength))
+        query, key = (_l2_normalise(heads.float()).repeat_interleave(copies, dim=1) for heads in (query, key))
+        by_run = (each[None].split(runs.lengths, dim=1) for each in (query, key, value, log_decay, beta))
         outputs = [
             torch_chunk_gated_delta_rule(*run, chunk_size=self._CHUNK)[0][0]
             for run in zip(*by_run, strict=True)
@@ -40,12 +43,12 @@ class TorchKernels:
         return torch.cat(outputs).to(value.dtype)
 
 
-def _unit_length(heads: Tensor) -> Tensor:
+def _l2_normalise(heads: Tensor) -> Tensor:
     return heads * (heads.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
 
 
 class FlashKernels:
-    """The same from flash-linear-attention, in one call for all runs."""
+    """flash-linear-attention's kernels, which take all runs in one call."""
 
     def __init__(self) -> None:
         try:
@@ -59,17 +62,17 @@ class FlashKernels:
         self._convolve, self._delta_rule = causal_conv1d, chunk_gated_delta_rule
 
     def convolve(self, inputs: Tensor, weight: Tensor, runs: RunBounds) -> Tensor:
-        return self._convolve(inputs[None], weight[:, 0], activation="silu", **_bounds(runs))[0][0]
+        return self._convolve(inputs[None], weight[:, 0], activation="silu", **_cu_seqlens(runs))[0][0]
 
     def delta_rule(
-        self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, strength: Tensor, runs: RunBounds
+        self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, runs: RunBounds
     ) -> Tensor:
-        inputs = (each[None] for each in (query, key, value, log_decay, strength))
-        return self._delta_rule(*inputs, use_qk_l2norm_in_kernel=True, **_bounds(runs))[0][0]
+        inputs = (each[None] for each in (query, key, value, log_decay, beta))
+        return self._delta_rule(*inputs, use_qk_l2norm_in_kernel=True, **_cu_seqlens(runs))[0][0]
 
 
-def _bounds(runs: RunBounds) -> dict[str, Tensor]:
-    """With a copy on the host, the library need not wait for the device to read them."""
+def _cu_seqlens(runs: RunBounds) -> dict[str, Tensor]:
+    """Adds a copy of the bounds on the host, which saves the library a device synchronisation."""
     on_host = torch.tensor([0, *itertools.accumulate(runs.lengths)], dtype=runs.bounds.dtype)
     return {"cu_seqlens": runs.bounds, "cu_seqlens_cpu": on_host}
 

@@ -1,7 +1,7 @@
-"""Multi-head latent attention on Megatron's linear layers.
+"""Multi-head latent attention (MLA), built from Megatron's linear layers.
 
-Megatron's `MLASelfAttention` rotates by positions that it counts from the sequences' bounds, which a shared
-prefix breaks. Here the core attention rotates, as it does in every other family.
+Megatron's `MLASelfAttention` derives RoPE positions from the sequence boundaries, which is wrong when rows
+share a prefix. Here core attention applies RoPE instead, as it does in every other family.
 """
 
 import functools
@@ -15,7 +15,7 @@ from torch import Tensor
 from megarl.models.parts.core import Core
 from megarl.models.parts.part import SpecProvider
 
-_LATENT_NORM_EPS = 1e-6  # whatever `rms_norm_eps` is, in transformers as in DeepSeek's own code
+_LATENT_NORM_EPS = 1e-6  # transformers and DeepSeek's own code ignore `rms_norm_eps` for these norms
 
 
 def use_latent_attention(
@@ -40,20 +40,25 @@ class LatentSelfAttention(MegatronModule):
         **options: Any,
     ) -> None:
         super().__init__(config)
-        self.core, self.query_rank, self.kv_rank, self.tp_group = core, query_rank, kv_rank, pg_collection.tp
+        self.core = core
+        self.query_rank = query_rank
+        self.kv_rank = kv_rank
+        self.tp_group = pg_collection.tp
         common = {"config": config, "bias": False, "is_expert": False, "tp_group": self.tp_group}
         common |= {"init_method": config.init_method, "skip_bias_add": True}
-        by_head = functools.partial(provider.backend.column_parallel_linear(), gather_output=False, **common)
+        column_parallel = functools.partial(
+            provider.backend.column_parallel_linear(), gather_output=False, **common
+        )
         norm = functools.partial(provider.norm, config=config, eps=_LATENT_NORM_EPS)
         if query_rank:
-            self.linear_q_down_proj = _WholeLinear(config, query_rank)
+            self.linear_q_down_proj = _ReplicatedLinear(config, query_rank)
             self.q_latent_norm = norm(hidden_size=query_rank)
-            self.linear_q_up_proj = by_head(query_rank, core.heads * core.key_size)
+            self.linear_q_up_proj = column_parallel(query_rank, core.heads * core.key_size)
         else:
-            self.linear_q_proj = by_head(config.hidden_size, core.heads * core.key_size)
-        self.linear_kv_down_proj = _WholeLinear(config, kv_rank + core.key_size - core.rope.start)
+            self.linear_q_proj = column_parallel(config.hidden_size, core.heads * core.key_size)
+        self.linear_kv_down_proj = _ReplicatedLinear(config, kv_rank + core.key_size - core.rope.start)
         self.kv_latent_norm = norm(hidden_size=kv_rank)
-        self.linear_kv_up_proj = by_head(kv_rank, core.heads * (core.rope.start + core.value_size))
+        self.linear_kv_up_proj = column_parallel(kv_rank, core.heads * (core.rope.start + core.value_size))
         self.core_attention = provider.core_attention(core)(
             config=config, pg_collection=pg_collection, **options
         )
@@ -73,7 +78,10 @@ class LatentSelfAttention(MegatronModule):
         return self.linear_proj(output.reshape(len(output), 1, -1))
 
     def set_for_recompute_input_layernorm(self) -> None:
-        """Megatron asks this under FP8, whose layers keep a copy of their input. The first here do not."""
+        """Does nothing.
+
+        Megatron calls this for FP8 layers, which copy their input; `_ReplicatedLinear` does not.
+        """
 
     def _queries(self, hidden: Tensor) -> Tensor:
         if self.query_rank:
@@ -90,18 +98,18 @@ class LatentSelfAttention(MegatronModule):
             shared = tensor_parallel.gather_from_sequence_parallel_region(shared, group=self.tp_group)
         else:
             shared = tensor_parallel.copy_to_tensor_model_parallel_region(shared, self.tp_group)
-        both, _ = self.linear_kv_up_proj(self.kv_latent_norm(latent))
+        keys_and_values, _ = self.linear_kv_up_proj(self.kv_latent_norm(latent))
         sizes = [self.core.rope.start, self.core.value_size]
-        keys, values = both.view(len(both), -1, sum(sizes)).split(sizes, dim=-1)
+        keys, values = keys_and_values.view(len(keys_and_values), -1, sum(sizes)).split(sizes, dim=-1)
         return torch.cat([keys, shared.expand(-1, keys.shape[1], -1)], dim=-1), values
 
 
-class _WholeLinear(torch.nn.Linear):
-    """Every tensor-parallel rank has all of it, and applies it to its own tokens."""
+class _ReplicatedLinear(torch.nn.Linear):
+    """A linear layer that every tensor-parallel rank holds in full and applies to its own tokens."""
 
     def __init__(self, config: TransformerConfig, outputs: int) -> None:
         super().__init__(config.hidden_size, outputs, bias=False, dtype=config.params_dtype)
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
     def reset_parameters(self) -> None:
-        """The weight is loaded afterwards."""
+        """Skips initialisation, since the weight is loaded afterwards."""

@@ -47,21 +47,26 @@ def _biased_down_projection(build_linear: Any, *args: Any, **kwargs: Any) -> Any
 
 
 class BiasedRouter(TopKRouter):
+    """Megatron's router, with a frozen expert bias and DeepSeek-V3's way of ranking groups."""
+
     def __init__(self, config: TransformerConfig, **options: Any) -> None:
         super().__init__(config, **options)
         self.frozen_expert_bias = True
-        # Megatron ranks a group by so many of its experts, and these models always by two.
+        # Megatron scores a group by its best top_k / group_topk experts, but these models always by the best
+        # two.
         if config.moe_router_group_topk and config.moe_router_topk // config.moe_router_group_topk != 2:
             self.router_replay = _GroupsByBestTwo()
 
 
 class _GroupsByBestTwo:
-    """Stands where the router looks for its `RouterReplay`, the one place where the choice can be changed."""
+    """Implements Megatron's `RouterReplay` interface, the router's only hook for changing its choice."""
 
     def get_replay_topk(
         self, scores: Tensor, top_k: int, groups: int, top_groups: int, choose: Callable[..., Any]
     ) -> tuple[Tensor, Tensor]:
         grouped = scores.unflatten(1, (groups, -1))
-        merits = grouped.topk(2).values.sum(-1)
-        dropped = torch.ones_like(merits, dtype=torch.bool).scatter(1, merits.topk(top_groups).indices, False)
+        group_scores = grouped.topk(2).values.sum(-1)
+        dropped = torch.ones_like(group_scores, dtype=torch.bool).scatter(
+            1, group_scores.topk(top_groups).indices, False
+        )
         return choose(grouped.masked_fill(dropped[..., None], -torch.inf).flatten(1), top_k)

@@ -1,1 +1,1 @@
-"""What layers are made of. Families share these, and may bring their own."""
+"""The parts that layers are made of, such as attention and MLPs. Families share these or define their own."""

@@ -12,7 +12,7 @@ from megarl.models.table import Weight, interleaved, renamed
 
 
 def read_core(config: Any, layer_type: str | None = None) -> Core:
-    """From the fields that most configs have."""
+    """Reads core attention from the fields that most transformers configs have."""
     heads = config.num_attention_heads
     size = getattr(config, "head_dim", None) or config.hidden_size // heads
     kv_heads = config.num_key_value_heads or heads
@@ -22,7 +22,7 @@ def read_core(config: Any, layer_type: str | None = None) -> Core:
 
 
 def read_window(config: Any, layer_type: str) -> int | None:
-    """Of a layer that is so named in `layer_types`."""
+    """Returns the sliding window for an entry of `layer_types`, or None for full attention."""
     if layer_type == "full_attention":
         return None
     if layer_type != "sliding_attention":
@@ -34,7 +34,7 @@ def read_window(config: Any, layer_type: str) -> int | None:
 
 @dataclass(frozen=True)
 class AttentionPart(Part):
-    """What follows from the core alone, however queries, keys and values are made."""
+    """The base class of attention parts, with the costs and layout rules that follow from `core` alone."""
 
     core: Core
 
@@ -46,29 +46,32 @@ class AttentionPart(Part):
         return self.core.products(queries, keys)
 
     def activations(self, hidden: int, trainer: TrainerConfig) -> float:
-        # Queries, rotated and not; outputs; keys and values as projected, and those of all cp ranks.
+        # Kept: queries before and after RoPE, outputs, this rank's keys and values, and those gathered from
+        # all context-parallel ranks.
         queries = self.core.heads * (2 * self.core.key_size + self.core.value_size)
-        return queries + self._keys_and_values * (1 + trainer.cp)
+        return queries + self._kv_size * (1 + trainer.cp)
 
     def recomputed(self, trainer: TrainerConfig) -> float:
-        return self._keys_and_values * trainer.cp
+        return self._kv_size * trainer.cp
 
     def workspace(self, trainer: TrainerConfig) -> float:
-        """One kernel call's gathered keys and values, which are no more than all cp ranks have tokens."""
+        """Counts one kernel call's gathered keys and values. A call has at most a micro-batch of them."""
         if not trainer.share_prompts and trainer.cp == 1:
             return 0
-        # With grouped queries, the kernels first compute their gradients for each head of queries.
-        sharing = self.core.heads // self.core.kv_heads
-        copies = 2 + (sharing if sharing > 1 else 0)
-        return copies * self._keys_and_values * trainer.cp
+        # With grouped-query attention, the kernels first compute key and value gradients for each query head.
+        group_size = self.core.heads // self.core.kv_heads
+        copies = 2 + (group_size if group_size > 1 else 0)
+        return copies * self._kv_size * trainer.cp
 
     @property
-    def _keys_and_values(self) -> int:
+    def _kv_size(self) -> int:
         return self.core.kv_heads * (self.core.key_size + self.core.value_size)
 
 
 @dataclass(frozen=True)
 class Attention(AttentionPart):
+    """Grouped-query attention with a fused QKV projection, as in Llama."""
+
     qkv_bias: bool = False
     qk_norm: bool = False
 
@@ -85,7 +88,7 @@ class Attention(AttentionPart):
             yield renamed("self_attention.k_layernorm.weight", "self_attn.k_norm.weight", core.key_size)
 
     def qkv(self, kind: str, *columns: int) -> Weight:
-        """Megatron keeps each key-value head together with its queries."""
+        """Maps the fused QKV "weight" or "bias". Megatron stores each KV head next to its query heads."""
         core = self.core
         rows = {
             f"self_attn.q_proj.{kind}": core.heads // core.kv_heads * core.key_size,

@@ -9,6 +9,7 @@ from megarl.models.parts.mlp import Mlp
 from megarl.models.parts.part import Part, SpecProvider
 from megarl.models.table import Weight, renamed
 
+# The MoE fields of `Family.tiny`, for the families that use these experts.
 TINY = {
     "first_k_dense_replace": 1,
     "n_routed_experts": 8,
@@ -22,7 +23,10 @@ TINY = {
 
 @dataclass(frozen=True)
 class BiasedExperts(Experts):
-    """Routed by sigmoids, within the best groups. A frozen bias sways the choice, and not the weights."""
+    """Experts with sigmoid routing that is limited to the `top_groups` best of `groups` groups.
+
+    A frozen bias affects which experts are chosen, but not how their outputs are weighted.
+    """
 
     groups: int = 1
     top_groups: int = 1
@@ -30,10 +34,11 @@ class BiasedExperts(Experts):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.top_k == 1:  # Megatron would not normalise its weight
+        if self.top_k == 1:  # Megatron would not normalise a single expert's weight
             raise ValueError("num_experts_per_tok = 1 is not supported")
-        each, left = divmod(self.count, self.groups)
-        if left or each < 2 or self.top_groups > self.groups or self.top_groups * each < self.top_k:
+        group_size, remainder = divmod(self.count, self.groups)
+        too_few_experts = self.top_groups * group_size < self.top_k
+        if remainder or group_size < 2 or self.top_groups > self.groups or too_few_experts:
             raise ValueError(
                 f"n_group = {self.groups} and topk_group = {self.top_groups} "
                 f"do not suit a choice of {self.top_k} of {self.count} experts"
@@ -63,7 +68,7 @@ class BiasedExperts(Experts):
 
 
 def read_mlps(config: Any) -> list[Part]:
-    """Each layer's: the first few are dense."""
+    """Returns each layer's MLP part. The first `first_k_dense_replace` are dense, and the rest are MoE."""
     experts = BiasedExperts(
         count=config.n_routed_experts,
         top_k=config.num_experts_per_tok,
@@ -79,6 +84,6 @@ def read_mlps(config: Any) -> list[Part]:
 
 
 def prediction_layers(config: Any) -> tuple[str, ...]:
-    """The prefixes of those for multi-token prediction, which follow the model's own."""
+    """Returns the HF prefixes of the multi-token prediction (MTP) layers, which follow the main ones."""
     first = config.num_hidden_layers
     return tuple(f"model.layers.{first + extra}." for extra in range(config.num_mtp_layers or 0))

@@ -1,4 +1,4 @@
-"""A gated delta net: in the place of attention, a short convolution and a recurrent state for each head."""
+"""Gated DeltaNet: linear attention with a short convolution and a recurrent state for each head."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -8,19 +8,19 @@ from megarl.config.schema.trainer import TrainerConfig
 from megarl.models.parts.part import Divisor, Part, SpecProvider
 from megarl.models.table import RowMapping, Weight, consecutive_rows, renamed
 
-_CHUNK = 64  # tokens that flash-linear-attention takes at once
+_CHUNK = 64  # the chunk size of flash-linear-attention's kernels, in tokens
 
 
 @dataclass(frozen=True)
 class DeltaNet(Part):
-    """Our rows go by key head, each with its value heads, so that tensor parallelism needs only cut them."""
+    """The input projection stores each key head next to its value heads, so TP shards it by rows."""
 
     key_heads: int
     value_heads: int
     key_size: int
     value_size: int
-    taps: int  # of the convolution
-    files_by_head: bool  # whether the files' projections go by key head too, as Qwen3-Next's do
+    taps: int  # the convolution's kernel size
+    files_by_head: bool  # whether the files group the projections by key head too, as Qwen3-Next's do
 
     def __post_init__(self) -> None:
         if self.value_heads % self.key_heads:
@@ -31,13 +31,17 @@ class DeltaNet(Part):
 
     @property
     def convolved(self) -> dict[str, int]:
-        """The channels of one key head that go through the convolution."""
+        """The sizes, for one key head, of the projections that go through the convolution."""
         values = self.value_heads // self.key_heads * self.value_size
         return {"q": self.key_size, "k": self.key_size, "v": values}
 
     @property
     def projected(self) -> dict[str, int]:
-        """And all of them: how strongly a token is written, how fast the state decays, the output's gate."""
+        """The sizes of all projections for one key head.
+
+        `b` is how strongly a token is written to the state, `a` how fast the state decays, and `z` gates the
+        output.
+        """
         value_heads = self.value_heads // self.key_heads
         return self.convolved | {"b": value_heads, "a": value_heads, "z": value_heads * self.value_size}
 
@@ -56,12 +60,16 @@ class DeltaNet(Part):
         yield renamed("self_attention.out_proj.weight", "linear_attn.out_proj.weight", *shape, split=True)
 
     def _by_head(
-        self, key: str, sizes: dict[str, int], names: dict[str, str], theirs_too: bool, *columns: int
+        self, key: str, sizes: dict[str, int], names: dict[str, str], hf_by_head: bool, *columns: int
     ) -> Weight:
-        """`names` says which letters of `sizes` each Hugging Face tensor holds, in order."""
-        megatron_rows, mappings = consecutive_rows(sizes), []
+        """Maps a tensor whose rows are grouped by key head, with the projections of `sizes` in each group.
+
+        `names` gives, for each HF tensor, the letters of the projections that it holds, in order.
+        """
+        megatron_rows = consecutive_rows(sizes)
+        mappings = []
         for name, letters in names.items():
-            heads_at_once = 1 if theirs_too else self.key_heads
+            heads_at_once = 1 if hf_by_head else self.key_heads
             hf_rows = consecutive_rows({letter: sizes[letter] * heads_at_once for letter in letters})
             shape = (self.key_heads * sum(sizes[letter] for letter in letters), *columns)
             mappings += [
@@ -74,7 +82,8 @@ class DeltaNet(Part):
         from megarl.models.mcore.delta_net import PackedDeltaNet
 
         layer.self_attention = replace(layer.self_attention, module=PackedDeltaNet, params={"part": self})
-        if "input_layernorm." in layer.sharded_state_dict_keys_map:  # Transformer Engine has it in there
+        # Checkpoints name this norm as part of the projection, where Transformer Engine fuses it.
+        if "input_layernorm." in layer.sharded_state_dict_keys_map:
             layer.sharded_state_dict_keys_map["input_layernorm."] = "self_attention.in_proj.layer_norm_"
 
     def divisors(self) -> Iterator[Divisor]:
@@ -85,12 +94,14 @@ class DeltaNet(Part):
         return queries * 4 * self.value_heads * self.key_size * self.value_size
 
     def activations(self, hidden: int, trainer: TrainerConfig) -> float:
-        convolved, projected = (self.key_heads * sum(of.values()) for of in (self.convolved, self.projected))
-        # The convolution's input and output, or the former of all ranks; and the five steps of gating.
+        convolved = self.key_heads * sum(self.convolved.values())
+        projected = self.key_heads * sum(self.projected.values())
+        # Kept: the convolution's input and output (or, with context parallelism, all ranks' inputs), and the
+        # five intermediate results of the gated norm.
         return projected + convolved * max(2, trainer.cp) + self.value_heads * (_CHUNK + 5 * self.value_size)
 
     def workspace(self, trainer: TrainerConfig) -> float:
-        """With prefixes, one call's recurrence and its gradients, for as many tokens as all cp ranks have."""
+        """Counts one call's recurrence and its gradients, which are recomputed when runs have prefixes."""
         if not trainer.share_prompts and trainer.cp == 1:
             return 0
         convolved = self.key_heads * sum(self.convolved.values())

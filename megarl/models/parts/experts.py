@@ -1,4 +1,4 @@
-"""A mixture of experts."""
+"""A mixture-of-experts (MoE) layer."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -12,14 +12,14 @@ from megarl.models.table import RowMapping, StridedRows, Weight, renamed
 
 @dataclass(frozen=True)
 class Experts(Part):
-    """Routed by a softmax."""
+    """Gated MLPs, of which a softmax router chooses `top_k` for each token."""
 
     count: int
     top_k: int
-    width: int
+    width: int  # one expert's intermediate size
     normalised: bool = True  # whether the chosen experts' weights add up to 1
-    shared_width: int = 0  # of an expert that every token goes to
-    stacked: bool = False  # whether the files hold a layer's experts in two tensors
+    shared_width: int = 0  # the intermediate size of the shared expert, which every token uses
+    stacked: bool = False  # whether the files stack a layer's experts in two 3-D tensors
 
     def __post_init__(self) -> None:
         if not 0 < self.top_k <= self.count:
@@ -37,14 +37,15 @@ class Experts(Part):
         yield renamed("mlp.router.weight", "mlp.gate.weight", self.count, hidden)
 
     def expert_weights(self, hidden: int, expert: int) -> Iterator[Weight]:
-        megatron_rows, width = f"mlp.experts.experts.{expert}", self.width
-        gate, up, down = gated_weights(megatron_rows, f"mlp.experts.{expert}", hidden, width, expert)
+        module = f"mlp.experts.experts.{expert}"
+        width = self.width
+        gate, up, down = gated_weights(module, f"mlp.experts.{expert}", hidden, width, expert)
         if not self.stacked:
             yield from (gate, up, down)
             return
-        both = RowMapping("mlp.experts.gate_up_proj", (self.count, 2 * width, hidden), expert=expert)
-        yield replace(gate, mappings=(replace(both, hf_rows=StridedRows(0, width, 2 * width)),))
-        yield replace(up, mappings=(replace(both, hf_rows=StridedRows(width, width, 2 * width)),))
+        gate_up = RowMapping("mlp.experts.gate_up_proj", (self.count, 2 * width, hidden), expert=expert)
+        yield replace(gate, mappings=(replace(gate_up, hf_rows=StridedRows(0, width, 2 * width)),))
+        yield replace(up, mappings=(replace(gate_up, hf_rows=StridedRows(width, width, 2 * width)),))
         yield replace(
             down, mappings=(RowMapping("mlp.experts.down_proj", (self.count, hidden, width), expert=expert),)
         )

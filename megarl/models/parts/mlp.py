@@ -10,28 +10,28 @@ from megarl.models.table import Weight, renamed
 
 
 def gated_weights(
-    megatron_rows: str, hf_rows: str, hidden: int, width: int, expert: int | None = None
+    module: str, hf_module: str, hidden: int, width: int, expert: int | None = None
 ) -> Iterator[Weight]:
-    """The three matrices of the module that has these two names."""
+    """Yields the gate, up and down matrices of an MLP, given its names in Megatron and in HF files."""
     for key, name, shape in (
         ("linear_fc1.weight_w", "gate_proj", (width, hidden)),
         ("linear_fc1.weight_v", "up_proj", (width, hidden)),
         ("linear_fc2.weight", "down_proj", (hidden, width)),
     ):
-        yield renamed(f"{megatron_rows}.{key}", f"{hf_rows}.{name}.weight", *shape, split=True, expert=expert)
+        yield renamed(f"{module}.{key}", f"{hf_module}.{name}.weight", *shape, split=True, expert=expert)
 
 
 @dataclass(frozen=True)
 class Mlp(Part):
-    width: int
-    norm: str = "post_attention_layernorm"  # Hugging Face's name for the one before it
+    width: int  # the intermediate size
+    norm: str = "post_attention_layernorm"  # the HF name of the norm before the MLP
 
     def weights(self, hidden: int) -> Iterator[Weight]:
         yield renamed("mlp.linear_fc1.layer_norm_weight", f"{self.norm}.weight", hidden)
         yield from gated_weights("mlp", "mlp", hidden, self.width)
 
     def build(self, layer: Any, provider: SpecProvider) -> None:
-        """It is there already."""
+        """Does nothing, since the layer spec starts out with this MLP."""
 
     def settings(self) -> dict[str, Any]:
         return {"ffn_hidden_size": self.width}

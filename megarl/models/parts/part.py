@@ -1,4 +1,9 @@
-"""What every part of a layer must say of itself."""
+"""The base class of a layer's parts.
+
+A part lists its tensors (`weights`), puts its modules into Megatron's layer spec (`build`, `settings`), says
+which parallel layouts it supports (`divisors`, `limits`), and estimates its costs for MFU and the memory plan
+(the other methods). Memory is counted in elements for each token, not in bytes.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -12,17 +17,17 @@ from megarl.models.table import Weight
 
 @dataclass(frozen=True)
 class SpecProvider:
-    """What a trainer builds layers from."""
+    """The modules that `Part.build` may put into a layer spec, chosen for this trainer's device."""
 
     transformer_engine: bool
     grouped_gemm: bool
     backend: Any  # Megatron's `BackendSpecProvider`, which has the linear layers
-    norm: Any  # called with `config`, `hidden_size` and `eps`
-    core_attention: Callable[[Core], Any]  # for the place of Megatron's `DotProductAttention`
+    norm: Any  # the RMSNorm class, called with `config`, `hidden_size` and `eps`
+    core_attention: Callable[[Core], Any]  # gives the module to use as Megatron's `core_attention`
 
 
 class Divisor(NamedTuple):
-    """The layout's `key` must divide the `size` things."""
+    """Requires that the parallel size `key`, such as "tp", divides `size`. `things` names what is counted."""
 
     key: str
     size: int
@@ -34,43 +39,46 @@ class Part(ABC):
 
     @abstractmethod
     def weights(self, hidden: int) -> Iterator[Weight]:
-        """Under their names within the layer."""
+        """Yields the part's tensors, named relative to the layer. `hidden` is the model's hidden size."""
 
     @abstractmethod
     def build(self, layer: Any, provider: SpecProvider) -> None:
-        """Puts itself into `layer`, Megatron's `TransformerLayerSubmodules` of a Llama layer."""
+        """Puts its modules into `layer`, a `TransformerLayerSubmodules` that starts as a Llama layer."""
 
     def settings(self) -> dict[str, Any]:
-        """Fields of Megatron's `TransformerConfig`, which all layers share."""
+        """Returns the part's fields of Megatron's `TransformerConfig`, which all layers share."""
         return {}
 
     def divisors(self) -> Iterator[Divisor]:
         yield from ()
 
     def limits(self) -> Mapping[str, str]:
-        """The trainer's keys that it cannot serve, each with the reason. Switches go off, sizes must be 1."""
+        """Returns the trainer's keys that the part does not support, each with the reason.
+
+        A boolean key, such as `share_prompts`, is turned off. A parallel size, such as `cp`, must be 1.
+        """
         return {}
 
     def products(self, hidden: int) -> int:
-        """How many weights each token is multiplied with."""
+        """Counts the multiply-adds with the part's weights that one token takes in a forward pass."""
         return sum(weight.size for weight in self.weights(hidden) if len(weight.shape) > 1)
 
     def mixing_products(self, queries: int, keys: int) -> int:
-        """The multiplications that involve no weight, for the last `queries` of a row of `keys` tokens."""
+        """Counts the multiply-adds between tokens (attention) for the last `queries` of `keys` tokens."""
         return 0
 
     def activations(self, hidden: int, trainer: TrainerConfig) -> float:
-        """The numbers that a token leaves for the backward pass, over all tensor-parallel ranks."""
+        """Counts the elements kept for the backward pass, summed over the tensor-parallel ranks."""
         return 0
 
     def recomputed(self, trainer: TrainerConfig) -> float:
-        """How many of those `recompute=attention` or `selective` does without."""
+        """Counts the `activations` that `recompute=attention` or `selective` recomputes instead of keeping."""
         return 0
 
     def workspace(self, trainer: TrainerConfig) -> float:
-        """The further numbers that a token takes only while the part runs, over all tensor-parallel ranks."""
+        """Counts the temporary elements needed while the part runs, summed over tensor-parallel ranks."""
         return 0
 
     def cached(self, tp: int) -> int:
-        """The numbers that a rank of an engine keeps for each token."""
+        """Counts the elements in the KV cache of one of an engine's `tp` ranks."""
         return 0

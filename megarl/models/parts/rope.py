@@ -1,4 +1,4 @@
-"""Rotary positions, by transformers' own functions."""
+"""Rotary position embeddings (RoPE), with frequencies from transformers' own functions."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,29 +6,31 @@ from typing import Any
 
 import torch
 
-# The others change with a sequence's length, so that a token's log-prob would depend on what follows it.
-_TYPES = ("default", "linear", "llama3", "yarn")
+# Other types, such as "dynamic", depend on the sequence length, so a token's log-prob would depend on the
+# tokens after it.
+_SUPPORTED_TYPES = ("default", "linear", "llama3", "yarn")
 
 
 @dataclass(frozen=True)
 class Rope:
-    """Rotates twice as many of a head's numbers as it has frequencies."""
+    """Rotates `2 * len(frequencies)` dimensions of each query and key head."""
 
     frequencies: tuple[float, ...]
-    scale: float = 1.0  # of the cosines and sines
-    start: int = 0  # the first number that is rotated
-    interleaved: bool = False  # pairs neighbours, instead of the first half with the second
+    scale: float = 1.0  # multiplies the cosines and sines
+    start: int = 0  # the first dimension that is rotated
+    interleaved: bool = False  # pairs neighbouring dimensions, instead of the first half with the second
 
 
 def read_rope(config: Any, head_size: int, layer_type: str | None = None) -> Rope:
-    """`layer_type` is for configs that have `rope_parameters` for each."""
+    """Reads RoPE from a config. Give `layer_type` if its `rope_parameters` differ by type of layer."""
     parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     kind = parameters["rope_type"]
-    if kind not in _TYPES:
-        raise ValueError(f"rope_type = {kind!r} is not supported; {', '.join(_TYPES)} are")
-    if kind == "default":  # which transformers keeps in each model's own file
+    if kind not in _SUPPORTED_TYPES:
+        raise ValueError(f"rope_type = {kind!r} is not supported; {', '.join(_SUPPORTED_TYPES)} are")
+    if kind == "default":  # transformers has no shared function for this type
         size = int(head_size * parameters.get("partial_rotary_factor", 1.0))
-        frequencies, scale = 1.0 / parameters["rope_theta"] ** (torch.arange(0, size, 2).float() / size), 1.0
+        frequencies = 1.0 / parameters["rope_theta"] ** (torch.arange(0, size, 2).float() / size)
+        scale = 1.0
     else:
         from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
@@ -41,12 +43,12 @@ def read_rope(config: Any, head_size: int, layer_type: str | None = None) -> Rop
 
 
 def _check_yarn(parameters: Mapping[str, Any]) -> None:
-    """Refuses what transformers and SGLang read differently."""
+    """Refuses YaRN parameters that transformers and SGLang interpret differently."""
     neutral = {"attention_factor": None, "attn_factor": 1, "extrapolation_factor": 1}
-    disputed = [name for name, value in neutral.items() if parameters.get(name) not in (None, value)]
-    scale, for_all = parameters.get("mscale"), parameters.get("mscale_all_dim")
-    if not (scale and for_all) and (for_all or scale not in (None, 1)):
-        disputed.append("mscale_all_dim" if for_all else "mscale")
-    if disputed:
-        given = ", ".join(f"{name} = {parameters[name]!r}" for name in disputed)
+    unsupported = [name for name, value in neutral.items() if parameters.get(name) not in (None, value)]
+    mscale, mscale_all_dim = parameters.get("mscale"), parameters.get("mscale_all_dim")
+    if not (mscale and mscale_all_dim) and (mscale_all_dim or mscale not in (None, 1)):
+        unsupported.append("mscale_all_dim" if mscale_all_dim else "mscale")
+    if unsupported:
+        given = ", ".join(f"{name} = {parameters[name]!r}" for name in unsupported)
         raise ValueError(f"YaRN with {given} is not supported: trainer and engine would read it differently")
