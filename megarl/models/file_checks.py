@@ -1,4 +1,4 @@
-"""Whether a model's files hold what its config.json describes."""
+"""Compares a model's files with its architecture: whether they match, and in which form they store it."""
 
 import itertools
 import json
@@ -15,43 +15,42 @@ from megarl.errors import InputError
 from megarl.models.architecture import EMBEDDING, Architecture
 from megarl.models.safetensors_files import SafetensorsReader
 
-# What tells apart the experts of a layer, and the two halves of a gated MLP's first layer.
-_SIBLINGS = re.compile(r"(?<=\.experts\.experts\.)\d+|(?<=\.weight)_[wv]$|(?<=\.bias)_[wv]$")
-_NAMED = 5  # tensors in one message
-_AT_ONCE = 2**25  # numbers that a check holds
+# Matches the part of a key that differs between a layer's experts, or between a gated MLP's gate and up.
+_SIBLING_SUFFIX = re.compile(r"(?<=\.experts\.experts\.)\d+|(?<=\.weight)_[wv]$|(?<=\.bias)_[wv]$")
+_MAX_NAMES = 5  # how many tensors an error message names
+_MAX_ELEMENTS = 2**25  # how many elements a check holds in memory
 _SAMPLED_TENSORS = 512
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 def check_weights(folder: Path, model: Architecture) -> None:
-    """Reads every tensor's name and shape, and a bounded sample of the values. Ranks check the others."""
+    """Checks every tensor's name and shape, and a sample of the values. Ranks check the rest as they load."""
     stored = SafetensorsReader(folder, model.quantization)
     model = variant_in_files(model, stored)
     pieces = {name: list(stored.pieces(name, shape)) for name, shape in model.shapes.items()}
     expected = set(itertools.chain(*pieces.values()))
     if missing := expected - stored.files.keys():
-        raise InputError(f"model.path: {folder} lacks the tensor {_listed(missing)}")
+        raise InputError(f"model.path: {folder} lacks the tensor {_list_some(missing)}")
     extra = stored.files.keys() - expected - {model.head}
     # Old files have RoPE's frequencies, which follow from the config.
-    if unknown := [
-        n for n in extra if not n.startswith(model.kept) and not n.endswith("rotary_emb.inv_freq")
-    ]:
-        raise InputError(f"model.path: {folder} has the tensor {_listed(unknown)}, unknown to its config")
+    unknown = [n for n in extra if not n.startswith(model.kept) and not n.endswith("rotary_emb.inv_freq")]
+    if unknown:
+        raise InputError(f"model.path: {folder} has the tensor {_list_some(unknown)}, unknown to its config")
     for name in sorted(pieces, key=lambda name: stored.files[pieces[name][0]].name):  # file by file
         stored.check(name, model.shapes[name])
     if model.tied and model.head in stored.files:
         _check_tied_head(stored, model)
-    _check_smallest(stored, model)
+    _check_small_tensors_finite(stored, model)
 
 
 def variant_in_files(model: Architecture, stored: SafetensorsReader) -> Architecture:
-    """The variant of which the files lack least."""
+    """Returns the variant of the architecture from which the files are missing the fewest tensors."""
 
-    def lacking(variant: Architecture) -> int:
+    def count_missing(variant: Architecture) -> int:
         pieces = (piece for name, shape in variant.shapes.items() for piece in stored.pieces(name, shape))
         return sum(piece not in stored.files for piece in pieces)
 
-    return min((model, *model.variants), key=lacking) if model.variants else model
+    return min((model, *model.variants), key=count_missing) if model.variants else model
 
 
 def check_finite(values: Tensor, name: str, folder: Path) -> Tensor:
@@ -61,15 +60,19 @@ def check_finite(values: Tensor, name: str, folder: Path) -> Tensor:
 
 
 def check_tokenizer(folder: Path, model: Architecture) -> None:
-    """Without a vocabulary, transformers makes a tokenizer that knows only the special tokens."""
-    if not any((folder / name).is_file() for name in _VOCABULARIES):
+    """Checks that the folder has a vocabulary, and that the model has an embedding for each token.
+
+    Without a vocabulary, transformers would silently build a tokenizer that knows only the special tokens.
+    """
+    if not any((folder / name).is_file() for name in _VOCABULARY_FILES):
         raise InputError(
             f"model.path: {folder} has no tokenizer.json, nor a vocabulary that loads without remote code"
         )
     settings = _read_json(folder / "tokenizer_config.json")
     ids = _token_ids(folder, settings)
     ids.pop(str(settings.get("image_token")), None)  # Gemma's text models have no row for it
-    if ids and ids[last := max(ids, key=ids.__getitem__)] >= model.vocab:
+    last = max(ids, key=ids.__getitem__, default=None)
+    if last is not None and ids[last] >= model.vocab:
         raise InputError(
             f"model.path: the tokenizer in {folder} gives {last!r} the id {ids[last]}, "
             f"and the model's vocab_size is only {model.vocab}"
@@ -96,14 +99,15 @@ def _read_json(path: Path) -> dict[str, Any]:
         raise InputError(f"model.path: {path} is not JSON with names and values: {error}") from None
 
 
-def _listed(names: Collection[str]) -> str:
-    more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
-    return ", ".join(sorted(names)[:_NAMED]) + more
+def _list_some(names: Collection[str]) -> str:
+    more = f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
+    return ", ".join(sorted(names)[:_MAX_NAMES]) + more
 
 
 def _check_tied_head(stored: SafetensorsReader, model: Architecture) -> None:
-    embedding, shape = model.weight_mapping[EMBEDDING].mappings[0].hf_name, (model.vocab, model.hidden)
-    rows = max(1, _AT_ONCE // model.hidden)
+    embedding = model.weight_mapping[EMBEDDING].mappings[0].hf_name
+    shape = (model.vocab, model.hidden)
+    rows = max(1, _MAX_ELEMENTS // model.hidden)
     for start in range(0, model.vocab, rows):
         block = (slice(start, min(start + rows, model.vocab)), slice(0, model.hidden))
         first, second = (
@@ -117,9 +121,9 @@ def _check_tied_head(stored: SafetensorsReader, model: Architecture) -> None:
             )
 
 
-def _check_smallest(stored: SafetensorsReader, model: Architecture) -> None:
-    """Those are the norms, which a run that diverged has spoilt too."""
-    left = _AT_ONCE
+def _check_small_tensors_finite(stored: SafetensorsReader, model: Architecture) -> None:
+    """Checks the smallest tensors, mostly norms. They are cheap to read, and divergence reaches them."""
+    left = _MAX_ELEMENTS
     for name, shape in sorted(model.shapes.items(), key=lambda item: math.prod(item[1]))[:_SAMPLED_TENSORS]:
         left -= math.prod(shape)
         if left < 0:
@@ -128,10 +132,11 @@ def _check_smallest(stored: SafetensorsReader, model: Architecture) -> None:
 
 
 def float32_keys(model: Architecture, stored: SafetensorsReader) -> set[str]:
-    """The table's keys of the tensors that the files hold in float32, in a model that is mostly narrower.
+    """Returns the keys of the tensors that stay in float32, whatever `model.dtype` is.
 
-    A publisher makes such an exception where rounding does harm, as for Qwen3.5's `A_log`. A model that is
-    mostly float32 makes no exceptions, and all of it takes `model.dtype`.
+    They are those that the files hold in float32, in a model that is mostly 16-bit or quantised. Publishers
+    make such exceptions where rounding does harm, as for Qwen3.5's `A_log`. A model that is mostly float32
+    has no exceptions.
     """
     model = variant_in_files(model, stored)
     plain = [name for name, shape in model.shapes.items() if not stored.is_quantised(name, shape)]
@@ -139,10 +144,10 @@ def float32_keys(model: Architecture, stored: SafetensorsReader) -> set[str]:
     names = {name for name in plain if stored.dtype(name) == "F32"}
     if 2 * sum(math.prod(model.shapes[name]) for name in names) > model.parameters:
         return set()
-    # Siblings share a parameter or a collective, which has one dtype.
+    # A layer's experts, and an MLP's gate and up, share a parameter or a collective, and so need one dtype.
     groups = {
-        _SIBLINGS.sub("", key)
+        _SIBLING_SUFFIX.sub("", key)
         for key, weight in model.weight_mapping.items()
         if any(mapping.hf_name in names for mapping in weight.mappings)
     }
-    return {key for key in model.weight_mapping if _SIBLINGS.sub("", key) in groups}
+    return {key for key in model.weight_mapping if _SIBLING_SUFFIX.sub("", key) in groups}

@@ -1,4 +1,4 @@
-"""From a model's config.json to its architecture."""
+"""Reads a model's config.json, applies `model.overrides`, and has the model's family describe it."""
 
 import copy
 import json
@@ -20,7 +20,7 @@ _SIZE = re.compile(
     r"num_hidden_layers|(hidden|vocab|(moe_)?intermediate)_size|\w*num_\w+_heads|\w*head_dim|\w+_lora_rank"
     r"|max_position_embeddings|num_(local_)?experts(_per_tok)?|n_routed_experts|n_group|topk_group"
 )
-_NOT_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_")
+_BASE_ROPE_FIELDS = ("rope_theta", "partial_rotary_factor", "mrope_")
 _DEFAULTS = ModelConfig()
 
 
@@ -51,12 +51,12 @@ def parse_architecture(
         raise
     except KeyError as error:
         raise InputError(f"{where} lacks {error}") from None
-    except Exception as error:  # transformers' checks raise kinds of their own
+    except Exception as error:  # transformers' checks raise exception types of their own
         raise InputError(f"{where}: {' '.join(str(error).split())}") from None
 
 
 def apply_overrides(config_json: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """The config.json with `model.overrides`. Each replaces a field; `text_config` holds further ones."""
+    """Returns config.json with `model.overrides`. Each replaces a field, but `text_config` is merged."""
     result = copy.deepcopy(config_json)
     for name, value in copy.deepcopy(overrides).items():
         if name == "text_config" and isinstance(value, dict):
@@ -66,28 +66,32 @@ def apply_overrides(config_json: dict[str, Any], overrides: dict[str, Any]) -> d
             before = result.pop("rope_scaling", None) or before  # they are two names of one field
             if "full_attention" in (before or {}):
                 name = "rope_parameters"
-            value = _rescaled(before or {}, value or {})
+            value = _with_rope_scaling(before or {}, value or {})
         result[name] = value
     return result
 
 
-def _rescaled(before: dict[str, Any], scaling: dict[str, Any]) -> dict[str, Any] | None:
-    """RoPE's parameters with another scaling. They may also hold its base, which must not be lost."""
+def _with_rope_scaling(before: dict[str, Any], scaling: dict[str, Any]) -> dict[str, Any] | None:
+    """Replaces the scaling in RoPE's parameters, and keeps their other fields, such as `rope_theta`."""
     if "full_attention" in before:  # there is a set for each type of layer
         by_type = scaling if scaling.keys() & before.keys() else {"full_attention": scaling}
-        return before | {kind: _rescaled(before.get(kind) or {}, own) for kind, own in by_type.items()}
-    return {key: value for key, value in before.items() if key.startswith(_NOT_SCALING)} | scaling or None
+        return before | {
+            kind: _with_rope_scaling(before.get(kind) or {}, parameters)
+            for kind, parameters in by_type.items()
+        }
+    base = {key: value for key, value in before.items() if key.startswith(_BASE_ROPE_FIELDS)}
+    return (base | scaling) or None
 
 
 def shrink(config_json: dict[str, Any], settings: ModelConfig = _DEFAULTS) -> dict[str, Any]:
-    """The config.json of a tiny model of the same kind, with `model.overrides` already in it."""
+    """Returns the config.json of a tiny model of the same family, with `model.overrides` applied."""
     parse_architecture(config_json, "model.path: config.json", settings)
     config_json = apply_overrides(config_json, settings.overrides)
     return find_family(config_json["model_type"], settings.family).shrink(config_json)
 
 
 def transformers_config(config_json: dict[str, Any], family: Family) -> Any:
-    """By a class of transformers' own: a model's remote code is never run."""
+    """Builds the config with transformers' built-in class, so that a model's remote code is never run."""
     from transformers import AutoConfig
 
     fields = copy.deepcopy(config_json)
@@ -103,11 +107,12 @@ def _parse(original: dict[str, Any], settings: ModelConfig) -> Architecture:
         if not name.endswith(("ForCausalLM", "ForConditionalGeneration")):
             raise ValueError(f"the architecture {name} is not a causal language model")
     if settings.overrides:
-        _check_names(settings.overrides, transformers_config(original, family), "model.overrides")
+        _check_override_names(settings.overrides, transformers_config(original, family), "model.overrides")
     config = transformers_config(config_json, family)
     text = config.get_text_config()
     for name, allowed in family.only.items():
-        value = (getattr(text, "rope_parameters", None) or {}).get(name, getattr(text, name, None))
+        rope_parameters = getattr(text, "rope_parameters", None) or {}
+        value = rope_parameters.get(name, getattr(text, name, None))
         if value is not None and value not in allowed:
             raise ValueError(f"{name} = {value!r} is not supported")
     return replace(family.describe(config), quantization=read_quantization(original))
@@ -123,8 +128,8 @@ def _check_sizes(config_json: dict[str, Any]) -> None:
             raise ValueError(f"{name} must be a positive whole number, not {value!r}")
 
 
-def _check_names(overrides: dict[str, Any], config: Any, where: str) -> None:
-    """Transformers takes any field, and ignores those that it does not know."""
+def _check_override_names(overrides: dict[str, Any], config: Any, where: str) -> None:
+    """Refuses an override of an unknown field, which transformers would silently ignore."""
     known = {*config.to_dict(), *config.attribute_map} - {"model_type", "quantization_config"}
     if "rope_parameters" in known:
         known.add("rope_scaling")
@@ -134,4 +139,4 @@ def _check_names(overrides: dict[str, Any], config: Any, where: str) -> None:
             hint = f"; set {where}.text_config.{name}" if inner else suggest(name, known)
             raise InputError(f"{where}.{name}: is not a field of the model's config that can change{hint}")
         if name == "text_config":
-            _check_names(value, config.text_config, f"{where}.text_config")
+            _check_override_names(value, config.text_config, f"{where}.text_config")

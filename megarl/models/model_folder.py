@@ -23,12 +23,12 @@ WEIGHTS = "model*.safetensors"
 
 
 def model_folder(path: str, *, weights: bool, progress_bar: type | None = None) -> Path:
-    """The local folder of a model, fetched first if `path` is a hub name."""
+    """Returns a model's local folder, downloading it first if `path` is a name on the hub."""
     return fetch(path, [*SMALL_FILES, INDEX, WEIGHTS] if weights else SMALL_FILES, progress_bar)
 
 
 def fetch(path: str, patterns: Sequence[str], progress_bar: type | None = None) -> Path:
-    """A local folder with at least those of the model's files that match."""
+    """Returns a local folder that has at least those of the model's files that match the patterns."""
     if Path(path).is_dir():
         return Path(path)
     from huggingface_hub.utils import disable_progress_bars

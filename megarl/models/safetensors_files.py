@@ -1,4 +1,4 @@
-"""The tensors in a model's safetensors files."""
+"""Reads tensors, or blocks of them, from a model's safetensors files."""
 
 import functools
 import json
@@ -15,14 +15,15 @@ from megarl.models.quantization import Quantization
 from megarl.models.table import Index, Shape, span
 
 _PLAIN_DTYPES = ("BF16", "F16", "F32", "F64")
-_OPEN_FILES = 4  # an open file keeps the pages that were read of it in this process's memory
+_OPEN_FILES = 4  # few, as the pages that were read stay in this process's memory while a file is open
 
 
 class SafetensorsReader:
-    """Opens a file only to read from it, so a folder need not have the files of tensors that nobody reads."""
+    """Opens files only on demand, so a folder needs only those whose tensors are read."""
 
     def __init__(self, folder: Path, quantization: Quantization | None) -> None:
-        self.folder, self._quantization = folder, quantization
+        self.folder = folder
+        self._quantization = quantization
         self._open = functools.lru_cache(_OPEN_FILES)(_open)
         self.files = _read_index(folder) if (folder / INDEX).exists() else _read_headers(folder)
 
@@ -30,18 +31,18 @@ class SafetensorsReader:
         return tuple(self._slice(name).get_shape())
 
     def dtype(self, name: str) -> str:
-        """As safetensors names it."""
+        """Returns safetensors' name for the dtype, such as "BF16"."""
         return self._slice(name).get_dtype()
 
     def pieces(self, name: str, shape: Shape) -> dict[str, Shape]:
-        """The stored tensors that make up this one."""
+        """Returns the stored tensors behind this one: itself, or its quantised values and their scales."""
         return self._quantised_pieces(name, shape) or {name: shape}
 
     def is_quantised(self, name: str, shape: Shape) -> bool:
         return bool(self._quantised_pieces(name, shape))
 
     def check(self, name: str, shape: Shape) -> None:
-        """Refuses a tensor that is not stored in this shape, or whose numbers mean nothing by themselves."""
+        """Refuses a tensor that has another shape, or that is quantised without its scales."""
         for piece, expected in self.pieces(name, shape).items():
             if (found := self.shape(piece)) != expected:
                 raise InputError(
@@ -55,7 +56,7 @@ class SafetensorsReader:
             )
 
     def whole(self, name: str) -> Tensor:
-        """Just as it is stored."""
+        """Returns a tensor exactly as it is stored, without dequantising it."""
         return self._open(self.files[name]).get_tensor(name)
 
     def read(
@@ -65,9 +66,10 @@ class SafetensorsReader:
         block: tuple[Index, ...] | None = None,
         device: torch.device | None = None,
     ) -> Tensor:
-        """A block of the tensor, or all of it.
+        """Returns a block of the tensor, or all of it.
 
-        A quantised one is moved to `device` while it is small, and unpacked there into float32.
+        A quantised tensor is first moved to `device`, while it is still small, and dequantised to float32
+        there.
         """
         self.check(name, shape)
         block = block or tuple(slice(0, size) for size in shape)
@@ -79,11 +81,11 @@ class SafetensorsReader:
         return self._quantization.pieces(name, shape, self.files) if self._quantization else {}
 
     def _read(self, name: str, block: tuple[Index, ...]) -> Tensor:
-        around = self._slice(name)[tuple(map(span, block))]  # safetensors takes only ranges
+        values = self._slice(name)[tuple(map(span, block))]  # safetensors takes only ranges
         for axis, index in enumerate(block):
             if isinstance(index, Tensor):
-                around = around.index_select(axis, index - index[0])
-        return around
+                values = values.index_select(axis, index - index[0])
+        return values
 
     def _slice(self, name: str) -> Any:
         if (path := self.files.get(name)) is None:
@@ -99,7 +101,7 @@ class SafetensorsReader:
 def fetch_tensors(
     path: str, prefixes: tuple[str, ...], quantization: Quantization | None
 ) -> SafetensorsReader:
-    """Of a model on the hub, only the files with tensors whose names start so are fetched."""
+    """Opens a model's files. From the hub, it downloads only those with tensors under these prefixes."""
     folder = fetch(path, [INDEX])
     wanted = {WEIGHTS}
     if (folder / INDEX).exists():
@@ -125,8 +127,8 @@ def _read_headers(folder: Path) -> dict[str, Path]:
     files: dict[str, Path] = {}
     for path in paths:
         names = _open(path).keys()
-        if twice := files.keys() & names:
-            name = min(twice)
+        if duplicates := files.keys() & names:
+            name = min(duplicates)
             raise InputError(
                 f"model.path: {files[name]} and {path.name} both have {name}, and there is no {INDEX}"
             )

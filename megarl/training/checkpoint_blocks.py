@@ -1,6 +1,7 @@
-"""Writes and reads rectangular blocks of large tensors, in the format of torch's distributed checkpoints.
+"""Writes and reads *blocks*, rectangular pieces of large tensors, as a torch distributed checkpoint.
 
-The format knows each tensor by its whole shape, so other blocks can be read than were written.
+The format records each tensor's global shape, so a reader may cut it into other blocks than the writer did.
+That is what lets a checkpoint resume under another parallel layout.
 """
 
 import math
@@ -28,6 +29,8 @@ type Box = tuple[tuple[int, ...], tuple[int, ...]]  # an offset and a shape
 
 @dataclass(frozen=True)
 class Block:
+    """The piece `data`, which starts at `offset` in the tensor named `key`."""
+
     key: str
     whole_shape: tuple[int, ...]
     offset: tuple[int, ...]
@@ -43,7 +46,7 @@ class Block:
 
 
 def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
-    """The elements from `start` to `stop` of a flattened tensor, as few boxes, in that order."""
+    """Splits the range `start:stop` of a flattened tensor into a few rectangular boxes, in order."""
     if start >= stop:
         return
     if len(shape) == 1:
@@ -64,11 +67,11 @@ def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
 
 
 def write_blocks(blocks: Sequence[Block], folder: Path, group: dist.ProcessGroup) -> None:
-    """All ranks of the group call this. Together, their blocks must cover each tensor exactly once."""
+    """Writes this rank's blocks. All ranks of the group call this, and must cover each tensor once."""
     # Copying ahead would use CUDA, and in a new thread that opens a context on GPU 0.
     writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
-    with _plain_errors(f"cannot write {folder}"):
-        dcp.save({}, storage_writer=writer, planner=_Writing(blocks), process_group=group)
+    with _as_run_error(f"cannot write {folder}"):
+        dcp.save({}, storage_writer=writer, planner=_BlockSavePlanner(blocks), process_group=group)
 
 
 class BlockReader:
@@ -81,7 +84,7 @@ class BlockReader:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         try:
-            self._files = _FilesWithMetadata(folder)
+            self._files = _CachedMetadataReader(folder)
         except (OSError, EOFError, pickle.UnpicklingError) as error:
             raise RunError(f"cannot read {folder}: {error}") from None
 
@@ -89,31 +92,32 @@ class BlockReader:
         return key in self._files.metadata.state_dict_metadata
 
     def dtype(self, key: str) -> torch.dtype:
-        return self._describe(key).properties.dtype
+        return self._tensor_metadata(key).properties.dtype
 
     def read(self, blocks: Sequence[Block]) -> None:
         """Fills the blocks, reading only the stored ones that overlap them."""
-        with _plain_errors(f"cannot read {self.folder}"), warnings.catch_warnings():
+        with _as_run_error(f"cannot read {self.folder}"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
             dcp.load({}, storage_reader=self._files, planner=self._plan(blocks), no_dist=True)
 
-    def _plan(self, blocks: Sequence[Block]) -> "_Reading":
+    def _plan(self, blocks: Sequence[Block]) -> "_BlockLoadPlanner":
         by_key: dict[str, list[Block]] = defaultdict(list)
         for block in blocks:
             by_key[block.key].append(block)
         items = []
-        for key, own in by_key.items():
-            stored, shape = self._describe(key), own[0].whole_shape
-            # Version 1 also stored the rows that pad the vocabulary.
+        for key, key_blocks in by_key.items():
+            stored = self._tensor_metadata(key)
+            shape = key_blocks[0].whole_shape
+            # Checkpoints of format version 1 have extra rows, which pad the vocabulary.
             if stored.size[0] < shape[0] or tuple(stored.size[1:]) != shape[1:]:
                 raise InputError(
                     f"cannot read {self.folder}: its {key} has the shape {tuple(stored.size)}, "
                     f"and the model's {shape}"
                 )
-            items += create_read_items_for_chunk_list(key, stored, [block.chunk for block in own])
-        return _Reading(by_key, items)
+            items += create_read_items_for_chunk_list(key, stored, [block.chunk for block in key_blocks])
+        return _BlockLoadPlanner(by_key, items)
 
-    def _describe(self, key: str) -> dcp.TensorStorageMetadata:
+    def _tensor_metadata(self, key: str) -> dcp.TensorStorageMetadata:
         stored = self._files.metadata.state_dict_metadata.get(key)
         if not isinstance(stored, dcp.TensorStorageMetadata):
             raise InputError(f"cannot read {self.folder}: it lacks {key}, so it is of another model")
@@ -121,8 +125,8 @@ class BlockReader:
 
 
 @contextmanager
-def _plain_errors(action: str) -> Iterator[None]:
-    """Torch wraps every rank's traceback in an error that `except Exception` does not catch."""
+def _as_run_error(action: str) -> Iterator[None]:
+    """Converts torch's `CheckpointException`, which `except Exception` does not catch, to a RunError."""
     try:
         yield
     except dcp.CheckpointException as failure:
@@ -132,7 +136,7 @@ def _plain_errors(action: str) -> Iterator[None]:
         raise RunError(f"{action}: {cause}") from failure
 
 
-class _Writing(dcp.DefaultSavePlanner):
+class _BlockSavePlanner(dcp.DefaultSavePlanner):
     def __init__(self, blocks: Sequence[Block]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
         self._blocks = {MetadataIndex(block.key, block.offset): block for block in blocks}
@@ -150,8 +154,8 @@ class _Writing(dcp.DefaultSavePlanner):
         return self._blocks[index].data
 
 
-class _FilesWithMetadata(dcp.FileSystemReader):
-    """Torch's own reader loads the metadata again for each `dcp.load`."""
+class _CachedMetadataReader(dcp.FileSystemReader):
+    """Loads the metadata once, where torch's own reader loads it again for each `dcp.load`."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
@@ -161,7 +165,7 @@ class _FilesWithMetadata(dcp.FileSystemReader):
         return self.metadata
 
 
-class _Reading(dcp.DefaultLoadPlanner):
+class _BlockLoadPlanner(dcp.DefaultLoadPlanner):
     def __init__(self, blocks: dict[str, list[Block]], items: list[dcp.ReadItem]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
         self._blocks, self._items = blocks, items

@@ -1,4 +1,4 @@
-"""The device of this rank, and moving tensors off it."""
+"""This rank's device: which it is, copies to it, offloading from it, and its peak memory."""
 
 import functools
 import gc
@@ -25,22 +25,22 @@ def backend() -> str:
 
 
 def smallest_gpu_bytes() -> float | None:
-    """Of all ranks, each of which must call this."""
-    own = torch.cuda.get_device_properties(device()).total_memory if on_gpu() else 0
-    size = torch.tensor(own, device=device())
+    """Returns the memory of the smallest GPU among all ranks, or None on CPUs. Every rank must call this."""
+    local_bytes = torch.cuda.get_device_properties(device()).total_memory if on_gpu() else 0
+    size = torch.tensor(local_bytes, device=device())
     dist.all_reduce(size, dist.ReduceOp.MIN)
     return int(size) or None
 
 
 def to_device(tensor: Tensor) -> Tensor:
-    """Queues the copy behind the device's work, where a plain `to` would wait for all of that."""
+    """Copies a tensor to the device asynchronously, where a plain `to` would wait for all queued work."""
     return tensor.pin_memory().to(device(), non_blocking=True) if on_gpu() else tensor
 
 
 def pinned_bytes(size: int) -> Tensor:
-    """Host memory that a GPU copies to and from without waiting, for as long as this very tensor lives.
+    """Allocates host memory that stays pinned for as long as the returned tensor (not a view) lives.
 
-    Torch's own `pin_memory=True` would round the size up to a power of two, and never give it back.
+    Torch's own `pin_memory=True` would round the size up to a power of two, and never free it.
     """
     memory = torch.empty(size, dtype=torch.uint8)
     if on_gpu() and size:
@@ -56,7 +56,7 @@ def synchronize() -> None:
 
 
 def release_cache() -> None:
-    """Gives the memory that torch holds for later back to the GPU, where an engine can take it."""
+    """Empties torch's caching allocator, so that a colocated engine can use the memory."""
     if on_gpu():
         gc.collect()
         torch.cuda.ipc_collect()
@@ -64,7 +64,10 @@ def release_cache() -> None:
 
 
 class Offloader:
-    """Frees the device memory behind some tensors and brings it back, leaving every view of it valid."""
+    """Moves tensors' storage to host memory and back, so that every view of them stays valid.
+
+    With `keep_contents=False` the storage is only freed and reallocated, which suits gradients.
+    """
 
     def __init__(self, tensors: Iterable[Tensor], *, keep_contents: bool = True) -> None:
         storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}
@@ -95,7 +98,7 @@ class Offloader:
         self.is_offloaded = False
 
     def _pieces(self) -> list[Tensor]:
-        """The bytes, cut into powers of two: torch rounds any other pinned allocation up to the next one."""
+        """Cuts the storages into powers of two, since torch rounds pinned allocations up to those."""
         pieces: list[Tensor] = []
         for storage, size in self._storages:
             whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
@@ -111,14 +114,14 @@ def _copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 
 def log_peak_memory() -> float:
-    """The peak since the rank started, in GiB: of its tensors on a GPU, or of its whole process on a CPU.
+    """Returns this rank's peak memory so far in GiB: of its tensors on a GPU, or of its process on a CPU.
 
-    Each new peak also goes to the rank's own log.
+    Each new peak is also printed to the rank's log.
     """
     if on_gpu():
         peak = torch.cuda.max_memory_allocated() / 2**30
     else:
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20  # which is in KiB
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20  # ru_maxrss is in KiB
     _print_once(f"peak memory: {peak:.1f} GiB")
     return peak
 

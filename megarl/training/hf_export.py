@@ -1,4 +1,4 @@
-"""Writes an actor's checkpoint as a Hugging Face folder, holding one output shard at a time."""
+"""Exports an actor's checkpoint as a Hugging Face (HF) folder, with one output shard in memory at a time."""
 
 import functools
 import json
@@ -25,7 +25,7 @@ from megarl.models.table import to_huggingface
 from megarl.training.checkpoint_blocks import Block, BlockReader
 from megarl.training.lora_checkpoint import MergedWeights, read_lora_factors
 
-type _Shard = Callable[[], dict[str, Tensor]]
+type _LazyShard = Callable[[], dict[str, Tensor]]  # reads the tensors of one output file
 
 
 def export_weights(
@@ -35,19 +35,24 @@ def export_weights(
     settings: ModelConfig | None = None,
     actor: TrainerConfig | None = None,
 ) -> None:
-    """Adds the weights to `out`, which already holds the model's config. The settings are the run's."""
+    """Writes the weights into `out`, which already holds the model's config.json.
+
+    `settings` and `actor` are those sections of the run's config.
+    """
     settings = settings or ModelConfig()
     model = read_architecture(out, settings)
     lora = Lora.of(actor, model) if actor else None
     reader = BlockReader(checkpoint)
     weights = MergedWeights(reader, lora, settings) if lora else _TrainedWeights(reader, model)
-    dtype = min(weights.dtypes.values(), key=lambda dtype: dtype.itemsize)  # some may have stayed in float32
+    # The model's dtype; a few tensors may be float32.
+    dtype = min(weights.dtypes.values(), key=lambda dtype: dtype.itemsize)
     sizes = (
         (keys, sum(model.weight_mapping[key].size * weights.dtypes[key].itemsize for key in keys))
         for keys in _inseparable_keys(model)
     )
-    shards: list[_Shard] = [
-        functools.partial(_read_shard, weights.read, keys, model) for keys in _fill(sizes, shard_bytes)
+    shards: list[_LazyShard] = [
+        functools.partial(_read_shard, weights.read, keys, model)
+        for keys in _group_into_shards(sizes, shard_bytes)
     ]
     if model.kept:
         shards += _kept_shards(model, settings, dtype, shard_bytes)
@@ -56,7 +61,7 @@ def export_weights(
 
 
 def export_adapter(checkpoint: Path, out: Path, lora: Lora, settings: ModelConfig) -> None:
-    """Writes PEFT's two files into `out`."""
+    """Writes the LoRA adapters into `out`, as PEFT's config and weights files."""
     factors = read_lora_factors(BlockReader(checkpoint), lora, lora.rank, getattr(torch, settings.dtype))
     tensors = dict(peft.dense_tensors(lora, factors)) | dict(peft.expert_tensors(lora, factors))
     save_file(tensors, out / peft.WEIGHTS, metadata={"format": "pt"})
@@ -64,7 +69,7 @@ def export_adapter(checkpoint: Path, out: Path, lora: Lora, settings: ModelConfi
 
 
 class _TrainedWeights:
-    """Those of a checkpoint that holds them all."""
+    """Reads the tensors of a checkpoint from full training, as `MergedWeights` does for LoRA."""
 
     def __init__(self, checkpoint: BlockReader, model: Architecture) -> None:
         self._checkpoint, self._table = checkpoint, model.weight_mapping
@@ -77,29 +82,31 @@ class _TrainedWeights:
 
 
 def _inseparable_keys(model: Architecture) -> Iterator[list[str]]:
-    """The table in runs, at the end of each of which every Hugging Face tensor is whole."""
-    links_left = Counter(
+    """Groups the Megatron keys so that all the pieces of an HF tensor end up in one file."""
+    mappings_left = Counter(
         mapping.hf_name for weight in model.weight_mapping.values() for mapping in weight.mappings
     )
-    keys, begun = list[str](), set[str]()
+    keys: list[str] = []
+    unfinished: set[str] = set()
     for key, weight in model.weight_mapping.items():
         names = [mapping.hf_name for mapping in weight.mappings]
-        links_left.subtract(names)
+        mappings_left.subtract(names)
         keys.append(key)
-        begun = {name for name in begun.union(names) if links_left[name]}
-        if not begun:
+        unfinished = {name for name in unfinished.union(names) if mappings_left[name]}
+        if not unfinished:
             yield keys
             keys = []
 
 
-def _fill(runs: Iterable[tuple[list[str], int]], limit: int) -> Iterator[list[str]]:
-    """Joins runs of names, each with its size, up to the limit."""
-    names, filled = list[str](), 0
-    for run, size in runs:
+def _group_into_shards(groups: Iterable[tuple[list[str], int]], limit: int) -> Iterator[list[str]]:
+    """Joins (names, bytes) groups into shards of at most `limit` bytes, without splitting a group."""
+    names: list[str] = []
+    filled = 0
+    for group, size in groups:
         if names and filled + size > limit:
             yield names
             names, filled = [], 0
-        names += run
+        names += group
         filled += size
     if names:
         yield names
@@ -110,16 +117,18 @@ def _read_shard(
 ) -> dict[str, Tensor]:
     loaded = read(keys)
     tensors = to_huggingface(((key, loaded.pop(key)) for key in keys), model.weight_mapping)
-    return {name: _in_own_memory(tensor) for name, tensor in tensors}
+    return {name: _with_own_storage(tensor) for name, tensor in tensors}
 
 
-def _in_own_memory(tensor: Tensor) -> Tensor:
-    """Safetensors refuses views of one another."""
+def _with_own_storage(tensor: Tensor) -> Tensor:
+    """Clones a view, since safetensors refuses tensors that share their storage."""
     return tensor if tensor.untyped_storage().nbytes() == tensor.nbytes else tensor.clone()
 
 
-def _kept_shards(model: Architecture, settings: ModelConfig, dtype: torch.dtype, limit: int) -> list[_Shard]:
-    """What never trained comes from the original files."""
+def _kept_shards(
+    model: Architecture, settings: ModelConfig, dtype: torch.dtype, limit: int
+) -> list[_LazyShard]:
+    """Plans the shards of the tensors that were not trained, which are copied from the original files."""
     if settings.path is None:
         raise InputError("model.path: is required")
     try:
@@ -136,7 +145,9 @@ def _kept_shards(model: Architecture, settings: ModelConfig, dtype: torch.dtype,
         for name, shape in shapes.items()
         if name not in scales
     )
-    return [functools.partial(_read_kept, original, names, dtype) for names in _fill(sizes, limit)]
+    return [
+        functools.partial(_read_kept, original, names, dtype) for names in _group_into_shards(sizes, limit)
+    ]
 
 
 def _read_kept(original: SafetensorsReader, names: list[str], dtype: torch.dtype) -> dict[str, Tensor]:
@@ -146,18 +157,20 @@ def _read_kept(original: SafetensorsReader, names: list[str], dtype: torch.dtype
         if original.is_quantised(name, shape):
             tensors[name] = original.read(name, shape).to(dtype)
         else:
-            tensors[name] = _in_own_memory(original.whole(name))
+            tensors[name] = _with_own_storage(original.whole(name))
     return tensors
 
 
-def _write_shards(shards: list[_Shard], out: Path) -> None:
-    files, total = dict[str, str](), 0
+def _write_shards(shards: list[_LazyShard], out: Path) -> None:
+    files: dict[str, str] = {}
+    total = 0
     for number, read in enumerate(shards, 1):
-        name, tensors = f"model-{number:05}-of-{len(shards):05}.safetensors", read()
+        name = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        tensors = read()
         save_file(tensors, out / name, metadata={"format": "pt"})
         files |= dict.fromkeys(tensors, name)
         total += sum(tensor.nbytes for tensor in tensors.values())
-        del tensors
+        del tensors  # before the next shard is read
     (out / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": files}, indent=2))
 
 

@@ -1,7 +1,9 @@
-"""Log-probs and entropy from hidden states, over a sharded vocabulary, without holding the logits.
+"""Computes log-probs and entropy from hidden states without ever holding all the logits.
 
-The vocabulary is taken a slice at a time. Each slice's logits come down to four numbers a token, and those of
-all slices and ranks to the result. The backward pass computes the logits again.
+The vocabulary, which tensor parallelism may shard, is processed one slice at a time. Each slice's logits are
+reduced to a *summary* of four numbers for each token. With z = logits / temperature and d = z - max z, they
+are `peak` = max z, `mass` = sum exp(d), `moment` = sum d exp(d), and `chosen` = the target token's z. The
+summaries of all slices and ranks merge into the result. The backward pass computes the logits again.
 """
 
 from collections.abc import Iterator
@@ -24,14 +26,15 @@ def logprobs_and_entropy(
     vocab: int,
     group: dist.ProcessGroup | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Float32 `[tokens]` each. `weight` is this rank's rows of the padded output matrix.
+    """Returns the targets' log-probs and the entropies, each float32 `[tokens]`.
 
-    The gradient of `hidden` is this rank's share; the caller sums it over the group. If `weight` has
-    Megatron's `main_grad`, its gradient is added there.
+    `weight` is this rank's shard of the padded output matrix. The gradient of `hidden` covers only that
+    shard, so the caller must sum it over `group`. If `weight` has Megatron's `main_grad`, its gradient is
+    added there.
     """
     first = group.rank() * len(weight) if group else 0
-    real_rows = min(len(weight), max(0, vocab - first))  # padding rows are no tokens, and take no probability
-    return _Head.apply(hidden, weight, targets - first, temperature, real_rows, group)
+    real_rows = min(len(weight), max(0, vocab - first))  # rows that pad the vocabulary get no probability
+    return _LogprobsAndEntropy.apply(hidden, weight, targets - first, temperature, real_rows, group)
 
 
 def kernels_for(hidden: Tensor) -> ModuleType:
@@ -42,7 +45,7 @@ def kernels_for(hidden: Tensor) -> ModuleType:
     return logits_triton
 
 
-def _slices(hidden: Tensor, rows: int) -> Iterator[slice]:
+def _vocab_slices(hidden: Tensor, rows: int) -> Iterator[slice]:
     if not len(hidden):
         return
     # A multiple of 128 keeps the matrix products on the tensor cores' fast path.
@@ -52,26 +55,27 @@ def _slices(hidden: Tensor, rows: int) -> Iterator[slice]:
 
 
 def _merge(summaries: Tensor) -> Tensor:
-    """`[parts, 4, tokens]` summaries of parts of the vocabulary, as the `[4, tokens]` of their union."""
+    """Merges the `[parts, 4, tokens]` summaries of parts of the vocabulary into one `[4, tokens]` summary."""
     peaks, masses, moments, chosen = summaries.unbind(1)
     peak = peaks.amax(0)
     shifts = (peaks - peak).clamp(min=-1e4)
     scales = shifts.exp()
-    mass, moment = (masses * scales).sum(0), ((moments + masses * shifts) * scales).sum(0)
+    mass = (masses * scales).sum(0)
+    moment = ((moments + masses * shifts) * scales).sum(0)
     return torch.stack([peak, mass, moment, chosen.sum(0)])
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """Adds to a float32 total, in place."""
+    """Adds `left @ right` to the float32 `total`, in place."""
     if left.dtype == torch.float32:
         total.addmm_(left, right)
-    elif left.is_cpu:  # which has no product of mixed types
+    elif left.is_cpu:  # torch's CPU kernels have no `out_dtype`
         total.add_(left @ right)
     else:
         torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
 
 
-class _Head(torch.autograd.Function):
+class _LogprobsAndEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -82,22 +86,24 @@ class _Head(torch.autograd.Function):
         real_rows: int,
         group: dist.ProcessGroup | None,
     ) -> tuple[Tensor, Tensor]:
-        nothing = hidden.new_zeros(4, len(hidden), dtype=torch.float32)  # all that a rank of padding has
-        nothing[0].fill_(torch.finfo(torch.float32).min)
-        summaries = [nothing]
-        for rows in _slices(hidden, real_rows):
+        # Start from a summary that changes nothing, since a rank may hold only padding rows.
+        empty_summary = hidden.new_zeros(4, len(hidden), dtype=torch.float32)
+        empty_summary[0].fill_(torch.finfo(torch.float32).min)
+        summaries = [empty_summary]
+        for rows in _vocab_slices(hidden, real_rows):
             logits = hidden @ weight[rows].T
             summaries.append(kernels_for(hidden).summarise(logits, targets - rows.start, temperature))
-            del logits  # before the next are made
+            del logits  # before the next slice is allocated
         summary = _merge(torch.stack(summaries))
         if group and group.size() > 1 and len(hidden):
-            of_ranks = summary.new_empty(group.size(), *summary.shape)
-            dist.all_gather(list(of_ranks), summary, group)
-            summary = _merge(of_ranks)
+            rank_summaries = summary.new_empty(group.size(), *summary.shape)
+            dist.all_gather(list(rank_summaries), summary, group)
+            summary = _merge(rank_summaries)
         peak, mass, moment, chosen = summary
-        normaliser, entropy = peak + mass.log(), mass.log() - moment / mass
+        normaliser = peak + mass.log()
+        entropy = mass.log() - moment / mass
         ctx.save_for_backward(hidden, targets, normaliser, entropy)
-        # Not saved with the others, which may come back without their attributes.
+        # `save_for_backward` might return the weight without its `main_grad` attribute.
         ctx.weight, ctx.temperature, ctx.real_rows = weight, temperature, real_rows
         ctx.set_materialize_grads(False)
         return chosen - normaliser, entropy
@@ -113,7 +119,7 @@ class _Head(torch.autograd.Function):
         in_place = d_weight is not None
         if weight.requires_grad and not in_place:
             d_weight = torch.zeros_like(weight, dtype=torch.float32)
-        for rows in _slices(hidden, ctx.real_rows):
+        for rows in _vocab_slices(hidden, ctx.real_rows):
             d_logits = kernels_for(hidden).differentiate(
                 hidden @ weight[rows].T,
                 targets - rows.start,
@@ -133,8 +139,9 @@ class _Head(torch.autograd.Function):
 
 
 def _mark_as_added(weight: Any) -> Tensor | None:
-    """What autograd gets for a weight whose gradient is already in `main_grad`."""
-    if getattr(weight, "zero_out_wgrad", False):  # tied: the embedding's gradient is yet to come, as usual
+    """Tells Megatron that the gradient is already in `main_grad`, and returns a placeholder for autograd."""
+    # Tied weights: the embedding's gradient will trigger DDP's hook.
+    if getattr(weight, "zero_out_wgrad", False):
         return None
     weight.grad_added_to_main_grad = True
-    return torch.empty_like(weight)  # never read; Megatron's hook only wants there to be one
+    return torch.empty_like(weight)  # never read, but DDP's hook runs only if there is a gradient

@@ -1,4 +1,8 @@
-"""Reads a LoRA checkpoint outside the trainer: its adapters, and the frozen model with them added."""
+"""LoRA checkpoints: identifying their base model, reading their adapters, and merging the two.
+
+A LoRA checkpoint holds no frozen weights, only a checksum for each, in the order of the weight mapping.
+Resuming and exporting compare those with `model.path`, so that adapters never land on the wrong model.
+"""
 
 from collections.abc import Iterable, Sequence
 
@@ -15,7 +19,7 @@ from megarl.models.safetensors_files import SafetensorsReader
 from megarl.models.table import read_block
 from megarl.training.checkpoint_blocks import Block, BlockReader
 
-_KEY = "base_checksums"
+_CHECKSUMS_KEY = "base_checksums"
 
 
 def read_lora_factors(
@@ -31,55 +35,62 @@ def read_lora_factors(
 
 
 class MergedWeights:
+    """Reads the base model's tensors from its files, and adds a checkpoint's adapters to them."""
+
     def __init__(self, checkpoint: BlockReader, lora: Lora, settings: ModelConfig) -> None:
-        self._checkpoint, self._lora, self._dtype = checkpoint, lora, getattr(torch, settings.dtype)
+        self._checkpoint = checkpoint
+        self._lora = lora
+        self._dtype = getattr(torch, settings.dtype)
         try:
             self._files = SafetensorsReader(
                 model_folder(str(settings.path), weights=True), lora.model.quantization
             )
         except InputError as error:
             raise InputError(f"{error}. The export adds the adapters to the original model") from None
-        self._original, self._base = (
-            variant_in_files(lora.model, self._files),
-            BaseModelChecksums(checkpoint, lora.model),
-        )
-        wide = float32_keys(lora.model, self._files)
+        self._original = variant_in_files(lora.model, self._files)
+        self._checksums = BaseModelChecksums(checkpoint, lora.model)
+        in_float32 = float32_keys(lora.model, self._files)
         self.dtypes = {
-            key: self._dtype if weight.trained and key not in wide else torch.float32
+            key: self._dtype if weight.trained and key not in in_float32 else torch.float32
             for key, weight in lora.model.weight_mapping.items()
         }
 
     def read(self, keys: list[str]) -> dict[str, Tensor]:
-        """These tensors of the table."""
+        """Returns the merged Megatron tensors with these keys."""
         lora = self._lora
         adapters = (adapter for key in keys for adapter in lora.by_key.get(key, ()))
         factors = read_lora_factors(self._checkpoint, adapters, lora.rank, self._dtype)
         return {key: lora.merged(key, (0, 0), self._read_frozen(key), factors) for key in keys}
 
     def _read_frozen(self, key: str) -> Tensor:
-        weight, shapes = self._original.weight_mapping[key], self._original.shapes
+        weight = self._original.weight_mapping[key]
+        shapes = self._original.shapes
         tensor = torch.empty(weight.shape, dtype=self.dtypes[key])
         read_block(
-            weight, [0] * tensor.ndim, tensor, lambda name, at: self._files.read(name, shapes[name], at)
+            weight, [0] * tensor.ndim, tensor, lambda name, block: self._files.read(name, shapes[name], block)
         )
-        self._base.check(key, int(checksum(tensor, self._dtype)))
+        self._checksums.check(key, int(checksum(tensor, self._dtype)))
         return tensor
 
 
 def checksum(block: Tensor, dtype: torch.dtype) -> Tensor:
-    """The sum of the elements' bits. Those of a tensor's blocks add up to its own, however it is cut."""
+    """Sums the elements' bits. However a tensor is sharded, its shards' checksums add up to its own."""
     bits = block.detach().to(dtype).view(torch.int16 if dtype.itemsize == 2 else torch.int32)
     return bits.sum(dtype=torch.int64)
 
 
 def checksums_block(checksums: Sequence[int]) -> Block:
-    return Block(_KEY, (len(checksums),), (0,), torch.tensor(checksums))
+    return Block(_CHECKSUMS_KEY, (len(checksums),), (0,), torch.tensor(checksums))
 
 
 class BaseModelChecksums:
+    """The checksums that a LoRA checkpoint recorded of its frozen base model."""
+
     def __init__(self, checkpoint: BlockReader, model: Architecture) -> None:
-        self._checkpoint, self._model = checkpoint.folder, model
-        checkpoint.read([block := checksums_block([0] * len(model.weight_mapping))])
+        self._folder = checkpoint.folder
+        self._model = model
+        block = checksums_block([0] * len(model.weight_mapping))
+        checkpoint.read([block])
         self._checksums = dict(zip(model.weight_mapping, block.data.tolist(), strict=True))
 
     def check(self, key: str, found: int) -> None:
@@ -88,6 +99,6 @@ class BaseModelChecksums:
                 dict.fromkeys(mapping.hf_name for mapping in self._model.weight_mapping[key].mappings)
             )
             raise InputError(
-                f"model.path: is not the model on which the adapters in {self._checkpoint} were trained: "
+                f"model.path: is not the model on which the adapters in {self._folder} were trained: "
                 f"{names} differs"
             )

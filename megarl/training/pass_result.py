@@ -1,4 +1,8 @@
-"""What a rank gives back from a pass over its micro-batches."""
+"""The result of one pass over a rank's micro-batches, and the FLOP counts from which MFU is computed.
+
+A *pass* is a forward pass, with or without the backward pass. MFU (model FLOPs utilisation) is the FLOPs that
+a pass needs, divided by those that the device could have done in the same time.
+"""
 
 import time
 from dataclasses import dataclass, field
@@ -10,8 +14,8 @@ from megarl.batch.packing import Packed
 from megarl.models.architecture import Architecture
 from megarl.training.device import device, on_gpu, synchronize
 
-# Dense bfloat16 TFLOP/s by NVIDIA's data sheets. The first name that the GPU's contains counts.
-_PEAKS = {
+# Dense bfloat16 TFLOP/s from NVIDIA's data sheets. The first entry found in the GPU's name applies.
+_PEAK_TERAFLOPS = {
     "H100 PCIe": 756,
     "H100 NVL": 835,
     "H100": 989,
@@ -24,34 +28,35 @@ _PEAKS = {
 
 @dataclass
 class PassResult:
-    # These are of the rank's whole data-parallel replica.
+    # These three count the rank's whole data-parallel replica.
     tokens: int
     flops: float
-    peak_flops: float  # a second
+    peak_flops: float  # per second
     start: float
     seconds: float = 0.0
-    # One rank of each replica fills in these two.
-    # Arrays, because a tensor pickled beside Megatron makes its reader import Megatron.
-    outputs: list[np.ndarray] = field(default_factory=list)  # of each micro-batch, in `Packed`'s order
+    # Only one rank of each replica fills in `outputs` and `sums`. The outputs are NumPy arrays because a
+    # tensor pickled in a Megatron process would make the controller import Megatron.
+    outputs: list[np.ndarray] = field(default_factory=list)  # for each micro-batch, in `Packed`'s order
     sums: dict[str, float] = field(default_factory=dict)  # the loss and the token statistics
     grad_norm: float = 0.0
 
 
 def forward_flops(packed: Packed, model: Architecture, *, critic: bool) -> float:
-    """Matrix products only. A backward pass takes twice as many; recomputation is not counted."""
+    """Counts the matrix products of a forward pass. A backward pass takes twice as many FLOPs."""
     runs = zip(packed.query_lengths, packed.key_lengths, strict=True)
     layers = len(packed.tokens) * model.products + sum(model.mixing_products(*run) for run in runs)
     return 2.0 * (layers + len(packed.output_places) * model.hidden * (1 if critic else model.vocab))
 
 
 def peak_flops(dtype: torch.dtype) -> float:
-    """The data sheet's figure, or else the best rate of a large matrix product."""
+    """Returns the device's FLOP/s from its data sheet, or else by timing a large matrix product."""
     gpu = torch.cuda.get_device_name() if on_gpu() else ""
-    for name, teraflops in _PEAKS.items():
+    for name, teraflops in _PEAK_TERAFLOPS.items():
         if name in gpu and dtype == torch.bfloat16:
             return teraflops * 1e12
     size = 8192 if gpu else 512
-    matrix, times = torch.full((size, size), 0.5, dtype=dtype, device=device()), []
+    matrix = torch.full((size, size), 0.5, dtype=dtype, device=device())
+    times = []
     for _ in range(3):
         start = time.perf_counter()
         matrix @ matrix

@@ -1,4 +1,4 @@
-"""The object that a trainer rank's worker hosts: its process group, its trainer and its weight sender."""
+"""The Ray worker of one rank of the actor, the critic or a frozen model, and its messages."""
 
 import dataclasses
 import math
@@ -24,13 +24,17 @@ from megarl.training.pass_result import PassResult
 
 @dataclass(frozen=True)
 class ReplicaBatch:
-    """A data-parallel replica's rows. Stored fields travel as references, and any other as it is."""
+    """The rows that one data-parallel replica gets for a pass.
+
+    Token fields travel as object-store references.
+    """
 
     rows: Batch
-    sizes: list[int]  # of the micro-batches
+    sizes: list[int]  # the number of rows in each micro-batch
 
     @staticmethod
     def of(batch: Batch, microbatches: list[list[int]]) -> "ReplicaBatch":
+        """Selects the micro-batches' rows in order, without the text fields, which ranks do not need."""
         rows = batch.select([row for microbatch in microbatches for row in microbatch])
         needed = {
             name: rows.fields[name]
@@ -40,17 +44,23 @@ class ReplicaBatch:
         return ReplicaBatch(Batch(**needed), [len(microbatch) for microbatch in microbatches])
 
     def fetch(self) -> list[Batch]:
+        """Fetches the tokens from the object store, and returns the micro-batches."""
         return [self.rows.select(rows).fetched() for rows in torch.arange(len(self.rows)).split(self.sizes)]
 
 
 @dataclass(frozen=True)
 class RankReport:
-    """Of one pass. On the one rank of a replica that has the outputs, the lists follow the shard's rows."""
+    """What a rank returns to the controller after a pass.
+
+    Only one rank of each replica has outputs, and fills in the lists, with an entry for each row.
+    """
 
     result: PassResult  # without its outputs
-    places: list[RowRef] = field(default_factory=list)  # of the outputs, with NaN for tokens not sampled
-    gaps: list[float] = field(default_factory=list)
-    at_end: list[float] = field(default_factory=list)  # only from a critic's `infer`
+    # Where each row's log-probs or values are stored, with NaN for tokens that were not sampled.
+    places: list[RowRef] = field(default_factory=list)
+    gaps: list[float] = field(default_factory=list)  # between the trainer's and the engine's log-probs
+    # The value at each row's end; only from a critic's `infer`.
+    at_end: list[float] = field(default_factory=list)
     peak_memory_gb: float = 0.0  # of this rank
 
     @staticmethod
@@ -74,12 +84,14 @@ class RankReport:
 class TrainerWorker(SendingRank):
     def __init__(self, gpu: int) -> None:
         super().__init__(gpu)
-        # Here, so that the controller never imports Megatron, and ranks do while the engines start.
+        # Imported here, so that the controller never imports Megatron, and ranks import it while engines
+        # start.
         from megarl.training.mcore.model_runner import ModelRunner
         from megarl.training.mcore.trainer import Trainer
 
         self._make_runner, self._make_trainer = ModelRunner, Trainer
-        self.frozen_model: ModelRunner | None = None  # in the trainer's place
+        # Set instead of `trainer` for a teacher or a separate reference.
+        self.frozen_model: ModelRunner | None = None
 
     def start(
         self,
@@ -91,7 +103,10 @@ class TrainerWorker(SendingRank):
         at: tuple[str, int],
         frozen: FrozenModel | None = None,
     ) -> str:
-        """With `frozen`, the rank can only `infer`."""
+        """Joins the process group at the address `at`, builds the model, and returns its description.
+
+        With `frozen`, the rank builds that model without an optimizer, and can only `infer`.
+        """
         self.init_process_group(rank, ranks, at, config.cluster.timeout)
         if frozen:
             self.frozen_model = self._make_runner(
@@ -106,18 +121,18 @@ class TrainerWorker(SendingRank):
         self.trainer = self._make_trainer(config, role, folder)
         return self.trainer.describe()
 
-    def infer(self, shard: ReplicaBatch, reference: bool) -> RankReport:
-        microbatches = shard.fetch()
+    def infer(self, rows: ReplicaBatch, reference: bool) -> RankReport:
+        microbatches = rows.fetch()
         if self.frozen_model:
             return RankReport.of(microbatches, self.frozen_model.infer(microbatches))
         return RankReport.of(microbatches, self.trainer.infer(microbatches, reference))
 
-    def accumulate(self, shard: ReplicaBatch) -> RankReport:
-        microbatches = shard.fetch()
+    def accumulate(self, rows: ReplicaBatch) -> RankReport:
+        microbatches = rows.fetch()
         return RankReport.of(microbatches, self.trainer.accumulate(microbatches))
 
-    def update(self, shard: ReplicaBatch, lr: float, scale: float = 1.0) -> RankReport:
-        microbatches = shard.fetch()
+    def update(self, rows: ReplicaBatch, lr: float, scale: float = 1.0) -> RankReport:
+        microbatches = rows.fetch()
         return RankReport.of(microbatches, self.trainer.update(microbatches, lr, scale))
 
     def begin_save(self, folder: Path) -> None:

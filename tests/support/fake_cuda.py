@@ -114,9 +114,8 @@ torch.cuda.current_device = lambda: "cuda:0"
 device.device = model_runner.device = lambda: torch.device("cuda:0")
 trainer_module.Optimizer = trainer_module.Checkpointer = mock.Mock()
 model_runner.peak_flops = lambda dtype: 1.0
-model_runner.ModelRunner._seed = lambda *_: (
-    None
-)  # there is no generator of random numbers, to seed or to fork
+# There is no random number generator to seed or to fork.
+model_runner.ModelRunner._seed = lambda *_: None
 model_runner.tensor_parallel.random.CudaRNGStatesTracker.fork = lambda *_: contextlib.nullcontext()
 
 for folder in map(Path, sys.argv[1:]):

@@ -1,6 +1,7 @@
-"""Picks a layer's attention kernel, and runs it. None of the three holds a row's scores in memory."""
+"""Chooses between cuDNN, FlashAttention and SDPA for a layer, and runs it. None stores the score matrix."""
 
 import functools
+import math
 from collections.abc import Iterable
 from enum import StrEnum
 
@@ -19,13 +20,13 @@ from megarl.training.kernels.torch_attention import (
     flash_attention,
 )
 
-_LARGEST_HEAD = 256  # that FlashAttention takes, and cuDNN's backward pass too
+_LARGEST_HEAD = 256  # the limit of FlashAttention, and of cuDNN's backward pass
 
 
 class AttentionBackend(StrEnum):
     CUDNN = "cuDNN attention"
     FLASH = "FlashAttention"
-    SDPA = "SDPA attention"  # torch's `scaled_dot_product_attention`, a run at a time
+    SDPA = "SDPA attention"  # torch's `scaled_dot_product_attention`, one run at a time
 
 
 def preferred_backend(dtype: torch.dtype, *, gpu: bool, transformer_engine: bool) -> AttentionBackend:
@@ -35,7 +36,10 @@ def preferred_backend(dtype: torch.dtype, *, gpu: bool, transformer_engine: bool
 
 
 def fused_attention_problem(cores: Iterable[Core], preferred: AttentionBackend) -> str | None:
-    """FlashAttention takes whatever cuDNN refuses, so its limits decide."""
+    """Returns why no fused kernel can run these layers, or None if one can.
+
+    FlashAttention is the fallback for whatever cuDNN refuses, so only its limits matter.
+    """
     if preferred == AttentionBackend.SDPA:
         return None
     largest = max((max(core.key_size, core.value_size) for core in cores), default=0)
@@ -47,7 +51,7 @@ def fused_attention_problem(cores: Iterable[Core], preferred: AttentionBackend) 
 
 
 class CoreAttention(torch.nn.Module):
-    """Attention for the heads of one of `tp` ranks. Tensors are `[tokens, heads, head size]`."""
+    """Core attention for the heads on one of `tp` ranks. Tensors are `[tokens, heads, head size]`."""
 
     def __init__(self, core: Core, tp: int, preferred: AttentionBackend) -> None:
         super().__init__()
@@ -61,7 +65,7 @@ class CoreAttention(torch.nn.Module):
         )
 
     def backend(self, calls: list[AttentionRuns]) -> AttentionBackend:
-        """cuDNN's limits depend on the GPU and on the lengths, so this is asked for each micro-batch."""
+        """Chooses the backend for one micro-batch, as cuDNN's support depends on the sequence lengths."""
         return (
             AttentionBackend.CUDNN if self.cudnn and all(map(self.cudnn.supports, calls)) else self.fallback
         )
@@ -74,21 +78,21 @@ class CoreAttention(torch.nn.Module):
         calls: list[AttentionRuns],
         sinks: Tensor | None = None,
     ) -> Tensor:
-        backend, core = self.backend(calls), self.core
+        backend = self.backend(calls)
+        core = self.core
         if backend == AttentionBackend.CUDNN:
             assert self.cudnn
             return _attend(self.cudnn, query.contiguous(), key.contiguous(), value.contiguous(), calls)
         # Torch's kernels want one size for keys and values. Zeros change neither scores nor outputs.
-        size = -(-max(core.key_size, core.value_size) // HEAD_ALIGNMENT) * HEAD_ALIGNMENT
-        query, key, value = (_widened(heads, size) for heads in (query, key, value))
+        size = math.ceil(max(core.key_size, core.value_size) / HEAD_ALIGNMENT) * HEAD_ALIGNMENT
+        query, key, value = (_pad_head_size(heads, size) for heads in (query, key, value))
         kernel: Kernel
         if backend == AttentionBackend.FLASH:
             kernel = functools.partial(flash_attention, core=core, sinks=sinks)
         else:
             kernel = functools.partial(attention_by_run, core=core, sinks=sinks)
-            if (
-                calls[0].keys is not None
-            ):  # it would save copies of the gathered keys, and a mask for each run
+            # Otherwise SDPA would save copies of the gathered keys, and a mask for each run.
+            if calls[0].keys is not None:
                 kernel = functools.partial(checkpoint, kernel, use_reentrant=False, preserve_rng_state=False)
         return _attend(kernel, query, key, value, calls)[..., : core.value_size]
 
@@ -99,5 +103,5 @@ def _attend(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, calls: li
     return attend_gathered(kernel, query, key, value, calls)
 
 
-def _widened(heads: Tensor, size: int) -> Tensor:
+def _pad_head_size(heads: Tensor, size: int) -> Tensor:
     return heads.contiguous() if heads.shape[-1] == size else pad(heads, (0, size - heads.shape[-1]))

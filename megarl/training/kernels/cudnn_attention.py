@@ -10,7 +10,7 @@ _MASK = "padding_causal_bottom_right"
 
 
 class CudnnAttention(torch.nn.Module):
-    """For one of `tp` ranks. Keys and values may differ in size."""
+    """Attention for the heads on one of `tp` ranks. Keys and values may have different head sizes."""
 
     def __init__(self, core: Core, tp: int) -> None:
         from transformer_engine.pytorch import DotProductAttention
@@ -28,13 +28,13 @@ class CudnnAttention(torch.nn.Module):
         )
 
     def supports(self, runs: AttentionRuns) -> bool:
-        """Whether Transformer Engine would pick cuDNN on this GPU.
+        """Returns whether Transformer Engine would choose cuDNN for these runs on this GPU.
 
-        It is always asked about training, so that old log-probs come from the kernel that the update uses.
+        It always asks about training mode, so that old log-probs come from the same kernel as the update's.
         """
         from transformer_engine.pytorch.attention.dot_product_attention import utils
 
-        question = utils.AttentionParams(
+        params = utils.AttentionParams(
             qkv_dtype=torch.bfloat16,
             qkv_layout="thd_thd_thd",
             batch_size=len(runs.query_lengths),
@@ -53,7 +53,7 @@ class CudnnAttention(torch.nn.Module):
             softmax_scale=self.core.scale,
             is_training=True,
         )
-        _uses_flash, _flash_version, uses_cudnn, *_ = utils.get_attention_backend(question)
+        _uses_flash, _flash_version, uses_cudnn, *_ = utils.get_attention_backend(params)
         return bool(uses_cudnn)
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, runs: AttentionRuns) -> Tensor:

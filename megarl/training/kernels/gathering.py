@@ -18,18 +18,19 @@ type Kernel = Callable[[Tensor, Tensor, Tensor, AttentionRuns], Tensor]
 
 
 def split_into_calls(packed: Packed) -> list[AttentionRuns]:
+    """Splits a micro-batch's runs into kernel calls, none of which has more keys than it has tokens."""
     if packed.keys is None:
         return [AttentionRuns.of(packed.query_lengths, packed.key_lengths)]
     spans = list(_spans(packed.key_lengths, limit=packed.stream_length))
     keys = packed.keys.split([sum(packed.key_lengths[span]) for span in spans])
     return [
-        AttentionRuns.of(packed.query_lengths[span], packed.key_lengths[span], own)
-        for span, own in zip(spans, keys, strict=True)
+        AttentionRuns.of(packed.query_lengths[span], packed.key_lengths[span], span_keys)
+        for span, span_keys in zip(spans, keys, strict=True)
     ]
 
 
 def _spans(lengths: list[int], limit: int) -> Iterator[slice]:
-    """Consecutive lengths that add up to no more than `limit`, which none exceeds by itself."""
+    """Groups consecutive lengths so that each group's sum is at most `limit`, as each length is."""
     first, total = 0, 0
     for index, length in enumerate(lengths):
         if total + length > limit:
@@ -42,14 +43,19 @@ def _spans(lengths: list[int], limit: int) -> Iterator[slice]:
 def attend_gathered(
     kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, calls: list[AttentionRuns]
 ) -> Tensor:
-    """`key` and `value` have each token of the stream once. `kernel` must save its inputs as they are."""
-    saved, counts = _SavedTensors(), [sum(runs.query_lengths) for runs in calls]
+    """Gathers each call's keys and values, and runs the kernel on them.
 
-    def attend(own_queries: Tensor, runs: AttentionRuns) -> Tensor:
+    `key` and `value` hold each token of the stream once. `kernel` must save its inputs for the backward pass
+    unchanged, so that they can be recognised and freed.
+    """
+    saved = _ReplaceableSavedTensors()
+    counts = [sum(runs.query_lengths) for runs in calls]
+
+    def attend(call_queries: Tensor, runs: AttentionRuns) -> Tensor:
         assert runs.keys is not None
         gathered = [heads.index_select(0, runs.keys) for heads in (key, value)]
         with saved:
-            output = kernel(own_queries, gathered[0], gathered[1], runs)
+            output = kernel(call_queries, gathered[0], gathered[1], runs)
         for copy, heads in zip(gathered, (key, value), strict=True):
             saved.replace(copy, functools.partial(heads.detach().index_select, 0, runs.keys))
         return output
@@ -64,8 +70,8 @@ def attend_gathered(
     return joined
 
 
-class _Saved:
-    """A tensor that the backward pass needs, or else the way to make it."""
+class _SavedTensor:
+    """A tensor that the backward pass needs, or a function that recomputes it."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.source: Tensor | Callable[[], Tensor] = tensor.detach()
@@ -74,25 +80,24 @@ class _Saved:
         return self.source if isinstance(self.source, Tensor) else self.source()
 
 
-class _SavedTensors(torch.autograd.graph.saved_tensors_hooks):
+class _ReplaceableSavedTensors(torch.autograd.graph.saved_tensors_hooks):
     """Collects what autograd saves while this is entered, so that some of it can be freed afterwards."""
 
     def __init__(self) -> None:
-        everything: list[_Saved] = []
+        all_saved: list[_SavedTensor] = []
 
-        def save(
-            tensor: Tensor,
-        ) -> _Saved:  # not a method, as that cycle would leave tensors to the collector
-            everything.append(_Saved(tensor))
-            return everything[-1]
+        # Not a method: that reference cycle would keep the tensors alive until a garbage collection.
+        def save(tensor: Tensor) -> _SavedTensor:
+            all_saved.append(_SavedTensor(tensor))
+            return all_saved[-1]
 
-        super().__init__(save, _Saved.load)
-        self._everything = everything
+        super().__init__(save, _SavedTensor.load)
+        self._saved = all_saved
 
-    def replace(self, tensor: Tensor, make_again: Callable[[], Tensor]) -> None:
-        for saved in self._everything:
+    def replace(self, tensor: Tensor, recompute: Callable[[], Tensor]) -> None:
+        for saved in self._saved:
             if isinstance(saved.source, Tensor) and _is_same_view(saved.source, tensor):
-                saved.source = make_again
+                saved.source = recompute
 
 
 def _is_same_view(first: Tensor, second: Tensor) -> bool:

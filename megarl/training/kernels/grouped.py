@@ -1,4 +1,4 @@
-"""Products in which each expert multiplies its own tokens with its own matrices, in one call for all."""
+"""The grouped GEMM of the experts' LoRA adapters, which serves all experts in one call."""
 
 from collections.abc import Sequence
 
@@ -8,19 +8,21 @@ from torch.nn.functional import grouped_mm, linear, pad
 
 from megarl.training.device import to_device
 
-_ALIGNMENT = 16  # bytes, of which the kernel wants every row to have a multiple
+_ALIGNMENT = 16  # the kernel needs each row's size in bytes to be a multiple of this
 
 
 def grouped_low_rank(x: Tensor, a: Tensor, b: Tensor, tokens_per_expert: Sequence[int] | Tensor) -> Tensor:
-    """`x @ a[e].T @ b[e].T` for the tokens of each expert `e`, which follow one another in `x`.
+    """Computes `x @ a[e].T @ b[e].T` for the tokens of each expert `e`. `x` is sorted by expert.
 
     `x` is `[tokens, inputs]`, `a` is `[experts, rank, inputs]`, and `b` is `[experts, outputs, rank]`.
     """
-    if not len(x):  # the kernel refuses that, and the factors must still get their gradient of zeros
+    if not len(x):  # the kernel refuses empty input, but the factors still need a gradient of zeros
         return linear(linear(x, a[0]), b[0])
     counts = torch.as_tensor(tokens_per_expert)
     counts = to_device(counts) if counts.is_cpu else counts
-    ends, has_tokens, outputs = counts.cumsum(0, dtype=torch.int32), counts[:, None, None] > 0, b.shape[1]
+    ends = counts.cumsum(0, dtype=torch.int32)
+    has_tokens = counts[:, None, None] > 0
+    outputs = b.shape[1]
     x = _aligned(x, axes=1)
     for factor in (a, b):
         # On Blackwell, the kernel may leave the gradient of an expert without tokens uninitialised.
@@ -29,7 +31,7 @@ def grouped_low_rank(x: Tensor, a: Tensor, b: Tensor, tokens_per_expert: Sequenc
 
 
 def _aligned(tensor: Tensor, axes: int) -> Tensor:
-    """Contiguous, with its last axes padded with zeros to sizes that the kernel takes."""
+    """Returns a contiguous tensor whose last `axes` axes are padded to sizes that the kernel accepts."""
     multiple = _ALIGNMENT // tensor.itemsize
     padding = [extra for size in tensor.shape[: -axes - 1 : -1] for extra in (0, -size % multiple)]
     return (pad(tensor, padding) if any(padding) else tensor).contiguous()

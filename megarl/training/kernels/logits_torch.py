@@ -1,16 +1,17 @@
-"""The log-prob head's two passes over a `[tokens, columns]` slice of logits. Both may overwrite it.
+"""The forward and backward kernels of `logprobs.py`, for one `[tokens, columns]` slice of the logits.
 
-A target is a column of the slice, or out of its range if the token is in another.
+Both may overwrite the logits. A target is a column of the slice, and out of range if its token is in another
+slice.
 """
 
 import torch
 from torch import Tensor
 
-SLICE_LOGITS = 2**25  # computed at a time: 128 MiB in float32
+SLICE_LOGITS = 2**25  # logits in one slice: 128 MiB in float32
 
 
 def summarise(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
-    """With z = logits / temperature and d = z - max z: max z, sum exp(d), sum d exp(d), the target's z."""
+    """Returns the `[4, tokens]` summary that `logprobs.py` defines: peak, mass, moment and chosen."""
     scaled = logits.float().div_(temperature)
     columns, inside = _clamp(targets, logits)
     chosen = scaled.gather(1, columns)[:, 0].where(inside, 0)

@@ -1,4 +1,4 @@
-"""`logits_torch` in Triton: each pass reads the logits once, and keeps its temporaries in registers."""
+"""The kernels of `logits_torch.py` in Triton. Each reads the logits once, and allocates no temporaries."""
 
 # Triton takes an annotation for the argument's type on the device, so only constants have one.
 # mypy: allow-untyped-defs
@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-SLICE_LOGITS = 2**28  # computed at a time: 512 MiB in bfloat16
-BLOCK, WARPS = 4096, 8
+SLICE_LOGITS = 2**28  # logits in one slice: 512 MiB in bfloat16
+BLOCK = 4096
+WARPS = 8
 
 
 def summarise(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
@@ -49,7 +50,7 @@ def differentiate(
 
 @triton.jit(do_not_specialize=["tokens"])
 def summarise_kernel(logits, targets, summary, tokens, columns, scale, BLOCK: tl.constexpr):
-    """A program a token. Its sums are kept relative to the largest logit so far."""
+    """Runs one program for each token. As in online softmax, sums are relative to the running maximum."""
     token = tl.program_id(0)
     row = logits + token.to(tl.int64) * columns
     peak = tl.load(row).to(tl.float32) * scale
@@ -78,7 +79,7 @@ def summarise_kernel(logits, targets, summary, tokens, columns, scale, BLOCK: tl
 def differentiate_kernel(
     logits, targets, normaliser, entropy, d_logprobs, d_entropy, columns, scale, BLOCK: tl.constexpr
 ):
-    """A program for each block of a token's logits, which it replaces by their gradient."""
+    """Runs one program for each block of a token's logits, and overwrites them with their gradient."""
     token = tl.program_id(0)
     places = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = places < columns

@@ -1,6 +1,10 @@
-"""Torch's kernels for attention over runs of queries, each of which ends at the last of its run of keys.
+"""Torch's attention kernels, applied to the runs of a packed micro-batch.
 
-Tensors are `[tokens, heads, head size]`, with one head size. `sinks` has a score for each head of queries.
+A *run* is a stretch of queries with its own list of keys (see `batch/packing.py`). It may have more keys than
+queries, so the causal mask is aligned to the bottom right: the last query sees all keys.
+
+Tensors are `[tokens, heads, head size]`, all with the same head size. `sinks` has one score for each query
+head.
 """
 
 import itertools
@@ -20,13 +24,13 @@ HEAD_ALIGNMENT = 8  # fused kernels want head sizes that are multiples of this
 
 @dataclass(frozen=True)
 class AttentionRuns:
-    """The runs of one kernel call. Their bounds are on the device, and are the kernels' `cu_seqlens`."""
+    """The runs of one kernel call. The bounds are on the device, and are the kernels' `cu_seqlens`."""
 
     query_lengths: list[int]
     key_lengths: list[int]
     query_bounds: Tensor
     key_bounds: Tensor
-    keys: Tensor | None  # where the keys are in the stream; None if they are just the queries
+    keys: Tensor | None  # the keys' indices in the packed stream; None if each run attends only to itself
 
     @classmethod
     def of(cls, query_lengths: list[int], key_lengths: list[int], keys: Tensor | None = None) -> Self:
@@ -40,7 +44,7 @@ class AttentionRuns:
 def flash_attention(
     query: Tensor, key: Tensor, value: Tensor, runs: AttentionRuns, core: Core, sinks: Tensor | None = None
 ) -> Tensor:
-    """Torch's variable-length FlashAttention."""
+    """Runs torch's variable-length FlashAttention."""
     bounds = (runs.query_bounds, runs.key_bounds, max(runs.query_lengths), max(runs.key_lengths))
     options: dict[str, Any] = {"scale": core.scale}
     if core.window:
@@ -57,7 +61,11 @@ def _flash_forward(query: Tensor, key: Tensor, value: Tensor, bounds: Any, optio
 
 
 class _FlashWithSinks(torch.autograd.Function):
-    """A sink only adds to a softmax's denominator, and the backward kernel takes that as it is given."""
+    """FlashAttention with attention sinks.
+
+    A sink only adds to the softmax's denominator. The backward kernel is handed that denominator as a
+    log-sum-exp, so it needs no change.
+    """
 
     @staticmethod
     def forward(
@@ -69,28 +77,29 @@ class _FlashWithSinks(torch.autograd.Function):
         bounds: Any,
         options: dict[str, Any],
     ) -> Tensor:
-        output, of_keys, *random_state, _ = _flash_forward(query, key, value, bounds, options)
-        log_total = torch.logaddexp(of_keys, sinks.float()[:, None])  # [heads, tokens]
-        output.mul_((of_keys - log_total).exp().T[..., None])
+        output, log_sum_exp, *random_state, _ = _flash_forward(query, key, value, bounds, options)
+        log_total = torch.logaddexp(log_sum_exp, sinks.float()[:, None])  # [heads, tokens]
+        output.mul_((log_sum_exp - log_total).exp().T[..., None])
         ctx.save_for_backward(query, key, value, output, log_total, sinks)
-        ctx.arguments, ctx.options = (*bounds, 0.0, True, *random_state), options  # no dropout; causal
+        ctx.arguments = (*bounds, 0.0, True, *random_state)  # no dropout; causal
+        ctx.options = options
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, log_total, sinks = ctx.saved_tensors
-        of_heads = torch.ops.aten._flash_attention_backward(
+        d_qkv = torch.ops.aten._flash_attention_backward(
             gradient.contiguous(), query, key, value, output, log_total, *ctx.arguments, **ctx.options
         )
-        sunk = (sinks.float()[:, None] - log_total).exp()
-        of_sinks = -(sunk * (gradient.float() * output).sum(-1).T).sum(1)
-        return *of_heads, of_sinks.to(sinks.dtype), None, None
+        sink_probabilities = (sinks.float()[:, None] - log_total).exp()
+        d_sinks = -(sink_probabilities * (gradient.float() * output).sum(-1).T).sum(1)
+        return *d_qkv, d_sinks.to(sinks.dtype), None, None
 
 
 def attention_by_run(
     query: Tensor, key: Tensor, value: Tensor, runs: AttentionRuns, core: Core, sinks: Tensor | None = None
 ) -> Tensor:
-    """One fused kernel call a run: for CPUs, and for float32, which FlashAttention lacks."""
+    """Calls SDPA once for each run. It is used on CPUs, and for float32, which FlashAttention lacks."""
 
     def split(heads: Tensor, lengths: list[int]) -> tuple[Tensor, ...]:
         heads = heads.repeat_interleave(query.shape[1] // heads.shape[1], dim=1)
@@ -103,7 +112,7 @@ def attention_by_run(
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, core: Core, sinks: Tensor | None) -> Tensor:
-    """One run, whose tensors are `[1, heads, tokens, head size]`."""
+    """Attends within one run, whose tensors are `[1, heads, tokens, head size]`."""
     size = value.shape[-1]
     if sinks is not None:
         query, key, value = _sinks_as_first_key(query, key, value, (sinks / core.scale).to(query.dtype))
@@ -120,7 +129,10 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, core: Core, sinks: Tensor
 
 
 def _sinks_as_first_key(query: Tensor, key: Tensor, value: Tensor, products: Tensor) -> list[Tensor]:
-    """Adds a key that has no value, and channels in which each query's product with it is its head's."""
+    """Emulates sinks with an extra first key whose value is zero.
+
+    Extra channels make each query's dot product with that key equal to its head's entry in `products`.
+    """
     query = torch.cat([query, products[:, None, None].expand(*query.shape[:-1], HEAD_ALIGNMENT)], dim=-1)
     key, value = (pad(heads, (0, HEAD_ALIGNMENT, 1, 0)) for heads in (key, value))
     key[:, :, 0, -1] = 1

@@ -26,11 +26,11 @@ from megarl.training.kernels.torch_attention import AttentionRuns
 
 @dataclass(kw_only=True)
 class PackedStreamParams(PackedSeqParams):
-    """What every layer needs to know of a micro-batch. Megatron hands it down, also when recomputing."""
+    """Describes a packed micro-batch to every layer. Megatron passes it down, also when recomputing."""
 
     packed: Packed
-    calls: list[AttentionRuns]  # the runs, as the kernels get them
-    rotations: dict[Rope, tuple[Tensor, Tensor]]  # each token's cosines and sines
+    calls: list[AttentionRuns]  # the runs, grouped into kernel calls
+    rotations: dict[Rope, tuple[Tensor, Tensor]]  # each token's RoPE cosines and sines
 
 
 def make_stream_params(packed: Packed, model: Architecture, dtype: torch.dtype) -> PackedStreamParams:
@@ -51,7 +51,7 @@ def make_stream_params(packed: Packed, model: Architecture, dtype: torch.dtype) 
 
 
 def describe_attention(model: Architecture, trainer: TrainerConfig, preferred: AttentionBackend) -> str:
-    """Names the kernels that the model's layers take on this device, for a row that fills a micro-batch."""
+    """Names the attention kernels that this device would use for a row that fills a micro-batch."""
     lengths = [trainer.max_tokens_per_microbatch]
     calls = [AttentionRuns.of(lengths, lengths)]
     backends = {CoreAttention(core, trainer.tp, preferred).backend(calls) for core in model.cores}
@@ -59,7 +59,7 @@ def describe_attention(model: Architecture, trainer: TrainerConfig, preferred: A
 
 
 def _rotate(heads: Tensor, rope: Rope, stream: PackedStreamParams) -> Tensor:
-    """Interleaved pairs come out as two halves. No score changes, since queries and keys both do."""
+    """Applies RoPE. Interleaved pairs come out as two halves, which leaves the dot products the same."""
     cos, sin = stream.rotations[rope]
     pairs = len(rope.frequencies)
     rest = heads.shape[-1] - rope.start - 2 * pairs
@@ -72,13 +72,14 @@ def _rotate(heads: Tensor, rope: Rope, stream: PackedStreamParams) -> Tensor:
 
 
 class PackedAttention(torch.nn.Module):
-    """Takes the place of Megatron's `DotProductAttention`. Tensors are `[tokens, heads, head size]`."""
+    """Replaces Megatron's `DotProductAttention`. Tensors are `[tokens, heads, head size]`."""
 
     def __init__(
         self, config: TransformerConfig, pg_collection: Any, core: Core, backend: AttentionBackend, **_: Any
     ) -> None:
         super().__init__()
-        self.core, self.kernel = core, CoreAttention(core, config.tensor_model_parallel_size, backend)
+        self.core = core
+        self.kernel = CoreAttention(core, config.tensor_model_parallel_size, backend)
         self.cp_group, self.tp_group = pg_collection.cp, pg_collection.tp
         self.softmax_offset: Tensor | None = None  # the sinks, under Megatron's name for them
         if core.sinks:
@@ -95,16 +96,18 @@ class PackedAttention(torch.nn.Module):
         packed_seq_params: PackedStreamParams,
         **__: Any,
     ) -> Tensor:
-        stream, core = packed_seq_params, self.core
+        stream = packed_seq_params
+        core = self.core
         query, key = _rotate(query, core.rope, stream), _rotate(key, core.rope, stream)
         if stream.packed.keys is not None:
+            # Context parallelism all-gathers the keys and values. With one rank, this does nothing.
             both = gather_from_sequence_parallel_region(torch.cat([key, value], -1), group=self.cp_group)
             key, value = both.split([core.key_size, core.value_size], dim=-1)
         return self.kernel(query, key, value, stream.calls, self.softmax_offset)
 
     def sharded_state_dict(self, prefix: str, sharded_offsets: Any, metadata: dict[str, Any]) -> Any:
-        own = dict(self.named_parameters(recurse=False))
+        parameters = dict(self.named_parameters(recurse=False))
         groups = {"tp_group": self.tp_group, "dp_cp_group": metadata["dp_cp_group"]}
         return make_sharded_tensors_for_checkpoint(
-            own, prefix, dict.fromkeys(own, 0), sharded_offsets, **groups
+            parameters, prefix, dict.fromkeys(parameters, 0), sharded_offsets, **groups
         )

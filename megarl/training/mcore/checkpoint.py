@@ -1,7 +1,8 @@
-"""Saves and loads a model and its optimizer. Each rank writes and reads only the optimizer_shard that it optimizes.
+"""Saves and loads a model and its optimizer. Each rank writes and reads only its own optimizer shards.
 
-Megatron's own formats either gather the optimizer's state on one replica, or tie it to one layout. Here a
-optimizer_shard is stored as blocks of the whole tensors, under the keys of Megatron's fully reshardable format.
+Megatron's own formats either gather the optimizer's state on one replica, or tie it to one parallel layout.
+Here each optimizer shard is stored as blocks of the global tensors (see `checkpoint_blocks.py`), under the
+keys of Megatron's fully reshardable format.
 """
 
 import math
@@ -26,11 +27,11 @@ from megarl.training.mcore.model_chunks import ModelChunk
 from megarl.training.mcore.optimizer import STATE_NAMES, Optimizer, OptimizerShard
 from megarl.training.mcore.weights import shards_by_parameter
 
-_UPDATES = "updates"
+_UPDATES_KEY = "updates"
 
 
 class Checkpointer:
-    """Stores tensors and an update count alone, so that layout, layer spec and Adam's kind may all change."""
+    """Stores only tensors and the update count, so a resume may change layout, layer spec or kind of Adam."""
 
     def __init__(
         self,
@@ -41,29 +42,32 @@ class Checkpointer:
         adapters: LoraAdapters | None,
     ) -> None:
         self._optimizer, self._model = optimizer, model
-        self._shards = {key: own for chunk in chunks for key, own in shards_by_parameter(chunk).items()}
-        # The optimizer knows nothing of these, and an export needs them.
+        self._model_shards = {
+            key: shards for chunk in chunks for key, shards in shards_by_parameter(chunk).items()
+        }
+        # Buffers, such as a router's bias, are not in the optimizer, but an export needs them.
         self._buffers = [
             shard
-            for shard, *_ in self._shards.values()
+            for shard, *_ in self._model_shards.values()
             if shard.key in model.weight_mapping and not model.weight_mapping[shard.key].trained
         ]
-        self._base: list[int] = []  # the checksums that stand for a frozen model
+        self._base_checksums: list[int] = []  # under LoRA, these are saved instead of the frozen weights
         if adapters:
-            self._shards |= adapters.shards_by_parameter()
-            self._buffers, self._base = [], adapters.base_checksums(chunks[0].config.params_dtype)
+            self._model_shards |= adapters.shards_by_parameter()
+            self._buffers = []
+            self._base_checksums = adapters.base_checksums(chunks[0].config.params_dtype)
         # The writer's collectives run beside those of training, so they need a group of their own.
         self._group: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
     def begin_save(self, folder: Path) -> None:
-        """Copies this rank's optimizer_shard to the host, and writes it while training goes on."""
-        blocks = [_count(self._optimizer.updates)] if dist.get_rank() == 0 else []
-        if self._base and dist.get_rank() == 0:
-            blocks.append(checksums_block(self._base))
+        """Copies this rank's shards to host memory, and writes them in a thread while training goes on."""
+        blocks = [_updates_block(self._optimizer.updates)] if dist.get_rank() == 0 else []
+        if self._base_checksums and dist.get_rank() == 0:
+            blocks.append(checksums_block(self._base_checksums))
         with self._optimizer.state_on_device():
-            for optimizer_shard in filter(self._is_original, self._optimizer.optimizer_shards()):
+            for optimizer_shard in filter(self._is_main_copy, self._optimizer.optimizer_shards()):
                 blocks += map(
                     _on_host, self._blocks(optimizer_shard, optimizer_shard.weights, optimizer_shard.state())
                 )
@@ -87,9 +91,9 @@ class Checkpointer:
 
     def load(self, folder: Path) -> None:
         checkpoint = BlockReader(folder)
-        if self._base:
+        if self._base_checksums:
             stored = BaseModelChecksums(checkpoint, self._model)
-            for key, found in zip(self._model.weight_mapping, self._base, strict=True):
+            for key, found in zip(self._model.weight_mapping, self._base_checksums, strict=True):
                 stored.check(key, found)
         self._load_optimizer_shards(checkpoint)
         self._optimizer.gather_weights()
@@ -110,33 +114,34 @@ class Checkpointer:
             for optimizer_shard, state in zip(optimizer_shards, states, strict=True):
                 optimizer_shard.set_state(state)
 
-    def _is_original(self, optimizer_shard: OptimizerShard) -> bool:
-        """False for a copy: a norm on another tensor-parallel rank, or the last stage's tied embedding."""
-        *model_parallel, _ = self._shards[id(optimizer_shard.parameter)][0].replica_id
+    def _is_main_copy(self, optimizer_shard: OptimizerShard) -> bool:
+        """Returns False for a duplicate, such as a norm on a second TP rank or a tied embedding's copy."""
+        *model_parallel, _ = self._model_shards[id(optimizer_shard.parameter)][0].replica_id
         return not any(model_parallel) and not optimizer_shard.is_replica
 
     def _blocks(
         self, optimizer_shard: OptimizerShard, weights: Tensor, state: dict[str, Tensor]
     ) -> Iterator[Block]:
-        """Views of these flat tensors, each of which has an element for each of the optimizer_shard's."""
+        """Cuts the flat `weights` and `state` of an optimizer shard into blocks of the global tensors."""
         by_prefix = {"": weights} | {f"optimizer.state.{name}.": state[name] for name in STATE_NAMES}
         start = (
             optimizer_shard.start
-        )  # within the shard; a parameter may be several of them, one after the other
-        for shard in self._shards[id(optimizer_shard.parameter)]:
+        )  # A parameter may consist of several model shards in a row. `start` is relative to the current one.
+        for shard in self._model_shards[id(optimizer_shard.parameter)]:
             shape, real_elements = self._without_padding(shard)
-            first, stop = max(0, start), min(real_elements, start + len(weights))
-            place = first - start
+            first = max(0, start)
+            stop = min(real_elements, start + len(weights))
+            position = first - start
             for offset, sizes in boxes(shard.local_shape, first, stop):
                 offset = tuple(map(sum, zip(offset, shard.global_offset, strict=True)))
                 for prefix, flat in by_prefix.items():
-                    data = flat[place : place + math.prod(sizes)].view(sizes)
+                    data = flat[position : position + math.prod(sizes)].view(sizes)
                     yield Block(prefix + shard.key, shape, offset, data)
-                place += math.prod(sizes)
+                position += math.prod(sizes)
             start -= math.prod(shard.local_shape)
 
     def _without_padding(self, shard: ShardedTensor) -> tuple[tuple[int, ...], int]:
-        """The whole tensor's shape, and how many elements of the shard lie within it."""
+        """Returns the global shape and the shard's number of elements, without vocabulary padding."""
         rows, *others = shard.global_shape
         if shard.key in (EMBEDDING, OUTPUT):
             rows = min(rows, self._model.vocab)
@@ -152,12 +157,13 @@ def _on_host(block: Block) -> Block:
     return replace(block, data=block.data.detach().to("cpu", copy=True))
 
 
-def _count(updates: int) -> Block:
-    return Block(_UPDATES, (1,), (0,), torch.tensor([updates]))
+def _updates_block(updates: int) -> Block:
+    return Block(_UPDATES_KEY, (1,), (0,), torch.tensor([updates]))
 
 
 def _read_updates(checkpoint: BlockReader) -> int:
-    if _UPDATES not in checkpoint:  # version 1
-        return dist_checkpointing.load_common_state_dict(str(checkpoint.folder))[_UPDATES]
-    checkpoint.read([count := _count(0)])
+    if _UPDATES_KEY not in checkpoint:  # a checkpoint of format version 1
+        return dist_checkpointing.load_common_state_dict(str(checkpoint.folder))[_UPDATES_KEY]
+    count = _updates_block(0)
+    checkpoint.read([count])
     return int(count.data)

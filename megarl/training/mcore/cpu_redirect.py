@@ -12,10 +12,13 @@ import torch
 import torch.distributed as dist
 
 
-class _FinishedWork(torch.cpu.Stream):
-    """CPU work is finished when its call returns, so a stream doubles as its own event."""
+class _CpuStream(torch.cpu.Stream):
+    """Stands in for both a CUDA stream and an event.
 
-    def record_event(self, event: Any = None) -> "_FinishedWork":  # type: ignore[override]
+    CPU work is done when its call returns, so nothing waits.
+    """
+
+    def record_event(self, event: Any = None) -> "_CpuStream":  # type: ignore[override]
         return self
 
     def synchronize(self) -> None:
@@ -25,7 +28,7 @@ class _FinishedWork(torch.cpu.Stream):
         pass
 
 
-def _making_on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+def _allocating_on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     @functools.wraps(factory)
     def make(*args: Any, device: Any = None, **kwargs: Any) -> torch.Tensor:
         return factory(*args, device="cpu" if str(device).startswith("cuda") else device, **kwargs)
@@ -34,30 +37,30 @@ def _making_on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.
 
 
 def _allow_uneven_collectives() -> None:
-    """Expert tensor parallelism gathers and scatters parts of different sizes, which only NCCL can."""
+    """Emulates NCCL's gathers and scatters of unequal sizes, which expert tensor parallelism needs."""
     all_gather, reduce_scatter = dist.all_gather, dist.reduce_scatter
 
     def uneven_all_gather(
-        parts: list[torch.Tensor], own: torch.Tensor, group: Any = None, **kwargs: Any
+        parts: list[torch.Tensor], local: torch.Tensor, group: Any = None, **kwargs: Any
     ) -> Any:
-        if all(part.shape == own.shape for part in parts):
-            return all_gather(parts, own, group, **kwargs)
-        parts[group.rank()].copy_(own)
+        if all(part.shape == local.shape for part in parts):
+            return all_gather(parts, local, group, **kwargs)
+        parts[group.rank()].copy_(local)
         for rank, part in enumerate(parts):
             dist.broadcast(part, group=group, group_src=rank)
 
-    def uneven_reduce_scatter(own: torch.Tensor, parts: list[torch.Tensor], **kwargs: Any) -> Any:
-        if all(part.shape == own.shape for part in parts):
-            return reduce_scatter(own, parts, **kwargs)
+    def uneven_reduce_scatter(local: torch.Tensor, parts: list[torch.Tensor], **kwargs: Any) -> Any:
+        if all(part.shape == local.shape for part in parts):
+            return reduce_scatter(local, parts, **kwargs)
         whole = torch.cat(parts)
         dist.all_reduce(whole, **kwargs)
-        own.copy_(whole.split([len(part) for part in parts])[kwargs["group"].rank()])
+        local.copy_(whole.split([len(part) for part in parts])[kwargs["group"].rank()])
 
     _override(dist, all_gather=uneven_all_gather, reduce_scatter=uneven_reduce_scatter)
 
 
-def _skipping_lone_ranks(collective: Callable[..., Any]) -> Callable[..., Any]:
-    """Even in a group of one, gloo copies the whole gradient or weight buffer back and forth."""
+def _skipping_groups_of_one(collective: Callable[..., Any]) -> Callable[..., Any]:
+    """Skips an in-place collective in a group of one, where gloo would still copy the whole buffer twice."""
 
     def run(output: torch.Tensor, input: torch.Tensor, *args: Any, group: Any = None, **kwargs: Any) -> Any:
         in_place = group and group.size() == 1 and output.data_ptr() == input.data_ptr()
@@ -74,7 +77,9 @@ def _override(owner: Any, **attributes: Any) -> None:
 
 def redirect_cuda_to_cpu() -> None:
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Megatron's small fusions would compile for every length
-    stream, tensor_type, all_to_all = _FinishedWork(), torch.Tensor.type, dist.all_to_all_single
+    stream = _CpuStream()
+    tensor_type = torch.Tensor.type
+    all_to_all = dist.all_to_all_single
 
     def type_as_on_gpu(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         # The optimizers tell dtypes apart by names such as "torch.cuda.FloatTensor".
@@ -95,17 +100,17 @@ def redirect_cuda_to_cpu() -> None:
         get_rng_state=lambda device=None: torch.get_rng_state(),
         is_current_stream_capturing=lambda: False,
         manual_seed=torch.default_generator.manual_seed,
-        Stream=_FinishedWork,
+        Stream=_CpuStream,
         stream=torch.cpu.stream,
         synchronize=torch.cpu.synchronize,
     )
     factories = ("arange", "empty", "full", "ones", "tensor", "zeros")
-    _override(torch, **{name: _making_on_cpu(getattr(torch, name)) for name in factories})
+    _override(torch, **{name: _allocating_on_cpu(getattr(torch, name)) for name in factories})
     _override(torch.Tensor, cuda=lambda tensor, *args, **kwargs: tensor, type=type_as_on_gpu)
     _override(dist, all_to_all_single=all_to_all_with_plain_sizes)
     _allow_uneven_collectives()
     for name in ("all_gather_into_tensor", "reduce_scatter_tensor"):
-        _override(dist, **{name: _skipping_lone_ranks(getattr(dist, name))})
+        _override(dist, **{name: _skipping_groups_of_one(getattr(dist, name))})
 
     from megatron.core.tensor_parallel import random
 

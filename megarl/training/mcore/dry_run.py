@@ -1,4 +1,7 @@
-"""Builds one rank of a layout of any size in this process: meta tensors, and a fake process group."""
+"""Checks a job of any size against Megatron without GPUs, for `megarl plan`.
+
+Under `--rehearse`, one rank's model is built in this process, from meta tensors and a fake process group.
+"""
 
 import math
 import re
@@ -26,7 +29,7 @@ _WANTS_TRANSFORMER_ENGINE = re.compile(rf"{MEGATRON_REFUSES}.*(\bTE\b|(?i:transf
 
 
 class _OnMeta(TorchFunctionMode):
-    """Unlike `torch.device("meta")`, this also overrules the device that Megatron asks for."""
+    """Allocates on the meta device. Unlike `torch.device("meta")`, it also overrides an explicit device."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         allocates = getattr(func, "__name__", "") in ("empty", "zeros")
@@ -34,10 +37,11 @@ class _OnMeta(TorchFunctionMode):
 
 
 def check_settings(config: Config, role: str, model: Architecture, *, on_gpus: bool) -> None:
-    """Has Megatron check the role's settings, as far as it can in a process without a GPU's libraries."""
+    """Lets Megatron validate the role's settings, as far as it can without a GPU's libraries."""
     trainer = config.trainer(role)
     platform = Platform(gpu=on_gpus, transformer_engine=on_gpus, apex=on_gpus, deep_ep_problem=None)
-    if on_gpus and model.experts:  # megarl's default, for which Megatron would look for the kernels now
+    # With megarl's default, Megatron would look for the fused kernels right away.
+    if on_gpus and model.experts:
         trainer = trainer.model_copy(update={"megatron": {"moe_permute_fusion": False} | trainer.megatron})
     try:
         MegatronConfigs(role, trainer, model, getattr(torch, config.model.dtype), platform)
@@ -47,20 +51,23 @@ def check_settings(config: Config, role: str, model: Architecture, *, on_gpus: b
 
 
 def build_on_meta_device(config: Config, role: str, model: Architecture, ranks: int, stage: int) -> int:
-    """The parameters of the stage's last rank, after checking their names and shapes against the table."""
+    """Builds the last rank of a pipeline stage, and returns its number of parameters.
+
+    Raises RunError if the keys, shapes or sharding of its tensors differ from the family's weight mapping.
+    """
     # Checkpoint keys and shapes are the same under Transformer Engine, which needs a GPU.
     trainer = config.trainer(role).model_copy(
         update={"transformer_engine": False, "fp8": False, "megatron": {}}
     )
-    settings = MegatronConfigs(role, trainer, model, getattr(torch, config.model.dtype), find_platform())
-    settings.transformer.perform_initialization = False
-    settings.transformer.init_model_with_meta_device = True
+    configs = MegatronConfigs(role, trainer, model, getattr(torch, config.model.dtype), find_platform())
+    configs.transformer.perform_initialization = False
+    configs.transformer.init_model_with_meta_device = True
     rank = (stage + 1) * ranks // trainer.pp - 1
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
     try:
         init_parallel_groups(trainer)
         with _OnMeta():
-            chunks = build_chunks(settings, model, critic=role == "critic", replay=trainer.replay_experts)
+            chunks = build_chunks(configs, model, critic=role == "critic", replay=trainer.replay_experts)
             if lora := Lora.of(trainer, model):
                 LoraAdapters(chunks, lora, critic=role == "critic")
         found = {shard.key: shard for chunk in chunks for shard in shards(chunk)}
@@ -70,24 +77,27 @@ def build_on_meta_device(config: Config, role: str, model: Architecture, ranks: 
 
     if role == "critic":
         found = {key: shard for key, shard in found.items() if not key.startswith("output_layer.")}
-    if problem := next(_disagreements(found, model, trainer), None):
+    if problem := next(_mapping_mismatches(found, model, trainer), None):
         raise RunError(f"{role}, stage {stage}: {problem}")
     return sum(parameter.numel() for chunk in chunks for parameter in chunk.parameters())
 
 
-def _disagreements(found: dict[str, Any], model: Architecture, trainer: TrainerConfig) -> Iterator[str]:
+def _mapping_mismatches(found: dict[str, Any], model: Architecture, trainer: TrainerConfig) -> Iterator[str]:
     for key, shard in found.items():
         if (weight := model.weight_mapping.get(key)) is None:
-            yield f"Megatron has {key}, which the family's table lacks"
+            yield f"Megatron has {key}, which the family's weight mapping lacks"
             continue
         rows = model.padded_vocab(trainer.tp) if key in (EMBEDDING, OUTPUT) else weight.shape[0]
-        if (shape := tuple(shard.global_shape)) != (expected := (rows, *weight.shape[1:])):
-            yield f"{key} has the shape {shape} in Megatron, and {expected} in the family's table"
+        shape = tuple(shard.global_shape)
+        expected = (rows, *weight.shape[1:])
+        if shape != expected:
+            yield f"{key} has the shape {shape} in Megatron, but {expected} in the family's weight mapping"
         ranks = trainer.tp if weight.expert is None else trainer.etp
-        if (parts := math.prod(shard.axis_fragmentations)) != (ranks if weight.split else 1):
-            yield f"Megatron cuts {key} into {parts}, and the family's table says split={weight.split}"
-    # The layers and experts that this rank has a tensor of must have all of them.
-    places = {tuple(_LAYER_AND_EXPERT.findall(key)) for key in found} - {()}
+        parts = math.prod(shard.axis_fragmentations)
+        if parts != (ranks if weight.split else 1):
+            yield f"Megatron cuts {key} into {parts}, but the family describes it with split={weight.split}"
+    # If this rank has any tensor of a layer or an expert, it must have all of that one's tensors.
+    layers_and_experts = {tuple(_LAYER_AND_EXPERT.findall(key)) for key in found} - {()}
     for key in model.weight_mapping.keys() - found.keys():
-        if tuple(_LAYER_AND_EXPERT.findall(key)) in places:
-            yield f"the family's table has {key}, which Megatron lacks"
+        if tuple(_LAYER_AND_EXPERT.findall(key)) in layers_and_experts:
+            yield f"the family's weight mapping has {key}, which Megatron lacks"

@@ -1,7 +1,8 @@
-"""Float32 parameters in a bfloat16 model.
+"""Keeps chosen parameters in float32 within a bfloat16 model.
 
-Megatron's DDP gives each dtype a buffer of its own, and its optimizer updates float32 parameters in place.
-Its layers and Transformer Engine's, though, want parameters of their input's dtype.
+Megatron's DDP gives each dtype its own buffer, and its optimizer updates float32 parameters in place, so both
+already support this. But Megatron's and Transformer Engine's layers need parameters of their input's dtype,
+so hooks cast them.
 """
 
 from collections.abc import Collection
@@ -17,34 +18,37 @@ from megarl.training.mcore.weights import shards_by_parameter
 
 
 def keep_in_float32(chunk: ModelChunk, keys: Collection[str]) -> None:
-    """Widens the parameters that hold these tensors of the table. Call it before their values are loaded."""
+    """Converts the parameters with these keys to float32. Call it before their values are loaded."""
     dtype = chunk.config.params_dtype
     if not keys or dtype == torch.float32:
         return
     shards = shards_by_parameter(chunk)
     for module in chunk.modules():
-        own = dict(module.named_parameters(recurse=False))
-        widened = {name: parameter for name, parameter in own.items() if shards[id(parameter)][0].key in keys}
-        for parameter in widened.values():
+        parameters = dict(module.named_parameters(recurse=False))
+        converted = {
+            name: parameter for name, parameter in parameters.items() if shards[id(parameter)][0].key in keys
+        }
+        for parameter in converted.values():
             parameter.data = parameter.data.float()
-        if not widened or getattr(module, "takes_float32", False):
+        if not converted or getattr(module, "takes_float32", False):
             continue
         if isinstance(module, Router):  # it computes in float32 anyway
-            if "weight" in widened:
-                module.register_forward_pre_hook(_widen_input)
+            if "weight" in converted:
+                module.register_forward_pre_hook(_input_to_float32)
         else:
-            _compute_with_rounded_copies(module, widened, dtype)
+            _compute_with_rounded_copies(module, converted, dtype)
 
 
-def _widen_input(_module: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+def _input_to_float32(_module: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     return inputs[0].float(), *inputs[1:]
 
 
 def _compute_with_rounded_copies(module: Any, parameters: dict[str, Any], dtype: torch.dtype) -> None:
-    """While the module runs, copies stand in for the parameters, and pass their gradients on to them."""
+    """Swaps in copies of the parameters in `dtype` while the module runs. Gradients pass through."""
 
     def put_in_copies(*_: Any) -> None:
-        ensure_params_ready(parameters.values())  # under overlap_param_gather, they may still be on their way
+        # Under overlap_param_gather, their all-gather may be unfinished.
+        ensure_params_ready(parameters.values())
         copies: dict[str, Tensor] = {name: parameter.to(dtype) for name, parameter in parameters.items()}
         module._parameters.update(copies)
 

@@ -1,4 +1,4 @@
-"""Turns a trainer's config and its model's dimensions into Megatron's three configs."""
+"""Builds Megatron's transformer, optimizer and DDP configs from a trainer's config and its model."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ MEGATRON_REFUSES = "Megatron refuses these settings"
 
 @dataclass(frozen=True)
 class Platform:
-    """What a rank has to work with."""
+    """The hardware and the optional libraries that a rank has."""
 
     gpu: bool
     transformer_engine: bool
@@ -35,6 +35,12 @@ def find_platform() -> Platform:
 
 
 class MegatronConfigs:
+    """Holds Megatron's three configs as `transformer`, `optimizer` and `ddp`.
+
+    Their fields come from defaults, which the `megatron` key may override, and from the model and megarl's
+    own keys, which it may not.
+    """
+
     def __init__(
         self, role: str, trainer: TrainerConfig, model: Architecture, dtype: torch.dtype, platform: Platform
     ) -> None:
@@ -47,15 +53,17 @@ class MegatronConfigs:
             raise InputError(f"model.dtype: in bfloat16, {problem}. float32 trains without it")
         fixed = _model_fields(model, dtype) | _layout_fields(trainer) | _optimizer_fields(trainer)
         fields = self._defaults() | fixed | read_passthrough(role, trainer.megatron, fixed)
-        if problem := self._what_is_missing(fields):
+        if problem := self._missing_requirement(fields):
             raise InputError(f"{role}.{problem}")
         try:
-            self.transformer, self.optimizer, self.ddp = (_build(kind, fields) for kind in CONFIG_CLASSES)
+            self.transformer, self.optimizer, self.ddp = (
+                _build(config_class, fields) for config_class in CONFIG_CLASSES
+            )
             self.optimizer.validate()
         except (AssertionError, ImportError, RuntimeError, TypeError, ValueError) as error:
             raise InputError(f"{role}: {MEGATRON_REFUSES}: {error}") from None
 
-    def _what_is_missing(self, fields: dict[str, Any]) -> str | None:
+    def _missing_requirement(self, fields: dict[str, Any]) -> str | None:
         trainer, platform = self._trainer, self._platform
         if trainer.transformer_engine and not platform.transformer_engine:
             return "transformer_engine: it is not installed, or there is no GPU"
@@ -73,7 +81,7 @@ class MegatronConfigs:
         return None
 
     def _defaults(self) -> dict[str, Any]:
-        """What `megatron:` may override."""
+        """Returns the fields that `actor.megatron` and `critic.megatron` may override."""
         trainer, platform = self._trainer, self._platform
         fields: dict[str, Any] = {
             "attention_backend": AttnBackend.fused,  # so that Transformer Engine cannot fall back to unfused
@@ -104,9 +112,9 @@ class MegatronConfigs:
         return fields | _recompute_fields(trainer, grouped_experts=grouped)
 
 
-def _build(kind: Any, fields: dict[str, Any]) -> Any:
-    names = {field.name for field in dataclasses.fields(kind)}
-    return kind(**{name: value for name, value in fields.items() if name in names})
+def _build(config_class: Any, fields: dict[str, Any]) -> Any:
+    names = {field.name for field in dataclasses.fields(config_class)}
+    return config_class(**{name: value for name, value in fields.items() if name in names})
 
 
 def _recompute_fields(trainer: TrainerConfig, *, grouped_experts: bool) -> dict[str, Any]:
@@ -125,12 +133,12 @@ def _recompute_fields(trainer: TrainerConfig, *, grouped_experts: bool) -> dict[
             }
         case "full":
             return {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
-    return {}  # `auto` is left only where there is no GPU to fit
+    return {}  # `none`, or `auto` on a CPU: on a GPU, `auto` has been resolved by now
 
 
 def _model_fields(model: Architecture, dtype: torch.dtype) -> dict[str, Any]:
     def leave_empty(weight: torch.Tensor) -> None:
-        """Every weight is loaded afterwards."""
+        """Skips initialisation, since every weight is loaded afterwards."""
 
     fields = {
         "num_layers": len(model.layers),
@@ -138,7 +146,7 @@ def _model_fields(model: Architecture, dtype: torch.dtype) -> dict[str, Any]:
         "normalization": "RMSNorm",
         "layernorm_epsilon": model.norm_eps,
         "layernorm_zero_centered_gamma": model.zero_centred_norms,
-        # What a part may overrule.
+        # A part's `settings` may override the rest.
         "ffn_hidden_size": None,
         "gated_linear_unit": True,
         "activation_func": torch.nn.functional.silu,

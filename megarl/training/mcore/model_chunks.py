@@ -1,4 +1,8 @@
-"""Builds this rank's chunks of the model, each from the parts that its layers have."""
+"""Builds this rank's model chunks from the parts of the architecture's layers.
+
+A *model chunk* is Megatron's term for the `GPTModel` that holds a rank's consecutive layers. A rank has one,
+or one for each virtual pipeline stage.
+"""
 
 import functools
 from collections.abc import Iterator
@@ -20,15 +24,16 @@ from megarl.models.architecture import Architecture, Layer
 from megarl.models.parts.part import SpecProvider
 from megarl.training.mcore.attention import PackedAttention
 from megarl.training.mcore.megatron_config import MegatronConfigs
-from megarl.training.mcore.routing_replay import replay_experts_in
+from megarl.training.mcore.routing_replay import enable_routing_replay
 
-# Megatron deprecates this for `HybridModel`, in which attention and an MLP are a layer each. That would give
-# every tensor of the released checkpoints another key, and this takes layers that differ just as well.
+# Megatron deprecates `GPTModel` for `HybridModel`, which counts attention and an MLP as a layer each.
+# Switching would change the key of every tensor in stored checkpoints, and `GPTModel` supports layers that
+# differ too.
 ModelChunk: TypeAlias = GPTModel  # noqa: UP040, since a `type` statement's alias cannot be called
 
 
 class RMSNorm(torch.nn.RMSNorm):
-    """Megatron's own torch norm refuses sequence parallelism, which only needs a flag, and zero-centring."""
+    """Replaces Megatron's torch norm, which lacks sequence parallelism and zero-centred weights."""
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> None:
         super().__init__(hidden_size, eps, dtype=config.params_dtype)
@@ -58,14 +63,16 @@ def init_parallel_groups(trainer: TrainerConfig, **options: Any) -> None:
 def build_chunks(
     configs: MegatronConfigs, model: Architecture, *, critic: bool, replay: bool
 ) -> list[ModelChunk]:
-    """One chunk for each virtual stage, with weights that are yet to be loaded."""
+    """Builds one chunk for each virtual pipeline stage. The weights are not initialised."""
     config = configs.transformer
     virtual_stages = config.virtual_pipeline_model_parallel_size
-    chunks, provider = [], _spec_provider(configs)
+    provider = _spec_provider(configs)
+    chunks = []
     for stage in range(virtual_stages) if virtual_stages else [None]:
-        first, count = get_transformer_layer_offset(config, stage), get_num_layers_to_build(config, stage)
+        first = get_transformer_layer_offset(config, stage)
+        count = get_num_layers_to_build(config, stage)
         layers = [_layer_spec(layer, provider) for layer in model.layers[first : first + count]]
-        with _without_need_of_apex(configs):
+        with _building_without_apex(configs):
             chunk = ModelChunk(
                 config,
                 TransformerBlockSubmodules(layer_specs=layers, layer_norm=RMSNorm),
@@ -83,27 +90,31 @@ def build_chunks(
         if chunk.pre_process and model.embedding_scale != 1:
             _scale_output(chunk.embedding, model.embedding_scale, config.params_dtype)
         if critic and chunk.post_process:
-            # Whole on every tensor-parallel rank, and zero: an untrained critic adds no noise.
+            # The value head is replicated on every tensor-parallel rank. It starts at zero, so that an
+            # untrained critic adds no noise.
             chunk.output_layer = torch.nn.Linear(model.hidden, 1, dtype=config.params_dtype)
             for parameter in chunk.output_layer.parameters():
                 torch.nn.init.zeros_(parameter)
         for parameter in chunk.parameters():
             set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
         if replay:
-            replay_experts_in(chunk)
+            enable_routing_replay(chunk)
         chunks.append(chunk)
     return chunks
 
 
 def drop_fp8_weights(chunk: torch.nn.Module) -> None:
-    """Transformer Engine keeps FP8 copies of the weights from a pass's first micro-batch on."""
+    """Frees the FP8 copies of the weights that Transformer Engine caches during a pass."""
     for module in chunk.modules():
         getattr(module, "_fp8_workspaces", {}).clear()
 
 
 @contextmanager
-def _without_need_of_apex(configs: MegatronConfigs) -> Iterator[None]:
-    """Megatron's output layer, which is never called, refuses fused gradient accumulation without Apex."""
+def _building_without_apex(configs: MegatronConfigs) -> Iterator[None]:
+    """Turns fused gradient accumulation off while Transformer Engine's layers are built.
+
+    Megatron's output layer, which megarl never calls, would refuse that option without Apex.
+    """
     config = configs.transformer
     fused = config.gradient_accumulation_fusion
     config.gradient_accumulation_fusion = fused and not configs.transformer_engine
@@ -117,13 +128,13 @@ def _scale_output(module: torch.nn.Module, scale: float, dtype: torch.dtype) -> 
 
 
 def _spec_provider(configs: MegatronConfigs) -> SpecProvider:
-    with_engine = configs.transformer_engine
-    backend = get_backend("transformer_engine" if with_engine else "local")
+    transformer_engine = configs.transformer_engine
+    backend = get_backend("transformer_engine" if transformer_engine else "local")
     return SpecProvider(
-        transformer_engine=with_engine,
+        transformer_engine=transformer_engine,
         grouped_gemm=configs.transformer.moe_grouped_gemm,
         backend=backend,
-        norm=backend.layer_norm(rms_norm=True) if with_engine else RMSNorm,
+        norm=backend.layer_norm(rms_norm=True) if transformer_engine else RMSNorm,
         core_attention=lambda core: functools.partial(PackedAttention, core=core, backend=configs.attention),
     )
 

@@ -1,4 +1,8 @@
-"""One rank of a Megatron model, and its passes. By itself, a model that never trains."""
+"""Runs one rank's forward and backward passes through Megatron's pipeline schedule.
+
+For each micro-batch, a pass packs the rows into one stream of tokens (`_pack`), runs the layers, turns the
+hidden states into log-probs or values (`_output_head`), and computes the loss (`_loss`).
+"""
 
 import functools
 import time
@@ -41,10 +45,14 @@ from megarl.training.pass_result import PassResult, forward_flops, peak_flops
 
 
 class ModelRunner:
+    """One rank of a Megatron model. By itself it serves a frozen model; `Trainer` adds the optimizer."""
+
     def __init__(
         self, config: Config, role: str, folder: Path, model: ModelConfig, layout: TrainerConfig
     ) -> None:
-        self.config, self.role_config, self.is_critic = config, layout, role == "critic"
+        self.config = config
+        self.role_config = layout
+        self.is_critic = role == "critic"
         self.model = read_architecture(folder, model)
         adjust_layout(role, self.role_config, self.model)
         if torch.distributed.get_rank() == 0:  # the controller never sees the weights of a model on the hub
@@ -57,14 +65,15 @@ class ModelRunner:
             self.role_config, distributed_timeout_minutes=int(config.cluster.timeout / 60) + 2
         )
         self._seed(0)
-        self._peaks: list[float] = []
+        self._peak_flops: list[float] = []
         self._float32_keys = float32_keys(self.model, SafetensorsReader(folder, self.model.quantization))
-        if self.is_critic:  # its head is not the files'
+        if self.is_critic:  # the value head replaces the output layer in the files
             self._float32_keys.discard(OUTPUT)
-        self.chunks = self._build()
+        self.chunks = self._build_chunks()
         load_weights(self.chunks, folder, self.model, critic=self.is_critic)
 
     def describe(self, *details: str) -> str:
+        """Returns a line for the log that says which device, layers and kernels this rank uses."""
         layers = "Transformer Engine" if self.megatron_configs.transformer_engine else "portable"
         recompute: str = self.role_config.recompute
         if recompute == "layers":
@@ -81,8 +90,9 @@ class ModelRunner:
 
     @torch.no_grad()
     def infer(self, microbatches: Sequence[Batch]) -> PassResult:
-        known = [_within(batch, self.model.vocab) for batch in microbatches]
-        return self._run(self.chunks, known, train=False)
+        """Computes log-probs without a gradient."""
+        clamped = [_clamp_token_ids(batch, self.model.vocab) for batch in microbatches]
+        return self._run_pass(self.chunks, clamped, train=False)
 
     def _seed(self, updates: int) -> None:
         # Random state follows from the update count, so a checkpoint restores it under any layout.
@@ -90,29 +100,29 @@ class ModelRunner:
         torch.manual_seed(seed)
         tensor_parallel.model_parallel_cuda_manual_seed(seed)
 
-    def _build(self) -> list[ModelChunk]:
+    def _build_chunks(self) -> list[ModelChunk]:
         replay = self.role_config.replay_experts
         chunks = build_chunks(self.megatron_configs, self.model, critic=self.is_critic, replay=replay)
         for chunk in chunks:
             keep_in_float32(chunk, self._float32_keys)
         return [chunk.to(device()) for chunk in chunks]
 
-    def _run(self, chunks: list[Any], microbatches: Sequence[Batch], *, train: bool) -> PassResult:
-        if len(self._peaks) < 3:  # more than once, as a measured rate suffers from whatever else runs
-            self._peaks.append(peak_flops(self.dtype))
+    def _run_pass(self, chunks: list[Any], microbatches: Sequence[Batch], *, train: bool) -> PassResult:
+        if len(self._peak_flops) < 3:  # measure a few times, as other processes can slow one measurement down
+            self._peak_flops.append(peak_flops(self.dtype))
         start = time.time()
         packs = [self._pack(batch, read_end=self.is_critic and not train) for batch in microbatches]
         flops = sum(forward_flops(packed, self.model, critic=self.is_critic) for packed in packs)
-        passes = 1
-        if train:  # a frozen weight needs no gradient of its own
-            passes = 2 if self.role_config.lora_rank else 3
+        flops_factor = 1
+        if train:  # the backward pass costs two forward passes, or one if the weights are frozen
+            flops_factor = 2 if self.role_config.lora_rank else 3
         result = PassResult(
             tokens=sum(len(packed.tokens) for packed in packs) * self.role_config.cp,
-            flops=flops * self.role_config.cp * passes,
-            peak_flops=max(self._peaks) * self.role_config.replica_size,
+            flops=flops * self.role_config.cp * flops_factor,
+            peak_flops=max(self._peak_flops) * self.role_config.replica_size,
             start=start,
         )
-        # An auxiliary router loss, if one is switched on, becomes a mean over tokens.
+        # If an auxiliary router loss is switched on, this makes it a mean over tokens.
         tokens = result.tokens * parallel_state.get_data_parallel_world_size()
         self.megatron_configs.transformer.moe_grad_scale_func = lambda: torch.tensor(
             1 / tokens, device=device()
@@ -125,7 +135,7 @@ class ModelRunner:
                 position_ids=None,
                 attention_mask=None,
                 packed_seq_params=make_stream_params(packed, self.model, self.dtype),
-                output_processor=functools.partial(self._head, packed),
+                output_processor=functools.partial(self._output_head, packed),
             )
             return output, functools.partial(self._loss, batch, train)
 
@@ -142,7 +152,8 @@ class ModelRunner:
         )
         for chunk in chunks:
             drop_fp8_weights(chunk)
-        # The last stage has the reports, and its tensor- and context-parallel ranks all have the same.
+        # Only the last pipeline stage has reports, and its tensor- and context-parallel ranks all have the
+        # same.
         if parallel_state.get_tensor_and_context_parallel_rank() == 0:
             totals = Counter[str]()
             for outputs, sums in reports:
@@ -153,23 +164,24 @@ class ModelRunner:
         return result
 
     def _pack(self, batch: Batch, *, read_end: bool) -> Packed:
-        split_among = self.role_config.tp if self.role_config.uses_sequence_parallel else 1
+        sequence_parallel_size = self.role_config.tp if self.role_config.uses_sequence_parallel else 1
         return pack(
             batch,
             share_prompts=self.role_config.share_prompts,
             cp_size=self.role_config.cp,
             cp_rank=parallel_state.get_context_parallel_rank(),
-            multiple=split_among * 16 if self.role_config.fp8 else split_among,
+            multiple=sequence_parallel_size * 16 if self.role_config.fp8 else sequence_parallel_size,
             read_end=read_end,
             expert_width=self.model.routes_per_token if self.role_config.replay_experts else 0,
         )
 
-    def _head(
+    def _output_head(
         self, packed: Packed, hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any
     ) -> Tensor:
-        """`[outputs, 2]` log-probs and entropies, or `[outputs, 1]` values, the same on all ranks."""
+        """Returns `[outputs, 2]` log-probs and entropies, or `[outputs, 1]` values, the same on all ranks."""
         tp_group = parallel_state.get_tensor_model_parallel_group()
-        # Each rank's vocabulary slice gives a share of the gradient; each rank's value head the whole.
+        # An actor's ranks each hold a slice of the vocabulary, so their gradients of `hidden` must be summed.
+        # A critic's ranks each hold the whole value head, so theirs must not.
         hidden = hidden_states[:, 0]
         weight = output_layer.weight if output_weight is None else output_weight
         ensure_params_ready([weight, *output_layer.parameters()])  # as calling the layer would
@@ -181,9 +193,11 @@ class ModelRunner:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, tp_group)
         hidden = hidden.index_select(0, to_device(packed.output_places))
         if self.is_critic:
-            own = torch.nn.functional.linear(hidden.float(), weight.float(), output_layer.bias.float())
+            local_outputs = torch.nn.functional.linear(
+                hidden.float(), weight.float(), output_layer.bias.float()
+            )
         else:
-            both = logprobs_and_entropy(
+            logprobs, entropy = logprobs_and_entropy(
                 hidden,
                 weight.to(self.dtype),
                 to_device(packed.targets),
@@ -191,18 +205,19 @@ class ModelRunner:
                 vocab=self.model.vocab,
                 group=tp_group,
             )
-            own = torch.stack(
-                [both[0], both[1] if self.config.algorithm.entropy_coef else both[1].detach()], 1
-            )
+            if not self.config.algorithm.entropy_coef:
+                entropy = entropy.detach()
+            local_outputs = torch.stack([logprobs, entropy], 1)
         # Every context-parallel rank gets all outputs and computes the whole loss, so that losses over
         # whole sequences need no special case. The gradient flows back through its own tokens alone.
-        outputs = own.new_zeros(packed.num_outputs, own.shape[1]).index_copy(
-            0, to_device(packed.owned_outputs), own
+        outputs = local_outputs.new_zeros(packed.num_outputs, local_outputs.shape[1]).index_copy(
+            0, to_device(packed.owned_outputs), local_outputs
         )
         cp_group = parallel_state.get_context_parallel_group()
         return tensor_parallel.reduce_from_tensor_model_parallel_region(outputs, cp_group)
 
     def _loss(self, batch: Batch, train: bool, outputs: Tensor) -> tuple[Tensor, Tensor, Any]:
+        """Returns what Megatron expects of a loss function: the loss, a token count and a report."""
         sums: dict[str, Tensor] = {}
         if not train or not len(batch):
             loss = outputs.sum() * 0  # an empty micro-batch still takes part in the backward pass
@@ -210,11 +225,11 @@ class ModelRunner:
             loss, sums = critic_loss(batch, outputs[:, 0], self.config)
         else:
             loss, sums = actor_loss(batch, outputs[:, 0], outputs[:, 1], self.config)
-        no_token_count = torch.tensor(0, dtype=torch.int)
+        no_token_count = torch.tensor(0, dtype=torch.int)  # the rows' loss weights hold the denominator
         return loss.clone(), no_token_count, (outputs[:, 0].detach(), sums | {"loss": loss.detach()})
 
 
-def _within(batch: Batch, vocab: int) -> Batch:
-    """The actor's vocabulary may have more padding than this model's. The last id stands in for those."""
+def _clamp_token_ids(batch: Batch, vocab: int) -> Batch:
+    """Clamps ids to this model's vocabulary, since the actor's may have more padding ids."""
     lists = {"prompt_ids": batch.prompt_ids, "response_ids": batch.response_ids}
     return batch.replace(**{name: ids.like(ids.values.clamp(max=vocab - 1)) for name, ids in lists.items()})

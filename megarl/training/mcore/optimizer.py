@@ -1,4 +1,4 @@
-"""Megatron's DDP and distributed optimizer around a model's chunks."""
+"""Wraps a model's chunks in Megatron's DDP and distributed optimizer, and takes optimizer steps."""
 
 import math
 from collections.abc import Iterator
@@ -21,9 +21,9 @@ STATE_NAMES = ("param", "exp_avg", "exp_avg_sq")  # the master weights, and Adam
 
 @dataclass(frozen=True)
 class OptimizerShard:
-    """The run of a flattened parameter that this rank optimizes."""
+    """The range `start:stop` of a flattened parameter whose optimizer state this rank owns."""
 
-    part: Any  # Megatron's `DistributedOptimizer`
+    distributed_optimizer: Any
     parameter: torch.nn.Parameter
     start: int
     stop: int
@@ -34,18 +34,19 @@ class OptimizerShard:
 
     @property
     def is_replica(self) -> bool:
-        """With several optimizer instances, each holds all optimizer_shards."""
-        return self.part.distributed_optimizer_instance_id != 0
+        """Whether this is a duplicate. With several optimizer instances, each holds all shards."""
+        return self.distributed_optimizer.distributed_optimizer_instance_id != 0
 
     def state(self) -> dict[str, Tensor]:
-        """In float32, whatever the optimizer keeps."""
+        """Returns the master weights and Adam's moments in float32, whatever dtypes the optimizer uses."""
         # The precision-aware Adam has a master copy of a float32 parameter too, but never updates it.
-        return self._held_state() | ({"param": self.weights} if self._is_float32 else {})
+        return self._stored_state() | ({"param": self.weights} if self._is_float32 else {})
 
     @torch.no_grad()
     def set_state(self, state: dict[str, Tensor]) -> None:
-        own = {name: tensor.copy_(state[name]) for name, tensor in self._held_state().items()}
-        self.part._set_main_param_and_optimizer_states(self.parameter, own)  # narrower types gave copies
+        loaded = {name: tensor.copy_(state[name]) for name, tensor in self._stored_state().items()}
+        # For state in a narrower dtype, those tensors were copies, so write them back.
+        self.distributed_optimizer._set_main_param_and_optimizer_states(self.parameter, loaded)
         if self._is_float32:
             self.weights.copy_(state["param"])
 
@@ -53,71 +54,81 @@ class OptimizerShard:
     def _is_float32(self) -> bool:
         return self.parameter.dtype == torch.float32
 
-    def _held_state(self) -> dict[str, Tensor]:
-        tensors = self.part._get_main_param_and_optimizer_states(self.parameter)
+    def _stored_state(self) -> dict[str, Tensor]:
+        tensors = self.distributed_optimizer._get_main_param_and_optimizer_states(self.parameter)
         return {name: tensors[name] for name in STATE_NAMES}
 
 
 class Optimizer:
+    """Megatron's optimizer for this rank, with `Offloader`s for its `weights`, `gradients` and `state`."""
+
     def __init__(self, configs: MegatronConfigs, chunks: list[ModelChunk], *, offload: bool) -> None:
         config = self._config = configs.transformer
         self.chunks = [DistributedDataParallel(config, configs.ddp, chunk) for chunk in chunks]
         # With no token count, Megatron leaves the summed gradients unscaled.
         config.finalize_model_grads_func = lambda model, _, **kwargs: finalize_model_grads(model, **kwargs)
         if configs.ddp.overlap_grad_reduce:
-            pauses = [chunk.no_sync for chunk in self.chunks]
-            config.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
+            no_syncs = [chunk.no_sync for chunk in self.chunks]
+            config.no_sync_func = no_syncs if len(no_syncs) > 1 else no_syncs[0]
         self._megatron = get_megatron_optimizer(configs.optimizer, self.chunks, use_gloo_process_groups=False)
-        # Dense and expert parameters each have a part.
-        self.parts = [part for part in self._megatron.chained_optimizers if not part.is_stub_optimizer]
-        self.name = _name(self.parts[0].optimizer)
+        # Dense parameters and expert parameters each have a `DistributedOptimizer`.
+        self.parts = [
+            distributed_optimizer
+            for distributed_optimizer in self._megatron.chained_optimizers
+            if not distributed_optimizer.is_stub_optimizer
+        ]
+        self.name = _implementation_name(self.parts[0].optimizer)
         self.updates = 0
 
-        # Made now, not at the first step: a model that has not stepped yet must save and load too.
-        for part in self.parts:
-            _create_state(part.optimizer)
+        # Create the state now, not at the first step, so that a model can be saved and loaded before it
+        # steps.
+        for distributed_optimizer in self.parts:
+            _create_state(distributed_optimizer.optimizer)
         self.set_updates(0)
-        for group in self._megatron.param_groups:  # left to Megatron's scheduler, which is not used
+        # Megatron's scheduler would set this, but megarl does not use it.
+        for group in self._megatron.param_groups:
             group["weight_decay"] = configs.optimizer.weight_decay * group["wd_mult"]
         weights = [parameter for chunk in chunks for parameter in chunk.parameters()]
         self.weights = Offloader(weights)
         self.gradients = Offloader([w.main_grad for w in weights if w.requires_grad], keep_contents=False)
-        # Without master weights, what Adam updates are the model's own.
-        models_own = {weight.untyped_storage().data_ptr() for weight in weights}
+        # In float32 there are no master weights: Adam updates the model's own, which must stay on the device.
+        weight_storages = {weight.untyped_storage().data_ptr() for weight in weights}
         self.state = Offloader(
             tensor
-            for part in self.parts
-            for tensor in _device_state(part.optimizer)
-            if tensor.untyped_storage().data_ptr() not in models_own
+            for distributed_optimizer in self.parts
+            for tensor in _device_state(distributed_optimizer.optimizer)
+            if tensor.untyped_storage().data_ptr() not in weight_storages
         )
-        self._offload, self._max_norm = offload, configs.optimizer.clip_grad
-        self._gathers_late, self._ungathered = configs.ddp.overlap_param_gather, False
+        self._offload = offload
+        self._max_norm = configs.optimizer.clip_grad
+        self._overlaps_gather = configs.ddp.overlap_param_gather
+        self._gather_pending = False
         if offload:
             self.state.offload()
 
     def optimizer_shards(self) -> Iterator[OptimizerShard]:
-        for part in self.parts:
-            for parameter in part.model_param_gbuf_map:
-                own = part._get_model_param_range_map(parameter)["param"]
-                yield OptimizerShard(part, parameter, own.start, own.end)
+        for distributed_optimizer in self.parts:
+            for parameter in distributed_optimizer.model_param_gbuf_map:
+                span = distributed_optimizer._get_model_param_range_map(parameter)["param"]
+                yield OptimizerShard(distributed_optimizer, parameter, span.start, span.end)
 
     def set_updates(self, updates: int) -> None:
-        """Sets the step count of Adam's bias correction, which torch keeps by parameter, others by group."""
+        """Sets Adam's step count, which torch keeps for each parameter and other Adams for each group."""
         self.updates = updates
-        for part in self.parts:
-            for group in part.optimizer.param_groups:
+        for distributed_optimizer in self.parts:
+            for group in distributed_optimizer.optimizer.param_groups:
                 group["step"] = updates
-            for adam in _adams(part.optimizer):
+            for adam in _inner_adams(distributed_optimizer.optimizer):
                 if isinstance(adam, torch.optim.AdamW):
                     for master, state in adam.state.items():
                         state["step"] = torch.tensor(float(updates), device=master.device)
 
     @contextmanager
     def state_on_device(self) -> Iterator[None]:
-        is_offloaded = self.state.is_offloaded
+        was_offloaded = self.state.is_offloaded
         self.state.reload()
         yield
-        if is_offloaded:
+        if was_offloaded:
             self.state.offload()
 
     def zero_grad(self) -> None:
@@ -128,18 +139,21 @@ class Optimizer:
 
     @contextmanager
     def without_reducing(self) -> Iterator[None]:
-        """Passes in here only add to each rank's own gradient, which the schedule would end by reducing."""
+        """Lets passes accumulate into this rank's gradient without reducing it over the other ranks."""
         config = self._config
         hooks = config.finalize_model_grads_func, config.no_sync_func
         config.finalize_model_grads_func = config.no_sync_func = None
-        with ExitStack() as pauses:
+        with ExitStack() as no_syncs:
             for chunk in self.chunks:
-                pauses.enter_context(chunk.no_sync())
+                no_syncs.enter_context(chunk.no_sync())
             yield
         config.finalize_model_grads_func, config.no_sync_func = hooks
 
     def step(self, lr: float, scale: float = 1.0) -> float:
-        """Steps unless the gradient, times `scale`, is not finite. Returns its norm before clipping."""
+        """Multiplies the gradient by `scale`, clips it, and steps. Returns its norm before clipping.
+
+        A gradient that is not finite leaves the weights and Adam's state unchanged.
+        """
         if scale != 1:
             for chunk in self.chunks:
                 chunk.scale_gradients(torch.tensor(scale, device=device()))
@@ -154,33 +168,33 @@ class Optimizer:
             for group in self._megatron.param_groups:
                 group["lr"] = lr
             self.updates += self._megatron.step_with_ready_grads()
-            self._ungathered = self._gathers_late
+            self._gather_pending = self._overlaps_gather
         if self._offload:
             self.state.offload()
         return norm
 
     def finish_step(self) -> None:
-        """With overlapped gathering, only the next update's forward pass would fetch the others' optimizer_shards."""
-        if self._ungathered:
+        """All-gathers the new weights if `overlap_param_gather` has left that to the next training pass."""
+        if self._gather_pending:
             self.gather_weights()
 
     def gather_weights(self) -> None:
         for chunk in self.chunks:
             chunk.start_param_sync(force_sync=True)
-        self._ungathered = False
+        self._gather_pending = False
 
 
-def _adams(optimizer: Any) -> list[Any]:
-    """Megatron's CPU Adam is several: those on the host, and one for what stays on the device."""
+def _inner_adams(optimizer: Any) -> list[Any]:
+    """Unwraps Megatron's CPU Adam, which consists of several Adams on the host and one on the device."""
     return optimizer.sub_optimizers if isinstance(optimizer, HybridDeviceOptimizer) else [optimizer]
 
 
-def _name(optimizer: Any) -> str:
+def _implementation_name(optimizer: Any) -> str:
     return "CPU" if isinstance(optimizer, HybridDeviceOptimizer) else type(optimizer).__module__.split(".")[0]
 
 
 def _create_state(optimizer: Any) -> None:
-    for adam in _adams(optimizer):
+    for adam in _inner_adams(optimizer):
         for group in adam.param_groups:
             if isinstance(adam, torch.optim.AdamW):
                 group["fused"] = True

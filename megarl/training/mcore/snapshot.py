@@ -1,4 +1,4 @@
-"""The weights that the engines were last sent, so that a delta sync can tell which have changed."""
+"""Remembers the weights that the engines were last sent, so that a delta sync can send only the changes."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -18,45 +18,47 @@ _ALIGNMENT = 8  # bytes, so that a copy of any dtype can follow any other
 
 
 @dataclass(frozen=True)
-class _Copy:
+class _ShardCopy:
     values: Tensor  # in host memory
-    rows: list[tuple[str, slice | Tensor]]  # by Hugging Face tensor, the shard's rows that belong to it
+    rows: list[tuple[str, slice | Tensor]]  # each HF tensor's name, and the shard's rows that belong to it
 
 
 class WeightSnapshot:
-    """This rank's shards, in pinned host memory. Of a shard that several ranks have, one keeps a copy."""
+    """A copy of this rank's shards in pinned host memory. Only one rank copies a replicated shard."""
 
     def __init__(self, chunks: list[ModelChunk], model: Architecture, read: ShardReader) -> None:
         self._chunks, self._model, self._read = chunks, model, read
         shards = [shard for shard in stage_shards(chunks) if is_main_replica(shard.replica_id)]
         sizes = [math.ceil(read(shard).nbytes / _ALIGNMENT) * _ALIGNMENT for shard in shards]
         self._memory = pinned_bytes(sum(sizes))
-        self._copies: dict[tuple[str, tuple[int, ...]], _Copy] = {}
+        self._copies: dict[tuple[str, tuple[int, ...]], _ShardCopy] = {}
         for shard, space in zip(shards, self._memory.split(sizes), strict=True):
             current = read(shard)
             values = space[: current.nbytes].view(current.dtype).view(current.shape)
             values.copy_(current, non_blocking=True)
             rows = list(
-                _rows_by_tensor(model.weight_mapping[shard.key], shard.global_offset[0], len(current))
+                _rows_by_hf_tensor(model.weight_mapping[shard.key], shard.global_offset[0], len(current))
             )
-            self._copies[shard.key, shard.global_offset] = _Copy(values, rows)
+            self._copies[shard.key, shard.global_offset] = _ShardCopy(values, rows)
         synchronize()
 
     @torch.no_grad()
     def advance(self, observe: Callable[[str, Tensor], None]) -> Iterator[tuple[str, Tensor]]:
-        """As `gather_weights`, but with NaN for each element that has not changed. Updates the snapshot.
+        """Gathers weights like `gather_weights`, with NaN for unchanged elements, and updates the snapshot.
 
-        All of a stage's ranks must iterate. No rank gets to see the unchanged elements of the others, so each
-        calls `observe` with its own parts of the Hugging Face tensors. Together they show every element once.
+        All ranks of a pipeline stage must iterate over the result. No rank sees the others' unchanged
+        elements, so each calls `observe` with its own pieces of the HF tensors, for the sync's checksums.
+        Across all ranks, every element is observed exactly once.
         """
 
         def read_changes(shard: ShardedTensor) -> Tensor:
-            current, copy = self._read(shard), self._copies.get((shard.key, shard.global_offset))
-            if copy is None:  # the rank that sends never gathers from this replica
+            current = self._read(shard)
+            copy = self._copies.get((shard.key, shard.global_offset))
+            if copy is None:  # a replica, from which the sending rank never gathers
                 return current
             for name, rows in copy.rows:
                 observe(name, current[rows])
-            # Compared as numbers, 0 and -0 would be equal.
+            # Compare bits, since 0 and -0 are equal as numbers.
             bits = torch.int16 if current.itemsize == 2 else torch.int32
             unchanged = current.view(bits) == copy.values.to(current.device, non_blocking=True).view(bits)
             copy.values.copy_(current, non_blocking=True)
@@ -66,8 +68,8 @@ class WeightSnapshot:
         synchronize()
 
 
-def _rows_by_tensor(weight: Weight, first: int, count: int) -> Iterator[tuple[str, slice | Tensor]]:
-    """For a shard with `count` of the weight's rows. Those that pad the vocabulary belong to no tensor."""
+def _rows_by_hf_tensor(weight: Weight, first: int, count: int) -> Iterator[tuple[str, slice | Tensor]]:
+    """Splits a shard of `count` rows from row `first` on by HF tensor. Vocabulary padding is left out."""
     for mapping in weight.mappings:
         rows = paired_rows(weight, mapping)[0] - first
         rows = rows[(rows >= 0) & (rows < count)]

@@ -1,4 +1,4 @@
-"""One rank of an actor or a critic. Needs only torch.distributed, so it also runs under torchrun."""
+"""One rank of an actor or a critic. It needs only torch.distributed, so it also runs under torchrun."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -24,6 +24,12 @@ from megarl.training.pass_result import PassResult
 
 
 class Trainer(ModelRunner):
+    """Adds the optimizer, checkpoints and LoRA to `ModelRunner`. An actor may also hold the reference.
+
+    The reference is then a frozen copy of the initial weights, offloaded between its passes. Under LoRA it is
+    the same model with the adapters disabled.
+    """
+
     def __init__(self, config: Config, role: str, folder: Path) -> None:
         super().__init__(config, role, folder, config.model, config.trainer(role))
         self._accumulating = False
@@ -33,7 +39,7 @@ class Trainer(ModelRunner):
             self.adapters = LoraAdapters(self.chunks, lora, critic=self.is_critic)
             self.adapters.initialise(config.run.seed)
         elif actor_holds_reference(config) and not self.is_critic:
-            self._reference = [chunk.requires_grad_(False) for chunk in self._build()]
+            self._reference = [chunk.requires_grad_(False) for chunk in self._build_chunks()]
             copy_weights(self.chunks, self._reference)
         self._reference_weights = Offloader(p for chunk in self._reference for p in chunk.parameters())
         self._reference_weights.offload()
@@ -51,28 +57,28 @@ class Trainer(ModelRunner):
 
     @torch.no_grad()
     def infer(self, microbatches: Sequence[Batch], reference: bool = False) -> PassResult:
-        """Log-probs, or a critic's values."""
+        """Computes the actor's or the reference's log-probs, or a critic's values, without a gradient."""
         if not reference:
             self.optimizer.finish_step()
-            return self._run(self.chunks, microbatches, train=False)
+            return self._run_pass(self.chunks, microbatches, train=False)
         if self.adapters:
             with self.adapters.disabled():
-                return self._run(self.chunks, microbatches, train=False)
+                return self._run_pass(self.chunks, microbatches, train=False)
         self._reference_weights.reload()
-        result = self._run(self._reference, microbatches, train=False)
+        result = self._run_pass(self._reference, microbatches, train=False)
         self._reference_weights.offload()
         return result
 
     def accumulate(self, microbatches: Sequence[Batch]) -> PassResult:
         """Adds these rows' gradient to that of the next `update`."""
-        self._begin_gradient()
+        self._start_accumulating()
         with self.optimizer.without_reducing():
-            return self._run(self.optimizer.chunks, microbatches, train=True)
+            return self._run_pass(self.optimizer.chunks, microbatches, train=True)
 
     def update(self, microbatches: Sequence[Batch], lr: float, scale: float = 1.0) -> PassResult:
-        """One optimizer step on rows that carry their `loss_weight`. `scale` multiplies the gradient."""
-        self._begin_gradient()
-        result = self._run(self.optimizer.chunks, microbatches, train=True)
+        """Takes an optimizer step on rows that carry a `loss_weight`. `scale` multiplies the gradient."""
+        self._start_accumulating()
+        result = self._run_pass(self.optimizer.chunks, microbatches, train=True)
         self._accumulating = False
         result.grad_norm = self.optimizer.step(lr, scale)
         synchronize()
@@ -80,21 +86,24 @@ class Trainer(ModelRunner):
         return result
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """With any adapters merged into them."""
+        """Yields this pipeline stage's weights as Hugging Face tensors, with any adapters merged in."""
         self.optimizer.finish_step()
-        return gather_weights(self.chunks, self.model, self._read_merged)
+        return gather_weights(self.chunks, self.model, self._shard_reader)
 
     def snapshot(self) -> WeightSnapshot:
-        return WeightSnapshot(self.chunks, self.model, self._read_merged)
+        return WeightSnapshot(self.chunks, self.model, self._shard_reader)
 
     def adapter_tensors(self) -> dict[str, Tensor]:
-        """Those of this stage, under PEFT's names, in host memory. Not those of experts."""
+        """Copies this stage's adapters, except the experts', to host memory under PEFT's names."""
         assert self.adapters
         tensors = dense_tensors(self.adapters.lora, self.adapters.factors)
         return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors}
 
     def offload(self, *, weights: bool) -> None:
-        """Frees the device of gradients and the optimizer's state, which come back when they are needed."""
+        """Frees the device of gradients and optimizer state, and optionally of the weights.
+
+        The first two come back by themselves when they are needed. The weights need `wake`.
+        """
         self.optimizer.finish_step()
         self.optimizer.gradients.offload()
         self.optimizer.state.offload()
@@ -106,10 +115,10 @@ class Trainer(ModelRunner):
         self.optimizer.weights.reload()
 
     @property
-    def _read_merged(self) -> ShardReader:
+    def _shard_reader(self) -> ShardReader:
         return self.adapters.merged if self.adapters else read_shard
 
-    def _begin_gradient(self) -> None:
+    def _start_accumulating(self) -> None:
         if not self._accumulating:
             self._seed(self.optimizer.updates)
             self.optimizer.zero_grad()

@@ -1,4 +1,8 @@
-"""This rank's Megatron shards, and gathering them into Hugging Face tensors."""
+"""Loads this rank's weight shards from Hugging Face (HF) files, and gathers them back into HF tensors.
+
+A *shard* is one of Megatron's `ShardedTensor`s: a view of a parameter, with its key and its offset in the
+global tensor.
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -18,11 +22,12 @@ from megarl.training.mcore.model_chunks import ModelChunk
 
 _EXPERT = re.compile(r"(?<=\.experts\.experts\.)\d+")
 
-type ShardReader = Callable[[ShardedTensor], Tensor]  # gives its values, perhaps with adapters added
+# Returns a shard's values, with any LoRA adapters merged in.
+type ShardReader = Callable[[ShardedTensor], Tensor]
 
 
 def shards_by_parameter(chunk: ModelChunk) -> dict[int, list[ShardedTensor]]:
-    """By a parameter's `id`, views of it that are each a block of one of a checkpoint's whole tensors."""
+    """Maps each parameter's `id` to its shards. A gated MLP's first layer has two: gate and up."""
     group = parallel_state.get_data_parallel_group(with_context_parallel=True)
     state = chunk.sharded_state_dict(metadata={"singleton_local_shards": True, "dp_cp_group": group})
     return {
@@ -33,8 +38,8 @@ def shards_by_parameter(chunk: ModelChunk) -> dict[int, list[ShardedTensor]]:
 
 
 def shards(chunk: ModelChunk) -> Iterator[ShardedTensor]:
-    for of_parameter in shards_by_parameter(chunk).values():
-        yield from of_parameter
+    for parameter_shards in shards_by_parameter(chunk).values():
+        yield from parameter_shards
 
 
 def read_shard(shard: ShardedTensor) -> Tensor:
@@ -45,19 +50,21 @@ def read_shard(shard: ShardedTensor) -> Tensor:
 def gather_weights(
     chunks: list[ModelChunk], model: Architecture, read: ShardReader
 ) -> Iterator[tuple[str, Tensor]]:
-    """This pipeline stage's weights as Hugging Face tensors, one at a time. All its ranks must iterate."""
+    """Yields this pipeline stage's weights as HF tensors, one at a time. All its ranks must iterate."""
     whole = (item for shard in stage_shards(chunks) for item in _gather(shard, read(shard), model))
     yield from to_huggingface(whole, model.weight_mapping)
 
 
 def stage_shards(chunks: list[ModelChunk]) -> Iterator[ShardedTensor]:
-    """All but the last stage's copy of a tied embedding."""
+    """Yields this rank's shards, without the last stage's copy of a tied embedding."""
     for chunk in chunks:
         yield from (shard for shard in shards(chunk) if shard.key != EMBEDDING or chunk.pre_process)
 
 
-def _gather(shard: ShardedTensor, own: Tensor, model: Architecture) -> Iterator[tuple[str, Tensor]]:
-    expert, whole = _EXPERT.search(shard.key), own
+def _gather(shard: ShardedTensor, values: Tensor, model: Architecture) -> Iterator[tuple[str, Tensor]]:
+    """Yields a shard's global tensor. For an expert, it yields one from each expert-parallel rank."""
+    expert = _EXPERT.search(shard.key)
+    whole = values
     group = (
         parallel_state.get_expert_tensor_parallel_group()
         if expert
@@ -71,9 +78,9 @@ def _gather(shard: ShardedTensor, own: Tensor, model: Architecture) -> Iterator[
         return
     peers = _all_gather(whole, parallel_state.get_expert_model_parallel_group())
     assert model.experts
-    each = model.experts.count // len(peers)
+    experts_per_rank = model.experts.count // len(peers)
     for rank, tensor in enumerate(peers):
-        yield _EXPERT.sub(str(rank * each + int(expert[0]) % each), shard.key), tensor
+        yield _EXPERT.sub(str(rank * experts_per_rank + int(expert[0]) % experts_per_rank), shard.key), tensor
 
 
 def _all_gather(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
@@ -86,9 +93,10 @@ def _all_gather(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
 
 @torch.no_grad()
 def load_weights(chunks: list[ModelChunk], folder: Path, model: Architecture, *, critic: bool) -> None:
-    """Reads only this rank's shards. Quantised ones are unpacked on its device."""
+    """Reads only this rank's shards from the model's files. Quantised ones are dequantised on the device."""
     stored = SafetensorsReader(folder, model.quantization)
-    model, device = variant_in_files(model, stored), next(chunks[0].parameters()).device
+    model = variant_in_files(model, stored)
+    device = next(chunks[0].parameters()).device
 
     def read(name: str, block: tuple[Index, ...]) -> Tensor:
         return check_finite(stored.read(name, model.shapes[name], block, device), name, folder)
@@ -100,7 +108,7 @@ def load_weights(chunks: list[ModelChunk], folder: Path, model: Architecture, *,
 
 @torch.no_grad()
 def copy_weights(sources: list[ModelChunk], targets: list[ModelChunk]) -> None:
-    """Between chunks that were built alike."""
+    """Copies weights between two lists of chunks that have the same architecture and layout."""
     for source, target in zip(sources, targets, strict=True):
-        for hf_rows, megatron_rows in zip(shards(source), shards(target), strict=True):
-            megatron_rows.data.copy_(hf_rows.data)
+        for source_shard, target_shard in zip(shards(source), shards(target), strict=True):
+            target_shard.data.copy_(source_shard.data)
