@@ -13,16 +13,16 @@ _USUAL_HOME = Path("/usr/local/cuda")
 
 
 def toolkit_env(environ: Mapping[str, str]) -> dict[str, str]:
-    """The variables that give a process `ninja`, `nvcc` and `libcudart`, in a venv that is not activated.
+    """Returns the variables with which a process finds `ninja`, `nvcc` and `libcudart`.
 
-    The toolkit is the one that `environ` names, or else this host's if it is for torch's CUDA, or else the
-    one that comes in NVIDIA's wheels.
+    They work even if the virtual environment is not activated. The toolkit is the one that `environ` names,
+    or else this host's if it matches torch's CUDA version, or else the one in NVIDIA's wheels.
     """
     programs = [sysconfig.get_path("scripts"), environ.get("PATH", os.defpath)]
     runtime = _runtime_of_torch()
     if runtime is None:
         return {"PATH": _search_path(*programs)}
-    # The memory saver is preloaded, so the loader wants its libcudart before torch has loaded one.
+    # torch_memory_saver is preloaded, so its libcudart must be found before torch has loaded one.
     env = {"LD_LIBRARY_PATH": _search_path(environ.get("LD_LIBRARY_PATH"), runtime.parent)}
     home = environ.get("CUDA_HOME") or environ.get("CUDA_PATH") or _installed_toolkit(environ, runtime.name)
     if home is None:
@@ -35,7 +35,7 @@ def toolkit_env(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def _runtime_of_torch() -> Path | None:
-    """The libcudart of the wheels that torch comes with. A torch from conda or from source has none."""
+    """Returns the libcudart in the wheels that torch comes with. A torch from conda or source has none."""
     wheels = importlib.util.find_spec("nvidia")
     folders = (wheels and wheels.submodule_search_locations) or []
     return max(
@@ -44,6 +44,7 @@ def _runtime_of_torch() -> Path | None:
 
 
 def _installed_toolkit(environ: Mapping[str, str], runtime_name: str) -> Path | None:
+    """Returns the home of this host's toolkit, if it has the same libcudart as torch."""
     nvcc = shutil.which("nvcc", path=environ.get("PATH", os.defpath))
     homes = [Path(nvcc).resolve().parents[1], _USUAL_HOME] if nvcc else [_USUAL_HOME]
     for home in homes:
@@ -53,7 +54,7 @@ def _installed_toolkit(environ: Mapping[str, str], runtime_name: str) -> Path | 
 
 
 def _folder_for_linker(runtime: Path, environ: Mapping[str, str]) -> Path:
-    """Kernels are linked with `-lcudart`, and the wheel has the library only under its versioned name."""
+    """Returns a folder that holds a `libcudart.so`, which `-lcudart` needs and the wheel lacks."""
     cache = environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     folder = Path(cache, "megarl", "cudart-" + hashlib.sha256(bytes(runtime)).hexdigest()[:12])
     folder.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""A worker that takes part in collectives."""
+"""The base class of workers that are ranks of a `torch.distributed` process group."""
 
 import socket
 from datetime import timedelta
@@ -15,7 +15,11 @@ class DistributedWorker:
             torch.cuda.set_device(gpu)
 
     def open_store(self) -> tuple[str, int]:
-        """A rendezvous on a port that is ours from the start, and on the node's own address alone."""
+        """Opens a rendezvous store, and returns its address and port.
+
+        The socket is made here, so that no other process can take the port, and so that it listens only on
+        the node's own address.
+        """
         import ray
 
         address = ray.util.get_node_ip_address()
@@ -26,8 +30,11 @@ class DistributedWorker:
         )
         return address, port
 
-    def init_process_group(self, rank: int, ranks: int, at: tuple[str, int], seconds: float) -> None:
-        """Rank 0 has opened the store `at`."""
-        timeout = timedelta(seconds=seconds + 60)  # the controller's deadline comes first, and names the rank
-        store = self._store if rank == 0 else dist.TCPStore(*at, timeout=timeout)
+    def init_process_group(
+        self, rank: int, ranks: int, store_address: tuple[str, int], seconds: float
+    ) -> None:
+        """Joins the process group. Rank 0 must have called `open_store`, which returned `store_address`."""
+        # Longer than the controller's own timeout, whose error is better: it names the rank that is stuck.
+        timeout = timedelta(seconds=seconds + 60)
+        store = self._store if rank == 0 else dist.TCPStore(*store_address, timeout=timeout)
         dist.init_process_group(backend(), store=store, rank=rank, world_size=ranks, timeout=timeout)

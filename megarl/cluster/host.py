@@ -1,4 +1,4 @@
-"""The worker that stands for a node: it holds the node's GPUs and runs its engine processes."""
+"""The worker that represents a node: it reserves the GPUs, downloads the model and runs the engines."""
 
 import itertools
 import os
@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import uuid
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,14 +17,13 @@ from typing import Any
 
 import psutil
 
-from megarl.cluster.download import Download, Fetched
 from megarl.cluster.role_variables import role_env
 from megarl.config import Config
 from megarl.utils.env_references import with_variables
 
-# Below the ports that the kernel hands to outgoing connections, which could take one before its engine does.
-# Under DP attention SGLang also takes the ports 1 to 13 above the rendezvous port, or 233 to 239 above the
-# HTTP port. None of those is a multiple of 16.
+# These lie below the ports that the kernel hands to outgoing connections, one of which could otherwise take
+# a port before its engine does. Under DP attention SGLang also takes the ports 1 to 13 above the rendezvous
+# port, or 233 to 239 above the HTTP port. None of those is a multiple of 16.
 _PORTS = range(20000, 32000, 16)
 
 
@@ -32,9 +32,48 @@ class Node:
     address: str
     gpus: list[str]
     cores: int
-    network: dict[str, str]  # variables that keep collectives on the network that Ray uses
+    network_env: dict[str, str]  # variables that keep collectives on the network that Ray uses
     gpu_bytes: int | None = None  # of one GPU
     capability: tuple[int, int] | None = None  # CUDA's compute capability
+
+
+@dataclass(frozen=True)
+class DownloadProgress:
+    bytes_so_far: int
+    folder: Path | None  # None until the download is complete
+
+
+class Download:
+    """Downloads a model from the Hugging Face hub on a thread. A local folder is used as it is."""
+
+    def __init__(self, path: str, weights: bool) -> None:
+        self._bars: list[Any] = []
+        self._folder = ThreadPoolExecutor(1).submit(self._download, path, weights)
+
+    def wait(self, seconds: float) -> DownloadProgress:
+        done, _ = wait([self._folder], seconds)
+        # The hub has one progress bar for the bytes received and one for those written.
+        size = max((int(bar.n) for bar in self._bars if bar.unit == "B"), default=0)
+        return DownloadProgress(size, self._folder.result() if done else None)
+
+    def _download(self, path: str, weights: bool) -> Path:
+        if Path(path).is_dir():
+            return Path(path)
+        from tqdm import tqdm
+
+        from megarl.models.model_folder import model_folder
+
+        bars = self._bars
+
+        class SilentBar(tqdm):
+            def __init__(self, *args: Any, **kwargs: Any) -> None:
+                super().__init__(*args, **kwargs | {"disable": False})
+                bars.append(self)
+
+            def display(self, *_: Any, **__: Any) -> None:
+                """Shows nothing, because the controller reports the progress of all nodes."""
+
+        return model_folder(path, weights=weights, progress_bar=SilentBar)
 
 
 class Host:
@@ -42,16 +81,17 @@ class Host:
         import ray
 
         gpus = sorted(map(str, ray.get_gpu_ids()), key=lambda gpu: (len(gpu), gpu))
-        cores = len(os.sched_getaffinity(0))
         address = ray.util.get_node_ip_address()
-        network = {
+        network_env = {
             variable: os.environ.get(variable, interface)
             for interface, entries in psutil.net_if_addrs().items()
             if any(entry.address == address for entry in entries)
             for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
         }
-        cores = min(cores, psutil.cpu_count(False) or cores)
-        self._node = Node(address, gpus, cores, network, *(_describe_gpu() if gpus else (None, None)))
+        allowed_cores = len(os.sched_getaffinity(0))
+        cores = min(allowed_cores, psutil.cpu_count(logical=False) or allowed_cores)
+        gpu_bytes, capability = _describe_gpu() if gpus else (None, None)
+        self._node = Node(address, gpus, cores, network_env, gpu_bytes, capability)
         self._ports = itertools.cycle(random.SystemRandom().sample(_PORTS, len(_PORTS)))
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
 
@@ -59,7 +99,10 @@ class Host:
         return self._node
 
     def check_references(self, cluster_env: dict[str, str]) -> None:
-        """Ray has put an empty string in the place of a variable that this node lacks."""
+        """Refuses a `${oc.env:NAME}` in `cluster.env` whose variable is not set on this node.
+
+        Ray would pass the workers an empty string in its place.
+        """
         with_variables(os.environ, cluster_env, "cluster.env")
 
     def role_env(self, config: Config, role: str) -> dict[str, str]:
@@ -68,7 +111,7 @@ class Host:
     def begin_download(self, path: str, weights: bool) -> None:
         self._download = Download(path, weights)
 
-    def wait_for_download(self, seconds: float) -> Fetched:
+    def wait_for_download(self, seconds: float) -> DownloadProgress:
         return self._download.wait(seconds)
 
     def model_config(self, folder: Path) -> dict[str, Any]:
@@ -77,14 +120,14 @@ class Host:
         return read_config(folder)
 
     def free_port(self) -> int:
-        """One that nothing listens on, and that this host has not given out lately."""
+        """Returns a port that nothing listens on, and that this host has not given out lately."""
         while True:
             port = next(self._ports)
             with suppress(OSError), socket.create_server((self._node.address, port)):
                 return port
 
     def scratch_file(self) -> Path:
-        """A new name in Ray's own folder on this node."""
+        """Returns an unused path in Ray's session folder on this node."""
         import ray
 
         return Path(
@@ -92,7 +135,7 @@ class Host:
         )
 
     def write_files(self, folder: Path, files: dict[str, Any]) -> None:
-        """Each is given by its name, as bytes or as a reference to them in Ray's store."""
+        """Writes files by name. The contents are bytes, or references to bytes in Ray's object store."""
         import ray
 
         folder.mkdir(parents=True, exist_ok=True)  # nodes may share a disk
@@ -115,7 +158,7 @@ class Host:
             )
 
     def exited(self) -> dict[str, int]:
-        """The exit status of each process that has ended."""
+        """Returns, by name, the exit status of each launched process that has ended."""
         return {name: p.returncode for name, p in self._processes.items() if p.poll() is not None}
 
     def kill(self, names: list[str]) -> None:
@@ -127,7 +170,7 @@ class Host:
 
 
 def _describe_gpu() -> tuple[int | None, tuple[int, int] | None]:
-    """The memory and compute capability of this node's first GPU. Asking makes no CUDA context."""
+    """Returns the memory and compute capability of this node's first GPU, without creating a CUDA context."""
     import torch
 
     if not torch.cuda.is_available():

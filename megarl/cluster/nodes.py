@@ -1,6 +1,6 @@
-"""Reserves a run's nodes, and starts worker groups on them."""
+"""Reserves a run's nodes, downloads the model to them, and starts worker groups on them."""
 
-import operator
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,20 +8,23 @@ from typing import Any
 from megarl.algorithms import load_objective
 from megarl.algorithms.roles import frozen_models
 from megarl.algorithms.streaming import why_not_streamed
-from megarl.cluster.fetching import fetch_model
 from megarl.cluster.host import Host, Node
 from megarl.cluster.placement import Placement, Slot, order_by_address
-from megarl.cluster.role_variables import for_ray
+from megarl.cluster.role_variables import to_ray_env_vars
 from megarl.cluster.worker_group import WorkerGroup
 from megarl.config import Config
 from megarl.config.schema.frozen_models import naming_model
-from megarl.errors import InputError
+from megarl.errors import InputError, RunError
 
 _RESERVATION_SECONDS = 30  # for the GPUs of a run that has just ended to come free
+_PROGRESS_SECONDS = 30.0  # between two reports of a download's progress
 
 
 def count_gpus_per_node(config: Config) -> int:
-    """As configured, or else what the nodes have. With an address, Ray must be running."""
+    """Returns `cluster.gpus_per_node`, or else how many GPUs the nodes have.
+
+    With a `cluster.address`, Ray must be running.
+    """
     cluster = config.cluster
     if cluster.gpus_per_node is not None:
         return cluster.gpus_per_node
@@ -30,11 +33,12 @@ def count_gpus_per_node(config: Config) -> int:
 
         return torch.cuda.device_count()
     counts = gpu_counts()
+    # The run uses the largest nodes, and the smallest of those decides, unless it has no GPU at all.
     return counts[: cluster.nodes][-1] or counts[0]
 
 
 def gpu_counts() -> list[int]:
-    """Of the cluster's living nodes, the largest first."""
+    """Returns the number of GPUs on each living node of the cluster, the largest first."""
     import ray
 
     return sorted(
@@ -42,64 +46,107 @@ def gpu_counts() -> list[int]:
     )
 
 
+def download_model(
+    hosts: WorkerGroup[Host],
+    path: str,
+    needs_weights: Sequence[bool],
+    timeout: float,
+    status: Callable[[str], None],
+) -> list[Path]:
+    """Returns the model's folder on each node. Only nodes marked in `needs_weights` get the weights.
+
+    The download may take any time, but fails if no bytes arrive for `timeout` seconds.
+    """
+    calls = [hosts.submit(node, Host.begin_download, path, needs) for node, needs in enumerate(needs_weights)]
+    hosts.wait(calls)
+    total = 0
+    last_progress = time.monotonic()
+    while True:
+        downloads = hosts.call(Host.wait_for_download, min(_PROGRESS_SECONDS, timeout / 2))
+        folders = [download.folder for download in downloads if download.folder]
+        if len(folders) == len(downloads):
+            return folders
+        # Progress is summed over the nodes, because those that share a cache wait for one of them.
+        size = sum(download.bytes_so_far for download in downloads)
+        if size > total:
+            total = size
+            last_progress = time.monotonic()
+        elif time.monotonic() - last_progress > timeout:
+            raise RunError(
+                f"model.path: the download of {path} has made no progress for {timeout:g} s "
+                "(cluster.timeout); check that the nodes can reach the hub, or give a local folder"
+            )
+        status(
+            f"fetching the model: {total / 1e9:.1f} GB so far; "
+            f"{len(folders)} of {len(downloads)} nodes have it"
+        )
+
+
 class Nodes:
-    """A placement group with a bundle a node. Its host holds the GPUs; workers pick theirs by slot."""
+    """A run's nodes, reserved as a Ray placement group with one bundle for each node.
+
+    To Ray, a node's GPUs all belong to its host. The other workers ask for none, and use that of their slot.
+    """
 
     def __init__(
         self, config: Config, placement: Placement, logs: Path, *, engines_start_empty: bool = False
     ) -> None:
-        import ray
-
-        self.placement, self.logs, self._config = placement, logs, config
-        self._groups: list[WorkerGroup[Any]] = []
-        gpus = [placement.gpus_on(node) for node in range(placement.nodes)]
-        bundles = [{"CPU": 0.01} | ({"GPU": count} if count else {}) for count in gpus]
-        needs, present = f"cluster.nodes: the run needs {len(gpus)} nodes and {sum(gpus)} GPUs", gpu_counts()
-        if len(present) < len(gpus) or any(map(operator.gt, sorted(gpus, reverse=True), present)):
-            raise InputError(f"{needs}, and the cluster has {len(present)} nodes and {sum(present)} GPUs")
-        self._reservation = ray.util.placement_group(bundles, strategy="STRICT_SPREAD")
-        if not self._reservation.wait(_RESERVATION_SECONDS):
-            ray.util.remove_placement_group(self._reservation)
-            raise InputError(f"{needs}, and only {ray.available_resources().get('GPU', 0):g} GPUs are free")
-        self._bundles = order_by_address(self._bundle_addresses(), gpus)  # by node
-        specs = [self._options(node, {}) | {"num_gpus": count} for node, count in enumerate(gpus)]
-        self.hosts: WorkerGroup[Host] = self._group("host", specs)
-        self.nodes: list[Node] = []
-        self.model_folders: list[Path] = []
-        self.frozen_folders: dict[str, list[Path]] = {}  # by role, and likewise one for each node
-        # Then they read no weights, and wait for the actor's.
+        self.placement = placement
+        self.logs = logs
+        # If so, the engines read no weights from disk, and get their first ones from the actor.
         self.engines_start_empty = engines_start_empty
+        self._config = config
+        self._groups: list[WorkerGroup[Any]] = []
         self._role_envs: dict[tuple[str, int], dict[str, str]] = {}  # by role and node
 
+        gpus = [placement.gpus_on(node) for node in range(placement.nodes)]
+        self._reservation = _reserve(gpus)
+        self._bundles = order_by_address(self._bundle_addresses(), gpus)  # by node
+        specs = [self._actor_options(node, {}) | {"num_gpus": count} for node, count in enumerate(gpus)]
+        self.hosts: WorkerGroup[Host] = self._start_group("host", specs)
+
+        # `start` fills these in. Each list has an entry for each node.
+        self.nodes: list[Node] = []
+        self.model_folders: list[Path] = []
+        self.frozen_folders: dict[str, list[Path]] = {}  # by role: the teacher, the reference
+
     def start(self, status: Callable[[str], None] = lambda _: None) -> None:
+        """Waits for the hosts, and downloads the run's models to them."""
         self.hosts.wait([self.hosts.build(node, Host) for node in range(len(self.hosts))])
         self.nodes = self.hosts.call(Host.describe)
         self.hosts.call(Host.check_references, self._config.cluster.env)
+        timeout = self._config.cluster.timeout
         if path := self._config.model.path:
             training = {slot.node for slots in self.placement.trainers.values() for slot in slots}
             weights = [node in training or not self.engines_start_empty for node in range(len(self.nodes))]
-            self.model_folders = fetch_model(self.hosts, path, weights, self._config.cluster.timeout, status)
+            self.model_folders = download_model(self.hosts, path, weights, timeout, status)
         for role, slots in self.placement.frozen.items():
-            path, patience = str(frozen_models(self._config)[role].model.path), self._config.cluster.timeout
+            path = str(frozen_models(self._config)[role].model.path)
             weights = [any(slot.node == node for slot in slots) for node in range(len(self.nodes))]
             with naming_model(role):
-                self.frozen_folders[role] = fetch_model(self.hosts, path, weights, patience, status)
+                self.frozen_folders[role] = download_model(self.hosts, path, weights, timeout, status)
 
     def start_workers(
         self, role: str, slots: Sequence[Slot], *, uses_devices: bool, max_concurrency: int = 1
     ) -> WorkerGroup[Any]:
-        """A worker at each slot. Those that compute see all of their node's GPUs, as NCCL needs.
+        """Starts a worker at each slot, which runs up to `max_concurrency` calls at a time.
 
-        Each takes so many `calls` at a time.
+        With `uses_devices`, a worker sees all of its node's GPUs, as NCCL needs. Otherwise it sees none.
         """
-        idle = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-        envs = [self.device_env(role, slot.node, slots) if uses_devices else idle for slot in slots]
-        specs = [self._options(slot.node, env) for slot, env in zip(slots, envs, strict=True)]
-        return self._group(role, [spec | {"max_concurrency": max_concurrency} for spec in specs])
+        no_devices = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+        specs = []
+        for slot in slots:
+            env = self.device_env(role, slot.node, slots) if uses_devices else no_devices
+            specs.append(self._actor_options(slot.node, env) | {"max_concurrency": max_concurrency})
+        return self._start_group(role, specs)
 
     def device_env(self, role: str, node: int, role_slots: Sequence[Slot]) -> dict[str, str]:
-        """A role's processes divide the cores, as roles take turns; all do if they run side by side."""
-        if (role, node) not in self._role_envs:  # only the role's own nodes need have its variables
+        """Returns the environment of a role's processes on a node: GPUs, threads, and the role's variables.
+
+        The role's processes divide the node's cores among them. If generation and training run at the same
+        time, and do not take turns, they divide only half of the cores.
+        """
+        if (role, node) not in self._role_envs:  # only the role's own nodes need to have its variables
             self._role_envs[role, node] = self.hosts.call_one(node, Host.role_env, self._config, role)
         sharing = sum(slot.node == node for slot in role_slots)
         runs_ahead = self._config.rollout.max_staleness and not self._config.cluster.colocate
@@ -109,7 +156,7 @@ class Nodes:
         return {
             "CUDA_VISIBLE_DEVICES": ",".join(self.nodes[node].gpus),
             "OMP_NUM_THREADS": str(max(1, self.nodes[node].cores // sharing)),
-            **self.nodes[node].network,
+            **self.nodes[node].network_env,
         } | self._role_envs[role, node]
 
     def stop(self) -> None:
@@ -126,15 +173,33 @@ class Nodes:
         node_ids = ray.util.placement_group_table(self._reservation)["bundles_to_node_id"]
         return [addresses[node_ids[bundle]] for bundle in range(self.placement.nodes)]
 
-    def _group(self, role: str, specs: list[dict[str, Any]]) -> WorkerGroup[Any]:
+    def _start_group(self, role: str, specs: list[dict[str, Any]]) -> WorkerGroup[Any]:
         self._groups.append(WorkerGroup(role, specs, self.logs, self._config.cluster.timeout))
         return self._groups[-1]
 
-    def _options(self, node: int, own: dict[str, str]) -> dict[str, Any]:
+    def _actor_options(self, node: int, worker_env: dict[str, str]) -> dict[str, Any]:
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-        env = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"} | self._config.cluster.env | own
+        env = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"} | self._config.cluster.env | worker_env
         return {
             "scheduling_strategy": PlacementGroupSchedulingStrategy(self._reservation, self._bundles[node]),
-            "runtime_env": {"env_vars": for_ray(env)},
+            "runtime_env": {"env_vars": to_ray_env_vars(env)},
         }
+
+
+def _reserve(gpus: list[int]) -> Any:
+    """Returns a ready placement group, with these numbers of GPUs on as many different nodes."""
+    import ray
+
+    needs = f"cluster.nodes: the run needs {len(gpus)} nodes and {sum(gpus)} GPUs"
+    present = gpu_counts()
+    largest_first = zip(sorted(gpus, reverse=True), present, strict=False)
+    if len(present) < len(gpus) or any(needed > available for needed, available in largest_first):
+        raise InputError(f"{needs}, and the cluster has {len(present)} nodes and {sum(present)} GPUs")
+    bundles = [{"CPU": 0.01} | ({"GPU": count} if count else {}) for count in gpus]
+    reservation = ray.util.placement_group(bundles, strategy="STRICT_SPREAD")
+    if not reservation.wait(_RESERVATION_SECONDS):
+        ray.util.remove_placement_group(reservation)
+        free = ray.available_resources().get("GPU", 0)
+        raise InputError(f"{needs}, and only {free:g} GPUs are free; wait for the jobs that hold the others")
+    return reservation

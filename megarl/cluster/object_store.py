@@ -1,4 +1,4 @@
-"""Ray's object store, where tokens and texts lie while the controller passes references to them around."""
+"""Puts a batch's tokens and texts into Ray's object store, so that the controller handles only references."""
 
 from typing import Any
 
@@ -8,41 +8,49 @@ from megarl.batch import Batch, Ragged
 from megarl.batch.prefix_tree import row_paths
 from megarl.batch.remote_fields import RemoteRagged, RemoteTexts, RowRef
 
-_TEXTS = ("prompt_text", "response_text", "error", "info", "ground_truth", "extra_info")
+_TEXT_FIELDS = ("prompt_text", "response_text", "error", "info", "ground_truth", "extra_info")
 
 
 def store_batch(batch: Batch) -> Batch:
-    """The same batch, with every list and text that it held now in the store, group by group."""
-    lists = {name: field for name, field in batch.fields.items() if type(field) is Ragged}
-    columns: dict[str, Any] = {name: [row.numpy() for row in field.rows()] for name, field in lists.items()}
-    texts = [name for name in _TEXTS if isinstance(batch.fields[name], list)]
-    columns |= {name: batch.fields[name] for name in texts}
-    # An object is fetched whole. Ranks read no text, and little else reads the experts, the largest by far.
-    experts = lists.keys() & {"routed_experts"}
-    bundles = [names for names in (lists.keys() - experts, experts, set(texts)) if names]
+    """Returns the batch with its per-token fields and texts replaced by references into the object store.
 
-    places: dict[str, list[Any]] = {name: [None] * len(batch) for name in columns}
+    Each group of samples gets objects of its own, so that a rank fetches only the groups that it trains on.
+    """
+    per_token = {name: field for name, field in batch.fields.items() if type(field) is Ragged}
+    columns: dict[str, Any] = {
+        name: [row.numpy() for row in field.rows()] for name, field in per_token.items()
+    }
+    texts = [name for name in _TEXT_FIELDS if isinstance(batch.fields[name], list)]
+    columns |= {name: batch.fields[name] for name in texts}
+    # An object is fetched whole, so fields with different readers go into different objects. The ranks read
+    # no text, and only routing replay reads the experts, which are the largest field by far.
+    experts = per_token.keys() & {"routed_experts"}
+    bundles = [names for names in (per_token.keys() - experts, experts, set(texts)) if names]
+
+    row_refs: dict[str, list[Any]] = {name: [None] * len(batch) for name in columns}
     for group in batch.group.unique():
         rows = (batch.group == group).nonzero().flatten().tolist()
         for names in bundles:
             reference = _put({name: [columns[name][row] for row in rows] for name in names})
             for name in names:
                 for index, row in enumerate(rows):
-                    places[name][row] = RowRef(_get, reference, name, index)
-    stored: dict[str, Any] = {name: RemoteTexts(places[name]) for name in texts}
-    for name, field in lists.items():
-        stored[name] = RemoteRagged(places[name], field.lengths, field.values.dtype, _summarize(batch, name))
+                    row_refs[name][row] = RowRef(_get, reference, name, index)
+    stored: dict[str, Any] = {name: RemoteTexts(row_refs[name]) for name in texts}
+    for name, field in per_token.items():
+        stored[name] = RemoteRagged(
+            row_refs[name], field.lengths, field.values.dtype, _summarize(batch, name)
+        )
     return batch.replace(**stored)
 
 
 def store_rows(rows: list[torch.Tensor]) -> list[RowRef]:
-    """Puts them into one object."""
+    """Puts the rows into one object, and returns a reference for each."""
     reference = _put({"rows": [row.numpy() for row in rows]})
     return [RowRef(_get, reference, "rows", row) for row in range(len(rows))]
 
 
 def _summarize(batch: Batch, field: str) -> dict[str, list[Any]]:
-    """What the controller asks of this field's rows at every step, worked out while they are at hand."""
+    """Computes what the controller needs from this field at every step, so that it need not fetch it."""
     if field == "response_mask":
         return {"sum": batch.response_mask.sum().tolist()}
     if field == "token_advantages":

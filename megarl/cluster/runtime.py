@@ -1,4 +1,4 @@
-"""Starts a private Ray on this host, or joins a cluster."""
+"""Starts a private Ray instance on this host, or joins an existing cluster."""
 
 import logging
 import os
@@ -14,13 +14,13 @@ import psutil
 
 from megarl.errors import InputError, RunError
 
-_OBJECT_STORE_SHARE = 0.1  # of the memory; only token ids and numbers a token go through it
+_OBJECT_STORE_SHARE = 0.1  # of the host's memory; the store holds mainly token ids and per-token numbers
 _SMALL_OBJECT_STORE = 2**30  # if /dev/shm cannot even hold this, Ray keeps the store on disk
 
 
 @contextmanager
 def ray_session(address: str | None) -> Iterator[None]:
-    """Ray, for the length of the block. One that the caller has started is used as it is."""
+    """Keeps Ray running for the length of the block. If the caller has started Ray, that one is used."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if address is None:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # despite its name: bind to loopback
@@ -35,7 +35,8 @@ def ray_session(address: str | None) -> Iterator[None]:
         return
     options: dict[str, object] = {"log_to_driver": False, "logging_level": logging.ERROR}
     with tempfile.TemporaryDirectory(prefix="megarl-ray-") as home:
-        others, of_ray = set(psutil.Process().children()), set[psutil.Process]()
+        earlier_children = set(psutil.Process().children())
+        ray_processes: set[psutil.Process] = set()
         try:
             try:
                 if address is None:
@@ -44,23 +45,23 @@ def ray_session(address: str | None) -> Iterator[None]:
                     _join(address, options)
             finally:
                 # Children that come later, such as W&B's helper, are not Ray's and must outlive it.
-                of_ray = set(psutil.Process().children()) - others
+                ray_processes = set(psutil.Process().children()) - earlier_children
             yield
         finally:
-            started = _with_descendants(of_ray)
+            started = _with_descendants(ray_processes)
             ray.shutdown()
             _kill(started)
 
 
 def own_node_address() -> str:
-    """At which the running Ray knows this host."""
+    """Returns the address under which the running Ray knows this host."""
     import ray
 
     return ray.util.get_node_ip_address()
 
 
 def object_store_bytes(memory: int, shared_memory: int) -> int:
-    """Leaves half of /dev/shm to NCCL and the engines."""
+    """Returns the size of Ray's object store. It leaves half of /dev/shm to NCCL and the engines."""
     return min(int(memory * _OBJECT_STORE_SHARE), max(shared_memory // 2, _SMALL_OBJECT_STORE))
 
 
@@ -84,27 +85,32 @@ def _start_private(home: Path, options: dict[str, object]) -> None:
     from ray._private import ray_constants
 
     if ray_constants.ENABLE_RAY_CLUSTER:
-        raise RunError("Ray was imported before megarl could confine it to this host; import it later")
+        raise RunError(
+            "Ray was imported before megarl could restrict it to this host's loopback address; "
+            "do not import ray before the run has started"
+        )
     # Ray's head asks cloud metadata addresses where it runs, even with usage statistics off, unless
     # its HOME has this file. Workers get the real HOME back.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    workers = {"env_vars": {"HOME": str(Path.home()), "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}}
+    runtime_env = {
+        "env_vars": {"HOME": str(Path.home()), "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    }
     with mock.patch.dict(os.environ, HOME=str(home), RAY_process_group_cleanup_enabled="true"):
         ray.init(
             "local",
             include_dashboard=False,
-            runtime_env=workers,
+            runtime_env=runtime_env,
             object_store_memory=object_store_bytes(get_system_memory(), shutil.disk_usage("/dev/shm").free),
             **options,
         )
 
 
 def _with_descendants(processes: set[psutil.Process]) -> set[psutil.Process]:
-    family = set(processes)
+    found = set(processes)
     for process in processes:
         with suppress(psutil.NoSuchProcess):
-            family.update(process.children(recursive=True))
-    return family
+            found.update(process.children(recursive=True))
+    return found
 
 
 def _kill(processes: set[psutil.Process]) -> None:

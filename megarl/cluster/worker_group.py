@@ -1,4 +1,4 @@
-"""Groups of Ray workers that each host one object, and fail with one clear message."""
+"""Groups of Ray actors that each host one object. A failure is reported with its rank and last log lines."""
 
 import faulthandler
 import os
@@ -16,13 +16,13 @@ from typing import Any, Concatenate
 from megarl.errors import InputError, RunError, WorkerLost
 from megarl.utils.files import allow_many_open_files
 
-_GRACE = 1.0  # seconds in which the cause of a failure may surface behind its effects
-_IDLE_WITHIN = 60  # seconds after which a worker that is still busy, as a run stops, counts as stuck
-_GLANCE = 0.05  # seconds between two turns of what the controller does while it waits
+_GRACE_SECONDS = 1.0  # in which the cause of a failure may still surface after its effects
+_STUCK_SECONDS = 60  # when a run stops, a worker that is still busy after this long counts as stuck
+_POLL_SECONDS = 0.05  # between two calls of `while_waiting`
 # Torch's errors for a failed link or device.
 _HARDWARE_ERRORS = ("AcceleratorError", "DistBackendError", "DistNetworkError", "DistStoreError")
 _TAIL_BYTES = 2**16
-# As Python prints it: the message, which may take a few lines, and then the line of source, indented by two.
+# A warning as Python prints it: a message of a few lines, and then the line of source, indented by two.
 _PYTHON_WARNING = re.compile(
     r"^.*?\S:\d+: \w*Warning: .*\n(?:(?:(?!Traceback|Fatal|\S*Error).*\n){0,8}?  (?!File )\S.*\n)?",
     re.MULTILINE,
@@ -30,7 +30,7 @@ _PYTHON_WARNING = re.compile(
 
 
 def log_tail(path: Path, lines: int = 15) -> str:
-    """Without Python's warnings, with which the imports alone would fill it."""
+    """Returns the end of a log for an error message, without Python's warnings, which would fill it."""
     try:
         with path.open("rb") as file:
             file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
@@ -42,16 +42,16 @@ def log_tail(path: Path, lines: int = 15) -> str:
     return "\n".join([f"The end of {path}:", *(f"  {line[:300]}" for line in tail)])
 
 
-def _settle_in() -> None:
-    """Undoes what a worker, and each engine that it starts, would inherit from the way Ray was started."""
+def _prepare_process() -> None:
+    """Raises the limit on open files and restores HOME, for this worker and the engines that it starts."""
     allow_many_open_files()
     # Ray runs under a throwaway HOME, where compiled kernels would be lost with each job.
     if home := os.environ.get("MEGARL_HOME"):
         os.environ["HOME"] = home
 
 
-class _Worker:
-    """The Ray actor."""
+class _RayActor:
+    """Hosts one object, and sends everything that its process prints to a log file."""
 
     def __init__(self, log: Path) -> None:
         log.parent.mkdir(parents=True, exist_ok=True)
@@ -59,21 +59,21 @@ class _Worker:
         for descriptor in (1, 2):
             os.dup2(sys.stdout.fileno(), descriptor)
         faulthandler.enable()
-        _settle_in()
-        threading.Thread(target=self._beat, args=(log,), daemon=True).start()
+        _prepare_process()
+        threading.Thread(target=self._touch_log_forever, args=(log,), daemon=True).start()
         self._hosted: Any = None
 
     @staticmethod
-    def _beat(log: Path) -> None:
-        """Among ranks stuck in one collective, the log's age tells which is frozen."""
+    def _touch_log_forever(log: Path) -> None:
+        """Updates the log's time. Among ranks stuck in a collective, the frozen one has the oldest log."""
         while True:
             with suppress(OSError):
                 os.utime(log)
             time.sleep(1)
 
-    def build(self, kind: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    def build(self, factory: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         with _logging_errors():
-            self._hosted = kind(*args, **kwargs)
+            self._hosted = factory(*args, **kwargs)
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         with _logging_errors():
@@ -91,10 +91,10 @@ def _logging_errors() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Call[R]:
-    """One that a worker has been given, and that will return an `R`."""
+    """A call that has been submitted to a worker, and will return an `R`."""
 
     rank: int
-    reference: Any  # Ray's
+    reference: Any  # a `ray.ObjectRef`
 
 
 class WorkerGroup[T]:
@@ -107,7 +107,7 @@ class WorkerGroup[T]:
         self.role, self._timeout = role, timeout
         self._has_failed = False
         self._logs = [logs / f"{role}-{rank}.log" for rank in range(len(specs))]
-        actor = ray.remote(_Worker)
+        actor = ray.remote(_RayActor)
         self._actors = [
             actor.options(**{"num_cpus": 0} | spec).remote(log)
             for spec, log in zip(specs, self._logs, strict=True)
@@ -117,10 +117,10 @@ class WorkerGroup[T]:
         return len(self._actors)
 
     def build[**P](
-        self, rank: int, kind: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
+        self, rank: int, factory: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
     ) -> Call[None]:
-        """Starts making the object that this rank hosts."""
-        return Call(rank, self._actors[rank].build.remote(kind, *args, **kwargs))
+        """Starts constructing `factory(*args, **kwargs)`, the object that this rank hosts."""
+        return Call(rank, self._actors[rank].build.remote(factory, *args, **kwargs))
 
     def submit[**P, R](
         self, rank: int, method: Callable[Concatenate[T, P], R], /, *args: P.args, **kwargs: P.kwargs
@@ -143,7 +143,7 @@ class WorkerGroup[T]:
         return self.wait([self.submit(rank, method, *args, **kwargs)])[0]
 
     def ready[R](self, calls: Sequence[Call[R]], seconds: float) -> list[Call[R]]:
-        """Those that have ended. Waits up to so long for the first."""
+        """Returns the calls that have ended, after waiting up to `seconds` for the first."""
         import ray
 
         references = [call.reference for call in calls]
@@ -152,26 +152,30 @@ class WorkerGroup[T]:
         done = set(ray.wait(references, num_returns=len(references), timeout=0)[0])
         return [call for call in calls if call.reference in done]
 
-    def wait[R](self, calls: Sequence[Call[R]], meanwhile: Callable[[], None] | None = None) -> list[R]:
-        """The results, in the order of `calls`. Raises as soon as one rank fails."""
+    def wait[R](self, calls: Sequence[Call[R]], while_waiting: Callable[[], None] | None = None) -> list[R]:
+        """Returns the results in the order of `calls`. Raises as soon as one rank fails or times out.
+
+        `while_waiting` is called about twenty times a second until then.
+        """
         import ray
 
-        deadline, pending = time.monotonic() + self._timeout, [call.reference for call in calls]
+        deadline = time.monotonic() + self._timeout
+        pending = [call.reference for call in calls]
         results = {}
         while pending:
             left = max(0, deadline - time.monotonic())
-            done, pending = ray.wait(pending, timeout=min(left, _GLANCE) if meanwhile else left)
-            if not done and meanwhile and left:
-                meanwhile()
+            done, pending = ray.wait(pending, timeout=min(left, _POLL_SECONDS) if while_waiting else left)
+            if not done and while_waiting and left:
+                while_waiting()
                 continue
             if not done:
                 self._has_failed = True
-                raise self._hang([call.rank for call in calls if call.reference not in results])
+                raise self._timeout_error([call.rank for call in calls if call.reference not in results])
             try:
                 results[done[0]] = ray.get(done[0])
             except ray.exceptions.RayError as error:
                 self._has_failed = True
-                raise self._failure(calls, done[0], error) from None
+                raise self._diagnose_failure(calls, done[0], error) from None
         return [results[call.reference] for call in calls]
 
     def check_alive(self) -> None:
@@ -179,17 +183,17 @@ class WorkerGroup[T]:
         import ray
 
         pings = self._ping()
-        ray.wait([ping.reference for ping in pings], num_returns=len(pings), timeout=_GRACE)
+        ray.wait([ping.reference for ping in pings], num_returns=len(pings), timeout=_GRACE_SECONDS)
         self.wait(self.ready(pings, 0))
 
     def is_healthy(self) -> bool:
-        """Whether no call has failed so far, and every worker is alive and soon free for another."""
+        """Returns whether no call has failed so far, and every worker is alive and not stuck in a call."""
         import ray
 
         if self._has_failed:
             return False
         try:
-            ray.get([ping.reference for ping in self._ping()], timeout=_IDLE_WITHIN)
+            ray.get([ping.reference for ping in self._ping()], timeout=_STUCK_SECONDS)
         except ray.exceptions.RayError:
             return False
         return True
@@ -204,27 +208,30 @@ class WorkerGroup[T]:
         return log_tail(self._logs[rank])
 
     def _ping(self) -> list[Call[bool]]:
-        """Each is answered after the calls that the worker already has."""
+        """Submits an empty call to each worker, which is answered after the calls that it already has."""
         return [Call(rank, actor.__ray_ready__.remote()) for rank, actor in enumerate(self._actors)]
 
-    def _hang(self, ranks: list[int]) -> RunError:
-        rank = min(
-            ranks, key=lambda rank: self._logs[rank].stat().st_mtime if self._logs[rank].exists() else 0
-        )
-        waiting = f" ({len(ranks) - 1} more did not either)" if len(ranks) > 1 else ""
+    def _timeout_error(self, ranks: list[int]) -> RunError:
+        def last_sign_of_life(rank: int) -> float:
+            return self._logs[rank].stat().st_mtime if self._logs[rank].exists() else 0
+
+        rank = min(ranks, key=last_sign_of_life)
+        waiting = f" (nor did {len(ranks) - 1} other ranks)" if len(ranks) > 1 else ""
         return WorkerLost(
             f"{self.role} rank {rank} did not answer within cluster.timeout, {self._timeout:g} s{waiting}. "
             + log_tail(self._logs[rank])
         )
 
-    def _failure(self, calls: Sequence[Call[Any]], first: Any, error: Any) -> Exception:
+    def _diagnose_failure(self, calls: Sequence[Call[Any]], first: Any, error: Any) -> Exception:
+        """Returns the error to raise for the failed call `first`. A dead rank is blamed before any other."""
         import ray
 
         rank = next(call.rank for call in calls if call.reference == first)
-        if isinstance(cause := getattr(error, "cause", error), InputError):
+        cause = getattr(error, "cause", error)
+        if isinstance(cause, InputError):
             return InputError(str(cause))
         # When a rank dies its peers lose their connections, and may say so first.
-        ray.wait([call.reference for call in calls], num_returns=len(calls), timeout=_GRACE)
+        ray.wait([call.reference for call in calls], num_returns=len(calls), timeout=_GRACE_SECONDS)
         for other in calls:
             try:
                 ray.get(other.reference, timeout=0)
@@ -236,5 +243,5 @@ class WorkerGroup[T]:
             except ray.exceptions.RayError:
                 continue
         what = str(cause) if isinstance(cause, RunError) else f"{type(cause).__name__}: {cause}"
-        kind = WorkerLost if type(cause).__name__ in _HARDWARE_ERRORS else RunError
-        return kind(f"{self.role} rank {rank} failed: {what}\n{log_tail(self._logs[rank])}")
+        error_type = WorkerLost if type(cause).__name__ in _HARDWARE_ERRORS else RunError
+        return error_type(f"{self.role} rank {rank} failed: {what}\n{log_tail(self._logs[rank])}")

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from megarl.cluster.role_variables import check_variables
+from megarl.cluster.role_variables import check_role_variables
 from megarl.config import Config
 from megarl.config.schema.tasks import naming_task
 from megarl.config.validation import CAP_KEY, validation_configs
@@ -125,7 +125,7 @@ def server_env(config: Config, address: str, key: str, *, on_gpu: bool) -> dict[
 def check_engine(config: Config, model: Architecture, *, train: bool = True) -> None:
     """Refuses engines that would not start, or cannot hold a prompt with its response."""
     check_options(config)
-    check_variables(config)
+    check_role_variables(config)
     check_sharding(config, model)
     formats_differ = model.quantization or config.rollout.quantization != "none"
     if train and formats_differ and (option := _loading_option(config)):

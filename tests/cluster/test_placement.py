@@ -25,7 +25,7 @@ def test_a_tensor_parallel_group_stays_on_one_node_or_fills_whole_ones():
     assert [placement.gpus_on(node) for node in range(4)] == [6, 4, 8, 8]
 
 
-def test_colocated_engines_lie_over_the_actor():
+def test_colocated_engines_get_the_actors_slots():
     placement = placed("cluster.colocate=true actor.tp=4 rollout.tp=2 rollout.engines=4")
     assert [slot for slots in placement.engines for slot in slots] == placement.trainers["actor"]
 
@@ -60,10 +60,10 @@ def test_a_stored_config_keeps_its_engines(tmp_path):
         assert len(place(load_config(tmp_path / "config.yaml"), 8).engines) == engines
 
 
-def test_hosts_take_their_places_in_the_order_of_their_addresses():
+def test_nodes_are_numbered_in_the_order_of_their_addresses():
     assert order_by_address(["10.0.1.2", "10.0.0.10", "10.0.0.9", "10.0.0.200"], [8] * 4) == [2, 1, 3, 0]
     assert order_by_address(["node10", "node9"], [8, 8]) == [1, 0]
-    # The last node needs four GPUs, and only the host that holds four can play it.
+    # The last node needs four GPUs, and only the host that holds four can take it.
     assert order_by_address(["10.0.0.3", "10.0.0.2", "10.0.0.1"], [8, 8, 4]) == [1, 0, 2]
 
 
@@ -79,7 +79,7 @@ def test_cpus_take_any_layout_with_one_replica():
         ("cluster.nodes=4 actor.tp=16", "actor.tp: 16 is more than the 8 GPUs of a node"),
         ("cluster.nodes=4 actor.tp=3", "actor.tp: 3 does not fit evenly"),
         ("actor.dp=3 actor.ep=2", "actor.ep x actor.etp is 2, which does not divide the 3 ranks"),
-        ("cluster.colocate=true actor.dp=2 rollout.tp=4", "they need 4 GPUs, and the actor has 2"),
+        ("cluster.colocate=true actor.dp=2 rollout.tp=4", "engines need 4 GPUs, and the actor has 2"),
     ],
 )
 def test_layouts_that_do_not_fit_are_refused(settings, message):

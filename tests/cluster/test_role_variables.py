@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from megarl.cluster import cuda_toolkit
-from megarl.cluster.role_variables import check_variables, role_env
+from megarl.cluster.role_variables import check_role_variables, role_env
 from megarl.config import load_config
 from megarl.errors import InputError
 
@@ -30,7 +30,7 @@ def test_trainers_get_megatrons_variables_and_engines_do_not():
     assert ALLOCATOR not in env_of("actor", PYTORCH_ALLOC_CONF="max_split_size_mb:64")
 
 
-def test_a_default_yields_to_the_node_then_the_cluster_then_the_role():
+def test_the_role_overrides_the_cluster_which_overrides_the_node_and_the_default():
     name = "CUDA_DEVICE_MAX_CONNECTIONS"
     settings = [f"cluster.env.{name}=4", f"critic.env.{name}=8"]
     assert env_of("actor", **{name: "2"})[name] == "2"
@@ -49,7 +49,7 @@ def test_only_colocated_engines_lose_the_clusters_expandable_segments():
 
 def test_variables_that_would_break_the_sync_are_refused():
     def check(*overrides):
-        check_variables(load_config(None, list(overrides)))
+        check_role_variables(load_config(None, list(overrides)))
 
     with pytest.raises(InputError, match=r"actor\.env\.NCCL_NVLS_ENABLE: .* set it in cluster\.env"):
         check("actor.env.NCCL_NVLS_ENABLE=1")

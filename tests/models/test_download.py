@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import constants
 
-from megarl.cluster import fetching
-from megarl.cluster.download import Download, Fetched
-from megarl.cluster.fetching import fetch_model
+from megarl.cluster import nodes
+from megarl.cluster.host import Download, DownloadProgress
+from megarl.cluster.nodes import download_model
 from megarl.errors import InputError, RunError
 from megarl.models.model_folder import INDEX, model_folder
 
@@ -23,22 +23,27 @@ def fetch(monkeypatch, sizes):
     A second node waits for the first, as on a shared cache.
     """
     clock, lines = SimpleNamespace(now=0), []
-    looks = iter([*([Fetched(size, None), Fetched(0, None)] for size in sizes), [Fetched(0, Path("m"))] * 2])
+    looks = iter(
+        [
+            *([DownloadProgress(size, None), DownloadProgress(0, None)] for size in sizes),
+            [DownloadProgress(0, Path("m"))] * 2,
+        ]
+    )
 
     def look(method, seconds):
         clock.now += 60
         return next(looks)
 
-    monkeypatch.setattr(fetching, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(nodes, "time", SimpleNamespace(monotonic=lambda: clock.now))
     hosts = SimpleNamespace(submit=lambda *_: None, wait=lambda _: None, call=look)
-    return fetch_model(hosts, "a/b", [True, True], 100, lines.append), lines
+    return download_model(hosts, "a/b", [True, True], 100, lines.append), lines
 
 
 def test_a_download_may_outlast_the_timeout_while_it_advances(monkeypatch):
     folders, lines = fetch(monkeypatch, [gb * 10**9 for gb in range(10, 471, 10)])
     assert folders == [Path("m")] * 2
     assert lines[-1] == "fetching the model: 470.0 GB so far; 0 of 2 nodes have it"
-    with pytest.raises(RunError, match=r"nothing of a/b has arrived for cluster\.timeout"):
+    with pytest.raises(RunError, match=r"download of a/b has made no progress for 100 s"):
         fetch(monkeypatch, [5, 6, 6, 6])
 
 
@@ -107,7 +112,7 @@ def test_a_model_arrives_whole_even_if_the_hub_cannot_list_it(hub, broken, monke
     assert contents(Download("a/b", weights=False).wait(60).folder) == SMALL
     fetched = Download("a/b", weights=True).wait(60)
     assert contents(fetched.folder) == SHARDED
-    assert fetched.size == sum(len(SHARDED[name]) for name in SHARDED.keys() - SMALL.keys())
+    assert fetched.bytes_so_far == sum(len(SHARDED[name]) for name in SHARDED.keys() - SMALL.keys())
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert model_folder("a/b", weights=True) == fetched.folder
 

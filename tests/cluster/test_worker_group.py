@@ -22,7 +22,7 @@ pytestmark = pytest.mark.workers
         ("freeze", "did not answer within cluster.timeout"),
     ],
 )
-def test_the_guilty_rank_is_named_with_its_last_lines(ray, tmp_path, how, message):
+def test_the_failing_rank_is_named_with_its_last_log_lines(ray, tmp_path, how, message):
     spec = {"runtime_env": {"env_vars": {"PYTHONPATH": str(ROOT)}}}
     group = NamingGroup("critic", [spec] * 2, tmp_path, timeout=60)
     group.build_all("tests.support.saboteur:Saboteur")
@@ -34,12 +34,12 @@ def test_the_guilty_rank_is_named_with_its_last_lines(ray, tmp_path, how, messag
     group.stop()
 
 
-def test_a_worker_takes_its_home_back_and_raises_its_open_file_limit(tmp_path):
+def test_a_worker_restores_home_and_raises_its_open_file_limit(tmp_path):
     script = """
 import os, resource
-from megarl.cluster.worker_group import _settle_in
+from megarl.cluster.worker_group import _prepare_process
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 1000))
-_settle_in()
+_prepare_process()
 print(os.environ["HOME"], *resource.getrlimit(resource.RLIMIT_NOFILE))
 """
     assert "export MEGARL_HOME=$HOME" in (ROOT / "docker" / "node.sh").read_text()
@@ -64,7 +64,7 @@ def test_ray_accepts_the_object_store(ray, monkeypatch, tmp_path, memory_gib, sh
     assert (folder == "/dev/shm") == in_shared_memory
 
 
-def test_an_engine_that_cannot_start_is_reported_with_its_own_words(ray, model_folder, tmp_path):
+def test_an_engine_that_cannot_start_is_reported_with_its_log(ray, model_folder, tmp_path):
     expected = pytest.raises(RunError, match=r"engine-0 exited with status 2(.|\n)*--no-such-option")
     with expected, launched_engines(model_folder("llama"), tmp_path, "rollout.sglang.no_such_option=1"):
         pass
