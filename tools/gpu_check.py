@@ -73,11 +73,12 @@ def random_model(family: str, shape: dict[str, Any], folder: Path) -> Any:
 
 
 def padded_backward(model: Any, batch: Batch, rows_at_once: int) -> torch.Tensor:
-    """The usual way: every row with its prompt, and masked rows multiplied by 0. Returns the log-probs."""
+    """Runs the usual padded pass: every row with its prompt, masked rows included. Returns the log-probs."""
     prompts, responses = (
         torch.stack(ids.rows()).long().to(device()) for ids in (batch.prompt_ids, batch.response_ids)
     )
-    weights, parts = (batch.loss_weight * batch.advantage).float().to(device()), []
+    weights = (batch.loss_weight * batch.advantage).float().to(device())
+    parts = []
     for rows in torch.arange(len(batch)).split(rows_at_once):
         ids = torch.cat([prompts[rows], responses[rows]], dim=1)
         logits = model(ids, logits_to_keep=responses.shape[1] + 1, use_cache=False).logits[:, :-1]
@@ -89,7 +90,8 @@ def padded_backward(model: Any, batch: Batch, rows_at_once: int) -> torch.Tensor
 
 def check_parity(family: str, overrides: list[str]) -> bool:
     shape = SMALL | {"initializer_range": 0.08} | FAMILIES[family]
-    batch, passed = updates.recorded(2, prompt=70, response=33, vocab=SMALL["vocab_size"]), True
+    batch = updates.recorded(2, prompt=70, response=33, vocab=SMALL["vocab_size"])
+    passed = True
     with tempfile.TemporaryDirectory() as folder:
         # Not reloaded: beside Megatron on a CPU, from_pretrained leaves the rotary frequencies unset.
         model = random_model(family, shape, Path(folder)).float()
@@ -103,7 +105,8 @@ def check_parity(family: str, overrides: list[str]) -> bool:
                 error = abs(updates.update(trainer, batch, savings=savings).grad_norm / norm - 1)
                 logprobs = torch.from_numpy(trainer.infer([batch]).outputs[0])
                 gap = float((logprobs - expected.flatten()).abs().mean())
-                passed &= (ok := gap < MAX_GAP and error < MAX_NORM_ERROR)
+                ok = gap < MAX_GAP and error < MAX_NORM_ERROR
+                passed &= ok
                 mode = "shared prompts" if savings else "plain packing"
                 print(
                     f"{'ok' if ok else 'FAILED':<7}{family:<12} {mode:<15} "
@@ -144,7 +147,7 @@ def measure(overrides: list[str]) -> None:
 
 
 def time_transformers(model: Any, batch: Batch) -> float:
-    """In plain bfloat16, without master weights, which is the baseline's fastest form."""
+    """Times an update in plain bfloat16, without master weights, which is the baseline's fastest form."""
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
 
     def step() -> None:

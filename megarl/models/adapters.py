@@ -113,7 +113,7 @@ class Lora:
         for target in self.targets:
             if not any(_matches(module, target) for module in modules):
                 raise InputError(
-                    f"{role}.lora_targets: {target} is none of the linear layers that take an adapter, "
+                    f"{role}.lora_targets: {target} matches none of the layers that can have an adapter, "
                     f"which are {', '.join(names)}{suggest(target, names)}"
                 )
 

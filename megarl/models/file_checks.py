@@ -35,7 +35,10 @@ def check_weights(folder: Path, model: Architecture) -> None:
     # Old files have RoPE's frequencies, which follow from the config.
     unknown = [n for n in extra if not n.startswith(model.kept) and not n.endswith("rotary_emb.inv_freq")]
     if unknown:
-        raise InputError(f"model.path: {folder} has the tensor {_list_some(unknown)}, unknown to its config")
+        raise InputError(
+            f"model.path: {folder} has the tensor {_list_some(unknown)}, which its config.json does "
+            "not describe; check that the config and the weights belong to the same model"
+        )
     for name in sorted(pieces, key=lambda name: stored.files[pieces[name][0]].name):  # file by file
         stored.check(name, model.shapes[name])
     if model.tied and model.head in stored.files:
@@ -96,7 +99,7 @@ def _read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes())) if path.is_file() else {}
     except (TypeError, ValueError) as error:
-        raise InputError(f"model.path: {path} is not JSON with names and values: {error}") from None
+        raise InputError(f"model.path: {path} does not hold a JSON object: {error}") from None
 
 
 def _list_some(names: Collection[str]) -> str:
@@ -117,7 +120,7 @@ def _check_tied_head(stored: SafetensorsReader, model: Architecture) -> None:
         if not torch.equal(first, second.to(first.dtype)):
             raise InputError(
                 f"model.path: {stored.folder} has a {model.head} that differs from the embedding, though its "
-                "config ties them; model.overrides.tie_word_embeddings=false trains both"
+                "config ties them; set model.overrides.tie_word_embeddings=false to train both"
             )
 
 

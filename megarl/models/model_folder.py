@@ -40,4 +40,6 @@ def fetch(path: str, patterns: Sequence[str], progress_bar: type | None = None) 
             return download(path, patterns, progress_bar)
     except Exception as error:
         cause = str(error).strip().splitlines()[0]
-        raise InputError(f"model.path: {path} is no folder, and the hub cannot give it: {cause}") from None
+        raise InputError(
+            f"model.path: {path} is not a folder, and its download from the hub failed: {cause}"
+        ) from None

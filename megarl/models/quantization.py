@@ -101,5 +101,5 @@ def read_quantization(config_json: dict[str, Any]) -> Quantization | None:
         return Mxfp4()
     raise ValueError(
         f"a quantization_config with quant_method = {method!r} is not supported; "
-        "fp8 with a weight_block_size is, and mxfp4"
+        "only mxfp4, and fp8 with a weight_block_size, are"
     )

@@ -38,5 +38,5 @@ def find_family(model_type: str, custom_family: str | None = None) -> Family:
         return family()
     if model_type not in FAMILIES:
         known = ", ".join(FAMILIES)
-        raise ValueError(f"the family {model_type!r} is not one of {known}; model.family names your own")
+        raise ValueError(f"the family {model_type!r} is not one of {known}; set model.family to use your own")
     return pkgutil.resolve_name(f"megarl.models.families.{FAMILIES[model_type]}")()

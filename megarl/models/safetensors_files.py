@@ -47,12 +47,12 @@ class SafetensorsReader:
             if (found := self.shape(piece)) != expected:
                 raise InputError(
                     f"model.path: {piece} has the shape {list(found)} in {self.files[piece]}, "
-                    f"and {list(expected)} by config.json"
+                    f"but config.json implies {list(expected)}"
                 )
         if not self.is_quantised(name, shape) and (dtype := self.dtype(name)) not in _PLAIN_DTYPES:
             raise InputError(
                 f"model.path: {name} in {self.files[name]} is stored as {dtype}, "
-                "and lacks its scales or a quantization_config"
+                "but its scales or the quantization_config in config.json are missing"
             )
 
     def whole(self, name: str) -> Tensor:
@@ -94,7 +94,7 @@ class SafetensorsReader:
             return self._open(path).get_slice(name)
         except SafetensorError:
             raise InputError(
-                f"model.path: {path} lacks the tensor {name}, which {INDEX} puts there"
+                f"model.path: {path} lacks the tensor {name}, though {INDEX} lists it there"
             ) from None
 
 

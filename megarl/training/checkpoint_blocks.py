@@ -112,7 +112,7 @@ class BlockReader:
             if stored.size[0] < shape[0] or tuple(stored.size[1:]) != shape[1:]:
                 raise InputError(
                     f"cannot read {self.folder}: its {key} has the shape {tuple(stored.size)}, "
-                    f"and the model's {shape}"
+                    f"but the model needs {shape}"
                 )
             items += create_read_items_for_chunk_list(key, stored, [block.chunk for block in key_blocks])
         return _BlockLoadPlanner(by_key, items)
@@ -120,7 +120,7 @@ class BlockReader:
     def _tensor_metadata(self, key: str) -> dcp.TensorStorageMetadata:
         stored = self._files.metadata.state_dict_metadata.get(key)
         if not isinstance(stored, dcp.TensorStorageMetadata):
-            raise InputError(f"cannot read {self.folder}: it lacks {key}, so it is of another model")
+            raise InputError(f"cannot read {self.folder}: it lacks {key}, so it belongs to another model")
         return stored
 
 

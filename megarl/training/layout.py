@@ -1,4 +1,4 @@
-"""Checks that a trainer's parallel layout suits its model, and which layers it puts where."""
+"""Checks that a trainer's parallel layout fits its model, and assigns layers to pipeline stages."""
 
 from megarl.config.schema.trainer import TrainerConfig
 from megarl.errors import InputError
@@ -36,7 +36,7 @@ def check_layout(role: str, trainer: TrainerConfig, model: Architecture) -> None
                 raise InputError(f"{role}.{key}: {reason}")
 
     if role == "critic":
-        must_be_unset(("replay_experts",), "the engine's choices are the actor's, not the critic's")
+        must_be_unset(("replay_experts",), "only the actor can replay the engine's routing; remove it")
     for key, reason in model.limits.items():
         if type(getattr(_DEFAULTS, key)) is int:
             must_be_unset((key,), f"must be 1: {reason}")
@@ -62,21 +62,25 @@ def _check_lora(role: str, trainer: TrainerConfig, lora: Lora) -> None:
             raise InputError(f"{role}.megatron.{key}: cannot be combined with {role}.lora_rank")
     for stage, chunks in enumerate(stage_chunks(role, trainer, len(lora.model.layers))):
         if not all(any(lora.parameters(layers)) for layers in chunks):
-            raise InputError(f"{role}.lora_targets: leave layers of pipeline stage {stage} nothing to train")
+            raise InputError(
+                f"{role}.lora_targets: some layers of pipeline stage {stage} would have nothing to train; "
+                "add a target that those layers have"
+            )
 
 
 def _check_experts(role: str, trainer: TrainerConfig) -> None:
     if trainer.deep_ep and trainer.ep * trainer.etp == 1:
         raise InputError(f"{role}.deep_ep: needs {role}.ep of 2 or more")
     if trainer.tp > 1 and not trainer.uses_sequence_parallel:
-        raise InputError(f"{role}.sequence_parallel: a mixture of experts needs it when tp > 1")
+        raise InputError(f"{role}.sequence_parallel: must be on for a mixture of experts when tp > 1")
     if trainer.replay_experts and trainer.megatron.get("moe_router_fusion"):
-        raise InputError(f"{role}.megatron.moe_router_fusion: its kernel cannot take the engine's choices")
+        raise InputError(f"{role}.megatron.moe_router_fusion: cannot be combined with {role}.replay_experts")
 
 
 def stage_chunks(role: str, trainer: TrainerConfig, layers: int) -> list[list[range]]:
-    """For each pipeline stage, the layers of each of its virtual stages."""
-    counts, start = stage_layers(role, trainer, layers), 0
+    """Returns, for each pipeline stage, the layers of each of its virtual stages."""
+    counts = stage_layers(role, trainer, layers)
+    start = 0
     stages: list[list[range]] = [[] for _ in counts]
     for _ in range(trainer.vpp):
         for chunks, count in zip(stages, counts, strict=True):
@@ -86,21 +90,22 @@ def stage_chunks(role: str, trainer: TrainerConfig, layers: int) -> list[list[ra
 
 
 def stage_layers(role: str, trainer: TrainerConfig, layers: int) -> list[int]:
-    """How many layers each pipeline stage has."""
+    """Returns the number of layers in each pipeline stage."""
     first = [trainer.first_stage_layers] if trainer.first_stage_layers else []
     last = [trainer.last_stage_layers] if trainer.last_stage_layers else []
     ends = first + last
-    stages, left = trainer.pp - len(ends), layers - sum(ends)
-    if stages == left == 0:
+    other_stages = trainer.pp - len(ends)
+    other_layers = layers - sum(ends)
+    if other_stages == other_layers == 0:
         return ends
-    if 0 < stages <= left and left % stages == 0:
-        return first + [left // stages] * stages + last
+    if 0 < other_stages <= other_layers and other_layers % other_stages == 0:
+        return first + [other_layers // other_stages] * other_stages + last
     if ends:
         raise InputError(
-            f"{role}.first_stage_layers and {role}.last_stage_layers leave {left} of the model's "
-            f"{layers} layers, which do not fill the other {stages} stages of {role}.pp evenly"
+            f"{role}.first_stage_layers and {role}.last_stage_layers leave {other_layers} of the model's "
+            f"{layers} layers, which do not fill the other {other_stages} stages of {role}.pp evenly"
         )
     raise InputError(
-        f"{role}.pp: {stages} does not divide the {layers} layers of the model; "
+        f"{role}.pp: {other_stages} does not divide the {layers} layers of the model; "
         f"{role}.first_stage_layers and {role}.last_stage_layers allow an uneven split"
     )

@@ -48,7 +48,7 @@ def settings(folder):
         ({"rms_norm_eps": "small"}, "rms_norm_eps"),
         ({"rope_theta": 0}, "no finite frequencies"),
         ({"model_type": "glm4_moe", "norm_topk_prob": False}, "norm_topk_prob = False is not supported"),
-        ({"model_type": "glm4_moe", "n_group": 3}, "n_group = 3 and topk_group = 1 do not suit"),
+        ({"model_type": "glm4_moe", "n_group": 3}, "n_group = 3 and topk_group = 1 cannot choose"),
         (
             {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}},
             "partial_rotary_factor",

@@ -74,11 +74,11 @@ def test_a_target_is_the_end_of_a_modules_name(kind, targets, modules):
         (
             "llama",
             "lora_targets=qproj",
-            r"lora_targets: qproj is none .* up_proj, v_proj; did you mean q_proj",
+            r"lora_targets: qproj matches none .* up_proj, v_proj; did you mean q_proj",
         ),
-        ("llama", "lora_targets=lm_head", "lora_targets: lm_head is none"),
-        ("qwen3_moe", "lora_targets=gate", "lora_targets: gate is none"),
-        ("qwen3_5", "lora_targets=q_proj pp=4", "pipeline stage 0 nothing to train"),
+        ("llama", "lora_targets=lm_head", "lora_targets: lm_head matches none"),
+        ("qwen3_moe", "lora_targets=gate", "lora_targets: gate matches none"),
+        ("qwen3_5", "lora_targets=q_proj pp=4", "pipeline stage 0 would have nothing to train"),
         ("glm4_moe", "megatron.moe_shared_expert_overlap=true", r"cannot be combined with actor\.lora_rank"),
     ],
 )

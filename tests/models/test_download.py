@@ -126,10 +126,10 @@ def test_a_model_without_an_index_has_one_file_of_weights(hub):
 def test_a_file_that_does_not_arrive_is_named(hub, file, status):
     hub.broken = {"/api/": 500, file: status}
     for _ in range(2):  # the second time, a part is in the cache
-        with pytest.raises(InputError, match=f"the hub cannot give it: {file}: .*{status}"):
+        with pytest.raises(InputError, match=f"its download from the hub failed: {file}: .*{status}"):
             model_folder("a/b", weights=True)
 
 
 def test_an_unknown_model_is_refused(hub):
-    with pytest.raises(InputError, match=r"a/c is no folder, and the hub cannot give it: .*404"):
+    with pytest.raises(InputError, match=r"a/c is not a folder, and its download from the hub failed: .*404"):
         Download("a/c", weights=True).wait(60)

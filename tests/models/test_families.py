@@ -1,5 +1,6 @@
 """What follows from a family's description, against transformers."""
 
+import importlib
 import json
 import math
 import subprocess
@@ -58,28 +59,28 @@ MOONLIGHT = DEEPSEEK_STYLE | {
     "first_k_dense_replace": 1,
 }
 RECIPES = {
-    path.stem: stated
+    path.stem: config_json
     for path in sorted((ROOT / "recipes" / "cluster").glob("*-*.yaml"))
-    for stated in load_config(str(path)).model.dimensions.values()
+    for config_json in load_config(str(path)).model.dimensions.values()
 }
 PUBLISHED = RECIPES | {"kimi-k2": KIMI_K2, "moonlight": MOONLIGHT}
 
 
-def on_meta(stated):
+def on_meta(config_json):
     """Transformers' language model for this config."""
-    config = transformers_config(stated, find_family(stated["model_type"])).get_text_config()
+    config = transformers_config(config_json, find_family(config_json["model_type"])).get_text_config()
     with torch.device("meta"):
         return transformers.AutoModelForCausalLM.from_config(config)
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
-def test_a_large_model_has_the_parameters_of_transformers_and_shrinks_to_its_kind(name):
+def test_a_large_model_has_the_parameters_of_transformers_and_shrinks_within_its_family(name):
     model = parse_architecture(PUBLISHED[name], name)
     assert model.parameters == on_meta(PUBLISHED[name]).num_parameters()
 
-    stated = shrink(PUBLISHED[name])
-    tiny = parse_architecture(stated, name)
-    assert tiny.parameters == on_meta(stated).num_parameters() < 2 * tiny.vocab * tiny.hidden + 10**7
+    config_json = shrink(PUBLISHED[name])
+    tiny = parse_architecture(config_json, name)
+    assert tiny.parameters == on_meta(config_json).num_parameters() < 2 * tiny.vocab * tiny.hidden + 10**7
     assert (tiny.vocab, tiny.tied, tiny.context) == (model.vocab, model.tied, model.context)
 
     def kinds_of_tensor(architecture):
@@ -91,14 +92,14 @@ def test_a_large_model_has_the_parameters_of_transformers_and_shrinks_to_its_kin
         check_layout("actor", load_config(None, [f"actor.{key}" for key in layout.split()]).actor, tiny)
 
 
-def test_every_family_has_a_kind_in_the_matrix():
+def test_every_family_has_a_tiny_model_for_the_parity_tests():
     tested = {FAMILIES[family] for family, _ in tiny_models.KINDS.values()}
     assert tested == set(FAMILIES.values())
 
 
 @pytest.mark.parametrize("stacked", [False, True])
 @pytest.mark.parametrize("kind", tiny_models.KINDS)
-def test_any_cut_of_the_table_reads_each_number_once_and_gives_it_back(kind, stacked):
+def test_any_sharding_reads_each_element_once_and_converts_back(kind, stacked):
     model = parse_architecture(tiny_models.stated_config(kind), kind)
     model = model.with_stacked_experts() if stacked else model
     generator = torch.Generator().manual_seed(0)
@@ -122,7 +123,7 @@ def test_any_cut_of_the_table_reads_each_number_once_and_gives_it_back(kind, sta
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "deepseek_v3", "moonlight", "glm4_moe"])
-def test_the_products_with_weights_are_those_that_torch_counts_in_transformers(kind):
+def test_the_flops_of_the_weights_equal_torchs_count_for_transformers(kind):
     config = transformers.AutoConfig.for_model(**tiny_models.stated_config(kind))
     options = {"attn_implementation": "eager", "experts_implementation": "eager"}
     theirs = transformers.AutoModelForCausalLM.from_config(config, **options)
@@ -136,7 +137,7 @@ def test_the_products_with_weights_are_those_that_torch_counts_in_transformers(k
 
 
 @pytest.mark.parametrize("window", [None, 1, 3, 20])
-def test_attentions_products_count_the_keys_that_each_query_sees(window):
+def test_attention_flops_count_the_keys_that_each_query_sees(window):
     core = Core(heads=2, kv_heads=1, key_size=5, value_size=3, rope=Rope(()), scale=1, window=window)
     for keys in range(1, 9):
         for queries in range(1, keys + 1):
@@ -156,20 +157,23 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
         {"rope_parameters": {"rope_type": "default", "rope_theta": 777.0}},
     ],
 )
-def test_yarn_by_an_override_keeps_the_base_wherever_the_config_has_it(stated, field):
+def test_a_yarn_override_keeps_rope_theta_wherever_the_config_has_it(config_json, field):
     expected = tiny_models.stated_config("qwen3", rope_parameters=YARN | {"rope_theta": 777.0})
-    stated, settings = tiny_models.stated_config("qwen3", **stated), ModelConfig(overrides={field: YARN})
-    assert parse_architecture(stated, "", settings) == parse_architecture(expected, "")
-    assert parse_architecture(apply_overrides(stated, settings.overrides), "") == parse_architecture(
+    config_json, settings = (
+        tiny_models.stated_config("qwen3", **config_json),
+        ModelConfig(overrides={field: YARN}),
+    )
+    assert parse_architecture(config_json, "", settings) == parse_architecture(expected, "")
+    assert parse_architecture(apply_overrides(config_json, settings.overrides), "") == parse_architecture(
         expected, ""
     )
-    assert parse_architecture(stated, "") != parse_architecture(expected, "")
+    assert parse_architecture(config_json, "") != parse_architecture(expected, "")
 
 
-def test_an_override_scales_only_the_layers_that_see_everything():
+def test_an_override_scales_only_the_layers_with_full_attention():
     ropes = {"sliding_attention": {"rope_theta": 5.0}, "full_attention": {"rope_theta": 9.0, "factor": 8.0}}
-    stated = {"text_config": {"hidden_size": 8, "rope_parameters": ropes}}
-    assert apply_overrides(stated, {"text_config": {"rope_scaling": YARN}})["text_config"] == {
+    config_json = {"text_config": {"hidden_size": 8, "rope_parameters": ropes}}
+    assert apply_overrides(config_json, {"text_config": {"rope_scaling": YARN}})["text_config"] == {
         "hidden_size": 8,
         "rope_parameters": ropes | {"full_attention": YARN | {"rope_theta": 9.0}},
     }
@@ -198,17 +202,17 @@ def own_family(name):
 
 
 def test_a_users_family_loads_by_its_path():
-    stated = tiny_models.stated_config("llama", model_type="ernie4_5")
-    with pytest.raises(InputError, match=r"is not one of .* model.family names your own"):
-        parse_architecture(stated, "")
-    assert parse_architecture(stated, "", own_family("Ernie")).parameters == sum(
+    config_json = tiny_models.stated_config("llama", model_type="ernie4_5")
+    with pytest.raises(InputError, match=r"is not one of .* set model.family to use your own"):
+        parse_architecture(config_json, "")
+    assert parse_architecture(config_json, "", own_family("Ernie")).parameters == sum(
         parameter.numel()
         for parameter in transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(**stated)
+            transformers.AutoConfig.for_model(**config_json)
         ).parameters()
     )
     with pytest.raises(InputError, match=r"model.family: .* is not a subclass"):
-        parse_architecture(stated, "", own_family("Mlp"))
+        parse_architecture(config_json, "", own_family("Mlp"))
 
 
 def test_a_familys_limits_turn_a_switch_off_and_refuse_a_size():
@@ -229,3 +233,21 @@ assert not {"megatron", "transformers.modeling_utils"} & sys.modules.keys()
 """
     configs = json.dumps([tiny_models.stated_config(kind) for kind in tiny_models.KINDS])
     subprocess.run([sys.executable, "-c", script], input=configs, text=True, cwd=ROOT, check=True)
+
+
+@pytest.mark.parametrize(
+    ("module", "names"),
+    [
+        ("family", ["Family"]),
+        ("architecture", ["Architecture", "Layer"]),
+        ("families.gemma3", ["Gemma3", "GeluMlp", "PostNorms"]),
+        ("parts.attention", ["Attention", "read_core", "read_window"]),
+        ("parts.core", ["Core"]),
+        ("parts.mlp", ["Mlp"]),
+        ("parts.part", ["Part"]),
+        ("table", ["Weight", "renamed"]),
+    ],
+)
+def test_the_names_that_a_released_manual_showed_to_family_authors_have_not_moved(module, names):
+    home = importlib.import_module(f"megarl.models.{module}")
+    assert {getattr(home, name).__module__ for name in names} == {home.__name__}

@@ -1,4 +1,4 @@
-"""What gpt-oss, Qwen3.5, Qwen3-Next and Gemma 3 make of a config.json, against transformers."""
+"""How gpt-oss, Qwen3.5, Qwen3-Next and Gemma 3 read a config.json, compared with transformers."""
 
 import copy
 
@@ -20,8 +20,8 @@ def published(model_type):
     return transformers.AutoConfig.for_model(model_type).to_dict()
 
 
-def parameters_in_transformers(stated):
-    config = transformers.AutoConfig.for_model(**copy.deepcopy(stated))
+def parameters_in_transformers(config_json):
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(config_json))
     with torch.device("meta"):
         model = tiny_models.auto_class(config).from_config(config)
     counts = {False: 0, True: 0}
@@ -32,10 +32,10 @@ def parameters_in_transformers(stated):
 
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_a_real_model_and_its_shrunken_form_have_the_parameters_of_transformers(model_type):
-    stated = published(model_type)
-    real, tiny = (parse_architecture(each, "here") for each in (stated, shrink(stated)))
-    assert real.parameters == parameters_in_transformers(stated)[0]
-    text, tower = parameters_in_transformers(shrink(stated))
+    config_json = published(model_type)
+    real, tiny = (parse_architecture(each, "here") for each in (config_json, shrink(config_json)))
+    assert real.parameters == parameters_in_transformers(config_json)[0]
+    text, tower = parameters_in_transformers(shrink(config_json))
     assert tiny.parameters == text and text - 2 * tiny.vocab * tiny.hidden < 1e6 and tower < 1e6
 
     def kinds(model):
@@ -44,10 +44,13 @@ def test_a_real_model_and_its_shrunken_form_have_the_parameters_of_transformers(
     assert kinds(tiny) == kinds(real)
 
 
-def test_shrinking_shares_out_the_frequencies_that_are_left():
-    stated = published("qwen3_5")
-    stated["text_config"]["rope_parameters"] |= {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
-    tiny = shrink(stated)
+def test_shrinking_fits_mrope_sections_to_the_smaller_head():
+    config_json = published("qwen3_5")
+    config_json["text_config"]["rope_parameters"] |= {
+        "mrope_section": [11, 11, 10],
+        "mrope_interleaved": True,
+    }
+    tiny = shrink(config_json)
     (core,) = parse_architecture(tiny, "here").cores
     assert sum(tiny["text_config"]["rope_parameters"]["mrope_section"]) == len(core.rope.frequencies)
 
@@ -73,13 +76,13 @@ SCALED = {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}
         ("qwen3_5_text", {"layer_types": ["full_attention", "linear_attention"] * 16}, "layer_types must"),
     ],
 )
-def test_what_would_be_computed_differently_is_refused(model_type, changes, problem):
+def test_config_values_that_would_be_computed_differently_are_refused(model_type, changes, problem):
     with pytest.raises(InputError, match=problem):
         parse_architecture(published(model_type) | changes, "here")
 
 
-def test_gemma_takes_both_bases_from_a_config_as_google_published_it():
-    """Those leave out most fields, and have no `rope_parameters`."""
+def test_gemma_takes_both_rope_bases_from_a_config_as_google_published_it():
+    """Google's configs leave out most fields, and have no `rope_parameters`."""
     text = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34, "sliding_window": 1024}
     text |= {"model_type": "gemma3_text", "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
     model = parse_architecture({"model_type": "gemma3", "text_config": text}, "here")

@@ -1,4 +1,4 @@
-"""What is wrong with a model's files is named before any worker starts."""
+"""Problems in a model's files are reported before any worker starts, and quantised files read correctly."""
 
 import functools
 import json
@@ -46,7 +46,7 @@ def check(folder, *overrides):
     return read_inputs(load_config(None, [*settings(folder), *overrides]))
 
 
-def refused(folder, message, *overrides):
+def assert_refused(folder, message, *overrides):
     with pytest.raises(InputError, match=message) as refusal:
         check(folder, *overrides)
     assert "\n" not in str(refusal.value)
@@ -68,38 +68,38 @@ def test_shards_without_an_index_must_not_overlap(folder):
     (folder / INDEX).unlink()
     check(folder)
     save_file({NORM: torch.zeros(32)}, folder / "model_old.safetensors")
-    refused(folder, f"model_old.safetensors both have {NORM}")
+    assert_refused(folder, f"model_old.safetensors both have {NORM}")
 
 
-def test_an_index_that_the_shards_do_not_bear_out(folder):
+def test_an_index_that_disagrees_with_the_shards_is_refused(folder):
     write_shards(folder, read_tensors(folder))
     files = json.loads((folder / INDEX).read_text())["weight_map"]
     other = next(file for file in files.values() if file != files[NORM])
     edit_json(folder / INDEX, weight_map=files | {NORM: other})
-    refused(folder, f"{other} lacks the tensor {NORM}")
+    assert_refused(folder, f"{other} lacks the tensor {NORM}")
     edit_json(folder / INDEX, weight_map=files)
     (folder / other).write_bytes((folder / other).read_bytes()[:-100])
-    refused(folder, f"{other} is damaged")
+    assert_refused(folder, f"{other} is damaged")
     (folder / other).unlink()
-    refused(folder, f"{other} cannot be read")
+    assert_refused(folder, f"{other} cannot be read")
     (folder / INDEX).write_text("[]")
-    refused(folder, f"{INDEX} is damaged")
+    assert_refused(folder, f"{INDEX} is damaged")
 
 
 @pytest.mark.parametrize(
     ("field", "value", "message"),
     [
         ("intermediate_size", 32, r"gate_proj.weight has the shape \[48, 32\] in .*, and \[32, 32\] by"),
-        ("intermediate_size", 64, r"and \[64, 32\] by config.json"),
+        ("intermediate_size", 64, r"but config.json implies \[64, 32\]"),
         ("vocab_size", 64, r"embed_tokens.weight has the shape \[61, 32\]"),
         ("num_key_value_heads", 1, "k_proj.weight has the shape"),
         ("num_hidden_layers", 3, r"has the tensor model.layers.3.input_layernorm.weight, .* and 4 more"),
         ("num_hidden_layers", 5, "lacks the tensor model.layers.4."),
     ],
 )
-def test_every_shape_must_be_the_configs(folder, field, value, message):
+def test_every_shape_must_match_the_config(folder, field, value, message):
     edit_json(folder / "config.json", **{field: value})
-    refused(folder, message)
+    assert_refused(folder, message)
 
 
 def test_a_tied_head_in_the_files_must_be_the_embedding(folder):
@@ -109,41 +109,41 @@ def test_a_tied_head_in_the_files_must_be_the_embedding(folder):
     head = tensors[EMBEDDING].clone()
     head[-1, -1] += 1
     write_shards(folder, tensors | {HEAD: head})
-    refused(folder, "lm_head.weight that differs from the embedding")
+    assert_refused(folder, "lm_head.weight that differs from the embedding")
     assert HEAD in check(folder, "model.overrides.tie_word_embeddings=false").model.shapes
 
 
 @pytest.mark.parametrize(("name", "value"), [(NORM, math.nan), (EMBEDDING, -math.inf)])
-def test_weights_that_are_not_finite(folder, name, value):
+def test_weights_that_are_not_finite_are_refused(folder, name, value):
     tensors = read_tensors(folder)
     tensors[name].view(-1)[-1] = value
     write_shards(folder, tensors)
-    refused(folder, f"{name} in .* holds NaN or infinity")
+    assert_refused(folder, f"{name} in .* holds NaN or infinity")
 
 
 def test_a_tokenizer_needs_a_vocabulary_that_the_embedding_covers(folder):
     edit_json(folder / "tokenizer_config.json", added_tokens_decoder={"61": {"content": "<tool>"}})
-    refused(folder, "gives '<tool>' the id 61, and the model's vocab_size is only 61")
+    assert_refused(folder, "gives '<tool>' the id 61, and the model's vocab_size is only 61")
     (folder / "tokenizer.json").write_text("{}")
-    refused(folder, "cannot load a tokenizer")
+    assert_refused(folder, "cannot load a tokenizer")
     (folder / "tokenizer.json").unlink()
-    refused(folder, "has no tokenizer.json")
+    assert_refused(folder, "has no tokenizer.json")
 
 
-def test_a_tokenizer_of_a_larger_model(tmp_path):
-    refused(tiny_models.save_model(tmp_path, "llama", vocab_size=50), "gives 'w60' the id 60")
+def test_the_tokenizer_of_a_larger_model_is_refused(tmp_path):
+    assert_refused(tiny_models.save_model(tmp_path, "llama", vocab_size=50), "gives 'w60' the id 60")
 
 
 @pytest.mark.parametrize("template", ["{% for message in messages %}", "{{ messages[0].content.nope() }}"])
-def test_a_broken_template(folder, template):
+def test_a_broken_chat_template_is_refused(folder, template):
     (folder / "chat_template.jinja").write_text(template)
-    refused(folder, "data.chat_template")
+    assert_refused(folder, "data.chat_template")
 
 
 @pytest.mark.parametrize("text", ["[]", "{", '{"model_type": "llama"}', "{}"])
-def test_a_config_that_says_too_little(folder, text):
+def test_an_incomplete_config_is_refused(folder, text):
     (folder / "config.json").write_text(text)
-    refused(folder, "model.path: .*config.json")
+    assert_refused(folder, "model.path: .*config.json")
 
 
 def random_block(shape, generator):
@@ -155,7 +155,7 @@ def random_block(shape, generator):
     return tuple(map(slice, starts, stops))
 
 
-def test_any_block_of_an_fp8_matrix_is_widened_by_its_own_tiles(folder):
+def test_any_block_of_an_fp8_matrix_is_dequantised_with_its_own_scales(folder):
     widened = quantise_folder(folder, read_tensors(folder), tile=[20, 12])  # which divides no side
     model, generator = check(folder).model, torch.Generator().manual_seed(0)
     stored = SafetensorsReader(folder, model.quantization)
@@ -168,10 +168,10 @@ def test_fp8_numbers_without_their_scales_are_refused(folder):
     quantise_folder(folder, read_tensors(folder), tile=[16, 16])
     name, tensors = "model.layers.2.mlp.up_proj.weight", read_tensors(folder)
     write_shards(folder, tensors | {f"{name}_scale_inv": torch.ones(1, 1)})
-    refused(folder, rf"{name}_scale_inv has the shape \[1, 1\]")
+    assert_refused(folder, rf"{name}_scale_inv has the shape \[1, 1\]")
     del tensors[f"{name}_scale_inv"]
     write_shards(folder, tensors)
-    refused(folder, f"{name} in .* is stored as F8_E4M3, and lacks its scales")
+    assert_refused(folder, f"{name} in .* is stored as F8_E4M3, but its scales .* are missing")
     assert read_architecture(folder).quantization.method == "fp8"
 
 
@@ -192,7 +192,7 @@ def test_any_block_of_mxfp4_experts_is_what_transformers_unpacks(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["gpt_oss", "qwen3_5"])
-def test_a_rank_unpacks_its_own_numbers_once_and_on_its_device(tmp_path, kind):
+def test_a_rank_dequantises_only_its_shard_once_and_on_its_device(tmp_path, kind):
     """In gpt-oss's MXFP4, gates alternate with values; in Qwen3.5's FP8, queries with their gates."""
     folder = tiny_models.save_model(tmp_path, kind)
     quantise = quantise_experts if kind == "gpt_oss" else functools.partial(quantise_folder, tile=[20, 12])
@@ -218,7 +218,7 @@ def test_a_rank_unpacks_its_own_numbers_once_and_on_its_device(tmp_path, kind):
     assert unpacked
 
 
-def test_only_a_model_that_is_mostly_narrower_has_tensors_that_stay_in_float32(tmp_path):
+def test_tensors_stay_in_float32_only_if_most_of_the_model_is_not_float32(tmp_path):
     def kept():
         return float32_keys(read_architecture(folder), SafetensorsReader(folder, None))
 

@@ -50,7 +50,7 @@ def _names_cuda(value):
 
 
 def check_launch(kernel, *args, **options):
-    """In the place of any Triton kernel's launch."""
+    """Replaces any Triton kernel's launch."""
     assert all(arg.is_cuda for arg in args if torch.is_tensor(arg))
 
 

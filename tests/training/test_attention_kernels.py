@@ -111,7 +111,7 @@ def test_no_call_has_more_keys_than_the_micro_batch_has_tokens():
             264,
             (9, 0),
             AttentionBackend.CUDNN,
-            "fused attention takes heads of up to 256 numbers, and the model's have 264",
+            "fused attention supports head sizes up to 256, but the model's is 264",
         ),
         (
             64,
@@ -122,7 +122,7 @@ def test_no_call_has_more_keys_than_the_micro_batch_has_tokens():
         (264, (7, 5), AttentionBackend.SDPA, None),
     ],
 )
-def test_what_no_fused_kernel_takes_is_named(monkeypatch, size, capability, backend, problem):
+def test_the_reason_why_no_fused_kernel_fits_is_reported(monkeypatch, size, capability, backend, problem):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
     assert fused_attention_problem([Core(2, 2, 64, size, Rope(()), 0.1)], backend) == problem

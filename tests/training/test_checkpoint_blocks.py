@@ -10,7 +10,7 @@ from megarl.training.device import Offloader
 
 
 @pytest.mark.parametrize("seed", range(50))
-def test_boxes_are_a_flat_run_in_order(seed):
+def test_boxes_cover_a_flat_range_in_order(seed):
     draw = random.Random(seed)
     shape = [draw.randint(1, 5) for _ in range(draw.randint(1, 3))]
     start, stop = sorted(draw.randint(0, math.prod(shape)) for _ in range(2))
@@ -25,7 +25,7 @@ def test_a_folder_without_a_checkpoint_is_named(tmp_path):
         BlockReader(tmp_path)
 
 
-def test_parked_copies_are_powers_of_two_that_add_up_to_the_tensors():
+def test_offloaded_copies_are_powers_of_two_that_add_up_to_the_tensors():
     tensors = [torch.randn(1000), torch.randn(33, 3).bfloat16()]
     expected, offloader = [tensor.clone() for tensor in tensors], Offloader(tensors)
     offloader.offload()

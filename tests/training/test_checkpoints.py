@@ -19,10 +19,10 @@ from tests.training.test_trainer import everything
 pytestmark = pytest.mark.workers
 
 
-def save(trainer, folder, meanwhile=lambda: None):
+def save(trainer, folder, while_writing=lambda: None):
     folder.mkdir()
     trainer.workers.call("begin_save", folder)
-    meanwhile()
+    while_writing()
     trainer.workers.call("finish_save")
 
 
@@ -48,7 +48,7 @@ def test_a_checkpoint_resumes_in_another_layout_and_exports(
     for step in range(steps_before):
         actor.update(batch, step + 1)
     saved = weights_of(actor)
-    save(actor, tmp_path / "actor", meanwhile=lambda: [actor.update(batch, step) for step in (3, 4)])
+    save(actor, tmp_path / "actor", while_writing=lambda: [actor.update(batch, step) for step in (3, 4)])
     unbroken = weights_of(actor)
 
     actor = ranks.start(model_folder(kind, seed=1), *layout_keys(f"{resumed_as} {adam}"))
@@ -91,7 +91,7 @@ def test_a_bfloat16_critic_resumes_exactly(ranks, model_folder, batch, tmp_path)
     torch.testing.assert_close(train(critic), unbroken, atol=0, rtol=0)
 
 
-def test_each_rank_writes_reads_and_holds_only_its_share(ranks, model_folder, batch, tmp_path):
+def test_each_rank_writes_reads_and_holds_only_its_optimizer_shards(ranks, model_folder, batch, tmp_path):
     folder = model_folder("llama3", hidden_size=512, intermediate_size=2048, vocab_size=4000)
     actor = ranks.start(folder, "model.dtype=bfloat16", "actor.dp=4")
     actor.update(batch, 1)
@@ -118,7 +118,7 @@ def test_each_rank_writes_reads_and_holds_only_its_share(ranks, model_folder, ba
     assert max(saving) < 1.25 * planned and max(loading) < 1.25 * planned
 
 
-def test_the_writer_keeps_away_from_cuda(ranks, model_folder, tmp_path):
+def test_the_writer_thread_does_not_use_cuda(ranks, model_folder, tmp_path):
     actor = ranks.start(model_folder("llama"))
     actor.workers.call("forbid_cuda_in_other_threads")
     save(actor, tmp_path / "actor")

@@ -27,7 +27,7 @@ slow = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def branching_rows():
-    """Rows that part at several depths, after more tokens than any kernel takes at once."""
+    """Rows that branch at several depths, after more tokens than any kernel takes at once."""
     generator = torch.Generator().manual_seed(1)
     prompt, trunk, *ends = (
         torch.randint(3, tiny_models.VOCAB, (count,), generator=generator).tolist()
@@ -53,7 +53,7 @@ def test_states_and_windows_follow_each_rows_own_path(ranks, model_folder, branc
     check_gradient(ranks, model_folder(kind), branching_rows, layout)
 
 
-def test_mxfp4_experts_load_as_transformers_widens_them(ranks, model_folder, tmp_path):
+def test_mxfp4_experts_load_as_transformers_dequantises_them(ranks, model_folder, tmp_path):
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
     folder = shutil.copytree(model_folder("gpt_oss", intermediate_size=64), tmp_path / "model")

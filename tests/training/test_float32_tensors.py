@@ -14,7 +14,7 @@ from tests.training.test_parity import PLAIN_DESCENT, SMALL, TEMPERATURE, expect
 
 pytestmark = pytest.mark.workers
 
-PUBLISHED_SO = r"A_log|linear_attn\.norm"  # by Qwen3.5
+PUBLISHED_IN_FLOAT32 = r"A_log|linear_attn\.norm"  # by Qwen3.5
 EVERY_KIND = r"layers\.0\.|layers\.1\.self_attn|embed_tokens|lm_head|model\.norm"
 BFLOAT16 = "model.dtype=bfloat16"
 
@@ -27,7 +27,7 @@ def export(actor, folder, checkpoint, out):
 
 
 def assert_equal(first, second):
-    """In dtype too."""
+    """Compares the dtypes as well as the values."""
     torch.testing.assert_close(first, second, atol=0, rtol=0)
 
 
@@ -66,19 +66,19 @@ def check_float32_tensors(ranks, model_folder, batch, tmp_path, kind, names, sav
 @pytest.mark.parametrize(
     ("kind", "names", "saved_as", "resumed_as"),
     [
-        ("qwen3_5", PUBLISHED_SO, "tp=2 dp=2 optimizer_offload=true", "pp=2"),
+        ("qwen3_5", PUBLISHED_IN_FLOAT32, "tp=2 dp=2 optimizer_offload=true", "pp=2"),
         ("llama", EVERY_KIND, f"pp=2 dp=2 overlap_param_gather=true recompute=full {SMALL}", "tp=2"),
         pytest.param("gpt_oss", EVERY_KIND, "tp=2 ep=2", "dp=2", marks=pytest.mark.slow),
         pytest.param("qwen3_5_moe", EVERY_KIND, "cp=2 ep=2", "tp=2 etp=2", marks=pytest.mark.slow),
     ],
 )
-def test_they_load_train_resume_and_export_in_float32(
+def test_float32_tensors_load_train_resume_and_export_in_float32(
     ranks, model_folder, batch, tmp_path, kind, names, saved_as, resumed_as
 ):
     check_float32_tensors(ranks, model_folder, batch, tmp_path, kind, names, saved_as, resumed_as)
 
 
-def test_a_checkpoint_that_has_them_in_bfloat16_resumes_from_its_master_weights(
+def test_a_checkpoint_with_those_tensors_in_bfloat16_resumes_from_its_master_weights(
     ranks, model_folder, batch, tmp_path
 ):
     """A model that is wholly float32 trains wholly in bfloat16, as every model did in earlier releases."""
@@ -87,7 +87,7 @@ def test_a_checkpoint_that_has_them_in_bfloat16_resumes_from_its_master_weights(
     actor.update(batch, 1)
     saved = weights_of(actor)
     save(actor, tmp_path / "actor")
-    narrow_folder(folder, but=PUBLISHED_SO)
+    narrow_folder(folder, but=PUBLISHED_IN_FLOAT32)
     exported = export(actor, folder, tmp_path / "actor", tmp_path / "out")
     rounded = {name: tensor.bfloat16() for name, tensor in saved.items()}
     assert_equal({name: exported[name] for name in saved}, rounded)
@@ -100,9 +100,11 @@ def test_a_checkpoint_that_has_them_in_bfloat16_resumes_from_its_master_weights(
     assert finer == {name for name in saved if name.endswith(("A_log", "linear_attn.norm.weight"))}
 
 
-def test_they_stay_so_under_lora_and_in_its_merged_export(ranks, model_folder, batch, tmp_path):
+def test_float32_tensors_stay_float32_under_lora_and_in_its_merged_export(
+    ranks, model_folder, batch, tmp_path
+):
     folder = shutil.copytree(model_folder("qwen3_5"), tmp_path / "model")
-    published = narrow_folder(folder, but=PUBLISHED_SO)
+    published = narrow_folder(folder, but=PUBLISHED_IN_FLOAT32)
     actor = ranks.start(folder, BFLOAT16, "actor.lora_rank=2")
     save(actor, tmp_path / "actor")
     assert_equal(export(actor, folder, tmp_path / "actor", tmp_path / "out"), published)

@@ -37,7 +37,7 @@ from tests.training.test_parity import (
 from tests.training.test_trainer import check_critic
 
 SOLUTIONS = ROOT.parent / "shared/data/gsm8k/example_model_solutions.jsonl"
-# Its permutation of tokens is in Triton, which takes the interpreter a second a token. One test has it.
+# The fused MoE permutation is in Triton, which takes the interpreter a second a token. One test has it.
 UNFUSED = "megatron.moe_permute_fusion=false"
 PRECISION_AWARE = "megatron.use_precision_aware_optimizer=true"
 
@@ -106,7 +106,7 @@ def test_transformer_engine_gives_a_critic_the_values_and_gradient_too(gpu_ranks
     assert "generic_gemm" in kernels_called(gpu_ranks)
 
 
-def test_its_fused_permutation_of_tokens_gives_that_gradient_too(gpu_ranks, model_folder, batch):
+def test_the_fused_moe_permutation_gives_the_gradient_of_transformers(gpu_ranks, model_folder, batch):
     folder = model_folder("qwen3_moe", num_hidden_layers=1)
     check_gradient(gpu_ranks, folder, batch.select([2]), "tp=2 ep=2")
 
@@ -130,7 +130,7 @@ def test_the_portable_layers_use_apex_if_it_is_there(gpu_ranks, model_folder, ba
         ("gpt_oss", {"num_experts_per_tok": 4, "swiglu_limit": 7.0}, f"tp=2 cp=2 {UNFUSED}"),
     ],
 )
-def test_its_fused_attention_agrees_as_far_as_bfloat16_can(
+def test_fused_attention_agrees_with_transformers_within_bfloat16_precision(
     gpu_ranks, model_folder, batch, kind, changes, layout
 ):
     folder = model_folder(kind, **changes)
@@ -164,8 +164,8 @@ def test_deep_ep_gives_the_gradient_of_transformers(gpu_ranks, model_folder, bat
     assert "deep_ep_dispatch" in kernels_called(gpu_ranks)
 
 
-def test_the_installed_deep_ep_has_what_stands_in_for_it():
-    """It cannot be imported without a driver, so its source is read."""
+def test_the_deep_ep_stand_in_matches_the_installed_interface():
+    """DeepEP cannot be imported without a driver, so its source is read."""
     folder = Path(importlib.util.find_spec("deep_ep").origin).parent
     package = ast.walk(ast.parse((folder / "__init__.py").read_text()))
     exported = {name.name for node in package if isinstance(node, ast.ImportFrom) for name in node.names}
@@ -186,7 +186,7 @@ def test_the_installed_deep_ep_has_what_stands_in_for_it():
         "cpu_adam=true megatron.optimizer_offload_fraction=0.5 optimizer_offload=true",
     ],
 )
-def test_every_adam_takes_the_steps_of_torchs(gpu_ranks, model_folder, batch, layout):
+def test_every_adam_takes_the_same_steps_as_torch_adamw(gpu_ranks, model_folder, batch, layout):
     history, weights = expected_training(model_folder("llama"), batch)
     settings = layout_keys(f"{layout} lr=2e-3 weight_decay=0.1 megatron.adam_eps=1e-6")
     actor = gpu_ranks.start(model_folder("llama"), *settings)
@@ -257,7 +257,7 @@ def test_checkpoints_move_between_layer_specs_and_adams(
         ),
     ],
 )
-def test_float32_tensors_stay_so_in_its_layers_and_under_every_adam(
+def test_float32_tensors_stay_float32_in_transformer_engine_and_under_every_adam(
     gpu_ranks, model_folder, batch, tmp_path, kind, names, saved_as, resumed_as
 ):
     check_float32_tensors(gpu_ranks, model_folder, batch, tmp_path, kind, names, saved_as, resumed_as)
@@ -315,8 +315,8 @@ def test_planned_activations_cover_what_a_forward_pass_keeps(gpu_ranks, model_fo
     assert kept == pytest.approx(planned, rel=0.25 if "tp=2" in layout else 0.1)
 
 
-def test_its_core_library_loads_against_the_pinned_cublas():
-    """Version 2.21.0 does not."""
+def test_transformer_engines_core_library_loads_against_the_pinned_cublas():
+    """Transformer Engine 2.21.0 fails to load against it."""
     env = os.environ | {"PYTHONPATH": str(INSTALLED_AT)}
     script = "import torch, transformer_engine.common as core; assert core._TE_LIB_CTYPES.nvte_cublas_gemm"
     subprocess.run([sys.executable, "-W", "ignore", "-c", script], env=env, check=True)

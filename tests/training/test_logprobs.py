@@ -13,7 +13,7 @@ from megarl.training.logprobs import logprobs_and_entropy
 ROOT = Path(__file__).parents[2]
 
 
-def test_temperature_by_hand():
+def test_temperature_gives_the_values_computed_by_hand():
     logprob, entropy = logprobs_and_entropy(
         torch.ones(1, 1), torch.tensor([[2.0], [0.0]]), torch.tensor([0]), temperature=0.5, vocab=2
     )

@@ -132,7 +132,7 @@ def test_logprobs_gradient_and_merged_weights_equal_pefts(ranks, model_folder, b
         ("gemma3_text", "tp=2"),
     ],
 )
-def test_so_do_those_of_transformer_engines_layers(gpu_ranks, model_folder, batch, tmp_path, kind, layout):  # noqa: F811
+def test_transformer_engine_layers_equal_peft(gpu_ranks, model_folder, batch, tmp_path, kind, layout):  # noqa: F811
     check_against_peft(gpu_ranks, model_folder(kind), batch, f"{layout} {UNFUSED}", tmp_path)
     assert "generic_gemm" in kernels_called(gpu_ranks)
 
@@ -145,7 +145,7 @@ def test_so_do_those_of_transformer_engines_layers(gpu_ranks, model_folder, batc
         slow("gpt_oss", "dp=2 ep=2", "tp=2"),
     ],
 )
-def test_a_checkpoint_holds_the_adapters_alone_suits_any_layout_and_knows_its_base(
+def test_a_checkpoint_holds_only_adapters_resumes_in_any_layout_and_checks_its_base(
     ranks, model_folder, batch, tmp_path, kind, saved_as, resumed_as
 ):
     def start(folder, layout):

@@ -173,7 +173,7 @@ def test_a_rank_with_few_rows_or_none_gives_the_same_gradient(ranks, model_folde
     )
 
 
-def test_a_rank_that_holds_only_vocabulary_padding(ranks, model_folder, batch):
+def test_a_rank_may_hold_only_vocabulary_padding(ranks, model_folder, batch):
     ids = {
         name: batch.fields[name].like(batch.fields[name].values % 5)
         for name in ("prompt_ids", "response_ids")

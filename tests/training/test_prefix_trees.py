@@ -46,8 +46,8 @@ def test_the_gradient_is_that_of_the_rows_one_by_one(ranks, model_folder, trees,
 @pytest.mark.parametrize(
     ("kind", "layout"), [("llama", f"tp=2 pp=2 {SEVERAL}"), ("qwen3_moe", f"tp=2 cp=2 ep=2 {UNFUSED}")]
 )
-def test_so_it_is_on_transformer_engines_layers(gpu_ranks, model_folder, trees, kind, layout):  # noqa: F811
-    """Its compiled kernels are replaced by torch."""
+def test_transformer_engine_gives_that_gradient(gpu_ranks, model_folder, trees, kind, layout):  # noqa: F811
+    """Transformer Engine's compiled kernels are replaced by torch."""
     check_gradient(gpu_ranks, model_folder(kind), trees, layout)
     assert "generic_gemm" in kernels_called(gpu_ranks)
 

@@ -31,7 +31,7 @@ def assert_same_logprobs(actor, folder, batch):
     torch.testing.assert_close(ours, expected_gradient(folder, batch, 0.0)[0], atol=2e-5, rtol=0)
 
 
-def test_a_kimi_folder_in_fp8_trains_widened_and_its_export_keeps_the_prediction_layer(
+def test_a_kimi_folder_in_fp8_trains_dequantised_and_its_export_keeps_the_mtp_layer(
     ranks, model_folder, batch, tmp_path
 ):
     folder = shutil.copytree(model_folder("deepseek_v3"), tmp_path / "model")
@@ -60,7 +60,7 @@ def test_a_kimi_folder_in_fp8_trains_widened_and_its_export_keeps_the_prediction
         export_weights(tmp_path / "actor", out, 100_000, actor.config.model)
 
 
-def test_yarn_by_an_override_trains_and_is_in_the_export(ranks, model_folder, batch, tmp_path):
+def test_a_yarn_override_trains_and_is_in_the_export(ranks, model_folder, batch, tmp_path):
     folder = shutil.copytree(model_folder("qwen3_yarn"), tmp_path / "model")
     edit_json(folder / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 500.0})
     yarn = {name: value for name, value in tiny_models.YARN.items() if name != "rope_theta"}

@@ -1,4 +1,4 @@
-"""What the ranks make of their snapshots, against two plain gathers of the weights."""
+"""The changes that a delta sync finds with its snapshots, compared with two full gathers of the weights."""
 
 import pytest
 import torch

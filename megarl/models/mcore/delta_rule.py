@@ -55,9 +55,9 @@ class FlashKernels:
             from fla.modules.causal_conv1d import causal_conv1d
             from fla.ops.gated_delta_rule import chunk_gated_delta_rule
         except ImportError as error:
-            advice = "install megarl[gpu]"
             raise InputError(
-                f"model.path: on GPUs it needs flash-linear-attention; {advice} ({error})"
+                "model.path: on GPUs this model's linear attention needs flash-linear-attention; "
+                f"install megarl[gpu] ({error})"
             ) from None
         self._convolve, self._delta_rule = causal_conv1d, chunk_gated_delta_rule
 

@@ -41,7 +41,8 @@ class BiasedExperts(Experts):
         if remainder or group_size < 2 or self.top_groups > self.groups or too_few_experts:
             raise ValueError(
                 f"n_group = {self.groups} and topk_group = {self.top_groups} "
-                f"do not suit a choice of {self.top_k} of {self.count} experts"
+                f"cannot choose {self.top_k} of {self.count} experts: the groups must be equal, with at "
+                "least 2 experts each, and the chosen groups must hold enough experts"
             )
 
     def router_weights(self, hidden: int) -> Iterator[Weight]:

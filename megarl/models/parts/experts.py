@@ -23,7 +23,10 @@ class Experts(Part):
 
     def __post_init__(self) -> None:
         if not 0 < self.top_k <= self.count:
-            raise ValueError(f"num_experts_per_tok = {self.top_k} does not suit {self.count} experts")
+            raise ValueError(
+                f"num_experts_per_tok = {self.top_k} "
+                f"must be between 1 and the number of experts, {self.count}"
+            )
 
     def weights(self, hidden: int) -> Iterator[Weight]:
         yield renamed("pre_mlp_layernorm.weight", "post_attention_layernorm.weight", hidden)

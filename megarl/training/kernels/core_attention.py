@@ -44,7 +44,7 @@ def fused_attention_problem(cores: Iterable[Core], preferred: AttentionBackend) 
         return None
     largest = max((max(core.key_size, core.value_size) for core in cores), default=0)
     if largest > _LARGEST_HEAD:
-        return f"fused attention takes heads of up to {_LARGEST_HEAD} numbers, and the model's have {largest}"
+        return f"fused attention supports head sizes up to {_LARGEST_HEAD}, but the model's is {largest}"
     if torch.cuda.is_available() and (capability := torch.cuda.get_device_capability()) < (8, 0):
         return "fused attention needs compute capability 8.0, and this GPU has {}.{}".format(*capability)
     return None

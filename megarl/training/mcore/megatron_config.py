@@ -50,7 +50,7 @@ class MegatronConfigs:
             dtype, gpu=platform.gpu, transformer_engine=self.transformer_engine
         )
         if problem := fused_attention_problem(model.cores, self.attention):
-            raise InputError(f"model.dtype: in bfloat16, {problem}. float32 trains without it")
+            raise InputError(f"model.dtype: in bfloat16, {problem}; set model.dtype=float32")
         fixed = _model_fields(model, dtype) | _layout_fields(trainer) | _optimizer_fields(trainer)
         fields = self._defaults() | fixed | read_passthrough(role, trainer.megatron, fixed)
         if problem := self._missing_requirement(fields):
@@ -66,7 +66,7 @@ class MegatronConfigs:
     def _missing_requirement(self, fields: dict[str, Any]) -> str | None:
         trainer, platform = self._trainer, self._platform
         if trainer.transformer_engine and not platform.transformer_engine:
-            return "transformer_engine: it is not installed, or there is no GPU"
+            return "transformer_engine: Transformer Engine is not installed, or there is no GPU"
         if trainer.fp8 and not self.transformer_engine:
             return "fp8: needs Transformer Engine and a GPU"
         if trainer.deep_ep and platform.gpu and platform.deep_ep_problem:

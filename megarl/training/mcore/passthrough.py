@@ -47,9 +47,9 @@ def read_passthrough(role: str, given: Mapping[str, Any], fixed: Collection[str]
         if key in _MEGARL_KEYS:
             raise InputError(f"{where}: set {role}.{_MEGARL_KEYS[key]} instead")
         if key in _UNSUPPORTED:
-            raise InputError(f"{where}: is not supported")
+            raise InputError(f"{where}: is not supported by megarl; remove it")
         if key in fixed:
-            raise InputError(f"{where}: follows from the model or from megarl's own keys")
+            raise InputError(f"{where}: follows from the model or from megarl's own keys; remove it")
         fields[key] = _read_value(where, value, _FIELD_TYPES[key])
     return fields
 

@@ -17,8 +17,8 @@ from pathlib import Path
 
 # `make test` installs it here.
 INSTALLED_AT = Path(sys.prefix) / "transformer-engine"
-# Their code is told that there is a GPU, and that its tensors are on it.
-_DECEIVED = ("/transformer_engine/", "/cpu_offloading/hybrid_optimizer.py")
+# Code in these paths is told that there is a GPU, and that its tensors are on it.
+_SEES_A_GPU = ("/transformer_engine/", "/cpu_offloading/hybrid_optimizer.py")
 CAPABILITIES = {"A100": 8, "H100": 9, "B200": 10}
 _gpu = types.SimpleNamespace(major=9, minor=0, multi_processor_count=132, name="NVIDIA H100")
 
@@ -74,9 +74,9 @@ def set_gpu(name):
     _attention_backends["backend_selection_requires_update"] = True
 
 
-def _caller_is_deceived():
+def _caller_sees_a_gpu():
     file = sys._getframe(2).f_code.co_filename
-    return any(part in file for part in _DECEIVED)
+    return any(part in file for part in _SEES_A_GPU)
 
 
 def _pretend_to_have_a_gpu():
@@ -85,7 +85,7 @@ def _pretend_to_have_a_gpu():
     torch.cuda.get_device_properties = lambda device=None: _gpu
     torch.cuda.get_device_capability = lambda device=None: (_gpu.major, _gpu.minor)
     torch.cuda.is_current_stream_capturing = lambda: False
-    torch.cuda.is_available = lambda: _caller_is_deceived()
+    torch.cuda.is_available = lambda: _caller_sees_a_gpu()
 
     pinned = weakref.WeakValueDictionary()  # these alone count as being on the host
 
@@ -94,7 +94,7 @@ def _pretend_to_have_a_gpu():
         return tensor
 
     torch.Tensor.pin_memory = pin_memory
-    torch.Tensor.is_cuda = property(lambda tensor: _caller_is_deceived() and id(tensor) not in pinned)
+    torch.Tensor.is_cuda = property(lambda tensor: _caller_sees_a_gpu() and id(tensor) not in pinned)
 
     def on_cpu(factory):
         @functools.wraps(factory)

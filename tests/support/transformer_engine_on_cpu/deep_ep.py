@@ -1,4 +1,4 @@
-"""A module in the place of `deep_ep`: the calls that Megatron's flex dispatcher makes, over gloo."""
+"""A stand-in for `deep_ep`: the calls that Megatron's flex dispatcher makes, over gloo."""
 
 import types
 

@@ -1,4 +1,4 @@
-"""A module in the place of `transformer_engine_torch`, which only nvcc can build."""
+"""A stand-in for `transformer_engine_torch`, which only nvcc can build."""
 
 import enum
 import functools
