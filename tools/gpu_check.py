@@ -90,7 +90,7 @@ def padded_backward(model: Any, batch: Batch, rows_at_once: int) -> torch.Tensor
 
 def check_parity(family: str, overrides: list[str]) -> bool:
     shape = SMALL | {"initializer_range": 0.08} | FAMILIES[family]
-    batch = updates.recorded(2, prompt=70, response=33, vocab=SMALL["vocab_size"])
+    batch = updates.random_rollouts(2, prompt=70, response=33, vocab=SMALL["vocab_size"])
     passed = True
     with tempfile.TemporaryDirectory() as folder:
         # Not reloaded: beside Megatron on a CPU, from_pretrained leaves the rotary frequencies unset.
@@ -117,7 +117,7 @@ def check_parity(family: str, overrides: list[str]) -> bool:
 
 def measure(overrides: list[str]) -> None:
     shape: dict[str, Any] = LARGE if ON_GPU else SMALL
-    batch = updates.recorded(16 if ON_GPU else 1, prompt=512, response=128, vocab=shape["vocab_size"])
+    batch = updates.random_rollouts(16 if ON_GPU else 1, prompt=512, response=128, vocab=shape["vocab_size"])
     with tempfile.TemporaryDirectory() as folder:
         model = random_model("llama", shape, Path(folder))
         print(

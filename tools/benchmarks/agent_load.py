@@ -1,4 +1,4 @@
-"""The agents' endpoint under load, with a scripted engine that answers at once with a tool call.
+"""Measures the agents' endpoint under load, with a scripted engine that answers at once with a tool call.
 
 The tokenizer, the template, SGLang's parser, the HTTP server and the agents' processes are real.
 """
@@ -83,7 +83,7 @@ async def time_turns() -> None:
 
 
 async def run_many_episodes() -> None:
-    config, chat = configure("crowd")
+    config, chat = configure("four_turns")
     sampler = GroupSampler(config, 1024)
     engine = ToolCallingEngine(chat, EPISODES)
     await sampler.wait_until_ready()

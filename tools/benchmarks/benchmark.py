@@ -1,13 +1,12 @@
-"""Measures the figures of docs/evidence.md on this machine's CPUs, side by side.
+"""Measures the figures of docs/evidence.md on this machine's CPUs.
 
-    python -m tools.benchmarks.benchmark [PART ...]      all, if none is named
+    python -m tools.benchmarks.benchmark [PART ...]
 
-The parts are step, update, trees, logits, controller, sync, overlap, streamed, dapo and idle.
-`dapo` compares with release 0.1.0, in the folder that MEGARL_RELEASE names: install it there, and
-megatron-core 0.19.2, with `pip install --no-deps --target`.
-`step` needs TRL (the `benchmark` extra). Each part runs in a process of its own, one after the other.
+The parts are step, update, trees, logits, controller, sync, overlap, streamed and idle. If you name none, all
+of them run, one after the other and each in its own process. `step` needs TRL (the `benchmark` extra).
 """
 
+import functools
 import json
 import os
 import resource
@@ -23,30 +22,28 @@ from typing import Any
 RECIPE = str(Path(__file__).parents[2] / "recipes" / "cpu" / "benchmark.yaml")
 
 
-def train(*overrides: str, recipe: str = RECIPE, code: str | None = None) -> list[dict[str, float]]:
-    """The metrics of a run's steps. `code` is the import path of another megarl."""
+def train(*overrides: str, recipe: str = RECIPE) -> list[dict[str, float]]:
+    """Runs `megarl train`, and returns the metrics of each step."""
     with tempfile.TemporaryDirectory() as run:
-        command = [sys.executable, "-P", "-m", "megarl", "train", recipe, f"run.dir={run}", *overrides]
-        env = os.environ | {"PYTHONPATH": code} if code else None
-        # Ray's workers import from the working folder, which therefore must not be this checkout.
-        subprocess.run(command, check=True, stdout=sys.stderr, env=env, cwd=run)
+        command = [sys.executable, "-m", "megarl", "train", recipe, f"run.dir={run}", *overrides]
+        subprocess.run(command, check=True, stdout=sys.stderr)
         return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
 
 
-def spread(values: Iterable[float], form: str = ".2f") -> str:
-    """The median and the range."""
+def median_and_range(values: Iterable[float], form: str = ".2f") -> str:
     values = sorted(values)
     return f"{statistics.median(values):{form}} ({values[0]:{form}} to {values[-1]:{form}})"
 
 
-def compare(part: str, runs: dict[str, list[dict[str, float]]]) -> None:
-    """Of two runs, the slower first. Their first steps are left out."""
-    for name, steps in runs.items():
-        phases = ("step", "rollout", "actor", "sync")
-        times = (f"{phase} {spread(step[f'time/{phase}'] for step in steps[1:])}" for phase in phases)
-        print(f"{part}, {name}, in seconds: {', '.join(times)}")
-    before, after = (statistics.median(step["time/step"] for step in steps[1:]) for steps in runs.values())
-    print(f"{part}: {before / after:.2f}x (target 1.3x)", flush=True)
+def describe_phases(steps: list[dict[str, float]]) -> str:
+    return ", ".join(
+        f"{phase} {median_and_range(step[f'time/{phase}'] for step in steps)}"
+        for phase in ("step", "rollout", "actor", "sync")
+    )
+
+
+def median_step_seconds(steps: list[dict[str, float]]) -> float:
+    return statistics.median(step["time/step"] for step in steps)
 
 
 def mean(steps: list[dict[str, float]], name: str) -> float:
@@ -54,22 +51,21 @@ def mean(steps: list[dict[str, float]], name: str) -> float:
 
 
 def step() -> None:
+    """Times a GRPO step of megarl and of TRL. The first step of each is a warm-up."""
     import torch
     import trl
 
     from tools.benchmarks import trl_baseline
 
     ours = train("model.dtype=bfloat16")[1:]
-    phases = ("step", "rollout", "actor", "sync")
-    times = (f"{phase} {spread(step[f'time/{phase}'] for step in ours)}" for phase in phases)
-    print(f"step, megarl, in seconds: {', '.join(times)}", flush=True)
+    print(f"step, megarl, in seconds: {describe_phases(ours)}", flush=True)
     theirs = trl_baseline.step_seconds(RECIPE, torch.bfloat16)
-    print(f"step, TRL {trl.__version__}, in seconds: {spread(theirs)}")
-    ratio = statistics.median(theirs) / statistics.median(step["time/step"] for step in ours)
-    print(f"step: {ratio:.2f}x (target 5x)")
+    print(f"step, TRL {trl.__version__}, in seconds: {median_and_range(theirs)}")
+    print(f"step: {statistics.median(theirs) / median_step_seconds(ours):.2f}x (target 5x)")
 
 
 def update() -> None:
+    """Times an update with and without sharing prompts and skipping masked rows."""
     from megarl.config import load_config
     from megarl.models.model_folder import model_folder
     from tools.benchmarks import updates
@@ -77,27 +73,30 @@ def update() -> None:
     folder = model_folder(str(load_config(RECIPE).model.path), weights=True)
     with updates.one_rank(folder, "model.dtype=float32", "actor.max_tokens_per_microbatch=2048") as trainer:
         for prompt, response, target in ((512, 128, "3x"), (64, 512, "1x")):
-            batch = updates.recorded(1, prompt, response, trainer.model.vocab)
-            (plain, before), (saving, after) = (
-                updates.best_time(lambda: updates.update(trainer, batch, savings=savings), repeats=2)  # noqa: B023
-                for savings in (False, True)
-            )
+            batch = updates.random_rollouts(1, prompt, response, trainer.model.vocab)
+            run_update = functools.partial(updates.update, trainer, batch)
+            slow_seconds, slow = updates.best_time(functools.partial(run_update, savings=False), repeats=2)
+            fast_seconds, fast = updates.best_time(functools.partial(run_update, savings=True), repeats=2)
             print(
-                f"update, {prompt} + {response} tokens: {plain:.2f} s for {before.tokens} tokens, "
-                f"{saving:.2f} s for {after.tokens}: {plain / saving:.2f}x (target {target}); "
-                f"gradient norms {before.grad_norm:.4f} and {after.grad_norm:.4f}"
+                f"update, {prompt} + {response} tokens: {slow_seconds:.2f} s for {slow.tokens} tokens, "
+                f"{fast_seconds:.2f} s for {fast.tokens}: {slow_seconds / fast_seconds:.2f}x "
+                f"(target {target}); gradient norms {slow.grad_norm:.4f} and {fast.grad_norm:.4f}"
             )
 
 
 def logits() -> None:
+    """Measures the memory of log-probs and their gradient, with a vocabulary the size of Qwen's."""
     import psutil
     import torch
 
     from megarl.training.logprobs import logprobs_and_entropy
 
-    tokens, vocab, width = 16384, 151936, 256
+    tokens = 16384
+    vocab = 151936
+    width = 256
     hidden, weight = (torch.randn(rows, width).mul_(0.1).requires_grad_() for rows in (tokens, vocab))
-    before, start = psutil.Process().memory_info().rss, time.perf_counter()
+    before = psutil.Process().memory_info().rss
+    start = time.perf_counter()
     logprobs, entropy = logprobs_and_entropy(
         hidden, weight, torch.randint(vocab, (tokens,)), temperature=1, vocab=vocab
     )
@@ -117,57 +116,44 @@ def controller() -> None:
         for tokens in (10_000, 1_000):
             seconds, megabytes = zip(*controller_work.measure(tokens, steps=3), strict=True)
             print(
-                f"controller, 2,048 rows of {tokens} tokens: {spread(seconds)} s of CPU (target 1), "
-                f"{spread(megabytes, '.0f')} MB (target 200)",
+                f"controller, 2,048 rows of {tokens} tokens: {median_and_range(seconds)} s of CPU "
+                f"(target 1), {median_and_range(megabytes, '.0f')} MB (target 200)",
                 flush=True,
             )
 
 
 def sync() -> None:
-    import sync_bytes
+    from tools.benchmarks import sync_bytes
 
     sync_bytes.report(RECIPE)
 
 
 def trees() -> None:
-    import prefix_trees
+    from tools.benchmarks import prefix_trees
 
     prefix_trees.report()
 
 
 def streamed() -> None:
+    """Times steps with and without `actor.stream_update`, on a task with a few long responses."""
     from tools.benchmarks import long_tail
 
     with tempfile.TemporaryDirectory() as folder:
         recipe = str(long_tail.write_recipe(Path(folder)))
-        whole, parts = (train(f"actor.stream_update={on}", recipe=recipe) for on in ("false", "true"))
-    compare("streamed", {"unstreamed": whole, "streamed": parts})
-    gap = max(abs(a["actor/grad_norm"] / b["actor/grad_norm"] - 1) for a, b in zip(whole, parts, strict=True))
-    print(f"streamed: the gradient norms differ by up to {gap:.1e} of themselves (target 1e-5)")
-
-
-def dapo() -> None:
-    from tools.benchmarks import long_tail
-
-    if not (release := os.environ.get("MEGARL_RELEASE")):
-        print("dapo: skipped, as MEGARL_RELEASE is not set")
-        return
-    task = [
-        "algorithm={dynamic_sampling: true, clip_high: 0.28}",
-        "rollout.environment_args.flat_share=0.5",
-    ]
-    with tempfile.TemporaryDirectory() as folder:
-        recipe = str(long_tail.write_recipe(Path(folder)))
-        rounds = train(*task, recipe=recipe, code=release)
-        ours = train(*task, recipe=recipe)
-    compare("dapo", {"in rounds": rounds, "without": ours})
+        off = train("actor.stream_update=false", recipe=recipe)
+        on = train("actor.stream_update=true", recipe=recipe)
+    print(f"streamed, off, in seconds: {describe_phases(off[1:])}")
+    print(f"streamed, on, in seconds: {describe_phases(on[1:])}")
+    print(f"streamed: {median_step_seconds(off[1:]) / median_step_seconds(on[1:]):.2f}x (target 1.3x)")
+    gap = max(abs(a["actor/grad_norm"] / b["actor/grad_norm"] - 1) for a, b in zip(off, on, strict=True))
+    print(f"streamed: the gradient norms have a relative difference of up to {gap:.1e} (target 1e-5)")
 
 
 def idle() -> None:
     from tools.benchmarks import idle_shares
 
     schedules: dict[str, dict[str, Any]] = {
-        "barrier": {},
+        "waiting for the whole batch": {},
         "streamed": {"streamed": True},
         "prompt, staleness 1": {"max_staleness": 1},
         "ready, staleness 1": {"max_staleness": 1, "order": "ready"},
@@ -178,13 +164,14 @@ def idle() -> None:
             *(idle_shares.simulate(seed, **options) for seed in range(3)), strict=True
         )
         print(
-            f"idle, {name}: {spread(seconds, '.0f')} s a step, engines {spread(engines, '.1%')}, "
-            f"trainer {spread(trainer, '.1%')}",
+            f"idle, {name}: {median_and_range(seconds, '.0f')} s a step, "
+            f"engines {median_and_range(engines, '.1%')}, trainer {median_and_range(trainer, '.1%')}",
             flush=True,
         )
 
 
 def overlap() -> None:
+    """Times synchronous steps against those in which sampling overlaps with training."""
     # The entropy term gives every row a gradient, so that training keeps taking as long as generating.
     task = ["run.steps=14", "algorithm.entropy_coef=1e-4", "cluster.env.OMP_NUM_THREADS=1"]
     seconds = []
@@ -200,8 +187,7 @@ def overlap() -> None:
 
 
 PARTS: dict[str, Callable[[], None]] = {
-    part.__name__: part
-    for part in (step, update, trees, logits, controller, sync, overlap, streamed, dapo, idle)
+    part.__name__: part for part in (step, update, trees, logits, controller, sync, overlap, streamed, idle)
 }
 
 if __name__ == "__main__":

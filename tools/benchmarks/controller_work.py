@@ -1,6 +1,7 @@
-"""The controller's whole share of a step: the real loop in this process, with scripted workers in Ray.
+"""Measures the controller's CPU time and memory in a step with a large batch.
 
-The rollout workers store made-up groups and the ranks return made-up outputs. All else is as in a run.
+The real loop runs in this process, with the real token worker. A scripted Ray worker stands in for the
+rollout workers, storing made-up groups, and for the actor's ranks, returning made-up outputs.
 """
 
 import tempfile
@@ -19,6 +20,7 @@ from megarl.batch.remote_fields import RemoteRagged
 from megarl.cluster.object_store import store_batch
 from megarl.cluster.worker_group import WorkerGroup
 from megarl.config import load_config
+from megarl.controller.checkpoint_saver import CheckpointSaver
 from megarl.controller.components import Components
 from megarl.controller.loop import Loop
 from megarl.controller.recorder import Recorder
@@ -27,24 +29,31 @@ from megarl.controller.signals import StopSignals
 from megarl.controller.sources.live import LiveSource
 from megarl.controller.trainer_group import TrainerGroup
 from megarl.data import Prompt, PromptCursor
+from megarl.engines.engine_group import EngineGroup
 from megarl.metrics.loggers import MetricsLog
 from megarl.rollout.schedule.buffer import Buffer
 from megarl.rollout.schedule.dispatcher import Dispatcher, RolloutJob
 from megarl.runs.checkpoints import Progress
 from megarl.runs.run_folder import RunFolder
+from megarl.sync.weight_sync import WeightSync
 from megarl.training.pass_result import PassResult
 from megarl.workers.rollout_worker import FinishedGroups
 from megarl.workers.token_worker import TokenWorker
 from megarl.workers.trainer_worker import RankReport, ReplicaBatch
 
-GROUPS, SAMPLES, PROMPT, EXPERTS, REPLICAS = 128, 16, 512, 94 * 8, 32
+GROUPS = 128
+SAMPLES = 16
+PROMPT_TOKENS = 512
+EXPERTS_PER_TOKEN = 94 * 8  # Qwen3-235B's layers, times the experts that each one picks
+REPLICAS = 32
 
 
-class Scripted:
-    """Plays a rollout worker and every rank."""
+class ScriptedWorker:
+    """Stands in for a rollout worker and for every rank of the actor."""
 
     def __init__(self, tokens: int) -> None:
-        self._tokens, self._jobs = tokens, dict[int, RolloutJob]()
+        self._tokens = tokens
+        self._jobs: dict[int, RolloutJob] = {}
 
     def busy_seconds(self) -> float:
         return 0.0
@@ -59,18 +68,18 @@ class Scripted:
         ticket, job = self._jobs.popitem()
         group = Batch(
             group=[job.group] * SAMPLES,
-            prompt_ids=torch.randint(10**5, (1, PROMPT)).expand(SAMPLES, -1),
-            response_ids=torch.randint(10**5, (SAMPLES, self._tokens - PROMPT)),
-            logprobs=-torch.rand(SAMPLES, self._tokens - PROMPT),
+            prompt_ids=torch.randint(10**5, (1, PROMPT_TOKENS)).expand(SAMPLES, -1),
+            response_ids=torch.randint(10**5, (SAMPLES, self._tokens - PROMPT_TOKENS)),
+            logprobs=-torch.rand(SAMPLES, self._tokens - PROMPT_TOKENS),
             routed_experts=Ragged.from_rows([[0]] * SAMPLES, torch.int16),
             response_text=["word " * self._tokens] * SAMPLES,
             reward=torch.rand(SAMPLES),
             weight_version=[job.group // GROUPS] * SAMPLES,
         )
         stored = store_batch(group)
-        # The experts of a step would take 31 GB. They have their true lengths, but reading them would fail.
+        # A step's routed experts would take 31 GB, so only their lengths are real. Reading them fails.
         assert isinstance(stored.routed_experts, RemoteRagged)
-        lengths = torch.full((SAMPLES,), self._tokens * EXPERTS)
+        lengths = torch.full((SAMPLES,), self._tokens * EXPERTS_PER_TOKEN)
         experts = RemoteRagged(stored.routed_experts.refs, lengths, torch.int16)
         return FinishedGroups({ticket: stored.replace(routed_experts=experts)}, [])
 
@@ -83,39 +92,45 @@ class Scripted:
 
 
 def write_nothing(batch: Batch, step: int) -> None:
-    """The token worker's business."""
+    """Skips the rollout file, whose cost falls on the token worker and not on the controller."""
 
 
 def measure(tokens: int, steps: int) -> list[tuple[float, float]]:
-    """For each step after the first, this process's CPU seconds, and its peak memory's growth in MB."""
+    """Returns, for each step after a warm-up, its CPU seconds and the growth of peak memory in MB."""
     with tempfile.TemporaryDirectory() as run:
         sizes = f"rollout={{prompts_per_step: {GROUPS}, samples_per_prompt: {SAMPLES}}}"
         actor = "actor={stream_update: false, max_tokens_per_microbatch: 32768}"
         config = load_config(None, [f"run.dir={run}", "checkpoint.every=0", sizes, actor])
-        env = {"runtime_env": {"env_vars": {"PYTHONPATH": _import_path(), "OMP_NUM_THREADS": "1"}}}
+        repository = str(Path(__file__).parents[2])
+        env = {"runtime_env": {"env_vars": {"PYTHONPATH": repository, "OMP_NUM_THREADS": "1"}}}
         scripted: WorkerGroup[Any] = WorkerGroup("scripted", [env], Path(run, "logs"), 300)
         token_worker: WorkerGroup[TokenWorker] = WorkerGroup("tokens", [env], Path(run, "logs"), 300)
         building = token_worker.build(0, TokenWorker, config, write_nothing)
-        scripted.wait([scripted.build(0, Scripted, tokens), building])
+        scripted.wait([scripted.build(0, ScriptedWorker, tokens), building])
         ranks: WorkerGroup[Any] = WorkerGroup("actor", [], Path(run, "logs"), 300)
         ranks._actors = scripted._actors * REPLICAS
 
-        nodes, engines = mock.MagicMock(), mock.Mock(urls=["scripted"])
-        nodes.workers.return_value = scripted
+        nodes = mock.MagicMock()
+        engines = mock.create_autospec(EngineGroup, instance=True)
+        engines.configure_mock(urls=["scripted"], key="", adapter=None)
+        nodes.start_workers.return_value = scripted
         with mock.patch.object(scripted, "build"):
             workers = RolloutWorkers(config, nodes, engines)
         cursor = PromptCursor([Prompt([], "")], seed=0, shuffle=False)
         buffer = Buffer(config, {"": cursor}, Dispatcher(workers, lambda: None, 300), {})
-        source = LiveSource(config, buffer, workers, mock.Mock(), mock.Mock())
+        weight_sync = mock.create_autospec(WeightSync, instance=True, bytes_sent=0)
+        source = LiveSource(config, buffer, workers, engines, weight_sync)
         trainers = [TrainerGroup(config, "actor", ranks)]
         components = Components(
             source, load_objective(config), trainers, token_worker, Recorder(token_worker)
         )
+        saver = mock.create_autospec(CheckpointSaver, instance=True)
         loop = Loop(
-            config, components, RunFolder(config), Progress(), mock.Mock(), MetricsLog(config), StopSignals()
+            config, components, RunFolder(config), Progress(), saver, MetricsLog(config), StopSignals()
         )
 
-        before, readings = psutil.Process().memory_info().rss, []
+        before = psutil.Process().memory_info().rss
+        readings = []
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         for _ in range(steps + 1):
             start = time.process_time()
@@ -124,10 +139,6 @@ def measure(tokens: int, steps: int) -> list[tuple[float, float]]:
         scripted.stop()
         token_worker.stop()
         return readings[1:]
-
-
-def _import_path() -> str:
-    return str(Path(__file__).parents[2])
 
 
 def _peak_memory() -> int:

@@ -24,7 +24,10 @@ from triton.runtime.interpreter import InterpreterBuilder
 from megarl.training.kernels import logits_triton
 from megarl.training.logprobs import logprobs_and_entropy
 
-TOKENS, HIDDEN, VOCAB, TP = 16384, 4096, 151936, 2  # Qwen3-8B
+TOKENS = 16384
+HIDDEN = 4096  # as in Qwen3-8B
+VOCAB = 151936
+TP = 2
 moved = Counter[str]()
 
 
@@ -63,7 +66,7 @@ def _for_one_token(argument: Any) -> Any:
 
 
 def _counting(method: str, mask_at: int, times: int) -> Any:
-    """The interpreter's unmasked loads and stores call these too."""
+    """Patches a masked load or store to count its bytes. The unmasked ones call the masked ones."""
     original = getattr(InterpreterBuilder, method)
 
     def count(builder: Any, *args: Any) -> Any:

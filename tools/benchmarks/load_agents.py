@@ -1,4 +1,4 @@
-"""The agents of `agent_load.py`. They are apart from it so that their processes import little."""
+"""The agents of `agent_load.py`. They have their own file so that their processes import little."""
 
 import http.client
 import json
@@ -33,7 +33,7 @@ class TimedClient:
         ]
 
 
-def crowd(prompt: Any, base_url: str, api_key: str) -> float:
+def four_turns(prompt: Any, base_url: str, api_key: str) -> float:
     """Takes four turns, unless its prompt names a fault, which comes after the first."""
     client = TimedClient(base_url, api_key)
     messages = prompt.messages
@@ -42,7 +42,7 @@ def crowd(prompt: Any, base_url: str, api_key: str) -> float:
         case "hang":
             time.sleep(10**6)
         case "spin":
-            sum(range(10**18))  # holds the GIL, and heeds no signal
+            sum(range(10**18))  # holds the GIL, and ignores signals
         case "raise":
             raise KeyError("no such tool")
         case "exit":

@@ -1,7 +1,9 @@
-"""A task on which the responses' lengths are known: a model that counts up to its EOS, sampled greedily."""
+"""A task with a long tail of response lengths, which are known in advance.
+
+The model counts upwards from the prompt's last word until it reaches its EOS, and is sampled greedily.
+"""
 
 import json
-import random
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +14,19 @@ _EOS = VOCAB - 1
 
 
 class Counting:
-    """The prompt's last word sets the length: one response in every tenth group is long."""
+    """An environment whose prompts make one response in every tenth group long."""
 
-    def __init__(self, counters: str, flat_share: float = 0.0) -> None:
-        """`counters` is a folder. `flat_share` of the groups have equal rewards."""
+    def __init__(self, counters: str) -> None:
+        """`counters` is a folder, which gets one file for each prompt."""
         self._counters = Path(counters)
-        self._flat_share, self._reward = flat_share, 0.0
+        self._reward = 0.0
 
     async def reset(self, prompt: Any) -> list[dict[str, str]]:
-        # Episodes share no variables, so those of a group number themselves by appending to a file.
+        # Each episode has its own process, so a group's episodes count themselves in a shared file.
         with (self._counters / f"{prompt.index}.count").open("ab", buffering=0) as counter:
             counter.write(b".")
             sample = (counter.tell() - 1) % SAMPLES
-        if random.Random(prompt.index).random() >= self._flat_share:
-            self._reward = sample % 2
+        self._reward = sample % 2
         length = LONG if sample == 0 and prompt.index % 10 == 0 else SHORT
         return [{"role": "user", "content": f"w{sample} w{prompt.index % _EOS} w{_EOS - length}"}]
 
@@ -34,7 +35,7 @@ class Counting:
 
 
 def write_recipe(folder: Path) -> Path:
-    """With its model and prompts. Engine and trainer get a core each."""
+    """Writes the recipe, its model and its prompts. The engine and the trainer get one thread each."""
     _write_model(folder / "model")
     (folder / "prompts.jsonl").write_text("".join(f'{{"prompt": "w{n}"}}\n' for n in range(500)))
     recipe = {
@@ -72,7 +73,7 @@ def _write_model(folder: Path) -> None:
         "llama", vocab_size=VOCAB, eos_token_id=_EOS, tie_word_embeddings=False, **shape
     )
     model = transformers.AutoModelForCausalLM.from_config(config)
-    # The random layers barely move a token's own dimension, from which the head favours the next token.
+    # Embeddings are one-hot and the random layers barely change them, so this head predicts token + 1.
     model.get_input_embeddings().weight.data = torch.eye(VOCAB) * VOCAB**0.5
     model.get_output_embeddings().weight.data = torch.eye(VOCAB).roll(1, 0) * 0.3
     model.save_pretrained(folder)

@@ -19,7 +19,11 @@ from megarl.config import Config
 from megarl.training.mcore.trainer import Trainer
 from tools.benchmarks import updates
 
-PROMPT, HISTORY, BRANCH, BRANCHES, EPISODES = 64, 1024, 64, 8, 4
+PROMPT = 64  # tokens
+HISTORY = 1024  # tokens that an episode's rows share, including the prompt
+BRANCH = 64  # tokens
+BRANCHES = 8  # rows of an episode
+EPISODES = 4
 BUDGET = 4352  # a multiple of a row, so that no micro-batch of the baseline is half empty
 # A fifth of SmolLM2-135M's layers and of its vocabulary: its proportions, in a fifth of the time.
 MODEL = {
@@ -34,13 +38,14 @@ MODEL = {
 
 
 def branching_episodes() -> Batch:
-    """One group. An episode samples its history in its first row, and has it as the others' prompt."""
+    """Returns one group. Each episode samples a history in its first row, which its other rows continue."""
     random = torch.Generator().manual_seed(0)
 
     def tokens(count: int) -> torch.Tensor:
         return torch.randint(MODEL["vocab_size"], (count,), generator=random)
 
-    prompt, prompts, responses = tokens(PROMPT), [], []
+    prompt = tokens(PROMPT)
+    prompts, responses = [], []
     for _ in range(EPISODES):
         sampled = tokens(HISTORY - PROMPT)
         prompts += [prompt] + [torch.cat([prompt, sampled])] * (BRANCHES - 1)
@@ -53,12 +58,12 @@ def branching_episodes() -> Batch:
     return batch.replace(loss_weight=loss_weights(batch, Config()))
 
 
-def _only_the_prompt(rows: Sequence[Any]) -> Iterator[tuple[int, int]]:
+def _share_only_the_prompt(rows: Sequence[Any]) -> Iterator[tuple[int, int]]:
     return ((row, PROMPT if row else 0) for row in range(len(rows)))
 
 
 def _timed(trainer: Trainer, microbatches: list[Batch], repeats: int) -> tuple[float, int, torch.Tensor]:
-    """The seconds, the computed tokens and the gradient."""
+    """Returns an update's seconds, the number of tokens that it computed, and its gradient."""
     seconds, result = updates.best_time(lambda: trainer.update(microbatches, lr=0.0), repeats)
     gradient = torch.cat([weight.main_grad.flatten() for weight in trainer.chunks[0].parameters()])
     return seconds, result.tokens, gradient.double()
@@ -75,7 +80,7 @@ def report(repeats: int = 2) -> None:
         with updates.one_rank(Path(folder), "model.dtype=float32", "actor.max_grad_norm=0") as trainer:
             trainer.update([batch.select([0])], lr=0.0)  # allocates the optimizer's state
             after, tokens, gradient = _timed(trainer, [batch.select(part) for part in trees], repeats)
-            with mock.patch("megarl.batch.packing.depth_first", _only_the_prompt):
+            with mock.patch("megarl.batch.packing.depth_first", _share_only_the_prompt):
                 before, flat_tokens, expected = _timed(
                     trainer, [batch.select(part) for part in flat], repeats
                 )

@@ -1,4 +1,4 @@
-"""Supervised training against TRL's `SFTTrainer`: the same rows, batches and optimizer, in float32.
+"""Compares supervised training with TRL's `SFTTrainer`, on the same batches and optimizer, in float32.
 
     python -m tools.benchmarks.sft_benchmark GSM8K_TRAIN.jsonl [--steps 20] [--rows 4]
 
@@ -17,14 +17,14 @@ import time
 from pathlib import Path
 from typing import Any
 
-from tools.benchmarks.benchmark import spread, train
+from tools.benchmarks.benchmark import median_and_range, train
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LEARNING_RATE = 2e-5
 
 
-def ours(file: Path, steps: int, rows: int) -> tuple[list[float], list[float]]:
-    """Each step's loss and seconds."""
+def train_megarl(file: Path, steps: int, rows: int) -> tuple[list[float], list[float]]:
+    """Returns each step's loss, and each step's seconds."""
     metrics = train(
         f"model.path={MODEL}",
         f"data={{train: {json.dumps(str(file.absolute()))}, validation: [], shuffle: false}}",
@@ -37,7 +37,7 @@ def ours(file: Path, steps: int, rows: int) -> tuple[list[float], list[float]]:
     return [step["actor/loss"] for step in metrics], [step["time/step"] for step in metrics]
 
 
-def theirs(file: Path, steps: int, rows: int) -> tuple[list[float], list[float]]:
+def train_trl(file: Path, steps: int, rows: int) -> tuple[list[float], list[float]]:
     import datasets
     import torch
     import transformers
@@ -46,7 +46,7 @@ def theirs(file: Path, steps: int, rows: int) -> tuple[list[float], list[float]]
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
 
     def example(line: str) -> dict[str, Any]:
-        """As text, to which TRL adds the EOS. Given messages, it would train the line break after it too."""
+        """Gives TRL text, since with messages it would also train on the line break after the EOS."""
         row = json.loads(line)
         question = [{"role": "user", "content": row["question"]}]
         prompt = tokenizer.apply_chat_template(question, tokenize=False, add_generation_prompt=True)
@@ -90,16 +90,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("file", type=Path, help="JSON lines with a question and an answer")
     parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--rows", type=int, default=4, help="in a step")
+    parser.add_argument("--rows", type=int, default=4, help="rows in each step")
     arguments = vars(parser.parse_args())
-    (our_losses, our_seconds), (their_losses, their_seconds) = ours(**arguments), theirs(**arguments)
+    our_losses, our_seconds = train_megarl(**arguments)
+    their_losses, their_seconds = train_trl(**arguments)
 
     print("step  megarl's loss  TRL's loss  megarl's s  TRL's s")
     for step, row in enumerate(zip(our_losses, their_losses, our_seconds, their_seconds, strict=True), 1):
         print("{:4}  {:13.6f}  {:10.6f}  {:10.2f}  {:7.2f}".format(step, *row))
     worst = max(abs(a / b - 1) for a, b in zip(our_losses, their_losses, strict=True))
     print(f"the losses differ by at most {worst:.1e} of TRL's (target 1e-2)")
-    print(f"seconds a step, but the first: megarl {spread(our_seconds[1:])}, TRL {spread(their_seconds[1:])}")
+    print(f"seconds per step after the first, megarl: {median_and_range(our_seconds[1:])}")
+    print(f"seconds per step after the first, TRL: {median_and_range(their_seconds[1:])}")
     gain = statistics.mean(their_seconds[1:]) / statistics.mean(our_seconds[1:])
     print(f"{gain:.2f}x by the means (target 1x)")
     sys.exit(worst > 0.01)

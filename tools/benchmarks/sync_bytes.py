@@ -1,4 +1,4 @@
-"""What a delta sync sends in a real run, and whether the engine ends up with the actor's very bits."""
+"""Measures what delta weight syncs send, and checks that the engine ends with the actor's exact weights."""
 
 import json
 import os
@@ -19,7 +19,7 @@ from megarl.engines.launcher import KEY_VARIABLE
 from megarl.metrics.loggers import read_metrics
 
 STEPS = 20
-# Small steps, to each of which the entropy term gives a gradient. The last checkpoint is the only one.
+# The entropy term gives every step a gradient. Only the last step saves a checkpoint.
 SETTINGS = [
     *("model.dtype=bfloat16", "actor.lr=1e-6", "algorithm.entropy_coef=1e-4", "rollout.sync=delta"),
     *(f"run.steps={STEPS}", f"checkpoint.every={STEPS}"),
@@ -29,7 +29,7 @@ SETTINGS = [
 
 @contextmanager
 def launched_engine(config: Config, logs: Path) -> Iterator[EngineGroup]:
-    """One that outlives the run, so that its weights can be looked at."""
+    """Launches an engine that outlives the run, so that its weights can be checked afterwards."""
     with ray_session(None), ExitStack() as stack:
         nodes = Nodes(config, place(config, 0, train=False), logs)
         stack.callback(nodes.stop)
@@ -41,8 +41,8 @@ def launched_engine(config: Config, logs: Path) -> Iterator[EngineGroup]:
         yield engines
 
 
-def digests(engines: EngineGroup) -> dict[str, str]:
-    """SGLang's own hash of each tensor."""
+def checksums(engines: EngineGroup) -> dict[str, str]:
+    """Returns SGLang's own hash of each of the engine's tensors."""
     reply = engines._request("POST", engines.urls[0], "weights_checker", {"action": "checksum"})
     return reply.json()["ranks"][0]["checksums"]
 
@@ -51,22 +51,24 @@ def report(recipe: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         run, exported = Path(scratch, "run"), Path(scratch, "exported")
         with launched_engine(load_config(recipe, SETTINGS), Path(scratch, "logs")) as engines:
-            initial = digests(engines)
+            initial = checksums(engines)
             runs.train(load_config(recipe, [*SETTINGS, f"run.dir={run}", f"rollout.urls={engines.urls[0]}"]))
-            synced = digests(engines)
-            # The actor's weights again, by a way that shares nothing with a sync.
+            synced = checksums(engines)
+            # Load the actor's weights again through an export, which shares no code with the weight sync.
             runs.export(run, exported)
             engines.post("weights_checker", action="reset_tensors")
             engines.post("update_weights_from_disk", model_path=str(exported))
-            loaded = digests(engines)
-        whole = json.loads((exported / "model.safetensors.index.json").read_text())["metadata"]["total_size"]
+            loaded = checksums(engines)
+        model_bytes = json.loads((exported / "model.safetensors.index.json").read_text())["metadata"][
+            "total_size"
+        ]
         steps = read_metrics(run)
     sizes = [step["sync/bytes"] for step in steps]
     seconds = statistics.median(step["time/sync"] for step in steps)
     print(
         f"sync: a median of {statistics.median(sizes) / 1e6:.2f} MB ({min(sizes) / 1e6:.2f} to "
-        f"{max(sizes) / 1e6:.2f}) in {seconds:.2f} s, against {whole / 1e6:.0f} MB: "
-        f"at most {max(sizes) / whole:.1%} (target 10%)"
+        f"{max(sizes) / 1e6:.2f}) in {seconds:.2f} s, against {model_bytes / 1e6:.0f} MB: "
+        f"at most {max(sizes) / model_bytes:.1%} (target 10%)"
     )
     print(
         f"sync: after {len(steps)} steps, {sum(synced[name] == loaded[name] for name in loaded)} of "

@@ -1,4 +1,4 @@
-"""Runs a CPU recipe, and prints what its first actor rank and its syncs took.
+"""Runs a CPU recipe, and prints the memory of its first actor rank and the sizes of checkpoints and syncs.
 
 `python -m tools.benchmarks.trainer_cost cpu/lora [key=value ...]`
 """
@@ -19,7 +19,7 @@ from megarl.metrics.loggers import read_metrics
 
 
 def peak_bytes(controller: int, log: Path) -> int:
-    """The most resident memory so far of the process that writes this log; 0 if there is none."""
+    """Returns the peak resident memory of the process that writes this log, or 0 if there is none."""
     with suppress(psutil.Error):
         for process in psutil.Process(controller).children(recursive=True):
             with suppress(OSError, IndexError):  # it has ended
@@ -30,12 +30,12 @@ def peak_bytes(controller: int, log: Path) -> int:
 
 
 def measure(arguments: list[str], run: Path) -> dict[str, object]:
-    training = peak = 0
+    peak_before_save = peak = 0
     with subprocess.Popen([sys.executable, "-m", "megarl", "train", *arguments, f"run.dir={run}"]) as command:
         while command.poll() is None:
             peak = max(peak, peak_bytes(command.pid, run / "logs" / "actor-0.log"))
             if not any(run.glob("checkpoints/step_*")):
-                training = peak
+                peak_before_save = peak
             time.sleep(0.5)
     if command.returncode:
         sys.exit(command.returncode)
@@ -45,7 +45,7 @@ def measure(arguments: list[str], run: Path) -> dict[str, object]:
         return [step[name] for step in steps if step.get(name)]
 
     return {
-        "peak bytes before the first checkpoint": training,
+        "peak bytes before the first checkpoint": peak_before_save,
         "peak bytes": peak,
         "checkpoint bytes": sum(
             file.stat().st_size for file in max(run.glob("checkpoints/*")).glob("actor/*")

@@ -1,4 +1,4 @@
-"""TRL's `GRPOTrainer` on the task of a megarl recipe."""
+"""Times TRL's `GRPOTrainer` on the task of a megarl recipe."""
 
 import contextlib
 import itertools
@@ -18,7 +18,7 @@ from megarl.rewards.math.arithmetic import ends_with_answer
 
 
 def step_seconds(recipe: str, dtype: torch.dtype) -> list[float]:
-    """Of each step but the first, with no gradient checkpointing and no reference."""
+    """Returns the time of each step after the first, without activation checkpointing or a reference."""
     config = load_config(recipe)
     rollout = config.rollout
     cursor = PromptCursor(load_prompts(config.data.train, config.data), config.run.seed, config.data.shuffle)

@@ -1,4 +1,4 @@
-"""What `benchmark.py` and `gpu_check.py` share: recorded rollouts, and timing an update on them."""
+"""Times the trainer's update on random rollouts, for the benchmarks and `gpu_check.py`."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -20,9 +20,10 @@ from megarl.training.pass_result import PassResult
 SAMPLES = 8
 
 
-def recorded(groups: int, prompt: int, response: int, vocab: int) -> Batch:
-    """Groups of eight random responses, of which a quarter are truncated and filtered."""
-    random, rows = torch.Generator().manual_seed(0), groups * SAMPLES
+def random_rollouts(groups: int, prompt: int, response: int, vocab: int) -> Batch:
+    """Returns groups of eight random responses, of which a quarter are truncated and filtered."""
+    random = torch.Generator().manual_seed(0)
+    rows = groups * SAMPLES
     batch = Batch(
         group=torch.arange(rows) // SAMPLES,
         prompt_ids=torch.randint(vocab, (groups, prompt), generator=random).repeat_interleave(SAMPLES, 0),
@@ -46,7 +47,7 @@ def one_rank(folder: Path, *overrides: str) -> Iterator[Trainer]:
 
 
 def microbatches(trainer: Trainer, batch: Batch, *, savings: bool) -> list[Batch]:
-    """Without the savings, every row is computed, each with its own copy of the prompt."""
+    """With `savings`, rows share their prompt, and rows without a gradient are skipped."""
     trainer.role_config.share_prompts = savings
     rows = has_gradient(batch, trainer.config).nonzero().flatten().tolist() if savings else range(len(batch))
     budget = trainer.role_config.max_tokens_per_microbatch
@@ -57,7 +58,7 @@ def microbatches(trainer: Trainer, batch: Batch, *, savings: bool) -> list[Batch
 
 
 def update(trainer: Trainer, batch: Batch, *, savings: bool) -> PassResult:
-    """A whole optimizer step, at a rate of 0 so that it can be repeated."""
+    """Takes a whole optimizer step, at a learning rate of 0 so that it can be repeated."""
     return trainer.update(microbatches(trainer, batch, savings=savings), lr=0.0)
 
 
