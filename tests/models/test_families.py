@@ -150,7 +150,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 
 @pytest.mark.parametrize("field", ["rope_scaling", "rope_parameters"])
 @pytest.mark.parametrize(
-    "stated",
+    "config_json",
     [
         {"rope_theta": 777.0},
         {"rope_theta": 777.0, "rope_scaling": None},
