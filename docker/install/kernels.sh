@@ -6,6 +6,6 @@ set -euo pipefail
 nvidia=$(echo "$VIRTUAL_ENV"/lib/python3*/site-packages/nvidia)
 export CUDNN_PATH=$nvidia/cudnn CPATH=$nvidia/cudnn/include:$nvidia/nccl/include
 
-# constraints.txt has the version: a newer one may want a cuBLAS that torch does not bring.
+# constraints.txt pins the version, because 2.21.0 does not load against the cuBLAS that torch brings.
 NVTE_PYTORCH_FORCE_BUILD=TRUE "$VIRTUAL_ENV/bin/uv" pip install --compile-bytecode --no-build-isolation \
     --constraints constraints.txt "$@" "transformer-engine[core_cu13,pytorch]"

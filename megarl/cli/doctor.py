@@ -17,33 +17,39 @@ _DEFAULTS = ["cluster.timeout=600"]  # a collective that hangs should not take a
 def doctor(
     overrides: Overrides = None,
     recipe: Annotated[
-        str | None, typer.Option(help="Try attention with the shapes of this recipe's model.")
+        str | None, typer.Option(help="Check attention with the shapes of this recipe's model.")
     ] = None,
     wait: Annotated[float, typer.Option(min=0, help="Seconds to wait for cluster.nodes nodes to join.")] = 0,
-    quick: Annotated[bool, typer.Option("--quick", help="Leave out the checks of the GPU's pieces.")] = False,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Check only the nodes, and run no GPU kernels.")
+    ] = False,
     only: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Run only this check, even on a CPU. Repeatable.")
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Run only this check, even on a CPU. May be repeated."),
     ] = None,
-    deadline: Annotated[float | None, typer.Option(min=1, help="Seconds that each piece may take.")] = None,
+    deadline: Annotated[
+        float | None, typer.Option(min=1, help="Seconds that each GPU check may take.")
+    ] = None,
 ) -> None:
-    """Check the nodes, here or on cluster.address, and every piece that needs this host's GPUs."""
+    """Check this host's installation and GPUs, or the nodes of the cluster at cluster.address."""
     from megarl.checks.doctor.cluster_checks import examine_cluster
-    from megarl.checks.doctor.gpu_checks import examine_host, select
+    from megarl.checks.doctor.gpu_checks import examine_host, select_checks
     from megarl.config import load_config
 
-    config, named = load_config(None, [*_DEFAULTS, *(overrides or [])]), select(only or [])
-    if recipe:  # only these parts, since its cluster and engines are not this host's
+    config = load_config(None, [*_DEFAULTS, *(overrides or [])])
+    named = select_checks(only or [])
+    if recipe:  # its cluster and engine settings describe other machines, so they are left out
         run = load_config(recipe, overrides or [])
         config.model, config.actor, config.cluster.env = run.model, run.actor, run.cluster.env
     if named and (quick or config.cluster.address):
         raise InputError(
-            "--only: runs its checks on this host, and goes with neither --quick nor cluster.address"
+            "--only: runs GPU checks on this host, and cannot be combined with --quick or cluster.address"
         )
     folder = Path(config.run.dir or tempfile.mkdtemp(prefix="megarl-"))
     parts = []
     if not named:
         parts.append(examine_cluster(config, folder / "logs", wait))
-    if not quick and not config.cluster.address:  # a cluster's GPUs are not ours to take unasked
+    if not quick and not config.cluster.address:  # a cluster's GPUs may be in use by other jobs
         parts.append(examine_host(config, named, folder / "logs" / "doctor", deadline))
 
     failed = []

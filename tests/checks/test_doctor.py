@@ -21,9 +21,9 @@ from megarl.checks.doctor import (
     tiny_runs,
     toolchain,
 )
+from megarl.checks.doctor.child import in_new_processes
 from megarl.checks.doctor.gpu_checks import CHECKS, Hardware, why_skipped
-from megarl.checks.doctor.isolation import Check, run_alone
-from megarl.checks.doctor.spawning import in_new_processes
+from megarl.checks.doctor.isolation import Check, run_in_subprocess
 from megarl.checks.finding import Finding
 from megarl.cli.main import app
 from megarl.config import load_config
@@ -35,11 +35,11 @@ ROOT = Path(__file__).parents[2]
 
 
 def scripted(name, **fields):
-    return Check(name, f"tests.support.scripted_checks:{name}", cure="rest", **fields)
+    return Check(name, f"tests.support.scripted_checks:{name}", hint="rest", **fields)
 
 
 @pytest.fixture(autouse=True)
-def _for_children(monkeypatch):
+def _prepare_child_processes(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
 
@@ -47,28 +47,28 @@ def _for_children(monkeypatch):
 @pytest.mark.parametrize(("role", "colour"), [("actor", "red"), ("rollout", "blue")])
 def test_a_check_gets_the_config_and_its_roles_variables(tmp_path, role, colour):
     config = load_config(None, ["run.steps=7", "cluster.env.COLOUR=red", "rollout.env.COLOUR=blue"])
-    finding = run_alone(scripted("passes", role=role), config, tmp_path, 60)
+    finding = run_in_subprocess(scripted("passes", role=role), config, tmp_path, 60)
     assert finding == Finding("ok", "passes", f"colour {colour}, 7 steps")
 
 
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("is_wrong", ["wrong result: output off by 0.01, gradients by nan"]),
+        ("is_wrong", ["wrong result: output error 0.01, gradient error nan"]),
         ("raises", ["ModuleNotFoundError: No module named 'no_such_library'"]),
         ("crashes", ["crashed: Segmentation fault", "in crashes"]),
         ("quits", ["exited with status 0 and no result"]),
     ],
 )
-def test_every_bad_end_is_a_failure_with_its_cause_and_cure(tmp_path, name, expected):
+def test_a_check_that_fails_crashes_or_quits_is_reported_with_its_cause_and_hint(tmp_path, name, expected):
     (tmp_path / "answer.txt").write_text("left by an earlier check")
-    text = str(run_alone(scripted(name), load_config(None, []), tmp_path, 60))
-    assert text.startswith(f"FAILED  {name}: ") and text.endswith("cure: rest")
+    text = str(run_in_subprocess(scripted(name), load_config(None, []), tmp_path, 60))
+    assert text.startswith(f"FAILED  {name}: ") and text.endswith("hint: rest")
     assert [part for part in expected if part not in text] == []
 
 
 def test_a_hang_is_located_and_leaves_no_process(tmp_path):
-    finding = run_alone(scripted("hangs"), load_config(None, []), tmp_path, 6)
+    finding = run_in_subprocess(scripted("hangs"), load_config(None, []), tmp_path, 6)
     assert finding.failed and "did not finish within 6 s" in finding.detail and "in hangs" in finding.detail
     with contextlib.suppress(psutil.NoSuchProcess):
         assert not survivors([psutil.Process(int((tmp_path / "pid").read_text()))], 5)
@@ -88,7 +88,9 @@ def test_a_hang_is_located_and_leaves_no_process(tmp_path):
         (Hardware(8, (9, 0)), False, " ".join(check.name for check in CHECKS if check.name != "apex")),
     ],
 )
-def test_what_a_host_without_apex_runs(monkeypatch, hardware, named, expected):
+def test_a_host_skips_the_checks_that_it_lacks_the_hardware_or_library_for(
+    monkeypatch, hardware, named, expected
+):
     with monkeypatch.context() as patch:
         patch.setattr("importlib.util.find_spec", lambda name: None if name.startswith("fused") else name)
         run = [check.name for check in CHECKS if why_skipped(check, hardware, named=named) is None]
@@ -121,9 +123,12 @@ def test_the_command_picks_its_checks_and_goes_on_after_a_failure(monkeypatch, t
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["--only", "ncl"], "did you mean nccl?"), (["--only", "nccl", "--quick"], "neither --quick")],
+    [
+        (["--only", "ncl"], "did you mean nccl?"),
+        (["--only", "nccl", "--quick"], "cannot be combined with --quick"),
+    ],
 )
-def test_bad_choices_are_refused(arguments, message):
+def test_an_unknown_check_or_conflicting_options_are_refused(arguments, message):
     error = CliRunner().invoke(app, ["doctor", *arguments]).exception
     assert isinstance(error, InputError) and message in str(error)
 
@@ -136,13 +141,13 @@ def test_bad_choices_are_refused(arguments, message):
     ],
 )
 def test_attention_is_tried_with_the_shapes_of_a_recipe(monkeypatch, tmp_path, recipe, shapes):
-    def in_this_process(check, config, folder, seconds):
+    def in_this_process(check, config, folder, timeout):
         return Finding("ok", check.name, pkgutil.resolve_name(check.function)(config, folder))
 
-    monkeypatch.setattr(gpu_checks, "run_alone", in_this_process)
+    monkeypatch.setattr(gpu_checks, "run_in_subprocess", in_this_process)
     arguments = ["doctor", "--only=attention", f"--recipe=cluster/{recipe}", "actor.tp=8"]
     result = CliRunner().invoke(app, arguments, catch_exceptions=False)
-    assert re.findall(r"SDPA attention for (.*): output off by", result.output) == shapes
+    assert re.findall(r"SDPA attention for (.*): output error", result.output) == shapes
 
 
 def test_attention_that_forgets_its_sinks_fails(monkeypatch):
@@ -151,14 +156,14 @@ def test_attention_that_forgets_its_sinks_fails(monkeypatch):
     def forgetful(*heads, core, sinks):
         return right(*heads, core, sinks - 100)
 
-    assert "sinks: output off by" in kernel_checks.attention_with_sinks(None, None)
+    assert "sinks: output error" in kernel_checks.attention_with_sinks(None, None)
     monkeypatch.setattr(core_attention, "attention_by_run", forgetful)
     with pytest.raises(RunError, match="wrong result"):
         kernel_checks.attention_with_sinks(None, None)
 
 
-def test_the_head_passes_and_a_wrong_one_does_not(monkeypatch):
-    assert "gradients by" in kernel_checks.logprob_head(None, None)
+def test_the_logprob_check_passes_a_right_kernel_and_fails_a_wrong_one(monkeypatch):
+    assert "gradient error" in kernel_checks.logprob_head(None, None)
     right = kernel_checks.logprobs_and_entropy
 
     def without_entropy_gradient(*arguments, **options):
@@ -171,12 +176,12 @@ def test_the_head_passes_and_a_wrong_one_does_not(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("version", "gap", "message"), [(1, 1.5, "after a sync by 1.5"), (0, 0.0, "no sync was checked")]
+    ("version", "gap", "message"), [(1, 1.5, "after a weight sync 1.5"), (0, 0.0, "could not be checked")]
 )
-def test_a_run_fails_without_a_whole_sync(version, gap, message):
+def test_a_tiny_run_fails_if_the_weight_sync_was_wrong_or_never_happened(version, gap, message):
     steps = [{"rollout/logprob_gap": 0.0}, {"rollout/logprob_gap": gap, "rollout/weight_version": version}]
     with pytest.raises(RunError, match=message):
-        tiny_runs.judge(steps)
+        tiny_runs.check_logprob_gaps(steps)
 
 
 @pytest.mark.parametrize("freed", [0, 256])
@@ -208,12 +213,12 @@ def test_a_missing_or_failing_tool_is_named(monkeypatch, tmp_path):
         toolchain.compile_and_run(None, tmp_path)
 
 
-def test_an_error_in_a_further_process_comes_back_as_its_last_line():
+def test_an_error_in_a_spawned_process_comes_back_as_its_last_line():
     with pytest.raises(RunError, match=r"^ValueError: math domain error$"):
         in_new_processes(1, math.log)  # of the rank, 0
 
 
-def test_a_cluster_that_fails_is_a_verdict_too(monkeypatch, tmp_path):
+def test_a_lost_rank_is_reported_as_a_failed_check(monkeypatch, tmp_path):
     def lose_a_rank():
         raise WorkerLost("doctor rank 1 died")
 
@@ -228,4 +233,4 @@ def test_a_cluster_that_fails_is_a_verdict_too(monkeypatch, tmp_path):
 def test_gpus_that_torch_cannot_use_are_a_failure(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
-    assert "cure: install a driver" in str(probe.check_devices())
+    assert "hint: install a driver" in str(probe.check_devices())

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.workers
 
 @pytest.mark.slow
 def test_the_checks_pass_on_a_cpu(tmp_path):
-    """`colocated` differs from `nccl` in a setting, and test_commands.py runs that."""
+    """`colocated` is left out: it differs from `nccl` in one setting, which test_commands.py covers."""
     names = ["attention", "sinks", "ipc", "nccl"]
     if shutil.which("nvcc"):
         names.insert(0, "toolchain")
@@ -28,7 +28,6 @@ def test_the_checks_pass_on_a_cpu(tmp_path):
 
 
 def test_without_a_gpu_the_nodes_are_checked_and_the_rest_is_skipped(ray):
-
     lines = CliRunner().invoke(app, ["doctor"]).output.splitlines()
     assert lines[3].startswith("ok      all-reduce: 2 ranks over gloo"), lines
     assert {line.split()[0] for line in lines[4:]} == {"skipped"}
@@ -38,12 +37,12 @@ def test_without_a_gpu_the_nodes_are_checked_and_the_rest_is_skipped(ray):
 @pytest.mark.parametrize(
     ("names", "verdicts"),
     [
-        ("transformer_engine cudnn_attention apex cpu_adam idle_adam", "ok ok ok ok FAILED"),
+        ("transformer_engine cudnn_attention apex cpu_adam adam_that_never_steps", "ok ok ok ok FAILED"),
         pytest.param("deepep", "ok", marks=pytest.mark.slow),
     ],
 )
 @pytest.mark.long
-def test_the_optional_libraries_checks_with_torch_for_their_kernels(tmp_path, names, verdicts):
+def test_the_checks_of_optional_libraries_run_with_torch_in_place_of_their_kernels(tmp_path, names, verdicts):
     command = [sys.executable, "-m", "tests.support.doctor_without_kernels", tmp_path, *names.split()]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=400)
     print(result.stdout)

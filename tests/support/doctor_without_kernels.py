@@ -11,7 +11,7 @@ from tests.support import transformer_engine_on_cpu
 transformer_engine_on_cpu.activate()  # also in spawned ranks, which import this module again
 transformer_engine_on_cpu.set_apex(True)
 
-from megarl.checks.doctor import kernel_checks, spawning, tiny_inputs, updates  # noqa: E402
+from megarl.checks.doctor import child, kernel_checks, tiny_inputs, update_checks  # noqa: E402
 from megarl.config import load_config  # noqa: E402
 from megarl.errors import RunError  # noqa: E402
 
@@ -21,14 +21,14 @@ tiny_inputs.rollouts = functools.partial(tiny_inputs.rollouts, prompt=2, respons
 
 def one_rank_in_place(count, function, *args):
     """Saves importing everything again for each check."""
-    return function(0, *args) if count == 1 else spawning.in_new_processes(count, function, *args)
+    return function(0, *args) if count == 1 else child.in_new_processes(count, function, *args)
 
 
-def idle_adam(config, folder):
+def adam_that_never_steps(config, folder):
     """The gradients are right, and only the second update can show that the step was not taken."""
     step = "megatron.core.optimizer.cpu_offloading.HybridDeviceOptimizer.step"
     with mock.patch(step, lambda *_: None):
-        return updates.cpu_adam(config, folder)
+        return update_checks.cpu_adam(config, folder)
 
 
 def cudnn_attention(config, folder):
@@ -41,9 +41,9 @@ def cudnn_attention(config, folder):
 
 if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    updates.in_new_processes = one_rank_in_place
+    update_checks.in_new_processes = one_rank_in_place
     for name in sys.argv[2:]:
-        check = globals().get(name) or getattr(updates, name)
+        check = globals().get(name) or getattr(update_checks, name)
         try:
             print("ok", name, check(None, Path(sys.argv[1], name)))
         except RunError as error:

@@ -13,7 +13,7 @@ def passes(config, folder):
 
 
 def is_wrong(config, folder):
-    return require_below(0.1, {"output off by": 0.01, "gradients by": float("nan")})
+    return require_below(0.1, {"output error": 0.01, "gradient error": float("nan")})
 
 
 def raises(config, folder):

@@ -1,4 +1,5 @@
-"""`megarl doctor`: checks of a cluster's nodes, and of each piece that only a GPU runs.
+"""`megarl doctor` checks a cluster's nodes, and each part of megarl that only a GPU runs.
 
-Start at `checks.py`. The checks use the device that the host has, so a CPU runs the same lines.
+`cluster_checks.py` checks every node. `gpu_checks.py` lists the checks of this host's GPUs, which
+`isolation.py` runs in a process each. They use whichever device the host has, so most also run on a CPU.
 """

@@ -1,4 +1,4 @@
-"""Checks an installation on every node: versions, devices, shared memory, and a collective across them."""
+"""Checks the versions, devices and shared memory of every node, and an all-reduce across the nodes."""
 
 import time
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from megarl.cluster.worker_group import WorkerGroup
 from megarl.config import Config
 from megarl.errors import RunError
 
-_NETWORK_CURE = "name a network that all nodes share in NCCL_SOCKET_IFNAME; NCCL_DEBUG=INFO logs more"
+_NETWORK_HINT = "set NCCL_SOCKET_IFNAME to a network that all nodes share; NCCL_DEBUG=INFO logs more detail"
 
 
 def examine_cluster(config: Config, logs: Path, wait_seconds: float) -> Iterator[Finding]:
@@ -25,18 +25,18 @@ def examine_cluster(config: Config, logs: Path, wait_seconds: float) -> Iterator
         while len(gpu_counts()) < count and time.monotonic() < deadline:
             time.sleep(1)
         gpus = count_gpus_per_node(config)
-        ranks_a_node = gpus or (2 if count == 1 else 1)  # a collective needs two ranks
-        slots = [Slot(node, index) for node in range(count) for index in range(ranks_a_node)]
+        ranks_per_node = gpus or (2 if count == 1 else 1)  # a collective needs two ranks
+        slots = [Slot(node, index) for node in range(count) for index in range(ranks_per_node)]
         nodes = Nodes(config, Placement(count, gpus, {"doctor": slots}, []), logs)
         try:
-            yield from _examine(nodes, slots, config.cluster.timeout)
+            yield from _check_nodes(nodes, slots, config.cluster.timeout)
         except RunError as error:
-            yield Finding("FAILED", "all-reduce", str(error), _NETWORK_CURE)
+            yield Finding("FAILED", "all-reduce", str(error), _NETWORK_HINT)
         finally:
             nodes.stop()
 
 
-def _examine(nodes: Nodes, slots: list[Slot], seconds: float) -> Iterator[Finding]:
+def _check_nodes(nodes: Nodes, slots: list[Slot], timeout: float) -> Iterator[Finding]:
     nodes.start()
     ranks: WorkerGroup[Probe] = nodes.start_workers("doctor", slots, uses_devices=True)
     ranks.wait([ranks.build(rank, Probe, slot.index) for rank, slot in enumerate(slots)])
@@ -46,9 +46,10 @@ def _examine(nodes: Nodes, slots: list[Slot], seconds: float) -> Iterator[Findin
         for finding in findings:
             yield replace(finding, subject=f"{node.address} {finding.subject}")
     if len({versions for versions, _ in reports}) > 1:
-        yield Finding("FAILED", "versions", "differ between the nodes", "give all nodes the same image")
-    store, size = ranks.call_one(0, Probe.open_store), len(slots)
+        yield Finding("FAILED", "versions", "the nodes have different versions", "use one image on all nodes")
+    store = ranks.call_one(0, Probe.open_store)
+    size = len(slots)
     ranks.wait(
-        [ranks.submit(rank, Probe.init_process_group, rank, size, store, seconds) for rank in range(size)]
+        [ranks.submit(rank, Probe.init_process_group, rank, size, store, timeout) for rank in range(size)]
     )
-    yield max(ranks.call(Probe.all_reduce), key=lambda finding: finding.failed)
+    yield max(ranks.call(Probe.all_reduce), key=lambda finding: finding.failed)  # a failure, if any

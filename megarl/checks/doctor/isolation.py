@@ -1,4 +1,4 @@
-"""Runs a check in a process of its own, so that a crash or a hang is a verdict like any other."""
+"""Runs a check in its own process, so that a crash or a hang is reported like any other failure."""
 
 import os
 import pickle
@@ -25,68 +25,69 @@ _STACK_DUMP_SECONDS = 2
 @dataclass(frozen=True)
 class Check:
     name: str
-    # The import path of a function of the config and a folder. It returns what it measured, or raises.
+    # As `module:function`. It takes the config and a scratch folder, and returns what it measured or raises.
     function: str
-    cure: str
-    role: Literal["actor", "rollout", "controller"] = "actor"  # whose variables its process gets
-    module: str | None = None  # the optional library that it checks
+    hint: str  # how to fix a failure
+    role: Literal["actor", "rollout", "controller"] = "actor"  # whose environment variables it runs with
+    library: str | None = None  # an optional module, without which the check is skipped
     gpus: int = 1
-    capability: tuple[int, int] = (0, 0)
-    on_cpu: bool = True  # whether the piece has a counterpart there
-    seconds: float = 600
+    capability: tuple[int, int] = (0, 0)  # the lowest compute capability that it runs on
+    on_cpu: bool = True  # whether it can also run on a CPU
+    timeout: float = 600  # seconds
 
 
-def run_alone(check: Check, config: Config, folder: Path, seconds: float) -> Finding:
-    """Leaves the check's log and files in `folder`, and none of its processes."""
+def run_in_subprocess(check: Check, config: Config, folder: Path, timeout: float) -> Finding:
+    """The check's log and files stay in `folder`. All of its processes are ended."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    log, answer = folder / "check.log", folder / "answer.txt"
-    tether = [sys.executable, "-m", "megarl.cluster.die_with_parent", str(os.getpid())]
+    log = folder / "check.log"
+    result_file = folder / "answer.txt"
+    die_with_parent = [sys.executable, "-m", "megarl.cluster.die_with_parent", str(os.getpid())]
     with log.open("wb") as output:
         process = subprocess.Popen(
-            [*tether, "megarl.checks.doctor.child", check.function, str(answer)],
-            env=with_variables(os.environ, _variables(check, config), "cluster.env"),
-            stdin=subprocess.PIPE,  # the config may hold secrets, which no file or argument should
+            [*die_with_parent, "megarl.checks.doctor.child", check.function, str(result_file)],
+            env=with_variables(os.environ, _role_variables(check, config), "cluster.env"),
+            stdin=subprocess.PIPE,  # the config may hold secrets, so it goes in no file or argument
             stdout=output,
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
     try:
-        process.communicate(pickle.dumps(config), timeout=seconds)
+        process.communicate(pickle.dumps(config), timeout=timeout)
         hung = False
     except subprocess.TimeoutExpired:
         hung = True
     finally:
-        _end(process)
+        _kill_process_tree(process)
 
     if hung:
-        detail = f"did not finish within {seconds:g} s. {log_tail(log)}"
+        detail = f"did not finish within {timeout:g} s. {log_tail(log)}"
     elif process.returncode < 0:
         detail = f"crashed: {signal.strsignal(-process.returncode)}. {log_tail(log)}"
-    elif not answer.exists():
+    elif not result_file.exists():
         detail = f"exited with status {process.returncode} and no result. {log_tail(log)}"
     elif process.returncode:
-        detail = f"{answer.read_text(encoding='utf-8')}\nIts log is {log}"
+        detail = f"{result_file.read_text(encoding='utf-8')}\nThe log is in {log}"
     else:
-        return Finding("ok", check.name, answer.read_text(encoding="utf-8"))
-    return Finding("FAILED", check.name, detail, check.cure)
+        return Finding("ok", check.name, result_file.read_text(encoding="utf-8"))
+    return Finding("FAILED", check.name, detail, check.hint)
 
 
-def _variables(check: Check, config: Config) -> dict[str, str]:
+def _role_variables(check: Check, config: Config) -> dict[str, str]:
     if check.role == "controller":
         return {}
     colocated = config.model_copy(deep=True)
-    colocated.cluster.colocate = True  # which is when an engine has the memory saver
-    own = role_env(colocated, check.role, os.environ, on_gpu=True)
-    return own | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    colocated.cluster.colocate = True  # only colocated engines use the memory saver
+    variables = role_env(colocated, check.role, os.environ, on_gpu=True)
+    return variables | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
-def _end(process: subprocess.Popen[bytes]) -> None:
+def _kill_process_tree(process: subprocess.Popen[bytes]) -> None:
     descendants = []
     if process.poll() is None:
         # Ray and the engines start sessions of their own, which the signal to the group does not reach.
         descendants = psutil.Process(process.pid).children(recursive=True)
-        process.send_signal(signal.SIGUSR2)
+        process.send_signal(signal.SIGUSR2)  # makes the check print its stack
         with suppress(subprocess.TimeoutExpired):
             process.wait(_STACK_DUMP_SECONDS)
     with suppress(ProcessLookupError):

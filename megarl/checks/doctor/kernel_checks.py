@@ -1,4 +1,4 @@
-"""The trainer's kernels, in bfloat16, against plain torch in float64."""
+"""Checks the trainer's kernels in bfloat16 against plain torch in float64, forward and backward."""
 
 import dataclasses
 import functools
@@ -30,12 +30,16 @@ from megarl.training.layout import check_layout
 from megarl.training.logprobs import logprobs_and_entropy
 
 _MAX_ERROR = 0.02  # bfloat16 rounds by up to 0.004
-_LONGEST_WINDOW = 1024  # that the rows outgrow; the reference holds all scores in float64
+_LONGEST_WINDOW = 1024  # rows do not grow to exceed a longer one, as the reference holds all scores
 
 
 def logprob_head(config: Config, folder: Path) -> str:
     torch.manual_seed(0)
-    tokens, width, vocab, padding, temperature = 300, 256, 9001, 7, 0.7
+    tokens = 300
+    width = 256
+    vocab = 9001
+    padding = 7  # rows of the head beyond the vocabulary
+    temperature = 0.7
     targets = torch.randint(vocab, (tokens,)).to(device())
 
     def kernel(hidden: Tensor, weight: Tensor) -> Tensor:
@@ -50,14 +54,16 @@ def logprob_head(config: Config, folder: Path) -> str:
 
 
 def packed_attention(config: Config, folder: Path) -> str:
-    """Each kind of attention layer that the configured model has, as a rank of the actor would run it."""
+    """Checks each kind of attention layer of the configured model, as an actor rank would run it."""
     if not config.model.path:
         return _check_attention(_tiny_core(), 1, _backend(transformer_engine=False))
-    model, actor = configured_architecture(config.model), config.actor
+    model = configured_architecture(config.model)
+    actor = config.actor
     check_layout("actor", actor, model)
-    has_engine = actor.transformer_engine is not False and importlib.util.find_spec("transformer_engine")
+    is_installed = importlib.util.find_spec("transformer_engine") is not None
+    uses_transformer_engine = is_installed and actor.transformer_engine is not False
     allows_cudnn = actor.megatron.get("attention_backend", "fused") in ("fused", "auto")
-    preferred = _backend(transformer_engine=bool(has_engine) and allows_cudnn)
+    preferred = _backend(transformer_engine=uses_transformer_engine and allows_cudnn)
     if problem := fused_attention_problem(model.cores, preferred):
         raise RunError(problem)
     return "\n".join(_check_attention(core, actor.tp, preferred) for core in model.cores)
@@ -78,12 +84,13 @@ def _backend(*, transformer_engine: bool) -> AttentionBackend:
 
 def _check_attention(core: Core, tp: int, preferred: AttentionBackend) -> str:
     torch.manual_seed(0)
-    # Rows that share their prompts, so that runs have more keys than queries, and that outgrow the window.
+    # The rows share prompts, so that there are more keys than queries, and are longer than the window.
     packed = pack(
         tiny_inputs.rollouts(prompt=70 + min(core.window or 0, _LONGEST_WINDOW)), share_prompts=True
     )
     assert packed.keys is not None
-    attention, calls = CoreAttention(core, tp, preferred), split_into_calls(packed)
+    attention = CoreAttention(core, tp, preferred)
+    calls = split_into_calls(packed)
     runs = list(zip(packed.query_lengths, to_device(packed.keys).split(packed.key_lengths), strict=True))
 
     def kernel(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
@@ -92,12 +99,12 @@ def _check_attention(core: Core, tp: int, preferred: AttentionBackend) -> str:
     def plain(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
         key, value = (heads.repeat_interleave(core.heads // core.kv_heads, 1) for heads in (key, value))
         outputs = []
-        for own, (count, places) in zip(query.split(packed.query_lengths), runs, strict=True):
+        for queries, (count, places) in zip(query.split(packed.query_lengths), runs, strict=True):
             last = len(places) - count  # the last key that the first query sees
             visible = (
-                own.new_ones(count, len(places)).tril(last).triu(last - (core.window or len(places)) + 1)
+                queries.new_ones(count, len(places)).tril(last).triu(last - (core.window or len(places)) + 1)
             )
-            weights = (torch.einsum("qhd,khd->hqk", own, key[places]) * core.scale).exp() * visible
+            weights = (torch.einsum("qhd,khd->hqk", queries, key[places]) * core.scale).exp() * visible
             totals = weights.sum(2, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
             outputs.append(torch.einsum("hqk,khd->qhd", weights / totals, value[places]))
         return torch.cat(outputs)
@@ -105,8 +112,12 @@ def _check_attention(core: Core, tp: int, preferred: AttentionBackend) -> str:
     inputs = [torch.randn(len(packed.tokens), *shape) for shape in core.shapes(tp)]
     sinks = [torch.randn(core.heads // tp) + 3] if core.sinks else []
     shape = f"{core.heads // tp} heads of {core.key_size}"
-    shape += f" and {core.value_size}" if core.value_size != core.key_size else ""
-    shape += (f", a window of {core.window}" if core.window else "") + (", sinks" if core.sinks else "")
+    if core.value_size != core.key_size:
+        shape += f" and {core.value_size}"
+    if core.window:
+        shape += f", a window of {core.window}"
+    if core.sinks:
+        shape += ", sinks"
     return f"{attention.backend(calls)} for {shape}: {compare(kernel, plain, inputs + sinks)}"
 
 
@@ -115,15 +126,14 @@ def delta_net(config: Config, folder: Path) -> str:
     from megarl.models.mcore.delta_rule import FlashKernels, RunBounds, TorchKernels
 
     torch.manual_seed(0)
-    lengths, size = [70, 1, 29], 128
+    lengths = [70, 1, 29]
+    size = 128  # of a head
     runs = RunBounds(
         lengths, torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device())
     )
 
-    def through(
-        kernels: FlashKernels | TorchKernels, inputs: Tensor, weight: Tensor, gates: Tensor
-    ) -> Tensor:
-        """One head of keys, and two of values."""
+    def layer(kernels: FlashKernels | TorchKernels, inputs: Tensor, weight: Tensor, gates: Tensor) -> Tensor:
+        """Runs a Gated DeltaNet layer with one key head and two value heads."""
         query, key, value = kernels.convolve(inputs, weight, runs).unflatten(1, (4, size)).split([1, 1, 2], 1)
         strength, rate = gates.sigmoid()
         return kernels.delta_rule(query, key, value, -rate.float() / 8, strength, runs)
@@ -133,8 +143,8 @@ def delta_net(config: Config, folder: Path) -> str:
         torch.randn(4 * size, 1, 4),
         torch.randn(2, sum(lengths), 2),
     ]
-    fused, plain = (functools.partial(through, kernels) for kernels in (FlashKernels(), TorchKernels()))
-    return compare(fused, plain, inputs, limit=0.05)  # it rounds several times on the way
+    fused, plain = (functools.partial(layer, kernels) for kernels in (FlashKernels(), TorchKernels()))
+    return compare(fused, plain, inputs, limit=0.05)  # the fused kernels round several times
 
 
 def compare(
@@ -143,7 +153,7 @@ def compare(
     inputs: Sequence[Tensor],
     limit: float = _MAX_ERROR,
 ) -> str:
-    """Both get the same rounded inputs, and the same random gradient of their output."""
+    """Raises a RunError if the outputs or gradients differ by `limit`, relative to the plain ones."""
     rounded = [tensor.to(device(), torch.bfloat16).requires_grad_() for tensor in inputs]
     exact = [tensor.detach().double().requires_grad_() for tensor in rounded]
     got, expected = kernel(*rounded), plain(*exact)
@@ -151,7 +161,7 @@ def compare(
     got.backward(upstream)
     expected.backward(upstream.double())
     gradients = [_relative_error(ours.grad, theirs.grad) for ours, theirs in zip(rounded, exact, strict=True)]
-    errors = {"output off by": _relative_error(got, expected), "gradients by": torch.stack(gradients).max()}
+    errors = {"output error": _relative_error(got, expected), "gradient error": torch.stack(gradients).max()}
     return require_below(limit, {name: float(error) for name, error in errors.items()})
 
 

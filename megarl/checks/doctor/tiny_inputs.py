@@ -1,4 +1,7 @@
-"""A random model, rollouts and a reward to check with. The shapes are the least that GPU kernels take."""
+"""A random model, rollouts and a reward function for the checks, in the smallest shapes that GPUs take.
+
+Imports are inside the functions, because the reward function's process imports this file too.
+"""
 
 import zlib
 from pathlib import Path
@@ -32,7 +35,7 @@ EXPERTS = DENSE | {
 
 
 def save_model(folder: Path, shape: dict[str, Any]) -> Path:
-    """With a tokenizer whose words are the numbers below the vocabulary's size."""
+    """Saves a random model, and a tokenizer whose words are the numbers from 0 to VOCAB - 1."""
     import tokenizers
     import transformers
 
@@ -46,14 +49,15 @@ def save_model(folder: Path, shape: dict[str, Any]) -> Path:
 
 
 def rollouts(prompt: int = 70, response: int = 33) -> "Batch":
-    """Two groups of four, ready for an update."""
+    """Returns two groups of four random samples, ready for an update."""
     import torch
 
     from megarl.algorithms import add_advantages, apply_mask, loss_weights
     from megarl.batch import Batch
     from megarl.config import load_config
 
-    random, config = torch.Generator().manual_seed(0), load_config(None, [])
+    random = torch.Generator().manual_seed(0)
+    config = load_config(None, [])
     batch = Batch(
         group=torch.arange(8) // 4,
         prompt_ids=torch.randint(VOCAB, (2, prompt), generator=random).repeat_interleave(4, 0),
@@ -65,5 +69,5 @@ def rollouts(prompt: int = 70, response: int = 33) -> "Batch":
 
 
 def reward(data_source: str, solution_str: str, ground_truth: str, extra_info: dict[str, Any]) -> float:
-    """Differs between responses, so that every step has a gradient."""
+    """Hashes the response, so that rewards differ within a group and every step has a gradient."""
     return zlib.crc32(solution_str.encode()) / 2**32

@@ -1,4 +1,4 @@
-"""Whole runs of a tiny model, with one trainer rank and one engine."""
+"""Checks the weight sync with two-step training runs of a tiny model, on one actor rank and one engine."""
 
 import json
 from pathlib import Path
@@ -11,7 +11,7 @@ from megarl.config import Config, load_config
 from megarl.controller.runs import train
 from megarl.errors import RunError
 
-_MAX_GAP = 0.1
+_MAX_GAP = 0.1  # between the engine's and the trainer's log-probs
 _SETTINGS = [
     "run.steps=2",
     "checkpoint.every=0",
@@ -20,7 +20,7 @@ _SETTINGS = [
     "reward={function: 'megarl.checks.doctor.tiny_inputs:reward', workers: 1}",
     "rollout={prompts_per_step: 2, max_new_tokens: 16, sync_bucket_mb: 1}",
     "rollout.sglang={max_total_tokens: 8192, max_running_requests: 16}",
-    # At this rate an engine that missed one sync is off by about 0.8.
+    # At this learning rate, an engine that misses one weight sync has a gap of about 0.8.
     # Transformer Engine has a check of its own.
     "actor={lr: 5e-3, transformer_engine: false}",
 ]
@@ -46,11 +46,13 @@ def _two_steps(users: Config, folder: Path, *, colocate: bool) -> str:
     config.rollout.env = users.rollout.env
     config.rollout.sglang |= users.rollout.sglang
     train(config)
-    return judge([json.loads(line) for line in (folder / "run" / "metrics.jsonl").read_text().splitlines()])
+    return check_logprob_gaps(
+        [json.loads(line) for line in (folder / "run" / "metrics.jsonl").read_text().splitlines()]
+    )
 
 
-def judge(steps: list[dict[str, float]]) -> str:
+def check_logprob_gaps(steps: list[dict[str, float]]) -> str:
     if not steps[-1]["rollout/weight_version"]:
-        raise RunError("the first step changed no weight, so no sync was checked")
+        raise RunError("the first step changed no weight, so the weight sync could not be checked")
     gaps = [step["rollout/logprob_gap"] for step in steps]
-    return require_below(_MAX_GAP, {"the engine's log-probs off by": gaps[0], "after a sync by": gaps[1]})
+    return require_below(_MAX_GAP, {"log-prob gap": gaps[0], "gap after a weight sync": gaps[1]})

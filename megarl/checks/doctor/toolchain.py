@@ -1,4 +1,4 @@
-"""Builds and starts a CUDA program as an engine builds its kernels: with ninja and nvcc."""
+"""Builds and runs a CUDA program with ninja and nvcc, which is how an engine builds its kernels."""
 
 import os
 import shutil

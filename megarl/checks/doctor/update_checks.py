@@ -1,4 +1,7 @@
-"""Optional parts of the trainer: two updates of a tiny model with one, against the same without it."""
+"""Checks the trainer's optional libraries, by comparing two updates of a tiny model with and without each.
+
+The baseline uses the *portable* layers: Megatron's own, which need only torch.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,12 +12,14 @@ import torch
 import torch.distributed as dist
 
 from megarl.checks.doctor import tiny_inputs
-from megarl.checks.doctor.spawning import in_new_processes
+from megarl.checks.doctor.child import in_new_processes
 from megarl.checks.finding import require_below
 from megarl.config import Config, load_config
 from megarl.training.device import backend, device
 from megarl.training.pass_result import PassResult
 
+# Where Transformer Engine is installed, Megatron uses its fused Adam with the portable layers too. So the
+# `transformer-engine` check does not compare that Adam with another; only `cpu-adam` does.
 _PORTABLE = ["actor.transformer_engine=false", "actor.megatron.gradient_accumulation_fusion=false"]
 _TRANSFORMER_ENGINE = ["actor.transformer_engine=true"]
 _APEX = ["actor.transformer_engine=false", "actor.megatron.gradient_accumulation_fusion=true"]
@@ -45,10 +50,10 @@ def deepep(config: Config, folder: Path) -> str:
 def compare(
     folder: Path, shapes: Sequence[dict[str, Any]], settings: list[str], ranks: int = 1, limit: float = 0.05
 ) -> str:
-    """`settings` against the portable layers. Several ranks share out the experts."""
+    """Compares `settings` with the portable layers. Several ranks use expert parallelism."""
     models = [tiny_inputs.save_model(folder / shape["model_type"], shape) for shape in shapes]
-    described, errors = in_new_processes(ranks, _compare_on_rank, ranks, folder, models, settings)
-    return f"{require_below(limit, errors)} ({described})"
+    kernels, errors = in_new_processes(ranks, _compare_on_rank, ranks, folder, models, settings)
+    return f"{require_below(limit, errors)} ({kernels})"
 
 
 def _compare_on_rank(
@@ -60,20 +65,21 @@ def _compare_on_rank(
     gaps, norm_errors = [], []
     for model in models:
         _, expected = _train(model, [*_PORTABLE, f"actor.ep={ranks}"])
-        described, got = _train(model, [*settings, f"actor.ep={ranks}"])
+        kernels, got = _train(model, [*settings, f"actor.ep={ranks}"])
         for ours, theirs in zip(got, expected, strict=True):
             gaps.append(np.abs(ours.outputs[0] - theirs.outputs[0]).mean())
             norm_errors.append(abs(ours.grad_norm / theirs.grad_norm - 1))
     dist.destroy_process_group()
-    return described, {"log-probs off by": np.max(gaps), "the gradient norm by": np.max(norm_errors)}
+    return kernels, {"log-prob error": np.max(gaps), "gradient norm error": np.max(norm_errors)}
 
 
 def _train(model: Path, settings: list[str]) -> tuple[str, list[PassResult]]:
-    """The second update's log-probs show what the first did to the weights."""
+    """Takes two updates, since only the second one's log-probs show what the first did to the weights."""
     from megarl.training.mcore.model_runner import parallel_state
     from megarl.training.mcore.trainer import Trainer
 
     trainer = Trainer(load_config(None, settings), "actor", model)
-    described, results = trainer.describe(), [trainer.update([tiny_inputs.rollouts()], _LR) for _ in range(2)]
+    kernels = trainer.describe()
+    results = [trainer.update([tiny_inputs.rollouts()], _LR) for _ in range(2)]
     parallel_state.destroy_model_parallel()
-    return described, results
+    return kernels, results
