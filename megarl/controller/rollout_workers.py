@@ -11,7 +11,7 @@ from megarl.cluster.worker_group import Call, WorkerGroup
 from megarl.config import Config
 from megarl.controller.frozen_checks import within_context
 from megarl.engines.engine_group import EngineGroup
-from megarl.engines.server_args import prompt_limits
+from megarl.engines.length_limits import prompt_limits
 from megarl.errors import WorkerLost
 from megarl.rollout.schedule.dispatcher import HEALTH_CHECK_SECONDS, RolloutJob
 from megarl.workers.rollout_worker import FinishedGroups, RolloutWorker

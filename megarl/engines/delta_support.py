@@ -1,4 +1,4 @@
-"""`rollout.sync`: whether a run's engines can be sent only the weights that changed."""
+"""Decides whether a run's engines can take a delta sync, which sends only the weights that have changed."""
 
 from typing import Any
 
@@ -8,18 +8,19 @@ from megarl.errors import InputError
 DELTA_LOADER = "megarl.sync.loader.load_delta"
 # SGLang's options that rule a delta out when they are set.
 _OBSTACLES = {
-    **dict.fromkeys(("quantization", "torchao_config"), "the engine does not keep the bits that it is sent"),
+    **dict.fromkeys(("quantization", "torchao_config"), "the engine quantises the weights that it is sent"),
     "speculative_algorithm": "the draft model would wait for a delta of its own",
-    "cpu_offload_gb": "the engine moves its weights about",
+    "cpu_offload_gb": "the engine moves its weights between GPU and host",
     **dict.fromkeys(("enable_eplb", "ep_num_redundant_experts"), "the engine moves and copies its experts"),
 }
 
 
 def sync_mode(config: Config) -> str:
-    """`rollout.sync`, or `full` where `auto` comes to that. Refuses a `delta` that cannot work."""
-    mode, obstacle = config.rollout.sync, _obstacle_in_config(config)
+    """Returns `rollout.sync`, but `full` in place of `auto` if deltas cannot work or would save nothing."""
+    mode = config.rollout.sync
+    obstacle = _obstacle_in_config(config)
     if mode == "delta" and obstacle:
-        raise InputError(f"rollout.sync: delta cannot work: {obstacle}")
+        raise InputError(f"rollout.sync: delta cannot work: {obstacle}; set rollout.sync=full")
     # In float32 a step changes nearly every weight.
     if mode == "auto" and (obstacle or config.model.dtype == "float32"):
         return "full"
@@ -27,7 +28,7 @@ def sync_mode(config: Config) -> str:
 
 
 def obstacle_in_server(info: dict[str, Any]) -> str | None:
-    """Why a running server cannot take a delta, from its /server_info."""
+    """Returns why a running server cannot take a delta, judging by its /server_info, or None."""
     if DELTA_LOADER not in (info.get("custom_weight_loader") or []):
         return f"it was not started with --custom-weight-loader {DELTA_LOADER}"
     return _obstacle_in_options(info)
@@ -46,7 +47,7 @@ def _obstacle_in_config(config: Config) -> str | None:
 
 def _obstacle_in_options(options: dict[str, Any]) -> str | None:
     for name, effect in _OBSTACLES.items():
-        # SGLang takes the start of an option's name for the whole.
+        # SGLang accepts abbreviated option names.
         if any(value and name.startswith(key) for key, value in options.items()):
             return f"under SGLang's option {name}, {effect}"
     return None

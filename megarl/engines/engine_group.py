@@ -19,8 +19,8 @@ from megarl.engines.concurrent_calls import call_concurrently
 from megarl.engines.delta_support import sync_mode
 from megarl.engines.engine_processes import EngineProcesses
 from megarl.engines.launcher import KEY_VARIABLE
+from megarl.engines.length_limits import cache_capacity
 from megarl.engines.served_model import ServedModel
-from megarl.engines.server_args import cache_capacity
 from megarl.errors import InputError, RunError, WorkerLost
 from megarl.models import peft
 

@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 import psutil
 
 from megarl.engines.delta_support import obstacle_in_server
+from megarl.engines.engine_checks import replay_problem_of_server
 from megarl.engines.served_model import ServedModel
-from megarl.engines.server_args import replay_problem_of_server
 from megarl.errors import InputError
 
 log = logging.getLogger(__name__)

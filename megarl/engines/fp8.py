@@ -1,4 +1,4 @@
-"""`rollout.quantization=fp8`: what the engines are told to hold, and weights in that form."""
+"""Quantises weights to block FP8 for `rollout.quantization=fp8`, and tells the engines of that format."""
 
 import functools
 import math
@@ -10,14 +10,14 @@ from torch.nn.functional import pad
 
 from megarl.models.architecture import Architecture
 
-BLOCK = 128  # a square of this side shares one scale
-_LARGEST = torch.finfo(torch.float8_e4m3fn).max
-_QUANTIZED = [
+BLOCK = 128  # each block of 128 x 128 weights shares one scale
+_FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
+_QUANTIZED_LAYERS = [
     *["q_proj", "q_b_proj", "k_proj", "v_proj", "o_proj"],
     *["gate_proj", "up_proj", "gate_up_proj", "down_proj"],
 ]
 # The other linear layers that SGLang would quantise, under its names and those of the checkpoints.
-_KEPT = [
+_IGNORED_LAYERS = [
     *["fused_qkv_a_proj_with_mqa", "q_a_proj", "kv_a_proj_with_mqa", "kv_b_proj"],
     *["linear_attn", "gate", "shared_expert_gate", "vision_tower"],
 ]
@@ -25,15 +25,15 @@ QUANTIZATION_CONFIG = {
     "quant_method": "fp8",
     "activation_scheme": "dynamic",
     "weight_block_size": [BLOCK, BLOCK],
-    "ignored_layers": _KEPT,
+    "ignored_layers": _IGNORED_LAYERS,
 }
 
 
 def quantize_weights(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """As a block-FP8 checkpoint has them."""
+    """Returns the tensors as a block-FP8 checkpoint stores them: FP8 values, and a `_scale_inv` for each."""
     result = {}
     for stored_name, stored in weights.items():
-        for name, tensor in _expert_by_expert(stored_name, stored):
+        for name, tensor in _unstack_experts(stored_name, stored):
             if is_quantized(name):
                 result[name], result[f"{name}_scale_inv"] = quantize(tensor)
             else:
@@ -42,11 +42,11 @@ def quantize_weights(weights: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def quantize(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """The values, and for each block what they are to be multiplied by."""
+    """Returns the FP8 values, and for each block the scale by which they are to be multiplied."""
     rows, columns = matrix.shape
     padded = pad(matrix.float(), (0, -columns % BLOCK, 0, -rows % BLOCK))
     blocks = padded.unflatten(1, (-1, BLOCK)).unflatten(0, (-1, BLOCK))
-    scales = (blocks.abs().amax(dim=(1, 3)) / _LARGEST).clamp(min=torch.finfo(torch.float32).tiny)
+    scales = (blocks.abs().amax(dim=(1, 3)) / _FP8_MAX).clamp(min=torch.finfo(torch.float32).tiny)
     values = (blocks / scales[:, None, :, None]).to(torch.float8_e4m3fn)
     return values.reshape(padded.shape)[:rows, :columns], scales
 
@@ -57,11 +57,11 @@ def quantized_parameters(model: Architecture) -> int:
 
 
 def is_quantized(name: str) -> bool:
-    return name.removesuffix(".weight").rpartition(".")[2] in _QUANTIZED
+    return name.removesuffix(".weight").rpartition(".")[2] in _QUANTIZED_LAYERS
 
 
-def _expert_by_expert(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """SGLang takes no scales for experts that come stacked."""
+def _unstack_experts(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """Splits a tensor of stacked experts into one for each, since SGLang takes no scales for a stack."""
     stem, _, kind = name.rpartition(".")
     if not stem.endswith(".experts"):
         yield name, tensor

@@ -1,4 +1,7 @@
-"""`python -m megarl.engines.launcher ARGS...`: SGLang's server, with a key that `ps` and logs never show."""
+"""Runs SGLang's server without showing its API key or other secrets in `ps` or in the logs.
+
+Usage: `python -m megarl.engines.launcher SGLANG_ARGS...`, with the key in MEGARL_ENGINE_KEY.
+"""
 
 import json
 import logging
@@ -28,8 +31,9 @@ def _hide_in_logs(key: str) -> None:
 
 
 def resolve_arguments(arguments: list[str]) -> list[str]:
-    """Resolves the references of `rollout.sglang` here, on the engine's node and out of sight of `ps`."""
-    resolved, key = [], "rollout.sglang"
+    """Replaces each `${oc.env:NAME}` of `rollout.sglang` here, on the engine's node, unseen by `ps`."""
+    key = "rollout.sglang"
+    resolved = []
     for argument in arguments:
         if not argument.startswith("--"):  # an item of the last option's list
             resolved.append(resolve_references(argument, key))
@@ -40,15 +44,18 @@ def resolve_arguments(arguments: list[str]) -> list[str]:
             value = json.loads(text) if text.startswith("{") else text
         except ValueError:
             value = text
-        given = resolve_references({name: value}, key)[name]
-        if given != value:
-            text = given if isinstance(given, str) else json.dumps(given)
+        resolved_value = resolve_references({name: value}, key)[name]
+        if resolved_value != value:
+            text = resolved_value if isinstance(resolved_value, str) else json.dumps(resolved_value)
         resolved.append(f"{option}{equals}{text}")
     return resolved
 
 
 def _fork_children() -> None:
-    """SGLang spawns them for CUDA's sake, and each then spends half a minute of a CPU on imports."""
+    """Makes SGLang fork its children, for an engine on a CPU.
+
+    It spawns them for CUDA's sake, and each then spends half a minute on imports.
+    """
     multiprocessing.set_start_method("fork")
     multiprocessing.set_start_method = lambda *_, **__: None
 

@@ -1,4 +1,4 @@
-"""Whether a LoRA run's engines can take its adapters alone, and what they are started with for that."""
+"""Decides whether a LoRA run's engines get only the adapters, or weights with the adapters merged in."""
 
 from typing import Any
 
@@ -9,14 +9,13 @@ from megarl.models.architecture import Architecture
 from megarl.models.parts.attention import Attention
 from megarl.models.parts.mlp import Mlp
 
-NAME = "actor"  # of the adapter, in requests
-_CPU_BLOCK = 32  # to which SGLang rounds up a rank's share of an MLP
-# SGLang fuses these layers, and fills in zeros for only some that an adapter lacks.
+_CPU_BLOCK = 32  # on a CPU, SGLang pads a rank's share of an MLP to a multiple of this
+# Each set of layers that SGLang fuses, and the layers that an adapter must have if it has any of that set.
 _FUSED = (
     ({"q_proj", "k_proj", "v_proj"}, {"q_proj", "v_proj"}),
     ({"gate_proj", "up_proj"}, {"gate_proj"}),
 )
-# The starts of SGLang's options under which its adapters are not known to work.
+# Under an option that starts with one of these, SGLang's adapters are not known to work.
 _OBSTACLES = (
     "quantiz",
     "torchao",
@@ -29,13 +28,13 @@ _OBSTACLES = (
 
 
 def served_lora(config: Config, model: Architecture) -> Lora | None:
-    """The actor's adapters, if the engines take them alone."""
+    """Returns the actor's adapters if the engines serve them as adapters, and otherwise None."""
     lora = Lora.of(config.actor, model)
     return None if lora is None or why_merged(config, lora) else lora
 
 
 def describe_lora_sync(config: Config, model: Architecture) -> str | None:
-    """None without LoRA, or without engines."""
+    """Says what a LoRA run's weight sync sends. Returns None for a run without LoRA or engines."""
     lora = Lora.of(config.actor, model)
     if lora is None or not uses_engines(config):
         return None
@@ -44,20 +43,21 @@ def describe_lora_sync(config: Config, model: Architecture) -> str | None:
 
 
 def why_merged(config: Config, lora: Lora) -> str | None:
+    """Returns why the engines must be sent merged weights, or None if they can take the adapters."""
     rollout = config.rollout
     if rollout.sync != "auto":
         return f"rollout.sync is {rollout.sync}"
     if config.cluster.colocate:
         return "under cluster.colocate, the engines drop their weights while the actor trains"
     if rollout.urls:
-        return "adapters go by files, which cannot reach the servers of rollout.urls"
+        return "adapters are sent as files, which cannot reach the servers of rollout.urls"
     if rollout.quantization != "none":
         return "rollout.quantization is set"
     for key, value in rollout.sglang_options.items():
         if value and key.startswith(_OBSTACLES):
             return f"rollout.sglang.{key} is set"
     if config.model.family or any(type(part) not in (Attention, Mlp) for part in lora.model.parts):
-        return "the model's layers are not of Llama's kind"
+        return "adapters are served only for built-in families whose layers are plain attention and MLPs"
     if lora.model.quantization:
         return "the model's files are quantised"
     widths = [part.width for part in lora.model.parts if isinstance(part, Mlp)]
@@ -67,11 +67,12 @@ def why_merged(config: Config, lora: Lora) -> str | None:
     modules = lora.linear_names
     for fused, needed in _FUSED:
         if modules & fused and (missing := needed - modules):
-            return f"SGLang wants {' and '.join(sorted(missing))} among actor.lora_targets too"
+            return f"SGLang needs {' and '.join(sorted(missing))} among actor.lora_targets too"
     return None
 
 
 def adapter_options(lora: Lora, *, on_gpu: bool) -> dict[str, Any]:
+    """Returns the SGLang options with which an engine can load these adapters."""
     options = {
         "enable_lora": True,
         "max_lora_rank": lora.rank,

@@ -1,6 +1,7 @@
-"""How much of a GPU an engine may fill with weights and cache: SGLang's `mem_fraction_static`.
+"""Chooses SGLang's `mem_fraction_static`, the share of a GPU that an engine fills with weights and KV cache.
 
-No GPU has confirmed the sizes of contexts and communication buffers here. They are meant to err upwards.
+The sizes of CUDA contexts and communication buffers here have not been measured on a GPU. They are meant to
+be too large rather than too small.
 """
 
 import math
@@ -14,8 +15,8 @@ ASSUMED_GPU_BYTES = 80 * GIB
 CONTEXT_BYTES = 2 * GIB  # of one process: CUDA's context, its kernels, and the libraries' workspaces
 _COMMUNICATOR_BYTES = GIB // 2  # NCCL's buffers for one process group
 _DEEP_EP_BYTES = 2 * GIB
-# SGLang's defaults on a GPU of less than so many GiB: the tokens of a prefill chunk, and the largest batch
-# that gets a CUDA graph, with a `tp` below 4 and with a larger one.
+# SGLang's defaults, for GPUs with less memory than the key in GiB. The values are the tokens of a prefill
+# chunk, the largest batch that gets a CUDA graph if `tp` is below 4, and the same for a larger `tp`.
 _DEFAULTS_BY_GIB = {
     20: (2048, 8, 8),
     35: (4096, 48, 160),
@@ -26,39 +27,41 @@ _DEFAULTS_BY_GIB = {
 
 
 def default_mem_fraction(config: Config, gpu_bytes: float) -> float:
-    """What SGLang would choose on a GPU of its own, less what a colocated actor leaves on the GPU."""
+    """Returns what SGLang would choose on a GPU of its own, minus what a colocated actor leaves on it."""
     free = gpu_bytes - _runtime_bytes(config, gpu_bytes) - left_by_actor(config)
     return max(0.01, math.floor(100 * free / gpu_bytes) / 100)
 
 
 def left_by_actor(config: Config) -> int:
-    """The bytes that a colocated actor's rank still holds when all of its tensors are in host memory."""
+    """Returns the bytes that a colocated actor's rank keeps on its GPU after offloading all its tensors."""
     if not config.cluster.colocate:
         return 0
     actor = config.actor
-    # One for all ranks, one for data parallelism, and one for each other kind. Experts have their own `dp`.
-    communicators = (
-        2 + sum(size > 1 for size in (actor.tp, actor.pp, actor.cp, actor.etp)) + 2 * (actor.ep > 1)
-    )
+    communicators = 2  # one for all ranks, and one for data parallelism
+    communicators += sum(size > 1 for size in (actor.tp, actor.pp, actor.cp, actor.etp))
+    if actor.ep > 1:
+        communicators += 2  # expert parallelism, and the experts' own data parallelism
     return CONTEXT_BYTES + communicators * _COMMUNICATOR_BYTES + (_DEEP_EP_BYTES if actor.deep_ep else 0)
 
 
 def left_by_engine(config: Config) -> int:
-    """The bytes that a colocated engine's rank still holds when it has freed its weights and cache."""
+    """Returns the bytes that a colocated engine's rank keeps on its GPU after releasing its memory."""
     if not config.cluster.colocate:
         return 0
     return CONTEXT_BYTES + (_DEEP_EP_BYTES if Sharding.of(config).all_to_all else 0)
 
 
 def _runtime_bytes(config: Config, gpu_bytes: float) -> float:
-    """What SGLang keeps free for activations and CUDA graphs, by the rule in its `memory_hook.py`."""
+    """Returns what SGLang keeps free for activations and CUDA graphs, by the rule in its `memory_hook.py`."""
     options = config.rollout.sglang_options
     sharding = Sharding.of(config)
-    chunk, narrow, wide = next(sizes for gib, sizes in _DEFAULTS_BY_GIB.items() if gpu_bytes < gib * GIB)
+    defaults = next(sizes for gib, sizes in _DEFAULTS_BY_GIB.items() if gpu_bytes < gib * GIB)
+    chunk, small_tp_batch, large_tp_batch = defaults
     chunk = int(get_option(options, "chunked_prefill_size") or chunk)
     if chunk < 0:  # prompts are not cut into chunks
         chunk = 16384
-    batch = int(get_option(options, "cuda_graph_max_bs_decode") or (narrow if sharding.tp < 4 else wide))
+    default_batch = small_tp_batch if sharding.tp < 4 else large_tp_batch
+    batch = int(get_option(options, "cuda_graph_max_bs_decode") or default_batch)
     mib = 512 + 1.5 * max(chunk, 2048) + 128 * sharding.tp + 2 * batch
     if sharding.attn_dp > 1:
         mib += (4.5 if batch > 300 else 3) * batch * sharding.attn_dp

@@ -1,6 +1,7 @@
-"""`rollout.sglang`: which options a user may set, their form on a command line, and SGLang's verdict.
+"""Checks the user's SGLang options, `rollout.sglang`, and writes options as command-line arguments.
 
-`python -m megarl.engines.options` gives that verdict on the JSON of its standard input.
+The check uses SGLang's own parser, in a subprocess: `python -m megarl.engines.options` reads options as JSON
+from its standard input, and prints what is wrong with them.
 """
 
 import argparse
@@ -14,8 +15,8 @@ from megarl.config import Config
 from megarl.engines.launcher import KEY_VARIABLE
 from megarl.errors import InputError, RunError, suggest
 
-# Where each option that megarl decides comes from, under all of its names.
-_OURS = {
+# The options that megarl sets itself, under all of their names, and what it derives each from.
+_RESERVED = {
     "model_path": "model.path",
     "dtype": "model.dtype",
     "json_model_override_args": "model.overrides, which the trainer follows too",
@@ -27,8 +28,8 @@ _OURS = {
     **dict.fromkeys(("nccl_init_addr", "base_gpu_id", "gpu_id_step", "use_ray"), "the placement"),
     "config": "rollout.sglang, which takes that file's options",
 }
-# Values that say what megarl does anyway.
-_HARMLESS = {
+# A user may give a reserved option these values, which are the ones that it has anyway.
+_ALLOWED_VALUES = {
     **dict.fromkeys(("dp_size", "data_parallel_size", "pp_size", "pipeline_parallel_size", "gpu_id_step"), 1),
     "use_ray": False,
 }
@@ -51,22 +52,22 @@ NEGATABLE = frozenset(
 )
 
 
-def users_options(config: Config) -> dict[str, Any]:
-    """`rollout.sglang`, spelt with underscores. An option that megarl decides is refused."""
+def user_options(config: Config) -> dict[str, Any]:
+    """Returns `rollout.sglang`, spelt with underscores. Refuses the options that megarl sets itself."""
     options = config.rollout.sglang_options
     for key, value in options.items():
-        for name, source in _OURS.items():
-            harmless = name in _HARMLESS and value in (None, _HARMLESS[name])
-            # SGLang takes the start of an option's name for the whole, as in `dp`.
-            if name.startswith(key) and not harmless:
-                raise InputError(f"rollout.sglang.{key}: follows from {source}")
+        for name, source in _RESERVED.items():
+            is_allowed = name in _ALLOWED_VALUES and value in (None, _ALLOWED_VALUES[name])
+            # SGLang accepts abbreviated option names, such as `dp`.
+            if name.startswith(key) and not is_allowed:
+                raise InputError(f"rollout.sglang.{key}: follows from {source}; remove this option")
     return options
 
 
 def get_option(options: dict[str, Any], *names: str) -> Any:
-    """The value that SGLang takes for the option with these names, or None.
+    """Returns the value that SGLang would use for the option with these names, or None.
 
-    As on its command line, the start of a name stands for the whole, and the last value wins.
+    As on its command line, a name may be abbreviated, and the last value wins.
     """
     values = [value for key, value in options.items() if any(name.startswith(key) for name in names)]
     return values[-1] if values else None
@@ -89,8 +90,8 @@ def as_arguments(options: dict[str, Any]) -> list[str]:
 
 
 def check_options(config: Config) -> None:
-    """Refuses the keys and values that SGLang's own parser would. With none, SGLang is not imported."""
-    options = users_options(config)
+    """Refuses the keys and values that SGLang's parser would. Without options, SGLang is not imported."""
+    options = user_options(config)
     if options and (problem := _ask_sglang(json.dumps(options))):
         raise InputError(problem)
 
@@ -113,7 +114,7 @@ def sglang_parser() -> argparse.ArgumentParser:
 
 
 def find_problem(options: dict[str, Any], parser: argparse.ArgumentParser) -> str:
-    """What is wrong with the first option that is wrong; else the empty string."""
+    """Returns the error message for the first invalid option, or an empty string if all are valid."""
 
     def refuse(message: str) -> None:
         raise ValueError(message)
@@ -122,15 +123,15 @@ def find_problem(options: dict[str, Any], parser: argparse.ArgumentParser) -> st
     flags = parser._option_string_actions
     actions = {flag.lstrip("-").replace("-", "_"): action for flag, action in flags.items()}
     for key, value in options.items():
-        meant = [key] if key in actions else [name for name in actions if name.startswith(key)]
-        if len(meant) != 1:
+        matches = [key] if key in actions else [name for name in actions if name.startswith(key)]
+        if len(matches) != 1:
             return f"rollout.sglang.{key}: SGLang has no such option{suggest(key, actions)}"
-        is_switch = actions[meant[0]].nargs == 0
+        is_switch = actions[matches[0]].nargs == 0
         if value is not None and is_switch != isinstance(value, bool):
             wanted = "true or false" if is_switch else "a value"
             return f"rollout.sglang.{key}: takes {wanted}, not {json.dumps(value)}"
-        if value is False and meant[0] in NEGATABLE - {key}:
-            return f"rollout.sglang.{key}: to turn it off, write out {meant[0]}"
+        if value is False and matches[0] in NEGATABLE - {key}:
+            return f"rollout.sglang.{key}: to turn it off, write out {matches[0]} in full"
         try:
             parser.parse_args(["--model-path=model", *as_arguments({key: value})])
         except ValueError as error:

@@ -1,4 +1,4 @@
-"""What an engine is told about its model, beyond the folder."""
+"""The SGLang options that depend on the model, above all the overrides of its config.json."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,20 +17,20 @@ from megarl.models.parts.attention import AttentionPart
 from megarl.models.registry import find_family
 
 # SGLang reads these, which are in DeepSeek's own configs and not in those that transformers writes.
-_OF_DEEPSEEK = {"moe_layer_freq": 1, "scoring_func": "sigmoid", "topk_method": "noaux_tc"}
-_RECURRENT_REQUESTS_ON_CPU = 64  # each has a state; else those take most of the host's memory
+_DEEPSEEK_FIELDS = {"moe_layer_freq": 1, "scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+_RECURRENT_REQUESTS_ON_CPU = 64  # without a limit, their states would take most of the host's memory
 _ADA, _BLACKWELL = (8, 9), (10, 0)  # CUDA compute capabilities
 
 
 @dataclass(frozen=True)
 class ServedModel:
     config: Config
-    stated: dict[str, Any]  # the folder's config.json
+    hf_config: dict[str, Any]  # the model folder's config.json
     synced: bool  # whether the weights come from the actor, and not from the folder
 
     def options(self, *, on_gpu: bool, capability: tuple[int, int] | None = None) -> dict[str, Any]:
-        """SGLang's, for this kind of model, on GPUs of this compute capability if that is known."""
-        options = self._on_gpu(capability) if on_gpu else self._on_cpu()
+        """Returns the model's SGLang options. `capability` is the GPUs' compute capability, if known."""
+        options = self._gpu_options(capability) if on_gpu else self._cpu_options()
         if self.lora:
             options |= adapter_options(self.lora, on_gpu=on_gpu)
         if fields := _merged(self.changed_fields(), self._fields_for_sglang(on_gpu=on_gpu)):
@@ -39,71 +39,78 @@ class ServedModel:
 
     @cached_property
     def lora(self) -> Lora | None:
-        """The adapters that it is served with."""
-        return served_lora(self.config, self._model) if self.synced and self.config.actor.lora_rank else None
+        """The adapters that the engines serve, or None if they get whole weights."""
+        if not (self.synced and self.config.actor.lora_rank):
+            return None
+        return served_lora(self.config, self._architecture)
 
     def changed_fields(self) -> dict[str, Any]:
-        """Of config.json: those in which the actor's model differs from the folder's."""
-        # As transformers reads them, so that a field that follows from another changes with it.
-        fields = _changes(self._read(self.stated), self._fields) if self.config.model.overrides else {}
+        """Returns the fields of config.json in which the actor's model differs from the folder's."""
+        fields = {}
+        if self.config.model.overrides:
+            # Compared as transformers reads them, so that a field derived from another changes with it.
+            fields = _changes(self._with_defaults(self.hf_config), self._actor_fields)
         if "rope_parameters" in fields:
-            fields = {"rope_scaling": None} | fields  # its other name. Else SGLang keeps the old one's keys
+            # Without clearing this older name for the same field, SGLang would keep the old keys.
+            fields = {"rope_scaling": None} | fields
         if self._holds_fp8:
             fields["quantization_config"] = QUANTIZATION_CONFIG
-        elif self.synced and self._model.quantization:
+        elif self.synced and self._architecture.quantization:
             fields["quantization_config"] = None
         return fields
 
     def _fields_for_sglang(self, *, on_gpu: bool) -> dict[str, Any]:
-        """Those that make SGLang read config.json as transformers does."""
+        """Returns the overrides that make SGLang read config.json as transformers does."""
         fields: dict[str, Any] = {}
-        if (self.stated.get("dtype") or self.stated.get("torch_dtype")) not in (
-            None,
-            self.config.model.dtype,
-        ):
-            fields["dtype"] = None  # some layers would take the files' over the one that SGLang is given
-        rope = self._fields.get("text_config", self._fields).get("rope_parameters")
-        if "kv_lora_rank" in self._fields:
-            fields |= _OF_DEEPSEEK
+        file_dtype = self.hf_config.get("dtype") or self.hf_config.get("torch_dtype")
+        if file_dtype not in (None, self.config.model.dtype):
+            fields["dtype"] = None  # otherwise some layers would prefer it to the dtype that SGLang is given
+        rope = self._actor_fields.get("text_config", self._actor_fields).get("rope_parameters")
+        if "kv_lora_rank" in self._actor_fields:
+            fields |= _DEEPSEEK_FIELDS
             if not on_gpu and rope["rope_type"] == "default":
                 # On a CPU, SGLang's MLA knows only YaRN. With this factor that changes nothing.
-                yarn = {"factor": 1.0, "original_max_position_embeddings": self._model.context[0]}
+                yarn = {"factor": 1.0, "original_max_position_embeddings": self._architecture.context[0]}
                 fields["rope_parameters"] = rope | yarn | {"rope_type": "yarn"}
         text = {}
         if self._is_recurrent:
             # For these SGLang has configs of its own, with other defaults and other places for RoPE's fields.
             text = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
             text["rope_parameters"] = rope
-        if "text_config" in self._fields:
+        if "text_config" in self._actor_fields:
             return fields | {"language_model_only": True, "text_config": text}
         return fields | text
 
-    def _on_gpu(self, capability: tuple[int, int] | None) -> dict[str, Any]:
+    def _gpu_options(self, capability: tuple[int, int] | None) -> dict[str, Any]:
         if self._holds_fp8:
             return self._fp8_kernels(capability)
-        if self.synced and self._model.quantization:
-            return {"quantization": "unquant"}  # on Blackwell it would look into the files
+        if self.synced and self._architecture.quantization:
+            return {"quantization": "unquant"}  # on Blackwell, SGLang would detect it from the files
         return {}
 
     def _fp8_kernels(self, capability: tuple[int, int] | None) -> dict[str, Any]:
-        """Those that keep FP8 weights and their scales as a sync sends them.
+        """Returns the options that select kernels which keep FP8 weights and scales as a sync sends them.
 
-        Others repack them as the engine starts, and can then load no more: Marlin, which SGLang takes on GPUs
-        without FP8 units, and DeepGEMM on Blackwell. On Hopper, DeepGEMM repacks nothing.
+        Other kernels repack them as the engine starts, and cannot load new ones afterwards. Those are Marlin,
+        which SGLang uses on GPUs without FP8 units, and DeepGEMM on Blackwell. On Hopper, DeepGEMM repacks
+        nothing.
         """
         if capability and capability < _ADA:
             raise InputError(
                 "rollout.quantization: fp8 needs GPUs of compute capability 8.9 or more, such as H100s. "
-                f"On these ({capability[0]}.{capability[1]}) SGLang repacks FP8 weights, and can take no sync"
+                f"On these ({capability[0]}.{capability[1]}) SGLang repacks FP8 weights, "
+                "and cannot load new ones"
             )
         if capability and capability < _BLACKWELL:
             return {}
         all_to_all = Sharding.of(self.config).all_to_all
         kernels = {"fp8_gemm_backend": "triton"} | ({} if all_to_all else {"moe_runner_backend": "triton"})
-        if capability is None:  # Triton's run anywhere
+        if capability is None:  # Triton's kernels run on any GPU
             return kernels
-        users = self.config.rollout.sglang_options
-        refused = [(name, get_option(users, name)) for name in ("fp8_gemm_backend", "moe_runner_backend")]
+        user_options = self.config.rollout.sglang_options
+        refused = [
+            (name, get_option(user_options, name)) for name in ("fp8_gemm_backend", "moe_runner_backend")
+        ]
         refused = [(name, value) for name, value in refused if value in ("auto", "deep_gemm")]
         if all_to_all:  # its experts run on DeepGEMM, and not on Triton
             refused.append(("moe_a2a_backend", all_to_all))
@@ -111,28 +118,28 @@ class ServedModel:
             name, value = refused[0]
             raise InputError(
                 f"rollout.sglang.{name}: on Blackwell GPUs, {value} repacks FP8 scales as the engine starts, "
-                "and can then take no sync; leave it unset, or set rollout.quantization=none"
+                "and cannot load new weights; leave it unset, or set rollout.quantization=none"
             )
         return kernels
 
-    def _on_cpu(self) -> dict[str, Any]:
+    def _cpu_options(self) -> dict[str, Any]:
         options: dict[str, Any] = {}
-        if any(core.window for core in self._model.cores):
-            options["disable_hybrid_swa_memory"] = True  # our attention knows only one kind of cache
-        if any(core.sinks for core in self._model.cores):
-            # Here SGLang refuses our attention by its name, but falls back on it where there is no AMX.
+        if any(core.window for core in self._architecture.cores):
+            options["disable_hybrid_swa_memory"] = True  # `CpuAttention` knows only one kind of KV cache
+        if any(core.sinks for core in self._architecture.cores):
+            # For such a model SGLang refuses `torch_native`, but accepts this other name of `CpuAttention`.
             options |= {"attention_backend": "intel_amx", "moe_runner_backend": "triton"}
         if self._is_recurrent:
             options |= {"disable_radix_cache": True, "max_running_requests": _RECURRENT_REQUESTS_ON_CPU}
         return options
 
     @cached_property
-    def _model(self) -> Architecture:
-        return parse_architecture(self.stated, "model.path: config.json", self.config.model)
+    def _architecture(self) -> Architecture:
+        return parse_architecture(self.hf_config, "model.path: config.json", self.config.model)
 
     @cached_property
-    def _fields(self) -> dict[str, Any]:
-        return self._read(apply_overrides(self.stated, self.config.model.overrides))
+    def _actor_fields(self) -> dict[str, Any]:
+        return self._with_defaults(apply_overrides(self.hf_config, self.config.model.overrides))
 
     @property
     def _holds_fp8(self) -> bool:
@@ -140,12 +147,14 @@ class ServedModel:
 
     @property
     def _is_recurrent(self) -> bool:
-        return not all(any(isinstance(part, AttentionPart) for part in layer) for layer in self._model.layers)
+        return not all(
+            any(isinstance(part, AttentionPart) for part in layer) for layer in self._architecture.layers
+        )
 
-    def _read(self, stated: dict[str, Any]) -> dict[str, Any]:
-        """With all that transformers fills in."""
-        family = find_family(stated["model_type"], self.config.model.family)
-        return transformers_config(stated, family).to_dict()
+    def _with_defaults(self, hf_config: dict[str, Any]) -> dict[str, Any]:
+        """Returns a config.json with all the fields that transformers fills in."""
+        family = find_family(hf_config["model_type"], self.config.model.family)
+        return transformers_config(hf_config, family).to_dict()
 
 
 def _changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
@@ -156,5 +165,6 @@ def _changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
 
 
 def _merged(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
+    """Merges two sets of overrides, and the `text_config` inside them too."""
     text = first.get("text_config", {}) | second.get("text_config", {})
     return first | second | ({"text_config": text} if text else {})

@@ -1,4 +1,4 @@
-"""How an engine's ranks divide a model among them, and whether they can."""
+"""How an engine's ranks divide a model among them, and a check that its sizes are divisible that way."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,13 +18,11 @@ from megarl.models.parts.part import Part
 class Sharding:
     """An engine's parallelism, from `rollout.tp` and SGLang's options."""
 
-    tp: int  # all of its ranks
-    attn_dp: (
-        int  # DP attention: so many groups of ranks each attend to their own requests, in their own cache
-    )
+    tp: int  # all of the engine's ranks
+    attn_dp: int  # DP attention: the groups of ranks that each serve their own requests and KV cache
     ep: int
     dense_tp: int  # the ranks that share a dense MLP
-    all_to_all: str | None  # the back end, such as DeepEP, that sends tokens to their experts
+    all_to_all: str | None  # the backend, such as DeepEP, that sends tokens to their experts
     dp_lm_head: bool
 
     @staticmethod
@@ -54,7 +52,7 @@ class Sharding:
         return self.attn_tp if self.dp_lm_head else self.tp
 
     def tp_of(self, part: Part) -> int:
-        """How many ranks share this part of a layer; of a mixture of experts, its shared expert."""
+        """Returns how many ranks split this part of a layer; for a mixture of experts, its shared expert."""
         if isinstance(part, Experts):
             return 1 if self.all_to_all else self.tp
         return self.dense_tp if isinstance(part, Mlp) else self.attn_tp
@@ -68,25 +66,28 @@ def check_sharding(config: Config, model: Architecture) -> None:
     if config.rollout.quantization == "fp8":
         _check_fp8(config, model)
     ranks = sharding.attn_tp
-    sharers = f"{ranks} (rollout.tp / attn_dp_size)" if sharding.attn_dp > 1 else str(ranks)
+    described_ranks = f"{ranks} (rollout.tp / attn_dp_size)" if sharding.attn_dp > 1 else str(ranks)
     for core in model.cores:
         if core.heads % ranks:
             raise InputError(
-                f"rollout.tp: {sharers} does not divide the {core.heads} attention heads of the model"
+                f"rollout.tp: {described_ranks} does not divide the {core.heads} attention heads of the model"
             )
         if core.kv_heads % ranks and ranks % core.kv_heads:
             raise InputError(
-                f"rollout.tp: {sharers} and the {core.kv_heads} key-value heads do not divide each other"
+                f"rollout.tp: {described_ranks} is neither a divisor nor a multiple of the model's "
+                f"{core.kv_heads} key-value heads"
             )
     for part in model.parts:
-        if not isinstance(part, AttentionPart):  # unlike the trainer, an engine copies key-value heads
+        if not isinstance(
+            part, AttentionPart
+        ):  # checked above: unlike the trainer, an engine copies key-value heads
             counts = {"tp": sharding.tp_of(part), "ep": sharding.ep, "etp": sharding.expert_tp}
             for kind, size, things in part.divisors():
                 if kind in counts and size % counts[kind]:
                     key = "rollout.sglang.ep_size" if kind == "ep" else "rollout.tp"
                     raise InputError(f"{key}: {counts[kind]} does not divide the {size} {things}")
     if config.rollout.quantization == "fp8":
-        for share, things in _shares(model, sharding):
+        for share, things in _fp8_shard_sizes(model, sharding):
             if share % BLOCK:
                 raise InputError(
                     f"rollout.quantization: under rollout.tp={sharding.tp}, a rank has {share} {things}; "
@@ -101,8 +102,8 @@ def _check_fp8(config: Config, model: Architecture) -> None:
         raise InputError("rollout.quantization: SGLang loads no FP8 experts that have biases")
 
 
-def _shares(model: Architecture, sharding: Sharding) -> Iterator[tuple[int, str]]:
-    """Of the quantised matrices, along the side that is cut or joined to another's."""
+def _fp8_shard_sizes(model: Architecture, sharding: Sharding) -> Iterator[tuple[int, str]]:
+    """Yields a rank's size of each quantised matrix along the axis that is split or fused, and its name."""
     tp = sharding.attn_tp
     for core in model.cores:
         yield core.heads // tp * core.key_size, "rows of the queries' projection"

@@ -1,4 +1,4 @@
-"""A running SGLang server as a teacher. It is only asked, never changed."""
+"""The client for a teacher model on a running SGLang server. It only reads log-probs, and changes nothing."""
 
 import os
 from collections.abc import Sequence
@@ -13,12 +13,12 @@ from megarl.errors import InputError, RunError
 
 # About half a minute in all, for a proxy in front of the server to recover.
 _RETRY = Retry(total=5, read=0, backoff_factor=1, status_forcelist=(429, 502, 503), allowed_methods=None)
-_TOKENS_AT_ONCE = 16384  # to spell
+_TOKENS_PER_REQUEST = 16384  # of /v1/detokenize
 
 
 class TeacherServer:
     def __init__(self, url: str, timeout: float, *, retries: bool) -> None:
-        """The key is read here, on the controller, and travels with the object."""
+        """The API key is read here, on the controller, and goes to the worker with this object."""
         self.url, self._timeout, self._retries = url, timeout, retries
         self._key = os.environ.get(KEY_VARIABLE)
 
@@ -26,15 +26,17 @@ class TeacherServer:
         return self._request("server_info")["max_req_input_len"] - 1
 
     def token_texts(self, ids: Sequence[int]) -> list[str]:
-        """Each token's text."""
+        """Returns each token's text, as the teacher's tokenizer decodes it."""
         texts = []
-        for first in range(0, len(ids), _TOKENS_AT_ONCE):
-            alone = [[token] for token in ids[first : first + _TOKENS_AT_ONCE]]
-            texts += self._request("v1/detokenize", {"tokens": alone, "skip_special_tokens": False})["text"]
+        for first in range(0, len(ids), _TOKENS_PER_REQUEST):
+            single_tokens = [[token] for token in ids[first : first + _TOKENS_PER_REQUEST]]
+            texts += self._request("v1/detokenize", {"tokens": single_tokens, "skip_special_tokens": False})[
+                "text"
+            ]
         return texts
 
     def logprobs(self, prompts: list[list[int]], responses: list[list[int]]) -> list[list[float]]:
-        """Of each response's tokens, at a temperature of 1."""
+        """Returns the teacher's log-prob of each response token, at a temperature of 1."""
         body = {
             "input_ids": [prompt + response for prompt, response in zip(prompts, responses, strict=True)],
             "sampling_params": {"max_new_tokens": 0},
@@ -44,9 +46,9 @@ class TeacherServer:
         rows = []
         for reply, response in zip(self._request("generate", body), responses, strict=True):
             entries = reply["meta_info"].get("input_token_logprobs", [])[1:]
-            if not _scores_each(entries, response):
+            if not _has_logprob_for_each(entries, response):
                 raise RunError(
-                    f"algorithm.teacher: {self.url} gave no finite log-prob for each of {len(response)} "
+                    f"algorithm.teacher: {self.url} did not give a finite log-prob for all {len(response)} "
                     f"tokens; its request ended with {reply['meta_info'].get('finish_reason')}"
                 )
             rows.append([entry[0] for entry in entries])
@@ -54,7 +56,8 @@ class TeacherServer:
 
     def _request(self, path: str, body: Any = None) -> Any:
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
-        method, where = "POST" if body else "GET", f"algorithm.teacher: the server at {self.url}"
+        method = "POST" if body else "GET"
+        where = f"algorithm.teacher: the server at {self.url}"
         with requests.Session() as session:
             session.trust_env = False  # like the engines, it is never behind the user's proxy
             session.mount(self.url, HTTPAdapter(max_retries=_RETRY if self._retries else 0))
@@ -70,12 +73,12 @@ class TeacherServer:
         try:
             return orjson.loads(reply.content)
         except orjson.JSONDecodeError:
-            raise RunError(f"{where} is not SGLang's: its answer to /{path} is not JSON") from None
+            raise RunError(f"{where} is not an SGLang server: its answer to /{path} is not JSON") from None
 
 
-def _scores_each(entries: list[list[Any]], tokens: list[int]) -> bool:
-    """SGLang scores its vocabulary's last token like any other, but names it 0."""
+def _has_logprob_for_each(entries: list[list[Any]], tokens: list[int]) -> bool:
+    # SGLang scores its vocabulary's last token like any other, but reports its id as 0.
     return len(entries) == len(tokens) and all(
-        logprob is not None and named in (token, 0)
-        for (logprob, named, *_), token in zip(entries, tokens, strict=True)
+        logprob is not None and reported_id in (token, 0)
+        for (logprob, reported_id, *_), token in zip(entries, tokens, strict=True)
     )

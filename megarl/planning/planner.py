@@ -13,9 +13,9 @@ from megarl.config import Config
 from megarl.config.schema.frozen_models import naming_model
 from megarl.config.schema.model import ModelConfig
 from megarl.config.schema.trainer import TrainerConfig
+from megarl.engines.engine_checks import check_engine
 from megarl.engines.memory_fraction import left_by_engine
 from megarl.engines.options import get_option
-from megarl.engines.server_args import check_engine
 from megarl.engines.sharding import Sharding
 from megarl.errors import InputError
 from megarl.models.architecture import Architecture

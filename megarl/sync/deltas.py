@@ -103,7 +103,7 @@ def checksum(tensor: Tensor) -> Tensor:
     The hash is the sum of x(2x + 1), where x is an element's bits as an integer. Since it is a sum, the
     checksums of a tensor's shards add up to the tensor's own, however it is sharded. The polynomial gives no
     two elements the same value, and errors in opposite directions do not cancel as they would in a plain sum.
-    Zeros add to neither number, because an engine pads with them, and has them in row of a bias that
+    Zeros add to neither number, because an engine pads with them, and has them in place of a bias that
     another rank adds.
     """
 

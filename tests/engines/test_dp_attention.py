@@ -19,7 +19,7 @@ SETTINGS = ["rollout.tp=2", "rollout.sglang={attn_dp_size: 2, ep_size: 2}", "act
 
 
 def sample_groups(engines):
-    """For each prompt, its group's completions."""
+    """Returns, for each prompt, its group's completions."""
 
     async def run():
         client = EngineClient(engines.urls[0], engines.key, retry_seconds=0)

@@ -72,7 +72,7 @@ def test_an_abort_is_continued_and_is_not_a_truncation():
     assert (completion.truncated, completion.stop_string, completion.weight_version) == (False, None, 1)
 
 
-def test_a_response_never_goes_on_past_an_end_that_an_abort_hid():
+def test_a_response_does_not_continue_past_an_eos_that_came_with_an_abort():
     completion, requests = generate([reply([5, 2], type="abort"), reply([2], type="stop", matched=2)])
     assert requests == [([1], 3), ([1, 5], 2)]
     assert (completion.token_ids, completion.logprobs) == ([5, 2], [-0.5, -0.2])

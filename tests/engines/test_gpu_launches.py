@@ -14,9 +14,10 @@ from megarl.cluster.nodes import Nodes
 from megarl.cluster.placement import place
 from megarl.cluster.role_variables import role_env
 from megarl.config import load_config
+from megarl.engines.engine_checks import replay_problem_of_server
 from megarl.engines.engine_group import EngineGroup
 from megarl.engines.memory_fraction import GIB, default_mem_fraction
-from megarl.engines.server_args import can_start_empty, replay_problem_of_server
+from megarl.engines.server_args import can_start_empty
 from megarl.models.hf_config import read_config
 from tests.support.workers import ROOT
 
@@ -27,14 +28,14 @@ NVLS = "llama3.3-70b-grpo rollout.sglang.enable_nccl_nvls=true"
 TURNED_OFF = "qwen3-8b-grpo rollout.sglang.dllm_fdfo=false"
 FP8 = "deepseek-v3-grpo rollout.quantization=fp8 rollout.tp=16 actor.replay_experts=false"
 DEEP_EP = "qwen3-235b-a22b-grpo actor.replay_experts=true rollout.sglang.moe_a2a_backend=deepep"
-APART = "qwen3-235b-a22b-grpo cluster.colocate=false cluster.nodes=18"
-APART_WITH_REPLAY = f"{APART} actor.replay_experts=true"
+SEPARATE_GPUS = "qwen3-235b-a22b-grpo cluster.colocate=false cluster.nodes=18"
+SEPARATE_GPUS_WITH_REPLAY = f"{SEPARATE_GPUS} actor.replay_experts=true"
 GPUS = {"H100": (80 * GIB, (9, 0)), "B200": (180 * GIB, (10, 0))}
 QUANTIZED_FILES = {
     "deepseek_v3": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
     "gpt_oss": {"quant_method": "mxfp4"},
 }
-VARIANTS = [REPLAY, NO_REPLAY, NVLS, TURNED_OFF, FP8, DEEP_EP, APART, APART_WITH_REPLAY]
+VARIANTS = [REPLAY, NO_REPLAY, NVLS, TURNED_OFF, FP8, DEEP_EP, SEPARATE_GPUS, SEPARATE_GPUS_WITH_REPLAY]
 CASES = list(itertools.product([*RECIPES, *VARIANTS], GPUS))
 # As many users have it in their shell.
 INHERITED = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True", "PATH": os.environ["PATH"]}
@@ -42,8 +43,8 @@ INHERITED = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True", "PATH": os.e
 pytestmark = [pytest.mark.workers, pytest.mark.long]
 
 
-class PaperNodes(Nodes):
-    """Nodes with GPUs and no Ray, whose hosts write down what they are to launch."""
+class RecordingNodes(Nodes):
+    """Nodes with imaginary GPUs and no Ray, whose hosts only record what they are told to launch."""
 
     def __init__(self, config, folder, gpu):
         self._config, self._role_envs, self.launches = config, {}, []
@@ -66,7 +67,7 @@ class PaperNodes(Nodes):
         )
 
 
-def launch_on_paper(case, gpu, folder):
+def record_launch(case, gpu, folder):
     import transformers
 
     recipe, *overrides = case.split()
@@ -77,17 +78,17 @@ def launch_on_paper(case, gpu, folder):
     if model.model_type in QUANTIZED_FILES:
         model.quantization_config = QUANTIZED_FILES[model.model_type]
     model.save_pretrained(folder)
-    nodes = PaperNodes(config, folder, gpu)
+    nodes = RecordingNodes(config, folder, gpu)
     EngineGroup(config, nodes, first_step=0)
     return config, nodes
 
 
 @pytest.fixture(scope="module")
 def verdicts(tmp_path_factory):
-    """By case and GPU: the config, its nodes, and SGLang's verdict on each process of the last engine."""
+    """For each case and GPU: the config, its nodes, and what SGLang makes of the last engine's launches."""
     folder, launches, found = tmp_path_factory.mktemp("launches"), [], {}
     for case, gpu in CASES:
-        config, nodes = launch_on_paper(case, gpu, tmp_path_factory.mktemp("model"))
+        config, nodes = record_launch(case, gpu, tmp_path_factory.mktemp("model"))
         last = nodes.launches[-len(nodes.launches) // len(nodes.placement.engines) :]
         found[case, gpu] = config, nodes, slice(len(launches), len(launches) + len(last))
         launches += [{"gpu": gpu, "args": args, "env": env} for args, env in last]
@@ -137,6 +138,8 @@ def test_options_take_effect(verdicts):
         16,
         1,
     ]
-    assert "CUDA graphs for prefill" in replay_problem_of_server(verdicts[APART, "H100"][2][0]["options"])
+    assert "CUDA graphs for prefill" in replay_problem_of_server(
+        verdicts[SEPARATE_GPUS, "H100"][2][0]["options"]
+    )
     assert resolved("qwen3-8b-grpo", "dllm_fdfo") and not resolved(TURNED_OFF, "dllm_fdfo")
     assert resolved("llama3.3-70b-grpo", "cuda_graph_config")["prefill"]["backend"] == "breakable"

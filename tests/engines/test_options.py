@@ -10,9 +10,9 @@ from megarl.errors import InputError
 
 pytestmark = pytest.mark.workers
 
-DECIDED = {"model_path", "dtype", "tp_size", "dp_size", "pp_size", "api_key", "admin_api_key", "config"}
-DECIDED |= {"host", "port", "nnodes", "node_rank", "dist_init_addr", "base_gpu_id", "gpu_id_step", "use_ray"}
-DECIDED |= {"json_model_override_args"}
+RESERVED = {"model_path", "dtype", "tp_size", "dp_size", "pp_size", "api_key", "admin_api_key", "config"}
+RESERVED |= {"host", "port", "nnodes", "node_rank", "dist_init_addr", "base_gpu_id", "gpu_id_step", "use_ray"}
+RESERVED |= {"json_model_override_args"}
 
 
 @pytest.fixture(scope="module")
@@ -26,15 +26,15 @@ def with_options(mapping):
 
 def is_refused(mapping):
     try:
-        options.users_options(with_options(mapping))
+        options.user_options(with_options(mapping))
     except InputError:
         return True
     return False
 
 
-def test_exactly_what_megarl_decides_is_refused_under_all_its_names(parser):
+def test_exactly_the_options_that_megarl_sets_are_refused_under_all_their_names(parser):
     for flag, action in parser._option_string_actions.items():
-        assert is_refused(f"{{{flag.lstrip('-')}: 2}}") == (action.dest in DECIDED), flag
+        assert is_refused(f"{{{flag.lstrip('-')}: 2}}") == (action.dest in RESERVED), flag
     assert all(is_refused(mapping) for mapping in ("{dp: 2}", "{pp: 2}", "{tp: 2}", "{tp_size: null}"))
     assert not is_refused("{pp_size: 1, gpu_id_step: 1}")
 

@@ -1,4 +1,4 @@
-"""What an engine is told, and what is refused before one starts."""
+"""The options that an engine is started with, and the configs that are refused before one starts."""
 
 import contextlib
 import socket
@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from megarl.config import load_config
-from megarl.engines import server_args
+from megarl.engines import engine_checks, server_args
 from megarl.engines.external_servers import check_can_reach_actor
 from megarl.engines.served_model import ServedModel
 from megarl.errors import InputError
@@ -20,7 +20,7 @@ VERLS_LENGTHS = ["data.max_prompt_tokens=2048", "rollout.max_new_tokens=8192"]
 
 @pytest.fixture(autouse=True)
 def without_sglangs_parser(monkeypatch):
-    monkeypatch.setattr(server_args, "check_options", lambda config: None)
+    monkeypatch.setattr(engine_checks, "check_options", lambda config: None)
 
 
 def configured(*overrides):
@@ -29,7 +29,7 @@ def configured(*overrides):
 
 def check(*overrides, positions=32768):
     model = parse_architecture(SHAPE | {"model_type": "llama", "max_position_embeddings": positions}, "")
-    server_args.check_engine(configured(*overrides), model)
+    engine_checks.check_engine(configured(*overrides), model)
 
 
 @pytest.mark.parametrize(
@@ -41,15 +41,15 @@ def check(*overrides, positions=32768):
         (10240, "{context_length: 10000, max_total_tokens: 10000, page_size: 64}"),
     ],
 )
-def test_lengths_that_do_not_fit_get_one_message_whose_values_do(positions, limits):
+def test_lengths_that_do_not_fit_are_refused_with_the_largest_values_that_would(positions, limits):
     settings = [*VERLS_LENGTHS, f"rollout.sglang={limits}"]
     with pytest.raises(InputError, match=r"2048 \+ 8192 tokens do not fit") as refusal:
         check(*settings, positions=positions)
-    cures = [word for word in str(refusal.value).split() if "=" in word]
-    assert len(cures) == 2
-    for cure in cures:
-        check(*settings, cure, positions=positions)
-        key, value = cure.split("=")
+    fixes = [word for word in str(refusal.value).split() if "=" in word]
+    assert len(fixes) == 2
+    for fix in fixes:
+        check(*settings, fix, positions=positions)
+        key, value = fix.split("=")
         with pytest.raises(InputError):
             check(*settings, f"{key}={int(value) + 1}", positions=positions)
 
@@ -95,7 +95,7 @@ TRITON = {"fp8_gemm_backend": "triton", "moe_runner_backend": "triton"}
         ((10, 3), "{moe_runner_backend: deep_gemm}", "moe_runner_backend: on Blackwell"),
     ],
 )
-def test_fp8_kernels_go_by_the_gpu_and_those_that_cannot_sync_are_refused(capability, options, expected):
+def test_fp8_kernels_depend_on_the_gpu_and_those_that_cannot_sync_are_refused(capability, options, expected):
     config = configured("rollout.quantization=fp8", f"rollout.sglang={options}")
     model = ServedModel(config, SHAPE | {"model_type": "llama"}, synced=True)
     if isinstance(expected, str):
@@ -121,7 +121,7 @@ def test_graphs_are_freed_only_where_sglang_can(options, freed):
     assert not server_args.frees_graphs(configured(f"rollout.sglang={options}"))
 
 
-def test_an_engine_reads_its_weights_where_a_sync_may_not_bring_them_all():
+def test_an_engine_reads_weights_from_disk_if_a_sync_may_not_send_them_all():
     assert server_args.can_start_empty(configured("rollout.sglang.page_size=16"))
     for option in ("quantization=fp8", "speculative-algorithm=EAGLE", "load_format=auto"):
         assert not server_args.can_start_empty(configured(f"rollout.sglang.{option}"))
@@ -180,14 +180,14 @@ def test_an_engine_must_be_able_to_divide_and_hold_the_familys_layers(model_type
 
     model = parse_architecture(transformers.AutoConfig.for_model(model_type, **fields).to_dict(), "")
     with pytest.raises(InputError, match=message) if message else contextlib.nullcontext():
-        server_args.check_engine(configured(*settings.split()), model)
+        engine_checks.check_engine(configured(*settings.split()), model)
 
 
 def test_an_engine_that_only_evaluates_reads_a_quantised_checkpoint_as_it_is():
-    stated = SHAPE | {"model_type": "llama"}
-    stated["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-    assert ServedModel(configured(), stated, synced=False).options(on_gpu=True) == {}
-    assert ServedModel(configured(), stated, synced=True).options(on_gpu=True) == {
+    hf_config = SHAPE | {"model_type": "llama"}
+    hf_config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    assert ServedModel(configured(), hf_config, synced=False).options(on_gpu=True) == {}
+    assert ServedModel(configured(), hf_config, synced=True).options(on_gpu=True) == {
         "quantization": "unquant",
         "json_model_override_args": {"quantization_config": None},
     }

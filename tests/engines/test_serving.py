@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from megarl.config import load_config
-from megarl.engines import fp8, server_args
+from megarl.engines import engine_checks, fp8, server_args
 from megarl.engines.served_model import ServedModel
 from megarl.models.hf_config import apply_overrides, read_architecture, read_config
 from megarl.sync.buckets import flatten, pack_buckets
@@ -39,12 +39,12 @@ def sglang(ray, tmp_path_factory):
     runner.stop()
 
 
-def start_empty(sglang, folder, tmp_path, *settings, stated=None):
-    """As a training run launches an engine. Its folder has no weights, and `stated` for a config."""
+def start_empty(sglang, folder, tmp_path, *settings, hf_config=None):
+    """Starts an engine as a training run does, from a folder without weights."""
     bare = shutil.copytree(folder, tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors*"))
-    (bare / "config.json").write_text(json.dumps(stated or read_config(folder)))
+    (bare / "config.json").write_text(json.dumps(hf_config or read_config(folder)))
     config = load_config(None, [*ON_CPU, "rollout.max_new_tokens=8", *settings])
-    server_args.check_engine(config, read_architecture(bare, config.model))
+    engine_checks.check_engine(config, read_architecture(bare, config.model))
     model = ServedModel(config, read_config(bare), synced=True)
     options = server_args.server_options(config, on_gpu=False, model=model)
     options |= {"load_format": "dummy", "max_total_tokens": 1024, "max_running_requests": 4}
@@ -54,19 +54,19 @@ def start_empty(sglang, folder, tmp_path, *settings, stated=None):
 
 
 def sync(sglang, weights, convert=dict):
-    """In the smallest buckets that there can be."""
+    """Sends the weights in the smallest possible buckets."""
     sglang("sync", [flatten(convert(bucket)) for bucket in pack_buckets(weights.items(), limit=1)])
 
 
 @torch.no_grad()
-def gap(sglang, reference):
+def logprob_errors(sglang, reference):
     logprobs, _ = sglang("score", ROWS, CACHED, DECODED)
     expected = [reference(torch.tensor([row])).logits[0, -DECODED - 1 :].log_softmax(-1) for row in ROWS]
     return (logprobs - torch.stack(expected)).abs()
 
 
 def check_delta(sglang, weights):
-    """It passes its checksums, and leaves what a full sync does, also in what SGLang derives."""
+    """Checks that a delta passes its checksums, and leaves the same tensors as a full sync does."""
     random = torch.Generator().manual_seed(0)
     changed = {name: torch.rand(tensor.shape, generator=random) < 0.1 for name, tensor in weights.items()}
     new = {name: torch.where(changed[name], -tensor, tensor) for name, tensor in weights.items()}
@@ -87,7 +87,7 @@ def check_delta(sglang, weights):
 
 @torch.no_grad()
 def check_experts(sglang, reference, model):
-    """The engine reports a place for every layer, and in those that route, transformers' choice."""
+    """Checks that the engine reports experts for every layer, and the same ones as transformers chooses."""
     _, reported = sglang("score", ROWS, CACHED, DECODED)
     chosen = {}
     for name, module in reference.named_modules():
@@ -112,8 +112,8 @@ def test_an_empty_engine_computes_what_transformers_does_after_a_sync(
     # SGLang keeps these in bfloat16, whatever the model's type.
     weights |= {name: tensor.bfloat16().float() for name, tensor in weights.items() if name.endswith("sinks")}
     sync(sglang, weights)
-    gaps = gap(sglang, reference)
-    assert gaps.max() < 1e-3, gaps.amax(-1)
+    errors = logprob_errors(sglang, reference)
+    assert errors.max() < 1e-3, errors.amax(-1)
     if model.experts:
         check_experts(sglang, reference, model)
     check_delta(sglang, weights)
@@ -142,10 +142,10 @@ def test_yarn_from_the_overrides_reaches_the_engine(sglang, ranks, model_folder,
     scaled = shutil.copytree(folder, tmp_path / "scaled")
     (scaled / "config.json").write_text(json.dumps(apply_overrides(read_config(folder), overrides)))
     assert (
-        gap(sglang, tiny_models.load_model(scaled)).max()
+        logprob_errors(sglang, tiny_models.load_model(scaled)).max()
         < 1e-3
         < 0.01
-        < gap(sglang, tiny_models.load_model(folder)).max()
+        < logprob_errors(sglang, tiny_models.load_model(folder)).max()
     )
 
 
@@ -163,10 +163,10 @@ def test_the_engine_of_a_quantised_checkpoint_takes_plain_weights(
     sglang, ranks, model_folder, tmp_path, kind, quantization
 ):
     folder = model_folder(kind)
-    stated = read_config(folder) | {"quantization_config": quantization, "dtype": "bfloat16"}
-    start_empty(sglang, folder, tmp_path, stated=stated)
+    hf_config = read_config(folder) | {"quantization_config": quantization, "dtype": "bfloat16"}
+    start_empty(sglang, folder, tmp_path, hf_config=hf_config)
     sync(sglang, weights_of(ranks.start(folder)))
-    assert gap(sglang, tiny_models.load_model(folder)).max() < 1e-3
+    assert logprob_errors(sglang, tiny_models.load_model(folder)).max() < 1e-3
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import pytest
 
 from megarl.config import load_config
-from megarl.engines import server_args
+from megarl.engines import engine_checks, server_args
 from megarl.planning.engine_memory import colocated_sync_bytes
 from megarl.planning.planner import Planner, configured_architecture
 from megarl.planning.trainer_memory import GIB
@@ -13,7 +13,7 @@ DEEPSEEK, QWEN_MOE, QWEN_HYBRID = "deepseek-v3-grpo", "qwen3-235b-a22b-grpo", "q
 
 @pytest.fixture(autouse=True)
 def without_sglangs_parser(monkeypatch):
-    monkeypatch.setattr(server_args, "check_options", lambda config: None)
+    monkeypatch.setattr(engine_checks, "check_options", lambda config: None)
 
 
 def configured(recipe, *overrides):

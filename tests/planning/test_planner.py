@@ -5,7 +5,7 @@ import pytest
 
 from megarl.cli.plan import plan
 from megarl.config import load_config
-from megarl.engines import server_args
+from megarl.engines import engine_checks
 from megarl.errors import InputError
 from megarl.planning.planner import configured_architecture
 from megarl.planning.trainer_memory import kept_per_token, resident_graph_bytes
@@ -32,7 +32,7 @@ def planned(capsys, monkeypatch):
 @pytest.fixture(autouse=True)
 def without_sglangs_parser(monkeypatch):
     """It takes seconds to import. The recipes' options meet it in tests/engines/test_gpu_launches.py."""
-    monkeypatch.setattr(server_args, "check_options", lambda config: None)
+    monkeypatch.setattr(engine_checks, "check_options", lambda config: None)
 
 
 def test_a_middle_stage_and_an_engine_worked_by_hand(planned):

@@ -11,7 +11,7 @@ from megarl.analysis.replay import replay_rollouts
 from megarl.analysis.sweeps.grid import read_sweep
 from megarl.cli.plan import plan
 from megarl.config.loading import read_tree
-from megarl.engines.server_args import prompt_limits
+from megarl.engines.length_limits import prompt_limits
 from megarl.errors import InputError
 from megarl.metrics.loggers import read_metrics
 from megarl.runs import provenance

@@ -26,10 +26,11 @@ from megarl.controller.timing import Timer
 from megarl.controller.validation import RolloutValidator
 from megarl.data.dataset import PromptDataset, load_prompts
 from megarl.data.row_checks import RowConsumers
+from megarl.engines.engine_checks import check_engine
 from megarl.engines.engine_group import EngineGroup
 from megarl.engines.external_servers import check_can_reach_actor
 from megarl.engines.lora_serving import served_lora
-from megarl.engines.server_args import can_start_empty, check_engine
+from megarl.engines.server_args import can_start_empty
 from megarl.errors import InputError, RunError, WorkerLost
 from megarl.metrics.batch_metrics import reward_metrics, sampling_metrics
 from megarl.models.file_checks import check_tokenizer

@@ -1,4 +1,7 @@
-"""The entry point of the SGLang platform plugin that serves on a plain CPU."""
+"""An SGLang platform plugin with which the stock wheel serves on a CPU, for the demo and the tests.
+
+SGLang imports this file in each of its processes, on GPU hosts too, so it must stay light.
+"""
 
 import os
 
@@ -6,7 +9,7 @@ PLATFORM = "megarl_cpu"
 
 
 def activate() -> str | None:
-    # SGLang calls every installed plugin, on GPU hosts too: answer only when asked for by name.
-    return (
-        "megarl.engines.cpu.platform.CpuPlatform" if os.environ.get("SGLANG_PLATFORM") == PLATFORM else None
-    )
+    """The entry point. SGLang calls every installed plugin, so this one answers only if it is named."""
+    if os.environ.get("SGLANG_PLATFORM") != PLATFORM:
+        return None
+    return "megarl.engines.cpu.platform.CpuPlatform"

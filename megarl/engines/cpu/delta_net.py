@@ -1,6 +1,6 @@
-"""Torch forms of the Triton kernels in SGLang's gated delta net, given to it through its hook registry.
+"""Torch versions of the Triton kernels in SGLang's gated delta net, registered through its hook registry.
 
-A request's state always continues from its own last token, so the engine must not cache prefixes.
+A request's recurrent state always continues from its own last token, so the engine must not cache prefixes.
 """
 
 import functools
@@ -52,15 +52,15 @@ class CpuDeltaNet(MambaAttnBackendBase):
         return torch.cat([self._advance(layer, *request) for request in requests], dim=1)
 
     def _advance(self, layer: Any, slots: Tensor, qkv: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        """Runs `[requests, tokens, ...]` through the convolution and the rule, and stores their states."""
+        """Runs `[requests, tokens, ...]` through the convolution and the delta rule, updating the states."""
         cache = self.req_to_token_pool.mamba2_layer_cache(layer.layer_id)
-        recent, width = cache.conv[0], layer.conv_weights.shape[1]
-        history = torch.cat([recent[slots].to(qkv), qkv.transpose(1, 2)], dim=2)
-        recent[slots] = history[..., 1 - width :].to(recent)
+        conv_state, width = cache.conv[0], layer.conv_weights.shape[1]
+        history = torch.cat([conv_state[slots].to(qkv), qkv.transpose(1, 2)], dim=2)
+        conv_state[slots] = history[..., 1 - width :].to(conv_state)
         mixed = silu((history.unfold(2, width, 1).float() * layer.conv_weights[:, None]).sum(-1))
 
         queries, keys, values = mixed.transpose(1, 2).split([layer.q_dim, layer.k_dim, layer.v_dim], dim=2)
-        queries, keys = (_unit_heads(layer, tensor) for tensor in (queries, keys))
+        queries, keys = (_normalize_heads(layer, tensor) for tensor in (queries, keys))
         values = values.unflatten(2, (layer.num_v_heads, -1))
         decays = (-layer.A_log.exp() * softplus(a.float() + layer.dt_bias)).exp()
         rates = b.float().sigmoid()
@@ -76,8 +76,8 @@ class CpuDeltaNet(MambaAttnBackendBase):
         return (torch.stack(outputs, dim=1) * layer.head_k_dim**-0.5).to(qkv)
 
 
-def _unit_heads(layer: Any, tensor: Tensor) -> Tensor:
-    """Queries or keys of length 1, one for each value head."""
+def _normalize_heads(layer: Any, tensor: Tensor) -> Tensor:
+    """Scales queries or keys to length 1, and repeats them so that each value head has one."""
     heads = tensor.unflatten(2, (layer.num_k_heads, -1))
     heads = heads * (heads.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
     return heads.repeat_interleave(layer.num_v_heads // layer.num_k_heads, dim=2)
@@ -86,7 +86,7 @@ def _unit_heads(layer: Any, tensor: Tensor) -> Tensor:
 def _split(
     qkvz: Tensor, ba: Tensor, key_heads: int, value_heads: int, key_size: int, value_size: int
 ) -> tuple[Tensor, ...]:
-    """Queries, keys and values as one tensor; the output's gate; b; a."""
+    """Splits the projections into: queries, keys and values as one tensor; the output gate; b; and a."""
     qkv, gate = qkvz.split(
         [2 * key_heads * key_size + value_heads * value_size, value_heads * value_size], dim=1
     )
@@ -96,15 +96,17 @@ def _split(
 def _split_by_head(
     qkvz: Tensor, ba: Tensor, key_heads: int, value_heads: int, key_size: int, value_size: int
 ) -> tuple[Tensor, ...]:
-    """Likewise, where the projections give all parts of one key head side by side."""
+    """Like `_split`, for projections whose outputs are interleaved by key head."""
 
     def by_part(tensor: Tensor, sizes: list[int]) -> Tensor:
         parts = tensor.unflatten(1, (key_heads, -1)).split(sizes, dim=2)
         return torch.cat([part.flatten(1) for part in parts], dim=1)
 
-    each = value_heads // key_heads
-    qkvz = by_part(qkvz, [key_size, key_size, each * value_size, each * value_size])
-    return _split(qkvz, by_part(ba, [each, each]), key_heads, value_heads, key_size, value_size)
+    values_per_key = value_heads // key_heads
+    qkvz = by_part(qkvz, [key_size, key_size, values_per_key * value_size, values_per_key * value_size])
+    return _split(
+        qkvz, by_part(ba, [values_per_key, values_per_key]), key_heads, value_heads, key_size, value_size
+    )
 
 
 def _gated_norm(norm: Any, x: Tensor, gate: Tensor) -> Tensor:

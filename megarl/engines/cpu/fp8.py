@@ -1,4 +1,4 @@
-"""FP8 layers on a CPU: their weights are dequantised for each product, and activations stay as they are."""
+"""Runs FP8 layers on a CPU, by dequantising their weights for each product. Activations are not quantised."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -11,7 +11,7 @@ from sglang.srt.layers.quantization.fp8_utils import block_quant_dequant
 from torch import Tensor
 
 
-def compute_dequantized(model: torch.nn.Module) -> None:
+def dequantize_on_the_fly(model: torch.nn.Module) -> None:
     for module in model.modules():
         method: Any = getattr(module, "quant_method", None)
         if isinstance(method, Fp8LinearMethod):

@@ -1,4 +1,4 @@
-"""CPU forms of SGLang's attention and sampling, given to it through its own registries."""
+"""CPU versions of SGLang's attention and sampling, registered through its own registries."""
 
 from typing import Any
 
@@ -10,12 +10,15 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 
 class CpuAttention(TorchNativeAttnBackend):
-    """Adds sinks, computes no query of a cached prefix, and decodes all requests in one call."""
+    """Extends SGLang's torch backend with attention sinks, and makes it faster.
+
+    It computes no queries for a cached prefix, and decodes all requests in one call.
+    """
 
     _sinks: Tensor | None = None  # of the layer that is running
 
     def get_cpu_graph_seq_len_fill_value(self) -> int:
-        """The length of the dummy requests that pad a rank's batch under DP attention."""
+        """Returns the length of the dummy requests that pad a rank's batch under DP attention."""
         return 1
 
     def forward_extend(self, *args: Any, sinks: Tensor | None = None, **kwargs: Any) -> Tensor:
@@ -93,7 +96,7 @@ class CpuAttention(TorchNativeAttnBackend):
 
 
 def _visible(positions: Tensor, keys: int, window: int | None) -> Tensor:
-    """Which keys a query at each of the positions sees. SGLang's window does not count the query's own."""
+    """Returns which keys a query at each position attends to. SGLang's window excludes the query's own."""
     distance = positions[:, None] - torch.arange(keys)
     return distance >= 0 if window is None else (distance >= 0) & (distance <= window)
 
@@ -111,7 +114,7 @@ def _attend(
 
 
 class OneDrawSampler(Sampler):
-    """Draws one random number a token, where `torch.multinomial` draws one for each of the vocabulary."""
+    """Draws one random number for each token. `torch.multinomial` draws one for each vocabulary entry."""
 
     def _sample_from_probs(
         self, probs: Tensor, sampling_info: Any, positions: Tensor, simple_sampling_case: bool

@@ -1,4 +1,4 @@
-"""What SGLang needs on a CPU for DP attention and for expert parallelism."""
+"""Makes SGLang's DP attention and expert parallelism work on a CPU."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 def enable_dp_attention() -> None:
-    """SGLang has CPU forms of these copies and collectives, but takes them only on its own CPU platform."""
+    """Selects SGLang's CPU copies and collectives, which it otherwise uses only on its own CPU platform."""
     dp_attention.memcpy_func = dp_attention.memcpy_cpu
     parallel_state._is_cpu = forward_batch_info._is_cpu = True
     group = parallel_state.GroupCoordinator
@@ -19,7 +19,7 @@ def enable_dp_attention() -> None:
 
 
 def enable_expert_parallelism() -> None:
-    """A rank gets the id -1 for an expert of another rank, which only the GPU's kernels know to skip."""
+    """Skips the experts of other ranks. Those have the id -1, which only the GPU kernels know to skip."""
     run_experts = fused_moe_native.moe_forward_native
 
     def run_own_experts(layer: Any, hidden: Tensor, routing: Any, config: Any) -> Tensor:

@@ -18,7 +18,7 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
         return False
 
     def empty_cache(self) -> None:
-        """There is none. The inherited one collects garbage, for half a second of each weight sync."""
+        """Does nothing. The inherited method collects garbage, which adds half a second to a weight sync."""
 
     def init_backend(self) -> None:
         from sglang.srt.layers.attention.attention_registry import register_attention_backend
@@ -27,44 +27,44 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
 
         from megarl.engines.cpu.kernels import CpuAttention, OneDrawSampler
 
-        # Under this name, because SGLang keeps Triton away from the backend that bears it.
+        # It takes over this name, because SGLang avoids Triton only for the backend that is called so.
         register_attention_backend("torch_native")(CpuAttention)
         register_attention_backend("intel_amx")(CpuAttention)  # whose kernels the wheel lacks
         register_sampler_backend("pytorch", OneDrawSampler)
-        # Here and there SGLang turns to the device that torch was built for, present or not.
+        # In places SGLang calls the device that torch was built for, even if there is none.
         torch.cuda.synchronize = torch.cpu.synchronize
         torch.cuda.current_device = torch.cpu.current_device  # type: ignore[assignment]
-        # The record of chosen experts would be pinned, which needs CUDA.
+        # The buffer that records the chosen experts would be pinned, which needs CUDA.
         ALLOC_MEMORY_FUNCS["cpu"] = lambda shape, dtype, **_: torch.empty(shape, dtype=dtype)
 
     def post_load_model(self, model: torch.nn.Module) -> None:
-        """Supplies what only some models need. They have imported its libraries by now."""
+        """Sets up what only some models need. By now, SGLang has imported the modules that this changes."""
         from sglang.srt.layers.radix_linear_attention import RadixLinearAttention
         from sglang.srt.runtime_context import get_lora, get_parallel
 
         from megarl.engines.cpu import parallelism
 
         if get_lora().enable_lora:
-            _pin_nothing()
+            _disable_pinned_memory()
         if get_parallel().attn_dp_enabled:
             parallelism.enable_dp_attention()
         if get_parallel().moe_ep_size > 1:
             parallelism.enable_expert_parallelism()
         modules = list(model.modules())
         if any(hasattr(module, "kv_b_proj") for module in modules):
-            _attend_to_latents()
+            _use_absorbed_mla()
         if any(isinstance(module, RadixLinearAttention) for module in modules):
             from megarl.engines.cpu.delta_net import replace_kernels
 
             replace_kernels()
         if any(parameter.dtype == torch.float8_e4m3fn for parameter in model.parameters()):
-            from megarl.engines.cpu.fp8 import compute_dequantized
+            from megarl.engines.cpu.fp8 import dequantize_on_the_fly
 
-            compute_dequantized(model)
+            dequantize_on_the_fly(model)
 
 
-def _pin_nothing() -> None:
-    """SGLang's LoRA layers pin their tables without asking the platform, and that needs CUDA."""
+def _disable_pinned_memory() -> None:
+    """SGLang's LoRA layers pin memory without asking the platform, and pinning needs CUDA."""
 
     def unpinned(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
         return lambda *args, pin_memory=False, **kwargs: factory(*args, **kwargs)
@@ -73,8 +73,8 @@ def _pin_nothing() -> None:
     torch.Tensor.pin_memory = lambda tensor, *_: tensor  # type: ignore[method-assign]
 
 
-def _attend_to_latents() -> None:
-    """MLA has a form for prompts that needs a kernel of its own. The other is attention to one wide head."""
+def _use_absorbed_mla() -> None:
+    """Makes MLA attend to its latents, as one wide head, in prefill too. The other form needs a kernel."""
     from sglang.srt.models.deepseek_common.attention_backend_handler import (
         AttentionBackendRegistry,
         AttnForwardMethod,
