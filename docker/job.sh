@@ -4,10 +4,10 @@
 usage() {
     cat >&2 <<'END'
 usage: megarl-job run COMMAND...   run the command, and send it TERM when a pod asks
-       megarl-job stop             ask, and wait until the command has ended
+       megarl-job stop             ask the command to stop, and wait until it has ended
 
 MEGARL_JOB_DIR    a folder that all pods share, and no other job uses
-MEGARL_JOB_WAIT   seconds without a sign of life after which `stop` takes the head for lost (120)
+MEGARL_JOB_WAIT   seconds without a heartbeat from the head after which `stop` gives up waiting (120)
 END
     echo "error: $1" >&2
     exit 2
@@ -15,10 +15,10 @@ END
 
 set -euo pipefail
 action=${1:-}
-[[ $action == stop && $# == 1 || $action == run && $# -gt 1 ]] || usage "give an action"
+[[ $action == stop && $# == 1 || $action == run && $# -gt 1 ]] || usage "give the action: run with a command, or stop"
 [[ ${MEGARL_JOB_DIR:-} ]] || usage "MEGARL_JOB_DIR is not set"
 shift
-# Both files are read for their contents, which NFS keeps fresh, unlike names and times.
+# The signals are in the files' contents, because NFS may serve stale directory listings and timestamps.
 request=$MEGARL_JOB_DIR/stop heartbeat=$MEGARL_JOB_DIR/heartbeat
 
 if [[ $action == stop ]]; then

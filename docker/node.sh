@@ -21,13 +21,13 @@ refuse() {
 
 set -euo pipefail
 role=${1:-}
-[[ $role == worker && $# == 1 || $role == head && $# -gt 1 ]] || usage "give a role"
+[[ $role == worker && $# == 1 || $role == head && $# -gt 1 ]] || usage "give the role: head with a command, or worker"
 [[ ${RAY_AUTH_TOKEN:-} ]] || usage "RAY_AUTH_TOKEN is not set"
 [[ ${MEGARL_HEAD:-} ]] || usage "MEGARL_HEAD is not set"
 shift
 nodes=${MEGARL_NODES:-1} port=${MEGARL_PORT:-6379} patience=${MEGARL_WAIT:-600}
 
-# Slurm warns every process of a job's end with USR1. Those started from here inherit that it is ignored.
+# Before a job's time limit, Slurm sends USR1 to all its processes. Ray's must ignore it, and inherit that.
 trap '' USR1
 
 until [[ $role == head ]] || (: <"/dev/tcp/$MEGARL_HEAD/$port") 2>/dev/null; do
@@ -39,7 +39,7 @@ address=$(python3 -c 'import socket, sys
 with socket.socket(type=socket.SOCK_DGRAM) as probe:
     probe.connect((sys.argv[1], 9))
     print(probe.getsockname()[0])' "$MEGARL_HEAD" 2>/dev/null) || refuse "MEGARL_HEAD: cannot reach $MEGARL_HEAD"
-[[ $nodes == 1 || $address != 127.* ]] || refuse "MEGARL_HEAD: $MEGARL_HEAD is a loopback address here"
+[[ $nodes == 1 || $address != 127.* ]] || refuse "MEGARL_HEAD: $MEGARL_HEAD is a loopback address here; give one that the other nodes can reach"
 
 export RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 RAY_process_group_cleanup_enabled=true
 [[ $address != 127.* ]] || export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 # binds to loopback alone
@@ -53,7 +53,7 @@ fi
 # Every response in flight holds a socket, and the usual soft limit is 1,024.
 ulimit -S -n "$(ulimit -H -n)"
 
-# Ray gets a throwaway HOME below; workers take this one back. Models and compiled kernels all go
+# Ray gets a throwaway HOME below, and workers restore this one. Models and compiled kernels all go
 # into one cache folder, so that a container keeps them with one volume.
 export MEGARL_HOME=$HOME
 export XDG_CACHE_HOME=${XDG_CACHE_HOME:-$HOME/.cache}

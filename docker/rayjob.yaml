@@ -53,7 +53,7 @@ spec:
                   add: [IPC_LOCK]
               volumeMounts:
                 - {name: workspace, mountPath: /workspace}
-                # Compiled kernels outlive the pod. A folder a node, as compilers race on shared ones.
+                # Compiled kernels outlive the pod. Each node has its own folder, as compilers race on shared ones.
                 - {name: workspace, mountPath: /root/.cache, subPathExpr: "cache/$(NODE_NAME)"}
                 - {name: shared-memory, mountPath: /dev/shm}
           volumes:

@@ -12,7 +12,7 @@
 #
 # Submit it from a folder that all nodes see, with megarl on the PATH or an image for Pyxis in MEGARL_IMAGE.
 # The container sees that folder, the cache, HF_HOME, and the mounts in MEGARL_MOUNTS: /data:/data:ro,/runs:/runs
-# At the signal, which must leave time for a step and a save, training stops and the job is queued again.
+# At --signal, training saves and stops, and the job is queued again. Leave time for a step and a checkpoint.
 # --mem=0 asks for all of a node's memory, which --exclusive alone does not.
 # --propagate keeps the login node's limits on open files and locked memory out of the job.
 set -uo pipefail
@@ -28,7 +28,7 @@ case ${1:-} in train | sweep | eval) command=$1 && shift ;; esac
 RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
 export RAY_AUTH_TOKEN MEGARL_HEAD=${MEGARL_HEAD:-$SLURMD_NODENAME} MEGARL_NODES=$SLURM_JOB_NUM_NODES
 settings=(cluster.address=auto)
-# A sweep's runs each take the nodes that the recipe gives them, so that several can go side by side.
+# A sweep's runs each take the nodes that the recipe gives them, so that several can run at once.
 [[ $command == sweep ]] || settings+=(cluster.nodes="$MEGARL_NODES")
 # An evaluation has nothing to save, and would only begin again. It runs until the time limit.
 [[ $command != eval ]] || export MEGARL_IGNORE_USR1=1

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Imports what the image has installed, so that versions that do not go together fail its build.
-# Needs no GPU and no driver. `megarl doctor` goes on from here, on a GPU.
+# Needs no GPU and no driver. The checks that need a GPU are in `megarl doctor`.
 set -euo pipefail
 
 # The toolkit's stub stands in for the driver's library: it has every symbol, and reports no device.
@@ -11,7 +11,7 @@ export LD_LIBRARY_PATH=$stubs${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 
 python=("$VIRTUAL_ENV/bin/python" -P)
 
-# Each by its own name: Megatron and `import transformer_engine` hide an ImportError.
+# Each module is imported directly, because Megatron and `import transformer_engine` hide an ImportError.
 modules=(transformer_engine.pytorch fla.modules.causal_conv1d fla.ops.gated_delta_rule
     megarl.workers.trainer_worker sglang.srt.entrypoints.http_server megarl.controller.runs)
 if "$VIRTUAL_ENV/bin/uv" pip show --quiet apex; then
@@ -19,7 +19,7 @@ if "$VIRTUAL_ENV/bin/uv" pip show --quiet apex; then
 fi
 for module in "${modules[@]}"; do
     echo "importing $module"
-    # torch first, as in a run: its cuBLAS, not the toolkit's, is then the one that must do.
+    # torch comes first, as in a run, so that the module must work with its cuBLAS and not the toolkit's.
     "${python[@]}" -c "import torch, $module"
 done
 echo "importing Megatron's model and optimizer"

@@ -2,7 +2,7 @@
 # Compiles Transformer Engine's torch extension into $VIRTUAL_ENV. Needs nvcc, but no GPU.
 set -euo pipefail
 
-# Against the cuDNN and NCCL that torch brought, since those are the ones loaded at run time.
+# It is built against the cuDNN and NCCL that torch brought, since those are the ones loaded at run time.
 nvidia=$(echo "$VIRTUAL_ENV"/lib/python3*/site-packages/nvidia)
 export CUDNN_PATH=$nvidia/cudnn CPATH=$nvidia/cudnn/include:$nvidia/nccl/include
 

@@ -1,6 +1,7 @@
-"""Whether a layout divides its model and fits its GPUs, and which layouts would."""
+"""Checks that a layout divides its model and fits its GPUs, and suggests layouts that would."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -21,14 +22,21 @@ from megarl.errors import InputError
 from megarl.models.architecture import Architecture
 from megarl.models.hf_config import parse_architecture, read_architecture
 from megarl.models.model_folder import model_folder
-from megarl.planning.engine_memory import Engine, colocated_sync_bytes, engine_memory
+from megarl.planning.engine_memory import EngineMemory, colocated_sync_bytes, engine_memory
 from megarl.planning.recomputation import resolve_recompute
-from megarl.planning.trainer_memory import GIB, USABLE, Stage, frozen_memory, longest_row, trainer_memory
+from megarl.planning.trainer_memory import (
+    GIB,
+    USABLE_FRACTION,
+    StageMemory,
+    frozen_memory,
+    longest_row,
+    trainer_memory,
+)
 from megarl.training.layout import check_layout
 
-_SUGGESTIONS = 3
+_MAX_SUGGESTIONS = 3
 
-type _Change = dict[str, Any]  # by dotted key
+type _Overrides = dict[str, Any]  # config values, by dotted key
 
 
 @dataclass
@@ -36,13 +44,13 @@ class Plan:
     parameters: int
     problems: list[str] = field(default_factory=list)  # each starts with a key or a role
     placement: Placement | None = None
-    stages: dict[str, list[Stage]] = field(default_factory=dict)  # by role
-    layouts: dict[str, TrainerConfig] = field(default_factory=dict)  # likewise, with `recompute` settled
-    engine: Engine | None = None
-    frozen: dict[str, list[Stage]] = field(default_factory=dict)  # the teacher's and the reference's
+    stages: dict[str, list[StageMemory]] = field(default_factory=dict)  # by role
+    layouts: dict[str, TrainerConfig] = field(default_factory=dict)  # by role, with `recompute` resolved
+    engine: EngineMemory | None = None
+    frozen: dict[str, list[StageMemory]] = field(default_factory=dict)  # the teacher's and the reference's
 
     def host_bytes(self) -> dict[str, int]:
-        """Of the node that needs most: what its ranks keep there, and what a checkpoint adds."""
+        """Returns the host memory of the node that needs most: what is always kept, and a checkpoint's."""
         kept, checkpoint = Counter[int](), Counter[int]()
         for role, stages in self.stages.items():
             assert self.placement
@@ -57,84 +65,93 @@ class Plan:
 
 class Planner:
     def __init__(self, model: Architecture, gpus_per_node: int, gpu_memory_gb: float | None) -> None:
-        """Without GPUs, or without their memory, only the layout is checked."""
-        self._model, self._gpus = model, gpus_per_node
-        self._memory = gpu_memory_gb * GIB if gpu_memory_gb and gpus_per_node else None
+        """If there are no GPUs, or their memory is unknown, only the layout is checked."""
+        self._model, self._gpus_per_node = model, gpus_per_node
+        self._gpu_bytes = gpu_memory_gb * GIB if gpu_memory_gb and gpus_per_node else None
         self._frozen: dict[str, Architecture] = {}  # by role, read once: no suggestion changes a model
 
     def plan(self, config: Config) -> Plan:
         plan = Plan(self._model.parameters)
         for role, trainer in trainer_configs(config).items():
-            with _noting(plan):
+            with _recording_problems(plan):
                 check_layout(role, trainer, self._model)
         for role, frozen in frozen_models(config).items():
             if role not in self._frozen:
                 with naming_model(role):
                     self._frozen[role] = configured_architecture(frozen.model)
-            with _noting(plan):
+            with _recording_problems(plan):
                 check_layout(role, frozen.layout.as_trainer(), self._frozen[role])
         if uses_engines(config):
-            with _noting(plan):
+            with _recording_problems(plan):
                 check_engine(config, self._model)
-        with _noting(plan):
-            plan.placement = place(config, self._gpus)
+        with _recording_problems(plan):
+            plan.placement = place(config, self._gpus_per_node)
         if plan.problems or plan.placement is None:
             return plan
         for role, slots in plan.placement.trainers.items():
-            settled = resolve_recompute(config, role, self._model, len(slots), self._memory)
-            plan.layouts[role] = settled.trainer(role)
-            plan.stages[role] = trainer_memory(settled, role, self._model, len(slots))
+            resolved = resolve_recompute(config, role, self._model, len(slots), self._gpu_bytes)
+            plan.layouts[role] = resolved.trainer(role)
+            plan.stages[role] = trainer_memory(resolved, role, self._model, len(slots))
         for role, frozen in frozen_models(config).items():
             plan.frozen[role] = frozen_memory(config, role, frozen, self._frozen[role])
-        has, needs = config.cluster.host_memory_gb, sum(plan.host_bytes().values()) / GIB
-        if has and config.cluster.check_memory and needs > USABLE * has:
-            usable = f"{USABLE * has:.0f} GiB are usable"
-            plan.problems.append(f"cluster.host_memory_gb: a node needs {needs:.0f} GiB, and {usable}")
-        if self._memory:
+        host_gib = config.cluster.host_memory_gb
+        needed_gib = sum(plan.host_bytes().values()) / GIB
+        if host_gib and config.cluster.check_memory and needed_gib > USABLE_FRACTION * host_gib:
+            usable = f"{USABLE_FRACTION * host_gib:.0f} GiB are usable"
+            plan.problems.append(f"cluster.host_memory_gb: a node needs {needed_gib:.0f} GiB, and {usable}")
+        if self._gpu_bytes:
             if plan.placement.engines:
-                plan.engine = engine_memory(config, self._model, self._memory, len(plan.placement.engines))
-            plan.problems += _overflows(config, self._model, plan, USABLE * self._memory)
+                plan.engine = engine_memory(config, self._model, self._gpu_bytes, len(plan.placement.engines))
+            plan.problems += _memory_problems(config, self._model, plan, USABLE_FRACTION * self._gpu_bytes)
         return plan
 
     def suggest(self, config: Config, problems: Sequence[str]) -> list[str]:
-        """Overrides that solve the problems: on as few nodes, and with as few changes, as possible."""
+        """Returns command-line overrides that solve the problems, with the fewest nodes and changes."""
+        # Each problem starts with the section of the config that is to blame for it.
         blamed = {problem.replace(":", ".").partition(".")[0] for problem in problems}
         roles = [role for role in trainer_configs(config) if role in blamed or "cluster" in blamed]
-        layouts = list(self._layouts(config, roles))
+        layouts = list(self._trainer_layouts(config, roles))
         for role in frozen_models(config).keys() & blamed:
-            own = list(_frozen_layouts(role, self._frozen[role]))
-            layouts = [change | other for change, other in itertools.product(layouts, own)]
+            frozen_layouts = _frozen_layouts(role, self._frozen[role])
+            layouts = [change | other for change, other in itertools.product(layouts, frozen_layouts)]
         engines = list(_engine_layouts(config)) if "rollout" in blamed else [{}]
         if "cluster" in blamed and not (config.cluster.colocate or config.rollout.max_staleness):
             engines.append({"cluster.colocate": True})
-        for factor in (1, 2, 4, 8) if self._gpus else (1,):
-            nodes: _Change = {"cluster.nodes": config.cluster.nodes * factor}
+        for factor in (1, 2, 4, 8) if self._gpus_per_node else (1,):
+            nodes: _Overrides = {"cluster.nodes": config.cluster.nodes * factor}
             if factor > 1:
                 nodes["cluster.address"] = config.cluster.address or "auto"
-            changes = (_differing(config, a | b | nodes) for a, b in itertools.product(layouts, engines))
-            ordered = sorted({tuple(change.items()): change for change in changes}.values(), key=len)
+            changes = (
+                _without_unchanged(config, a | b | nodes) for a, b in itertools.product(layouts, engines)
+            )
+            distinct = {tuple(change.items()): change for change in changes}
+            ordered = sorted(distinct.values(), key=len)
             fitting = (change for change in ordered if not self.plan(_apply(config, change)).problems)
-            if best := list(itertools.islice(fitting, _SUGGESTIONS)):
-                return [" ".join(f"{key}={_spell(value)}" for key, value in c.items()) for c in best]
+            if best := list(itertools.islice(fitting, _MAX_SUGGESTIONS)):
+                return [" ".join(f"{key}={_format_value(value)}" for key, value in c.items()) for c in best]
         return []
 
-    def _layouts(self, config: Config, roles: list[str]) -> Iterator[_Change]:
+    def _trainer_layouts(self, config: Config, roles: list[str]) -> Iterator[_Overrides]:
         yield {}
         if not roles:
             return
-        own, model = config.trainer(roles[0]), self._model
+        current, model = config.trainer(roles[0]), self._model
         experts = [2**power for power in range(model.experts.count.bit_length())] if model.experts else [1]
         for tp, pp, cp, ep, recompute in itertools.product(
-            (1, 2, 4, 8), sorted({own.pp, 1, 2, 4, 8, 16}), (1, 2, 4), experts, (own.recompute, "auto")
+            (1, 2, 4, 8),
+            sorted({current.pp, 1, 2, 4, 8, 16}),
+            (1, 2, 4),
+            experts,
+            (current.recompute, "auto"),
         ):
             first, last = _end_layers(len(model.layers), pp)
-            layout: _Change = {"tp": tp, "pp": pp, "cp": cp, "ep": ep, "etp": 1, "vpp": 1, "dp": None}
+            layout: _Overrides = {"tp": tp, "pp": pp, "cp": cp, "ep": ep, "etp": 1, "vpp": 1, "dp": None}
             layout |= {"first_stage_layers": first, "last_stage_layers": last, "recompute": recompute}
             yield {f"{role}.{key}": value for role in roles for key, value in layout.items()}
 
 
 def configured_architecture(settings: ModelConfig) -> Architecture:
-    """By `model.dimensions` if they have it, so that no hub is needed."""
+    """Returns the model's architecture: from `model.dimensions` if it is listed, so that no hub is needed."""
     path = str(settings.path)
     if path in settings.dimensions:
         return parse_architecture(settings.dimensions[path], f"model.dimensions.{path}", settings)
@@ -142,24 +159,30 @@ def configured_architecture(settings: ModelConfig) -> Architecture:
 
 
 def check_plan(config: Config, model: Architecture, gpus_per_node: int, gpu_memory_gb: float | None) -> None:
+    """Refuses a config whose plan has problems. The error gives the first, and a way to solve it."""
     planner = Planner(model, gpus_per_node, gpu_memory_gb)
-    if problems := (plan := planner.plan(config)).problems:
-        advice = "".join(f". This would work: {way}" for way in planner.suggest(config, problems)[:1])
-        way_out = ". cluster.check_memory=false overrules the estimate" if plan.stages else ""
-        raise InputError(problems[0] + advice + way_out)
+    plan = planner.plan(config)
+    if not plan.problems:
+        return
+    message = plan.problems[0]
+    if suggestions := planner.suggest(config, plan.problems):
+        message += f". This would work: {suggestions[0]}"
+    if plan.stages:  # the layout is valid, so the problem is an estimate of memory
+        message += ". cluster.check_memory=false overrules the estimate"
+    raise InputError(message)
 
 
 @contextmanager
-def _noting(plan: Plan) -> Iterator[None]:
+def _recording_problems(plan: Plan) -> Iterator[None]:
     try:
         yield
     except InputError as error:
         plan.problems.append(str(error))
 
 
-def _overflows(config: Config, model: Architecture, plan: Plan, usable: float) -> Iterator[str]:
+def _memory_problems(config: Config, model: Architecture, plan: Plan, usable: float) -> Iterator[str]:
     def too_much(needed: float) -> str:
-        return f"{needed / GIB:.1f} GiB a GPU, and {usable / GIB:.1f} GiB are usable"
+        return f"{needed / GIB:.1f} GiB per GPU, and only {usable / GIB:.1f} GiB are usable"
 
     for role, stages in (plan.stages | plan.frozen).items():
         peaks = [stage.peak for stage in stages]
@@ -168,19 +191,22 @@ def _overflows(config: Config, model: Architecture, plan: Plan, usable: float) -
     engine = plan.engine
     if engine is None:
         return
-    beside = f"rollout.tp: beside {engine.weights / GIB:.1f} GiB of weights a GPU, an engine's cache holds"
+    cache_holds = (
+        f"rollout.tp: beside {engine.weights / GIB:.1f} GiB of weights per GPU, an engine's cache holds"
+    )
     # Under DP attention, a sample must fit the cache of one rank.
-    if (tokens := engine.kv_tokens // Sharding.of(config).attn_dp) < longest_row(config):
-        yield f"{beside} {tokens} tokens, and one sample may take {longest_row(config)}"
+    tokens = engine.kv_tokens // Sharding.of(config).attn_dp
+    if tokens < longest_row(config):
+        yield f"{cache_holds} {tokens} tokens, and one sample may take {longest_row(config)}"
     elif engine.state_samples == 0:
-        yield f"{beside} the recurrent states of no sample"
+        yield f"{cache_holds} not even one sample's recurrent states"
     if not config.cluster.colocate:
         return
     generating = engine.weights + engine.kv_cache + engine.state_cache + engine.left_by_actor
     if get_option(config.rollout.sglang_options, "mem_fraction_static") and generating > usable:
         yield (
             "rollout.sglang.mem_fraction_static: with what the actor cannot offload, the engine's "
-            f"weights and cache need {too_much(generating)}; if it is unset, the plan chooses it"
+            f"weights and cache need {too_much(generating)}; leave it unset, and megarl chooses it"
         )
     weights = engine.weights + max(stage.weights for stage in plan.stages["actor"])
     syncing = weights + left_by_engine(config) + colocated_sync_bytes(config, model)
@@ -188,17 +214,17 @@ def _overflows(config: Config, model: Architecture, plan: Plan, usable: float) -
         yield f"rollout.tp: in a sync, engine weights, actor weights and buckets need {too_much(syncing)}"
 
 
-def _frozen_layouts(role: str, model: Architecture) -> Iterator[_Change]:
-    """Smallest first. Its experts are spread over a whole stage."""
+def _frozen_layouts(role: str, model: Architecture) -> Iterator[_Overrides]:
+    """Yields layouts for a teacher or reference, smallest first. Experts are spread over a whole stage."""
     for pp, tp in itertools.product((1, 2, 4, 8), (1, 2, 4, 8)):
         first, last = _end_layers(len(model.layers), pp)
-        layout: _Change = {"tp": tp, "pp": pp, "ep": tp if model.experts else 1}
+        layout: _Overrides = {"tp": tp, "pp": pp, "ep": tp if model.experts else 1}
         layout |= {"first_stage_layers": first, "last_stage_layers": last}
         yield {f"{role}.{key}": value for key, value in layout.items()}
 
 
-def _engine_layouts(config: Config) -> Iterator[_Change]:
-    """On no more GPUs than the engines have now, if one engine fits on those."""
+def _engine_layouts(config: Config) -> Iterator[_Overrides]:
+    """Yields engine sizes, with as many engines as fit on their present GPUs, and at least one."""
     gpus = (config.rollout.engines or 1) * config.rollout.tp
     fills_gpus = config.cluster.colocate and config.rollout.engines is None
     for tp in (1, 2, 4, 8, 16, 32):
@@ -206,14 +232,17 @@ def _engine_layouts(config: Config) -> Iterator[_Change]:
 
 
 def _end_layers(layers: int, stages: int) -> tuple[int | None, int | None]:
-    """For an uneven split. The ends get fewer layers, as they also hold the embedding and the head."""
+    """Returns the layers of the first and last pipeline stage, or None for both if the split is even.
+
+    These stages get fewer layers, because they also hold the embedding and the output layer.
+    """
     if layers % stages == 0 or stages == 1:
         return None, None
-    ends = layers - (stages - 2) * -(-layers // stages)
+    ends = layers - (stages - 2) * math.ceil(layers / stages)
     return (ends - ends // 2, ends // 2) if ends >= 2 else (None, None)
 
 
-def _differing(config: Config, change: _Change) -> _Change:
+def _without_unchanged(config: Config, change: _Overrides) -> _Overrides:
     def current(key: str) -> Any:
         section, name = key.split(".")
         return getattr(getattr(config, section), name)
@@ -221,7 +250,7 @@ def _differing(config: Config, change: _Change) -> _Change:
     return {key: value for key, value in change.items() if value != current(key)}
 
 
-def _apply(config: Config, change: _Change) -> Config:
+def _apply(config: Config, change: _Overrides) -> Config:
     sections = {key.partition(".")[0] for key in change}
     changed = config.model_copy(update={name: getattr(config, name).model_copy() for name in sections})
     for key, value in change.items():
@@ -230,5 +259,5 @@ def _apply(config: Config, change: _Change) -> Config:
     return changed
 
 
-def _spell(value: Any) -> str:
+def _format_value(value: Any) -> str:
     return "null" if value is None else str(value).lower()

@@ -1,37 +1,41 @@
-"""Settles `recompute=auto`: the least recomputation with which a layout fits its GPUs."""
+"""Resolves `recompute=auto` to the least activation checkpointing with which a layout fits its GPUs.
+
+Megatron calls activation checkpointing *recomputation*: activations are dropped after the forward pass, and
+computed again for the backward pass.
+"""
 
 from typing import Any
 
 from megarl.config import Config
 from megarl.models.architecture import Architecture
-from megarl.planning.trainer_memory import USABLE, longest_row, trainer_memory
+from megarl.planning.trainer_memory import USABLE_FRACTION, longest_row, trainer_memory
 from megarl.training.layout import stage_layers
 
-_HEADROOM = 0.2  # of the activations, which unlike the rest are an estimate
+_HEADROOM = 0.2  # a margin on the activations, which unlike the other sizes are an estimate
 
 
 def resolve_recompute(
     config: Config, role: str, model: Architecture, ranks: int, gpu_bytes: float | None
 ) -> Config:
-    """The config with a definite choice for this role: everything, if nothing less fits."""
+    """Returns the config with this role's `recompute` decided. If nothing less fits, it is `full`."""
     trainer = config.trainer(role)
     if trainer.recompute != "auto":
         return config
 
-    def choosing(choice: dict[str, Any]) -> Config:
+    def with_choice(choice: dict[str, Any]) -> Config:
         return config.model_copy(update={role: trainer.model_copy(update=choice)})
 
     if gpu_bytes is None:
-        return choosing({"recompute": "none"})
+        return with_choice({"recompute": "none"})
     for choice in _cheapest_first(config, role, model):
-        stages = trainer_memory(choosing(choice), role, model, ranks)
-        if all(stage.peak + _HEADROOM * stage.activations <= USABLE * gpu_bytes for stage in stages):
-            return choosing(choice)
-    return choosing({"recompute": "full"})
+        stages = trainer_memory(with_choice(choice), role, model, ranks)
+        if all(stage.peak + _HEADROOM * stage.activations <= USABLE_FRACTION * gpu_bytes for stage in stages):
+            return with_choice(choice)
+    return with_choice({"recompute": "full"})
 
 
 def _cheapest_first(config: Config, role: str, model: Architecture) -> list[dict[str, Any]]:
-    """A choice's cost is the share of a forward pass that it repeats."""
+    """Returns the choices short of `full`, ordered by the share of a forward pass that each repeats."""
     trainer = config.trainer(role)
     layers = max(stage_layers(role, trainer, len(model.layers))) // trainer.vpp
     choices: list[tuple[float, dict[str, Any]]] = [

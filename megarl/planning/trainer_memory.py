@@ -1,4 +1,4 @@
-"""The bytes that each rank of a Megatron model holds on its GPU and its host, from the dimensions alone."""
+"""Estimates the GPU and host memory of each rank of a Megatron model, from the model's dimensions."""
 
 import math
 from dataclasses import dataclass, replace
@@ -17,10 +17,11 @@ from megarl.models.parts.experts import Experts
 from megarl.training.layout import stage_chunks
 
 GIB = 2**30
-USABLE = 0.9  # of a GPU's memory; the rest is for CUDA's context, NCCL's buffers and fragmentation
-WIDTHS = {"bfloat16": 2, "float32": 4}
+USABLE_FRACTION = 0.9  # of a GPU's memory; the rest is for CUDA's context, NCCL's buffers and fragmentation
+DTYPE_BYTES = {"bfloat16": 2, "float32": 4}
 _SLICE_LOGITS = 2**28  # logits that the head computes at a time
-# Two moments; and master weights and gradients, which are pinned, and so half as large again on average.
+# For each parameter: 8 bytes for Adam's two moments, and 8 for its master weight and gradient. The latter
+# are in pinned memory, which rounds sizes up, and so take 12 on average.
 _CPU_ADAM_BYTES = 8 + 12
 # Routers are not balanced, and RL does not balance them. So under expert parallelism, a rank's experts are
 # planned to get this many times their even share of a micro-batch's tokens.
@@ -28,8 +29,11 @@ _EXPERT_LOAD = 2
 
 
 @dataclass(frozen=True)
-class Stage:
-    """One rank of a pipeline stage. All but `layers` and `parameters` are bytes."""
+class StageMemory:
+    """The memory of one rank of a pipeline stage. All fields but `layers` and `parameters` are bytes.
+
+    The fields' names are keys of `megarl plan --json`.
+    """
 
     layers: int
     parameters: int
@@ -37,58 +41,76 @@ class Stage:
     gradients: int
     optimizer: int
     activations: int
-    reference: int
-    peak: int
-    host: int  # what waits in host memory, or lives there
-    checkpoint: int  # more host memory, while one is written or read
+    reference: int  # the reference model's weights, if the actor's ranks hold them
+    peak: int  # the most that is on the GPU at one time
+    host: int  # host memory for what is offloaded, or always lives there
+    checkpoint: int  # additional host memory while a checkpoint is written or read
 
 
 def longest_row(config: Config) -> int:
+    """Returns the most tokens, prompt plus response, that a row of any task can have."""
     tasks = config.task_configs.values()
     if not load_objective(config).samples_responses:
-        return max(own.data.max_prompt_tokens or config.actor.max_tokens_per_microbatch for own in tasks)
-    return max((own.data.max_prompt_tokens or 0) + own.rollout.max_new_tokens for own in tasks)
+        return max(task.data.max_prompt_tokens or config.actor.max_tokens_per_microbatch for task in tasks)
+    return max((task.data.max_prompt_tokens or 0) + task.rollout.max_new_tokens for task in tasks)
 
 
-def trainer_memory(config: Config, role: str, model: Architecture, ranks: int) -> list[Stage]:
-    trainer, width = config.trainer(role), _width(config)
-    replicas, expert_replicas = (
-        ranks // trainer.pp // trainer.tp,
-        ranks // trainer.pp // (trainer.ep * trainer.etp),
-    )
-    footprints, lora = _footprints(trainer, model), Lora.of(trainer, model)
+def trainer_memory(config: Config, role: str, model: Architecture, ranks: int) -> list[StageMemory]:
+    """Returns the memory of the actor or the critic, for each pipeline stage."""
+    trainer = config.trainer(role)
+    element_bytes = DTYPE_BYTES[config.model.dtype]
+    # The distributed optimizer divides its state among all ranks that hold the same weights.
+    replicas = ranks // trainer.pp // trainer.tp
+    expert_replicas = ranks // trainer.pp // (trainer.ep * trainer.etp)
+    layer_activations = _layer_activations(trainer, model)
+    lora = Lora.of(trainer, model)
     embedding = model.padded_vocab(trainer.tp) * model.hidden // trainer.tp
     tokens = _microbatch_tokens(config, trainer)
     sends_deltas = role == "actor" and _sends_deltas(config, model)
+    is_colocated = role == "actor" and config.cluster.colocate and uses_engines(config)
+    holds_reference = role == "actor" and actor_holds_reference(config) and not lora
+    # The fraction of the optimizer that runs on the CPU.
+    on_host = float(trainer.megatron.get("optimizer_offload_fraction", 1)) if trainer.cpu_adam else 0
+
     stages = []
     for index, chunks in enumerate(stage_chunks(role, trainer, len(model.layers))):
-        last = index == trainer.pp - 1
+        is_last = index == trainer.pp - 1
+        # `dense` and `experts` count the parameters that train.
         dense, experts = _stage_parameters(trainer, model, chunks, critic=role == "critic")
         frozen = 0
-        if lora:  # which every tensor-parallel rank holds whole
-            head = model.hidden + 1 if last and role == "critic" else 0
-            frozen = dense + experts - head
-            in_dense, in_experts = lora.parameters([number for chunk in chunks for number in chunk])
-            dense, experts = in_dense + head, in_experts // trainer.ep
-        weights, gradients = width * (frozen + dense + experts), 4 * (dense + experts)
-        share = dense / replicas + experts / expert_replicas  # the parameters that this rank optimizes
-        on_host = float(trainer.megatron.get("optimizer_offload_fraction", 1)) if trainer.cpu_adam else 0
-        optimizer = round(_state_bytes(trainer, width) * share * (1 - on_host))
-        activations = round(tokens * width * _activations_per_token(trainer, footprints, chunks, index))
-        if last and role == "actor":
-            # The hidden states, gathered and picked, with their gradients; a slice of logits; and the
-            # placeholder that autograd gets for the output layer's gradient.
-            activations += tokens * model.hidden * (3 * width + 4) + width * (_SLICE_LOGITS + embedding)
-        reference = weights if role == "actor" and actor_holds_reference(config) and not lora else 0
-        passing = max(activations, reference)  # the reference is on the device only for a pass of its own
-        changing = max(passing, optimizer) if trainer.optimizer_offload else passing + optimizer
-        takes_turns = config.cluster.colocate and uses_engines(config) and role == "actor"
-        host = reference + round(_CPU_ADAM_BYTES * share * on_host)
-        host += optimizer if trainer.optimizer_offload or takes_turns else 0
-        # Colocated, the weights wait there; for a delta sync, a copy of those last sent does.
-        host += weights if takes_turns or sends_deltas else 0
-        engine = left_by_engine(config) + resident_graph_bytes(config) if takes_turns else 0
-        stage = Stage(
+        if lora:  # every tensor-parallel rank holds the adapters whole
+            value_head = model.hidden + 1 if is_last and role == "critic" else 0
+            frozen = dense + experts - value_head
+            lora_dense, lora_experts = lora.parameters([number for chunk in chunks for number in chunk])
+            dense = lora_dense + value_head
+            experts = lora_experts // trainer.ep
+        optimized = dense / replicas + experts / expert_replicas  # the parameters that this rank updates
+
+        weights = element_bytes * (frozen + dense + experts)
+        gradients = 4 * (dense + experts)
+        optimizer = round(_optimizer_bytes_per_parameter(trainer, element_bytes) * optimized * (1 - on_host))
+        reference = weights if holds_reference else 0
+        per_token = _activations_per_token(trainer, layer_activations, chunks, index)
+        activations = round(tokens * element_bytes * per_token)
+        if is_last and role == "actor":
+            # The hidden states, gathered and selected, with their gradients.
+            activations += tokens * model.hidden * (3 * element_bytes + 4)
+            # A slice of logits, and the placeholder that autograd gets for the output layer's gradient.
+            activations += element_bytes * (_SLICE_LOGITS + embedding)
+
+        during_pass = max(activations, reference)  # the reference is on the GPU only for its own pass
+        peak = weights + gradients
+        peak += max(during_pass, optimizer) if trainer.optimizer_offload else during_pass + optimizer
+        if is_colocated:
+            peak += left_by_engine(config) + resident_graph_bytes(config)
+
+        host = reference + round(_CPU_ADAM_BYTES * optimized * on_host)
+        if trainer.optimizer_offload or is_colocated:
+            host += optimizer
+        if is_colocated or sends_deltas:  # the offloaded weights, or the snapshot of those last sent
+            host += weights
+
+        stage = StageMemory(
             layers=sum(map(len, chunks)),
             parameters=frozen + dense + experts,
             weights=weights,
@@ -96,27 +118,31 @@ def trainer_memory(config: Config, role: str, model: Architecture, ranks: int) -
             optimizer=optimizer,
             activations=activations,
             reference=reference,
-            peak=weights + gradients + changing + engine,
+            peak=peak,
             host=host,
-            checkpoint=round((width + 12) * share),  # its share of the weights, and of the state in float32
+            # Its share of the weights, and of the optimizer's state in float32.
+            checkpoint=round((element_bytes + 12) * optimized),
         )
         stages.append(stage)
     return stages
 
 
-def frozen_memory(config: Config, role: str, frozen: FrozenModel, model: Architecture) -> list[Stage]:
-    """Of a model that only scores. Its passes hold one layer's activations at a time."""
-    layout, width = frozen.layout.as_trainer(), WIDTHS[frozen.model.dtype]
-    footprints, tokens = _footprints(layout, model), _microbatch_tokens(config, layout)
+def frozen_memory(config: Config, role: str, frozen: FrozenModel, model: Architecture) -> list[StageMemory]:
+    """Returns the memory of a teacher or reference, which holds one layer's activations at a time."""
+    layout = frozen.layout.as_trainer()
+    element_bytes = DTYPE_BYTES[frozen.model.dtype]
+    layer_activations = _layer_activations(layout, model)
+    tokens = _microbatch_tokens(config, layout)
     stages = []
     for index, chunks in enumerate(stage_chunks(role, layout, len(model.layers))):
         parameters = sum(_stage_parameters(layout, model, chunks, critic=False))
-        layers = [footprints[number] for chunk in chunks for number in chunk]
-        numbers = tokens * max(layer.whole + layer.workspace for layer in layers)
+        layers = [layer_activations[number] for chunk in chunks for number in chunk]
+        elements = tokens * max(layer.whole + layer.workspace for layer in layers)
         if index == layout.pp - 1:
-            numbers += 2 * tokens * model.hidden + _SLICE_LOGITS
-        weights, activations = width * parameters, round(width * numbers)
-        stage = Stage(
+            elements += 2 * tokens * model.hidden + _SLICE_LOGITS
+        weights = element_bytes * parameters
+        activations = round(element_bytes * elements)
+        stage = StageMemory(
             layers=sum(map(len, chunks)),
             parameters=parameters,
             weights=weights,
@@ -133,7 +159,10 @@ def frozen_memory(config: Config, role: str, frozen: FrozenModel, model: Archite
 
 
 def resident_graph_bytes(config: Config) -> int:
-    """As SGLang sizes the pools on an 80 GB GPU, for decoding and for prefill."""
+    """Returns the bytes of CUDA graphs that a colocated engine cannot free while the actor trains.
+
+    The sizes are those of SGLang's pools for decoding and prefill on an 80 GB GPU.
+    """
     if not config.cluster.colocate or frees_graphs(config):
         return 0
     decoding = 2 * (256 if config.rollout.tp < 4 else 512)  # MiB for each row of the largest batch
@@ -144,7 +173,7 @@ def resident_graph_bytes(config: Config) -> int:
 def _stage_parameters(
     trainer: TrainerConfig, model: Architecture, chunks: list[range], *, critic: bool
 ) -> tuple[int, int]:
-    """What a rank of the stage with these layers has outside the experts, and in them."""
+    """Returns the dense and the expert parameters of one rank of the stage with these layers."""
     layers = [model.layer_parameters[number] for chunk in chunks for number in chunk]
     embedding = model.padded_vocab(trainer.tp) * model.hidden // trainer.tp
     dense = sum(layer.whole + layer.split // trainer.tp for layer in layers)
@@ -168,67 +197,66 @@ def _sends_deltas(config: Config, model: Architecture) -> bool:
     return uses_engines(config) and sync_mode(config) != "full" and not served_lora(config, model)
 
 
-def _width(config: Config) -> int:
-    return WIDTHS[config.model.dtype]
-
-
-def _state_bytes(trainer: TrainerConfig, width: int) -> int:
-    """A parameter's: Adam's two moments and, in bfloat16, its master weight."""
-    types = ["exp_avg_dtype", "exp_avg_sq_dtype"] + (["main_params_dtype"] if width == 2 else [])
-    narrow = (
-        [] if trainer.cpu_adam else [key for key in types if str(trainer.megatron.get(key)).endswith("16")]
-    )
-    return 4 * len(types) - 2 * len(narrow)
+def _optimizer_bytes_per_parameter(trainer: TrainerConfig, element_bytes: int) -> int:
+    """Counts Adam's two moments and, for a model in bfloat16, the master weight."""
+    dtype_keys = ["exp_avg_dtype", "exp_avg_sq_dtype"]
+    if element_bytes == 2:
+        dtype_keys.append("main_params_dtype")
+    if trainer.cpu_adam:
+        return 4 * len(dtype_keys)
+    return sum(2 if str(trainer.megatron.get(key)).endswith("16") else 4 for key in dtype_keys)
 
 
 @dataclass(frozen=True)
-class _Footprint:
-    """The numbers that a rank holds of one layer, for each token."""
+class _LayerActivations:
+    """How many activation elements a rank holds for one layer, for each token."""
 
-    input: float
-    kept: float  # for the backward pass, unless the whole layer is recomputed
-    whole: float
-    workspace: float  # more, while the layer runs
+    input: float  # all that is kept if the whole layer is recomputed
+    kept: float  # what is kept for the backward pass otherwise, after any selective recomputation
+    whole: float  # everything that the layer computes
+    workspace: float  # temporary, while the layer runs
 
 
-def _footprints(trainer: TrainerConfig, model: Architecture) -> list[_Footprint]:
+def _layer_activations(trainer: TrainerConfig, model: Architecture) -> list[_LayerActivations]:
     residual = model.hidden / (trainer.tp if trainer.uses_sequence_parallel else 1)
 
-    def footprint(layer: Layer) -> _Footprint:
+    def for_layer(layer: Layer) -> _LayerActivations:
         parts = list(layer)
         if trainer.ep > 1:
             routed = [replace(part, shared_width=0) for part in layer if isinstance(part, Experts)]
             parts += routed * (_EXPERT_LOAD - 1)
         whole = 4 * residual + sum(part.activations(model.hidden, trainer) for part in parts) / trainer.tp
         is_selective = trainer.recompute in ("attention", "selective")
-        spared = sum(part.recomputed(trainer) for part in parts) / trainer.tp if is_selective else 0
+        recomputed = sum(part.recomputed(trainer) for part in parts) / trainer.tp if is_selective else 0
         workspace = max(part.workspace(trainer) for part in parts) / trainer.tp
-        return _Footprint(residual, whole - spared, whole, workspace)
+        return _LayerActivations(residual, whole - recomputed, whole, workspace)
 
-    return model.for_each_layer(footprint)
+    return model.for_each_layer(for_layer)
 
 
 def _activations_per_token(
-    trainer: TrainerConfig, footprints: list[_Footprint], chunks: list[range], stage: int
+    trainer: TrainerConfig, layer_activations: list[_LayerActivations], chunks: list[range], stage: int
 ) -> float:
-    """How many numbers a rank holds at most, for each token of a micro-batch."""
-    later = trainer.pp - stage - 1
+    """Returns the most activation elements that a rank holds, for each token of a micro-batch."""
+    later_stages = trainer.pp - stage - 1
     # The micro-batches that have gone forward but not yet back.
-    in_flight = (
-        later + 1 if trainer.vpp == 1 else (2 * later + (trainer.vpp - 1) * trainer.pp + 1) / trainer.vpp
-    )
+    if trainer.vpp == 1:
+        in_flight = later_stages + 1.0
+    else:
+        in_flight = (2 * later_stages + (trainer.vpp - 1) * trainer.pp + 1) / trainer.vpp
     # One layer's gradients, and the layer itself if it is being recomputed.
-    largest = max(footprints[number].whole for chunk in chunks for number in chunk)
+    largest = max(layer_activations[number].whole for chunk in chunks for number in chunk)
     working = largest * (2 if trainer.recompute in ("layers", "full") else 1)
-    working += max(footprints[number].workspace for chunk in chunks for number in chunk)
-    return in_flight * sum(_kept(trainer, footprints[chunk.start : chunk.stop]) for chunk in chunks) + working
+    working += max(layer_activations[number].workspace for chunk in chunks for number in chunk)
+    kept = sum(_kept_for_backward(trainer, layer_activations[chunk.start : chunk.stop]) for chunk in chunks)
+    return in_flight * kept + working
 
 
 def kept_per_token(trainer: TrainerConfig, model: Architecture) -> float:
-    """How many numbers a forward pass through all layers, on one stage, keeps for its backward pass."""
-    return _kept(trainer, _footprints(trainer, model))
+    """Returns the elements per token that a forward pass through all layers keeps for its backward pass."""
+    return _kept_for_backward(trainer, _layer_activations(trainer, model))
 
 
-def _kept(trainer: TrainerConfig, chunk: list[_Footprint]) -> float:
+def _kept_for_backward(trainer: TrainerConfig, chunk: list[_LayerActivations]) -> float:
     recomputed = {"layers": trainer.recompute_layers, "full": len(chunk)}.get(trainer.recompute, 0)
     return sum(layer.input for layer in chunk[:recomputed]) + sum(layer.kept for layer in chunk[recomputed:])

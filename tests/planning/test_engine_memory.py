@@ -26,13 +26,13 @@ def planned(recipe, *overrides):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "bytes_a_token", "copies"), [(DEEPSEEK, 61 * 576 * 2, 2), (QWEN_MOE, 94 * 4 * 256 * 2, 1)]
+    ("recipe", "bytes_per_token", "copies"), [(DEEPSEEK, 61 * 576 * 2, 2), (QWEN_MOE, 94 * 4 * 256 * 2, 1)]
 )
-def test_dp_attention_gives_the_largest_recipes_room_for_a_whole_step(recipe, bytes_a_token, copies):
+def test_dp_attention_gives_the_largest_recipes_room_for_a_whole_step(recipe, bytes_per_token, copies):
     plan = planned(recipe)
     engine, plain = plan.engine, planned(recipe, "rollout.sglang.attn_dp_size=1").engine
     assert not plan.problems
-    assert 16 * engine.kv_cache == copies * engine.kv_tokens * bytes_a_token
+    assert 16 * engine.kv_cache == copies * engine.kv_tokens * bytes_per_token
     assert plain.kv_tokens < engine.step_tokens <= engine.kv_tokens
 
 
@@ -55,7 +55,7 @@ def test_recurrent_states_take_their_share_of_the_cache():
     state = 30 * (32 * 128 * 128 * 4 + 3 * 8192 * 2) // 4  # a sequence's, on one of four ranks
     assert (engine.state_samples, engine.step_samples) == (engine.state_cache // state // 5, 512)
     [problem] = planned(QWEN_HYBRID, "rollout.sglang.max_mamba_cache_size=4").problems
-    assert "recurrent states of no sample" in problem
+    assert "not even one sample's recurrent states" in problem
     assert planned(QWEN_MOE).engine.state_samples is None
 
 
@@ -78,7 +78,7 @@ def test_a_colocated_sync_holds_two_rounds_of_every_stages_bucket():
     """A layer's experts are two tensors in gpt-oss, each larger than a bucket."""
     config = configured("gpt-oss-120b-grpo")
     down = 2 * 128 * 2880 * 2880
-    lent, gathering = 4 * (2 * down + down), 2 * 2 * down
-    assert colocated_sync_bytes(config, configured_architecture(config.model)) == lent + gathering
+    shared, gathering = 4 * (2 * down + down), 2 * 2 * down
+    assert colocated_sync_bytes(config, configured_architecture(config.model)) == shared + gathering
     [problem] = planned("gpt-oss-120b-grpo", "actor.pp=6", "cluster.nodes=12").problems
     assert problem.startswith("rollout.tp: in a sync")

@@ -31,11 +31,11 @@ def planned(capsys, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def without_sglangs_parser(monkeypatch):
-    """It takes seconds to import. The recipes' options meet it in tests/engines/test_gpu_launches.py."""
+    """SGLang's parser takes seconds to import. tests/engines/test_gpu_launches.py runs it on the recipes."""
     monkeypatch.setattr(engine_checks, "check_options", lambda config: None)
 
 
-def test_a_middle_stage_and_an_engine_worked_by_hand(planned):
+def test_a_middle_stage_and_an_engine_match_figures_worked_out_by_hand(planned):
     roles = planned(LLAMA)["roles"]
     layer = (2 * 8192 * 8192 + 2 * 1024 * 8192 + 3 * 28672 * 8192) // 4 + 2 * 8192
     expected = {"weights": 2 * 20 * layer, "gradients": 4 * 20 * layer, "optimizer": 12 * 20 * layer // 2}
@@ -83,9 +83,8 @@ def test_a_node_saves_and_resumes_the_70b_recipe_within_its_own_shards(planned):
 
 def test_cpu_adam_takes_the_state_off_the_gpu(planned):
     def stage(*settings):
-        return planned(LLAMA, "actor.optimizer_offload=false", "rollout.sync=full", *settings)["roles"][
-            "actor"
-        ]["stages"][1]
+        result = planned(LLAMA, "actor.optimizer_offload=false", "rollout.sync=full", *settings)
+        return result["roles"]["actor"]["stages"][1]
 
     plain, on_host = stage(), stage("actor.cpu_adam=true")
     assert (plain["host"], on_host["optimizer"]) == (0, 0) and on_host["host"] > plain["optimizer"]
