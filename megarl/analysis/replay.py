@@ -26,7 +26,7 @@ from megarl.config import Config
 from megarl.config.loading import read_tree
 from megarl.config.unused_keys import changed_keys, warn_of_unused_keys
 from megarl.errors import InputError
-from megarl.metrics.batch_metrics import TotalsByTask, batch_totals, merge, summarize
+from megarl.metrics.batch_metrics import SumsByTask, add_sums, batch_sums, metrics_from_sums
 from megarl.runs.history import read_history
 
 log = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ class _Replayer:
         self._overrides, self._asked, self._regrader = overrides, read_tree(None, overrides), regrader
         self._cut_reward, self._difficulty_key, self._keep_rows = cut_reward, difficulty_key, keep_rows
         self._comparison, self._steps = Comparison(), 0
-        self._totals: dict[str, TotalsByTask] = {"baseline": {}, "replayed": {}}
+        self._totals: dict[str, SumsByTask] = {"baseline": {}, "replayed": {}}
         self._hidden = {"baseline": Hidden(), "replayed": Hidden()}
         self._rows: list[dict[str, Any]] = []
         self._changed: list[str] = []
@@ -122,8 +122,8 @@ class _Replayer:
         }
         for side, hidden in self._hidden.items():
             summary[side]["hidden"] = hidden.summary(level_names(levels))
-        summary["baseline"]["metrics"] = summarize(self._totals["baseline"])
-        return Replay(self._steps, self._rows, summarize(self._totals["replayed"]), summary)
+        summary["baseline"]["metrics"] = metrics_from_sums(self._totals["baseline"])
+        return Replay(self._steps, self._rows, metrics_from_sums(self._totals["replayed"]), summary)
 
     def _count(self, step: int, sides: dict[str, tuple[Batch, Config]]) -> None:
         self._steps += 1
@@ -134,7 +134,7 @@ class _Replayer:
         }
         levels = group_levels(samples["baseline"])  # so that a prompt stands in the same row on both sides
         for side, (batch, config) in sides.items():
-            self._totals[side] = merge(self._totals[side], batch_totals(batch, config))
+            self._totals[side] = add_sums(self._totals[side], batch_sums(batch, config))
             self._hidden[side].add(samples[side], levels)
 
     def _regraded(self, batch: Batch, config: Config) -> Batch:

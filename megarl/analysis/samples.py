@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,8 @@ from megarl.batch.episodes import EpisodeIndex, join_episodes
 from megarl.batch.mask_reasons import ends_in_a_loop, named_reasons
 from megarl.batch.rollout_rows import check_version
 from megarl.errors import InputError
-from megarl.metrics.batch_metrics import passes
-from megarl.metrics.failed_gradings import has_failed
+from megarl.metrics.batch_metrics import grading_failed
+from megarl.metrics.validation_metrics import correctness, score_failures_as_wrong
 
 DIFFICULTY_KEY = "difficulty"
 _LATER_ROWS = 7  # of an episode, whose texts are kept after its first
@@ -89,8 +89,8 @@ def batch_samples(batch: Batch, step: int, difficulty_key: str, *, texts: bool) 
         "step": [step] * len(batch),
         "episode": episodes.of_row.tolist(),
         "reward": joined.reward[episodes.of_row].tolist(),
-        "passed": passes(joined)[episodes.of_row].tolist(),
-        "failed": has_failed(joined)[episodes.of_row].tolist(),
+        "passed": correctness(joined)[episodes.of_row].tolist(),
+        "failed": grading_failed(joined)[episodes.of_row].tolist(),
         "advantage": row_advantages(joined)[episodes.of_row].tolist(),
         "reasons": named_reasons(batch),
         "length": batch.response_ids.lengths.tolist(),
@@ -122,6 +122,24 @@ def stored_samples(file: Path, difficulty_key: str, *, texts: bool) -> list[Samp
     return _episodes(rows, difficulty_key)
 
 
+def with_failures_wrong(samples: list[Sample]) -> list[Sample]:
+    """Scores failed gradings as wrong answers, by the rule of the run's own validation metrics."""
+    no_tokens = Ragged(torch.empty(0, dtype=torch.int32), torch.zeros(len(samples), dtype=torch.int64))
+    batch = Batch(
+        group=[sample.group for sample in samples],
+        prompt_ids=no_tokens,
+        response_ids=no_tokens,
+        reward=[sample.reward for sample in samples],
+        components={"accuracy": [sample.passed for sample in samples]},
+        loss_multiplier=[sample.failed for sample in samples],
+        task=[sample.task for sample in samples],
+        data_source=[sample.data_source for sample in samples],
+    )
+    batch = score_failures_as_wrong(batch)
+    scores = zip(samples, batch.reward.tolist(), batch.components["accuracy"].tolist(), strict=True)
+    return [replace(sample, reward=reward, passed=passed) for sample, reward, passed in scores]
+
+
 def _rows(chunk: pa.RecordBatch) -> Iterator[_Row]:
     facts = chunk.drop_columns(["response_ids", "response_mask"]).to_pylist()
     for row, ids, mask in zip(facts, chunk["response_ids"], chunk["response_mask"], strict=True):
@@ -146,7 +164,7 @@ def _passed(rows: list[_Row]) -> list[float]:
         task=[row.get("task", "") for row in rows],
         data_source=[row.get("data_source", "") for row in rows],
     )
-    return passes(batch).tolist()
+    return correctness(batch).tolist()
 
 
 def _episodes(rows: list[_Row], difficulty_key: str) -> list[Sample]:

@@ -15,7 +15,7 @@ from megarl.controller.signals import StopSignals
 from megarl.controller.sources import Inputs, choose_source
 from megarl.controller.startup import Startup
 from megarl.controller.validation import lacks_validation
-from megarl.metrics.diagnoses import Watch
+from megarl.metrics.diagnoses import TrainingMonitor
 from megarl.metrics.loggers import MetricsLog
 from megarl.runs.checkpoints import settle_saves
 from megarl.runs.pruning import Pruner
@@ -93,7 +93,7 @@ class Attempt:
         record_start(self._folder.path, start)
 
     def _train(self, loop: Loop, saver: CheckpointSaver) -> None:
-        display, steps, watch = self._display, self.config.run.steps, Watch(self.config)
+        display, steps, monitor = self._display, self.config.run.steps, TrainingMonitor(self.config)
         if self._validates_first:
             display.working_on("validating")
             display.validation(loop.step, loop.validate())
@@ -101,7 +101,7 @@ class Attempt:
             display.working_on(f"step {loop.step + 1} of {steps}")
             metrics = loop.run_step()
             display.step(loop.step, metrics)
-            for warning in watch.observe(metrics):
+            for warning in monitor.observe(metrics):
                 log.warning("step %d: %s", loop.step, warning)
             if self.config.validation.is_due(loop.step, steps):
                 display.working_on("validating")

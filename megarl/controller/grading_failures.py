@@ -10,7 +10,7 @@ from megarl.batch.episodes import join_episodes
 from megarl.config import Config
 from megarl.config.schema.tasks import task_prefix
 from megarl.errors import RunError
-from megarl.metrics.failed_gradings import has_failed
+from megarl.metrics.batch_metrics import grading_failed
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class GradingCheck:
 def _failures(batch: Batch, rows: list[bool]) -> tuple[float, str]:
     """Returns the share of these episodes' gradings that failed, and a sentence about them."""
     graded = (batch.loss_multiplier > 0) & torch.tensor(rows)
-    failed = (graded & has_failed(batch)).nonzero().flatten().tolist()
+    failed = (graded & grading_failed(batch)).nonzero().flatten().tolist()
     if not failed:
         return 0.0, ""
     first, count = batch.select(failed[:1]), int(graded.sum())

@@ -22,7 +22,7 @@ from megarl.controller.sources import Inputs
 from megarl.controller.sources.live import start_evaluation
 from megarl.controller.startup import Startup
 from megarl.errors import InputError, RunError, WorkerLost
-from megarl.metrics.batch_metrics import validation_metrics
+from megarl.metrics.validation_metrics import validation_metrics
 from megarl.planning.planner import check_plan
 from megarl.runs.checkpoints import checkpoints_by_step
 from megarl.runs.export import export_checkpoint

@@ -11,8 +11,8 @@ from megarl.config import Config
 from megarl.controller.grading_failures import GradingCheck
 from megarl.data import Prompt
 from megarl.engines.generation_client import SamplingParams
-from megarl.metrics.batch_metrics import validation_metrics
 from megarl.metrics.loggers import read_metrics
+from megarl.metrics.validation_metrics import validation_metrics
 from megarl.rollout.schedule.dispatcher import Dispatcher, RolloutJob
 from megarl.runs.run_folder import RunFolder
 

@@ -1,1 +1,1 @@
-"""The numbers of a step: computing them, watching them and storing them."""
+"""A run's metrics: computing them from batches, warning about bad trends, and logging them."""

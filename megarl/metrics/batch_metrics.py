@@ -1,28 +1,53 @@
-"""The metrics that follow from a batch alone. Each is finite, or absent, and counts episodes."""
+"""The metrics of a training batch: rewards, lengths, masks, advantages and the log-prob gap.
+
+Most are computed in three stages:
+
+1. The batch becomes named *columns*, each with one number for each sample, such as its length.
+2. Each column is reduced to its sum and its count, for the whole batch and for each task.
+3. The metrics are computed from those sums.
+
+The sums of several steps can be added, which means cannot, so `megarl replay` uses them to report on a whole
+run. An episode of several rows counts once. A metric that is undefined is left out, and is never NaN.
+"""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from megarl.algorithms import kl_estimate
 from megarl.algorithms.objectives import MetricGroup, load_objective
-from megarl.batch import Batch
+from megarl.batch import Batch, Ragged
 from megarl.batch.episodes import join_episodes
 from megarl.batch.mask_reasons import Reason, masks_by_rule
 from megarl.config import Config
-from megarl.metrics.failed_gradings import has_failed, with_failures_wrong
 
-# Named `[B]` tensors, NaN where a row lacks the fact.
-type RowFacts = dict[str, Tensor]
-# Each fact's sum, and the number of rows that have it. Unlike metrics, several steps' can be merged.
-type Totals = dict[str, Tensor]
-# By the prefix of their metrics: "" for the whole batch, and `task/NAME/` for each task.
-type TotalsByTask = dict[str, Totals]
 
-_REASON_COUNTS = {
+@dataclass(frozen=True)
+class ColumnSum:
+    """The sum of a column's known values, and how many there are."""
+
+    total: float = 0.0
+    count: int = 0
+
+    def __add__(self, other: "ColumnSum") -> "ColumnSum":
+        return ColumnSum(self.total + other.total, self.count + other.count)
+
+    @property
+    def mean(self) -> float:
+        return _ratio(self.total, self.count)
+
+
+# `[B]` tensors by name. NaN means that a sample has no such value.
+type Columns = dict[str, Tensor]
+type Sums = dict[str, ColumnSum]
+# The keys are the prefixes of metric names: "" for the whole batch, and "task/NAME/" for a task.
+type SumsByTask = dict[str, Sums]
+
+_METRIC_OF_REASON = {
     Reason.PROMPT: "mask/num_prompt_filtered",
     Reason.ENV: "mask/num_mask_sample_filtered",
     Reason.TRUNCATED: "mask/num_truncated_filtered",
@@ -30,26 +55,29 @@ _REASON_COUNTS = {
     Reason.MISMATCH: "mask/num_mismatch_filtered",
     Reason.CUSTOM: "mask/num_custom_filtered",
 }
+# Each per-token metric needs all the fields of one of these sets.
+_TOKEN_FIELD_SETS = (
+    ("token_advantages",),
+    ("returns", "values"),
+    ("old_logprobs", "ref_logprobs"),
+    ("old_logprobs", "teacher_logprobs"),
+)
 
 
-def rows_by_task(batch: Batch) -> dict[str, Tensor]:
-    """All rows, and each task's, by the prefix of their metrics."""
-    rows = defaultdict(list)
-    for row, task in enumerate(batch.task):
-        if task:
-            rows[f"task/{task}/"].append(row)
-    return {"": torch.arange(len(batch))} | {prefix: torch.tensor(rows[prefix]) for prefix in sorted(rows)}
+def batch_metrics(batch: Batch, config: Config) -> dict[str, float]:
+    """Returns the metrics of a batch that has been masked and has the objective's targets."""
+    return metrics_from_sums(batch_sums(batch, config))
 
 
-def reward_metrics(batch: Batch, groups: MetricGroup = MetricGroup.ALL) -> dict[str, float]:
-    """Raw rewards over the graded episodes; truncation and length over the generated ones."""
+def reward_metrics(batch: Batch, metric_groups: MetricGroup = MetricGroup.ALL) -> dict[str, float]:
+    """Returns the metrics that need no masks or advantages: raw rewards, truncation and length."""
     batch = join_episodes(batch)
-    totals = _add_up_by_task(_outcome_facts(batch, groups), batch)
-    return _prefixed(totals, lambda own: _outcome_metrics(own, "", "rollout/"))
+    sums = _sum_by_task(outcome_columns(batch, metric_groups), batch)
+    return _for_each_task(sums, _training_outcome_metrics)
 
 
-def sampling_metrics(sampled: Batch, dropped: Collection[int]) -> dict[str, float]:
-    """Of dynamic sampling, from all groups that a step used, and the ids of those that it dropped."""
+def dynamic_sampling_metrics(sampled: Batch, dropped: Collection[int]) -> dict[str, float]:
+    """Counts the groups that a step sampled, and those of them whose ids are in `dropped`."""
     metrics: dict[str, float] = {}
     for prefix, rows in rows_by_task(sampled).items():
         groups = set(sampled.group[rows].tolist())
@@ -58,181 +86,102 @@ def sampling_metrics(sampled: Batch, dropped: Collection[int]) -> dict[str, floa
     return metrics
 
 
-def batch_metrics(batch: Batch, config: Config) -> dict[str, float]:
-    """The reward, mask and advantage metrics of a batch that has its advantages."""
-    return summarize(batch_totals(batch, config))
-
-
-def validation_metrics(batch: Batch, groups: MetricGroup = MetricGroup.ALL) -> dict[str, float]:
-    """Rewards and pass@k: of the whole batch, of each task and, where there are several, of each source."""
-    batch = join_episodes(batch)
-    counted = with_failures_wrong(batch)
-    facts, passed, subsets = _outcome_facts(counted, groups), passes(counted), {}
-    if MetricGroup.REWARDS in groups:
-        facts["failed"] = has_failed(batch)
-    for task, rows in rows_by_task(batch).items():
-        subsets[f"{task}val/"] = rows
-        sources = [batch.data_source[row] for row in rows.tolist()]
-        if len(set(sources)) > 1:
-            for source in sorted(set(sources)):
-                subsets[f"{task}val/{source or 'unnamed'}/"] = rows[[name == source for name in sources]]
-    metrics: dict[str, float] = {}
-    for prefix, rows in subsets.items():
-        totals = _add_up({name: column[rows] for name, column in facts.items()})
-        metrics |= _outcome_metrics(totals, prefix, prefix)
-        if MetricGroup.REWARDS in groups:
-            metrics |= {f"{prefix}pass@{k}": rate for k, rate in _pass_rates(batch.group[rows], passed[rows])}
-    return _finite(metrics)
-
-
-def passes(batch: Batch) -> Tensor:
-    """1 for a row that is right and 0 for one that is wrong; NaN where that is unknown."""
-    passed = torch.full_like(batch.reward, math.nan)
-    kinds = list(zip(batch.task, batch.data_source, strict=True))
-    for kind in set(kinds):
-        rows = torch.tensor([own == kind for own in kinds])
-        passed[rows] = _passed(batch, rows)
-    return passed
-
-
-def batch_totals(batch: Batch, config: Config) -> TotalsByTask:
-    """All that `summarize` needs of a batch, in a few numbers."""
-    batch = join_episodes(batch)
-    groups = load_objective(config).metric_groups
-    facts = _outcome_facts(batch, groups) | {
-        name: reason.holds(batch.reasons) for reason, name in _REASON_COUNTS.items()
+def logprob_gap_metrics(batch: Batch) -> dict[str, float]:
+    """Returns the log-prob gap: the mean absolute difference of the engine's and the actor's log-probs."""
+    if "old_logprobs" not in batch:
+        return {}
+    sums, counts = _gap_sums_and_counts(batch, batch.old_logprobs)
+    return {
+        f"{prefix}rollout/logprob_gap": float(sums[rows].sum() / counts[rows].sum())
+        for prefix, rows in rows_by_task(batch).items()
+        if counts[rows].any()
     }
-    facts |= {f"mask/num_{name}_filtered": rows for name, rows in masks_by_rule(batch).items()}
-    facts["valid"] = batch.sample_mask > 0
+
+
+def logprob_gap_by_row(batch: Batch, trainer_logprobs: Ragged) -> Tensor:
+    """Returns each row's log-prob gap, or NaN if none of its tokens has both log-probs."""
+    sums, counts = _gap_sums_and_counts(batch, trainer_logprobs)
+    return sums / counts
+
+
+def rows_by_task(batch: Batch) -> dict[str, Tensor]:
+    """Maps "" to the indices of all rows, and "task/NAME/" to those of each task."""
+    rows = defaultdict(list)
+    for row, task in enumerate(batch.task):
+        if task:
+            rows[f"task/{task}/"].append(row)
+    return {"": torch.arange(len(batch))} | {prefix: torch.tensor(rows[prefix]) for prefix in sorted(rows)}
+
+
+def grading_failed(batch: Batch) -> Tensor:
+    """Returns true for each row that should have been graded but has no reward."""
+    return ~batch.reward.isfinite() & (batch.loss_multiplier > 0)
+
+
+# ---- Stage 1: columns ----
+
+
+def outcome_columns(batch: Batch, metric_groups: MetricGroup) -> Columns:
+    """Returns how each sample turned out: its length, its rewards, and how it ended."""
+    lengths = batch.response_ids.lengths
+    generated = (batch.loss_multiplier > 0) | (lengths > 0)  # false for a prompt that was too long to sample
+    columns = {"length": lengths.double().where(generated, math.nan)}
+    if MetricGroup.REWARDS in metric_groups:
+        rewards = batch.components | {"mean": batch.reward}
+        columns |= {f"reward/{name}": column for name, column in rewards.items()}
+        columns["grading_failed"] = grading_failed(batch)
+    if MetricGroup.SAMPLING in metric_groups:
+        columns["truncated"] = batch.truncated.double().where(generated, math.nan)
+        columns["looping"] = batch.looping.double().where(generated, math.nan)
+        columns["turns"] = batch.turns
+        columns["cut_turns"] = batch.cut_turns
+    return columns
+
+
+def _mask_columns(batch: Batch) -> Columns:
+    columns = {metric: reason.holds(batch.reasons) for reason, metric in _METRIC_OF_REASON.items()}
+    columns |= {f"mask/num_{rule}_filtered": masked for rule, masked in masks_by_rule(batch).items()}
+    columns["unmasked"] = batch.sample_mask > 0
+    return columns
+
+
+def _moment_columns(batch: Batch, config: Config) -> Columns:
+    """Returns NAME.count, NAME.sum and NAME.squares for each quantity whose mean or variance is logged."""
     moments = _token_moments(batch, config)
     if "advantage" in batch:
-        value = batch.advantage.where(facts["valid"], math.nan)
-        moments["advantage"] = torch.stack([facts["valid"].double(), value, value.square()], 1)
-    for name, columns in moments.items():
-        facts |= dict(zip((f"{name}.count", f"{name}.sum", f"{name}.squares"), columns.T, strict=True))
-    if MetricGroup.ADVANTAGES not in groups:
-        return _add_up_by_task(facts, batch)
-    # A group's facts are spread over its rows, in shares that add up to 1.
-    _, group, size = batch.group.unique(return_inverse=True, return_counts=True)
-    signal = group[facts["advantage.squares"] > 0]
-    facts["group_share"] = 1 / size[group].double()
-    facts["idle_group_share"] = facts["group_share"].where(~torch.isin(group, signal), 0)
-    return _add_up_by_task(facts, batch)
+        unmasked = batch.sample_mask > 0
+        advantage = batch.advantage.where(unmasked, math.nan)
+        moments["advantage"] = torch.stack([unmasked.double(), advantage, advantage.square()], 1)
+    columns = {}
+    for name, by_row in moments.items():
+        columns[f"{name}.count"], columns[f"{name}.sum"], columns[f"{name}.squares"] = by_row.T
+    return columns
 
 
-def summarize(totals: TotalsByTask) -> dict[str, float]:
-    """The metrics over all episodes that went into the totals."""
-    return _prefixed(totals, _summarize)
-
-
-def merge(first: TotalsByTask, second: TotalsByTask) -> TotalsByTask:
-    merged = {prefix: dict(first.get(prefix, {})) for prefix in first | second}
-    for prefix, totals in second.items():
-        merged[prefix] |= {name: merged[prefix].get(name, 0) + pair for name, pair in totals.items()}
-    return merged
-
-
-def _prefixed(totals: TotalsByTask, measure: Callable[[Totals], dict[str, float]]) -> dict[str, float]:
-    return _finite(
-        {prefix + name: value for prefix in totals for name, value in measure(totals[prefix]).items()}
-    )
-
-
-def _summarize(totals: Totals) -> dict[str, float]:
-    mean, variance = _mean_and_variance(totals, "advantage")
-    returns_variance = _mean_and_variance(totals, "returns")[1]
-    # What is left of the variance of equal returns is rounding.
-    unexplained = (
-        _mean_and_variance(totals, "residual")[1] / returns_variance if returns_variance > 1e-12 else math.nan
-    )
-    counts = {
-        "mask/num_samples": totals["valid"][1],
-        "mask/num_valid_samples": totals["valid"][0],
-        **{name: totals[name][0] for name in totals if name.startswith("mask/")},
-    }
-    if "group_share" in totals:
-        counts["advantage/num_groups"] = totals["group_share"][0]
-        counts["advantage/num_groups_without_signal"] = totals["idle_group_share"][0]
-    return (
-        _outcome_metrics(totals, "", "rollout/")
-        | {name: round(float(count)) for name, count in counts.items()}
-        | {
-            "advantage/mean": mean,
-            "advantage/std": math.sqrt(variance),
-            "critic/explained_variance": 1 - unexplained,
-            "actor/kl": _mean_and_variance(totals, "kl")[0],
-            "actor/teacher_kl": _mean_and_variance(totals, "teacher_kl")[0],
-        }
-    )
-
-
-def _add_up_by_task(facts: RowFacts, batch: Batch) -> TotalsByTask:
-    return {
-        prefix: _add_up({name: column[rows] for name, column in facts.items()})
-        for prefix, rows in rows_by_task(batch).items()
-    }
-
-
-def _add_up(facts: RowFacts) -> Totals:
-    known = {name: column[column.isfinite()].double() for name, column in facts.items()}
-    return {
-        name: torch.stack([values.sum(), values.new_tensor(len(values))]) for name, values in known.items()
-    }
-
-
-def _outcome_facts(batch: Batch, groups: MetricGroup) -> RowFacts:
-    lengths = batch.response_ids.lengths
-    generated = (batch.loss_multiplier > 0) | (lengths > 0)
-    facts = {"length": lengths.double().where(generated, math.nan)}
-    if MetricGroup.REWARDS in groups:
-        rewards = batch.components | {"mean": batch.reward}
-        facts |= {f"reward/{name}": column for name, column in rewards.items()}
-        facts["failed"] = has_failed(batch)
-    if MetricGroup.SAMPLING in groups:
-        facts["truncated"] = batch.truncated.double().where(generated, math.nan)
-        facts["looping"] = batch.looping.double().where(generated, math.nan)
-        facts["turns"] = batch.turns
-        facts["cut_turns"] = batch.cut_turns
-    return facts
-
-
-def _outcome_metrics(totals: Totals, reward_prefix: str, prefix: str) -> dict[str, float]:
-    def mean(name: str) -> float:
-        return float(totals[name][0] / totals[name][1])
-
-    metrics = {reward_prefix + name: mean(name) for name in sorted(totals) if name.startswith("reward/")}
-    if "truncated" in totals:
-        metrics[f"{prefix}truncated_fraction"] = mean("truncated")
-        metrics[f"{prefix}looping_fraction"] = mean("looping")
-        metrics[f"{prefix}cut_turn_fraction"] = float(totals["cut_turns"][0] / totals["turns"][0])
-    metrics[f"{prefix}response_length"] = mean("length")
-    if "failed" in totals:
-        metrics[f"{prefix}num_failed_gradings"] = int(totals["failed"][0])
-    return metrics
+def _group_columns(batch: Batch, has_advantage: Tensor) -> Columns:
+    """Counts groups. Each sample of a group of n holds 1/n, so that the column adds up to the count."""
+    _, group, sizes = batch.group.unique(return_inverse=True, return_counts=True)
+    share = 1 / sizes[group].double()
+    has_signal = torch.isin(group, group[has_advantage])
+    return {"groups": share, "groups_without_signal": share.where(~has_signal, 0)}
 
 
 def _token_moments(batch: Batch, config: Config) -> dict[str, Tensor]:
-    """For each per-token quantity, its count, sum and sum of squares in each unmasked row: `[B, 3]`."""
-    names = ["token_advantages"] if "token_advantages" in batch else []
-    for pair in (
-        ("returns", "values"),
-        ("old_logprobs", "ref_logprobs"),
-        ("old_logprobs", "teacher_logprobs"),
-    ):
-        if all(name in batch for name in pair):
-            names += pair
-    rows = {name: batch.fields[name].rows() for name in names}
-    masks = batch.response_mask.rows()
+    """Returns, for each per-token quantity, every unmasked row's count, sum and sum of squares: `[B, 3]`."""
     moments = {"advantage": torch.zeros(len(batch), 3, dtype=torch.float64)}
+    names = [name for fields in _TOKEN_FIELD_SETS if all(name in batch for name in fields) for name in fields]
     if not names:
         return moments
+    rows = {name: batch.fields[name].rows() for name in names}
+    masks = batch.response_mask.rows()
     for i in batch.sample_mask.nonzero().flatten().tolist():
         sampled = slice(None) if masks[i].count_nonzero() == len(masks[i]) else masks[i].nonzero().flatten()
         row = {name: rows[name][i][sampled].double() for name in names}
         for name, values in _token_quantities(row, config):
             if name not in moments:
                 moments[name] = torch.zeros_like(moments["advantage"])
-            if math.isfinite(total := values.sum().item()):
+            total = values.sum().item()
+            if math.isfinite(total):
                 moments[name].numpy()[i] = len(values), total, values.dot(values).item()
     return moments
 
@@ -242,50 +191,123 @@ def _token_quantities(row: Mapping[str, Tensor], config: Config) -> Iterator[tup
         yield "advantage", row["token_advantages"]
     if "returns" in row:
         yield "returns", row["returns"]
-        yield "residual", row["returns"] - row["values"]
+        yield "value_error", row["returns"] - row["values"]
     if "ref_logprobs" in row:
         yield "kl", kl_estimate(row["old_logprobs"], row["ref_logprobs"], config.algorithm.kl_estimator)
     if "teacher_logprobs" in row:
         yield "teacher_kl", row["old_logprobs"] - row["teacher_logprobs"]
 
 
-def _mean_and_variance(totals: Totals, name: str) -> tuple[float, float]:
-    if f"{name}.count" not in totals:
-        return math.nan, math.nan
-    count, total, squares = (totals[f"{name}.{part}"][0] for part in ("count", "sum", "squares"))
-    variance = (squares - total * total / count).clamp(min=0) / (count - 1) if count > 1 else math.nan
-    return float(total / count), float(variance)
+def _gap_sums_and_counts(batch: Batch, trainer_logprobs: Ragged) -> tuple[Tensor, Tensor]:
+    # This goes row by row, because a temporary tensor for the whole batch would take gigabytes.
+    sums, counts = [], []
+    for engine, trainer in zip(batch.logprobs.rows(), trainer_logprobs.rows(), strict=True):
+        gaps = (engine - trainer).abs_()
+        counts.append(int(gaps.lt(math.inf).count_nonzero()))
+        sums.append(float(gaps.nan_to_num_(0, 0, 0).sum(dtype=torch.float64)))
+    return torch.tensor(sums, dtype=torch.float64), torch.tensor(counts, dtype=torch.int64)
 
 
-def _passed(batch: Batch, rows: Tensor) -> Tensor:
-    """For one source's rows, 1 if right and 0 if wrong; NaN if ungraded, or if nothing says what is right."""
-    reward = batch.reward[rows]
-    accuracy = torch.full_like(reward, math.nan)
-    for name in ("acc", "accuracy"):
-        if name in batch.components:
-            column = batch.components[name][rows]
-            accuracy = column.where(column.isfinite(), accuracy)
-    is_right_or_wrong = set(reward[reward.isfinite()].tolist()) <= {-1, 0, 1}
-    if not accuracy.isfinite().any() and not is_right_or_wrong:
-        return accuracy
-    score = accuracy.where(accuracy.isfinite(), reward)
-    return (score >= 1).double().where(score.isfinite(), math.nan)
+# ---- Stage 2: sums ----
 
 
-def _pass_rates(group: Tensor, passed: Tensor) -> Iterator[tuple[int, float]]:
-    """The unbiased pass@k, over the prompts that were sampled and that have a notion of right."""
-    _, index, sizes = group.unique(return_inverse=True, return_counts=True)
-    samples = max(sizes.tolist(), default=0)
-    if samples < 2:
-        return
-    graded = index[passed.isfinite()].bincount(minlength=len(sizes)).tolist()
-    wrong = index[passed == 0].bincount(minlength=len(sizes)).tolist()
-    prompts = [(n, w) for n, w in zip(graded, wrong, strict=True) if n]
-    for k in sorted({2**power for power in range(samples.bit_length())} | {samples}):
-        if k <= max(graded):
-            misses = [math.comb(w, min(k, n)) / math.comb(n, min(k, n)) for n, w in prompts]
-            yield k, 1 - sum(misses) / len(misses)
+def batch_sums(batch: Batch, config: Config) -> SumsByTask:
+    """Reduces a batch to the few numbers that `metrics_from_sums` needs."""
+    batch = join_episodes(batch)
+    metric_groups = load_objective(config).metric_groups
+    columns = outcome_columns(batch, metric_groups) | _mask_columns(batch) | _moment_columns(batch, config)
+    if MetricGroup.ADVANTAGES in metric_groups:
+        columns |= _group_columns(batch, has_advantage=columns["advantage.squares"] > 0)
+    return _sum_by_task(columns, batch)
 
 
-def _finite(metrics: Mapping[str, float]) -> dict[str, float]:
+def add_sums(first: SumsByTask, second: SumsByTask) -> SumsByTask:
+    """Returns the sums of two batches together."""
+    added = {prefix: dict(first.get(prefix, {})) for prefix in first | second}
+    for prefix, sums in second.items():
+        for name, column_sum in sums.items():
+            added[prefix][name] = added[prefix].get(name, ColumnSum()) + column_sum
+    return added
+
+
+def sum_columns(columns: Columns, rows: Tensor) -> Sums:
+    sums = {}
+    for name, column in columns.items():
+        values = column[rows]
+        known = values[values.isfinite()].double()
+        sums[name] = ColumnSum(float(known.sum()), len(known))
+    return sums
+
+
+def _sum_by_task(columns: Columns, batch: Batch) -> SumsByTask:
+    return {prefix: sum_columns(columns, rows) for prefix, rows in rows_by_task(batch).items()}
+
+
+# ---- Stage 3: metrics ----
+
+
+def metrics_from_sums(sums: SumsByTask) -> dict[str, float]:
+    return _for_each_task(sums, _training_metrics)
+
+
+def outcome_metrics(sums: Sums, *, reward_prefix: str, other_prefix: str) -> dict[str, float]:
+    """Returns the metrics that follow from the sums of `outcome_columns`."""
+    metrics = {reward_prefix + name: sums[name].mean for name in sorted(sums) if name.startswith("reward/")}
+    if "truncated" in sums:
+        metrics[f"{other_prefix}truncated_fraction"] = sums["truncated"].mean
+        metrics[f"{other_prefix}looping_fraction"] = sums["looping"].mean
+        metrics[f"{other_prefix}cut_turn_fraction"] = _ratio(sums["cut_turns"].total, sums["turns"].total)
+    metrics[f"{other_prefix}response_length"] = sums["length"].mean
+    if "grading_failed" in sums:
+        metrics[f"{other_prefix}num_failed_gradings"] = int(sums["grading_failed"].total)
+    return metrics
+
+
+def only_finite(metrics: Mapping[str, float]) -> dict[str, float]:
     return {name: value for name, value in metrics.items() if math.isfinite(value)}
+
+
+def _for_each_task(sums: SumsByTask, compute: Callable[[Sums], dict[str, float]]) -> dict[str, float]:
+    metrics = {prefix + name: value for prefix in sums for name, value in compute(sums[prefix]).items()}
+    return only_finite(metrics)
+
+
+def _training_outcome_metrics(sums: Sums) -> dict[str, float]:
+    return outcome_metrics(sums, reward_prefix="", other_prefix="rollout/")
+
+
+def _training_metrics(sums: Sums) -> dict[str, float]:
+    metrics = _training_outcome_metrics(sums)
+    metrics["mask/num_samples"] = sums["unmasked"].count
+    metrics["mask/num_valid_samples"] = round(sums["unmasked"].total)
+    metrics |= {name: round(sums[name].total) for name in sums if name.startswith("mask/")}
+    if "groups" in sums:
+        metrics["advantage/num_groups"] = round(sums["groups"].total)
+        metrics["advantage/num_groups_without_signal"] = round(sums["groups_without_signal"].total)
+    metrics["advantage/mean"] = _mean(sums, "advantage")
+    metrics["advantage/std"] = math.sqrt(_variance(sums, "advantage"))
+    returns_variance = _variance(sums, "returns")
+    if returns_variance > 1e-12:  # anything less is the rounding error of equal returns
+        metrics["critic/explained_variance"] = 1 - _variance(sums, "value_error") / returns_variance
+    metrics["actor/kl"] = _mean(sums, "kl")
+    metrics["actor/teacher_kl"] = _mean(sums, "teacher_kl")
+    return metrics
+
+
+def _mean(sums: Sums, name: str) -> float:
+    if f"{name}.count" not in sums:
+        return math.nan
+    return _ratio(sums[f"{name}.sum"].total, sums[f"{name}.count"].total)
+
+
+def _variance(sums: Sums, name: str) -> float:
+    count, total, squares = (
+        sums.get(f"{name}.{part}", ColumnSum()).total for part in ("count", "sum", "squares")
+    )
+    if count <= 1:
+        return math.nan
+    return max(squares - total * total / count, 0.0) / (count - 1)
+
+
+def _ratio(numerator: float, denominator: float) -> float:
+    return numerator / denominator if denominator else math.nan

@@ -27,28 +27,31 @@ def check_loggers(config: Config) -> None:
 
 
 @dataclass(frozen=True)
-class _Line:
+class _LastLine:
+    """The last line of `metrics.jsonl`, to which more of its step's metrics may be added."""
+
     step: int
-    names: frozenset[str]
+    metric_names: frozenset[str]
 
 
 class MetricsLog:
-    """Keeps a line for each step. A step's metrics may come in parts: its validation comes last."""
+    """Writes one JSON line for each step. A step's metrics may come in parts, with its validation last."""
 
     def __init__(self, config: Config) -> None:
         assert config.run.dir is not None
-        self._config, self._folder = config, Path(config.run.dir)
+        self._config = config
+        self._folder = Path(config.run.dir)
         self._path = self._folder / "metrics.jsonl"
-        self._line: _Line | None = None  # the file's last, from the first write on
+        self._last_line: _LastLine | None = None  # known from the first write on
         self._tensorboard: Any = None
         (self._folder / "logs").mkdir(parents=True, exist_ok=True)
-        # Now, so that a failed login costs no step.
+        # W&B starts now, so that a failed login shows before a step has been trained.
         self._wandb = _start_wandb(config, self._folder) if "wandb" in config.run.loggers else None
 
     def write(self, step: int, metrics: Mapping[str, float]) -> None:
-        """Starts the step's line, or adds to it the metrics that it lacks."""
-        last = self._line or self._start(step)
-        written = last.names if last.step == step else frozenset()
+        """Starts a line for the step. If it has one, adds the metrics that the line does not have yet."""
+        last = self._last_line or self._open(step)
+        written = last.metric_names if last.step == step else frozenset()
         line = {"step": step, "format_version": FORMAT_VERSION} | dict(metrics) | {"step": step}
         new = {name: value for name, value in line.items() if name not in written and math.isfinite(value)}
         if not new:
@@ -59,14 +62,14 @@ class MetricsLog:
                 _replace_end(self._path, b"}\n", f", {text.removeprefix('{')}".encode())
             else:
                 _replace_end(self._path, b"", text.encode())
-        self._line = _Line(step, written.union(new))
-        finite = {name: value for name, value in new.items() if name not in ("step", "format_version")}
+        self._last_line = _LastLine(step, written.union(new))
+        scalars = {name: value for name, value in new.items() if name not in ("step", "format_version")}
         if self._tensorboard:
-            for name, value in finite.items():
+            for name, value in scalars.items():
                 self._tensorboard.add_scalar(name, value, step)
             self._tensorboard.flush()
         if self._wandb:
-            self._wandb.log({"step": step} | finite)
+            self._wandb.log({"step": step} | scalars)
 
     def close(self, *, finished: bool = True) -> None:
         if self._tensorboard:
@@ -75,21 +78,22 @@ class MetricsLog:
             self._wandb.finish(exit_code=0 if finished else 1)
         self._tensorboard = self._wandb = None
 
-    def _start(self, step: int) -> _Line:
-        """Returns the last line that an earlier attempt wrote."""
+    def _open(self, step: int) -> _LastLine:
+        """Drops what an earlier attempt logged after this step, and returns the last line that is left."""
         drop_steps(self._folder, step + 1)
-        *_, last = [{"step": -1}, *read_metrics(self._folder)]
+        lines = read_metrics(self._folder)
+        last = lines[-1] if lines else {"step": -1}
         if "tensorboard" in self._config.run.loggers:
             from torch.utils.tensorboard import SummaryWriter
 
             first_new = step + 1 if last["step"] == step else step
             self._tensorboard = SummaryWriter(self._folder / "logs" / "tensorboard", purge_step=first_new)
-        self._line = _Line(int(last["step"]), frozenset([*last, "format_version"]))
-        return self._line
+        self._last_line = _LastLine(int(last["step"]), frozenset([*last, "format_version"]))
+        return self._last_line
 
 
 def _replace_end(path: Path, old: bytes, new: bytes) -> None:
-    """In one write, so that a kill leaves the file as it was or as it is to be. So does a full disk."""
+    """Replaces the file's last bytes in one write, so that neither a kill nor a full disk corrupts it."""
     with path.open("r+b", buffering=0) as file:
         start = file.seek(-len(old), os.SEEK_END)
         try:
@@ -103,10 +107,11 @@ def _replace_end(path: Path, old: bytes, new: bytes) -> None:
 
 
 def read_metrics(run: Path) -> list[dict[str, float]]:
-    """A run's lines so far, less one that is still being written."""
-    path, steps = run / "metrics.jsonl", []
+    """Returns the metrics of each step so far. A last line that is still being written is ignored."""
+    path = run / "metrics.jsonl"
     if not path.exists():
         return []
+    steps = []
     for number, line in enumerate(path.read_bytes().splitlines(keepends=True), 1):
         try:
             step = json.loads(line) if line.strip() else None
@@ -115,22 +120,25 @@ def read_metrics(run: Path) -> list[dict[str, float]]:
         except (TypeError, ValueError) as error:
             if not line.endswith(b"\n"):
                 break
-            raise InputError(f"{path}:{number}: not a line of metrics: {error}") from None
+            raise InputError(
+                f"{path}:{number}: this is not a line of metrics ({error}). Correct or delete it"
+            ) from None
         if step is not None:
-            if (version := step.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+            version = step.pop("format_version", FORMAT_VERSION)
+            if version != FORMAT_VERSION:
                 raise InputError(f"{path}:{number}: format_version {version} needs a newer megarl")
             steps.append(step)
     return steps
 
 
 def suggest_metric(metric: str, logged: Collection[str]) -> str:
-    """The end of a message about a metric that is not logged. One of its own section is preferred."""
-    of_its_section = [name for name in logged if name.startswith(metric.partition("/")[0])]
-    return suggest(metric, of_its_section) or suggest(metric, logged)
+    """Returns a "did you mean" hint for a metric that is not logged, if possible with the same prefix."""
+    with_same_prefix = [name for name in logged if name.startswith(metric.partition("/")[0])]
+    return suggest(metric, with_same_prefix) or suggest(metric, logged)
 
 
 def drop_steps(run: Path, first: int) -> None:
-    """Cuts `metrics.jsonl` before step `first`, and before a last line that a crash left unfinished."""
+    """Removes step `first` and later ones from `metrics.jsonl`, and a line that a crash left unfinished."""
     with (run / "metrics.jsonl").open("a+b") as file:
         file.seek(0)
         size = 0
@@ -143,16 +151,21 @@ def drop_steps(run: Path, first: int) -> None:
 
 
 def wandb_id(run: Path) -> str:
-    """A resumed or moved run keeps its id. A copy gets its own, or it would log into the original's."""
+    """Returns the run's id in W&B, which a resumed or moved run keeps.
+
+    A copy of a run folder gets a new id, since it would otherwise log into the original's charts.
+    """
 
     def stored_in(folder: Path | None) -> str | None:
         file = folder / "logs" / "wandb_id" if folder else None
         return file.read_text().strip() if file and os.access(file, os.R_OK) else None
 
-    if (own := stored_in(run)) and own != stored_in(origin_of(run)):
-        return own
-    (run / "logs" / "wandb_id").write_text(own := uuid.uuid4().hex[:16])
-    return own
+    stored_id = stored_in(run)
+    if stored_id and stored_id != stored_in(origin_of(run)):
+        return stored_id
+    new_id = uuid.uuid4().hex[:16]
+    (run / "logs" / "wandb_id").write_text(new_id)
+    return new_id
 
 
 def _start_wandb(config: Config, folder: Path) -> Any:
@@ -170,6 +183,6 @@ def _start_wandb(config: Config, folder: Path) -> Any:
             console="off", x_disable_meta=True, x_disable_stats=True, x_disable_machine_info=True
         ),
     )
-    # W&B's own step cannot go back, and a resumed run's can.
+    # A resumed run may repeat steps, but W&B's built-in step counter cannot go back.
     run.define_metric("*", step_metric="step")
     return run

@@ -11,8 +11,7 @@ from megarl.batch import Batch, Ragged
 from megarl.cluster.object_store import store_batch
 from megarl.config import Config
 from megarl.errors import InputError
-from megarl.metrics.batch_metrics import batch_metrics
-from megarl.metrics.logprob_gap import gap_metrics
+from megarl.metrics.batch_metrics import batch_metrics, logprob_gap_metrics
 
 
 class TokenWorker:
@@ -35,5 +34,5 @@ class TokenWorker:
         self._write_rollouts(batch, step)
         metrics = batch_metrics(batch, self._config)
         if MetricGroup.SAMPLING in self._objective.metric_groups:
-            metrics |= gap_metrics(batch)
+            metrics |= logprob_gap_metrics(batch)
         return metrics

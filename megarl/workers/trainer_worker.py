@@ -13,7 +13,7 @@ from megarl.batch.remote_fields import RowRef
 from megarl.cluster.object_store import store_rows
 from megarl.config import Config
 from megarl.config.schema.trainer import FrozenModel
-from megarl.metrics.logprob_gap import row_gaps
+from megarl.metrics.batch_metrics import logprob_gap_by_row
 from megarl.models.hf_config import read_architecture
 from megarl.planning.recomputation import resolve_recompute
 from megarl.planning.trainer_memory import GIB
@@ -74,7 +74,7 @@ class RankReport:
                 torch.full(mask.values.shape, math.nan).masked_scatter_(mask.values, outputs)
             )
             rows += per_token.rows()
-            gaps += row_gaps(batch, per_token).tolist()
+            gaps += logprob_gap_by_row(batch, per_token).tolist()
             at_end += outputs[int(mask.values.sum()) :].tolist()
         return RankReport(
             dataclasses.replace(result, outputs=[]), store_rows(rows), gaps, at_end, log_peak_memory()

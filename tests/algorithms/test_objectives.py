@@ -24,7 +24,7 @@ from megarl.controller.frozen_checks import within_context
 from megarl.controller.inputs import read_inputs
 from megarl.errors import InputError
 from megarl.metrics.batch_metrics import batch_metrics
-from megarl.metrics.diagnoses import Watch
+from megarl.metrics.diagnoses import TrainingMonitor
 from megarl.planning.planner import Planner, configured_architecture
 from tests.support import tiny_models
 
@@ -174,11 +174,11 @@ def test_another_tokenizer_is_refused_first(student, tmp_path, role):
 
 def test_the_warnings_suit_the_objective():
     step = {"mask/num_samples": 8, "mask/num_valid_samples": 7, "mask/num_prompt_filtered": 1}
-    (warning,) = Watch(load_config(None, ["algorithm.objective=sft"])).observe(step)
+    (warning,) = TrainingMonitor(load_config(None, ["algorithm.objective=sft"])).observe(step)
     assert warning.startswith("1 of the 8 rows do not train")
-    watch = Watch(load_config(None, DISTILL))
+    monitor = TrainingMonitor(load_config(None, DISTILL))
     step |= {"advantage/num_groups": 2, "advantage/num_groups_without_signal": 2}
-    assert [warning for _ in range(6) for warning in watch.observe(step)] == []
+    assert [warning for _ in range(6) for warning in monitor.observe(step)] == []
 
 
 class WithoutLoss(Objective):

@@ -23,7 +23,8 @@ from megarl.config import Config
 from megarl.controller.grading_failures import GradingCheck
 from megarl.controller.trainer_group import TrainerGroup
 from megarl.errors import InputError, RunError
-from megarl.metrics.batch_metrics import batch_metrics, reward_metrics, validation_metrics
+from megarl.metrics.batch_metrics import batch_metrics, reward_metrics
+from megarl.metrics.validation_metrics import validation_metrics
 from tests.algorithms.test_advantages import ESTIMATORS, everything_on, make, random_batch, run
 
 AGGREGATIONS = ["token_mean", "sequence_mean", "constant_length"]

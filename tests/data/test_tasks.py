@@ -21,8 +21,9 @@ from megarl.controller.sources import resolve_lengths
 from megarl.controller.sources.live import LiveSource
 from megarl.data import Position, TaskMix
 from megarl.errors import InputError, RunError
-from megarl.metrics.batch_metrics import batch_metrics, sampling_metrics, validation_metrics
-from megarl.metrics.diagnoses import Watch
+from megarl.metrics.batch_metrics import batch_metrics, dynamic_sampling_metrics
+from megarl.metrics.diagnoses import TrainingMonitor
+from megarl.metrics.validation_metrics import validation_metrics
 from megarl.planning.trainer_memory import longest_row
 from megarl.runs.checkpoints import Progress
 from megarl.runs.resuming import find_start
@@ -301,7 +302,7 @@ def test_a_tasks_metrics_are_the_usual_ones_of_its_rows(estimator):
     for measure in (
         lambda rows: batch_metrics(rows, config),
         validation_metrics,
-        lambda rows: sampling_metrics(rows, [5, 8]),
+        lambda rows: dynamic_sampling_metrics(rows, [5, 8]),
     ):
         expected = measure(plain)
         for remainder, task in enumerate("ab"):
@@ -322,7 +323,7 @@ def test_a_task_with_its_own_limit_on_failures_is_counted_alone(load):
 def test_a_wasted_task_draws_a_warning_and_each_task_has_a_line_of_validation(load, capsys):
     config = load()
     batch = make([0, 0, 1], group=[0, 1, 1], task=["products", "sums", "sums"], mask_sample=[1, 0, 0])
-    [warning] = Watch(config).observe(batch_metrics(run(batch, config), config))
+    [warning] = TrainingMonitor(config).observe(batch_metrics(run(batch, config), config))
     assert warning.startswith("in the task products, 100% of the")
     Display().validation(0, validation_metrics(batch))
     assert "validation at step 0, sums: mean 0.500" in capsys.readouterr().out

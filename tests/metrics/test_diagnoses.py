@@ -1,7 +1,7 @@
 import pytest
 
 from megarl.config import load_config
-from megarl.metrics.diagnoses import Watch
+from megarl.metrics.diagnoses import TrainingMonitor
 
 HEALTHY = {
     "mask/num_samples": 64,
@@ -16,25 +16,33 @@ HEALTHY = {
 
 
 def warnings(change, *overrides):
-    watch = Watch(load_config(None, overrides))
-    return [warning for step in [HEALTHY] * 10 + [HEALTHY | change] * 20 for warning in watch.observe(step)]
+    monitor = TrainingMonitor(load_config(None, overrides))
+    return [warning for step in [HEALTHY] * 10 + [HEALTHY | change] * 20 for warning in monitor.observe(step)]
 
 
 @pytest.mark.parametrize(
     ("change", "overrides", "cause"),
     [
-        ({"mask/num_valid_samples": 20, "mask/num_truncated_filtered": 44}, [], "hit the cap"),
-        ({"mask/num_valid_samples": 20, "mask/num_reward_error_filtered": 40}, [], "the grader fails"),
-        ({"rollout/truncated_fraction": 0.4}, ["mask.overlong_filtering=true"], "nothing pushes back"),
+        ({"mask/num_valid_samples": 20, "mask/num_truncated_filtered": 44}, [], "hit the length cap"),
+        (
+            {"mask/num_valid_samples": 20, "mask/num_reward_error_filtered": 40},
+            [],
+            "the reward function fails",
+        ),
+        (
+            {"rollout/truncated_fraction": 0.4},
+            ["mask.overlong_filtering=true"],
+            "nothing penalises long responses",
+        ),
         ({"rollout/logprob_gap": 0.2}, [], "round differently"),
         ({"rollout/logprob_gap": 0.2}, ["rollout.max_staleness=2"], "lower rollout.max_staleness"),
         ({"advantage/num_groups_without_signal": 8}, [], "too easy or too hard"),
     ],
 )
-def test_each_fault_is_warned_of_once_with_its_cause(change, overrides, cause):
+def test_each_problem_gets_one_warning_that_names_its_cause(change, overrides, cause):
     (warning,) = warnings(change, *overrides)
     assert cause in warning
 
 
-def test_a_healthy_run_and_unfiltered_truncation_get_none():
+def test_a_healthy_run_and_unfiltered_truncation_get_no_warning():
     assert warnings({}, "mask.overlong_filtering=true") == warnings({"rollout/truncated_fraction": 0.4}) == []

@@ -55,7 +55,7 @@ def test_a_disk_that_fills_in_the_middle_of_a_line_leaves_the_file_as_it_was(tmp
     assert path.read_bytes() == before
 
 
-def test_tensorboard(tmp_path):
+def test_metrics_reach_tensorboard(tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     log = MetricsLog(Config(run={"dir": str(tmp_path), "loggers": "tensorboard"}))
@@ -65,7 +65,7 @@ def test_tensorboard(tmp_path):
     assert [(event.step, event.value) for event in events] == [(3, 0.5)]
 
 
-def test_missing_wandb(monkeypatch):
+def test_the_wandb_logger_is_refused_if_wandb_is_not_installed(monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     check_loggers(Config())
     with pytest.raises(InputError, match=r"run\.loggers"):

@@ -20,7 +20,8 @@ from megarl.chat.tools import as_tools
 from megarl.config import Config, load_config
 from megarl.data.prompt import Prompt
 from megarl.errors import InputError, RunError
-from megarl.metrics.batch_metrics import batch_metrics, validation_metrics
+from megarl.metrics.batch_metrics import batch_metrics
+from megarl.metrics.validation_metrics import validation_metrics
 from megarl.rollout.context import RolloutContext
 from megarl.rollout.groups import GroupSampler
 from megarl.rollout.plugin_checks import check_plugins

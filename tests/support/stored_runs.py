@@ -8,8 +8,9 @@ from megarl.algorithms import add_advantages, apply_mask
 from megarl.batch import Batch
 from megarl.config import load_config
 from megarl.config.secrets import without_secrets
-from megarl.metrics.batch_metrics import batch_metrics, validation_metrics
+from megarl.metrics.batch_metrics import batch_metrics
 from megarl.metrics.loggers import MetricsLog
+from megarl.metrics.validation_metrics import validation_metrics
 from megarl.runs.checkpoints import FORMAT_VERSION, Progress
 from megarl.runs.resuming import find_start
 from megarl.runs.run_folder import RunFolder

@@ -13,9 +13,8 @@ from megarl.analysis.replay import scored_steps
 from megarl.analysis.report.excerpts import choose
 from megarl.analysis.samples import Sample, batch_samples, stored_samples
 from megarl.batch.rollout_files import rollout_files
-from megarl.metrics.batch_metrics import batch_metrics
+from megarl.metrics.batch_metrics import batch_metrics, logprob_gap_metrics
 from megarl.metrics.loggers import read_metrics
-from megarl.metrics.logprob_gap import gap_metrics
 from megarl.runs.history import History, read_history
 
 _STEP_BYTES = 10_000  # the least that is worth showing of a step; a long run shows fewer steps instead
@@ -65,7 +64,7 @@ def _read_file(path: Path, sample_bytes: int, difficulty_key: str) -> Run:
     run, steps = Run(path, None), []
     for step, batch, config in scored_steps(path):
         samples = batch_samples(batch, step.step, difficulty_key, texts=bool(sample_bytes))
-        run.metrics.append({"step": step.step} | batch_metrics(batch, config) | gap_metrics(batch))
+        run.metrics.append({"step": step.step} | batch_metrics(batch, config) | logprob_gap_metrics(batch))
         run.count(samples)
         run.last_validation = samples
         if sample_bytes:

@@ -5,7 +5,7 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,9 +13,8 @@ from megarl.analysis.intervals import difference
 from megarl.analysis.mask_statistics import Level
 from megarl.analysis.report.arms import Arm
 from megarl.analysis.report.chart_data import Chart, Series, over_seeds
-from megarl.analysis.samples import Sample
+from megarl.analysis.samples import Sample, with_failures_wrong
 from megarl.errors import InputError, suggest
-from megarl.metrics.failed_gradings import wrong_score
 
 log = logging.getLogger(__name__)
 
@@ -91,23 +90,7 @@ def _latest(arm: Arm) -> _Validated | None:
     if not seeds:
         return None
     step = max(samples[0].step for samples in seeds)
-    return _Validated(step, [_with_failures_wrong(samples) for samples in seeds if samples[0].step == step])
-
-
-def _with_failures_wrong(samples: list[Sample]) -> list[Sample]:
-    """As the run's own validation metrics count them."""
-    graded: dict[tuple[str, str], list[Sample]] = defaultdict(list)
-    for sample in samples:
-        if math.isfinite(sample.reward):
-            graded[sample.task, sample.data_source].append(sample)
-
-    def as_wrong(sample: Sample) -> Sample:
-        others = graded[sample.task, sample.data_source]
-        has_accuracy = not others or any(math.isfinite(other.passed) for other in others)
-        reward = wrong_score(other.reward for other in others)
-        return replace(sample, reward=reward, passed=0.0 if has_accuracy else math.nan)
-
-    return [as_wrong(sample) if sample.failed else sample for sample in samples]
+    return _Validated(step, [with_failures_wrong(samples) for samples in seeds if samples[0].step == step])
 
 
 def _accuracy_by_cap(arm: str, validated: _Validated) -> Series:

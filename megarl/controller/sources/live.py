@@ -32,7 +32,7 @@ from megarl.engines.external_servers import check_can_reach_actor
 from megarl.engines.lora_serving import served_lora
 from megarl.engines.server_args import can_start_empty
 from megarl.errors import InputError, RunError, WorkerLost
-from megarl.metrics.batch_metrics import reward_metrics, sampling_metrics
+from megarl.metrics.batch_metrics import dynamic_sampling_metrics, reward_metrics
 from megarl.models.file_checks import check_tokenizer
 from megarl.rewards.functions import BUILTIN_REWARDS
 from megarl.rollout import plugin_checks
@@ -162,7 +162,7 @@ class LiveSource(PromptFileSource):
         self.sampling_metrics |= reward_metrics(sampled, load_objective(self._config).metric_groups)
         if self._config.algorithm.dynamic_sampling:
             dropped = [int(group.group[0]) for group in self._buffer.dropped]
-            self.sampling_metrics |= sampling_metrics(sampled, dropped)
+            self.sampling_metrics |= dynamic_sampling_metrics(sampled, dropped)
         self.weight_sync.release_engine_memory()
 
     def _check_staleness(self, batch: Batch, weight_version: int) -> None:
