@@ -89,7 +89,11 @@ def test_an_index_that_disagrees_with_the_shards_is_refused(folder):
 @pytest.mark.parametrize(
     ("field", "value", "message"),
     [
-        ("intermediate_size", 32, r"gate_proj.weight has the shape \[48, 32\] in .*, and \[32, 32\] by"),
+        (
+            "intermediate_size",
+            32,
+            r"gate_proj.weight has the shape \[48, 32\] in .*, but config.json implies \[32, 32\]",
+        ),
         ("intermediate_size", 64, r"but config.json implies \[64, 32\]"),
         ("vocab_size", 64, r"embed_tokens.weight has the shape \[61, 32\]"),
         ("num_key_value_heads", 1, "k_proj.weight has the shape"),
@@ -105,12 +109,12 @@ def test_every_shape_must_match_the_config(folder, field, value, message):
 def test_a_tied_head_in_the_files_must_be_the_embedding(folder):
     tensors = read_tensors(folder)
     write_shards(folder, tensors | {HEAD: tensors[EMBEDDING]})
-    assert check(folder).model.tied
+    assert check(folder).architecture.tied
     head = tensors[EMBEDDING].clone()
     head[-1, -1] += 1
     write_shards(folder, tensors | {HEAD: head})
     assert_refused(folder, "lm_head.weight that differs from the embedding")
-    assert HEAD in check(folder, "model.overrides.tie_word_embeddings=false").model.shapes
+    assert HEAD in check(folder, "model.overrides.tie_word_embeddings=false").architecture.shapes
 
 
 @pytest.mark.parametrize(("name", "value"), [(NORM, math.nan), (EMBEDDING, -math.inf)])
@@ -157,7 +161,7 @@ def random_block(shape, generator):
 
 def test_any_block_of_an_fp8_matrix_is_dequantised_with_its_own_scales(folder):
     widened = quantise_folder(folder, read_tensors(folder), tile=[20, 12])  # which divides no side
-    model, generator = check(folder).model, torch.Generator().manual_seed(0)
+    model, generator = check(folder).architecture, torch.Generator().manual_seed(0)
     stored = SafetensorsReader(folder, model.quantization)
     for name, shape in model.shapes.items():
         for block in (random_block(shape, generator) for _ in range(5)):

@@ -97,14 +97,18 @@ class ReusableRank(TrainerWorker):
     def bytes_on_device(self):
         optimizer = self.trainer.optimizer
         weight = next(self.trainer.chunks[0].parameters())
-        moment = next(iter(optimizer.parts[0].optimizer.state.values()))["exp_avg"]
+        moment = next(iter(optimizer.distributed_optimizers[0].optimizer.state.values()))["exp_avg"]
         tensors = {"weights": weight, "gradients": weight.main_grad, "state": moment}
         return {name: tensor.untyped_storage().nbytes() for name, tensor in tensors.items()}
 
     def bytes_held(self):
         """By kind, the storage behind this rank's tensors, each counted once."""
         weights = [parameter for chunk in self.trainer.chunks for parameter in chunk.parameters()]
-        states = [item for part in self.trainer.optimizer.parts for item in part.optimizer.state.items()]
+        states = [
+            item
+            for part in self.trainer.optimizer.distributed_optimizers
+            for item in part.optimizer.state.items()
+        ]
         kinds = {
             "weights": weights,
             "gradients": [weight.main_grad for weight in weights if weight.requires_grad],

@@ -25,7 +25,7 @@ from megarl.planning.trainer_memory import kept_per_token
 from tests.support.transformer_engine_on_cpu import INSTALLED_AT, deep_ep
 from tests.support.workers import ROOT, Ranks, discarded_on_failure, layout_keys, weights_of
 from tests.training.test_checkpoints import save
-from tests.training.test_float32_tensors import EVERY_KIND, PUBLISHED_SO, check_float32_tensors
+from tests.training.test_float32_tensors import EVERY_KIND, PUBLISHED_IN_FLOAT32, check_float32_tensors
 from tests.training.test_parity import (
     PLAIN_DESCENT,
     SMALL,
@@ -247,7 +247,9 @@ def test_checkpoints_move_between_layer_specs_and_adams(
     ("kind", "names", "saved_as", "resumed_as"),
     [
         ("qwen3_5_moe", EVERY_KIND, f"tp=2 ep=2 {PRECISION_AWARE} {UNFUSED}", UNFUSED),
-        pytest.param("qwen3_5", PUBLISHED_SO, "cpu_adam=true dp=2", PRECISION_AWARE, marks=pytest.mark.slow),
+        pytest.param(
+            "qwen3_5", PUBLISHED_IN_FLOAT32, "cpu_adam=true dp=2", PRECISION_AWARE, marks=pytest.mark.slow
+        ),
         pytest.param(
             "gpt_oss",
             EVERY_KIND,

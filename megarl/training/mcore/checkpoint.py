@@ -41,7 +41,8 @@ class Checkpointer:
         timeout: float,
         adapters: LoraAdapters | None,
     ) -> None:
-        self._optimizer, self._model = optimizer, model
+        self._optimizer = optimizer
+        self._model = model
         self._model_shards = {
             key: shards for chunk in chunks for key, shards in shards_by_parameter(chunk).items()
         }
@@ -67,10 +68,8 @@ class Checkpointer:
         if self._base_checksums and dist.get_rank() == 0:
             blocks.append(checksums_block(self._base_checksums))
         with self._optimizer.state_on_device():
-            for optimizer_shard in filter(self._is_main_copy, self._optimizer.optimizer_shards()):
-                blocks += map(
-                    _on_host, self._blocks(optimizer_shard, optimizer_shard.weights, optimizer_shard.state())
-                )
+            for owned in filter(self._is_main_copy, self._optimizer.optimizer_shards()):
+                blocks += map(_on_host, self._blocks(owned, owned.weights, owned.state()))
         blocks += [_on_host(_as_block(shard)) for shard in self._buffers if is_main_replica(shard.replica_id)]
 
         def write() -> None:
@@ -124,9 +123,8 @@ class Checkpointer:
     ) -> Iterator[Block]:
         """Cuts the flat `weights` and `state` of an optimizer shard into blocks of the global tensors."""
         by_prefix = {"": weights} | {f"optimizer.state.{name}.": state[name] for name in STATE_NAMES}
-        start = (
-            optimizer_shard.start
-        )  # A parameter may consist of several model shards in a row. `start` is relative to the current one.
+        # A parameter may consist of several model shards in a row. `start` is relative to the current one.
+        start = optimizer_shard.start
         for shard in self._model_shards[id(optimizer_shard.parameter)]:
             shape, real_elements = self._without_padding(shard)
             first = max(0, start)

@@ -72,18 +72,15 @@ class Optimizer:
             config.no_sync_func = no_syncs if len(no_syncs) > 1 else no_syncs[0]
         self._megatron = get_megatron_optimizer(configs.optimizer, self.chunks, use_gloo_process_groups=False)
         # Dense parameters and expert parameters each have a `DistributedOptimizer`.
-        self.parts = [
-            distributed_optimizer
-            for distributed_optimizer in self._megatron.chained_optimizers
-            if not distributed_optimizer.is_stub_optimizer
+        self.distributed_optimizers = [
+            optimizer for optimizer in self._megatron.chained_optimizers if not optimizer.is_stub_optimizer
         ]
-        self.name = _implementation_name(self.parts[0].optimizer)
+        self.name = _implementation_name(self.distributed_optimizers[0].optimizer)
         self.updates = 0
 
-        # Create the state now, not at the first step, so that a model can be saved and loaded before it
-        # steps.
-        for distributed_optimizer in self.parts:
-            _create_state(distributed_optimizer.optimizer)
+        # Create the state now, so that a model can be saved and loaded before its first step.
+        for optimizer in self.distributed_optimizers:
+            _create_state(optimizer.optimizer)
         self.set_updates(0)
         # Megatron's scheduler would set this, but megarl does not use it.
         for group in self._megatron.param_groups:
@@ -95,8 +92,8 @@ class Optimizer:
         weight_storages = {weight.untyped_storage().data_ptr() for weight in weights}
         self.state = Offloader(
             tensor
-            for distributed_optimizer in self.parts
-            for tensor in _device_state(distributed_optimizer.optimizer)
+            for optimizer in self.distributed_optimizers
+            for tensor in _device_state(optimizer.optimizer)
             if tensor.untyped_storage().data_ptr() not in weight_storages
         )
         self._offload = offload
@@ -107,18 +104,18 @@ class Optimizer:
             self.state.offload()
 
     def optimizer_shards(self) -> Iterator[OptimizerShard]:
-        for distributed_optimizer in self.parts:
-            for parameter in distributed_optimizer.model_param_gbuf_map:
-                span = distributed_optimizer._get_model_param_range_map(parameter)["param"]
-                yield OptimizerShard(distributed_optimizer, parameter, span.start, span.end)
+        for optimizer in self.distributed_optimizers:
+            for parameter in optimizer.model_param_gbuf_map:
+                span = optimizer._get_model_param_range_map(parameter)["param"]
+                yield OptimizerShard(optimizer, parameter, span.start, span.end)
 
     def set_updates(self, updates: int) -> None:
         """Sets Adam's step count, which torch keeps for each parameter and other Adams for each group."""
         self.updates = updates
-        for distributed_optimizer in self.parts:
-            for group in distributed_optimizer.optimizer.param_groups:
+        for optimizer in self.distributed_optimizers:
+            for group in optimizer.optimizer.param_groups:
                 group["step"] = updates
-            for adam in _inner_adams(distributed_optimizer.optimizer):
+            for adam in _inner_adams(optimizer.optimizer):
                 if isinstance(adam, torch.optim.AdamW):
                     for master, state in adam.state.items():
                         state["step"] = torch.tensor(float(updates), device=master.device)
