@@ -1,4 +1,4 @@
-# What the cluster recipes share; not a recipe by itself. tools/prepare_math.py writes the data.
+# The settings that the cluster recipes share. It does not run alone. tools/prepare_math.py writes the data.
 run:
   steps: 500
 checkpoint:
@@ -25,10 +25,10 @@ validation:
   samples_per_prompt: 16
 actor:
   lr: 1e-6
-  max_tokens_per_microbatch: 10240 # the longest row; more would need more recomputation
+  max_tokens_per_microbatch: 10240 # fits the longest row; more would need more activation checkpointing
   recompute: auto
   overlap_grad_reduce: true
 algorithm:
-  importance_cap: 2 # in bfloat16, engine and trainer differ even on the same weights
+  importance_cap: 2 # truncated importance sampling: in bfloat16, engine and trainer log-probs differ
 mask:
   overlong_filtering: true

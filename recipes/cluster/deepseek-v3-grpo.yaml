@@ -1,5 +1,5 @@
-# GRPO on 64 nodes of 8 x 80 GB. Thirty-two engines, each across two nodes, take turns with the actor.
-# The files are in FP8; the actor holds bfloat16, and quantises its weights again as it sends them.
+# GRPO on 64 nodes of 8 x 80 GB. The actor is colocated with 32 engines of two nodes each.
+# The published weights are FP8. The actor trains in bfloat16, and quantises them again in each weight sync.
 extends: base.yaml
 model:
   path: deepseek-ai/DeepSeek-V3
@@ -36,16 +36,16 @@ rollout:
   tp: 16
   quantization: fp8
   sglang:
-    attn_dp_size: 8 # else all 16 ranks of an engine would hold the same cache
+    attn_dp_size: 8 # DP attention; without it, all 16 ranks of an engine would hold the same KV cache
     ep_size: 16
-    # Larger batches than these would need memory that now holds the cache.
+    # Larger batches would take memory from the KV cache.
     cuda_graph_max_bs_decode: 64
     chunked_prefill_size: 4096
 actor:
   tp: 4
   pp: 16
   ep: 32
-  deep_ep: true # the experts of a stage span four nodes
-  first_stage_layers: 3 # the dense ones
+  deep_ep: true # the experts of a pipeline stage span four nodes
+  first_stage_layers: 3 # the dense layers
   last_stage_layers: 2
   replay_experts: true

@@ -26,7 +26,7 @@ cluster:
   timeout: 7200
 reward:
   overlong_buffer: 4096
-  overlong_penalty: 0.5 # DAPO takes 1 from rewards of -1 and 1; ours are 0 and 1
+  overlong_penalty: 0.5 # DAPO subtracts 1 from rewards of -1 or 1; these rewards have half that range
 rollout:
   prompts_per_step: 256
   max_new_tokens: 20480

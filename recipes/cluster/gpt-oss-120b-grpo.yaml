@@ -1,5 +1,5 @@
-# GRPO on 8 nodes of 8 x 80 GB. Eight engines take turns with the actor.
-# The files' experts are in MXFP4; actor and engines hold bfloat16.
+# GRPO on 8 nodes of 8 x 80 GB. The actor is colocated with eight engines.
+# The published experts are MXFP4. The actor and the engines hold them in bfloat16.
 extends: base.yaml
 model:
   path: openai/gpt-oss-120b

@@ -22,4 +22,4 @@ actor:
   tp: 4
   pp: 4
   vpp: 2
-  optimizer_offload: true # its place holds activations that would else be computed twice
+  optimizer_offload: true # frees memory for activations, so that fewer are recomputed

@@ -1,4 +1,4 @@
-# GRPO with LoRA on one node of 8 x 80 GB: four GPUs train, while an engine on the other four samples ahead.
+# GRPO with LoRA on one node of 8 x 80 GB: four GPUs train, and four sample asynchronously.
 extends: llama3.3-70b-grpo.yaml
 cluster:
   address: null
@@ -13,7 +13,7 @@ validation:
   samples_per_prompt: 2
 actor:
   lora_rank: 32
-  lr: 1e-5 # adapters want about ten times the rate of full training
+  lr: 1e-5 # LoRA needs about ten times the learning rate of full training
   tp: 4
   pp: 1
   vpp: 1

@@ -1,4 +1,4 @@
-# GRPO on one GPU of 40 GB or more, which engine and actor share.
+# GRPO on one GPU of 40 GB or more, with the engine and the actor colocated.
 extends: base.yaml
 model:
   path: Qwen/Qwen2.5-1.5B-Instruct

@@ -18,7 +18,7 @@ cluster:
   timeout: 7200
 reward:
   overlong_buffer: 4096
-  overlong_penalty: 0.5 # DAPO takes 1 from rewards of -1 and 1; ours are 0 and 1
+  overlong_penalty: 0.5 # DAPO subtracts 1 from rewards of -1 or 1; these rewards have half that range
 rollout:
   prompts_per_step: 256
   max_new_tokens: 20480
@@ -30,7 +30,7 @@ actor:
   pp: 4
   vpp: 2
   minibatches: 8
-  overlap_param_gather: true # between mini-batches; after the last, the weight sync needs the weights at once
+  overlap_param_gather: true # helps between mini-batches; after the last, the weight sync must wait
   lr_warmup_steps: 20
   max_tokens_per_microbatch: 22528
 algorithm:

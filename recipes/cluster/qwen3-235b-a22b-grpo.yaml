@@ -1,4 +1,4 @@
-# GRPO on 16 nodes of 8 x 80 GB. Eight engines, each across two nodes, take turns with the actor.
+# GRPO on 16 nodes of 8 x 80 GB. The actor is colocated with eight engines of two nodes each.
 extends: base.yaml
 model:
   path: Qwen/Qwen3-235B-A22B
@@ -22,16 +22,16 @@ cluster:
 rollout:
   tp: 16
   sglang:
-    attn_dp_size: 4 # so that four ranks share the four key-value heads, and none holds a copy
+    attn_dp_size: 4 # four ranks split the four KV heads, so that no KV cache is duplicated
     ep_size: 16
-    cuda_graph_max_bs_decode: 128 # graphs for larger batches would need memory that now holds the cache
+    cuda_graph_max_bs_decode: 128 # graphs for larger batches would take memory from the KV cache
 actor:
   tp: 2
   pp: 8
   cp: 2
   ep: 16
   etp: 1
-  deep_ep: true # the experts of a stage span two nodes
+  deep_ep: true # the experts of a pipeline stage span two nodes
   vpp: 2
   first_stage_layers: 12
   last_stage_layers: 10

@@ -1,4 +1,4 @@
-# GRPO on one node of 8 x 80 GB, which engines and actor share.
+# GRPO on one node of 8 x 80 GB, with the engines and the actor colocated.
 extends: base.yaml
 model:
   path: Qwen/Qwen3-8B
@@ -16,7 +16,7 @@ model:
 cluster:
   colocate: true
 data:
-  chat_template_args: {enable_thinking: false} # its thinking rarely ends within the cap
+  chat_template_args: {enable_thinking: false} # its thinking rarely ends within max_new_tokens
 rollout:
   prompts_per_step: 64
 actor:

@@ -1,4 +1,4 @@
-# GRPO on 2 nodes of 8 x 80 GB. Four engines take turns with the actor. Only the text part trains.
+# GRPO on 2 nodes of 8 x 80 GB. The actor is colocated with four engines. The vision tower is not trained.
 extends: base.yaml
 model:
   path: Qwen/Qwen3.5-35B-A3B

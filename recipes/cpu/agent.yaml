@@ -1,11 +1,11 @@
-# An agent that calls a tool through the OpenAI API, trained together with one-digit sums in a single turn.
+# An agent that calls a tool through the OpenAI API, mixed with a single-turn task of one-digit sums.
 extends: demo.yaml
 
 run:
   steps: 10
 
 data:
-  train: null # each task has its own
+  train: null # each task has its own data
   validation: null
 
 validation:
@@ -37,7 +37,7 @@ tasks:
     rollout:
       agent: megarl.envs.calculator_agent:run
       agent_args: {max_turns: 2}
-      max_new_tokens: 48 # a call, the result and the answer take 41
+      max_new_tokens: 48 # a call, the result and the answer take 41 tokens
   sums:
     weight: 1
     data:

@@ -1,9 +1,9 @@
-# The demo's steps alone, as tools/benchmarks/benchmark.py times them.
+# The demo without validation or checkpoints, for tools/benchmarks/benchmark.py to time.
 extends: demo.yaml
 run:
   steps: 8
 rollout:
-  sync: full # on one host, finding the changes takes longer than sending everything
+  sync: full # on one host, a delta sync takes longer than sending all weights
 checkpoint:
   every: 0
 data:

@@ -1,4 +1,4 @@
-# DAPO on the demo's task: clip-higher, dynamic sampling, the soft penalty and overlong filtering.
+# DAPO on the demo's task: clip-higher, dynamic sampling, the soft overlong penalty and overlong filtering.
 extends: demo.yaml
 run:
   steps: 8
@@ -6,7 +6,7 @@ reward:
   overlong_buffer: 8
   overlong_penalty: 0.5
 actor:
-  minibatches: 2 # clipping acts from a step's second update on
+  minibatches: 2 # clipping has an effect only from a step's second mini-batch on
 algorithm:
   clip_high: 0.28
   dynamic_sampling: true

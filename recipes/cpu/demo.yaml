@@ -20,7 +20,7 @@ validation:
   samples_per_prompt: 4
 actor:
   lr: 1e-5
-  stream_update: false # short answers end together, so each role does better with all the cores in its turn
+  stream_update: false # answers are short, so engine and trainer are faster taking turns on all cores
 mask:
   overlong_filtering: true
-  keep_in_baseline: [truncated] # their reward of 0 still lifts the advantage of answers that end
+  keep_in_baseline: [truncated] # their reward of 0 raises the advantage of answers that finish

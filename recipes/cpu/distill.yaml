@@ -1,4 +1,4 @@
-# The 135M model learns to answer as the 360M one does, from its own samples and without a reward.
+# On-policy distillation: the 135M model learns from the 360M one, on its own samples and with no reward.
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
   dtype: float32
@@ -29,5 +29,5 @@ rollout:
   sync_bucket_mb: 30
 actor:
   lr: 2e-5
-  lr_schedule: linear # at a constant rate, the KL climbs again after about ten steps
-  stream_update: false # on two cores, each role does better with both in its turn
+  lr_schedule: linear # at a constant learning rate, the KL climbs again after about ten steps
+  stream_update: false # on two cores, the engine and the trainer are faster taking turns

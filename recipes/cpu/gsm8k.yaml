@@ -21,7 +21,7 @@ rollout:
   temperature: 0.7
   sync_bucket_mb: 30
 actor:
-  stream_update: false # on two cores, each role does better with both in its turn
+  stream_update: false # on two cores, the engine and the trainer are faster taking turns
   pp: 2
   lr: 5e-6
   max_tokens_per_microbatch: 512

@@ -1,4 +1,4 @@
-# A supervised warm-up on the demo's task. For your own rows: data.train=FILE data.validation=FILE
+# Supervised fine-tuning (SFT) on the demo's task. For your own rows: data.train=FILE data.validation=FILE
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
   dtype: float32

@@ -15,4 +15,4 @@ reward:
 rollout:
   environment: megarl.envs.calculator:Calculator
   max_turns: 2
-  max_new_tokens: 48 # a call, the result and the answer take about 42
+  max_new_tokens: 48 # a call, the result and the answer take about 42 tokens

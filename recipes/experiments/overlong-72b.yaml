@@ -13,7 +13,7 @@ sweep:
     filtered:
       mask: {overlong_filtering: true}
     soft-penalty:
-      reward: {overlong_buffer: 4096, overlong_penalty: 0.5} # DAPO's strength
+      reward: {overlong_buffer: 4096, overlong_penalty: 0.5} # as strong as in DAPO
   seeds: [0, 1, 2]
   final: [val/reward/accuracy, val/truncated_fraction, val/response_length]
   mean: [reward/mean, rollout/truncated_fraction]

@@ -1,4 +1,4 @@
-# Four ways to treat responses that hit the cap, which a good third of the untrained model's do.
+# Four ways to treat truncated responses. Over a third of the untrained model's hit max_new_tokens.
 extends: ../cpu/demo.yaml
 run:
   steps: 10

@@ -34,4 +34,4 @@ actor:
   lr_warmup_steps: 30
   betas: [0.9, 0.98]
   weight_decay: 0.1
-  share_prompts: false # these prefixes are too short to pay
+  share_prompts: false # these prompts are too short for sharing to save time

@@ -1,8 +1,8 @@
-# Five ways to treat responses that hit the cap, on a task whose right answers need length.
+# Five ways to treat responses that hit the cap (max_new_tokens), on a task that needs long answers.
 # `python tools/sums_study.py` warms the model up, runs this sweep and draws the figures.
 #
-# A solution that adds one number a step takes 6 tokens for each but the first, so the cap cuts it from six
-# numbers on. Adding two or three a step is shorter, and more often wrong.
+# A solution that adds one number a step takes 6 tokens for each number after the first, so it is truncated
+# on sums of six or more. Adding two or three numbers a step is shorter, but more often wrong.
 #
 # Hypotheses, written before any arm was compared:
 #   1. `filtered` ends more accurate than `no-filtering`, which teaches the model to hurry. The gap grows with

@@ -1,4 +1,4 @@
-"""The files for Slurm and KubeRay, with scripts in place of `srun`, `scontrol` and the run itself."""
+"""Tests the launch files for Slurm and KubeRay, with scripts in place of `srun`, `scontrol` and the run."""
 
 import os
 import shlex
@@ -21,7 +21,7 @@ RECIPE = "cluster/llama3.3-70b-grpo"
 
 @pytest.fixture
 def sbatch(tmp_path):
-    """Runs the script as a job of 8 nodes. Returns its result, and the words that each program got."""
+    """Runs the script as a job of 8 nodes. Returns its result, and the arguments that each program got."""
     programs = {
         "srun": 'case "$*" in *worker) role=worker;; *) role=head;; esac\n'
         'printf "%s\\n" "$@" >$role; env >$role.env; exit $STATUS',
@@ -59,7 +59,7 @@ def test_slurm_gives_a_run_or_an_evaluation_all_nodes(sbatch, given, command):
     assert (config.cluster.address, config.cluster.nodes) == ("auto", 8)
 
 
-def test_slurm_leaves_each_run_of_a_sweep_the_nodes_of_its_recipe(sbatch):
+def test_slurm_gives_each_run_of_a_sweep_only_the_nodes_of_its_recipe(sbatch):
     _, calls = sbatch("sweep", "cluster/qwen3-8b-grpo", "sweep.seeds=[0,1]")
     name, recipe, *settings = after(calls["head"], "megarl")
     _, cells = read_sweep(read_tree(recipe, settings), "runs")
@@ -69,7 +69,7 @@ def test_slurm_leaves_each_run_of_a_sweep_the_nodes_of_its_recipe(sbatch):
 
 @pytest.mark.parametrize("command", ["train", "sweep", "eval"])
 @pytest.mark.parametrize("status", [1, 143])
-def test_slurm_queues_again_only_what_has_saved_and_stopped(sbatch, command, status):
+def test_slurm_requeues_only_a_job_that_saved_and_stopped(sbatch, command, status):
     result, calls = sbatch(command, RECIPE, status=status)
     assert result.returncode == status
     assert calls.get("scontrol.call") == (["requeue", "7"] if status == 143 and command != "eval" else None)
@@ -89,12 +89,12 @@ def test_slurm_mounts_the_same_folders_on_every_node(sbatch, tmp_path):
     ("arguments", "variables", "cause"),
     [([], {}, "usage"), (["sweep"], {}, "usage"), ([RECIPE], {"MEGARL_MOUNTS": "/a:/a"}, "MEGARL_IMAGE")],
 )
-def test_slurm_refuses_before_it_starts_anything(sbatch, arguments, variables, cause):
+def test_slurm_refuses_bad_arguments_before_it_starts_anything(sbatch, arguments, variables, cause):
     result, calls = sbatch(*arguments, **variables)
     assert result.returncode == 2 and cause in result.stderr and not calls
 
 
-def test_the_ray_job_asks_for_what_its_run_is_planned_with():
+def test_the_ray_job_requests_the_resources_that_its_recipe_assumes():
     job = yaml.safe_load((DOCKER / "rayjob.yaml").read_text())["spec"]
     recipe, *settings = after(shlex.split(job["entrypoint"]), "train")
     cluster = load_config(recipe, settings).cluster
@@ -142,7 +142,7 @@ def job(tmp_path):
 
 
 @pytest.mark.parametrize("is_deleted", [False, True], ids=["evicted", "deleted"])
-def test_every_pod_is_held_until_the_run_has_saved(job, tmp_path, is_deleted):
+def test_the_prestop_hook_of_every_pod_waits_until_the_run_has_saved(job, tmp_path, is_deleted):
     run = job("run", sys.executable, "-c", SAVING)
     assert run.stdout.readline() == b"started\n"
     if is_deleted:  # Ray's job supervisor signals every process of the job
@@ -154,12 +154,12 @@ def test_every_pod_is_held_until_the_run_has_saved(job, tmp_path, is_deleted):
     assert run.wait(60) == 143 and not list((tmp_path / "jobs").iterdir())
 
 
-def test_no_pod_is_held_after_the_run_has_ended(job):
+def test_the_prestop_hook_returns_if_the_run_has_ended(job):
     assert job("run", "sh", "-c", "exit 3").wait(60) == 3
     assert job("stop").wait(60) == 0
 
 
-def test_no_pod_is_held_for_a_head_that_is_lost(job):
+def test_the_prestop_hook_does_not_wait_for_a_lost_head(job):
     run = job("run", sys.executable, "-c", SAVING)
     assert run.stdout.readline() == b"started\n"
     run.suspend()

@@ -1,4 +1,4 @@
-"""docker/node.sh, with scripts in place of `ray` and `megarl`. test_nodes.py runs it with the real ones."""
+"""Tests docker/node.sh, with scripts for `ray` and `megarl`. e2e/test_two_nodes.py uses the real ones."""
 
 import os
 import resource
@@ -33,13 +33,13 @@ def env(tmp_path):
 
 
 def run_head(env):
-    """The result, and the variables that Ray got."""
+    """Returns the finished process, and the environment that Ray got."""
     command = ["bash", "-c", 'ulimit -S -n 256; exec "$0" head megarl train', SCRIPT]
     result = subprocess.run(command, env=env, text=True, capture_output=True, check=True)
     return result, dict(line.split("=", 1) for line in Path(env["SEEN"]).read_text().splitlines())
 
 
-def test_ray_gets_all_open_files_and_caches_that_outlive_its_home(env, tmp_path):
+def test_ray_gets_the_highest_file_limit_and_caches_outside_its_temporary_home(env, tmp_path):
     result, seen = run_head(env)
     assert result.stderr.startswith("doctor --quick ") and result.stdout == "train\n"
     assert int(seen["FILES"]) == resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -48,7 +48,7 @@ def test_ray_gets_all_open_files_and_caches_that_outlive_its_home(env, tmp_path)
         assert Path(seen[name]).is_relative_to(tmp_path / ".cache")
 
 
-def test_nodes_with_one_home_share_their_models_but_no_folder_of_kernels(env):
+def test_nodes_with_one_home_share_their_models_but_not_their_kernel_caches(env):
     first, second = (run_head(env | {"NODE": node, "CUDA_CACHE_PATH": "/mine"})[1] for node in ("a", "b"))
     assert all(first[name] != second[name] for name in KERNEL_CACHES)
     assert first["XDG_CACHE_HOME"] == second["XDG_CACHE_HOME"] and first["CUDA_CACHE_PATH"] == "/mine"

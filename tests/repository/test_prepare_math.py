@@ -14,7 +14,7 @@ WRAPPED = (
 )
 
 
-def test_problems_come_out_once_and_bare_without_conflicts_or_leaks(tmp_path, monkeypatch):
+def test_duplicates_conflicting_answers_validation_leaks_and_instructions_are_removed(tmp_path, monkeypatch):
     splits = {
         "train": [("Two\n\nparagraphs", "1")] * 3 + [("Unsure", "1"), ("Unsure", "2"), ("Held out", "7")],
         "validation": [("Held out", "7")] * 2,
