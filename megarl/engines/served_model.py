@@ -78,6 +78,7 @@ class ServedModel:
             text = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
             text["rope_parameters"] = rope
         if "text_config" in self._actor_fields:
+            # Qwen3.5 then builds no vision tower. Gemma 3 still does, but no sync or request reaches it.
             return fields | {"language_model_only": True, "text_config": text}
         return fields | text
 
