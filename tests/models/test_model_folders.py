@@ -109,12 +109,12 @@ def test_every_shape_must_match_the_config(folder, field, value, message):
 def test_a_tied_head_in_the_files_must_be_the_embedding(folder):
     tensors = read_tensors(folder)
     write_shards(folder, tensors | {HEAD: tensors[EMBEDDING]})
-    assert check(folder).architecture.tied
+    assert check(folder).model.architecture.tied
     head = tensors[EMBEDDING].clone()
     head[-1, -1] += 1
     write_shards(folder, tensors | {HEAD: head})
     assert_refused(folder, "lm_head.weight that differs from the embedding")
-    assert HEAD in check(folder, "model.overrides.tie_word_embeddings=false").architecture.shapes
+    assert HEAD in check(folder, "model.overrides.tie_word_embeddings=false").model.architecture.shapes
 
 
 @pytest.mark.parametrize(("name", "value"), [(NORM, math.nan), (EMBEDDING, -math.inf)])
@@ -161,7 +161,7 @@ def random_block(shape, generator):
 
 def test_any_block_of_an_fp8_matrix_is_dequantised_with_its_own_scales(folder):
     widened = quantise_folder(folder, read_tensors(folder), tile=[20, 12])  # which divides no side
-    model, generator = check(folder).architecture, torch.Generator().manual_seed(0)
+    model, generator = check(folder).model.architecture, torch.Generator().manual_seed(0)
     stored = SafetensorsReader(folder, model.quantization)
     for name, shape in model.shapes.items():
         for block in (random_block(shape, generator) for _ in range(5)):
