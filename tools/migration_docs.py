@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from megarl.config.other_trainers import PEERS, read_table
+from megarl.config.other_trainers import TRAINERS, read_table
 
 PAGE = Path(__file__).parent.parent / "docs" / "migration.md"
 MARK = "<!-- The rest is written by tools/migration_docs.py. -->\n"
@@ -15,8 +15,8 @@ def cell(names: list[str]) -> str:
 def tables() -> str:
     lines = []
     for topic, rows in read_table().items():
-        lines += ["", f"## {topic}", "", f"| megarl | {' | '.join(PEERS.values())} | note |"]
-        lines.append("|---" * (len(PEERS) + 2) + "|")
+        lines += ["", f"## {topic}", "", f"| megarl | {' | '.join(TRAINERS.values())} | note |"]
+        lines.append("|---" * (len(TRAINERS) + 2) + "|")
         for row in rows:
             cells = [cell(row.ours) or "none", *map(cell, row.theirs.values()), row.note]
             lines.append(f"| {' | '.join(cells)} |")

@@ -6,7 +6,8 @@ are frozen, which means that they only compute log-probs.
 
 from megarl.algorithms.objectives import load_objective
 from megarl.config import Config
-from megarl.config.schema.trainer import FrozenModel, TrainerConfig
+from megarl.config.schema.frozen_models import FrozenModel
+from megarl.config.schema.trainer import TrainerConfig
 
 
 def trainer_configs(config: Config) -> dict[str, TrainerConfig]:
@@ -22,9 +23,10 @@ def frozen_models(config: Config) -> dict[str, FrozenModel]:
     objective, algorithm = load_objective(config), config.algorithm
     models = {}
     if objective.uses_teacher and algorithm.teacher and not algorithm.teacher_url:
-        models["teacher"] = config.teacher.at(algorithm.teacher, config.model)
+        models["teacher"] = FrozenModel.of("teacher", algorithm.teacher, config.teacher, config.model)
     if objective.uses_reference and not actor_holds_reference(config):
-        models["reference"] = config.reference.at(algorithm.reference or config.model.path, config.model)
+        path = algorithm.reference or config.model.path
+        models["reference"] = FrozenModel.of("reference", path, config.reference, config.model)
     return models
 
 

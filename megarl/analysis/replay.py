@@ -23,8 +23,9 @@ from megarl.batch.fields import FIELDS, PerToken
 from megarl.batch.mask_reasons import ends_in_a_loop, named_reasons
 from megarl.batch.rollout_files import RolloutStep, read_rollouts, rollout_files
 from megarl.config import Config
+from megarl.config.keys import changed_keys
 from megarl.config.loading import read_tree
-from megarl.config.unused_keys import changed_keys, warn_of_unused_keys
+from megarl.config.unused_keys import warn_of_unused_keys
 from megarl.errors import InputError
 from megarl.metrics.batch_metrics import SumsByTask, add_sums, batch_sums, metrics_from_sums
 from megarl.runs.history import read_history

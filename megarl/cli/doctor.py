@@ -40,7 +40,7 @@ def doctor(
     named = select_checks(only or [])
     if recipe:  # its cluster and engine settings describe other machines, so they are left out
         run = load_config(recipe, overrides or [])
-        config.model, config.actor, config.cluster.env = run.model, run.actor, run.cluster.env
+        config = config.updated({"model": run.model, "actor": run.actor, "cluster.env": run.cluster.env})
     if named and (quick or config.cluster.address):
         raise InputError(
             "--only: runs GPU checks on this host, and cannot be combined with --quick or cluster.address"

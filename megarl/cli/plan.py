@@ -38,16 +38,14 @@ def plan(
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     logging.getLogger("torch.utils.cpp_extension").disabled = True  # it would warn of just that
     from megarl.algorithms import check_plugins, load_objective, warn_of_ignored_keys
-    from megarl.algorithms.roles import trainer_configs
     from megarl.algorithms.streaming import why_not_streamed
     from megarl.config import load_config
-    from megarl.controller.inputs import read_inputs
+    from megarl.controller.inputs import adjust_trainer_layouts, read_inputs
     from megarl.controller.sources import choose_source
     from megarl.engines.lora_serving import describe_lora_sync
     from megarl.planning.planner import Planner, configured_architecture
     from megarl.runs.pruning import check_keep_best
-    from megarl.runs.resuming import find_checkpoint, find_start, keep_stored_defaults
-    from megarl.training.layout import adjust_layout
+    from megarl.runs.resuming import find_checkpoint, find_start, with_stored_defaults
 
     config = load_config(recipe, overrides or [])
     if config.model.path is None:
@@ -59,17 +57,16 @@ def plan(
         load_objective(config).check()
         warn_of_ignored_keys(config)
         model = configured_architecture(config.model)
-        adjusted = [
-            why for role, own in trainer_configs(config).items() for why in adjust_layout(role, own, model)
-        ]
+        config, adjusted = adjust_trainer_layouts(config, model)
         check_plugins(config)
         run = Path(config.run.dir or default_folder(recipe))
-        keep_stored_defaults(config, run)
-        data = choose_source(config).describe_data(config)
+        config = with_stored_defaults(config, run)
+        config, data = choose_source(config).describe_data(config)
         start = []
         if find_checkpoint(config, run):  # then the data must be here, and be what the run trained on
-            read = read_inputs(config).data
-            start = find_start(config, run, read.fingerprint, read.validation).describe()
+            inputs = read_inputs(config)
+            config = inputs.config
+            start = find_start(config, run, inputs.data.fingerprint, inputs.data.validation).describe()
         check_keep_best(config)
         _check_megatron_keys(config, model, on_gpus=gpus > 0)
         planner = Planner(model, gpus, memory)

@@ -20,15 +20,13 @@ def sweep(
 ) -> None:
     """Run a recipe's `sweep:` section, or continue it, and print the mean and spread over its seeds."""
     from megarl.analysis.sweeps.grid import read_sweep
-    from megarl.analysis.sweeps.running import keep_sweep_defaults, run_sweep, summarize_sweep
+    from megarl.analysis.sweeps.running import resolve_cells, run_sweep, summarize_sweep
     from megarl.config.loading import read_tree
-    from megarl.controller.sources import resolve_lengths
 
     section, cells = read_sweep(read_tree(recipe, overrides or []), default_folder(recipe))
     for first, *_ in cells.values():
         check_outlives_container("run.dir", str(first.run.dir))
-    keep_sweep_defaults(cells)
-    resolve_lengths(config for configs in cells.values() for config in configs)
+    cells = resolve_cells(cells)
     try:
         with contextlib.redirect_stdout(sys.stderr):
             if train and not run_sweep(section, cells):

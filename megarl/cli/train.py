@@ -18,11 +18,12 @@ def train(recipe: Recipe, overrides: Overrides = None) -> None:
     from megarl.config import load_config
 
     config = load_config(recipe, overrides or [])
-    config.run.dir = config.run.dir or default_folder(recipe)
-    check_outlives_container("run.dir", config.run.dir)
+    folder = config.run.dir or default_folder(recipe)
+    check_outlives_container("run.dir", folder)
     from megarl.controller import runs
 
-    if runs.train(config) < config.run.steps:
+    inputs = runs.check(config.updated({"run.dir": folder}))
+    if runs.train_checked(inputs) < inputs.config.run.steps:
         raise typer.Exit(128 + signal.SIGTERM)
 
 

@@ -1,4 +1,7 @@
-"""The typed settings of a run, and how they are read."""
+"""The settings of a run: their schema, and how they are read from recipes and overrides.
+
+`load_config` returns a frozen `Config`. The keys are declared in `schema/`, in a file for each section.
+"""
 
 from megarl.config.loading import load_config
 from megarl.config.schema import Config

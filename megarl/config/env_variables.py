@@ -1,15 +1,16 @@
-"""Which process resolves a config's `${oc.env:NAME}` references.
+"""Resolves a config's `${oc.env:NAME}` references to environment variables.
 
-Workers resolve those in the values that are handed to them, each on its own node. Loading resolves the rest.
+Loading resolves most of them. Those in keys with `Trait.RESOLVED_BY_WORKERS` stay as they are, and each
+worker resolves them on its own node.
 """
 
 import os
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from megarl.config.keys import kinds_of
+from megarl.config.keys import kinds_of, texts_in, traits_of
 from megarl.config.schema import Config
-from megarl.config.texts import texts_in, within_task
+from megarl.config.schema.fields import Trait
 from megarl.utils.env_references import (
     KeyPath,
     key_of,
@@ -19,47 +20,51 @@ from megarl.utils.env_references import (
     with_variables,
 )
 
-# Of any section.
-_RESOLVED_BY_WORKERS = ("env", "kwargs", "environment_args", "agent_args", "sglang")
 
+def resolve_on_load(tree: dict[str, Any], *, required: bool) -> tuple[dict[str, Any], dict[KeyPath, str]]:
+    """Returns the settings with their references resolved, and the references that were resolved.
 
-def resolve_own(tree: dict[str, Any], *, required: bool) -> tuple[dict[str, Any], dict[KeyPath, str]]:
-    """The settings with the controller's references resolved, and those references.
-
-    Unless they are `required`, one whose variable is not set stays as it is.
+    If a variable is not set, that is an error with `required`. Otherwise its reference stays as it is.
     """
     references = {}
 
-    def resolve(place: KeyPath, text: str) -> str:
+    def resolve(path: KeyPath, text: str) -> str:
         variable = variable_of(text)
-        if not variable or _is_for_workers(place) or not (required or variable in os.environ):
+        if not variable or Trait.RESOLVED_BY_WORKERS in traits_of(key_of(path)):
             return text
-        references[place] = text
-        return resolve_references(text, key_of(place))
+        if not required and variable not in os.environ:
+            return text
+        references[path] = text
+        return resolve_references(text, key_of(path))
 
     return map_texts(tree, resolve), references
 
 
-def record_references(config: Config, references: dict[KeyPath, str]) -> None:
-    """So that they are stored in place of their values. A number, a bool or a choice is stored as it is."""
+def record_references(config: Config, references: dict[KeyPath, str]) -> Config:
+    """Returns a config that remembers these references, so that it stores them in place of their values.
+
+    A number, a bool or a choice is no secret, so its value is stored.
+    """
     texts = texts_in(config)
-    for place, reference in references.items():
-        place = place if place in texts else (*place, 0)  # a single value may have become a list
-        if place in texts and Literal not in kinds_of(key_of(place)):
-            config.references[place] = reference, texts[place]
+    recorded = {}
+    for path, reference in references.items():
+        if path not in texts:  # a single value may have become a list
+            path = (*path, 0)
+        if path in texts and Literal not in kinds_of(key_of(path)):
+            recorded[path] = (reference, texts[path])
+    return config.with_references(recorded)
 
 
 def check_references(config: Config, roles: Iterable[str]) -> None:
-    """On one host the workers inherit this environment, so a missing variable is known before they start."""
+    """Raises an InputError for a variable that the workers would lack, before they start.
+
+    That can be known only on a single host, where the workers inherit this process's environment.
+    """
     if config.cluster.address is not None:
         return
     environment = with_variables(os.environ, config.cluster.env, "cluster.env")
-    for place, text in texts_in(config).items():
-        if place[1] != "env":
-            resolve_references(text, key_of(place), environment)
+    for path, text in texts_in(config).items():
+        if path[1] != "env":
+            resolve_references(text, key_of(path), environment)
     for role in ("rollout", *roles):
         with_variables(environment, getattr(config, role).env, f"{role}.env")
-
-
-def _is_for_workers(place: KeyPath) -> bool:
-    return any(key in _RESOLVED_BY_WORKERS for key in within_task(place)[1:2])

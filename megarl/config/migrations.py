@@ -1,8 +1,11 @@
-"""Reads earlier releases' configs: keys that were removed, defaults that changed, and dropped entries."""
+"""Lets the configs that earlier releases stored still open and resume.
+
+Since then, keys have been removed, defaults have changed, and secrets are no longer silently left out.
+"""
 
 import copy
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from megarl.utils.env_references import variable_of
@@ -15,19 +18,32 @@ _REMOVED_KEYS = {
         "state in a file or a server, and use rollout.max_episodes to limit how many run at once",
     ),
 }
-# What the releases that did not have the key did.
+# For each key of `data` that earlier releases did not have, the value that describes what they did.
 OLD_DEFAULTS = {"answers_as_text": True, "strict": False}
-# A stored config spells out every key, so it has all of the first release's. A recipe names only a few.
+# A stored config spells out every section and key, and a recipe names only a few. The first release had
+# these sections and these keys of `data`; later ones have more.
+_FIRST_RELEASE_SECTIONS = frozenset(
+    {"model", "run", "checkpoint", "cluster", "data", "reward"}
+    | {"rollout", "validation", "actor", "critic", "algorithm", "mask"}
+)
+_LATER_SECTIONS = frozenset({"teacher", "reference", "tasks"})
 _FIRST_RELEASE_KEYS = frozenset(
     {"train", "validation", "prompt_key", "answer_key", "max_prompt_tokens", "chat_template"}
     | {"chat_template_args", "system_prompt", "prompt_suffix", "shuffle", "max_row_bytes"}
 )
-# Those releases left an entry out of a mapping of arguments if its name or its value matched one of these.
+# Earlier releases left an entry out of these mappings if its name or its value looked like a secret.
+KEYS_WITH_DROPPED_ENTRIES = ("reward.kwargs", "rollout.environment_args", "rollout.agent_args")
 _DROPPED_NAME = re.compile(
     r"(?i:(^|[_-])(token|secret|password|credentials?|authorization"
     r"|(api|access|auth|engine|private|secret)[_-]?key))$|_KEY$"
 )
 _DROPPED_URL = re.compile(r"://[^/@\s]*:[^/@\s]+@|://\S*[?&](api[_-]?key|key|(access_)?token)=")
+
+
+def is_stored_config(top_level_names: Collection[str]) -> bool:
+    """Whether a run wrote the YAML file with these names at its top level, as opposed to a person."""
+    sections = (_FIRST_RELEASE_SECTIONS | _LATER_SECTIONS).intersection(top_level_names)
+    return "format_version" in top_level_names and len(sections) >= len(_FIRST_RELEASE_SECTIONS)
 
 
 def without_removed_keys(tree: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Other trainers' settings, and ours for each. The table is in `other_trainers.yaml`."""
+"""Says what to set in megarl for a setting of verl, NeMo RL or slime. The table is `other_trainers.yaml`."""
 
 import functools
 from dataclasses import dataclass
@@ -6,55 +6,56 @@ from importlib.resources import files
 
 import yaml
 
-PEERS = {"verl": "verl", "nemo": "NeMo RL", "slime": "slime"}
+TRAINERS = {"verl": "verl", "nemo": "NeMo RL", "slime": "slime"}  # their names, by column of the table
 _VERL_PREFIX = "actor_rollout_ref."
 
 
 @dataclass(frozen=True)
-class Row:
-    ours: list[str]  # keys, or key=value; none if megarl has no such setting
-    theirs: dict[str, list[str]]  # by peer. A last `*` stands for any ending
+class Translation:
+    ours: list[str]  # keys, or key=value; empty if megarl has no such setting
+    theirs: dict[str, list[str]]  # by trainer. A name that ends in `*` stands for all that start with it
     note: str
 
 
 @functools.cache
-def read_table() -> dict[str, list[Row]]:
-    """The rows, by topic."""
+def read_table() -> dict[str, list[Translation]]:
+    """Returns the table's rows, by topic."""
     topics = yaml.safe_load((files("megarl.config") / "other_trainers.yaml").read_bytes())
-    return {topic: [_row(cells) for cells in rows] for topic, rows in topics.items()}
+    return {topic: [_read_row(cells) for cells in rows] for topic, rows in topics.items()}
 
 
 def advice_for(name: str) -> str | None:
-    """What to do instead of setting a peer's key or flag. None if the table does not have it."""
+    """Returns what to do instead of setting another trainer's key or flag, or None if the table lacks it."""
     name = name.removeprefix(_VERL_PREFIX)
     if advice := _look_up(name):
         return advice
     if name.startswith("critic."):  # verl's critic repeats its actor's keys, as ours does
         advice = _look_up(name.replace("critic.", "actor.", 1))
-        return advice.replace("actor.", "critic.") if advice and "set actor." in advice else None
+        if advice and "set actor." in advice:
+            return advice.replace("actor.", "critic.")
     return None
 
 
-def _row(cells: dict[str, str]) -> Row:
-    theirs = {peer: cells.get(peer, "").split() for peer in PEERS}
-    return Row(cells.get("ours", "").split(), theirs, cells.get("note", ""))
+def _read_row(cells: dict[str, str]) -> Translation:
+    theirs = {trainer: cells.get(trainer, "").split() for trainer in TRAINERS}
+    return Translation(cells.get("ours", "").split(), theirs, cells.get("note", ""))
 
 
 def _look_up(name: str) -> str | None:
     matches = [
-        (pattern, peer, row)
+        (pattern, trainer, row)
         for rows in read_table().values()
         for row in rows
-        for peer, patterns in row.theirs.items()
+        for trainer, patterns in row.theirs.items()
         for pattern in patterns
         if name == pattern or (pattern.endswith("*") and name.startswith(pattern[:-1]))
     ]
     if not matches:
         return None
-    pattern, peer, row = max(matches, key=lambda match: len(match[0]))  # the most specific
-    ending = name.removeprefix(pattern[:-1]).replace("-", "_") if pattern.endswith("*") else "*"
-    ours = ", ".join(row.ours).replace("*", ending)
-    advice = (
-        f"for this setting of {PEERS[peer]}, set {ours}" if ours else f"drop this setting of {PEERS[peer]}"
-    )
+    pattern, trainer, row = max(matches, key=lambda match: len(match[0]))  # the most specific one
+    ours = ", ".join(row.ours)
+    if pattern.endswith("*"):  # such as --sglang-mem-fraction-static, for which we have rollout.sglang.*
+        ours = ours.replace("*", name.removeprefix(pattern[:-1]).replace("-", "_"))
+    setting = f"this setting of {TRAINERS[trainer]}"
+    advice = f"for {setting}, set {ours}" if ours else f"drop {setting}"
     return f"{advice}. {row.note}" if row.note else advice

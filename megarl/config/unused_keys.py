@@ -1,13 +1,12 @@
-"""Finds keys that were set but that the other settings leave without effect."""
+"""Finds keys that the user has set, but that have no effect under the other settings."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from megarl.config.keys import SECTION_TYPES, changed_keys, settings_of
 from megarl.config.migrations import OLD_DEFAULTS
 from megarl.config.schema import Config
-from megarl.config.schema.tasks import SECTIONS, task_may_set
 
 log = logging.getLogger(__name__)
 
@@ -23,9 +22,8 @@ type Rules = Callable[[Config], Iterable[UnusedKeys]]
 
 
 def keys_except(section: str, *used: str) -> list[str]:
-    """All keys of the section but these."""
-    names = type(getattr(Config(), section)).model_fields
-    return [f"{section}.{name}" for name in names if name not in used]
+    """Returns all dotted keys of the section, except for those with these names."""
+    return [f"{section}.{name}" for name in SECTION_TYPES[section].model_fields if name not in used]
 
 
 def warn_of_unused_keys(config: Config, rules: Rules | None = None) -> None:
@@ -33,122 +31,135 @@ def warn_of_unused_keys(config: Config, rules: Rules | None = None) -> None:
         log.warning("%s has no effect: %s", key, reason)
 
 
-def settings_of(config: Config, *, inherited: bool) -> dict[str, Any]:
-    """Every value by its dotted key; with `inherited`, also those that a task takes from the top level."""
-    tree = config.model_dump(exclude={"tasks"})
-    settings = {f"{section}.{key}": value for section in tree for key, value in tree[section].items()}
-    of_tasks: dict[str, Any] = {"tasks": sorted(config.tasks)}
-    for name, task in config.tasks.items():
-        own = {key: value for key, value in settings.items() if inherited and task_may_set(key)}
-        own |= {f"{s}.{key}": value for s in SECTIONS for key, value in task.own_keys(s).items()}
-        of_tasks |= {f"tasks.{name}.{key}": value for key, value in (own | {"weight": task.weight}).items()}
-    return settings | of_tasks
-
-
-def changed_keys(config: Config, base: Config) -> list[str]:
-    """The dotted keys whose values differ between two configs; `tasks` itself if their names do."""
-    ours, theirs = (settings_of(each, inherited=True) for each in (config, base))
-    written = settings_of(config, inherited=False) | settings_of(base, inherited=False)
-    return [key for key in ours if key in written and key in theirs and ours[key] != theirs[key]]
-
-
 def keys_without_effect(config: Config, rules: Rules | None = None) -> Iterator[tuple[str, str]]:
-    """Each such key, with the reason. One at the top level is idle only if it is so for every task."""
-    idle = {
-        name: _idle_keys(own, (rules or _general_rules)(own)) for name, own in config.task_configs.items()
+    """Yields each unused key with the reason. A top-level key is unused only if no task uses it.
+
+    Without `rules`, it applies those that hold for every objective.
+    """
+    unused = {
+        task: _unused_in_task(task_config, rules or _general_rules)
+        for task, task_config in config.task_configs.items()
     }
     written = settings_of(config, inherited=False)
-    for key in changed_keys(config.model_copy(update={"tasks": {}}), Config()):
-        heirs = [name for name in idle if f"tasks.{name}.{key}" not in written]
-        if not heirs:
+    for key in changed_keys(config.updated({"tasks": {}}), Config()):
+        inheriting_tasks = [task for task in unused if f"tasks.{task}.{key}" not in written]
+        if not inheriting_tasks:
             yield key, "every task sets its own"
-        elif all(key in idle[name] for name in heirs):
-            yield key, idle[heirs[0]][key]
-    for name in config.tasks:
-        for key, reason in idle[name].items():
-            if f"tasks.{name}.{key}" in written:
-                yield f"tasks.{name}.{key}", reason
+        elif all(key in unused[task] for task in inheriting_tasks):
+            yield key, unused[inheriting_tasks[0]][key]
+    for task in config.tasks:
+        for key, reason in unused[task].items():
+            if f"tasks.{task}.{key}" in written:
+                yield f"tasks.{task}.{key}", reason
 
 
-def _idle_keys(config: Config, rules: Iterable[UnusedKeys]) -> dict[str, str]:
-    """Of a config without tasks."""
-    rules = list(rules)
-    idle: dict[str, str] = {}
+def _unused_in_task(config: Config, rules: Rules) -> dict[str, str]:
+    """Returns the first reason for each unused key that differs from its default."""
+    findings = list(rules(config))
+    reasons: dict[str, str] = {}
     for key in changed_keys(config, Config()):
-        if key.removeprefix("data.") in OLD_DEFAULTS:  # an earlier release's run has them unasked
+        if key.removeprefix("data.") in OLD_DEFAULTS:  # an earlier release's run has these without asking
             continue
-        for rule in rules:
-            if any(key == prefix or key.startswith(f"{prefix}.") for prefix in rule.keys):
-                idle.setdefault(key, rule.reason)
-    return idle
+        for finding in findings:
+            if any(key == unused or key.startswith(f"{unused}.") for unused in finding.keys):
+                reasons.setdefault(key, finding.reason)
+    return reasons
 
 
-def _general_rules(config: Config) -> list[UnusedKeys]:
-    return [UnusedKeys(keys.split(), reason) for holds, keys, reason in _rules(config) if holds]
+def _general_rules(config: Config) -> Iterator[UnusedKeys]:
+    yield from _unused_by_source(config)
+    yield from _unused_in_sampling(config)
+    yield from _unused_in_algorithm(config)
+    yield from _unused_in_trainer(config, "actor")
+    yield from _unused_in_trainer(config, "critic")
 
 
-def _rules(config: Config) -> Iterator[tuple[object, str, str]]:
-    """A condition, the keys or sections that it leaves idle, and the reason."""
-    algorithm, rollout, mask = config.algorithm, config.rollout, config.mask
-    launch = "rollout.engines rollout.tp rollout.sglang rollout.env"
-    yield algorithm.teacher_url, "teacher", "algorithm.teacher is a running server"
-    yield (
-        rollout.from_file,
-        f"{launch} data validation reward.function reward.kwargs reward.special_tokens reward.timeout "
-        "reward.workers rollout.prompts_per_step rollout.samples_per_prompt rollout.top_p rollout.top_k "
-        "rollout.stop rollout.order rollout.environment rollout.agent rollout.urls "
-        "algorithm.dynamic_sampling cluster.colocate",
-        "rollout.from_file is set",
-    )
-    yield config.cluster.gpus_per_node == 0, "cluster.gpu_memory_gb cluster.check_memory", "there are no GPUs"
-    yield rollout.urls, launch, "rollout.urls is set"
-    yield not rollout.environment, "rollout.environment_args", "there is no environment"
-    yield not rollout.agent, "rollout.agent_args rollout.agent_host", "there is no agent"
-    yield (
-        not rollout.has_turns,
-        "rollout.max_turns rollout.max_episodes rollout.tool_call_parser rollout.reasoning_parser",
-        "there is no environment or agent",
-    )
-    yield not config.reward.function, "reward.kwargs", "reward.function is not set"
-    yield not config.actor.replay_experts, "rollout.store_experts", "actor.replay_experts is off"
-    yield not rollout.max_staleness, "rollout.order", "rollout.max_staleness is 0"
-    yield not (rollout.stop or rollout.agent), "rollout.keep_stop_tokens", "rollout.stop is empty"
-    yield not config.data.validation, "validation", "data.validation is not set"
-    yield not config.data.chat_template, "data.chat_template_args", "data.chat_template is off"
-    yield not config.reward.overlong_buffer, "reward.overlong_penalty", "reward.overlong_buffer is 0"
-    yield not config.checkpoint.keep_last, "checkpoint.keep_best", "every checkpoint is kept"
-    yield (
-        not algorithm.kl_coef,
-        "algorithm.kl_estimator algorithm.kl_in algorithm.reference reference",
-        "algorithm.kl_coef is 0",
-    )
-    yield not algorithm.dynamic_sampling, "algorithm.max_refills", "algorithm.dynamic_sampling is off"
-    yield algorithm.loss == "cispo", "algorithm.dual_clip", "the loss is cispo"
-    yield (
-        not algorithm.estimator_needs_critic,
-        "critic algorithm.bootstrap_truncated",
-        "the estimator is not gae",
-    )
-    if ":" not in algorithm.estimator:
+def _unused_by_source(config: Config) -> Iterator[UnusedKeys]:
+    """The rules about where the rollouts come from, and about the run as a whole."""
+    engine_keys = ["rollout.engines", "rollout.tp", "rollout.sglang", "rollout.env"]
+    if config.algorithm.teacher_url:
+        yield UnusedKeys(["teacher"], "algorithm.teacher is a running server")
+    if config.rollout.from_file:
+        reward_keys = ["function", "kwargs", "special_tokens", "timeout", "workers"]
+        sampling_keys = ["prompts_per_step", "samples_per_prompt", "top_p", "top_k", "stop", "order"]
+        keys = [
+            *engine_keys,
+            *(f"reward.{key}" for key in reward_keys),
+            *(f"rollout.{key}" for key in (*sampling_keys, "environment", "agent", "urls")),
+            "data",
+            "validation",
+            "algorithm.dynamic_sampling",
+            "cluster.colocate",
+        ]
+        yield UnusedKeys(keys, "rollout.from_file is set")
+    if config.rollout.urls:
+        yield UnusedKeys(engine_keys, "rollout.urls is set")
+    if config.cluster.gpus_per_node == 0:
+        yield UnusedKeys(["cluster.gpu_memory_gb", "cluster.check_memory"], "there are no GPUs")
+    if not config.data.validation:
+        yield UnusedKeys(["validation"], "data.validation is not set")
+    if not config.checkpoint.keep_last:
+        yield UnusedKeys(["checkpoint.keep_best"], "every checkpoint is kept")
+
+
+def _unused_in_sampling(config: Config) -> Iterator[UnusedKeys]:
+    rollout = config.rollout
+    if not rollout.environment:
+        yield UnusedKeys(["rollout.environment_args"], "there is no environment")
+    if not rollout.agent:
+        yield UnusedKeys(["rollout.agent_args", "rollout.agent_host"], "there is no agent")
+    if not rollout.has_turns:
+        keys = ["max_turns", "max_episodes", "tool_call_parser", "reasoning_parser"]
+        yield UnusedKeys([f"rollout.{key}" for key in keys], "there is no environment or agent")
+    if not config.actor.replay_experts:
+        yield UnusedKeys(["rollout.store_experts"], "actor.replay_experts is off")
+    if not rollout.max_staleness:
+        yield UnusedKeys(["rollout.order"], "rollout.max_staleness is 0")
+    if not rollout.stop and not rollout.agent:
+        yield UnusedKeys(["rollout.keep_stop_tokens"], "rollout.stop is empty")
+    if not config.data.chat_template:
+        yield UnusedKeys(["data.chat_template_args"], "data.chat_template is off")
+    if not config.reward.function:
+        yield UnusedKeys(["reward.kwargs"], "reward.function is not set")
+    if not config.reward.overlong_buffer:
+        yield UnusedKeys(["reward.overlong_penalty"], "reward.overlong_buffer is 0")
+
+
+def _unused_in_algorithm(config: Config) -> Iterator[UnusedKeys]:
+    algorithm, mask = config.algorithm, config.mask
+    if not algorithm.kl_coef:
+        keys = ["algorithm.kl_estimator", "algorithm.kl_in", "algorithm.reference", "reference"]
+        yield UnusedKeys(keys, "algorithm.kl_coef is 0")
+    if not algorithm.dynamic_sampling:
+        yield UnusedKeys(["algorithm.max_refills"], "algorithm.dynamic_sampling is off")
+    if algorithm.loss == "cispo":
+        yield UnusedKeys(["algorithm.dual_clip"], "the loss is cispo")
+    if not algorithm.estimator_needs_critic:
+        yield UnusedKeys(["critic", "algorithm.bootstrap_truncated"], "the estimator is not gae")
+    if ":" not in algorithm.estimator:  # a user's own estimator may read any key
         reason = f"the estimator is {algorithm.estimator}"
-        yield algorithm.estimator != "gdpo", "algorithm.component_weights", reason
-        yield algorithm.estimator != "gae", "algorithm.gae_lambda", reason
-        yield algorithm.estimator not in ("gae", "reinforce_pp"), "algorithm.gamma", reason
-    yield not mask.overlong_filtering, "mask.train_on_loops", "mask.overlong_filtering is off"
-    switches = {"env": mask.env_flags, "truncated": mask.overlong_filtering, "mismatch": mask.max_logprob_gap}
-    yield (
-        not any(switches.get(reason, True) for reason in mask.keep_in_baseline),
-        "mask.keep_in_baseline",
-        "none of its reasons is switched on",
-    )
-    for role in ("actor", "critic"):
-        trainer = config.trainer(role)
-        yield trainer.tp == 1 and trainer.sequence_parallel, f"{role}.sequence_parallel", f"{role}.tp is 1"
-        yield trainer.ep == 1, f"{role}.deep_ep", f"{role}.ep is 1"
-        yield not trainer.lora_rank, f"{role}.lora_alpha {role}.lora_targets", f"{role}.lora_rank is 0"
-        yield trainer.recompute != "layers", f"{role}.recompute_layers", f"{role}.recompute is not layers"
-        yield (
-            trainer.lr_schedule == "constant",
-            f"{role}.min_lr {role}.lr_decay_steps",
-            "the rate is constant",
-        )
+        if algorithm.estimator != "gdpo":
+            yield UnusedKeys(["algorithm.component_weights"], reason)
+        if algorithm.estimator != "gae":
+            yield UnusedKeys(["algorithm.gae_lambda"], reason)
+        if algorithm.estimator not in ("gae", "reinforce_pp"):
+            yield UnusedKeys(["algorithm.gamma"], reason)
+    if not mask.overlong_filtering:
+        yield UnusedKeys(["mask.train_on_loops"], "mask.overlong_filtering is off")
+    is_on = {"env": mask.env_flags, "truncated": mask.overlong_filtering, "mismatch": mask.max_logprob_gap}
+    if not any(is_on.get(name, True) for name in mask.keep_in_baseline):  # a user's rule is always on
+        yield UnusedKeys(["mask.keep_in_baseline"], "none of its reasons is switched on")
+
+
+def _unused_in_trainer(config: Config, role: str) -> Iterator[UnusedKeys]:
+    trainer = config.trainer(role)
+    if trainer.tp == 1 and trainer.sequence_parallel:
+        yield UnusedKeys([f"{role}.sequence_parallel"], f"{role}.tp is 1")
+    if trainer.ep == 1:
+        yield UnusedKeys([f"{role}.deep_ep"], f"{role}.ep is 1")
+    if not trainer.lora_rank:
+        yield UnusedKeys([f"{role}.lora_alpha", f"{role}.lora_targets"], f"{role}.lora_rank is 0")
+    if trainer.recompute != "layers":
+        yield UnusedKeys([f"{role}.recompute_layers"], f"{role}.recompute is not layers")
+    if trainer.lr_schedule == "constant":
+        yield UnusedKeys([f"{role}.min_lr", f"{role}.lr_decay_steps"], f"{role}.lr_schedule is constant")

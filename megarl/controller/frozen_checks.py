@@ -9,9 +9,8 @@ from typing import Any
 from megarl.algorithms.roles import frozen_models, teacher_server, uses_engines
 from megarl.chat.tokenizer import ChatTokenizer
 from megarl.config import Config
-from megarl.config.schema import DataConfig
-from megarl.config.schema.frozen_models import naming_model
-from megarl.config.schema.trainer import FrozenModel
+from megarl.config.schema.data import DataConfig
+from megarl.config.schema.frozen_models import FrozenModel, naming_model
 from megarl.engines.teacher_client import TeacherServer
 from megarl.errors import InputError, RunError
 from megarl.models.architecture import Architecture
@@ -26,8 +25,11 @@ _PLACEHOLDER = re.compile(r"<\|?(reserved_special_token_|unused)\d+\|?>")  # num
 _ANSWER_SECONDS = 60
 
 
-def check_frozen_models(config: Config, files: Path, student: Architecture) -> int | None:
-    """Returns the shortest of their contexts, if there are any. `files` has the student's tokenizer."""
+def check_frozen_models(config: Config, files: Path, student: Architecture) -> tuple[Config, int | None]:
+    """Returns the config, adjusted to these models, and the shortest of their context lengths, if any.
+
+    `files` is the folder with the student's tokenizer.
+    """
     contexts = []
     for role, frozen in frozen_models(config).items():
         with naming_model(role):
@@ -36,6 +38,11 @@ def check_frozen_models(config: Config, files: Path, student: Architecture) -> i
             check_same_tokens(role, files, folder)
         with naming_model(role):
             model = _read_model(role, frozen, folder)
+        layout, reasons = adjust_layout(role, frozen.layout.as_trainer(), model)
+        for reason in reasons:
+            log.warning("%s", reason)
+        # The ranks adjust their own layout, but the controller needs this key to build micro-batches.
+        config = config.updated({f"{role}.share_prompts": layout.share_prompts})
         context, limited_by = model.context
         _check_context(config, student, f"algorithm.{role}: its {limited_by} is {context}", context)
         contexts.append(context)
@@ -44,7 +51,7 @@ def check_frozen_models(config: Config, files: Path, student: Architecture) -> i
             contexts.append(_check_server(config, url, files, student))
         except RunError as error:
             raise InputError(str(error)) from None
-    return min(contexts, default=None)
+    return config, min(contexts, default=None)
 
 
 def check_same_tokens(role: str, student: Path, other: Path) -> None:
@@ -71,15 +78,12 @@ def largest_token_id(files: Path) -> int:
 
 
 def _read_model(role: str, frozen: FrozenModel, folder: Path) -> Architecture:
-    model, layout = read_architecture(folder, frozen.model), frozen.layout.as_trainer()
+    model = read_architecture(folder, frozen.model)
     if (folder / "tokenizer.json").is_file():
         check_tokenizer(folder, model)
     if Path(str(frozen.model.path)).is_dir():
-        check_weights(folder, model)
-    check_layout(role, layout, model)
-    for reason in adjust_layout(role, layout, model):
-        log.warning("%s", reason)
-    frozen.layout.share_prompts = layout.share_prompts  # the controller deals out rows by it
+        check_weights(folder, model, role)
+    check_layout(role, frozen.layout.as_trainer(), model)
     return model
 
 

@@ -38,6 +38,7 @@ def check(config: Config) -> Inputs:
     """Reads the inputs, and raises every InputError that can be known before Ray starts."""
     warn_of_ignored_keys(config)
     inputs = read_inputs(config)
+    config = inputs.config
     check_keep_best(config)
     if config.cluster.address is None or config.cluster.gpus_per_node is not None:
         _check_plan(config, inputs)
@@ -46,9 +47,16 @@ def check(config: Config) -> Inputs:
 
 def train(config: Config) -> int:
     """Trains, or continues from the newest checkpoint. Returns the last step, an early one after SIGTERM."""
+    if config.run.dir is None:
+        raise InputError("run.dir: is required")
+    return train_checked(check(config))
+
+
+def train_checked(inputs: Inputs) -> int:
+    """Does the rest of `train`, for a caller that has called `check` and needs the resolved config."""
+    config = inputs.config
     display = Display(load_objective(config))
     folder = RunFolder(config)
-    inputs = check(config)
     with folder.locked():
         attempt = Attempt(config, inputs, folder, display)
         pin_fork(config, attempt.start.checkpoint)

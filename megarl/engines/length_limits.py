@@ -7,7 +7,6 @@ from typing import Any
 
 from megarl.config import Config
 from megarl.config.schema.tasks import naming_task
-from megarl.config.validation import CAP_KEY, validation_configs
 from megarl.errors import InputError
 from megarl.models.architecture import Architecture
 
@@ -45,7 +44,8 @@ def prompt_limits(config: Config, capacity: int, limited_by: str) -> tuple[dict[
                 by_task[task] = _prompt_limit(task_config, capacity, limited_by, key)
         return by_task
 
-    return limits(config.task_configs, "rollout.max_new_tokens"), limits(validation_configs(config), CAP_KEY)
+    training = limits(config.task_configs, "rollout.max_new_tokens")
+    return training, limits(config.validation_configs, "validation.max_new_tokens")
 
 
 def _prompt_limit(config: Config, capacity: int, limited_by: str, key: str) -> int:

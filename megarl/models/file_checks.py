@@ -23,7 +23,7 @@ _SAMPLED_TENSORS = 512
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
-def check_weights(folder: Path, model: Architecture) -> None:
+def check_weights(folder: Path, model: Architecture, section: str = "model") -> None:
     """Checks every tensor's name and shape, and a sample of the values. Ranks check the rest as they load."""
     stored = SafetensorsReader(folder, model.quantization)
     model = variant_in_files(model, stored)
@@ -42,7 +42,7 @@ def check_weights(folder: Path, model: Architecture) -> None:
     for name in sorted(pieces, key=lambda name: stored.files[pieces[name][0]].name):  # file by file
         stored.check(name, model.shapes[name])
     if model.tied and model.head in stored.files:
-        _check_tied_head(stored, model)
+        _check_tied_head(stored, model, section)
     _check_small_tensors_finite(stored, model)
 
 
@@ -107,7 +107,7 @@ def _list_some(names: Collection[str]) -> str:
     return ", ".join(sorted(names)[:_MAX_NAMES]) + more
 
 
-def _check_tied_head(stored: SafetensorsReader, model: Architecture) -> None:
+def _check_tied_head(stored: SafetensorsReader, model: Architecture, section: str) -> None:
     embedding = model.weight_mapping[EMBEDDING].mappings[0].hf_name
     shape = (model.vocab, model.hidden)
     rows = max(1, _MAX_ELEMENTS // model.hidden)
@@ -120,7 +120,7 @@ def _check_tied_head(stored: SafetensorsReader, model: Architecture) -> None:
         if not torch.equal(first, second.to(first.dtype)):
             raise InputError(
                 f"model.path: {stored.folder} has a {model.head} that differs from the embedding, though its "
-                "config ties them; set model.overrides.tie_word_embeddings=false to train both"
+                f"config ties them; set {section}.overrides.tie_word_embeddings=false to train both"
             )
 
 

@@ -44,7 +44,7 @@ def parse_architecture(
 ) -> Architecture:
     """`config_json` holds the fields of a config.json, and `where` says in an error whose they are."""
     if settings.overrides:
-        where += ", with model.overrides"
+        where += f", with {settings.section}.overrides"
     try:
         return _parse(config_json, settings)
     except InputError:
@@ -101,13 +101,14 @@ def transformers_config(config_json: dict[str, Any], family: Family) -> Any:
 
 def _parse(original: dict[str, Any], settings: ModelConfig) -> Architecture:
     config_json = apply_overrides(original, settings.overrides)
-    family = find_family(config_json["model_type"], settings.family)
+    family = find_family(config_json["model_type"], settings.family, f"{settings.section}.family")
     _check_sizes(config_json)
     for name in config_json.get("architectures") or []:
         if not name.endswith(("ForCausalLM", "ForConditionalGeneration")):
             raise ValueError(f"the architecture {name} is not a causal language model")
     if settings.overrides:
-        _check_override_names(settings.overrides, transformers_config(original, family), "model.overrides")
+        key = f"{settings.section}.overrides"
+        _check_override_names(settings.overrides, transformers_config(original, family), key)
     config = transformers_config(config_json, family)
     text = config.get_text_config()
     for name, allowed in family.only.items():

@@ -27,16 +27,14 @@ FAMILIES = {
 }
 
 
-def find_family(model_type: str, custom_family: str | None = None) -> Family:
-    """Returns the built-in family, unless `custom_family` (the value of `model.family`) names another."""
+def find_family(model_type: str, custom_family: str | None = None, key: str = "model.family") -> Family:
+    """Returns the built-in family, unless `custom_family` (the value of the config's `key`) names another."""
     if custom_family is not None:
-        family = load_plugin("model.family", custom_family)
+        family = load_plugin(key, custom_family)
         if not (isinstance(family, type) and issubclass(family, Family)):
-            raise InputError(
-                f"model.family: {custom_family} is not a subclass of megarl.models.family.Family"
-            )
+            raise InputError(f"{key}: {custom_family} is not a subclass of megarl.models.family.Family")
         return family()
     if model_type not in FAMILIES:
         known = ", ".join(FAMILIES)
-        raise ValueError(f"the family {model_type!r} is not one of {known}; set model.family to use your own")
+        raise ValueError(f"the family {model_type!r} is not one of {known}; set {key} to use your own")
     return pkgutil.resolve_name(f"megarl.models.families.{FAMILIES[model_type]}")()

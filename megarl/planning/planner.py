@@ -126,7 +126,7 @@ class Planner:
             )
             distinct = {tuple(change.items()): change for change in changes}
             ordered = sorted(distinct.values(), key=len)
-            fitting = (change for change in ordered if not self.plan(_apply(config, change)).problems)
+            fitting = (change for change in ordered if not self.plan(config.updated(change)).problems)
             if best := list(itertools.islice(fitting, _MAX_SUGGESTIONS)):
                 return [" ".join(f"{key}={_format_value(value)}" for key, value in c.items()) for c in best]
         return []
@@ -248,15 +248,6 @@ def _without_unchanged(config: Config, change: _Overrides) -> _Overrides:
         return getattr(getattr(config, section), name)
 
     return {key: value for key, value in change.items() if value != current(key)}
-
-
-def _apply(config: Config, change: _Overrides) -> Config:
-    sections = {key.partition(".")[0] for key in change}
-    changed = config.model_copy(update={name: getattr(config, name).model_copy() for name in sections})
-    for key, value in change.items():
-        section, name = key.split(".")
-        setattr(getattr(changed, section), name, value)
-    return changed
 
 
 def _format_value(value: Any) -> str:

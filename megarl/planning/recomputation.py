@@ -23,7 +23,7 @@ def resolve_recompute(
         return config
 
     def with_choice(choice: dict[str, Any]) -> Config:
-        return config.model_copy(update={role: trainer.model_copy(update=choice)})
+        return config.updated({role: trainer.updated(choice)})
 
     if gpu_bytes is None:
         return with_choice({"recompute": "none"})

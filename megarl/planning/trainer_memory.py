@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from megarl.algorithms import load_objective
 from megarl.algorithms.roles import actor_holds_reference, uses_engines
 from megarl.config import Config
-from megarl.config.schema.trainer import FrozenModel, TrainerConfig
+from megarl.config.schema.frozen_models import FrozenModel
+from megarl.config.schema.trainer import TrainerConfig
 from megarl.engines.delta_support import sync_mode
 from megarl.engines.lora_serving import served_lora
 from megarl.engines.memory_fraction import left_by_engine

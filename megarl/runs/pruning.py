@@ -7,7 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from megarl.config import Config
-from megarl.config.schema.run import CheckpointConfig
+from megarl.config.schema.checkpoint import CheckpointConfig
 from megarl.errors import InputError
 from megarl.metrics.loggers import suggest_metric
 from megarl.runs import checkpoints

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from megarl.config import Config
-from megarl.config.comparing import Change, check_resumable, completed_from, keep_defaults_of
+from megarl.config.comparing import Change, check_resumable, completed_from, with_defaults_of
 from megarl.data import Prompt
 from megarl.errors import InputError
 from megarl.runs.checkpoints import PARTIAL, STATE_FILE, Progress, checkpoints_by_step, read_state
@@ -95,10 +95,12 @@ def record_start(run: Path, start: Start) -> None:
     write_atomically(path, (path.read_bytes() if path.exists() else b"") + f"{json.dumps(line)}\n".encode())
 
 
-def keep_stored_defaults(config: Config, run: Path) -> None:
-    """Call it before the data are read: a resumed or forked run reads them as its checkpoint did."""
-    if checkpoint := find_checkpoint(config, run):
-        keep_defaults_of(Config.model_validate(read_state(checkpoint)["config"]), config)
+def with_stored_defaults(config: Config, run: Path) -> Config:
+    """Returns the config with the defaults that the checkpoint's release had, so the data are read alike."""
+    checkpoint = find_checkpoint(config, run)
+    if checkpoint is None:
+        return config
+    return with_defaults_of(Config.model_validate(read_state(checkpoint)["config"]), config)
 
 
 def _fork_point(source: Path, run: Path) -> Path:

@@ -14,14 +14,11 @@ _NOT_WITH_LORA = (
 )
 
 
-def adjust_layout(role: str, trainer: TrainerConfig, model: Architecture) -> list[str]:
-    """Turns off the switches that the model's layers cannot serve, and says why."""
-    reasons = []
-    for key, reason in model.limits.items():
-        if getattr(trainer, key) is True:
-            setattr(trainer, key, False)
-            reasons.append(f"{role}.{key} is off: {reason}")
-    return reasons
+def adjust_layout(role: str, trainer: TrainerConfig, model: Architecture) -> tuple[TrainerConfig, list[str]]:
+    """Returns the config with every switch off that the model's layers do not support, and why each is."""
+    unsupported = {key: reason for key, reason in model.limits.items() if getattr(trainer, key) is True}
+    reasons = [f"{role}.{key} is off: {reason}" for key, reason in unsupported.items()]
+    return trainer.updated(dict.fromkeys(unsupported, False)), reasons
 
 
 def check_layout(role: str, trainer: TrainerConfig, model: Architecture) -> None:

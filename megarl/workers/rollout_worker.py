@@ -19,7 +19,6 @@ from megarl.batch import Batch
 from megarl.cluster.object_store import store_batch
 from megarl.config import Config
 from megarl.config.schema.tasks import naming_task
-from megarl.config.validation import validation_configs
 from megarl.engines.generation_client import EngineClient
 from megarl.rollout.groups import GroupSampler
 from megarl.rollout.schedule.dispatcher import RolloutJob
@@ -43,7 +42,7 @@ class RolloutWorker:
         self._running: dict[int, asyncio.Task[Batch]] = {}
         self._busy_seconds = 0.0
         self._busy_counted_until = time.monotonic()
-        config = config.model_copy(update={"model": config.model.model_copy(update={"path": str(folder)})})
+        config = config.updated({"model.path": str(folder)})
         self._warnings: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
         handler = logging.handlers.QueueHandler(self._warnings)
         handler.setLevel(logging.WARNING)
@@ -61,7 +60,7 @@ class RolloutWorker:
             return samplers
 
         self._samplers = self._on_loop(start(config.task_configs))
-        self._validation_samplers = self._samplers | self._on_loop(start(validation_configs(config)))
+        self._validation_samplers = self._samplers | self._on_loop(start(config.validation_configs))
         self._client = self._on_loop(connect())
 
     def limit_prompts(self, by_task: dict[str, int], input_tokens: int, validating: dict[str, int]) -> None:

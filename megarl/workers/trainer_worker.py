@@ -12,7 +12,7 @@ from megarl.batch.fields import FIELDS, NumbersByName, TextPerRow
 from megarl.batch.remote_fields import RowRef
 from megarl.cluster.object_store import store_rows
 from megarl.config import Config
-from megarl.config.schema.trainer import FrozenModel
+from megarl.config.schema.frozen_models import FrozenModel
 from megarl.metrics.batch_metrics import logprob_gap_by_row
 from megarl.models.hf_config import read_architecture
 from megarl.planning.recomputation import resolve_recompute

@@ -127,7 +127,7 @@ def test_actor_loss_equals_a_naive_loop(algorithm, per_token, aggregation):
 @pytest.mark.parametrize("aggregation", AGGREGATIONS)
 def test_critic_loss_equals_a_naive_loop(aggregation, clip):
     config = configure(loss_aggregation=aggregation)
-    config.critic.value_clip = clip
+    config = config.updated({"critic.value_clip": clip})
     batch, values, _ = random_case(config)
     rows, clipped = [], 0
     for i, weight in enumerate(SAMPLE_MASK):

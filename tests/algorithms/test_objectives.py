@@ -113,7 +113,8 @@ def test_the_teacher_and_the_reference_get_gpus_of_their_own():
 def test_the_plan_finds_a_layout_for_a_teacher_that_does_not_fit():
     teacher = ["algorithm.objective=distill", "algorithm.teacher=large", "cluster.gpus_per_node=8"]
     config = load_config("cluster/qwen2.5-1.5b-grpo", teacher)
-    config.model.dimensions["large"] = config.model.dimensions[config.model.path] | {"num_hidden_layers": 560}
+    large = config.model.dimensions[config.model.path] | {"num_hidden_layers": 560}
+    config = config.updated({"model.dimensions.large": large})
     planner = Planner(configured_architecture(config.model), 8, 40)
     (problem,) = planner.plan(config).problems
     assert problem.startswith("teacher: stage 0 needs")

@@ -81,8 +81,7 @@ def test_episode_numbers_are_local_to_their_group():
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("estimator", [*ESTIMATORS, f"{__name__}:by_rank", f"{__name__}:by_position"])
 def test_cutting_episodes_into_rows_changes_no_mask_advantage_weight_or_metric(estimator, seed):
-    config = everything_on(estimator)
-    config.algorithm.loss_aggregation = AGGREGATIONS[seed % 3]
+    config = everything_on(estimator).updated({"algorithm.loss_aggregation": AGGREGATIONS[seed % 3]})
     whole = random_batch(seed)
     whole = whole.replace(task=["ab"[group % 2] for group in whole.group.tolist()])
     rows, pieces = cut_up(whole, seed)
@@ -142,8 +141,8 @@ def test_one_rows_reason_masks_its_episode_and_counts_once(reason, fields):
 @pytest.mark.parametrize("aggregation", AGGREGATIONS)
 def test_optimizer_batches_hold_whole_episodes(aggregation):
     config = everything_on("grpo")
-    config.algorithm.loss_aggregation, config.algorithm.entropy_coef = aggregation, 0.1
-    config.actor.minibatches, config.actor.epochs = 3, 2
+    config = config.updated({"algorithm.loss_aggregation": aggregation, "algorithm.entropy_coef": 0.1})
+    config = config.updated({"actor.minibatches": 3, "actor.epochs": 2})
     whole = random_batch(0)
     rows, pieces = cut_up(whole, 0)
     origins = torch.tensor([row for row, _, _ in pieces])

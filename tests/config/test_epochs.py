@@ -13,9 +13,7 @@ from megarl.errors import InputError
 
 def resolved(*overrides, recipe="cpu/demo"):
     """The demo has 61 prompts, takes 4 a step, and sets run.steps=25."""
-    config = load_config(recipe, overrides)
-    resolve_lengths([config])
-    return config
+    return resolve_lengths([load_config(recipe, overrides)])[0]
 
 
 @pytest.mark.parametrize(("epochs", "size"), [(1, 4), (3, 4), (2, 61), (2, 200)])
@@ -59,12 +57,10 @@ def test_more_epochs_resume_a_run_but_cannot_bend_its_decay(tmp_path):
 
 def test_a_rollout_file_is_one_step_an_epoch():
     config = load_config(None, ["rollout.from_file=x", "run.epochs=300"])
-    resolve_lengths([config])
-    assert config.run.steps == 300
+    assert resolve_lengths([config])[0].run.steps == 300
 
 
 def test_a_sweep_over_epochs():
     _, cells = read_sweep(read_tree("cpu/demo", ["sweep.grid={run.epochs: [1, 4]}"]), "runs")
-    configs = [config for (config,) in cells.values()]
-    resolve_lengths(configs)
+    configs = resolve_lengths(config for (config,) in cells.values())
     assert [config.run.steps for config in configs] == [16, 61]

@@ -14,7 +14,7 @@ def numbers(tmp_path):
 
 
 def test_the_check_counts_prompts_and_steps():
-    assert LiveSource.describe_data(load_config("cpu/demo", ["run.epochs=2"])) == [
+    assert LiveSource.describe_data(load_config("cpu/demo", ["run.epochs=2"]))[1] == [
         "data.train: 61 prompts",
         "run.epochs=2: the run ends at step 31",
         "data.validation: 20 prompts",
@@ -25,7 +25,7 @@ def test_absent_data_are_mentioned_and_bad_data_refused(numbers, tmp_path, monke
     monkeypatch.setattr("megarl.data.formats.opening._read_hub", lambda *_: pytest.fail("it would download"))
     sources = f"data.train=[{tmp_path}/later.jsonl, 'hf:some/set:train', {numbers}]"
     config = load_config("cpu/demo", [sources, "run.epochs=1", "data.validation=null"])
-    missing, hub, counted = LiveSource.describe_data(config)
+    missing, hub, counted = LiveSource.describe_data(config)[1]
     assert "later.jsonl: no such file" in missing and "not checked" in hub
     assert counted == "data.train: 2 prompts in the other sources"
     numbers.write_text('{"prompt": "q"}')

@@ -197,7 +197,7 @@ def test_a_sweep_varies_keys_of_a_task(tmp_path):
     assert (without.task_weights, mixed.task_weights) == ({"products": 1}, {"products": 1, "sums": 3})
     own = mixed.for_task("products")
     assert (own.rollout.max_new_tokens, own.reward.function) == (64, "math")
-    resolve_lengths([without, mixed])
+    without, mixed = resolve_lengths([without, mixed])
     assert (without.run.steps, mixed.run.steps) == (7680 / 6, math.ceil((7680 + 61) / 6))
 
 
@@ -245,9 +245,8 @@ def test_each_task_reads_its_own_files_and_a_mistake_names_it(load, tmp_path):
 
 
 def test_the_plan_lists_each_task(load):
-    assert LiveSource.describe_data(
-        load("run.epochs=1", "tasks.products.data.train=arithmetic:validation")
-    ) == [
+    config = load("run.epochs=1", "tasks.products.data.train=arithmetic:validation")
+    assert LiveSource.describe_data(config)[1] == [
         "tasks.products: 2 of each step's 6 prompts",
         "tasks.products.data.train: 20 prompts",
         "tasks.sums: 4 of each step's 6 prompts",

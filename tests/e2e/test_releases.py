@@ -42,6 +42,7 @@ def compared(metrics):
 def test_a_run_opens_whole_and_may_resume(release, run):
     config = load_config(release / run / "config.yaml")
     inputs = read_inputs(config)
+    config = inputs.config
     start = find_start(config, release / run, inputs.data.fingerprint)
     progress = start.progress
     assert not start.changes

@@ -91,7 +91,7 @@ def test_settings_that_cannot_work_are_refused(kind, settings, message):
 def test_loras_keys_have_no_effect_without_a_rank():
     config = configured("actor.lora_alpha=8")
     assert not dict(keys_without_effect(config))
-    config.actor.lora_rank = 0
+    config = config.updated({"actor.lora_rank": 0})
     assert dict(keys_without_effect(config)) == {"actor.lora_alpha": "actor.lora_rank is 0"}
 
 
@@ -131,7 +131,7 @@ def test_70b_fits_one_node_only_with_lora():
     plan = planner.plan(config)
     assert not plan.problems and plan.placement.nodes == 1
     assert plan.stages["actor"][0].gradients == 4 * 414_187_520  # as PEFT counts them at this rank
-    config.actor.lora_rank = 0
+    config = config.updated({"actor.lora_rank": 0})
     assert planner.plan(config).problems
 
 

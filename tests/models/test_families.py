@@ -218,8 +218,9 @@ def test_a_users_family_loads_by_its_path():
 def test_a_familys_limits_turn_a_switch_off_and_refuse_a_size():
     model = parse_architecture(tiny_models.stated_config("llama"), "", own_family("Limited"))
     actor = load_config(None, ["actor.cp=2"]).actor
-    assert adjust_layout("actor", actor, model) == ["actor.share_prompts is off: it has a state"]
-    assert not actor.share_prompts and not adjust_layout("actor", actor, model)
+    adjusted, reasons = adjust_layout("actor", actor, model)
+    assert not adjusted.share_prompts and reasons == ["actor.share_prompts is off: it has a state"]
+    assert adjust_layout("actor", adjusted, model) == (adjusted, [])
     with pytest.raises(InputError, match=r"actor\.cp: must be 1: it reads a row in order"):
         check_layout("actor", actor, model)
 

@@ -66,6 +66,9 @@ class Harness:
         await sampler.wait_until_ready()
         return sampler
 
+    def reconfigure(self, changes):
+        self.config = self.sampler._context.config = self.config.updated(changes)
+
     def group(self, kind="", engine=None, samples=1, text="q", **extra):
         prompt = Prompt([{"role": "user", "content": text}], None, kind, {"note": str(self.note)} | extra)
         return self.sampler.run_group(prompt, 0, samples, engine or ScriptedEngine("ab</s>"))
@@ -81,7 +84,7 @@ class Harness:
             engine.gate.clear()
             groups = asyncio.gather(*(self.group(kind, engine) for kind in kinds))
             await engine.wait_for_requests(len(kinds))
-            self.config.reward.timeout = 3  # starting so many on a busy machine may take longer
+            self.reconfigure({"reward.timeout": 3})  # starting so many on a busy machine may take longer
             engine.gate.set()
             return Batch.cat(await groups).replace(group=list(range(len(kinds))))
 
@@ -216,7 +219,7 @@ def test_how_an_agents_episodes_are_scored(start, subtests, monkeypatch):
     with subtests.test("an error of the engine is the run's"), pytest.raises(RunError, match="broken"):
         harness(engine=ScriptedEngine(RunError("broken")))
     with subtests.test("an agent that raises at the cap is graded, and truncated"):
-        harness.config.rollout.max_new_tokens = 2
+        harness.reconfigure({"rollout.max_new_tokens": 2})
         batch = harness()
         assert rows(batch) == [f"{ASKED}«ab»"] and batch.truncated[0]
         assert (batch.reward[0], batch.error[0]) == (2, "") and "context_length_exceeded" in batch.info[0]
@@ -274,7 +277,7 @@ def test_tools_that_the_template_ignores_end_the_run(start, caplog):
     tools = as_tools([{"name": "add"}])
     context.check_tools("rollout.agent", [{"role": "system", "content": "You may call add(a, b)."}], tools)
     assert not caplog.messages
-    harness.config.data.strict = False
+    context.config = context.config.updated({"data.strict": False})
     for _ in range(2):
         context.check_tools("rollout.agent", [{"role": "user", "content": "add 1 and 2"}], tools)
     assert len(caplog.messages) == 1
@@ -305,7 +308,7 @@ def test_an_async_agent_is_not_timed_while_it_waits_and_may_clean_up(start):
         return (await asyncio.gather(group, return_exceptions=True))[0]
 
     assert isinstance(harness.run(held("", None)), asyncio.CancelledError) and harness.note.exists()
-    harness.config.reward.timeout = 2
+    harness.reconfigure({"reward.timeout": 2})
     assert harness.run(held("", 2.2)).reward.tolist() == [7]
     assert "reward.timeout" in harness.run(held("hangs", 0)).error[0] and harness.note.exists()
 

@@ -56,8 +56,8 @@ class Server:
 
     @contextlib.asynccontextmanager
     async def episode(self, *script, cap=1000, turns=8):
-        self.context.config.rollout.max_new_tokens = cap
-        self.context.config.rollout.max_turns = turns
+        limits = {"rollout.max_new_tokens": cap, "rollout.max_turns": turns}
+        self.context.config = self.context.config.updated(limits)
         episode = Episode(self.context, ScriptedEngine(*script))
         with self.endpoint.key_for(episode.session) as key:
             episode.client = self.client.with_options(api_key=key)

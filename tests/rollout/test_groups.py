@@ -100,11 +100,13 @@ class Harness:
         plugins = self.folder / "plugins.py"
         script = list(script)
         config = Config(model={"path": str(self.folder)}, **sections)
-        config.reward.workers = 1
-        config.reward.function = f"{plugins}:reward" if graded else None
+        config = config.updated(
+            {"reward.workers": 1, "reward.function": f"{plugins}:reward" if graded else None}
+        )
         if game is not None:
-            config.rollout.environment = f"{plugins}:Game"
-            config.rollout.environment_args = game
+            config = config.updated(
+                {"rollout.environment": f"{plugins}:Game", "rollout.environment_args": game}
+            )
 
         async def generate(input_ids, room):
             self.requests.append((input_ids, room))

@@ -72,7 +72,7 @@ def test_an_unknown_parser_is_refused(tmp_path):
 def test_a_turn_that_times_out_in_the_parser_is_plain_text_and_fails_no_other_episode(tmp_path, monkeypatch):
     monkeypatch.setattr(parser, "_TIMEOUT_SECONDS", 3)
     config = load_config("cpu/agent", [f"model.path={save_tokenizer(tmp_path, PLAIN)}"]).for_task("products")
-    config.rollout.max_new_tokens = 999
+    config = config.updated({"rollout.max_new_tokens": 999})
     prompt = Prompt([{"role": "user", "content": "What is 12 * 13?"}], "156")
     engines = [
         ScriptedEngine("[multiply(a=12, b=13)]</s>", "It is 156.</s>"),

@@ -68,7 +68,7 @@ class ScriptedRun:
 
     def train(self):
         data = SourceData(fingerprint(PROMPTS), 1, {"": PROMPTS}, VALIDATION)
-        inputs = Inputs(ModelInfo(Path(self.config.run.dir, "no model"), None), data)
+        inputs = Inputs(self.config, ModelInfo(Path(self.config.run.dir, "no model"), None), data)
         with (
             mock.patch.object(runs, "read_inputs", lambda config: inputs),
             mock.patch.object(runs, "_check_plan"),

@@ -81,7 +81,7 @@ def check_critic(ranks, model_folder, batch, kind, layout):
     loss.backward()
     parameters = [*model.model.parameters(), *head.parameters()]
 
-    critic.role_config.lr = 1e5  # a hundredth of the gradient
+    critic.role_config = critic.role_config.updated({"lr": 1e5})  # a hundredth of the gradient
     metrics = critic.update(scored, 1).metrics
     assert metrics["critic/loss"] == pytest.approx(loss.item(), rel=1e-4)
     assert metrics["critic/grad_norm"] == pytest.approx(

@@ -52,14 +52,16 @@ class ToolCallingEngine:
 def configure(agent: str) -> tuple[Config, ChatTokenizer]:
     config = load_config("cpu/agent").for_task("products")
     folder = model_folder(str(config.model.path), weights=False)
-    config.model.path = str(folder)
-    config.reward.function = None
-    config.reward.timeout = 10
-    config.rollout.agent = f"{AGENTS}:{agent}"
-    config.rollout.agent_args = {}
-    config.rollout.max_new_tokens = 4096
-    config.rollout.max_turns = 32
-    return config, ChatTokenizer(folder, config.data)
+    changes: dict[str, object] = {
+        "model.path": str(folder),
+        "reward.function": None,
+        "reward.timeout": 10,
+        "rollout.agent": f"{AGENTS}:{agent}",
+        "rollout.agent_args": {},
+        "rollout.max_new_tokens": 4096,
+        "rollout.max_turns": 32,
+    }
+    return config.updated(changes), ChatTokenizer(folder, config.data)
 
 
 async def time_turns() -> None:

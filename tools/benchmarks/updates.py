@@ -48,7 +48,7 @@ def one_rank(folder: Path, *overrides: str) -> Iterator[Trainer]:
 
 def microbatches(trainer: Trainer, batch: Batch, *, savings: bool) -> list[Batch]:
     """With `savings`, rows share their prompt, and rows without a gradient are skipped."""
-    trainer.role_config.share_prompts = savings
+    trainer.role_config = trainer.role_config.updated({"share_prompts": savings})
     rows = has_gradient(batch, trainer.config).nonzero().flatten().tolist() if savings else range(len(batch))
     budget = trainer.role_config.max_tokens_per_microbatch
     return [

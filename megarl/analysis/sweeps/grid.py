@@ -121,5 +121,5 @@ def _configure(tree: dict[str, Any], name: str, settings: dict[str, Any], seed: 
     except InputError as error:
         raise InputError(f"sweep, {name}: {error}") from None
     if config.run.start_from and any(Path(config.run.start_from).glob("seed-*")):  # another sweep's arm
-        config.run.start_from = str(Path(config.run.start_from, f"seed-{seed}"))
+        return config.updated({"run.start_from": str(Path(config.run.start_from, f"seed-{seed}"))})
     return config

@@ -10,7 +10,7 @@ from typing import Any
 
 from megarl.analysis.sweeps.grid import Sweep
 from megarl.config import Config
-from megarl.config.comparing import check_same_training, keep_defaults_of
+from megarl.config.comparing import check_same_training, with_defaults_of
 from megarl.config.migrations import OLD_DEFAULTS
 from megarl.config.unused_keys import keys_without_effect
 from megarl.controller.signals import StopSignals
@@ -24,16 +24,24 @@ log = logging.getLogger(__name__)
 type Cells = Mapping[str, Sequence[Config]]  # by arm and grid point, a config a seed
 
 
-def keep_sweep_defaults(cells: Cells) -> None:
-    """A sweep that an earlier release began keeps that release's defaults, so that its runs compare."""
+def resolve_cells(cells: Cells) -> dict[str, list[Config]]:
+    """Returns the configs with the sweep's defaults, and with `run.epochs` turned into `run.steps`."""
+    from megarl.controller.sources import resolve_lengths
+
     configs = [config for seeds in cells.values() for config in seeds]
+    resolved = iter(resolve_lengths(_with_sweep_defaults(configs)))
+    return {name: [next(resolved) for _ in seeds] for name, seeds in cells.items()}
+
+
+def _with_sweep_defaults(configs: list[Config]) -> list[Config]:
+    """A sweep that an earlier release began keeps that release's defaults, so that its runs compare."""
     begun = [config for config in configs if (Path(str(config.run.dir)) / "config.yaml").is_file()]
-    if begun:
-        # What an arm has set for itself says nothing of the defaults.
-        plainest = min(begun, key=lambda config: len(OLD_DEFAULTS.keys() & config.data.model_fields_set))
-        before = read_history(Path(str(plainest.run.dir))).latest
-        for config in configs:
-            keep_defaults_of(before, config)
+    if not begun:
+        return configs
+    # What an arm has set for itself says nothing of the defaults.
+    plainest = min(begun, key=lambda config: len(OLD_DEFAULTS.keys() & config.data.model_fields_set))
+    stored = read_history(Path(str(plainest.run.dir))).latest
+    return [with_defaults_of(stored, config) for config in configs]
 
 
 def run_sweep(sweep: Sweep, cells: Cells) -> bool:
@@ -133,7 +141,8 @@ def _finished_steps(config: Config) -> list[dict[str, float]] | None:
     folder = Path(str(config.run.dir))
     if not (steps := read_metrics(folder)):
         return None
-    check_same_training(config, read_history(folder).latest, folder)
+    stored = read_history(folder).latest  # a fork of an earlier release's run has that run's defaults
+    check_same_training(with_defaults_of(stored, config), stored, folder)
     last = config.run.steps
     if steps[-1]["step"] < last or (steps[-1]["step"] == last and lacks_validation(config, last)):
         return None

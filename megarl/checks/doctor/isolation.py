@@ -76,8 +76,7 @@ def run_in_subprocess(check: Check, config: Config, folder: Path, timeout: float
 def _role_variables(check: Check, config: Config) -> dict[str, str]:
     if check.role == "controller":
         return {}
-    colocated = config.model_copy(deep=True)
-    colocated.cluster.colocate = True  # only colocated engines use the memory saver
+    colocated = config.updated({"cluster.colocate": True})  # only colocated engines use the memory saver
     variables = role_env(colocated, check.role, os.environ, on_gpu=True)
     return variables | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 

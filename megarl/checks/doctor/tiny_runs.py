@@ -38,14 +38,18 @@ def _two_steps(users: Config, folder: Path, *, colocate: bool) -> str:
     prompts = folder / "prompts.jsonl"
     prompts.write_text("".join(json.dumps({"prompt": f"{n} 8 9", "answer": ""}) + "\n" for n in range(3, 7)))
     config = load_config(None, _SETTINGS)
-    config.model.path = str(tiny_inputs.save_model(folder / "model", tiny_inputs.DENSE))
-    config.data.train, config.run.dir = [str(prompts)], str(folder / "run")
-    config.cluster.colocate = colocate
-    config.cluster.gpus_per_node = min(torch.cuda.device_count(), 1 if colocate else 2)
-    config.cluster.env, config.actor.env = users.cluster.env, users.actor.env
-    config.rollout.env = users.rollout.env
-    config.rollout.sglang |= users.rollout.sglang
-    train(config)
+    changes = {
+        "model.path": str(tiny_inputs.save_model(folder / "model", tiny_inputs.DENSE)),
+        "data.train": [str(prompts)],
+        "run.dir": str(folder / "run"),
+        "cluster.colocate": colocate,
+        "cluster.gpus_per_node": min(torch.cuda.device_count(), 1 if colocate else 2),
+        "cluster.env": users.cluster.env,
+        "actor.env": users.actor.env,
+        "rollout.env": users.rollout.env,
+        "rollout.sglang": config.rollout.sglang | users.rollout.sglang,
+    }
+    train(config.updated(changes))
     return check_logprob_gaps(
         [json.loads(line) for line in (folder / "run" / "metrics.jsonl").read_text().splitlines()]
     )

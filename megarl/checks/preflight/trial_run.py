@@ -23,12 +23,14 @@ _RANKS = 4  # of all trainers together
 
 def stages(real: Config, placement: Placement, model: Architecture, folder: Path) -> list[Config]:
     """The configs before and after the resume, for the tiny `model`. `placement` is the real run's."""
-    configs = [small_config(real, model, folder) for _ in range(2)]
-    configs[1].run.steps += 1
+    first = small_config(real, model, folder)
+    configs = [first, first.updated({"run.steps": first.run.steps + 1})]
     for role in trainer_configs(real):
         layouts = small_layouts(_settled(real, placement, role), model, _RANKS // len(trainer_configs(real)))
-        for config, layout in zip(configs, layouts, strict=True):
-            setattr(config, role, config.trainer(role).model_copy(update=layout))
+        configs = [
+            config.updated({role: config.trainer(role).updated(layout)})
+            for config, layout in zip(configs, layouts, strict=True)
+        ]
     return configs
 
 
@@ -43,8 +45,7 @@ def describe_layouts(real: Config, placement: Placement, configs: list[Config]) 
 
 
 def run_and_judge(configs: list[Config], folder: Path) -> list[Finding]:
-    for config in configs:
-        runs.check(config)  # before Ray starts
+    configs = [runs.check(config).config for config in configs]  # before Ray starts
     with ray_session(None):
         for config in configs:
             if runs.train(config) < config.run.steps:
@@ -69,7 +70,7 @@ def run_and_judge(configs: list[Config], folder: Path) -> list[Finding]:
 def _settled(real: Config, placement: Placement, role: str) -> TrainerConfig:
     """The real layout, with the data parallelism that the GPUs leave."""
     trainer = real.trainer(role)
-    return trainer.model_copy(update={"dp": len(placement.trainers[role]) // trainer.replica_size})
+    return trainer.updated({"dp": len(placement.trainers[role]) // trainer.replica_size})
 
 
 def _spell(kinds: list[str]) -> str:

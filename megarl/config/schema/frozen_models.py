@@ -1,41 +1,55 @@
-"""The keys of a model that only scores: the sections `teacher` and `reference`."""
+"""The sections `teacher` and `reference`: frozen models, which only compute log-probs."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
 
-from megarl.config.schema.fields import Plugin
+from megarl.config.schema.fields import Plugin, Trait
 from megarl.config.schema.model import ModelConfig
-from megarl.config.schema.trainer import FrozenModel, LayoutConfig
+from megarl.config.schema.trainer import LayoutConfig
 from megarl.errors import InputError
 
 
-class FrozenConfig(LayoutConfig):
+class FrozenModelConfig(LayoutConfig):
     dtype: Literal["bfloat16", "float32"] | None = None
-    """Of its weights and activations. If unset, `model.dtype`."""
-    overrides: dict[str, Any] = {}
-    """Fields that replace those of its `config.json`, over `model.overrides` if it is that model."""
+    """The type of its weights and activations. If unset, `model.dtype`."""
+    overrides: Annotated[dict[str, Any], Trait.NO_SECRETS] = {}
+    """Fields that replace those of its `config.json`. If its path is `model.path`, `model.overrides` apply
+    first."""
     family: Plugin | None = None
-    """As `model.family`, which it takes if it is that model."""
+    """Your own model family for it. If unset and its path is `model.path`, `model.family` applies."""
 
-    def at(self, path: str | None, student: ModelConfig) -> FrozenModel:
-        """The model at `path`, with these settings."""
-        base = student if path == student.path else ModelConfig(dimensions=student.dimensions)
+
+@dataclass(frozen=True)
+class FrozenModel:
+    """All settings of a teacher or a reference, in the form that the actor's have."""
+
+    model: ModelConfig
+    layout: LayoutConfig
+
+    @classmethod
+    def of(cls, role: str, path: str | None, section: FrozenModelConfig, actor: ModelConfig) -> "FrozenModel":
+        """Completes a role's section with what it inherits from `actor`, which is the section `model`."""
+        inherited = actor if path == actor.path else ModelConfig(dimensions=actor.dimensions)
         settings = {
             "path": path,
-            "dtype": self.dtype or student.dtype,
-            "overrides": base.overrides | self.overrides,
-            "family": self.family or base.family,
+            "dtype": section.dtype or actor.dtype,
+            "overrides": inherited.overrides | section.overrides,
+            "family": section.family or inherited.family,
         }
-        return FrozenModel(base.model_copy(update=settings), self)
+        return cls(inherited.updated(settings).in_section(role), section)
 
 
 @contextmanager
 def naming_model(role: str) -> Iterator[None]:
-    """Gives a refusal this role's keys. The code that reads a model's files speaks of `model`."""
+    """Gives an InputError about `model.path` the key that holds this role's path, as `algorithm.teacher`.
+
+    The code that reads a model's files does not know which role they are for.
+    """
     try:
         yield
     except InputError as error:
-        message = str(error).replace("model.path", f"algorithm.{role}")
-        raise InputError(re.sub(r"\bmodel\.(overrides|family)\b", rf"{role}.\1", message)) from None
+        if error.key != "model.path":
+            raise
+        raise error.with_key(f"algorithm.{role}") from None

@@ -1,40 +1,43 @@
-"""The keys that decide which samples train."""
+"""The section `mask`: which samples are left out of the loss."""
 
 from typing import Annotated
 
 from pydantic import PositiveFloat, ValidationInfo, field_validator
 
-from megarl.config.schema.fields import OneOrMany, Plugin, Section, Text
+from megarl.config.schema.fields import OneOrMany, Plugin, Resume, Section, Text
 from megarl.errors import suggest
 
-_MAY_VOTE = ("env", "truncated", "mismatch")
-_TAKEN_NAMES = (*_MAY_VOTE, "prompt", "reward_error", "custom", "mask_sample")
+_REASONS_ALLOWED_IN_BASELINE = ("env", "truncated", "mismatch")
+_RESERVED_NAMES = (*_REASONS_ALLOWED_IN_BASELINE, "prompt", "reward_error", "custom", "mask_sample")
 
 
 def rule_name(spec: str) -> str:
-    """Its function's name; `custom`, which all rules share, if a built-in reason has that name."""
+    """Returns the mask reason of a user's rule: its function's name, or `custom` if that name is reserved."""
     name = spec.rpartition(":")[2]
-    return "custom" if name in _TAKEN_NAMES else name
+    return "custom" if name in _RESERVED_NAMES else name
 
 
 class MaskConfig(Section):
-    overlong_filtering: bool = False
-    """Mask responses that ended on a length limit."""
-    train_on_loops: bool = False
-    """Overlong filtering spares responses that end in a loop, so that they meet their reward."""
-    env_flags: bool = True
-    """Mask responses for which the environment or the reward function set `mask_sample`."""
-    max_logprob_gap: PositiveFloat | None = None
-    """Mask rows whose mean engine-against-trainer log-prob gap is larger."""
-    rules: Annotated[list[Plugin], OneOrMany] = []
-    """Import paths of your own mask rules. Each is a reason, with its function's name."""
-    keep_in_baseline: Annotated[list[Text], OneOrMany] = []
-    """Rows masked for these reasons alone still vote. From `env`, `truncated`, `mismatch` and your rules."""
+    overlong_filtering: Annotated[bool, Resume.ADJUSTABLE] = False
+    """DAPO's overlong filtering: mask responses that were truncated by a length limit."""
+    train_on_loops: Annotated[bool, Resume.ADJUSTABLE] = False
+    """Exempt responses that end in a repetition loop from overlong filtering, so that they train with the
+    reward that they earned."""
+    env_flags: Annotated[bool, Resume.ADJUSTABLE] = True
+    """Mask samples for which the environment or the reward function set `mask_sample`."""
+    max_logprob_gap: Annotated[PositiveFloat | None, Resume.ADJUSTABLE] = None
+    """Mask samples whose log-probs in the engine and in the trainer differ by more than this, on average."""
+    rules: Annotated[list[Plugin], OneOrMany, Resume.ADJUSTABLE] = []
+    """Your own mask rules, as `module:name` or `file.py:name`. Each function's name becomes a mask reason."""
+    keep_in_baseline: Annotated[list[Text], OneOrMany, Resume.ADJUSTABLE] = []
+    """Samples that are masked only for these reasons still count in their group's baseline. Choose from
+    `env`, `truncated`, `mismatch` and the names of your rules."""
 
     @field_validator("keep_in_baseline")
     @classmethod
     def _check_reasons(cls, names: list[str], info: ValidationInfo) -> list[str]:
-        known = [*_MAY_VOTE, *sorted(set(map(rule_name, info.data.get("rules", ()))) - {"custom"})]
+        rule_names = {rule_name(spec) for spec in info.data.get("rules", ())} - {"custom"}
+        known = [*_REASONS_ALLOWED_IN_BASELINE, *sorted(rule_names)]
         if unknown := [name for name in names if name not in known]:
             hint = suggest(unknown[0], known)
             raise ValueError(f"may hold {', '.join(known)}, but not {', '.join(unknown)}{hint}")

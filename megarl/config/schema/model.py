@@ -1,18 +1,34 @@
-"""The keys of `model`."""
+"""The section `model`: which model is trained."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from megarl.config.schema.fields import PathOrName, Plugin, Section
+from pydantic import PrivateAttr
+
+from megarl.config.schema.fields import PathOrName, Plugin, Resume, Section, Trait
 
 
 class ModelConfig(Section):
     path: PathOrName | None = None
-    """A Hugging Face folder or hub name."""
+    """The model to start from: a Hugging Face folder, or a name on the hub."""
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
-    """Of weights and activations, in trainers and engines. Master weights and gradients are float32."""
-    dimensions: dict[str, dict[str, Any]] = {}
-    """By hub name, the fields of a model's `config.json`, so that `megarl plan` needs no hub."""
-    overrides: dict[str, Any] = {}
+    """The type of weights and activations, in trainers and engines. Master weights and gradients are always
+    float32."""
+    dimensions: Annotated[dict[str, dict[str, Any]], Resume.FREE, Trait.NO_SECRETS] = {}
+    """The contents of models' `config.json` files, by hub name, so that `megarl plan` needs no hub."""
+    overrides: Annotated[dict[str, Any], Trait.NO_SECRETS] = {}
     """Fields that replace those of `config.json` in trainers, engines and exports, such as `rope_scaling`."""
     family: Plugin | None = None
-    """Your own model family, as `module:name` or `file.py:name`. If unset, `model_type` decides."""
+    """Your own model family, as `module:Class` or `file.py:Class`. If unset, `model_type` in `config.json`
+    chooses a built-in one."""
+
+    _section: str = PrivateAttr(default="model")
+
+    @property
+    def section(self) -> str:
+        """The section that sets `overrides` and `family`, for errors: `model`, `teacher` or `reference`."""
+        return self._section
+
+    def in_section(self, section: str) -> "ModelConfig":
+        copy = self.model_copy()
+        copy._section = section
+        return copy

@@ -1,37 +1,52 @@
-"""Which keys a task may set, and how they are named."""
+"""The section `tasks`. A task is a kind of prompt with its own data, reward or length limit.
+
+A task repeats some sections of the config, and its keys override the top level's for its prompts.
+"""
 
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Annotated, Any
 
+from pydantic import NonNegativeFloat, SerializationInfo, field_serializer
+
+from megarl.config.schema.data import DataConfig
+from megarl.config.schema.fields import Resume, Section
+from megarl.config.schema.reward import RewardConfig
+from megarl.config.schema.rollout import RolloutConfig
 from megarl.errors import InputError
 
-SECTIONS = ("data", "reward", "rollout")
-# The rest of `rollout` is the whole run's: its engines, its schedule, the distribution that it samples from.
-ROLLOUT_KEYS = (
-    "max_new_tokens",
-    "stop",
-    "keep_stop_tokens",
-    "environment",
-    "environment_args",
-    "max_turns",
-    "agent",
-    "agent_args",
-    "max_episodes",
-    "tool_call_parser",
-    "reasoning_parser",
-)
-_WITHIN_A_TASK = re.compile(r"tasks\.[^.]+\.")
+_TASK_PREFIX = re.compile(r"tasks\.[^.]+\.")
 
 
-def task_may_set(key: str) -> bool:
-    section, _, name = key.partition(".")
-    return name in ROLLOUT_KEYS if section == "rollout" else section in SECTIONS
+class TaskConfig(Section):
+    weight: Annotated[NonNegativeFloat, Resume.ADJUSTABLE] = 1.0
+    """The task's share of each step's prompts is this divided by the sum of all weights. With 0, the task is
+    only validated. A resume cannot change it to or from 0."""
+    data: DataConfig = DataConfig()
+    """Keys of `data` that override the top level's for this task."""
+    reward: RewardConfig = RewardConfig()
+    """Keys of `reward` that override the top level's for this task."""
+    rollout: RolloutConfig = RolloutConfig()
+    """Keys of `rollout` that override the top level's for this task. All tasks share the engines, the
+    schedule and the sampling distribution."""
+
+    def own_keys(self, section: str) -> dict[str, Any]:
+        """Returns the keys of a section that this task sets. It inherits the others from the top level."""
+        keys = getattr(self, section)
+        return {name: value for name, value in keys if name in keys.model_fields_set}
+
+    @field_serializer("data", "reward", "rollout")
+    def _store_only_own_keys(self, section: Section, info: SerializationInfo) -> dict[str, Any]:
+        return section.model_dump(mode=info.mode, exclude_unset=True)
+
+
+TASK_SECTIONS = tuple(name for name, value in TaskConfig() if isinstance(value, Section))
 
 
 def split_task_key(key: str) -> tuple[str, str]:
-    """`tasks.a.data.train` gives `tasks.a.` and `data.train`. A key outside a task has no first part."""
-    prefix = _WITHIN_A_TASK.match(key)
+    """Splits `tasks.a.data.train` into `tasks.a.` and `data.train`. Outside a task, the prefix is empty."""
+    prefix = _TASK_PREFIX.match(key)
     return (prefix[0], key[prefix.end() :]) if prefix else ("", key)
 
 
@@ -41,11 +56,15 @@ def task_prefix(task: str) -> str:
 
 @contextmanager
 def naming_task(task: str) -> Iterator[None]:
-    """Says which task a refusal is about. The code that checks a task's config sees a whole run's."""
+    """Makes an InputError name the task: one about `data.train` becomes one about `tasks.NAME.data.train`.
+
+    The code that reads a task's data or loads its reward gets `Config.for_task`, and knows nothing of tasks.
+    """
     try:
         yield
     except InputError as error:
         if not task:
             raise
-        is_about_a_key = re.match(rf"({'|'.join(SECTIONS)})\.\w", str(error))
-        raise InputError(f"tasks.{task}{'.' if is_about_a_key else ': '}{error}") from None
+        if error.key and error.key.partition(".")[0] in TASK_SECTIONS:
+            raise error.with_key(task_prefix(task) + error.key) from None
+        raise InputError(f"tasks.{task}: {error}") from None

@@ -9,7 +9,6 @@ from collections.abc import Iterable
 
 from megarl.algorithms import load_objective
 from megarl.config import Config
-from megarl.config.epochs import resolve_epochs
 from megarl.controller.sources.base import Inputs, ModelInfo, Source
 from megarl.controller.sources.live import LiveSource
 from megarl.controller.sources.prompt_files import PromptFileSource
@@ -29,11 +28,13 @@ def choose_prompt_source(config: Config) -> type[PromptFileSource]:
     return LiveSource if load_objective(config).samples_responses else SupervisedSource
 
 
-def resolve_lengths(configs: Iterable[Config]) -> None:
-    """Turns each config's `run.epochs` into `run.steps`. Configs with the same data read it once."""
+def resolve_lengths(configs: Iterable[Config]) -> list[Config]:
+    """Returns the configs with `run.epochs` turned into `run.steps`. Data that they share are read once."""
     prompt_counts: dict[str, int] = {}
+    resolved = []
     for config in configs:
-        if config.run.epochs and (
-            steps := choose_source(config).count_steps_per_epoch(config, prompt_counts)
-        ):
-            resolve_epochs(config, steps)
+        steps_per_epoch = None
+        if config.run.epochs:
+            steps_per_epoch = choose_source(config).count_steps_per_epoch(config, prompt_counts)
+        resolved.append(config.with_epochs_resolved(steps_per_epoch) if steps_per_epoch else config)
+    return resolved

@@ -40,6 +40,7 @@ class SourceData:
 
 @dataclass(frozen=True)
 class Inputs:
+    config: Config  # with the settings that depend on the model, the data or the checkpoint resolved
     model: ModelInfo
     data: SourceData
 
@@ -61,8 +62,11 @@ class Source(ABC):
 
     @classmethod
     @abstractmethod
-    def describe_data(cls, config: Config) -> list[str]:
-        """For `megarl plan`: checks what is on this machine, downloads nothing, and says what it found."""
+    def describe_data(cls, config: Config) -> tuple[Config, list[str]]:
+        """For `megarl plan`: checks the data that are on this machine, and downloads nothing.
+
+        Returns the config, with `run.epochs` resolved if the prompts could be counted, and lines to print.
+        """
 
     @classmethod
     @abstractmethod

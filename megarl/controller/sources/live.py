@@ -86,7 +86,7 @@ class LiveSource(PromptFileSource):
         return _read_and_check(config, model, train=True)
 
     @classmethod
-    def describe_data(cls, config: Config) -> list[str]:
+    def describe_data(cls, config: Config) -> tuple[Config, list[str]]:
         for task, task_config in config.task_configs.items():
             if task_config.reward.function or task_config.rollout.has_turns:
                 with naming_task(task):

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from fractions import Fraction
 
 from megarl.config import Config
-from megarl.config.epochs import resolve_epochs
 from megarl.config.schema.tasks import naming_task, task_prefix
 from megarl.controller.sources.base import Source, SourceData
 from megarl.data import Prompt, PromptCursor, fingerprint_of_tasks
@@ -55,7 +54,7 @@ class PromptFileSource(Source):
         return Fraction(sum(counts), config.rollout.prompts_per_step) if all(counts) else None
 
     @classmethod
-    def describe_data(cls, config: Config) -> list[str]:
+    def describe_data(cls, config: Config) -> tuple[Config, list[str]]:
         lines: list[str] = []
         counts = []
         batch_size, weights = config.rollout.prompts_per_step, config.task_weights
@@ -69,11 +68,11 @@ class PromptFileSource(Source):
             counts.append(count)
             lines += found
         if config.run.epochs and all(counts):
-            resolve_epochs(config, Fraction(sum(counts), batch_size))
+            config = config.with_epochs_resolved(Fraction(sum(counts), batch_size))
             lines.append(f"run.epochs={config.run.epochs}: the run ends at step {config.run.steps:,}")
         for task in config.task_configs:
             lines += cls._describe_split(config, task, "validation")[1]
-        return lines
+        return config, lines
 
     @classmethod
     def _describe_split(cls, config: Config, task: str, split: str) -> tuple[int, list[str]]:

@@ -45,11 +45,11 @@ class RecordedSource(Source):
         return SourceData(_fingerprint(batch), steps_per_epoch=Fraction(1), recorded=batch)
 
     @classmethod
-    def describe_data(cls, config: Config) -> list[str]:
+    def describe_data(cls, config: Config) -> tuple[Config, list[str]]:
         path = Path(str(config.rollout.from_file))
         if not path.exists():
-            return [f"rollout.from_file: {path}: no such file (training needs it)"]
-        return [f"rollout.from_file: {sum(len(step.batch) for step in read_rollouts(path)):,} rows"]
+            return config, [f"rollout.from_file: {path}: no such file (training needs it)"]
+        return config, [f"rollout.from_file: {sum(len(step.batch) for step in read_rollouts(path)):,} rows"]
 
     @classmethod
     def count_steps_per_epoch(cls, config: Config, prompt_counts: dict[str, int]) -> Fraction:

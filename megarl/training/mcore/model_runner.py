@@ -51,12 +51,11 @@ class ModelRunner:
         self, config: Config, role: str, folder: Path, model: ModelConfig, layout: TrainerConfig
     ) -> None:
         self.config = config
-        self.role_config = layout
         self.is_critic = role == "critic"
         self.model = read_architecture(folder, model)
-        adjust_layout(role, self.role_config, self.model)
+        self.role_config, _ = adjust_layout(role, layout, self.model)
         if torch.distributed.get_rank() == 0:  # the controller never sees the weights of a model on the hub
-            check_weights(folder, self.model)
+            check_weights(folder, self.model, model.section)
         self.dtype = getattr(torch, model.dtype)
         self.megatron_configs = MegatronConfigs(
             role, self.role_config, self.model, self.dtype, find_platform()
