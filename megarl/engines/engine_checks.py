@@ -68,7 +68,7 @@ def _replay_problem(attn_dp: int, all_to_all: str | None, *, prefill_graphs: boo
     """Returns why such a server would silently report wrong experts for a token, or None."""
     if all_to_all not in _REPLAY_A2A_BACKENDS:
         return f"moe_a2a_backend={all_to_all} reports wrong experts for actor.replay_experts; use deepep"
-    # SGLang then looks for a rank's tokens where a decode graph would have put them.
+    # In this case SGLang reads a rank's experts from the positions that a decode graph would have used.
     if attn_dp > 1 and not all_to_all and prefill_graphs:
         return (
             "with attn_dp_size, CUDA graphs for prefill report wrong experts for actor.replay_experts; "

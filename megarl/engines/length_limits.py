@@ -64,4 +64,4 @@ def _describe_overflow(prompt: int | None, response: int, capacity: int, limited
     room = {"data.max_prompt_tokens": capacity - response, key: capacity - prompt}
     fixes = " or ".join(f"{name}={tokens}" for name, tokens in room.items() if tokens > 0)
     problem = f"data.max_prompt_tokens + {key}: {prompt} + {response} {allows}"
-    return f"{problem}; {fixes} fits" if fixes else problem
+    return f"{problem}; set {fixes}" if fixes else problem

@@ -9,7 +9,7 @@ import pytest
 
 from megarl.cluster.runtime import object_store_bytes
 from megarl.errors import RunError
-from tests.support.workers import ROOT, NamingGroup, launched_engines
+from tests.support.workers import ROOT, CallByNameGroup, launched_engines
 
 pytestmark = pytest.mark.workers
 
@@ -24,8 +24,8 @@ pytestmark = pytest.mark.workers
 )
 def test_the_failing_rank_is_named_with_its_last_log_lines(ray, tmp_path, how, message):
     spec = {"runtime_env": {"env_vars": {"PYTHONPATH": str(ROOT)}}}
-    group = NamingGroup("critic", [spec] * 2, tmp_path, timeout=60)
-    group.build_all("tests.support.saboteur:Saboteur")
+    group = CallByNameGroup("critic", [spec] * 2, tmp_path, timeout=60)
+    group.build_all("tests.support.failing_worker:FailingWorker")
     pids, group._timeout = group.call("pid"), 4
     with pytest.raises(RunError, match=f"critic rank 1 {message}(.|\n)*about to {how}"):
         group.wait([group.submit(0, "act", "wait"), group.submit(1, "act", how)])

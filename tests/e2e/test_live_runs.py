@@ -99,7 +99,7 @@ def test_top_k_limits_the_choice_and_leaves_the_log_probs_whole(engines, model_f
     assert torch.cat(gaps(completions, folder, 3)).max() < 1e-3
 
 
-def test_the_engine_decodes_a_stop_string_across_a_seam(engines):
+def test_the_engine_decodes_a_stop_string_that_spans_an_abort(engines):
     async def find():
         client = EngineClient(engines.urls[0], engines.key)
         try:
@@ -348,7 +348,7 @@ def is_decoding(engines):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("count", "tp"), [(8, 1), (1, 2)])
-def test_engines_side_by_side_or_with_their_own_tp(ranks, model_folder, tmp_path, count, tp):
+def test_many_engines_or_engines_with_their_own_tp(ranks, model_folder, tmp_path, count, tp):
     settings = [f"rollout.engines={count}", f"rollout.tp={tp}", "cluster.timeout=900"]
     # On a CPU, SGLang takes Qwen2's head_dim to be hidden / heads, as it is in the released models.
     with launched_engines(model_folder("qwen2", head_dim=8), tmp_path, *settings) as engines:

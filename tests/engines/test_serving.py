@@ -14,7 +14,7 @@ from megarl.sync.buckets import flatten, pack_buckets
 from megarl.sync.deltas import accepted_checksums, encode, find_mismatches
 from tests.support import tiny_models
 from tests.support.model_files import narrow_folder
-from tests.support.workers import ON_CPU, ROOT, NamingGroup, weights_of
+from tests.support.workers import ON_CPU, ROOT, CallByNameGroup, weights_of
 
 ROWS = [
     torch.randint(3, tiny_models.VOCAB, (n,), generator=torch.Generator().manual_seed(n)).tolist()
@@ -33,7 +33,9 @@ pytestmark = [pytest.mark.workers, pytest.mark.long]
 def sglang(ray, tmp_path_factory):
     env = server_args.server_env(load_config(None, []), "127.0.0.1", "", on_gpu=False)
     env |= {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
-    runner = NamingGroup("sglang", [{"runtime_env": {"env_vars": env}}], tmp_path_factory.mktemp("logs"), 300)
+    runner = CallByNameGroup(
+        "sglang", [{"runtime_env": {"env_vars": env}}], tmp_path_factory.mktemp("logs"), 300
+    )
     runner.build_all("tests.support.sglang_runner:Runner")
     yield lambda method, *args: runner.call_one(0, method, *args)
     runner.stop()

@@ -11,7 +11,10 @@ from megarl.engines.engine_group import EngineGroup
 
 
 class ScriptedEngine(ThreadingHTTPServer):
-    """Says yes to everything, except on the paths in `script`, whose functions return a status and a text."""
+    """Answers every request with success, except on the paths in `script`.
+
+    A function in `script` gets the request's body, and may return a status and a text.
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -21,7 +24,7 @@ class ScriptedEngine(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def block(self, body):
-        """As an engine does in NCCL when a peer has died."""
+        """Never answers, like an engine that waits in NCCL for a peer that has died."""
         self.ended.wait()
 
     def die(self, body):
@@ -57,7 +60,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def scripted_engines(count, *settings):
-    """The real `EngineGroup`, and the servers behind it."""
+    """Yields a real `EngineGroup`, and the scripted servers behind it."""
     servers = [ScriptedEngine() for _ in range(count)]
     urls = ",".join(server.url for server in servers)
     config = load_config(None, [f"rollout.urls=[{urls}]", "rollout.sync=full", *settings])

@@ -54,7 +54,7 @@ class Runner:
         return checksums
 
     def tensors(self):
-        """Its parameters, and what MLA and the zero-centred norms derive from them."""
+        """Returns the model's parameters, and what MLA and the zero-centred norms derive from them."""
         model = self._runner.model
         derived = {
             f"{prefix}.{name}": getattr(module, name)
@@ -68,7 +68,7 @@ class Runner:
         }
 
     def fp8_tensors(self):
-        """By SGLang's own dequantisation."""
+        """Returns the FP8 parameters, dequantised by SGLang's own function."""
         from sglang.srt.layers.quantization.fp8_utils import block_quant_dequant
 
         held = dict(self._runner.model.named_parameters())

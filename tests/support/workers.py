@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[2]
 ON_CPU = ["model.dtype=float32", "cluster.gpus_per_node=0", "cluster.timeout=300"]
 
 
-class NamingGroup(WorkerGroup):
+class CallByNameGroup(WorkerGroup):
     """Takes methods by name too: importing the tests' own ranks would bring Megatron into this process."""
 
     def submit(self, rank, method, /, *args, **kwargs):
@@ -42,7 +42,7 @@ class Ranks:
     def pool(self):
         if self._pool is None:
             env = {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "", "MALLOC_MMAP_THRESHOLD_": "65536"}
-            self._pool = NamingGroup("rank", [{"runtime_env": {"env_vars": env}}] * 4, self._logs, 120)
+            self._pool = CallByNameGroup("rank", [{"runtime_env": {"env_vars": env}}] * 4, self._logs, 120)
             self._pool.build_all(self._rank_class, 0)
         return self._pool
 

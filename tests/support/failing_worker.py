@@ -5,7 +5,7 @@ import signal
 import time
 
 
-class Saboteur:
+class FailingWorker:
     def act(self, how):
         print(f"about to {how}")
         if how == "raise":

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from megarl.errors import RunError, WorkerLost
 from megarl.sync.broadcast_sync import BroadcastSync
 from tests.support.scripted_engines import scripted_engines
-from tests.support.workers import ROOT, NamingGroup
+from tests.support.workers import ROOT, CallByNameGroup
 from tests.training.test_checkpoints import save
 
 pytestmark = pytest.mark.workers
@@ -82,8 +82,8 @@ def test_a_rank_that_dies_in_a_sync_is_blamed_and_not_the_engine(ray, scripted, 
     """The ranks' buckets are scripted too."""
     engines, servers = scripted
     spec = {"runtime_env": {"env_vars": {"PYTHONPATH": str(ROOT)}}}
-    group = NamingGroup("actor", [spec] * 2, tmp_path, timeout=60)
-    group.build_all("tests.support.saboteur:Saboteur")
+    group = CallByNameGroup("actor", [spec] * 2, tmp_path, timeout=60)
+    group.build_all("tests.support.failing_worker:FailingWorker")
     pids = group.call("pid")
     sync = BroadcastSync(group, engines, None, 1)
 
