@@ -17,7 +17,7 @@ from megarl.controller.startup import Startup
 from megarl.controller.validation import lacks_validation
 from megarl.metrics.diagnoses import TrainingMonitor
 from megarl.metrics.loggers import MetricsLog
-from megarl.runs.checkpoints import settle_saves
+from megarl.runs.checkpoints import clean_up_partial_saves
 from megarl.runs.pruning import Pruner
 from megarl.runs.resuming import find_start, record_start
 from megarl.runs.run_folder import RunFolder
@@ -33,7 +33,7 @@ class Attempt:
         self._folder = folder
         self._display = display
         self._pruner = Pruner(config.checkpoint, folder.path)
-        settle_saves(folder.path)  # a controller that was killed may have left an unfinished save
+        clean_up_partial_saves(folder.path)  # a controller that was killed may have left an unfinished save
         self.start = find_start(config, folder.path, inputs.data.fingerprint, inputs.data.validation)
         step = self.start.progress.step
         if step:  # the run may have stopped between that step's save and its validation
@@ -55,7 +55,7 @@ class Attempt:
         """Trains, and returns the last step."""
         config, folder, start = self.config, self._folder, self.start
         with ExitStack() as workers:
-            workers.callback(settle_saves, folder.path)  # frees the disk of an unfinished save
+            workers.callback(clean_up_partial_saves, folder.path)  # frees the disk of an unfinished save
             metrics_log = MetricsLog(config)
             workers.push(lambda error, *_: metrics_log.close(finished=error is None and self._reached_end))
             # The engines stop before the last save, because colocated ones hold the memory that it needs.
@@ -88,7 +88,7 @@ class Attempt:
 
     def _begin_run_folder(self) -> None:
         start, step = self.start, self.start.progress.step
-        if backup := self._folder.begin_after(step, start.replaced, fork=start.is_fork):
+        if backup := self._folder.prepare_to_start(step, start.previous_config, fork=start.is_fork):
             log.warning("steps after %d are run again; the earlier attempt's are in %s", step, backup)
         record_start(self._folder.path, start)
 

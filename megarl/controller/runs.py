@@ -27,7 +27,7 @@ from megarl.planning.planner import check_plan
 from megarl.runs.checkpoints import checkpoints_by_step
 from megarl.runs.export import export_checkpoint
 from megarl.runs.pruning import check_keep_best
-from megarl.runs.resuming import pin_fork
+from megarl.runs.resuming import record_fork_step
 from megarl.runs.run_folder import RunFolder
 from megarl.utils.files import name_file_on_error
 
@@ -59,7 +59,7 @@ def train_checked(inputs: Inputs) -> int:
     folder = RunFolder(config)
     with folder.locked():
         attempt = Attempt(config, inputs, folder, display)
-        pin_fork(config, attempt.start.checkpoint)
+        record_fork_step(config, attempt.start.checkpoint)
         step = attempt.start.progress.step
         if not attempt.has_work:
             length = "run.epochs" if config.run.epochs else "run.steps"

@@ -15,7 +15,7 @@ from typing import Any
 
 from megarl.data import Position
 from megarl.errors import InputError
-from megarl.runs.lock import is_running
+from megarl.runs.run_folder import is_running
 from megarl.utils.files import by_step
 
 FORMAT_VERSION = 3
@@ -27,14 +27,14 @@ _RANKS_METADATA = ".metadata"  # torch writes it once every rank's file is on di
 
 @dataclass(frozen=True)
 class Progress:
-    """The controller's whole state. The schedule and all shuffles follow from it and the seed."""
+    """All that the controller needs to resume. With the seed, it determines the schedule and shuffles."""
 
     step: int = 0
     weight_version: int = 0
-    positions: Mapping[str, Position] = field(default_factory=dict)  # by task
+    positions: Mapping[str, Position] = field(default_factory=dict)  # how far each task's prompts are used
 
     def to_json(self) -> dict[str, Any]:
-        """The position of a run without tasks stands at the top level."""
+        """A run without tasks stores its one position at the top level, and others under `tasks`."""
         tasks = {task: dataclasses.asdict(position) for task, position in self.positions.items()}
         stored = {"step": self.step, "weight_version": self.weight_version}
         if "" in tasks or not tasks:
@@ -44,16 +44,19 @@ class Progress:
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "Progress":
         positions = {
-            task: Position(own["prompts"], tuple(own.get("pending", ())))  # formats 1 and 2 had none
-            for task, own in stored.get("tasks", {"": stored}).items()
+            task: Position(position["prompts"], tuple(position.get("pending", ())))  # new in format 3
+            for task, position in stored.get("tasks", {"": stored}).items()
         }
         return Progress(stored["step"], stored["weight_version"], positions)
 
 
 def checkpoints_by_step(run: Path) -> dict[int, Path]:
-    """By step, oldest first. A save that finished counts even if its controller died before committing it."""
-    committed, finished = by_step(run / "checkpoints"), _finished_saves(run)
-    return committed | finished if finished and not is_running(run) else committed
+    """Returns the checkpoints, oldest first, with any finished save whose controller died before commit."""
+    committed = by_step(run / "checkpoints")
+    finished = _finished_saves(run)
+    if finished and not is_running(run):
+        return committed | finished
+    return committed
 
 
 def read_state(checkpoint: Path) -> dict[str, Any]:
@@ -67,7 +70,7 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
 
 
 def is_finished(save: Path) -> bool:
-    """Whether every trainer's ranks have written all of it."""
+    """Whether the controller and all ranks of the actor and critic have written their parts."""
     roles = [folder for folder in save.glob("*/") if folder.name != MODEL_FILES]
     written = [save / STATE_FILE, *(role / _RANKS_METADATA for role in roles)]
     return bool(roles) and all(path.is_file() for path in written)
@@ -80,12 +83,12 @@ def commit(save: Path) -> None:
 
 
 def delete(checkpoint: Path) -> None:
-    """Renames it first, so that a kill leaves no half-deleted checkpoint."""
+    """Renames the folder first, so that a kill cannot leave half of a checkpoint under its real name."""
     shutil.rmtree(checkpoint.rename(checkpoint.with_suffix(PARTIAL)))
 
 
-def settle_saves(run: Path) -> None:
-    """Once no rank writes any more: commits the saves that finished, and deletes the others."""
+def clean_up_partial_saves(run: Path) -> None:
+    """Commits the saves that have finished, and deletes the others. Call it only once no rank is saving."""
     for save in _finished_saves(run).values():
         commit(save)
     for leftover in by_step(run / "checkpoints", PARTIAL).values():
@@ -93,7 +96,7 @@ def settle_saves(run: Path) -> None:
 
 
 def _finished_saves(run: Path) -> dict[int, Path]:
-    """A partial folder older than the newest checkpoint is one that was being deleted."""
+    """Leaves out partial folders older than the newest checkpoint, which `delete` left behind."""
     newest = max(by_step(run / "checkpoints"), default=0)
     saves = by_step(run / "checkpoints", PARTIAL)
     return {step: save for step, save in saves.items() if step > newest and is_finished(save)}

@@ -21,11 +21,12 @@ from megarl.utils.files import name_file_on_error
 def export_checkpoint(
     checkpoint: Path, out: Path, shard_bytes: int, *, adapter: bool, base: str | None
 ) -> None:
-    """`out` appears only once it is complete."""
+    """Writes to a temporary folder and renames it, so that `out` appears only once it is complete."""
     from megarl.training.hf_export import export_adapter, export_weights
 
     stored = read_state(checkpoint)["config"]
-    settings, actor = ModelConfig(**stored["model"]), ActorConfig(**stored["actor"])
+    settings = ModelConfig(**stored["model"])
+    actor = ActorConfig(**stored["actor"])
     lora = Lora.of(actor, read_architecture(checkpoint / MODEL_FILES, settings))
     if adapter and lora is None:
         raise InputError(
@@ -43,11 +44,11 @@ def export_checkpoint(
         partial = shutil.copytree(checkpoint / MODEL_FILES, Path(scratch) / "model")
         try:
             if adapter and lora:
-                (partial / "config.json").unlink()  # else the folder would pass for a whole model
+                (partial / "config.json").unlink()  # or loaders would take the folder for a whole model
                 export_adapter(checkpoint / "actor", partial, lora, settings)
             else:
                 export_weights(checkpoint / "actor", partial, shard_bytes, settings, actor)
-        except SafetensorError as error:  # its report of a full disk
+        except SafetensorError as error:  # which is how safetensors reports a full disk
             raise RunError(f"{out}: cannot be written: {error}") from None
         partial.rename(out.absolute())
 
@@ -55,11 +56,11 @@ def export_checkpoint(
 def _base_of_adapter(
     checkpoint: Path, settings: ModelConfig, trained: Architecture, base: str | None
 ) -> ModelConfig:
-    """An adapter cannot hold `model.overrides`, so its base must by itself be the model that was trained."""
+    """Checks that the base is the trained model without `model.overrides`, which no adapter can store."""
     plain = settings.model_copy(update={"overrides": {}, "path": base or settings.path})
     folder = model_folder(base, weights=False) if base else checkpoint / MODEL_FILES
     model = read_architecture(folder, plain)
-    if model.context[1] == "max_position_embeddings":  # which by itself changes no result
+    if model.context[1] == "max_position_embeddings":  # a different one alone changes no result
         model = replace(model, context=trained.context)
     if model == trained:
         return plain
@@ -70,6 +71,6 @@ def _base_of_adapter(
         )
     raise InputError(
         f"--adapter: an adapter cannot hold model.overrides={settings.overrides}, and would give wrong "
-        f"results on {settings.path}. Export merged weights, or name with --base a copy of that model "
+        f"results on {settings.path}. Export merged weights, or give --base a copy of that model "
         "whose config.json has these fields"
     )

@@ -1,6 +1,6 @@
-"""The settings that held at each step of a run.
+"""Reads the settings that were in effect at each step of a run, which a resume may have changed.
 
-The run's `config.yaml` has the latest. Those that a resume replaced are in `settings/until_step_N.yaml`.
+The run's `config.yaml` has the latest. Earlier ones are in `settings/until_step_N.yaml`.
 """
 
 import itertools
@@ -15,39 +15,36 @@ from megarl.utils.files import by_step, step_name
 
 
 @dataclass(frozen=True)
-class History:
+class ConfigHistory:
     configs: list[Config]  # oldest first
-    last_steps: list[int]  # of each but the newest
+    last_steps: list[int]  # the last step under each config, except the newest
 
     @property
     def latest(self) -> Config:
         return self.configs[-1]
 
-    def place(self, step: float) -> int:
-        """Which of the configs held at that step."""
-        return sum(last < step for last in self.last_steps)
-
     def at(self, step: float) -> Config:
-        return self.configs[self.place(step)]
+        """Returns the config that was in effect at that step."""
+        return self.configs[sum(last < step for last in self.last_steps)]
 
     @property
     def changes(self) -> dict[int, list[Change]]:
-        """By the first step for which they held."""
+        """The changes of each resume, by the first step to which they applied."""
         pairs = zip(self.last_steps, itertools.pairwise(self.configs), strict=True)
         return {last + 1: changes_between(before, after) for last, (before, after) in pairs}
 
 
-def read_history(run: Path | None, overrides: Sequence[str] = ()) -> History:
-    """With the overrides over every step's settings. Without a run, it has only the defaults."""
+def read_history(run: Path | None, overrides: Sequence[str] = ()) -> ConfigHistory:
+    """Applies the overrides to every config. Without a run, the only config is the default one."""
     earlier = earlier_settings(run) if run else {}
     files = [*earlier.values(), run / "config.yaml" if run else None]
-    return History(
+    return ConfigHistory(
         [build_config(read_tree(file, overrides), read_only=True) for file in files], list(earlier)
     )
 
 
 def earlier_settings(run: Path) -> dict[int, Path]:
-    """By their last step, in order."""
+    """Returns the files of replaced settings, oldest first, by the last step to which each applied."""
     return by_step(run / "settings", ".yaml", prefix="until_")
 
 

@@ -1,4 +1,7 @@
-"""What a run depends on besides its config and its training data, so that a resume can tell what changed."""
+"""A run's *provenance* is what it depends on besides its config and its training data.
+
+Checkpoints store it, so that a resume can report what has changed.
+"""
 
 import hashlib
 import importlib.util
@@ -11,9 +14,10 @@ from megarl.config.schema.tasks import task_prefix
 from megarl.data import Prompt
 from megarl.data.cursor import fingerprint
 
-VERSION, VALIDATION_DATA = "megarl", "data.validation"
+VERSION = "megarl"
+VALIDATION_DATA = "data.validation"
 
-# megarl's version, a hash of the validation prompts, and by config key a hash of the file that it names.
+# megarl's version, a hash of the validation prompts, and for each plug-in's key a hash of its source file.
 type Provenance = dict[str, str]
 
 
@@ -44,14 +48,14 @@ def _plugins(config: Config) -> Iterator[tuple[str, str | None]]:
     yield "algorithm.loss", config.algorithm.loss
     for number, rule in enumerate(config.mask.rules):
         yield f"mask.rules[{number}]", rule
-    for task, own in config.task_configs.items():
-        yield f"{task_prefix(task)}reward.function", own.reward.function
-        yield f"{task_prefix(task)}rollout.environment", own.rollout.environment
-        yield f"{task_prefix(task)}rollout.agent", own.rollout.agent
+    for task, task_config in config.task_configs.items():
+        yield f"{task_prefix(task)}reward.function", task_config.reward.function
+        yield f"{task_prefix(task)}rollout.environment", task_config.rollout.environment
+        yield f"{task_prefix(task)}rollout.agent", task_config.rollout.agent
 
 
 def _source_file(spec: str) -> Path | None:
-    """Of `file.py:name` or `module:name`. None for a built-in, or a plug-in that the run does not load."""
+    """Finds the file of `file.py:name` or `module:name`. Returns None for a built-in, or if it is missing."""
     source = spec.rpartition(":")[0]
     if source and not source.endswith(".py"):
         try:

@@ -19,8 +19,10 @@ _VALIDATION_METRIC = re.compile(r"(task/[^/]+/)?val/")
 
 
 def check_keep_best(config: Config) -> None:
-    """Refuses a validation metric that no checkpoint before the last could have."""
-    settings, every, steps = config.checkpoint, config.validation.every, config.run.steps
+    """Refuses a `keep_best` validation metric if only the last checkpoint would ever be validated."""
+    settings = config.checkpoint
+    every = config.validation.every
+    steps = config.run.steps
     prunes = settings.keep_last and 0 < settings.every < steps
     if not prunes or not _VALIDATION_METRIC.match(settings.keep_best or ""):
         return
@@ -36,7 +38,8 @@ def check_keep_best(config: Config) -> None:
 
 class Pruner:
     def __init__(self, settings: CheckpointConfig, run: Path) -> None:
-        self._settings, self._run = settings, run
+        self._settings = settings
+        self._run = run
         self._has_warned = False
 
     def prune(self) -> None:
@@ -50,8 +53,8 @@ class Pruner:
                     checkpoints.delete(checkpoint)
 
     def _best(self, committed: list[Path], metric: str) -> list[Path]:
-        """All of them, while none has the metric: any may turn out to be the best."""
-        # Scores on different validation prompts do not compare, so each set of prompts has its own best.
+        """Returns the best checkpoints. If none has the metric, returns all, since any could be best."""
+        # Scores on different validation prompts are not comparable, so each set of prompts has its own best.
         scores: dict[str | None, dict[Path, float]] = defaultdict(dict)
         logged: set[str] = set()
         for checkpoint in committed:
@@ -61,7 +64,7 @@ class Pruner:
                 scores[state.get("provenance", {}).get(VALIDATION_DATA)][checkpoint] = score
         if scores:
             pick = min if metric.endswith(("loss", "kl")) else max
-            return [pick(own, key=own.__getitem__) for own in scores.values()]
+            return [pick(comparable, key=comparable.__getitem__) for comparable in scores.values()]
         if not self._has_warned:
             self._has_warned = True
             hint = suggest_metric(metric, logged)

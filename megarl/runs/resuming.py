@@ -1,4 +1,7 @@
-"""Where a run starts: after its own newest checkpoint, after another run's, or afresh."""
+"""Finds where a run starts: from scratch, from its own newest checkpoint, or as a fork.
+
+A *fork* continues from another run's checkpoint (`run.start_from`), in a folder of its own.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -14,20 +17,23 @@ from megarl.runs.checkpoints import PARTIAL, STATE_FILE, Progress, checkpoints_b
 from megarl.runs.provenance import VERSION, Provenance, describe_changes, read_provenance
 from megarl.utils.files import write_atomically
 
-type Fingerprint = str | Mapping[str, str]
+type Fingerprint = str | Mapping[str, str]  # a hash of the training data, or one for each task
 
-_FORK_FILE, _STARTS_FILE = "fork.json", "starts.jsonl"
+_FORK_FILE = "fork.json"
+_STARTS_FILE = "starts.jsonl"
 
 
 @dataclass(frozen=True)
-class Start:
+class StartPoint:
+    """Where a run starts, and what has changed since that checkpoint. The defaults are a fresh start."""
+
     provenance: Provenance
     progress: Progress = field(default_factory=Progress)
     checkpoint: Path | None = None
     is_fork: bool = False
     changes: list[Change] = field(default_factory=list)
-    replaced: Config | None = None  # the checkpoint's settings, if there are changes
-    other_changes: list[str] = field(default_factory=list)  # those that the config does not show
+    previous_config: Config | None = None  # the checkpoint's config, if any setting has changed
+    other_changes: list[str] = field(default_factory=list)  # of the provenance
 
     @property
     def all_changes(self) -> list[str]:
@@ -42,48 +48,57 @@ class Start:
         return [opening, *(f"from step {step + 1}, {change}" for change in self.all_changes)]
 
 
-def find_start(config: Config, run: Path, data: Fingerprint, validation: Sequence[Prompt] = ()) -> Start:
-    """Refuses a config or training data that contradict the checkpoint."""
-    provenance, checkpoint = read_provenance(config, validation), find_checkpoint(config, run)
+def find_start(config: Config, run: Path, data: Fingerprint, validation: Sequence[Prompt] = ()) -> StartPoint:
+    """Raises an InputError if the checkpoint cannot be resumed with this config or these training data."""
+    provenance = read_provenance(config, validation)
+    checkpoint = find_checkpoint(config, run)
     if checkpoint is None:
-        return Start(provenance)
-    state, is_fork = read_state(checkpoint), not checkpoints_by_step(run)
-    progress, before = Progress.from_json(state["progress"]), Config.model_validate(state["config"])
+        return StartPoint(provenance)
+    state = read_state(checkpoint)
+    is_fork = not checkpoints_by_step(run)
+    progress = Progress.from_json(state["progress"])
+    before = Config.model_validate(state["config"])
     source = config.run.start_from
     if not is_fork and source not in (None, before.run.start_from):
         raise InputError(
             f"run.start_from: {run} has checkpoints, and did not start from {source}; "
-            "unset it to go on from them, or choose another run.dir"
+            "unset the key to resume from those checkpoints, or choose another run.dir"
         )
     changes = check_resumable(config, state["config"], checkpoint, fork=is_fork)
     if state["data"] != data:
         key = _key_of_changed_data(config, state["data"], data)
-        raise InputError(f"{key}: the data differ from those that {checkpoint} was trained on")
+        raise InputError(
+            f"{key}: the data differ from those that {checkpoint} was trained on; "
+            "restore them, or start a new run in another run.dir"
+        )
     if is_fork and progress.step >= config.run.steps:
         length = "run.epochs" if config.run.epochs else "run.steps"
-        raise InputError(f"{length}: a fork goes on counting after step {progress.step}; raise it")
+        raise InputError(f"{length}: a fork continues from step {progress.step} of its source, so raise this")
     other_changes = list(describe_changes(state.get("provenance", {}), provenance))
-    replaced = completed_from(before, config) if changes else None
-    return Start(provenance, progress, checkpoint, is_fork, changes, replaced, other_changes)
+    previous_config = completed_from(before, config) if changes else None
+    return StartPoint(provenance, progress, checkpoint, is_fork, changes, previous_config, other_changes)
 
 
 def find_checkpoint(config: Config, run: Path) -> Path | None:
-    """The run's own newest, or else the one that it forks."""
-    if own := checkpoints_by_step(run):
-        return own[max(own)]
-    return _fork_point(Path(config.run.start_from), run) if config.run.start_from else None
+    """Returns the run's newest checkpoint, or if it has none, the one that it forks."""
+    if checkpoints := checkpoints_by_step(run):
+        return checkpoints[max(checkpoints)]
+    return _checkpoint_to_fork(Path(config.run.start_from), run) if config.run.start_from else None
 
 
-def pin_fork(config: Config, checkpoint: Path | None) -> None:
-    """Has every later start fork the step that this one does, even if the source trains on."""
+def record_fork_step(config: Config, checkpoint: Path | None) -> None:
+    """Stores which step a fork starts from, so that a restart uses it even if the source trains on."""
     run = Path(str(config.run.dir))
     if checkpoint and not checkpoints_by_step(run):
-        pin = {"start_from": config.run.start_from, "step": read_state(checkpoint)["progress"]["step"]}
+        fork_record = {
+            "start_from": config.run.start_from,
+            "step": read_state(checkpoint)["progress"]["step"],
+        }
         run.mkdir(parents=True, exist_ok=True)
-        write_atomically(run / _FORK_FILE, json.dumps(pin).encode())
+        write_atomically(run / _FORK_FILE, json.dumps(fork_record).encode())
 
 
-def record_start(run: Path, start: Start) -> None:
+def record_start(run: Path, start: StartPoint) -> None:
     line = {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "megarl": start.provenance[VERSION],
@@ -103,15 +118,15 @@ def with_stored_defaults(config: Config, run: Path) -> Config:
     return with_defaults_of(Config.model_validate(read_state(checkpoint)["config"]), config)
 
 
-def _fork_point(source: Path, run: Path) -> Path:
+def _checkpoint_to_fork(source: Path, run: Path) -> Path:
     if (source / STATE_FILE).is_file() and not source.name.endswith(PARTIAL):
         return source
     if source.resolve() == run.resolve():
-        raise InputError("run.start_from: is run.dir itself; a fork needs a folder of its own")
+        raise InputError("run.start_from: is run.dir itself; a fork needs its own folder")
     if not (committed := checkpoints_by_step(source)):
-        raise InputError(f"run.start_from: {source} is no checkpoint, and no run folder that has one")
-    pin = json.loads((run / _FORK_FILE).read_bytes()) if (run / _FORK_FILE).exists() else {}
-    step = pin["step"] if pin.get("start_from") == str(source) else max(committed)
+        raise InputError(f"run.start_from: {source} is neither a checkpoint nor a run folder with one")
+    fork_record = json.loads((run / _FORK_FILE).read_bytes()) if (run / _FORK_FILE).exists() else {}
+    step = fork_record["step"] if fork_record.get("start_from") == str(source) else max(committed)
     if step not in committed:
         raise InputError(
             f"run.start_from: {run} forked step {step} of {source}, which no longer has that checkpoint; "

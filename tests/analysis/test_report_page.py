@@ -42,7 +42,7 @@ def write_run(folder, *overrides, steps=3, reward=1.0, texts=(HOSTILE, "long", "
     )
     batch, run, log = add_advantages(apply_mask(batch, config), config), RunFolder(config), MetricsLog(config)
     with run.locked():
-        run.begin_after(0)
+        run.prepare_to_start(0)
     run.write_rollouts(batch, 1)
     metrics = batch_metrics(batch, config) | {"time/step": 3, "time/rollout": 2}
     for step in range(1, steps + 1):

@@ -209,7 +209,7 @@ def test_what_an_earlier_release_dropped_may_be_given_again(tmp_path, release):
 
     start = find_start(load_config(run / "config.yaml", [*given, "reward.kwargs.bonus=1"]), run, data)
     assert [change.after.keys() - change.before.keys() for change in start.changes] == [{"bonus"}]
-    assert start.replaced.rollout.environment_args == {"ANSWER_KEY": "gold"}
+    assert start.previous_config.rollout.environment_args == {"ANSWER_KEY": "gold"}
     [change] = find_start(configure(run := store_run(tmp_path / "new", BATCH), given[0]), run, DATA).changes
     assert change.before == {}  # this release drops nothing, so there they are new
 

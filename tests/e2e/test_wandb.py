@@ -30,7 +30,7 @@ def start(self, *args):
 attempt.Attempt._start_workers = start
 attempt.Loop = lambda config, *args: mock.Mock(step=config.run.steps, validate=dict)
 inputs = SimpleNamespace(data=SimpleNamespace(fingerprint="", validation=()))
-folder = SimpleNamespace(path=Path(sys.argv[1]), logs=None, begin_after=lambda *args, fork: None)
+folder = SimpleNamespace(path=Path(sys.argv[1]), logs=None, prepare_to_start=lambda *args, fork: None)
 for name in ("crashed", "finished"):
     config = Config(run={"dir": f"{sys.argv[1]}/{name}", "loggers": "wandb"})
     with suppress(ZeroDivisionError), ray_session(None):

@@ -52,7 +52,7 @@ def test_an_adapter_that_needs_overrides_needs_a_base_that_has_them(tmp_path):
     assert json.loads((out / "adapter_config.json").read_text())["base_model_name_or_path"] == str(base)
 
 
-def test_a_longer_context_alone_does_not_keep_an_adapter_from_its_model(tmp_path):
+def test_a_longer_context_alone_does_not_require_another_base(tmp_path):
     run, original = stored_run("lora", tmp_path, max_position_embeddings=4096)
     export(run, tmp_path / "out", adapter=True)
     config = json.loads((tmp_path / "out" / "adapter_config.json").read_text())

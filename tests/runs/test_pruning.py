@@ -1,4 +1,4 @@
-"""Which checkpoints stay. The runs have scripted workers: see scripted_run.py."""
+"""Which checkpoints pruning keeps. The runs have scripted workers: see support/scripted_run.py."""
 
 import json
 import math
@@ -21,7 +21,7 @@ def kept(run, *overrides, rewards=(0, 0.1, 0.9, 0.5, 0.2, 0.3, 0.25, 0.1)):
     return list(checkpoints_by_step(run))
 
 
-def test_the_best_stays_beside_the_last(tmp_path):
+def test_the_best_checkpoint_is_kept_besides_the_last(tmp_path):
     assert kept(tmp_path, *BEST) == [2, STEPS]
 
 
@@ -36,7 +36,7 @@ def test_nothing_is_pruned_while_no_checkpoint_has_the_metric(tmp_path, caplog):
     assert "all are kept; did you mean val/reward/mean?" in warning
 
 
-def test_a_score_that_an_earlier_release_stored_as_nan_is_no_score(tmp_path):
+def test_a_score_that_an_earlier_release_stored_as_nan_is_ignored(tmp_path):
     kept(tmp_path, *BEST, "checkpoint.keep_last=9")
     state = json.loads((path := tmp_path / "checkpoints/step_000001/state.json").read_text())
     path.write_text(json.dumps(state | {"metrics": {"val/reward/mean": math.nan}}))
@@ -69,8 +69,8 @@ def test_a_schedule_that_needs_no_validation_is_accepted(tmp_path, override):
     assert check_keep_best(configure(tmp_path, *BEST, "validation.every=0", override)) is None
 
 
-def test_only_step_n_is_ours(tmp_path):
-    theirs = [
+def test_files_and_folders_with_other_names_are_never_deleted(tmp_path):
+    users_files = [
         "checkpoints/step_000050_best/",
         "checkpoints/step_000050_1/",
         "checkpoints/step_000002.bak/",
@@ -79,7 +79,7 @@ def test_only_step_n_is_ours(tmp_path):
         "validation/step_000050_1.parquet/",
         "settings/until_step_000050_1.yaml/",
     ]
-    for name in theirs:
+    for name in users_files:
         (tmp_path / name).mkdir(parents=True)
     assert kept(tmp_path, "checkpoint={keep_last: 1, keep_rollouts: 1}") == [STEPS]
-    assert all((tmp_path / name).exists() for name in theirs)
+    assert all((tmp_path / name).exists() for name in users_files)

@@ -16,7 +16,7 @@ from megarl.errors import InputError
 from megarl.metrics.loggers import read_metrics
 from megarl.runs import provenance
 from megarl.runs.history import read_history
-from megarl.runs.resuming import find_start, pin_fork
+from megarl.runs.resuming import find_start, record_fork_step
 from tests.support import scripted_run
 from tests.support.stored_runs import DATA, configure, copy_release, samples, store_run
 
@@ -28,11 +28,11 @@ def start(folder, *overrides):
     return find_start(configure(folder, *overrides), folder, DATA)
 
 
-def trained(run, *overrides):
+def sample_masks(run, *overrides):
     return [row["sample_mask"] for row in replay_rollouts(run, overrides).rows][2::3]
 
 
-def test_each_change_is_told(tmp_path):
+def test_a_resume_reports_each_changed_setting(tmp_path):
     changes = [FILTER, "rollout.max_new_tokens=9", "rollout.prompts_per_step=2", "actor.lr=0.1", "actor.tp=2"]
     assert start(store_run(tmp_path, BATCH), *changes, "reward.function=math").describe() == [
         f"continuing {tmp_path} after step 2",
@@ -44,7 +44,7 @@ def test_each_change_is_told(tmp_path):
     ]
 
 
-def test_all_that_cannot_change_is_named_at_once(tmp_path):
+def test_one_error_names_every_setting_that_a_resume_cannot_change(tmp_path):
     fixed = ["model.path=other", "run.seed=1", "algorithm.estimator=gae", "rollout.prompts_per_step=2"]
     with pytest.raises(InputError) as error:
         start(store_run(tmp_path, BATCH), *fixed, "run.epochs=9", FILTER)
@@ -52,21 +52,21 @@ def test_all_that_cannot_change_is_named_at_once(tmp_path):
     assert "mask." not in str(error.value)
 
 
-def test_a_decay_bends_only_if_asked_to(tmp_path):
+def test_a_longer_run_changes_its_lr_decay_only_if_lr_decay_steps_is_given(tmp_path):
     store_run(tmp_path, BATCH, decay := "actor.lr_schedule=linear")
     with pytest.raises(InputError, match="lr_decay_steps: is 4"):
         start(tmp_path, decay, "run.steps=4")
     assert len(start(tmp_path, decay, "run.steps=4", "actor.lr_decay_steps=4").changes) == 1
 
 
-def test_replay_uses_what_held_at_each_step(tmp_path):
+def test_replay_uses_the_settings_in_effect_at_each_step(tmp_path):
     store_run(tmp_path, BATCH, steps=1)
     store_run(tmp_path, BATCH, FILTER, steps=2)
     store_run(tmp_path, BATCH, FILTER, steps=3)
     store_run(tmp_path, BATCH, steps=4)
     assert list(read_history(tmp_path).changes) == [2, 4]
-    assert trained(tmp_path) == [1, 0, 0, 1] and trained(tmp_path, FILTER) == [0] * 4
-    assert trained(tmp_path / "rollouts" / "step_000002.parquet") == [0]
+    assert sample_masks(tmp_path) == [1, 0, 0, 1] and sample_masks(tmp_path, FILTER) == [0] * 4
+    assert sample_masks(tmp_path / "rollouts" / "step_000002.parquet") == [0]
     assert (
         replay_rollouts(tmp_path).comparison["history"][0].startswith("from step 2, mask.overlong_filtering")
     )
@@ -77,12 +77,12 @@ def test_steps_that_run_again_forget_their_settings_and_validations(tmp_path):
     store_run(tmp_path, BATCH, FILTER, steps=3, validation=BATCH)
     shutil.rmtree(tmp_path / "checkpoints" / "step_000003")
     store_run(tmp_path, BATCH, steps=2)
-    assert not read_history(tmp_path).changes and trained(tmp_path) == [1, 1]
+    assert not read_history(tmp_path).changes and sample_masks(tmp_path) == [1, 1]
     assert [file.name for file in (tmp_path / "validation").iterdir()] == ["step_000001.parquet"]
     assert len(list(tmp_path.glob("logs/superseded-*/validation_step_000003.parquet"))) == 1
 
 
-def test_a_fork_only_reads_its_source_and_then_stands_alone(tmp_path):
+def test_a_fork_only_reads_its_source_and_later_resumes_without_it(tmp_path):
     def contents():
         return {path: path.is_file() and path.read_bytes() for path in base.rglob("*")}
 
@@ -91,7 +91,7 @@ def test_a_fork_only_reads_its_source_and_then_stands_alone(tmp_path):
     assert start(fork, f"run.start_from={base}").describe() == [f"forking {base} after step 3"]
     store_run(fork, BATCH, source, FILTER, "run.seed=1", steps=2)
     assert contents() == before
-    assert [step["step"] for step in read_metrics(fork)] == [2] and trained(fork) == [0]
+    assert [step["step"] for step in read_metrics(fork)] == [2] and sample_masks(fork) == [0]
     shutil.rmtree(base)
     assert start(fork, source, FILTER, "run.seed=1").describe() == [f"continuing {fork} after step 2"]
     with pytest.raises(InputError, match="has checkpoints, and did not start from"):
@@ -101,9 +101,9 @@ def test_a_fork_only_reads_its_source_and_then_stands_alone(tmp_path):
 def test_bad_forks_are_refused(tmp_path):
     base, fork = store_run(tmp_path / "base", BATCH), tmp_path / "fork"
     for settings, message in {
-        (f"run.start_from={tmp_path}/nowhere",): "is no checkpoint",
+        (f"run.start_from={tmp_path}/nowhere",): "is neither a checkpoint",
         (f"run.start_from={fork}",): "is run.dir itself",
-        (f"run.start_from={base}", "run.steps=2"): "run.steps: a fork goes on counting after step 2",
+        (f"run.start_from={base}", "run.steps=2"): "run.steps: a fork continues from step 2",
         (f"run.start_from={base}", "model.path=other"): "model.path: .* an export",
     }.items():
         with pytest.raises(InputError, match=message):
@@ -112,7 +112,7 @@ def test_bad_forks_are_refused(tmp_path):
         find_start(configure(fork, f"run.start_from={base}"), fork, "other data")
 
 
-def test_each_seed_of_a_sweep_forks_its_own(tmp_path):
+def test_each_seed_of_a_sweep_forks_the_run_of_the_same_seed(tmp_path):
     (tmp_path / "seed-3").mkdir()
     tree = read_tree(None, [f"run.start_from={tmp_path}", "sweep.seeds=[3,4]"])
     configs = read_sweep(tree, "runs")[1]["base"]
@@ -122,7 +122,7 @@ def test_each_seed_of_a_sweep_forks_its_own(tmp_path):
 def test_a_fork_keeps_the_step_that_it_first_saw(tmp_path):
     base, fork = store_run(tmp_path / "base", BATCH, steps=1), tmp_path / "fork"
     source = f"run.start_from={base}"
-    pin_fork(configure(fork, source), start(fork, source).checkpoint)
+    record_fork_step(configure(fork, source), start(fork, source).checkpoint)
     store_run(base, BATCH, steps=3)
     assert start(fork, source).describe() == [f"forking {base} after step 1"]
     shutil.rmtree(base / "checkpoints" / "step_000001")
@@ -131,7 +131,7 @@ def test_a_fork_keeps_the_step_that_it_first_saw(tmp_path):
     assert start(fork, f"{source}/checkpoints/step_000003").progress.step == 3
 
 
-def test_changes_outside_the_config_are_told_and_recorded(tmp_path, monkeypatch, capsys):
+def test_changes_outside_the_config_are_reported_and_recorded(tmp_path, monkeypatch, capsys):
     run, reward = tmp_path / "run", tmp_path / "reward.py"
 
     def train(steps):
@@ -158,7 +158,7 @@ def test_changes_outside_the_config_are_told_and_recorded(tmp_path, monkeypatch,
 
 
 def test_plan_gives_the_verdict_that_a_resume_would(tmp_path, capsys, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # which `plan` sets for good
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # which `plan` sets and never restores
     release = copy_release("58f637b", tmp_path)
     stored = str(release / "live" / "config.yaml")
     plan(stored, [FILTER])
@@ -170,7 +170,7 @@ def test_plan_gives_the_verdict_that_a_resume_would(tmp_path, capsys, monkeypatc
         plan(stored, [])
 
 
-def test_the_engine_must_hold_validations_cap_too(tmp_path):
+def test_the_engine_must_have_room_for_validations_max_new_tokens(tmp_path):
     settings = ["rollout.max_new_tokens=10", "data.validation=arithmetic:validation"]
     config = configure(tmp_path, *settings, "validation.max_new_tokens=70")
     assert prompt_limits(config, 100, "the cache") == ({"": 90}, {"": 30})

@@ -54,7 +54,7 @@ def store_run(folder, batch, *overrides, steps=2, validation=None):
     config = configure(folder, f"run.steps={steps}", *overrides)
     run, start, log = RunFolder(config), find_start(config, folder, DATA), MetricsLog(config)
     with run.locked():
-        run.begin_after(start.progress.step, start.replaced, fork=start.is_fork)
+        run.prepare_to_start(start.progress.step, start.previous_config, fork=start.is_fork)
     batch = add_advantages(apply_mask(batch, config), config)
     for step in range(start.progress.step + 1, steps + 1):
         metrics = batch_metrics(batch, config)

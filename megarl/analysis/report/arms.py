@@ -14,7 +14,7 @@ from megarl.analysis.mask_statistics import Level, check_difficulty_key
 from megarl.analysis.report.run_summary import Run, read_run
 from megarl.config import Config
 from megarl.config.comparing import changes_between
-from megarl.runs.history import History
+from megarl.runs.history import ConfigHistory
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ class Arm:
     runs: dict[str, Run]  # by name
 
     @property
-    def history(self) -> History | None:
+    def history(self) -> ConfigHistory | None:
         return next(iter(self.runs.values())).history
 
     @cached_property

@@ -15,7 +15,7 @@ from megarl.analysis.samples import Sample, batch_samples, stored_samples
 from megarl.batch.rollout_files import rollout_files
 from megarl.metrics.batch_metrics import batch_metrics, logprob_gap_metrics
 from megarl.metrics.loggers import read_metrics
-from megarl.runs.history import History, read_history
+from megarl.runs.history import ConfigHistory, read_history
 
 _STEP_BYTES = 10_000  # the least that is worth showing of a step; a long run shows fewer steps instead
 _VALIDATION_SHARE = 1 / 3  # of a run's room on the page
@@ -24,7 +24,7 @@ _VALIDATION_SHARE = 1 / 3  # of a run's room on the page
 @dataclass
 class Run:
     path: Path
-    history: History | None  # None for a rollout file, and for a run that never got going
+    history: ConfigHistory | None  # None for a rollout file, and for a run that never got going
     metrics: list[dict[str, float]] = field(default_factory=list)
     lengths: list[Counter[int]] = field(default_factory=list)  # of the responses, for each step
     hidden: Hidden = field(default_factory=Hidden)

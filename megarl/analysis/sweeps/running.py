@@ -48,7 +48,7 @@ def run_sweep(sweep: Sweep, cells: Cells) -> bool:
     """Seed by seed, so that an unfinished sweep already compares all arms. False if SIGTERM stopped it."""
     from megarl.analysis.sweeps.parallel import count_room, train_side_by_side
     from megarl.controller import runs
-    from megarl.runs.resuming import find_checkpoint, pin_fork
+    from megarl.runs.resuming import find_checkpoint, record_fork_step
 
     ordered = [pair for seed in zip(*cells.values(), strict=True) for pair in zip(cells, seed, strict=True)]
     pending = [(name, config) for name, config in ordered if _finished_steps(config) is None]
@@ -58,7 +58,7 @@ def run_sweep(sweep: Sweep, cells: Cells) -> bool:
             log.warning("%s: %s has no effect: %s", name, key, reason)
     configs = [config for _, config in pending]
     for config in configs:  # now, so that all arms fork one step of a run that is still going
-        pin_fork(config, find_checkpoint(config, Path(str(config.run.dir))))
+        record_fork_step(config, find_checkpoint(config, Path(str(config.run.dir))))
     labels = [f"{name}, seed {config.run.seed}" for name, config in pending]
 
     def announce(number: int, console: Path | None) -> None:

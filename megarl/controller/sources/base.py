@@ -13,7 +13,7 @@ from megarl.controller.startup import Startup
 from megarl.controller.timing import Timer
 from megarl.data import Position, Prompt
 from megarl.models.architecture import Architecture
-from megarl.runs.resuming import Start
+from megarl.runs.resuming import StartPoint
 from megarl.runs.run_folder import RunFolder
 from megarl.sync.weight_sync import WeightSync
 
@@ -75,7 +75,7 @@ class Source(ABC):
 
     @classmethod
     @abstractmethod
-    def start(cls, startup: Startup, inputs: Inputs, folder: RunFolder, start: Start) -> Self:
+    def start(cls, startup: Startup, inputs: Inputs, folder: RunFolder, start: StartPoint) -> Self:
         """Starts its own workers, and has `startup` start the token worker and the trainers beside them."""
 
     @abstractmethod

@@ -39,7 +39,7 @@ from megarl.rollout import plugin_checks
 from megarl.rollout.schedule.buffer import Buffer
 from megarl.rollout.schedule.dispatcher import Dispatcher
 from megarl.rollout.template_checks import check_chat_template
-from megarl.runs.resuming import Start
+from megarl.runs.resuming import StartPoint
 from megarl.runs.run_folder import RunFolder
 from megarl.sync.adapter_sync import AdapterSync
 from megarl.sync.broadcast_sync import BroadcastSync
@@ -94,7 +94,7 @@ class LiveSource(PromptFileSource):
         return super().describe_data(config)
 
     @classmethod
-    def start(cls, startup: Startup, inputs: Inputs, folder: RunFolder, start: Start) -> Self:
+    def start(cls, startup: Startup, inputs: Inputs, folder: RunFolder, start: StartPoint) -> Self:
         config, colocate = startup.config, startup.config.cluster.colocate
         check_can_reach_actor(config.rollout.urls, own_node_address())
         # An engine that is sent only LoRA adapters must read the frozen model itself.

@@ -17,7 +17,7 @@ from megarl.controller.startup import Startup
 from megarl.controller.timing import Timer
 from megarl.errors import InputError
 from megarl.models.architecture import Architecture
-from megarl.runs.resuming import Start
+from megarl.runs.resuming import StartPoint
 from megarl.runs.run_folder import RunFolder
 
 # Another model computed these, so this run computes them again.
@@ -56,7 +56,7 @@ class RecordedSource(Source):
         return Fraction(1)
 
     @classmethod
-    def start(cls, startup: Startup, inputs: Inputs, folder: RunFolder, start: Start) -> Self:
+    def start(cls, startup: Startup, inputs: Inputs, folder: RunFolder, start: StartPoint) -> Self:
         startup.reserve_nodes(folder.logs)
         startup.launch_token_worker(folder)
         startup.launch_ranks()

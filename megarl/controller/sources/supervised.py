@@ -28,7 +28,7 @@ from megarl.metrics.batch_metrics import rows_by_task
 from megarl.models.file_checks import check_tokenizer
 from megarl.rollout.sft_rows import SFTRowBuilder
 from megarl.rollout.template_checks import check_chat_template
-from megarl.runs.resuming import Start
+from megarl.runs.resuming import StartPoint
 from megarl.runs.run_folder import RunFolder
 from megarl.workers.sft_worker import SFTWorker
 from megarl.workers.token_worker import TokenWorker
@@ -100,7 +100,7 @@ class SupervisedSource(PromptFileSource):
         return data
 
     @classmethod
-    def start(cls, startup: Startup, inputs: Inputs, folder: RunFolder, start: Start) -> Self:
+    def start(cls, startup: Startup, inputs: Inputs, folder: RunFolder, start: StartPoint) -> Self:
         config = startup.config
         startup.reserve_nodes(folder.logs)
         startup.launch_token_worker(folder)
