@@ -17,7 +17,7 @@ from typing import Any
 
 from megarl.chat.messages import ASSISTANT_ROLES, Message, function_of
 from megarl.chat.tools import Tool, example_tool
-from megarl.config.schema import DataConfig
+from megarl.config.schema.data import DataConfig
 from megarl.errors import InputError
 
 PLACEHOLDER = "MEGARL0TURN0MARK"

@@ -9,7 +9,7 @@ from megarl.chat.messages import Message, MessageToolCall
 from megarl.chat.template import PLACEHOLDER, ChatTemplate
 from megarl.chat.thinking import is_tag
 from megarl.chat.tools import Tool
-from megarl.config.schema import DataConfig
+from megarl.config.schema.data import DataConfig
 from megarl.errors import InputError
 
 _CUT_MARGIN_TOKENS = 64  # cutting a text in the middle of a word adds far fewer tokens than this

@@ -36,8 +36,7 @@ class RolloutWorkers:
             "rollout", slots, uses_devices=False, max_concurrency=2
         )
         # The workers divide a judge's concurrency among the engines, so they must know how many there are.
-        counted = config.rollout.model_copy(update={"engines": len(engines.urls)})
-        config = config.model_copy(update={"rollout": counted})
+        config = config.updated({"rollout.engines": len(engines.urls)})
         folders = [nodes.model_folders[slot.node] for slot in slots]
         self._starting = [
             self._workers.build(rank, RolloutWorker, config, folders[rank], url, engines.key, engines.adapter)

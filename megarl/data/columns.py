@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from megarl.chat.messages import ASSISTANT_ROLES, Message
-from megarl.config.schema import DataConfig
+from megarl.config.schema.data import DataConfig
 from megarl.data.prompt import Prompt, trained_turns
 from megarl.data.values import (
     as_completion,

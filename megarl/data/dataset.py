@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import overload
 
-from megarl.config.schema import DataConfig
+from megarl.config.schema.data import DataConfig
 from megarl.data.columns import RowReader, SFTRowReader
 from megarl.data.formats.opening import RowSource, open_rows
 from megarl.data.formats.rows import TOO_DEEP, BadRow, Location
@@ -54,7 +54,7 @@ def load_prompts(
         before = len(prompts)
         source_config = config
         if source.generated:  # the column keys describe the user's files, which may be mixed with this task
-            source_config = config.model_copy(update={"prompt_key": None, "answer_key": None})
+            source_config = config.updated({"prompt_key": None, "answer_key": None})
         if supervised:
             reader: RowReader = SFTRowReader(source_config, source.name)
         else:

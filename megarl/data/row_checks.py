@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from megarl.config.schema import DataConfig
+from megarl.config.schema.data import DataConfig
 from megarl.data.formats.rows import CsvCell, Location
 from megarl.data.formats.spreadsheets import SpreadsheetCheck
 from megarl.data.latex import lost_backslashes

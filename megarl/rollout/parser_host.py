@@ -15,7 +15,7 @@ from sglang.srt.parser.reasoning_parser import ReasoningParser
 from megarl.chat.messages import Message, MessageToolCall, is_within_depth
 from megarl.chat.tokenizer import ChatTokenizer, common_prefix_length
 from megarl.chat.tools import Tool, example_tool
-from megarl.config.schema import DataConfig
+from megarl.config.schema.data import DataConfig
 from megarl.errors import InputError, suggest
 from megarl.sandbox import wire
 

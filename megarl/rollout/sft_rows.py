@@ -15,7 +15,7 @@ from megarl.chat.messages import Message, function_of
 from megarl.chat.template import PLACEHOLDER
 from megarl.chat.thinking import opened_thinking
 from megarl.chat.tokenizer import ChatTokenizer, common_prefix_length
-from megarl.config.schema import DataConfig
+from megarl.config.schema.data import DataConfig
 from megarl.data.prompt import Prompt, trained_turns
 from megarl.data.suspect_rows import refuse_if_strict
 from megarl.errors import InputError

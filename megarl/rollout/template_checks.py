@@ -5,7 +5,7 @@ from pathlib import Path
 
 from megarl.chat.tokenizer import ChatTokenizer, require_chat_template
 from megarl.chat.tools import IGNORED_TOOLS, describes_tools
-from megarl.config.schema import DataConfig
+from megarl.config.schema.data import DataConfig
 from megarl.data.prompt import Prompt
 from megarl.data.suspect_rows import refuse_if_strict
 

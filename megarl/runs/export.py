@@ -57,7 +57,7 @@ def _base_of_adapter(
     checkpoint: Path, settings: ModelConfig, trained: Architecture, base: str | None
 ) -> ModelConfig:
     """Checks that the base is the trained model without `model.overrides`, which no adapter can store."""
-    plain = settings.model_copy(update={"overrides": {}, "path": base or settings.path})
+    plain = settings.updated({"overrides": {}, "path": base or settings.path})
     folder = model_folder(base, weights=False) if base else checkpoint / MODEL_FILES
     model = read_architecture(folder, plain)
     if model.context[1] == "max_position_embeddings":  # a different one alone changes no result

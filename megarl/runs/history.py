@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from megarl.config import Config
 from megarl.config.comparing import Change, changes_between
 from megarl.config.loading import build_config, read_tree
-from megarl.config.schema import Config
 from megarl.utils.files import by_step, step_name
 
 

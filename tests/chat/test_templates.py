@@ -9,7 +9,7 @@ import pytest
 from megarl.chat import template as template_module
 from megarl.chat.tokenizer import ChatTokenizer
 from megarl.cli.data import data
-from megarl.config.schema import DataConfig
+from megarl.config.schema.data import DataConfig
 from megarl.data import Prompt, load_prompts
 from megarl.errors import InputError
 from megarl.rollout.template_checks import check_chat_template

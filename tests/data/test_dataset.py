@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from megarl.config.migrations import OLD_DEFAULTS
-from megarl.config.schema import DataConfig
+from megarl.config.schema.data import DataConfig
 from megarl.data import Prompt, fingerprint, load_prompts
 from megarl.errors import InputError
 

@@ -528,9 +528,7 @@ def test_eval_scores_without_training_and_stops_on_a_broken_grader(configure, tm
     assert len(kept) == 48 and 2 < kept.response_ids.lengths.max() <= 40
     assert kept.reward.mean().item() == pytest.approx(metrics["val/reward/mean"])
     assert 0 < metrics["val/reward/mean"] < metrics["val/pass@1"] <= metrics["val/pass@4"]
-    greedy = runs.evaluate(
-        config.model_copy(update={"rollout": config.rollout.model_copy(update={"top_k": 1})})
-    )
+    greedy = runs.evaluate(config.updated({"rollout.top_k": 1}))
     assert greedy["val/pass@1"] == pytest.approx(greedy["val/pass@4"])  # all four samples are the same
     with pytest.raises(RunError, match=r"12 of 12 gradings failed(.|\n)*no such judge"):
         runs.evaluate(configure(f"reward.function={user_code.__file__}:broken_reward"))

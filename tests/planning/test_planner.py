@@ -115,7 +115,7 @@ def test_a_ranks_experts_are_planned_for_twice_their_even_share(recipe):
 
         return replace(model, layers=tuple(tuple(map(change, layer)) for layer in model.layers))
 
-    whole = config.actor.model_copy(update={"ep": 1})
+    whole = config.actor.updated({"ep": 1})
     assert kept_per_token(config.actor, model) == kept_per_token(whole, with_top_k(2 * model.experts.top_k))
 
 

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from megarl.chat.tokenizer import ChatTokenizer
 from megarl.config import Config
-from megarl.config.schema import DataConfig
+from megarl.config.schema.data import DataConfig
 from megarl.data.prompt import Prompt
 from megarl.engines.completion import Completion
 from megarl.errors import InputError

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from megarl.chat.tokenizer import ChatTokenizer
 from megarl.config import load_config
-from megarl.config.schema import DataConfig
+from megarl.config.schema.data import DataConfig
 from megarl.data import Prompt
 from megarl.envs.calculator_agent import CALL
 from megarl.errors import InputError

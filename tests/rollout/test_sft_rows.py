@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from megarl.cli.data import data
-from megarl.config.schema import DataConfig
+from megarl.config.schema.data import DataConfig
 from megarl.data import Prompt, dataset, load_prompts
 from megarl.errors import InputError
 from megarl.rollout.sft_rows import SFTRowBuilder

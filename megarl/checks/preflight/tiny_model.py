@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megarl.chat.tokenizer import ChatTokenizer
 from megarl.config import Config
-from megarl.config.schema import DataConfig
+from megarl.config.schema.data import DataConfig
 from megarl.config.schema.model import ModelConfig
 from megarl.errors import InputError
 from megarl.models.architecture import EMBEDDING, Architecture

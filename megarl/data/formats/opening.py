@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
-from megarl.config.schema import DataConfig
+from megarl.config.schema.data import DataConfig
 from megarl.data.columns import header_score
 from megarl.data.formats.csv_rows import read_csv
 from megarl.data.formats.json_rows import read_json, read_jsonl

@@ -42,7 +42,7 @@ def check_settings(config: Config, role: str, model: Architecture, *, on_gpus: b
     platform = Platform(gpu=on_gpus, transformer_engine=on_gpus, apex=on_gpus, deep_ep_problem=None)
     # With megarl's default, Megatron would look for the fused kernels right away.
     if on_gpus and model.experts:
-        trainer = trainer.model_copy(update={"megatron": {"moe_permute_fusion": False} | trainer.megatron})
+        trainer = trainer.updated({"megatron": {"moe_permute_fusion": False} | trainer.megatron})
     try:
         MegatronConfigs(role, trainer, model, getattr(torch, config.model.dtype), platform)
     except InputError as refusal:
@@ -56,9 +56,7 @@ def build_on_meta_device(config: Config, role: str, model: Architecture, ranks: 
     Raises RunError if the keys, shapes or sharding of its tensors differ from the family's weight mapping.
     """
     # Checkpoint keys and shapes are the same under Transformer Engine, which needs a GPU.
-    trainer = config.trainer(role).model_copy(
-        update={"transformer_engine": False, "fp8": False, "megatron": {}}
-    )
+    trainer = config.trainer(role).updated({"transformer_engine": False, "fp8": False, "megatron": {}})
     configs = MegatronConfigs(role, trainer, model, getattr(torch, config.model.dtype), find_platform())
     configs.transformer.perform_initialization = False
     configs.transformer.init_model_with_meta_device = True
