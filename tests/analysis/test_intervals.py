@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from megarl.analysis.intervals import Difference, difference
+from megarl.analysis.report.intervals import Difference, difference
 
 
 def test_one_prompt_gives_welchs_interval_and_one_seed_the_paired_one():

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from megarl.analysis.intervals import difference
 from megarl.analysis.replay import replay_rollouts
 from megarl.analysis.report import write_report
+from megarl.analysis.report.intervals import difference
 from megarl.cli.report import report
 from megarl.errors import InputError
 from megarl.metrics.loggers import read_metrics

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from megarl.analysis.intervals import difference
 from megarl.analysis.mask_statistics import Level
 from megarl.analysis.report.arms import Arm
 from megarl.analysis.report.chart_data import Chart, Series, over_seeds
+from megarl.analysis.report.intervals import difference
 from megarl.analysis.samples import Sample, with_failures_wrong
 from megarl.errors import InputError, suggest
 
