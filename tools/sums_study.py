@@ -17,12 +17,12 @@ from megarl.config import load_config
 WARM_UP, SWEEP = "experiments/sums-warm-up", "experiments/sums"
 SIGNS = ("<unk>", "</s>", "+", "=", "?", "so")
 FIGURE = (
-    "accuracy by prompts",
+    "accuracy by subset of prompts",
     "difference in accuracy",
     "accuracy by cap",
     "rollout/response_length",
     "rollout/truncated_fraction",
-    "tokens generated for nothing*",
+    "tokens without gradient*",
 )
 
 

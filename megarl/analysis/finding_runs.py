@@ -1,31 +1,35 @@
-"""Finds the runs in a folder, and the run that a file belongs to."""
+"""Finds the runs in a sweep's folder, and the run that a rollout file belongs to.
+
+A sweep has a folder for each *arm*, or choice of settings. That holds a run for each seed, in `seed-N`.
+"""
 
 from pathlib import Path
 
 
 def is_run(path: Path) -> bool:
-    """True from its start, before it has a config or a step."""
+    """A folder counts as a run from its first moment, even before it has a config or a step."""
     return (path / "logs").is_dir() or (path / "metrics.jsonl").exists()
 
 
-def seeds_in(arm: Path) -> list[Path]:
-    return sorted(filter(is_run, arm.glob("seed-*")), key=lambda run: (len(run.name), run.name))
-
-
 def arms_in(sweep: Path) -> list[Path]:
-    return sorted(folder for folder in sweep.glob("*/") if seeds_in(folder))
+    return sorted(folder for folder in sweep.glob("*/") if _seeds_in(folder))
 
 
 def runs_in(path: Path) -> list[Path]:
-    """Those of a sweep, or of one of its arms. Any other path stands for itself."""
+    """Returns the runs of a sweep or of one arm. Any other path is returned as the only item."""
     if (path / "metrics.jsonl").exists():
         return [path]
-    return [run for arm in (path, *arms_in(path)) for run in seeds_in(arm)] or [path]
+    return [run for arm in (path, *arms_in(path)) for run in _seeds_in(arm)] or [path]
 
 
 def run_of(path: Path) -> Path | None:
-    """The folder whose settings these rollouts were trained under; None for a bare file."""
+    """Returns the run folder that holds these rollouts, or None for a file that belongs to no run."""
     path = path.resolve()
     folder = path if path.is_dir() else path.parent
-    runs = [path] + ([folder.parent] if folder.name == "rollouts" else [])
-    return next((run for run in runs if (run / "config.yaml").is_file()), None)
+    candidates = [path, folder.parent] if folder.name == "rollouts" else [path]
+    return next((run for run in candidates if (run / "config.yaml").is_file()), None)
+
+
+def _seeds_in(arm: Path) -> list[Path]:
+    # Sorting by length first puts seed-2 before seed-10.
+    return sorted(filter(is_run, arm.glob("seed-*")), key=lambda run: (len(run.name), run.name))

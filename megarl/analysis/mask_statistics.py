@@ -1,4 +1,9 @@
-"""What the masks hide: whose samples are masked, which groups teach nothing, and what that cost."""
+"""Counts masked samples and wasted tokens, by the prompts' difficulty and by task.
+
+This shows whether a mask hits some prompts more than others. Overlong filtering, for example, may take
+mostly the hard ones out of training. A token is *wasted* if it was sampled but gave no gradient, because its
+sample was masked or had an advantage of 0. A group is *without signal* if all its tokens were wasted.
+"""
 
 import enum
 import math
@@ -10,44 +15,52 @@ from typing import Any
 
 import numpy as np
 
-from megarl.analysis.samples import DIFFICULTY_KEY, Difficulty, Sample
+from megarl.analysis.samples import DIFFICULTY_KEY, SampleSummary, StatedDifficulty
 from megarl.errors import InputError
 
-_MOST_LEVELS = 12  # more numbers than this are put into ranges
-_RANGES = 8
-_ROUNDING = 1e-12  # the distance from a mean that equals the reward
+# If difficulty has more distinct numbers than this, they are shown in `_NUM_RANGES` ranges.
+_MAX_NUMERIC_LEVELS = 12
+_NUM_RANGES = 8
+# A reward that equals its group's mean may leave an advantage of this size, from rounding.
+_ZERO_ADVANTAGE = 1e-12
 
 
-class Measured(enum.Enum):
-    """A prompt's difficulty where its data state none: how many of its group's samples were right."""
+class MeasuredDifficulty(enum.Enum):
+    """If the data do not state a prompt's difficulty, the share of right samples in its group stands in."""
 
-    ALL = "all right"
-    MOST = "over half right"
-    SOME = "up to half right"
-    NONE = "none right"
+    ALL_RIGHT = "all right"
+    MOST_RIGHT = "over half right"
+    SOME_RIGHT = "up to half right"
+    NONE_RIGHT = "none right"
     UNKNOWN = "unknown"
 
 
-type Level = Difficulty | Measured
+type DifficultyLevel = StatedDifficulty | MeasuredDifficulty
+
+# The shares that tables and charts show, each as the names of its numerator and denominator in the counts.
+SHARES = {
+    "share masked": ("masked", "samples"),
+    "groups without signal": ("groups_without_signal", "groups"),
+    "tokens without gradient": ("wasted_tokens", "tokens"),
+}
 
 
-class Hidden:
-    """Adds up steps. Its size grows with the number of levels and tasks alone."""
+class MaskStatistics:
+    """Adds up the counts of any number of steps. It keeps no samples, so a long run fits in memory."""
 
     def __init__(self) -> None:
-        self.by_level: dict[Level, Counter[str]] = defaultdict(Counter)
+        self.by_level: dict[DifficultyLevel, Counter[str]] = defaultdict(Counter)
         self.by_task: dict[str, Counter[str]] = defaultdict(Counter)
 
-    def add(self, samples: list[Sample], levels: dict[int, Level]) -> None:
-        """One step's samples, and their groups' levels."""
-        for group, members in _groups(samples).items():
-            counts = _count(members)
-            self.by_level[levels[group]].update(counts)
+    def add_step(self, samples: list[SampleSummary], level_of_group: dict[int, DifficultyLevel]) -> None:
+        for group, members in _by_group(samples).items():
+            counts = _count_group(members)
+            self.by_level[level_of_group[group]].update(counts)
             if task := members[0].task:
                 self.by_task[task].update(counts)
 
-    def summary(self, names: dict[Level, str]) -> dict[str, dict[str, dict[str, Any]]]:
-        """Levels with the same name are added up."""
+    def summary(self, names: dict[DifficultyLevel, str]) -> dict[str, dict[str, dict[str, Any]]]:
+        """Returns the counts by difficulty and by task. Levels that share a name, as in a range, add up."""
         by_name: dict[str, Counter[str]] = defaultdict(Counter)
         for level, name in names.items():
             if level in self.by_level:
@@ -58,67 +71,77 @@ class Hidden:
         }
 
 
-def group_levels(samples: list[Sample]) -> dict[int, Level]:
+def difficulty_by_group(samples: list[SampleSummary]) -> dict[int, DifficultyLevel]:
+    """Returns each group's stated difficulty, or else its measured one."""
     return {
-        group: _measure(members) if members[0].difficulty is None else members[0].difficulty
-        for group, members in _groups(samples).items()
+        group: _measure_difficulty(members) if members[0].difficulty is None else members[0].difficulty
+        for group, members in _by_group(samples).items()
     }
 
 
-def level_names(levels: Collection[Level]) -> dict[Level, str]:
-    """In order: numbers, texts, and then the measured levels from easy to hard."""
+def level_names(levels: Collection[DifficultyLevel]) -> dict[DifficultyLevel, str]:
+    """Names the levels, in the order in which they are shown: numbers, texts, then measured levels."""
+    names: dict[DifficultyLevel, str] = {}
     numbers = sorted({level for level in levels if isinstance(level, float)})
-    ranges = np.array_split(numbers, _RANGES) if len(numbers) > _MOST_LEVELS else [[n] for n in numbers]
-    names: dict[Level, str] = {
-        float(number): f"{own[0]:g}" + (f" to {own[-1]:g}" if len(own) > 1 else "")
-        for own in ranges
-        for number in own
-    }
-    texts = sorted({level for level in levels if isinstance(level, str)}, key=_natural_order)
+    if len(numbers) > _MAX_NUMERIC_LEVELS:
+        ranges = [part.tolist() for part in np.array_split(numbers, _NUM_RANGES)]
+    else:
+        ranges = [[number] for number in numbers]
+    for members in ranges:
+        name = f"{members[0]:g} to {members[-1]:g}" if len(members) > 1 else f"{members[0]:g}"
+        names.update(dict.fromkeys(members, name))
+    texts = sorted({level for level in levels if isinstance(level, str)}, key=_natural_sort_key)
     names.update({text: text for text in texts})
-    names.update({level: level.value for level in Measured if level in levels})
+    names.update({level: level.value for level in MeasuredDifficulty if level in levels})
     return names
 
 
-def check_difficulty_key(key: str, levels: Iterable[Level]) -> None:
-    if key != DIFFICULTY_KEY and all(isinstance(level, Measured) for level in levels):
-        raise InputError(f"--difficulty: no sample has {key} in its extra_info")
+def check_difficulty_key(key: str, levels: Iterable[DifficultyLevel]) -> None:
+    """Refuses a `--difficulty` that names a column which no sample has."""
+    if key != DIFFICULTY_KEY and all(isinstance(level, MeasuredDifficulty) for level in levels):
+        raise InputError(
+            f"--difficulty: no sample has {key} in its extra_info. Name a column of the prompt data, "
+            "or leave the option out"
+        )
 
 
-def _groups(samples: list[Sample]) -> dict[int, list[Sample]]:
+def _by_group(samples: list[SampleSummary]) -> dict[int, list[SampleSummary]]:
     groups = defaultdict(list)
     for sample in samples:
         groups[sample.group].append(sample)
     return groups
 
 
-def _count(group: list[Sample]) -> dict[str, int]:
-    idle = [sample for sample in group if not _teaches(sample)]
+def _count_group(group: list[SampleSummary]) -> dict[str, int]:
+    masked = [sample for sample in group if sample.reasons]
+    wasted = [sample for sample in group if not _has_gradient(sample)]
     return {
         "samples": len(group),
-        "masked": sum(bool(sample.reasons) for sample in group),
+        "masked": len(masked),
         "groups": 1,
-        "groups_without_signal": int(len(idle) == len(group)),
+        "groups_without_signal": int(len(wasted) == len(group)),
         "tokens": sum(sample.sampled_tokens for sample in group),
-        "masked_tokens": sum(sample.sampled_tokens for sample in group if sample.reasons),
-        "wasted_tokens": sum(sample.sampled_tokens for sample in idle),
+        "masked_tokens": sum(sample.sampled_tokens for sample in masked),
+        "wasted_tokens": sum(sample.sampled_tokens for sample in wasted),
     }
 
 
-def _teaches(sample: Sample) -> bool:
-    return not sample.reasons and (sample.advantage is None or abs(sample.advantage) > _ROUNDING)
+def _has_gradient(sample: SampleSummary) -> bool:
+    return not sample.reasons and (sample.advantage is None or abs(sample.advantage) > _ZERO_ADVANTAGE)
 
 
-def _measure(group: list[Sample]) -> Measured:
-    graded = [sample.passed for sample in group if math.isfinite(sample.passed)]
-    if not graded:
-        return Measured.UNKNOWN
-    share = statistics.fmean(graded)
-    if share in (0, 1):
-        return Measured.ALL if share else Measured.NONE
-    return Measured.MOST if share > 0.5 else Measured.SOME
+def _measure_difficulty(group: list[SampleSummary]) -> MeasuredDifficulty:
+    known = [sample.correct for sample in group if math.isfinite(sample.correct)]
+    if not known:
+        return MeasuredDifficulty.UNKNOWN
+    share = statistics.fmean(known)
+    if share == 1:
+        return MeasuredDifficulty.ALL_RIGHT
+    if share == 0:
+        return MeasuredDifficulty.NONE_RIGHT
+    return MeasuredDifficulty.MOST_RIGHT if share > 0.5 else MeasuredDifficulty.SOME_RIGHT
 
 
-def _natural_order(text: str) -> str:
-    """`Level 2` before `Level 10`."""
+def _natural_sort_key(text: str) -> str:
+    """Pads numbers with zeros, so that `Level 2` sorts before `Level 10`."""
     return re.sub(r"\d+", lambda number: number[0].zfill(20), text)

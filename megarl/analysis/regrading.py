@@ -1,4 +1,4 @@
-"""Grades stored responses again, with another reward function and no model."""
+"""Grades stored responses again, for a replay that overrides the reward function."""
 
 import asyncio
 import json
@@ -25,100 +25,110 @@ from megarl.utils.env_references import resolve_references
 
 log = logging.getLogger(__name__)
 
-_SEVERAL_TURNS = "reward.function: episodes of several turns cannot be graded again from their text"
-
 
 class Regrader:
-    """Uses the graders' own processes, so that time-outs and crashes are handled as in a run."""
+    """Calls reward functions in the same process pool as a run, so timeouts and crashes are handled alike."""
 
     def __init__(self) -> None:
+        self.num_graded = 0
         self._runner = asyncio.Runner()
-        self._graders: dict[str, GraderPool] = {}  # by their settings
-        self.graded = 0
-        self._failed, self._first_error = 0, ""
-        self._lacked_answers = False
-        self._rewards: set[float] = set()
+        self._pools: dict[str, GraderPool] = {}  # by the `reward` section, as JSON
+        self._num_failed = 0
+        self._first_error = ""
+        self._lacked_ground_truth = False
+        self._distinct_rewards: set[float] = set()
 
-    def regrade(self, batch: Batch, configs: dict[str, Config]) -> Batch:
-        """The rows of these tasks get their config's reward. The others keep theirs."""
-        lengths, multipliers = batch.response_ids.lengths.tolist(), batch.loss_multiplier.tolist()
-        generated = [row for row in range(len(batch)) if lengths[row] or multipliers[row]]
+    def regrade(self, batch: Batch, task_configs: dict[str, Config]) -> Batch:
+        """Grades the rows of these tasks with their configs. The rows of other tasks keep their rewards."""
+        generated = (batch.response_ids.lengths > 0) | (batch.loss_multiplier != 0)
         scores: dict[int, Score] = {}
-        for task, config in configs.items():
-            if rows := [row for row in generated if batch.task[row] == task]:
+        for task, config in task_configs.items():
+            rows = [row for row in generated.nonzero().flatten().tolist() if batch.task[row] == task]
+            if rows:
                 with naming_task(task):
                     scores.update(zip(rows, self._grade(batch.select(rows), config), strict=True))
-        self._rewards.update(score.reward for score in scores.values() if not score.error)
-        errors = [score.error for score in scores.values() if score.error]
-        self.graded, self._failed = self.graded + len(scores), self._failed + len(errors)
-        self._first_error = self._first_error or next(iter(errors), "")
+        for score in scores.values():
+            self.num_graded += 1
+            if score.error:
+                self._num_failed += 1
+                self._first_error = self._first_error or score.error
+            else:
+                self._distinct_rewards.add(score.reward)
         return _with_scores(batch, scores)
 
-    def check(self) -> None:
-        """After the last batch."""
-        if self._lacked_answers:  # which is fine for a function that does not read it
+    def report_problems(self) -> None:
+        """Warns of problems in all the batches so far, and raises if they make the result meaningless."""
+        if self._lacked_ground_truth:  # this is harmless if the function does not read it
             problem = "some rollouts hold no ground_truth, so the reward function got None"
-            if len(self._rewards) == 1 and max(self._rewards) <= 0:
+            if len(self._distinct_rewards) == 1 and max(self._distinct_rewards) <= 0:
                 raise InputError(f"reward.function: {problem}, and it found every sample wrong")
             log.warning("%s", problem)
-        summary = f"{self._failed} of {self.graded} gradings failed. The first: {self._first_error}"
-        if self._failed and self._failed == self.graded:
-            raise InputError(f"reward.function: {summary}")
-        if self._failed:
-            log.warning("%s", summary)
+        if self._num_failed:
+            problem = (
+                f"{self._num_failed} of {self.num_graded} gradings failed. The first: {self._first_error}"
+            )
+            if self._num_failed == self.num_graded:
+                raise InputError(f"reward.function: {problem}")
+            log.warning("%s", problem)
 
     def close(self) -> None:
         with closing(self._runner):
-            for graders in self._graders.values():
-                self._runner.run(graders.close())
+            for pool in self._pools.values():
+                self._runner.run(pool.close())
 
     def _grade(self, batch: Batch, config: Config) -> list[Score]:
         has_observations = (batch.response_mask.sum() < batch.response_ids.lengths).any()
         if config.rollout.has_turns or has_observations or not EpisodeIndex(batch).is_trivial:
-            raise InputError(_SEVERAL_TURNS)
+            raise InputError(
+                "reward.function: these rollouts are episodes of several turns, and a replay can grade only "
+                "single responses again. Leave the reward overrides out"
+            )
         if not any(batch.response_text) and (batch.response_ids.lengths > 1).any():
             raise InputError("reward.function: grading again needs response_text, which the rollouts lack")
-        requests = _requests(batch, config)
+        requests = _reward_requests(batch, config)
         if any(request.ground_truth is None for request in requests):
             if plugin_checks.needs_answer(config):
                 name = config.reward.function
                 raise InputError(f"reward.function: {name} needs ground_truth, which the rollouts lack")
-            self._lacked_answers = True
+            self._lacked_ground_truth = True
 
         async def grade_all() -> list[Score]:
-            graders = self._graders_of(config)  # a pool is built on its event loop
-            return await asyncio.gather(*(graders.grade(request) for request in requests))
+            pool = self._pool_for(config)  # a pool must be created on the event loop that uses it
+            return await asyncio.gather(*(pool.grade(request) for request in requests))
 
         return self._runner.run(grade_all())
 
-    def _graders_of(self, config: Config) -> GraderPool:
-        reward, settings = config.reward, config.reward.model_dump_json()
-        if settings not in self._graders:
+    def _pool_for(self, config: Config) -> GraderPool:
+        settings = config.reward.model_dump_json()
+        if settings not in self._pools:
             refuse_placeholders(config, under="reward.")
-            resolve_references(reward.kwargs, "reward.kwargs")  # the graders inherit this environment
+            # This fails now if a variable is unset. The pool's processes inherit this environment.
+            resolve_references(config.reward.kwargs, "reward.kwargs")
             plugin_checks.check_plugins(config)
-            self._graders[settings] = GraderPool.from_config(config)
-        return self._graders[settings]
+            self._pools[settings] = GraderPool.from_config(config)
+        return self._pools[settings]
 
 
-def _requests(batch: Batch, config: Config) -> list[RewardRequest]:
+def _reward_requests(batch: Batch, config: Config) -> list[RewardRequest]:
     is_built_in = config.reward.function in BUILTIN_REWARDS
-    answers, extras = _by_row(batch, batch.ground_truth), _by_row(batch, batch.extra_info)
+    answers = _parse_json_column(batch, batch.ground_truth)
     if config.data.answers_as_text:
         answers = [None if answer is None else as_ground_truth(answer, as_text=True) for answer in answers]
-    prompts, responses, requests = batch.prompt_ids.tolist(), batch.response_ids.tolist(), []
-    for row, (prompt, text) in enumerate(zip(batch.prompt_text, batch.response_text, strict=True)):
-        length = len(responses[row])
-        facts = {"truncated": bool(batch.truncated[row]), "response_tokens": length}
-        messages, tokens = [{"role": "user", "content": prompt}], prompts[row] + responses[row]
+    extra_infos = _parse_json_column(batch, batch.extra_info)
+    prompt_ids = batch.prompt_ids.tolist()
+    response_ids = batch.response_ids.tolist()
+    requests = []
+    for row, (prompt, response) in enumerate(zip(batch.prompt_text, batch.response_text, strict=True)):
+        length = len(response_ids[row])
+        response_info = {"truncated": bool(batch.truncated[row]), "response_tokens": length}
         request = RewardRequest(
             data_source=batch.data_source[row],
-            solution_str=opened_thinking(prompt) + text if is_built_in else text,
+            solution_str=opened_thinking(prompt) + response if is_built_in else response,
             ground_truth=answers[row],
-            extra_info=(extras[row] or {}) | facts,
-            messages=messages,
+            extra_info=(extra_infos[row] or {}) | response_info,
+            messages=[{"role": "user", "content": prompt}],
             prompt_text=prompt,
-            tokens=tokens,
+            tokens=prompt_ids[row] + response_ids[row],
             response_mask=[True] * length,
             prompt_index=int(batch.prompt_index[row]),
         )
@@ -126,24 +136,26 @@ def _requests(batch: Batch, config: Config) -> list[RewardRequest]:
     return requests
 
 
-def _by_row(batch: Batch, texts: list[str]) -> list[Any]:
-    """A row that lacks the value has its group's: a large one is stored only once."""
-    groups = batch.group.tolist()
-    of_group = {group: text for group, text in zip(groups, texts, strict=True) if text}
-    return [
-        json.loads(text or of_group.get(group, "null")) for group, text in zip(groups, texts, strict=True)
-    ]
+def _parse_json_column(batch: Batch, texts: list[str]) -> list[Any]:
+    """A row without a value gets its group's, since a large value is stored on only one row of a group."""
+    rows = list(zip(batch.group.tolist(), texts, strict=True))
+    text_of_group = {group: text for group, text in rows if text}
+    return [json.loads(text or text_of_group.get(group, "null")) for group, text in rows]
 
 
 def _with_scores(batch: Batch, scores: dict[int, Score]) -> Batch:
-    reward, mask_sample = batch.reward.tolist(), batch.mask_sample.tolist()
+    reward = batch.reward.tolist()
+    mask_sample = batch.mask_sample.tolist()
+    error = list(batch.error)
+    info = list(batch.info)
     components = {name: column.tolist() for name, column in batch.components.items()}
     for name in {name for score in scores.values() for name in score.components} - components.keys():
         components[name] = [math.nan] * len(batch)
-    error, info = list(batch.error), list(batch.info)
     for row, score in scores.items():
-        reward[row], mask_sample[row] = score.reward, score.mask_sample
-        error[row], info[row] = score.error, info_text(score.info)
+        reward[row] = score.reward
+        mask_sample[row] = score.mask_sample
+        error[row] = score.error
+        info[row] = info_text(score.info)
         for name, column in components.items():
             column[row] = score.components.get(name, math.nan)
     return batch.replace(

@@ -1,4 +1,9 @@
-"""Computes the masks and advantages of stored rollouts again, without a model."""
+"""Computes the masks and advantages of stored rollouts again, without a model.
+
+Each step is scored twice: with the settings that the run had at that step, and with the user's overrides on
+top of them. An override of the reward function grades the stored texts again, and a lower
+`rollout.max_new_tokens` truncates the stored responses.
+"""
 
 import logging
 import sys
@@ -13,10 +18,9 @@ from torch import Tensor
 
 from megarl.algorithms import apply_mask, check_plugins, load_objective, warn_of_ignored_keys
 from megarl.analysis.finding_runs import run_of, runs_in
-from megarl.analysis.mask_statistics import Hidden, check_difficulty_key, group_levels, level_names
 from megarl.analysis.regrading import Regrader
-from megarl.analysis.replay_comparison import Comparison
-from megarl.analysis.samples import DIFFICULTY_KEY, batch_samples
+from megarl.analysis.replay_comparison import ReplayComparison
+from megarl.analysis.samples import DIFFICULTY_KEY
 from megarl.batch import Batch, Ragged
 from megarl.batch.episodes import EpisodeIndex
 from megarl.batch.fields import FIELDS, PerToken
@@ -27,17 +31,16 @@ from megarl.config.keys import changed_keys
 from megarl.config.loading import read_tree
 from megarl.config.unused_keys import warn_of_unused_keys
 from megarl.errors import InputError
-from megarl.metrics.batch_metrics import SumsByTask, add_sums, batch_sums, metrics_from_sums
 from megarl.runs.history import read_history
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Replay:
+class ReplayResult:
     steps: int
-    rows: list[dict[str, Any]]  # in file order
-    metrics: dict[str, float]
+    rows: list[dict[str, Any]]  # each row's mask, reasons and advantage with the overrides, in file order
+    metrics: dict[str, float]  # over all steps, with the overrides
     comparison: dict[str, Any]  # with the run's own settings
 
 
@@ -47,30 +50,35 @@ def replay_rollouts(
     keep_rows: bool = True,
     cut_reward: float = 0.0,
     difficulty_key: str = DIFFICULTY_KEY,
-) -> Replay:
-    """Replays under the settings that held at each step, after the overrides. An arm's seeds are pooled."""
-    sources = runs_in(path)
-    if sources != [path]:
-        for empty in [run for run in sources if not rollout_files(run)]:
+) -> ReplayResult:
+    """Replays a rollout file or a run. Given a folder of several seeds, it adds up their runs.
+
+    `cut_reward` is the reward of a sample that a lower `rollout.max_new_tokens` truncates.
+    """
+    paths = runs_in(path)
+    if paths != [path]:
+        for empty in [run for run in paths if not rollout_files(run)]:
             log.warning("%s holds no rollouts, and is left out", empty)
-            sources.remove(empty)
+            paths.remove(empty)
     with closing(Regrader()) as regrader:
         replayer = _Replayer(overrides, regrader, cut_reward, difficulty_key, keep_rows=keep_rows)
-        for source in sources or [path]:
-            replayer.add(source)
-        regrader.check()
+        for rollouts in paths or [path]:
+            replayer.replay(rollouts)
+        regrader.report_problems()
         return replayer.result()
 
 
 def scored_steps(path: Path) -> Iterator[tuple[RolloutStep, Batch, Config]]:
-    """Each step, its batch after the mask and the estimator, and the settings that held for it."""
+    """Yields each stored step, its batch with masks and advantages, and the run's config at that step."""
     history = read_history(run_of(path))
     for step in read_rollouts(path):
         config = history.at(step.step)
-        yield step, _score(step.batch, config, path, step), config
+        yield step, _mask_and_score(step.batch, config, path, step.step), config
 
 
 class _Replayer:
+    """Replays one or more runs with the same overrides, and collects the result."""
+
     def __init__(
         self,
         overrides: Sequence[str],
@@ -80,113 +88,110 @@ class _Replayer:
         *,
         keep_rows: bool,
     ) -> None:
-        self._overrides, self._asked, self._regrader = overrides, read_tree(None, overrides), regrader
-        self._cut_reward, self._difficulty_key, self._keep_rows = cut_reward, difficulty_key, keep_rows
-        self._comparison, self._steps = Comparison(), 0
-        self._totals: dict[str, SumsByTask] = {"baseline": {}, "replayed": {}}
-        self._hidden = {"baseline": Hidden(), "replayed": Hidden()}
+        self._overrides = overrides
+        self._override_tree = read_tree(None, overrides)
+        self._regrader = regrader
+        self._cut_reward = cut_reward
+        self._keep_rows = keep_rows
+        self._comparison = ReplayComparison(difficulty_key)
+        self._steps = 0
         self._rows: list[dict[str, Any]] = []
-        self._changed: list[str] = []
-        self._history: list[str] = []
+        self._keys_changed_by_overrides: list[str] = []
+        self._changes_during_run: list[str] = []
 
-    def add(self, path: Path) -> None:
+    def replay(self, path: Path) -> None:
         run = run_of(path)
-        what_if = read_history(run, self._overrides)
+        overridden = read_history(run, self._overrides)
         if not self._steps:
-            warn_of_unused_keys(what_if.latest)
-            warn_of_ignored_keys(what_if.latest)
-        for config in what_if.configs:
+            warn_of_unused_keys(overridden.latest)
+            warn_of_ignored_keys(overridden.latest)
+        for config in overridden.configs:
             check_plugins(config)
-        for first, changes in read_history(run).changes.items():
-            self._history += [f"from step {first}, {change}" for change in changes]
-        rows: dict[int, dict[str, Any]] = {}
-        for step, baseline, own in scored_steps(path):
-            config = what_if.at(step.step)
-            self._changed += [key for key in changed_keys(config, own) if key not in self._changed]
-            _refuse_other_text(config, own)
-            batch = _cut(self._regraded(step.batch, config), self._caps(step.batch, config), self._cut_reward)
-            is_same = batch is step.batch and config == own
-            batch = baseline if is_same else _score(batch, config, path, step)
-            self._count(step.step, {"baseline": (baseline, own), "replayed": (batch, config)})
+        for first_step, changes in read_history(run).changes.items():
+            self._changes_during_run += [f"from step {first_step}, {change}" for change in changes]
+
+        rows: dict[int, dict[str, Any]] = {}  # by their index in the files, whose steps may be interleaved
+        for step, stored, stored_config in scored_steps(path):
+            config = overridden.at(step.step)
+            self._note_changed_keys(changed_keys(config, stored_config))
+            batch = self._regrade(step.batch, config)
+            batch = _truncate(batch, self._length_caps(batch, config), self._cut_reward)
+            if batch is step.batch and config == stored_config:
+                replayed = stored
+            else:
+                replayed = _mask_and_score(batch, config, path, step.step)
+            self._comparison.add_step(stored, stored_config, replayed, config)
+            self._steps += 1
             if self._keep_rows:
-                rows.update(zip(step.rows, _describe_rows(batch), strict=True))
-        self._rows += [rows[place] for place in range(len(rows))]
+                rows.update(zip(step.rows, _describe_rows(replayed), strict=True))
+        self._rows += [rows[index] for index in range(len(rows))]
 
-    def result(self) -> Replay:
-        levels = self._hidden["baseline"].by_level
-        check_difficulty_key(self._difficulty_key, levels)
-        summary: dict[str, Any] = self._comparison.summary() | {
-            "changed": self._changed,
+    def result(self) -> ReplayResult:
+        comparison = self._comparison.summary() | {
+            "changed": self._keys_changed_by_overrides,
             "cut_reward": self._cut_reward,
-            "regraded": self._regrader.graded,
-            "history": list(dict.fromkeys(self._history)),
+            "regraded": self._regrader.num_graded,
+            "history": list(dict.fromkeys(self._changes_during_run)),
         }
-        for side, hidden in self._hidden.items():
-            summary[side]["hidden"] = hidden.summary(level_names(levels))
-        summary["baseline"]["metrics"] = metrics_from_sums(self._totals["baseline"])
-        return Replay(self._steps, self._rows, metrics_from_sums(self._totals["replayed"]), summary)
+        return ReplayResult(self._steps, self._rows, self._comparison.replayed_metrics(), comparison)
 
-    def _count(self, step: int, sides: dict[str, tuple[Batch, Config]]) -> None:
-        self._steps += 1
-        self._comparison.add(sides["baseline"][0], sides["replayed"][0])
-        samples = {
-            side: batch_samples(batch, step, self._difficulty_key, texts=False)
-            for side, (batch, _) in sides.items()
-        }
-        levels = group_levels(samples["baseline"])  # so that a prompt stands in the same row on both sides
-        for side, (batch, config) in sides.items():
-            self._totals[side] = add_sums(self._totals[side], batch_sums(batch, config))
-            self._hidden[side].add(samples[side], levels)
+    def _note_changed_keys(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            if key.endswith("reward.special_tokens"):
+                raise InputError(
+                    f"{key}: a replay has no tokenizer, so it can grade only the text that the run stored. "
+                    "Leave this override out"
+                )
+            if key not in self._keys_changed_by_overrides:
+                self._keys_changed_by_overrides.append(key)
 
-    def _regraded(self, batch: Batch, config: Config) -> Batch:
-        """Also under the function that the run had, if it is named: its file may have changed."""
-        asked = {
+    def _regrade(self, batch: Batch, config: Config) -> Batch:
+        """Grades again if the overrides name a reward function, even the run's own: it may have changed."""
+        configs = {
             task: config.for_task(task)
             for task in set(batch.task)
-            if any(self._is_asked(config, task, "reward", key) for key in ("function", "kwargs"))
+            if any(self._is_overridden(config, task, "reward", key) for key in ("function", "kwargs"))
         }
-        return self._regrader.regrade(batch, asked) if asked else batch
+        return self._regrader.regrade(batch, configs) if configs else batch
 
-    def _caps(self, batch: Batch, config: Config) -> Tensor:
-        """Each row's cap where the overrides set it. No other cuts: a bare file has no cap of its own."""
+    def _length_caps(self, batch: Batch, config: Config) -> Tensor:
+        """Returns each row's length cap. Only an override sets one, or the default would cut a bare file."""
         caps = dict.fromkeys(batch.task, sys.maxsize)
         for task in caps:
-            if self._is_asked(config, task, "rollout", "max_new_tokens"):
+            if self._is_overridden(config, task, "rollout", "max_new_tokens"):
                 caps[task] = config.for_task(task).rollout.max_new_tokens
         return torch.tensor([caps[task] for task in batch.task])
 
-    def _is_asked(self, config: Config, task: str, section: str, key: str) -> bool:
-        """Whether the overrides set the key for that task."""
+    def _is_overridden(self, config: Config, task: str, section: str, key: str) -> bool:
+        """Returns whether an override reaches the task: by its name, or by a key that the task inherits."""
 
-        def is_set(tree: Any) -> bool:
+        def is_set_in(tree: Any) -> bool:
             return key in ((tree or {}).get(section) or {})
 
-        has_own = task in config.tasks and key in config.tasks[task].own_keys(section)
-        return is_set((self._asked.get("tasks") or {}).get(task)) or (is_set(self._asked) and not has_own)
+        task_overrides = (self._override_tree.get("tasks") or {}).get(task)
+        task_sets_key = task in config.tasks and key in config.tasks[task].own_keys(section)
+        return is_set_in(task_overrides) or (is_set_in(self._override_tree) and not task_sets_key)
 
 
-def _refuse_other_text(config: Config, stored: Config) -> None:
-    for key in changed_keys(config, stored):
-        if key.endswith("reward.special_tokens"):
-            raise InputError(
-                f"{key}: a replay has no tokenizer, and can grade only the text that the run stored"
-            )
-
-
-def _score(batch: Batch, config: Config, path: Path, step: RolloutStep) -> Batch:
+def _mask_and_score(batch: Batch, config: Config, path: Path, step: int) -> Batch:
     try:
         objective = load_objective(config)
         return objective.for_report(objective.add_targets(apply_mask(batch, config)))
     except InputError as error:
-        raise InputError(f"{path}{f', step {step.step}' if step.step else ''}: {error}") from None
+        location = f"{path}, step {step}" if step else path
+        raise InputError(f"{location}: {error}") from None
 
 
-def _cut(batch: Batch, caps: Tensor, reward: float) -> Batch:
-    """The batch as shorter caps would have left it. What a grader would say of a cut episode is unknown."""
-    episodes, lengths = EpisodeIndex(batch), batch.response_ids.lengths
+def _truncate(batch: Batch, caps: Tensor, cut_reward: float) -> Batch:
+    """Returns the batch as it would be under these length caps, which hold for whole episodes.
+
+    What the reward function would make of a shortened episode is unknown, so it gets `cut_reward`.
+    """
+    episodes = EpisodeIndex(batch)
+    lengths = batch.response_ids.lengths
     kept = (caps - episodes.sum_before(lengths)).clamp(min=0).minimum(lengths)
-    shortened = kept < lengths
-    if not shortened.any():
+    is_shortened = kept < lengths
+    if not is_shortened.any():
         return batch
     fields: dict[str, Any] = {
         name: Ragged.from_rows([row[:n] for row, n in zip(value.rows(), kept, strict=True)], value.dtype)
@@ -194,24 +199,34 @@ def _cut(batch: Batch, caps: Tensor, reward: float) -> Batch:
         if name == "response_ids" or isinstance(FIELDS[name], PerToken)
     }
     if "values" in batch:
-        known = batch.next_value if "next_value" in batch else torch.full((len(batch),), torch.nan)
-        after_the_cut = (batch.values.offsets[:-1] + kept)[shortened]
-        fields["next_value"] = known.masked_scatter(shortened, batch.values.values[after_the_cut])
-    cut = episodes.any(shortened)[episodes.of_row]
-    ends = zip(fields["response_ids"].rows(), cut.tolist(), strict=True)
-    loops = episodes.any(torch.tensor([is_cut and ends_in_a_loop(ids.tolist()) for ids, is_cut in ends]))
+        # The value after the new last token is the one before the first token that was cut off.
+        next_value = batch.next_value if "next_value" in batch else torch.full((len(batch),), torch.nan)
+        first_cut_tokens = (batch.values.offsets[:-1] + kept)[is_shortened]
+        fields["next_value"] = next_value.masked_scatter(is_shortened, batch.values.values[first_cut_tokens])
+    is_cut = episodes.any(is_shortened)[episodes.of_row]  # true for all rows of a shortened episode
+    rows = zip(fields["response_ids"].rows(), is_cut.tolist(), strict=True)
+    loops = episodes.any(torch.tensor([cut and ends_in_a_loop(ids.tolist()) for ids, cut in rows]))
     return batch.replace(
         **fields,
-        truncated=batch.truncated | cut,
-        looping=batch.looping.where(~cut, loops[episodes.of_row]),
-        turns=batch.turns.where(~cut, 0),  # which of them would have fitted is not stored
-        cut_turns=batch.cut_turns.where(~cut, 0),
-        reward=batch.reward.where(~cut, reward),
-        components={name: c.where(~cut | c.isnan(), reward) for name, c in batch.components.items()},
+        truncated=batch.truncated | is_cut,
+        looping=batch.looping.where(~is_cut, loops[episodes.of_row]),
+        turns=batch.turns.where(~is_cut, 0),  # the files do not say how many turns would have fitted
+        cut_turns=batch.cut_turns.where(~is_cut, 0),
+        reward=batch.reward.where(~is_cut, cut_reward),
+        components={
+            name: column.where(~is_cut | column.isnan(), cut_reward)
+            for name, column in batch.components.items()
+        },
     )
 
 
 def _describe_rows(batch: Batch) -> list[dict[str, Any]]:
-    advantages = batch.advantage if "advantage" in batch else batch.token_advantages
-    rows = zip(batch.sample_mask.tolist(), advantages.tolist(), named_reasons(batch), strict=True)
+    advantages: list[Any]
+    if "advantage" in batch:
+        advantages = batch.advantage.tolist()
+    elif "token_advantages" in batch:
+        advantages = batch.token_advantages.tolist()
+    else:
+        advantages = [None] * len(batch)
+    rows = zip(batch.sample_mask.tolist(), advantages, named_reasons(batch), strict=True)
     return [{"sample_mask": mask, "advantage": value, "reasons": reasons} for mask, value, reasons in rows]

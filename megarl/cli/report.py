@@ -1,4 +1,4 @@
-"""`megarl report`."""
+"""`megarl report`: writes charts that compare runs, and prints the differences between them."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,32 +17,37 @@ def report(
     runs: Annotated[list[Path], typer.Argument(help="Run folders, sweep folders or rollout files.")],
     out: Annotated[Path, typer.Option(help="The file to write: .html, .pdf, .svg, .png or .csv.")],
     chart: Annotated[
-        list[str] | None, typer.Option(help="Only this chart or metric; may be a pattern, and be repeated.")
+        list[str] | None,
+        typer.Option(help="Draw only this chart or metric. It may be a pattern, and may be repeated."),
     ] = None,
     baseline: Annotated[
-        str | None, typer.Option(help="The arm that the others are compared with; the first if unset.")
+        str | None,
+        typer.Option(
+            help="The arm that the others are compared with; by default the first. An arm is a set of runs "
+            "that differ only in their seed."
+        ),
     ] = None,
     difficulty: Difficulty = "difficulty",
 ) -> None:
-    """Compare runs: on one page that works offline, in figures, or as numbers."""
+    """Compare runs in charts: as a web page that works offline, as a figure, or as a CSV file."""
     from megarl.analysis.report import write_report
 
-    for each in write_report(runs, out, only=chart or [], baseline=baseline, difficulty_key=difficulty):
-        if each.kind == "intervals":
-            print(*_describe(each), "", sep="\n")
+    for written in write_report(runs, out, only=chart or [], baseline=baseline, difficulty_key=difficulty):
+        if written.kind == "intervals":
+            print(*_intervals_table(written), "", sep="\n")
     print(f"wrote {out} ({filesize.decimal(out.stat().st_size)})")
 
 
-def _describe(chart: "Chart") -> Iterator[str]:
-    yield f"{chart.name}: {chart.note}"
-    rows = [[name, *(_cell(series, name) for series in chart.series)] for name in chart.categories]
-    yield from table([chart.x_label, *(series.arm for series in chart.series)], rows)
+def _intervals_table(chart: "Chart") -> Iterator[str]:
+    yield chart.note
+    lines = [[name, *(_interval_cell(series, name) for series in chart.series)] for name in chart.categories]
+    yield from table([chart.x_label, *(series.arm for series in chart.series)], lines)
 
 
-def _cell(series: "Series", name: str) -> str:
-    if name not in series.x:
+def _interval_cell(series: "Series", category: str) -> str:
+    if category not in series.x:
         return "-"
-    place = series.x.index(name)
+    index = series.x.index(category)
     assert series.low and series.high
-    value, low, high = series.value[place], series.low[place], series.high[place]
-    return f"{value:+.3f}" + ("" if low is None else f" [{low:+.3f}, {high:+.3f}]")
+    value, low, high = series.value[index], series.low[index], series.high[index]
+    return f"{value:+.3f}" if low is None else f"{value:+.3f} [{low:+.3f}, {high:+.3f}]"

@@ -15,7 +15,7 @@ from megarl.config.loading import dump_config
 from megarl.data.prompt import Prompt
 from megarl.errors import InputError
 from tests.rollout.test_groups import Harness, sampled_turn
-from tests.support.stored_runs import samples, store_run
+from tests.support.stored_runs import samples, store_run, store_supervised_run
 
 ROW = {"group": "q", "prompt_ids": [1], "response_ids": [2, 3]}
 
@@ -58,7 +58,7 @@ def test_rows_in_file_order_and_metrics_over_all_steps(file):
     assert json.loads(output)["metrics"].items() >= expected.items()
 
 
-def test_summary_with_overrides(file):
+def test_the_first_line_counts_the_samples_that_train_with_the_overrides(file):
     assert invoke(file, "mask.overlong_filtering=true").startswith("3 of 6 samples train, in 2 steps\n")
 
 
@@ -109,21 +109,21 @@ def lengths_file(tmp_path):
     return tmp_path / "r.jsonl"
 
 
-def test_what_filtering_would_change(lengths_file):
+def test_overlong_filtering_is_compared_with_the_stored_settings(lengths_file):
     result = json.loads(invoke(lengths_file, "mask.overlong_filtering=true", "--json"))
     before, after = result["comparison"]["baseline"], result["comparison"]["replayed"]
     assert before["lost"] == {"env": {"rows": 1, "tokens": 8}} and not before["overlaps"]
     assert after["lost"]["truncated"] == {"rows": 4, "tokens": 32}
     assert after["overlaps"] == {"env+truncated": {"rows": 1, "tokens": 8}}
-    # 0.4 was above its group's mean of 0.35, and is below 0.7. The other group has one voter left.
+    # 0.4 was above its group's mean of 0.35, and is below 0.7. The other group's baseline has one sample.
     assert result["comparison"]["rows"] == {
         "cut": 0,
         "sign_changed": 1,
         "became_zero": 4,
         "became_nonzero": 0,
     }
-    idle = "advantage/num_groups_without_signal"
-    assert (before["metrics"][idle], result["metrics"][idle]) == (0, 1)
+    no_signal = "advantage/num_groups_without_signal"
+    assert (before["metrics"][no_signal], result["metrics"][no_signal]) == (0, 1)
     means = [part["mean"] for part in after["advantage_by_length"]]
     assert means == pytest.approx([0.707, 0, -0.707, *[None] * 5], abs=1e-3)
     advantages = column(invoke(lengths_file, "--json"), "advantage")
@@ -136,13 +136,13 @@ def test_a_shorter_cap_truncates_rows_and_gives_them_the_stated_reward(lengths_f
     output = invoke(lengths_file, *settings, "--json")
     assert column(output, "advantage") == pytest.approx([1.5, -0.5, -0.5, 0, -0.5, 1, -1])
     assert json.loads(output)["metrics"]["rollout/truncated_fraction"] == pytest.approx(5 / 7)
-    assert "cuts 5 rows, which get the reward -1" in invoke(lengths_file, *settings)
+    assert "truncates 5 samples, which get the reward -1" in invoke(lengths_file, *settings)
 
 
 GROUPS = [(1, [(1, 2), (0, 3)]), (2, [(1, 5), (0, 8)]), (2, [(0, 8), (0, 8)]), (10, [(1, 1), (1, 2)])]
 
 
-def test_what_the_filter_hides(tmp_path):
+def test_masked_samples_are_counted_by_difficulty_and_task(tmp_path):
     run = store_run(tmp_path, samples(GROUPS, task=list("aaaabbbb")), steps=1)
     sides = json.loads(invoke(run, "mask.overlong_filtering=true", "--json"))["comparison"]
     before, after = (sides[side]["hidden"] for side in ("baseline", "replayed"))
@@ -165,13 +165,13 @@ def test_what_the_filter_hides(tmp_path):
 
 
 def test_without_a_column_difficulty_is_measured_on_the_stored_rewards(tmp_path):
-    run = store_run(tmp_path, samples([(None, own) for _, own in GROUPS]), steps=1)
+    run = store_run(tmp_path, samples([(None, group) for _, group in GROUPS]), steps=1)
     hidden = json.loads(invoke(run, "rollout.max_new_tokens=1", "--json"))["comparison"]["replayed"]["hidden"]
     groups = {name: counts["groups"] for name, counts in hidden["difficulty"].items()}
     assert groups == {"all right": 1, "up to half right": 2, "none right": 1}
 
 
-def test_many_levels_become_ranges():
+def test_many_numeric_difficulty_levels_become_ranges():
     names = level_names({*map(float, range(16)), "Level 10", "Level 2"})
     assert list(names.values())[:3] == ["0 to 1", "0 to 1", "2 to 3"]
     assert list(names)[-2:] == ["Level 2", "Level 10"]
@@ -185,12 +185,23 @@ def test_a_sweep_is_replayed_arm_by_arm(tmp_path, caplog):
             )
     (tmp_path / "on" / "seed-2" / "logs").mkdir(parents=True)
     arms = json.loads(invoke(tmp_path, "--json"))["arms"]
-    assert {arm: own["metrics"]["mask/num_valid_samples"] for arm, own in arms.items()} == {
+    assert {arm: result["metrics"]["mask/num_valid_samples"] for arm, result in arms.items()} == {
         "off": 32,
         "on": 20,
     }
     assert "== on ==\n20 of 32 samples train, in 4 steps" in invoke(tmp_path)
     assert "seed-2 holds no rollouts" in caplog.text
+
+
+def test_a_supervised_run_replays_without_advantages(tmp_path):
+    run = store_supervised_run(tmp_path)
+    output = invoke(run, "--json")
+    assert column(output, "sample_mask") == [1, 1, 0]
+    assert column(output, "advantage") == [None] * 3
+    for overrides in ([], ["rollout.max_new_tokens=2"]):
+        text = invoke(run, *overrides)
+        assert "2 of 3 samples train" in text and "masked: prompt" in text
+        assert "advantage" not in text
 
 
 REWARDS = """

@@ -1,4 +1,4 @@
-"""The report as numbers and figures. The page has its tests in tests/browser."""
+"""The report as a CSV file and as a figure. The HTML page is tested in test_report_page.py."""
 
 import csv
 import random
@@ -13,11 +13,11 @@ from scipy import stats
 
 from megarl.analysis.replay import replay_rollouts
 from megarl.analysis.report import write_report
-from megarl.analysis.report.intervals import difference
+from megarl.analysis.report.intervals import difference_of_means
 from megarl.cli.report import report
 from megarl.errors import InputError
 from megarl.metrics.loggers import read_metrics
-from tests.support.stored_runs import samples, store_run
+from tests.support.stored_runs import samples, store_run, store_supervised_run
 
 RELEASE = Path(__file__).parents[1] / "releases" / "0.1.0"
 TRAINING = [(1, [(1, 2), (0, 3)]), (2, [(1, 5), (0, 8)]), (2, [(0, 8), (0, 8)])]
@@ -47,7 +47,7 @@ def sweep(tmp_path_factory):
     return folder
 
 
-def numbers(paths, out, **options):
+def csv_points(paths, out, **options):
     write_report(paths, out / "report.csv", **options)
     with (out / "report.csv").open(newline="") as file:
         return {(row["chart"], row["arm"], row["x"]): row for row in csv.DictReader(file)}
@@ -55,22 +55,36 @@ def numbers(paths, out, **options):
 
 def test_a_failed_grading_counts_as_wrong_in_the_validation_charts(tmp_path):
     held_out = samples([(None, [(1, 2)] * 2 + [(float("nan"), 2)] * 8)])
-    rows = numbers([store_run(tmp_path / "run", samples(TRAINING), validation=held_out)], tmp_path)
+    rows = csv_points([store_run(tmp_path / "run", samples(TRAINING), validation=held_out)], tmp_path)
     assert float(rows["accuracy by cap", "run", "2"]["value"]) == pytest.approx(0.2)
 
 
-def test_a_seed_that_never_started_is_no_arm_and_no_seed(sweep, tmp_path, caplog):
-    rows = numbers([sweep], tmp_path)
+def test_a_failed_grading_gets_the_same_reward_as_in_the_logged_metric(tmp_path):
+    held_out = samples([(1, [(-0.5, 2), (-2.5, 2)]), (2, [(-1.5, 2), (float("nan"), 2)])])
+    run = store_run(tmp_path / "run", samples(TRAINING), validation=held_out)
+    charted = csv_points([run], tmp_path)["reward by subset of prompts", "run", "all"]["value"]
+    assert float(charted) == read_metrics(run)[-1]["val/reward/mean"] == -1.75
+
+
+def test_a_supervised_run_is_reported_without_rewards_or_advantages(tmp_path):
+    rows = csv_points([store_supervised_run(tmp_path / "run")], tmp_path)
+    assert float(rows["mask/num_valid_samples", "run", "1"]["value"]) == 2
+    assert float(rows["tokens without gradient, by difficulty", "run", "unknown"]["value"]) == 0.5
+    assert not [chart for chart, _, _ in rows if "reward" in chart or "advantage" in chart]
+
+
+def test_a_seed_that_never_started_is_left_out(sweep, tmp_path, caplog):
+    rows = csv_points([sweep], tmp_path)
     assert {(arm, row["seeds"]) for (_, arm, _), row in rows.items()} == {(arm, "3") for arm in ARMS}
-    assert "seed-3 has ended no step" in caplog.text
+    assert "seed-3 has not finished a step" in caplog.text
 
 
-def test_accuracy_at_every_cap_and_what_was_hidden(sweep, tmp_path):
-    rows = numbers([sweep], tmp_path)
+def test_accuracy_by_length_cap_and_mask_statistics_by_difficulty(sweep, tmp_path):
+    rows = csv_points([sweep], tmp_path)
     for cap in range(1, 13):
         seeds = [
             statistics.fmean(
-                right and length <= cap for _, own in validation("_plain", seed) for right, length in own
+                right and length <= cap for _, group in validation("_plain", seed) for right, length in group
             )
             for seed in range(3)
         ]
@@ -80,31 +94,33 @@ def test_accuracy_at_every_cap_and_what_was_hidden(sweep, tmp_path):
         )
     assert float(rows["share masked, by difficulty", "$filtered$", "2"]["value"]) == 0.75
     assert float(rows["groups without signal, by difficulty", "_plain", "2"]["value"]) == 0.5
-    assert float(
-        rows["tokens generated for nothing, by difficulty", "_plain", "2"]["value"]
-    ) == pytest.approx(16 / 29)
+    assert float(rows["tokens without gradient, by difficulty", "_plain", "2"]["value"]) == pytest.approx(
+        16 / 29
+    )
 
 
 def test_differences_pair_the_prompts(sweep, tmp_path, capsys):
     def scores(arm):
         return np.array(
-            [[np.mean([right for right, _ in own]) for _, own in validation(arm, s)] for s in range(3)]
+            [[np.mean([right for right, _ in group]) for _, group in validation(arm, s)] for s in range(3)]
         )
 
-    rows = numbers([sweep], tmp_path, baseline="_plain")
+    rows = csv_points([sweep], tmp_path, baseline="_plain")
     for name, prompts in (("all", slice(6)), ("difficulty 2", slice(3, 6))):
         expected, row = (
-            difference(scores("$filtered$")[:, prompts], scores("_plain")[:, prompts]),
+            difference_of_means(scores("$filtered$")[:, prompts], scores("_plain")[:, prompts]),
             rows["difference in accuracy", "$filtered$", name],
         )
         assert [float(row[key]) for key in ("value", "low", "high")] == pytest.approx(
             list(vars(expected).values())
         )
     report([sweep], tmp_path / "report.csv", baseline="_plain")
-    assert f"{expected.value:+.3f} [{expected.low:+.3f}, {expected.high:+.3f}]" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert printed.startswith("accuracy minus the baseline's (_plain)")
+    assert f"{expected.value:+.3f} [{expected.low:+.3f}, {expected.high:+.3f}]" in printed
 
 
-def test_runs_without_validation_samples_differ_over_their_seeds(tmp_path):
+def test_arms_without_validation_samples_are_compared_by_a_logged_metric(tmp_path):
     finals = {}
     for arm in ARMS:
         for seed in range(3):
@@ -112,14 +128,14 @@ def test_runs_without_validation_samples_differ_over_their_seeds(tmp_path):
             settings = ["checkpoint.keep_rollouts=0", f"run.seed={seed}"]
             store_run(run, samples(TRAINING), *settings, validation=held_out)
             finals.setdefault(arm, []).append(read_metrics(run)[-1]["val/reward/mean"])
-    row = numbers([tmp_path], tmp_path)["difference in val/reward/mean", "_plain", "all"]
+    row = csv_points([tmp_path], tmp_path)["difference in val/reward/mean", "_plain", "all"]
     welch = stats.ttest_ind(*finals.values(), equal_var=False).confidence_interval()
     assert (float(row["low"]), float(row["high"])) == pytest.approx(tuple(welch))
 
 
-def test_one_seed_is_never_pooled_as_two(tmp_path):
+def test_runs_that_repeat_a_seed_are_not_averaged(tmp_path):
     def arms(*names):
-        rows = numbers([tmp_path / name for name in names], tmp_path)
+        rows = csv_points([tmp_path / name for name in names], tmp_path)
         return {(arm, row["seeds"]) for (_, arm, _), row in rows.items()}
 
     for name, seed in (("a", 0), ("b", 0), ("c", 1), ("arm/seed-0", 0)):
@@ -131,15 +147,15 @@ def test_one_seed_is_never_pooled_as_two(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["=1+1", "+A1", "-1+1", "@SUM(A1)", "\t=1", " =1"])
-def test_no_cell_is_a_formula(tmp_path, name):
+def test_no_csv_cell_is_a_spreadsheet_formula(tmp_path, name):
     groups = [(name, [(-1, 2), (-2, 3)]), ("-3", [(-1, 2), (-2, 3)])]
-    rows = numbers([store_run(tmp_path / name, samples(groups))], tmp_path)
+    rows = csv_points([store_run(tmp_path / name, samples(groups))], tmp_path)
     assert {arm for _, arm, _ in rows} == {f"'{name}"}
     assert {x for chart, _, x in rows if chart == "share masked, by difficulty"} == {f"'{name}", "-3"}
     assert rows["reward/mean", f"'{name}", "1"]["value"] == "-1.5"
 
 
-def test_figures(sweep, tmp_path):
+def test_a_figure_has_the_chosen_charts_in_each_format(sweep, tmp_path):
     write_report([sweep], tmp_path / "a.svg", only=["*accuracy*", "mask/num_samples"])
     texts = set(ElementTree.parse(tmp_path / "a.svg").getroot().itertext())
     assert {"accuracy by cap", "difference in accuracy", "mask/num_samples", "difficulty 2", *ARMS} <= texts
@@ -150,18 +166,18 @@ def test_figures(sweep, tmp_path):
         assert content.startswith(start) and b"/Type3" not in content
 
 
-def test_slips_are_refused(sweep, tmp_path):
+def test_an_unknown_chart_or_baseline_and_an_empty_run_are_refused(sweep, tmp_path):
     with pytest.raises(InputError, match="did you mean accuracy by cap"):
         write_report([sweep], tmp_path / "a.pdf", only=["acuracy by cap"])
-    with pytest.raises(InputError, match="--baseline: plain is none of"):
+    with pytest.raises(InputError, match="--baseline: plain does not name one arm"):
         write_report([sweep], tmp_path / "a.pdf", baseline="plain")
-    with pytest.raises(InputError, match="no step has ended yet"):
+    with pytest.raises(InputError, match="no step has finished yet"):
         write_report([sweep / "_plain" / "seed-3"], tmp_path / "a.pdf")
 
 
 @pytest.mark.parametrize("name", ["ppo", "moe", "live"])
 def test_a_released_run_replays_and_reports(tmp_path, name):
-    steps, rows = read_metrics(RELEASE / name), numbers([RELEASE / name], tmp_path)
+    steps, rows = read_metrics(RELEASE / name), csv_points([RELEASE / name], tmp_path)
     assert float(rows["reward/mean", name, "4"]["value"]) == steps[-1]["reward/mean"]
     valid = sum(step["mask/num_valid_samples"] for step in steps)
     assert replay_rollouts(RELEASE / name).metrics["mask/num_valid_samples"] == valid

@@ -64,12 +64,12 @@ def browser():
 
 @pytest.fixture
 def show(browser, tmp_path):
-    """Opens a report. It may raise no error, and ask for nothing but itself."""
+    """Opens a report, and fails the test if the page raises an error or loads anything else."""
     page, problems, out = browser.new_page(), [], tmp_path / "report.html"
     page.on("pageerror", lambda error: problems.append(error))
     page.on("console", lambda message: message.type == "error" and problems.append(message.text))
-    own = (out.as_uri(), "blob:")
-    page.on("request", lambda request: request.url.startswith(own) or problems.append(request.url))
+    allowed = (out.as_uri(), "blob:")
+    page.on("request", lambda request: request.url.startswith(allowed) or problems.append(request.url))
 
     def show(*runs):
         write_report(runs, out)
@@ -96,7 +96,7 @@ def test_seeds_make_a_band_and_arms_can_be_hidden(show, tmp_path):
     page = show(tmp_path / "sweep", running)
     assert page.locator("#arms span").all_text_contents() == [" sweep/plain (3 seeds)", " <i>other"]
     assert traces(page, "reward/mean") == [[0.5] * 3, [1.5] * 3, [1] * 3, [0.5] * 2]
-    assert traces(page, "reward/<b>bold</b>") and traces(page, "seconds a step, by phase") == [[2], [2]]
+    assert traces(page, "reward/<b>bold</b>") and traces(page, "seconds per step, by phase") == [[2], [2]]
     page.get_by_label("sweep/plain (3 seeds)").uncheck()
     assert traces(page, "mask/num_truncated_filtered") == [[1, 1]]
 
@@ -112,7 +112,7 @@ def test_samples_are_text_and_filter_by_step_and_reason(show, tmp_path):
     assert responses.all_text_contents() == ["flagged"]
 
 
-def test_a_bare_file_and_a_run_before_its_first_step(show, tmp_path):
+def test_a_rollout_file_and_a_run_before_its_first_step_can_be_shown(show, tmp_path):
     rows = [{"group": "q", "prompt_ids": [1], "response_ids": [5, 6], "reward": r} for r in (1, 0, None)]
     (tmp_path / "bare.jsonl").write_text("\n".join(map(json.dumps, rows)))
     page = show(tmp_path / "bare.jsonl")
@@ -120,7 +120,7 @@ def test_a_bare_file_and_a_run_before_its_first_step(show, tmp_path):
     assert page.locator(".response").all_text_contents() == ["5 6"] * 3
     assert page.locator(".reason").all_text_contents() == ["masked: reward_error"]
     (tmp_path / "new" / "logs").mkdir(parents=True)
-    assert show(tmp_path / "new").get_by_text("No step has ended yet").is_visible()
+    assert show(tmp_path / "new").get_by_text("No step has finished yet").is_visible()
 
 
 def test_an_episode_is_one_sample_and_tasks_have_charts_and_a_filter(show, tmp_path):
@@ -147,7 +147,7 @@ def test_an_episode_is_one_sample_and_tasks_have_charts_and_a_filter(show, tmp_p
 
 
 @pytest.fixture
-def studied(tmp_path):
+def two_arms(tmp_path):
     """Two arms of two seeds. One arm begins to filter after its first step."""
     groups, texts = [(1, [(1, 2), (0, 8)]), (2, [(1, 5), (0, 8)])], ["two", "again AGAIN", "five", "honest"]
     training = samples(groups, response_text=texts, looping=[0, 1, 0, 0], task=["a", "a", "b", "b"])
@@ -161,16 +161,15 @@ def studied(tmp_path):
     return tmp_path / "sweep"
 
 
-def test_validation_samples_search_and_loops(show, studied):
-    page = show(studied)
+def test_samples_filter_by_ending_text_and_split(show, two_arms):
+    page = show(two_arms)
     responses = page.locator(".response")
-    assert traces(page, "accuracy by cap")[2] == [0, 0.5, 0.75] and traces(
-        page, "difference in accuracy"
-    ) == [[0] * 3]
+    assert traces(page, "accuracy by cap")[2] == [0, 0.5, 0.75]
+    assert traces(page, "difference in accuracy") == [[0] * 3]
     assert "from step 2, mask.overlong_filtering: false -> true" in page.locator("#changes").text_content()
-    page.select_option("#ending", "at the cap, looping")
+    page.select_option("#ending", "truncated, looping")
     assert responses.all_text_contents() == ["again AGAIN"] * 2
-    page.select_option("#ending", "at the cap, not looping")
+    page.select_option("#ending", "truncated, not looping")
     assert responses.all_text_contents() == ["honest"] * 2
     page.select_option("#ending", "all")
     page.fill("#search", "N ag")
@@ -184,7 +183,7 @@ def test_validation_samples_search_and_loops(show, studied):
     )
 
 
-def test_downloads(show, studied, tmp_path):
+def test_charts_and_samples_can_be_downloaded(show, two_arms, tmp_path):
     def fetch(button):
         with page.expect_download() as download:
             button.click()
@@ -194,10 +193,10 @@ def test_downloads(show, studied, tmp_path):
         rows = csv.DictReader(content.decode().splitlines())
         return {(row["chart"], row["arm"], row["part"], row["x"]): float(row["value"]) for row in rows}
 
-    page = show(studied)
-    write_report([studied], tmp_path / "report.csv")
+    page = show(two_arms)
+    write_report([two_arms], tmp_path / "report.csv")
     ours, whole = (
-        table(fetch(page.get_by_text("download the numbers"))),
+        table(fetch(page.get_by_text("download all charts as CSV"))),
         table((tmp_path / "report.csv").read_bytes()),
     )
     assert {key[1] for key in ours} == {"plain", """'=say("when", then)"""}
@@ -208,7 +207,7 @@ def test_downloads(show, studied, tmp_path):
     assert b">plain<" in fetch(first.get_by_role("button", name="svg"))
     assert fetch(first.get_by_role("button", name="png")).startswith(b"\x89PNG")
     page.select_option("#task", "b")
-    lines = fetch(page.get_by_text("download these")).splitlines()
+    lines = fetch(page.get_by_text("download these samples")).splitlines()
     assert [json.loads(line)["response_text"] for line in lines] == ["five", "honest"] * 2
 
 

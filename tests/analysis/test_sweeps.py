@@ -8,7 +8,7 @@ import pytest
 import typer
 
 from megarl.analysis.sweeps.grid import read_sweep
-from megarl.analysis.sweeps.parallel import count_room, runs_that_fit
+from megarl.analysis.sweeps.parallel import max_parallel_runs, runs_that_fit
 from megarl.cli.sweep import sweep
 from megarl.cluster.worker_group import log_tail
 from megarl.config.loading import dump_config, read_tree
@@ -37,12 +37,12 @@ def recipe(tmp_path, monkeypatch):
     return "grid.yaml"
 
 
-def cells(recipe, *overrides):
+def arms(recipe, *overrides):
     return read_sweep(read_tree(recipe, overrides), "runs/grid")[1]
 
 
 def test_every_arm_runs_at_every_point_with_every_seed(recipe):
-    configs = [config for seeds in cells(recipe).values() for config in seeds]
+    configs = [config for seeds in arms(recipe).values() for config in seeds]
     found = {(c.mask.overlong_filtering, c.reward.overlong_buffer, c.actor.lr, c.run.seed) for c in configs}
     assert found == {(on, 4 * on, lr, seed) for on in (0, 1) for lr in (1e-5, 2e-5) for seed in (3, 4, 5)}
     assert len({config.run.dir for config in configs}) == 12
@@ -52,7 +52,7 @@ def test_every_arm_runs_at_every_point_with_every_seed(recipe):
     ("override", "message"),
     [
         ("sweep.seed=[1]", "sweep.seed: unknown key; did you mean seeds"),
-        ("sweep.seeds=[1,1]", "a seed stands twice"),
+        ("sweep.seeds=[1,1]", "repeats a seed"),
         ("sweep.grid={actor.lrr: [1]}", "plain,actor.lrr=1: actor.lrr: unknown key"),
         ("sweep.grid={run.seed: [1]}", "list seeds under sweep.seeds"),
         ("sweep.arms={a/b: {}, a b: {}}", "would share the folder"),
@@ -60,11 +60,11 @@ def test_every_arm_runs_at_every_point_with_every_seed(recipe):
 )
 def test_bad_sweeps_are_refused(recipe, override, message):
     with pytest.raises(InputError, match=message):
-        cells(recipe, override)
+        arms(recipe, override)
 
 
-def test_the_table_covers_finished_runs_of_these_settings_alone(recipe, capsys):
-    for config, rewards in zip(cells(recipe)["plain,actor.lr=1e-05"], ([0, 1], [1, 3], [9]), strict=True):
+def test_the_table_shows_finished_runs_and_refuses_those_with_other_settings(recipe, capsys):
+    for config, rewards in zip(arms(recipe)["plain,actor.lr=1e-05"], ([0, 1], [1, 3], [9]), strict=True):
         log = MetricsLog(config)
         for step, reward in enumerate(rewards, 1):
             log.write(step, {"reward/mean": reward, "val/reward/mean": reward, "time/step": 1})
@@ -79,7 +79,7 @@ def test_the_table_covers_finished_runs_of_these_settings_alone(recipe, capsys):
 
 
 def test_a_misspelt_metric_keeps_its_column_and_gets_a_hint(recipe, capsys, caplog):
-    config = cells(recipe)["plain,actor.lr=1e-05"][0]
+    config = arms(recipe)["plain,actor.lr=1e-05"][0]
     MetricsLog(config).write(2, {"reward/mean": 1, "val/reward/mean": 1, "time/step": 1})
     Path(config.run.dir, "config.yaml").write_text(dump_config(config))
     sweep(recipe, ["sweep.final=val/reward/maen"], train=False)
@@ -105,16 +105,16 @@ def test_how_many_runs_a_cluster_holds(needs, nodes, free, runs):
 
 
 def test_runs_never_share_engines_or_gpus(recipe):
-    def room(asked, *overrides):
-        return count_room(cells(recipe, *overrides)["plain,actor.lr=1e-05"], asked)
+    def allowed(requested, *overrides):
+        return max_parallel_runs(arms(recipe, *overrides)["plain,actor.lr=1e-05"], requested)
 
-    assert (room(None), room(2, "cluster.gpus_per_node=0")) == (1, 2)
+    assert (allowed(None), allowed(2, "cluster.gpus_per_node=0")) == (1, 2)
     for override, message in (
         ("rollout.urls=http://127.0.0.1:1", "weights"),
         ("cluster.gpus_per_node=2", "same GPUs"),
     ):
         with pytest.raises(InputError, match=f"sweep.parallel: .*{message}"):
-            room(2, override)
+            allowed(2, override)
 
 
 def test_a_failed_workers_last_lines_are_not_its_warnings(tmp_path):

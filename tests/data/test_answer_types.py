@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from megarl.analysis.sweeps.grid import read_sweep
-from megarl.analysis.sweeps.running import resolve_cells
+from megarl.analysis.sweeps.running import resolve_configs
 from megarl.config import Config, load_config
 from megarl.config.loading import dump_config, read_tree
 from megarl.controller.inputs import read_inputs
@@ -161,6 +161,6 @@ def test_a_sweep_that_was_begun_with_text_goes_on_with_it(tmp_path):
     cells = read_sweep(read_tree(None, settings), str(tmp_path))[1]
     (begun := Path(cells["plain"][0].run.dir)).mkdir(parents=True)
     (begun / "config.yaml").write_text(dump_config(Config(data={"answers_as_text": True})))
-    cells = resolve_cells(cells)
+    cells = resolve_configs(cells)
     as_text = {arm: [config.data.answers_as_text for config in seeds] for arm, seeds in cells.items()}
     assert as_text == {"plain": [True, True], "typed": [False, False]}

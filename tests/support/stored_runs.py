@@ -1,10 +1,11 @@
-"""Run folders with given samples, written by the code that a run writes them with."""
+"""Makes run folders that hold given samples, with the code that a real run uses to store them."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
-from megarl.algorithms import add_advantages, apply_mask
+from megarl.algorithms import apply_mask, load_objective
 from megarl.batch import Batch
 from megarl.config import load_config
 from megarl.config.secrets import without_secrets
@@ -19,7 +20,7 @@ DATA = "the hash of the prompts"
 
 
 def copy_release(name, into):
-    """What that release stored in tests/releases, with paths that lead to the copy."""
+    """Copies the runs that a release stored in tests/releases, and points their paths at the copy."""
     folder = shutil.copytree(Path(__file__).parents[1] / "releases" / name, into / "release")
     for path in [*folder.rglob("config.yaml"), *folder.rglob("state.json")]:
         path.write_text(path.read_text().replace("/tmp/megarl-release", str(folder)))
@@ -27,8 +28,11 @@ def copy_release(name, into):
 
 
 def samples(groups, **fields):
-    """Each group is a difficulty, and its samples' rewards and lengths. One of 8 tokens is truncated."""
-    rows = [(number, level, *sample) for number, (level, own) in enumerate(groups) for sample in own]
+    """Makes a batch from groups, each given as `(difficulty, [(reward, length), ...])`.
+
+    A sample of exactly 8 tokens is marked as truncated.
+    """
+    rows = [(number, level, *sample) for number, (level, group) in enumerate(groups) for sample in group]
     return Batch(
         **{
             "group": [number for number, *_ in rows],
@@ -52,10 +56,12 @@ def configure(folder, *overrides):
 def store_run(folder, batch, *overrides, steps=2, validation=None):
     """Starts, resumes or forks as `train` would, and ends with a checkpoint that has no weights."""
     config = configure(folder, f"run.steps={steps}", *overrides)
-    run, start, log = RunFolder(config), find_start(config, folder, DATA), MetricsLog(config)
+    run = RunFolder(config)
+    start = find_start(config, folder, DATA)
+    log = MetricsLog(config)
     with run.locked():
         run.prepare_to_start(start.progress.step, start.previous_config, fork=start.is_fork)
-    batch = add_advantages(apply_mask(batch, config), config)
+    batch = load_objective(config).add_targets(apply_mask(batch, config))
     for step in range(start.progress.step + 1, steps + 1):
         metrics = batch_metrics(batch, config)
         run.write_rollouts(batch, step)
@@ -69,6 +75,13 @@ def store_run(folder, batch, *overrides, steps=2, validation=None):
         "data": DATA,
         "config": without_secrets(config).model_dump(mode="json", exclude={"cluster"}),
     }
-    (checkpoint := folder / "checkpoints" / f"step_{steps:06}").mkdir()
+    checkpoint = folder / "checkpoints" / f"step_{steps:06}"
+    checkpoint.mkdir()
     (checkpoint / "state.json").write_text(json.dumps(state))
     return folder
+
+
+def store_supervised_run(folder):
+    """Stores one step of three rows without rewards. The last row, with half of the tokens, is masked."""
+    batch = samples([(None, [(math.nan, length)]) for length in (2, 3, 5)], loss_multiplier=[1, 1, 0])
+    return store_run(folder, batch, "algorithm.objective=sft", steps=1)

@@ -1,4 +1,4 @@
-"""Groups runs that differ in their seed, and in nothing else."""
+"""Groups runs into arms. An *arm* is a set of runs that differ in their seed and in nothing else."""
 
 import logging
 import os
@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from megarl.analysis.finding_runs import runs_in
-from megarl.analysis.mask_statistics import Level, check_difficulty_key
-from megarl.analysis.report.run_summary import Run, read_run
+from megarl.analysis.mask_statistics import DifficultyLevel, check_difficulty_key
+from megarl.analysis.report.run_summary import RunSummary, summarize_run
 from megarl.config import Config
 from megarl.config.comparing import changes_between
 from megarl.runs.history import ConfigHistory
@@ -22,79 +22,90 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Arm:
     name: str
-    runs: dict[str, Run]  # by name
+    runs: dict[str, RunSummary]  # by name
 
     @property
     def history(self) -> ConfigHistory | None:
+        """The settings at each step, which all the arm's runs share."""
         return next(iter(self.runs.values())).history
 
     @cached_property
-    def changes(self) -> dict[int, str]:
-        """In words, by the first step for which they held."""
-        changes = self.history.changes if self.history else {}
-        return {first: f"from step {first}, {'; '.join(map(str, own))}" for first, own in changes.items()}
+    def setting_changes(self) -> dict[int, str]:
+        """Describes the settings that a resume changed, by the first step that had them."""
+        by_step = self.history.changes if self.history else {}
+        return {
+            step: f"from step {step}, {'; '.join(map(str, changes))}" for step, changes in by_step.items()
+        }
 
 
 def read_arms(paths: Sequence[Path], sample_bytes: int, difficulty_key: str) -> list[Arm]:
-    found = list(dict.fromkeys(run.resolve() for path in paths for run in runs_in(path)))
-    root = Path(os.path.commonpath([path.parent for path in found]))
-    runs = [read_run(path, sample_bytes // len(found), difficulty_key) for path in found]
-    if started := [run for run in runs if run.metrics or run.lengths]:
-        for path in sorted(set(found) - {run.path for run in started}):
-            log.warning("%s has ended no step, and is left out", path)
+    """Reads all runs under these paths. They share `sample_bytes` of space for their samples' texts."""
+    run_paths = list(dict.fromkeys(run.resolve() for path in paths for run in runs_in(path)))
+    root = Path(os.path.commonpath([path.parent for path in run_paths]))
+    runs = [summarize_run(path, sample_bytes // len(run_paths), difficulty_key) for path in run_paths]
+    started = [run for run in runs if run.metrics or run.length_counts]
+    if started:
+        for path in sorted(set(run_paths) - {run.path for run in started}):
+            log.warning("%s has not finished a step, and is left out", path)
         runs = started
-    check_difficulty_key(difficulty_key, levels_of(runs))
+    check_difficulty_key(difficulty_key, difficulty_levels(runs))
 
     by_settings = defaultdict(list)
     for run in runs:
-        by_settings[_settings(run)].append(run)
-    groups = [group for alike in by_settings.values() for group in _split_unless_seeds_differ(alike)]
-    names = [_name({_folder(run) for run in group}, root) for group in groups]
-    uses = Counter(names)
-    return [
-        Arm(
-            name if uses[name] == 1 else _name({run.path for run in group}, root),
-            {str(run.path.relative_to(root)): run for run in group},
-        )
-        for name, group in zip(names, groups, strict=True)
-    ]
+        by_settings[_settings_key(run)].append(run)
+    groups = [group for alike in by_settings.values() for group in _split_if_seeds_repeat(alike)]
+    names = [_arm_name({_arm_folder(run) for run in group}, root) for group in groups]
+    arms = []
+    for name, group in zip(names, groups, strict=True):
+        # If one folder's runs have become several arms, each is named after its own runs.
+        unique_name = name if names.count(name) == 1 else _arm_name({run.path for run in group}, root)
+        arms.append(Arm(unique_name, {str(run.path.relative_to(root)): run for run in group}))
+    return arms
 
 
-def levels_of(runs: Sequence[Run]) -> set[Level]:
-    stated = {s.difficulty for run in runs for s in run.last_validation if s.difficulty is not None}
-    return {level for run in runs for level in run.hidden.by_level}.union(stated)
+def difficulty_levels(runs: Sequence[RunSummary]) -> set[DifficultyLevel]:
+    """Returns every level that occurs in these runs' training or last validation."""
+    levels: set[DifficultyLevel] = set()
+    for run in runs:
+        levels.update(run.mask_statistics.by_level)
+        levels.update(sample.difficulty for sample in run.last_validation if sample.difficulty is not None)
+    return levels
 
 
-def _split_unless_seeds_differ(runs: list[Run]) -> list[list[Run]]:
+def _split_if_seeds_repeat(runs: list[RunSummary]) -> list[list[RunSummary]]:
     """Two runs with one seed are copies, or differ in something that is not stored, such as their code."""
     seeds = Counter(run.history.latest.run.seed for run in runs if run.history)
     repeated = [run for run in runs if run.history and seeds[run.history.latest.run.seed] > 1]
     if not repeated:
         return [runs]
-    paths = ", ".join(str(run.path) for run in repeated)
-    log.warning("%s repeat a run.seed, so the runs with their settings are shown one by one", paths)
+    log.warning(
+        "%s have the same settings and repeat a run.seed, so all runs with those settings are drawn "
+        "separately, and not averaged",
+        ", ".join(str(run.path) for run in repeated),
+    )
     return [[run] for run in runs]
 
 
-def _folder(run: Run) -> Path:
-    """A sweep's seeds go by the name of the folder that they share."""
+def _arm_folder(run: RunSummary) -> Path:
+    """Returns the folder that a sweep's run shares with its other seeds, or any other run's own folder."""
     return run.path.parent if run.path.name.startswith("seed-") else run.path
 
 
-def _name(folders: set[Path], root: Path) -> str:
-    return ", ".join(sorted(str(f.relative_to(root)) if f != root else f.name for f in folders))
+def _arm_name(folders: set[Path], root: Path) -> str:
+    names = [folder.name if folder == root else str(folder.relative_to(root)) for folder in folders]
+    return ", ".join(sorted(names))
 
 
-def _settings(run: Run) -> str:
-    """What the seeds of one arm have in common."""
+def _settings_key(run: RunSummary) -> str:
+    """Returns a text that is equal for the runs of one arm, and differs between arms."""
     history = run.history
     if history is None or history.latest.model.path is None:
         return str(run.path)
-    if _folder(run) == run.path:
-        left_out: dict[str, Any] = {"run": True, "cluster": True, "rollout": {"urls"}}
-        settings = [config.model_dump_json(exclude=left_out) for config in history.configs]
+    if _arm_folder(run) == run.path:
+        ignored: dict[str, Any] = {"run": True, "cluster": True, "rollout": {"urls"}}
+        settings = [config.model_dump_json(exclude=ignored) for config in history.configs]
         return repr((history.last_steps, settings))
-    # A sweep lets its later seeds run on another layout.
+    # A sweep's later seeds may run with other parallelism, so only what affects training is compared.
     changes = [change for config in history.configs for change in changes_between(Config(), config)]
-    learnt_under = [str(c) for c in changes if c.affects_training and c.key != "run.seed"]
-    return repr((_folder(run), learnt_under))
+    settings = [str(change) for change in changes if change.affects_training and change.key != "run.seed"]
+    return repr((_arm_folder(run), settings))

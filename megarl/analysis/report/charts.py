@@ -1,4 +1,4 @@
-"""The report's charts, in their order."""
+"""Chooses the report's charts and their order, and computes those that are about training."""
 
 import fnmatch
 import math
@@ -7,21 +7,22 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from megarl.analysis.mask_statistics import Level, level_names
-from megarl.analysis.report.arms import Arm, levels_of
-from megarl.analysis.report.chart_data import Chart, Mark, Series, over_seeds
+from megarl.analysis.mask_statistics import SHARES, DifficultyLevel, level_names
+from megarl.analysis.report.arms import Arm, difficulty_levels
+from megarl.analysis.report.chart_data import Chart, Series, VerticalLine, mean_over_seeds
 from megarl.analysis.report.validation_charts import validation_charts
 from megarl.errors import InputError, suggest
 
 _LENGTH_BINS = 32
-# The metrics that get a chart: those that say how well it goes, and those that say why.
-_OUTCOMES = (
+# Patterns for the metrics that get a chart by default. These come first, and show how well a run is doing.
+_OUTCOME_METRICS = (
     r"reward/mean",
     r"reward/.+",
     r"val/(.+/)?(reward/.+|pass@\d+|truncated_fraction|looping_fraction|loss)",
     r"task/[^/]+/(val/)?(reward/.+|loss)",
 )
-_CAUSES = (
+# These come last, and help to explain why.
+_DIAGNOSTIC_METRICS = (
     r"rollout/truncated_fraction",
     r"rollout/looping_fraction",
     r"rollout/cut_turn_fraction",
@@ -37,46 +38,46 @@ _CAUSES = (
     r"actor/grad_norm",
     r"critic/explained_variance",
 )
-_HIDDEN = {
-    "share masked": ("masked", "samples"),
-    "groups without signal": ("groups_without_signal", "groups"),
-    "tokens generated for nothing": ("wasted_tokens", "tokens"),
-}
+# A metric whose name ends like this gets no chart by default if it is 0 at every step.
+_OMITTED_IF_ZERO = ("_filtered", "looping_fraction", "cut_turn_fraction")
 
 
 def make_charts(arms: list[Arm], only: Sequence[str], baseline: str | None) -> list[Chart]:
-    """`only` may also name any metric that was logged."""
+    """Returns the default charts, or those that `only` picks. It may also pick any logged metric."""
     runs = [run for arm in arms for run in arm.runs.values()]
     steps = [step for run in runs for step in run.metrics]
     logged = {name for step in steps for name, value in step.items() if _is_number(value)} - {"step"}
-    never = {name for name in logged if name.endswith(("_filtered", "looping_fraction", "cut_turn_fraction"))}
-    never -= {name for step in steps for name in never if step.get(name)}
-    outcomes = _OUTCOMES if "reward/mean" in logged else ("actor/loss", *_OUTCOMES)
+    worth_drawing = sorted(
+        name
+        for name in logged
+        if not name.endswith(_OMITTED_IF_ZERO) or any(step.get(name) for step in steps)
+    )
+    # Without rewards, as in supervised fine-tuning, the loss shows how well a run is doing.
+    outcomes = _OUTCOME_METRICS if "reward/mean" in logged else ("actor/loss", *_OUTCOME_METRICS)
 
     def metric_charts(patterns: Sequence[str]) -> list[Chart]:
-        names = (
-            name for pattern in patterns for name in sorted(logged - never) if re.fullmatch(pattern, name)
-        )
+        names = (name for pattern in patterns for name in worth_drawing if re.fullmatch(pattern, name))
         return [_metric_chart(name, arms) for name in dict.fromkeys(names)]
 
-    levels = level_names(levels_of(runs))
+    levels = level_names(difficulty_levels(runs))
     charts = [
         *metric_charts(outcomes),
         *validation_charts(arms, levels, baseline),
-        *_hidden_charts(arms, levels),
+        *_mask_charts(arms, levels),
         _length_chart(arms),
-        *metric_charts(_CAUSES),
-        _phase_chart(arms),
+        *metric_charts(_DIAGNOSTIC_METRICS),
+        _timing_chart(arms),
     ]
     by_name = {chart.name: chart for chart in charts if chart.series}
     if not only:
         return list(by_name.values())
-    names = _pick(only, list(by_name), sorted(logged - by_name.keys()))
+    names = _pick_names(only, list(by_name), sorted(logged - by_name.keys()))
     return [by_name.get(name) or _metric_chart(name, arms) for name in names]
 
 
-def _pick(patterns: Sequence[str], charts: list[str], other_metrics: list[str]) -> list[str]:
-    known, picked = charts + other_metrics, []
+def _pick_names(patterns: Sequence[str], charts: list[str], other_metrics: list[str]) -> list[str]:
+    known = charts + other_metrics
+    picked = []
     for pattern in patterns:
         names = [pattern] if pattern in known else fnmatch.filter(known, pattern)
         if not names:
@@ -90,72 +91,81 @@ def _metric_chart(name: str, arms: list[Arm]) -> Chart:
     series = []
     for arm in arms:
         by_step = defaultdict(list)
-        for step in (step for run in arm.runs.values() for step in run.metrics):
-            if _is_number(step.get(name)):
-                by_step[step["step"]].append(step[name])
+        for run in arm.runs.values():
+            for step in run.metrics:
+                if _is_number(step.get(name)):
+                    by_step[step["step"]].append(step[name])
         if by_step:
-            series.append(over_seeds(arm.name, dict(sorted(by_step.items()))))
-    marks = [Mark(arm.name, first - 0.5, text) for arm in arms for first, text in arm.changes.items()]
-    return Chart(name, "lines", "step", series, marks)
+            series.append(mean_over_seeds(arm.name, dict(sorted(by_step.items()))))
+    changes = [
+        VerticalLine(arm.name, step - 0.5, text) for arm in arms for step, text in arm.setting_changes.items()
+    ]
+    return Chart(name, "lines", "step", series, changes)
 
 
-def _hidden_charts(arms: list[Arm], levels: dict[Level, str]) -> Iterator[Chart]:
-    summaries = {arm.name: [run.hidden.summary(levels) for run in arm.runs.values()] for arm in arms}
-    tasks = sorted({task for own in summaries.values() for summary in own for task in summary["task"]})
-    for kind, names in (("difficulty", list(levels.values())), ("task", tasks)):
-        for title, (part, whole) in _HIDDEN.items():
+def _mask_charts(arms: list[Arm], levels: dict[DifficultyLevel, str]) -> Iterator[Chart]:
+    """Yields a bar chart for each share in `SHARES`, by difficulty and by task."""
+    summaries = {arm.name: [run.mask_statistics.summary(levels) for run in arm.runs.values()] for arm in arms}
+    tasks = sorted({task for seeds in summaries.values() for seed in seeds for task in seed["task"]})
+    for breakdown, categories in (("difficulty", list(levels.values())), ("task", tasks)):
+        for title, (part, whole) in SHARES.items():
             series = []
-            for arm, own in summaries.items():
-                counts = {name: [run[kind][name] for run in own if name in run[kind]] for name in names}
-                shares = {name: [c[part] / c[whole] for c in counts[name] if c[whole]] for name in names}
+            for arm, seeds in summaries.items():
+                shares = {}
+                for category in categories:
+                    counts = [seed[breakdown][category] for seed in seeds if category in seed[breakdown]]
+                    shares[category] = [count[part] / count[whole] for count in counts if count[whole]]
                 if any(shares.values()):
-                    series.append(over_seeds(arm, shares))
-            yield Chart(f"{title}, by {kind}", "bars", kind, series)
+                    series.append(mean_over_seeds(arm, shares))
+            yield Chart(f"{title}, by {breakdown}", "bars", breakdown, series)
 
 
 def _length_chart(arms: list[Arm]) -> Chart:
     series: list[Series] = []
-    marks: list[Mark] = []
+    cap_lines: list[VerticalLine] = []
     for arm in arms:
         configs = arm.history.configs if arm.history else []
-        caps = sorted({own.rollout.max_new_tokens for c in configs for own in c.task_configs.values()})
-        series += _histograms(arm, caps)
-        marks += [Mark(arm.name, cap, "cap") for cap in caps]
-    return Chart("response lengths", "lines", "tokens", series, marks, "first steps dotted, last solid")
+        task_configs = [task_config for config in configs for task_config in config.task_configs.values()]
+        caps = sorted({config.rollout.max_new_tokens for config in task_configs})
+        series += _length_histograms(arm, caps)
+        cap_lines += [VerticalLine(arm.name, cap, "length cap") for cap in caps]
+    note = "share of responses in the first (dotted) and last (solid) tenth of the steps"
+    return Chart("response lengths", "lines", "tokens", series, cap_lines, note)
 
 
-def _histograms(arm: Arm, caps: list[int]) -> Iterator[Series]:
-    """The shares of response lengths in the first and in the last tenth of the steps."""
-    ends = {"first": Counter[int](), "last": Counter[int]()}
+def _length_histograms(arm: Arm, caps: list[int]) -> Iterator[Series]:
+    """Yields the distribution of response lengths in the first and in the last tenth of the steps."""
+    first, last = Counter[int](), Counter[int]()
     for run in arm.runs.values():
-        tenth = math.ceil(len(run.lengths) / 10)
-        for end, steps in (("first", run.lengths[:tenth]), ("last", run.lengths[-tenth:])):
-            for counts in steps:
-                ends[end].update(counts)
-    longest = max([1, *caps, *ends["first"], *ends["last"]])
+        tenth = math.ceil(len(run.length_counts) / 10)
+        for counts in run.length_counts[:tenth]:
+            first.update(counts)
+        for counts in run.length_counts[-tenth:]:
+            last.update(counts)
+    longest = max([1, *caps, *first, *last])
     width = math.ceil(longest / _LENGTH_BINS)
-    tops = sorted(range(longest, 0, -width))  # so that the last bin ends at the cap
-    for end, counts in ends.items():
+    bin_ends = sorted(range(longest, 0, -width))  # counted from the top, so that the last bin ends at the cap
+    for part, counts in (("first steps", first), ("last steps", last)):
         if counts:
-            shares = [
-                sum(counts[n] for n in range(top - width + 1, top + 1)) / counts.total() for top in tops
-            ]
-            seeds = [len(arm.runs)] * len(tops)
-            yield Series(arm.name, tops, shares, seeds, part=f"{end} steps", dotted=end == "first")
+            in_bins = [sum(counts[n] for n in range(end - width + 1, end + 1)) for end in bin_ends]
+            shares = [count / counts.total() for count in in_bins]
+            seeds = [len(arm.runs)] * len(bin_ends)
+            yield Series(arm.name, bin_ends, shares, seeds, part=part, dotted=counts is first)
 
 
-def _phase_chart(arms: list[Arm]) -> Chart:
+def _timing_chart(arms: list[Arm]) -> Chart:
     series = []
     for arm in arms:
-        seconds = defaultdict(list)
+        seconds_by_phase = defaultdict(list)
         for run in arm.runs.values():
             steps = [step for step in run.metrics if "time/step" in step]
-            phases = dict.fromkeys(name for step in steps for name in step if name.startswith("time/"))
-            for name in [name for name in phases if name not in ("time/step", "time/validation")]:
-                seconds[name.removeprefix("time/")].append(sum(s.get(name) or 0 for s in steps) / len(steps))
-        if seconds:
-            series.append(over_seeds(arm.name, seconds))
-    return Chart("seconds a step, by phase", "bars", "phase", series)
+            for name in dict.fromkeys(name for step in steps for name in step):
+                if name.startswith("time/") and name not in ("time/step", "time/validation"):
+                    mean = sum(step.get(name) or 0 for step in steps) / len(steps)
+                    seconds_by_phase[name.removeprefix("time/")].append(mean)
+        if seconds_by_phase:
+            series.append(mean_over_seeds(arm.name, seconds_by_phase))
+    return Chart("seconds per step, by phase", "bars", "phase", series)
 
 
 def _is_number(value: Any) -> bool:

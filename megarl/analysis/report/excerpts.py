@@ -1,4 +1,4 @@
-"""Fits samples into the page."""
+"""Chooses and shortens the samples that the report's page shows, so that the file stays small."""
 
 import json
 import math
@@ -7,51 +7,61 @@ from dataclasses import replace
 from itertools import chain, zip_longest
 from typing import Any
 
-from megarl.analysis.samples import Sample
+from megarl.analysis.samples import SampleSummary
 
-_TEXT_CHARACTERS = 1500
-_NOT_SHOWN = ("sampled_tokens", "passed", "failed", "data_source", "prompt_index")
-
-
-def embed(value: Any) -> bytes:
-    """JSON that cannot end the element which holds it, whatever its text."""
-    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
-    return text.replace("<", "\\u003c").encode(errors="replace")
+_MAX_TEXT_CHARACTERS = 1500
+_FIELDS_NOT_SHOWN = ("sampled_tokens", "correct", "grading_failed", "data_source", "prompt_index")
 
 
-def choose(samples: list[Sample], budget: int) -> list[Sample]:
-    """As many as fit, from each kind in turn, so that rare ones are shown too."""
-    kinds = defaultdict(list)
+def choose_samples(samples: list[SampleSummary], max_bytes: int) -> list[SampleSummary]:
+    """Returns as many samples as fit, and at least one, with their long texts shortened.
+
+    Samples of one kind share their task, their ending and their mask reasons. It takes one of each kind in
+    turn, so that rare kinds are shown too.
+    """
+    by_kind = defaultdict(list)
     for sample in samples:
-        kinds[sample.task, sample.truncated, sample.looping, *sample.reasons].append(sample)
-    chosen: list[Sample] = []
-    for sample in filter(None, chain(*zip_longest(*kinds.values()))):
-        short = replace(
+        by_kind[sample.task, sample.truncated, sample.looping, *sample.reasons].append(sample)
+    in_turn = filter(None, chain(*zip_longest(*by_kind.values())))
+    chosen: list[SampleSummary] = []
+    used_bytes = 0
+    for sample in in_turn:
+        shortened = replace(
             sample,
             prompt_text=_shorten(sample.prompt_text),
             response_text=_shorten(sample.response_text),
             error=_shorten(sample.error),
             later=[[_shorten(text) for text in row] for row in sample.later],
         )
-        if (budget := budget - len(embed(as_shown(short)))) < 0 and chosen:
+        used_bytes += len(json_for_html(sample_for_page(shortened)))
+        if used_bytes > max_bytes and chosen:
             break
-        chosen.append(short)
+        chosen.append(shortened)
     return sorted(chosen, key=lambda sample: sample.group)
 
 
-def as_shown(sample: Sample) -> dict[str, Any]:
-    facts = {name: value for name, value in vars(sample).items() if value is not None}
-    return {name: _rounded(value) for name, value in facts.items() if name not in _NOT_SHOWN}
+def sample_for_page(sample: SampleSummary) -> dict[str, Any]:
+    return {
+        name: _round_for_json(value)
+        for name, value in vars(sample).items()
+        if value is not None and name not in _FIELDS_NOT_SHOWN
+    }
 
 
-def _rounded(value: Any) -> Any:
+def json_for_html(value: Any) -> bytes:
+    """Returns JSON without any `<`, so that no text in it can end the `<script>` element that holds it."""
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
+    return text.replace("<", "\\u003c").encode(errors="replace")
+
+
+def _round_for_json(value: Any) -> Any:
     if isinstance(value, float):
         return round(value, 4) if math.isfinite(value) else None
     return value
 
 
 def _shorten(text: str) -> str:
-    if len(text) <= _TEXT_CHARACTERS + 50:
+    if len(text) <= _MAX_TEXT_CHARACTERS + 50:  # cutting less would save no more than the notice takes
         return text
-    half = _TEXT_CHARACTERS // 2
+    half = _MAX_TEXT_CHARACTERS // 2
     return f"{text[:half]}\n[... {len(text) - 2 * half} characters ...]\n{text[-half:]}"

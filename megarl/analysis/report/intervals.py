@@ -1,48 +1,57 @@
-"""The difference between two arms, with an interval that allows for other seeds and for other prompts."""
+"""A 95% confidence interval for the difference between two arms' mean scores.
+
+The interval allows for both sources of chance: an experiment could have used other seeds, and could have
+been validated on other prompts. Statistically, seeds and prompts are crossed random effects. With one prompt
+the result is Welch's interval, and with one seed it is the paired t interval.
+"""
 
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
-_LEVEL = 0.95
+_CONFIDENCE = 0.95
 
 
 @dataclass(frozen=True)
 class Difference:
     value: float
-    low: float | None  # None with one seed and one prompt
+    # The ends of the interval. They are None if there is only one seed and one prompt.
+    low: float | None
     high: float | None
 
 
-def difference(arm: np.ndarray, baseline: np.ndarray) -> Difference:
-    """Of the means. Each is `[seeds, prompts]`, over the same prompts; their seeds are independent.
+def difference_of_means(arm: np.ndarray, baseline: np.ndarray) -> Difference:
+    """Both arguments are scores, `[seeds, prompts]`. They share their prompts, but not their seeds."""
+    from scipy.special import stdtrit  # the quantile function of Student's t
 
-    Seeds and prompts are crossed random effects. The spread of the seeds' means already holds the noise of
-    sampling, so that is taken out of the prompts' spread. With one prompt this is Welch's interval, and
-    with one seed the paired one.
-    """
-    from scipy.special import stdtrit  # Student's quantile
-
-    by_prompt, prompts = arm.mean(0) - baseline.mean(0), arm.shape[1]
+    prompts = arm.shape[1]
+    by_prompt = arm.mean(0) - baseline.mean(0)
     value = float(by_prompt.mean())
-    # Parts of the difference's variance, each with its degrees of freedom.
-    parts = [(own.mean(1).var(ddof=1) / len(own), len(own) - 1) for own in (arm, baseline) if len(own) > 1]
+
+    # The terms of the difference's variance, each with its degrees of freedom.
+    terms = []
+    for scores in (arm, baseline):
+        seeds = len(scores)
+        if seeds > 1:
+            terms.append((scores.mean(1).var(ddof=1) / seeds, seeds - 1))
     if prompts > 1:
-        spread = by_prompt.var(ddof=1) - _noise(arm) - _noise(baseline)
-        parts.append((max(0.0, spread) / prompts, prompts - 1))
-    if not parts:
+        # The seeds' terms already include the noise of sampling, so it must not be counted again.
+        prompt_variance = by_prompt.var(ddof=1) - _sampling_variance(arm) - _sampling_variance(baseline)
+        terms.append((max(0.0, prompt_variance) / prompts, prompts - 1))
+    if not terms:
         return Difference(value, None, None)
-    variance = sum(part for part, _ in parts)
+
+    variance = sum(term for term, _ in terms)
     if variance == 0:
         return Difference(value, value, value)
-    freedom = 1 / sum((part / variance) ** 2 / degrees for part, degrees in parts)  # Satterthwaite
-    margin = float(stdtrit(freedom, (1 + _LEVEL) / 2)) * math.sqrt(variance)
+    freedom = 1 / sum((term / variance) ** 2 / degrees for term, degrees in terms)  # Satterthwaite's formula
+    margin = float(stdtrit(freedom, (1 + _CONFIDENCE) / 2)) * math.sqrt(variance)
     return Difference(value, value - margin, value + margin)
 
 
-def _noise(scores: np.ndarray) -> float:
-    """The variance of a prompt's mean that neither its prompt nor its seeds explain."""
+def _sampling_variance(scores: np.ndarray) -> float:
+    """Returns the part of the variance of a prompt's mean that neither the prompt nor the seeds explain."""
     seeds, prompts = scores.shape
     if seeds < 2:
         return 0.0

@@ -1,4 +1,8 @@
-"""What each arm's last validation says: at every shorter cap, by difficulty, and against a baseline."""
+"""The charts about each arm's latest validation.
+
+They show its accuracy under every lower length cap, its accuracy on subsets of the prompts, and its
+difference from the baseline arm. If the rewards do not say what is right, they show the reward instead.
+"""
 
 import logging
 import math
@@ -9,173 +13,204 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from megarl.analysis.mask_statistics import Level
+from megarl.analysis.mask_statistics import DifficultyLevel
 from megarl.analysis.report.arms import Arm
-from megarl.analysis.report.chart_data import Chart, Series, over_seeds
-from megarl.analysis.report.intervals import difference
-from megarl.analysis.samples import Sample, with_failures_wrong
+from megarl.analysis.report.chart_data import Chart, Series, mean_over_seeds
+from megarl.analysis.report.intervals import difference_of_means
+from megarl.analysis.samples import PromptId, SampleSummary, with_failures_wrong
 from megarl.errors import InputError, suggest
 
 log = logging.getLogger(__name__)
 
-_ALL = "all"
+_ALL_PROMPTS = "all"
+# Without stored validation samples, arms are compared by the first of these that they logged.
 _LOGGED_SCORES = ("val/reward/accuracy", "val/reward/acc", "val/reward/mean", "val/loss")
 
-type _Prompt = tuple[str, str, int]
-type _Scores = dict[_Prompt, float]  # of one seed, each prompt's mean
+type _PromptScores = dict[PromptId, float]  # one seed's mean score on each prompt
+type _Subsets = dict[str, set[PromptId]]  # by their label
 
 
 @dataclass(frozen=True)
-class _Validated:
-    """An arm's seeds that have reached its latest validation."""
+class _ArmValidation:
+    """An arm's latest validation, with the samples of each seed that has reached it."""
 
     step: int
-    seeds: list[list[Sample]]
+    seeds: list[list[SampleSummary]]
 
 
-def validation_charts(arms: list[Arm], levels: dict[Level, str], baseline: str | None) -> Iterator[Chart]:
-    baseline = _baseline(arms, baseline)
-    validated = {arm.name: own for arm in arms if (own := _latest(arm))}
-    if len(validated) < len(arms):
-        yield from _logged_differences(arms, baseline)
-    if not validated:
+def validation_charts(
+    arms: list[Arm], levels: dict[DifficultyLevel, str], baseline: str | None
+) -> Iterator[Chart]:
+    baseline = _find_baseline(arms, baseline)
+    validations = {arm.name: validation for arm in arms if (validation := _latest_validation(arm))}
+    if len(validations) < len(arms):
+        yield from _logged_difference_chart(arms, baseline)
+    if not validations:
         return
-    samples = [sample for own in validated.values() for seed in own.seeds for sample in seed]
-    has_accuracy = any(math.isfinite(sample.passed) for sample in samples)
-    measure, steps = "accuracy" if has_accuracy else "reward", {own.step for own in validated.values()}
-    note = (
-        f"at step {min(steps)}"
-        if len(steps) == 1
-        else ", ".join(f"{a} at step {v.step}" for a, v in validated.items())
-    )
+    samples = [sample for validation in validations.values() for seed in validation.seeds for sample in seed]
+    has_accuracy = any(math.isfinite(sample.correct) for sample in samples)
+    measure = "accuracy" if has_accuracy else "reward"
+    when = _describe_steps(validations)
+
     if has_accuracy:
-        series = [_accuracy_by_cap(arm, own) for arm, own in validated.items()]
-        yield Chart(
-            "accuracy by cap", "stairs", "cap, in tokens", [own for own in series if own.x], note=note
-        )
+        curves = [_accuracy_by_cap(arm, validation) for arm, validation in validations.items()]
+        curves = [curve for curve in curves if curve.x]
+        note = f"longer responses count as wrong; {when}"
+        yield Chart("accuracy by cap", "stairs", "length cap, in tokens", curves, note=note)
 
-    scores = {arm: [_scores(seed, has_accuracy) for seed in own.seeds] for arm, own in validated.items()}
-    subsets = _subsets(samples, levels)
+    scores = {
+        arm: [_prompt_scores(seed, has_accuracy) for seed in validation.seeds]
+        for arm, validation in validations.items()
+    }
+    subsets = _prompt_subsets(samples, levels)
     if len(subsets) > 1:
-        series = [_by_subset(arm, seeds, subsets) for arm, seeds in scores.items()]
-        yield Chart(f"{measure} by prompts", "bars", "prompts", series, note=note)
+        bars = [_score_by_subset(arm, seeds, subsets) for arm, seeds in scores.items()]
+        yield Chart(f"{measure} by subset of prompts", "bars", "prompts", bars, note=when)
     if baseline in scores and len(scores) > 1:
-        if alone := [arm for arm, seeds in scores.items() if len(seeds) == 1]:
-            log.warning("%s: with one seed, an interval allows only for other prompts", ", ".join(alone))
-        series = [
-            _differences(arm, own, scores[baseline], subsets)
-            for arm, own in scores.items()
-            if arm != baseline
-        ]
-        note = f"less that of {baseline}, with 95% intervals; {note}"
-        if alone:
-            note += f"; {', '.join(alone)} had one seed, so the intervals do not allow for other seeds"
-        yield Chart(
-            f"difference in {measure}", "intervals", "prompts", [own for own in series if own.x], note=note
-        )
+        yield _difference_chart(scores, baseline, subsets, measure, when)
 
 
-def _baseline(arms: list[Arm], name: str | None) -> str:
+def _find_baseline(arms: list[Arm], name: str | None) -> str:
+    """Returns the full name of the baseline arm. The user may give only the last part of its path."""
     names = [arm.name for arm in arms]
     if name is None or name in names:
         return name or names[0]
-    namesakes = [known for known in names if known.endswith(f"/{name}")]
-    if len(namesakes) != 1:
-        raise InputError(f"--baseline: {name} is none of {'; '.join(names)}{suggest(name, names)}")
-    return namesakes[0]
+    matches = [known for known in names if known.endswith(f"/{name}")]
+    if len(matches) != 1:
+        raise InputError(
+            f"--baseline: {name} does not name one arm. The arms are {'; '.join(names)}{suggest(name, names)}"
+        )
+    return matches[0]
 
 
-def _latest(arm: Arm) -> _Validated | None:
+def _latest_validation(arm: Arm) -> _ArmValidation | None:
     seeds = [run.last_validation for run in arm.runs.values() if run.last_validation]
     if not seeds:
         return None
     step = max(samples[0].step for samples in seeds)
-    return _Validated(step, [with_failures_wrong(samples) for samples in seeds if samples[0].step == step])
+    return _ArmValidation(
+        step, [with_failures_wrong(samples) for samples in seeds if samples[0].step == step]
+    )
 
 
-def _accuracy_by_cap(arm: str, validated: _Validated) -> Series:
-    """A response that is longer than a cap counts as wrong under it."""
-    graded = [[sample for sample in seed if math.isfinite(sample.passed)] for seed in validated.seeds]
-    longest = max((sample.length for seed in graded for sample in seed), default=0)
+def _describe_steps(validations: dict[str, _ArmValidation]) -> str:
+    steps = {validation.step for validation in validations.values()}
+    if len(steps) == 1:
+        return f"at step {steps.pop()}"
+    return ", ".join(f"{arm} at step {validation.step}" for arm, validation in validations.items())
+
+
+def _accuracy_by_cap(arm: str, validation: _ArmValidation) -> Series:
+    """Returns the accuracy at each length cap, where a response that is longer counts as wrong."""
+    seeds = [[sample for sample in seed if math.isfinite(sample.correct)] for seed in validation.seeds]
+    longest = max((sample.length for seed in seeds for sample in seed), default=0)
     curves = []
-    for seed in filter(None, graded):
-        right = np.bincount([s.length for s in seed], [s.passed for s in seed], minlength=longest + 1)
-        curves.append((right.cumsum() / len(seed)).tolist())
-    return over_seeds(arm, {cap: [curve[cap] for curve in curves] for cap in range(1, longest + 1)})
+    for seed in filter(None, seeds):
+        lengths = [sample.length for sample in seed]
+        right_by_length = np.bincount(lengths, [sample.correct for sample in seed], minlength=longest + 1)
+        curves.append((right_by_length.cumsum() / len(seed)).tolist())
+    return mean_over_seeds(arm, {cap: [curve[cap] for curve in curves] for cap in range(1, longest + 1)})
 
 
-def _scores(samples: list[Sample], has_accuracy: bool) -> _Scores:
+def _prompt_scores(samples: list[SampleSummary], has_accuracy: bool) -> _PromptScores:
     by_prompt = defaultdict(list)
     for sample in samples:
-        if math.isfinite(score := sample.passed if has_accuracy else sample.reward):
-            by_prompt[sample.prompt].append(score)
+        score = sample.correct if has_accuracy else sample.reward
+        if math.isfinite(score):
+            by_prompt[sample.prompt_id].append(score)
     return {prompt: statistics.fmean(scores) for prompt, scores in by_prompt.items()}
 
 
-def _subsets(samples: list[Sample], levels: dict[Level, str]) -> dict[str, set[_Prompt]]:
-    """All prompts, those of each stated difficulty, and those of each task."""
-    by_level: dict[str, set[_Prompt]] = {name: set() for name in levels.values()}
+def _prompt_subsets(samples: list[SampleSummary], levels: dict[DifficultyLevel, str]) -> _Subsets:
+    """Returns all prompts, those of each difficulty that the data state, and those of each task."""
+    by_level: _Subsets = {name: set() for name in levels.values()}
     by_task = defaultdict(set)
     for sample in samples:
         if sample.difficulty is not None:
-            by_level[levels[sample.difficulty]].add(sample.prompt)
+            by_level[levels[sample.difficulty]].add(sample.prompt_id)
         if sample.task:
-            by_task[sample.task].add(sample.prompt)
+            by_task[sample.task].add(sample.prompt_id)
     return (
-        {_ALL: {sample.prompt for sample in samples}}
+        {_ALL_PROMPTS: {sample.prompt_id for sample in samples}}
         | {f"difficulty {name}": prompts for name, prompts in by_level.items() if prompts}
         | {f"task {task}": by_task[task] for task in sorted(by_task)}
     )
 
 
-def _by_subset(arm: str, seeds: list[_Scores], subsets: dict[str, set[_Prompt]]) -> Series:
-    def means(prompts: set[_Prompt]) -> list[float]:
-        scores = ([seed[prompt] for prompt in sorted(prompts & seed.keys())] for seed in seeds)
-        return [statistics.fmean(own) for own in scores if own]
+def _score_by_subset(arm: str, seeds: list[_PromptScores], subsets: _Subsets) -> Series:
+    means = {}
+    for label, prompts in subsets.items():
+        by_seed = [[seed[prompt] for prompt in sorted(prompts & seed.keys())] for seed in seeds]
+        means[label] = [statistics.fmean(scores) for scores in by_seed if scores]
+    return mean_over_seeds(arm, means)
 
-    return over_seeds(arm, {name: means(prompts) for name, prompts in subsets.items()})
 
-
-def _differences(
-    arm: str, seeds: list[_Scores], baseline: list[_Scores], subsets: dict[str, set[_Prompt]]
-) -> Series:
-    """Over the prompts that every seed of both arms has graded."""
-    shared = {name: sorted(own.intersection(*seeds, *baseline)) for name, own in subsets.items()}
-    shared = {name: prompts for name, prompts in shared.items() if prompts}
-    results = [
-        difference(*(np.array([[seed[p] for p in prompts] for seed in side]) for side in (seeds, baseline)))
-        for prompts in shared.values()
+def _difference_chart(
+    scores: dict[str, list[_PromptScores]], baseline: str, subsets: _Subsets, measure: str, when: str
+) -> Chart:
+    note = f"{measure} minus the baseline's ({baseline}), with 95% confidence intervals; {when}"
+    arms_with_one_seed = ", ".join(arm for arm, seeds in scores.items() if len(seeds) == 1)
+    if arms_with_one_seed:
+        caveat = f"{arms_with_one_seed} had one seed, so the intervals ignore the variation between seeds"
+        log.warning("%s", caveat)
+        note += f"; {caveat}"
+    series = [
+        _difference_by_subset(arm, seeds, scores[baseline], subsets)
+        for arm, seeds in scores.items()
+        if arm != baseline
     ]
+    series = [intervals for intervals in series if intervals.x]
+    return Chart(f"difference in {measure}", "intervals", "prompts", series, note=note)
+
+
+def _difference_by_subset(
+    arm: str, seeds: list[_PromptScores], baseline_seeds: list[_PromptScores], subsets: _Subsets
+) -> Series:
+    """Compares two arms on the prompts for which every seed of both has a score."""
+    labels, differences = [], []
+    prompt_counts: list[int | None] = []
+    for label, subset in subsets.items():
+        prompts = sorted(subset.intersection(*seeds, *baseline_seeds))
+        if prompts:
+            arm_scores = np.array([[seed[prompt] for prompt in prompts] for seed in seeds])
+            baseline_scores = np.array([[seed[prompt] for prompt in prompts] for seed in baseline_seeds])
+            labels.append(label)
+            differences.append(difference_of_means(arm_scores, baseline_scores))
+            prompt_counts.append(len(prompts))
     return Series(
         arm,
-        list(shared),
-        [result.value for result in results],
-        [len(seeds)] * len(results),
-        low=[result.low for result in results],
-        high=[result.high for result in results],
-        prompts=[len(prompts) for prompts in shared.values()],
+        x=labels,
+        value=[difference.value for difference in differences],
+        seeds=[len(seeds)] * len(labels),
+        low=[difference.low for difference in differences],
+        high=[difference.high for difference in differences],
+        prompts=prompt_counts,
     )
 
 
-def _logged_differences(arms: list[Arm], baseline: str) -> Iterator[Chart]:
-    """For runs that kept no validation samples: over the seeds alone."""
+def _logged_difference_chart(arms: list[Arm], baseline: str) -> Iterator[Chart]:
+    """Compares arms by a logged metric, for runs that stored no validation samples."""
     for metric in _LOGGED_SCORES:
-        values = {arm.name: own for arm in arms if len(own := _last_values(arm, metric))}
-        if baseline in values and len(values) > 1:
-            results = {
-                arm: difference(own, values[baseline]) for arm, own in values.items() if arm != baseline
-            }
-            series = [
-                Series(arm, [_ALL], [own.value], [len(values[arm])], low=[own.low], high=[own.high])
-                for arm, own in results.items()
-            ]
-            note = f"less that of {baseline}, with 95% intervals over the seeds alone"
-            yield Chart(f"difference in {metric}", "intervals", "prompts", series, note=note)
-            return
+        values = {arm.name: _last_logged_values(arm, metric) for arm in arms}
+        values = {arm: by_seed for arm, by_seed in values.items() if len(by_seed)}
+        if baseline not in values or len(values) < 2:
+            continue
+        baseline_values = values.pop(baseline)
+        series = []
+        for arm, by_seed in values.items():
+            result = difference_of_means(by_seed, baseline_values)
+            series.append(
+                Series(
+                    arm, [_ALL_PROMPTS], [result.value], [len(by_seed)], low=[result.low], high=[result.high]
+                )
+            )
+        note = f"{metric} minus the baseline's ({baseline}), with 95% confidence intervals over seeds only"
+        yield Chart(f"difference in {metric}", "intervals", "prompts", series, note=note)
+        return
 
 
-def _last_values(arm: Arm, metric: str) -> np.ndarray:
-    """Of the seeds that have reached the arm's latest validation: `[seeds, 1]`."""
+def _last_logged_values(arm: Arm, metric: str) -> np.ndarray:
+    """Returns the metric of each seed that has reached the arm's latest validation: `[seeds, 1]`."""
     steps = [step for run in arm.runs.values() for step in run.metrics if metric in step]
     latest = max((step["step"] for step in steps), default=0)
     return np.array([[step[metric]] for step in steps if step["step"] == latest])

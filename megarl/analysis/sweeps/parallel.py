@@ -1,4 +1,4 @@
-"""Trains several runs at once, each under a controller in a process of its own."""
+"""Trains several runs of a sweep at the same time, each with its controller in a separate process."""
 
 import os
 import pickle
@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 from megarl.cluster.nodes import count_gpus_per_node, gpu_counts
 from megarl.cluster.placement import place
@@ -18,19 +19,22 @@ from megarl.config import Config
 from megarl.controller.signals import on_sigterm
 from megarl.errors import InputError, RunError
 
-_STOPPED = 128 + signal.SIGTERM
+# A run reached its last step, was stopped by SIGTERM before that, or failed.
+type RunOutcome = Literal["finished", "stopped"] | RunError
+
+_SIGTERM_STATUS = 128 + signal.SIGTERM
 _POLL_SECONDS = 0.2
 
 
-def count_room(configs: Sequence[Config], asked: int | None) -> int:
-    """How many of these runs may go at once."""
-    if asked == 1 or len(configs) < 2:
+def max_parallel_runs(configs: Sequence[Config], requested: int | None) -> int:
+    """Returns how many of these runs may train at the same time. `requested` is `sweep.parallel`."""
+    if requested == 1 or len(configs) < 2:
         return 1
-    obstacle = _why_in_turn(configs)
-    if asked and obstacle:
+    obstacle = _why_not_parallel(configs)
+    if requested and obstacle:
         raise InputError(f"sweep.parallel: {obstacle}")
-    if asked:
-        return asked
+    if requested:
+        return requested
     addresses = {config.cluster.address for config in configs}
     if obstacle or None in addresses or len(addresses) > 1:
         return 1
@@ -38,37 +42,46 @@ def count_room(configs: Sequence[Config], asked: int | None) -> int:
         import ray
 
         placements = [place(config, count_gpus_per_node(config)) for config in configs]
-        needs = [[own.gpus_on(node) for node in range(own.nodes)] for own in placements]
+        needs = [[placement.gpus_on(node) for node in range(placement.nodes)] for placement in placements]
         return runs_that_fit(needs, gpu_counts(), int(ray.available_resources().get("GPU", 0)))
 
 
-def runs_that_fit(needs: list[list[int]], nodes: list[int], free_gpus: int) -> int:
-    """Each run needs so many GPUs on each of its nodes. Any mix must fit, so all count as the largest."""
-    gpus, spread = max(map(max, needs)), max(map(len, needs))
-    if not gpus:
+def runs_that_fit(needs: list[list[int]], node_gpus: list[int], free_gpus: int) -> int:
+    """`needs` lists, for each run, the GPUs that it takes on each of its nodes.
+
+    Any of the runs may come to train together, so each is counted as if it were the largest.
+    """
+    gpus_per_node = max(map(max, needs))
+    nodes_per_run = max(map(len, needs))
+    if not gpus_per_node:
         return 1
-    shares = [count // gpus for count in nodes]
-    # A run takes each of its shares from another node.
-    counts = range(1, min(sum(shares), free_gpus // gpus) // spread + 1)
-    return max((n for n in counts if sum(min(share, n) for share in shares) >= n * spread), default=1)
+    # A slot is the room for one run on one node.
+    slots = [gpus // gpus_per_node for gpus in node_gpus]
+    upper_bound = min(sum(slots), free_gpus // gpus_per_node) // nodes_per_run
+    for runs in range(upper_bound, 1, -1):
+        # A run's slots must be on different nodes, so no node can give more than one slot to each run.
+        if sum(min(node_slots, runs) for node_slots in slots) >= runs * nodes_per_run:
+            return runs
+    return 1
 
 
-def _why_in_turn(configs: Sequence[Config]) -> str | None:
+def _why_not_parallel(configs: Sequence[Config]) -> str | None:
     if any(config.rollout.urls for config in configs):
-        return "the runs would replace each other's weights in the engines of rollout.urls"
+        return "the runs would overwrite each other's weights in the engines of rollout.urls; set it to 1"
     if any(config.cluster.address is None and count_gpus_per_node(config) for config in configs):
-        return "the runs would take the same GPUs; start Ray, and set cluster.address"
+        return "the runs would take the same GPUs; start a Ray cluster and set cluster.address"
     return None
 
 
-def train_side_by_side(
-    configs: Sequence[Config], room: int, announce: Callable[[int, Path], None]
-) -> Generator[tuple[int, bool | RunError]]:
-    """Each run's place as it ends, with whether it reached its last step, or how it failed.
+def train_in_parallel(
+    configs: Sequence[Config], max_running: int, announce: Callable[[int, Path], None]
+) -> Generator[tuple[int, RunOutcome]]:
+    """Yields each run's index and outcome as it ends. `announce` gets its index and log file as it starts.
 
-    SIGTERM is passed on, and no more runs start.
+    SIGTERM is passed on to the runs that are training, and no more are started.
     """
-    waiting, running = list(range(len(configs))), dict[int, subprocess.Popen[bytes]]()
+    waiting = list(range(len(configs)))
+    running: dict[int, subprocess.Popen[bytes]] = {}
     stopping = False
 
     def stop() -> None:
@@ -80,14 +93,16 @@ def train_side_by_side(
     with on_sigterm(stop):
         try:
             while running or (waiting and not stopping):
-                while waiting and len(running) < room and not stopping:
-                    number = waiting.pop(0)
-                    announce(number, _console(configs[number]))
-                    running[number] = _start(configs[number])
+                while waiting and len(running) < max_running and not stopping:
+                    index = waiting.pop(0)
+                    announce(index, _controller_log(configs[index]))
+                    running[index] = _start_controller(configs[index])
                 time.sleep(_POLL_SECONDS)
-                for number in [number for number, process in running.items() if process.poll() is not None]:
-                    yield number, _outcome(running.pop(number).returncode, configs[number])
-            yield from ((number, False) for number in waiting)
+                ended = [index for index, process in running.items() if process.poll() is not None]
+                for index in ended:
+                    yield index, _outcome(running.pop(index).returncode, configs[index])
+            for index in waiting:
+                yield index, "stopped"
         finally:
             for process in running.values():
                 process.send_signal(signal.SIGINT)
@@ -95,39 +110,45 @@ def train_side_by_side(
                 process.wait()
 
 
-def _console(config: Config) -> Path:
+def _controller_log(config: Config) -> Path:
     return Path(str(config.run.dir), "logs", "controller.log")
 
 
-def _start(config: Config) -> subprocess.Popen[bytes]:
-    _console(config).parent.mkdir(parents=True, exist_ok=True)
+def _start_controller(config: Config) -> subprocess.Popen[bytes]:
+    """Starts a process that runs `_main`, below."""
+    log_file = _controller_log(config)
+    log_file.parent.mkdir(parents=True, exist_ok=True)
     command = [sys.executable, "-m", "megarl.cluster.die_with_parent", str(os.getpid()), __name__]
-    with _console(config).open("ab") as console:
-        # In a session of its own, it gets each Ctrl-C once: from here.
+    with log_file.open("ab") as output:
+        # A new session keeps the terminal's Ctrl-C from it, so that it gets that only once, from here.
         process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=console, stderr=console, start_new_session=True
+            command, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True
         )
     assert process.stdin
-    with suppress(BrokenPipeError), process.stdin:  # not by a file, since it may hold secrets
+    # The config may hold secrets, so it goes through a pipe and not a file.
+    with suppress(BrokenPipeError), process.stdin:
         pickle.dump(config, process.stdin)
     return process
 
 
-def _outcome(status: int, config: Config) -> bool | RunError:
-    if status in (0, _STOPPED, -signal.SIGTERM):
-        return status == 0
-    return RunError(f"its controller ended with the status {status}. {log_tail(_console(config))}")
+def _outcome(status: int, config: Config) -> RunOutcome:
+    if status == 0:
+        return "finished"
+    if status in (_SIGTERM_STATUS, -signal.SIGTERM):
+        return "stopped"
+    return RunError(f"its controller exited with status {status}. {log_tail(_controller_log(config))}")
 
 
 def _main() -> None:
     from megarl.controller import runs
 
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would ignore it
     config = pickle.load(sys.stdin.buffer)
     try:
-        sys.exit(_STOPPED if runs.train(config) < config.run.steps else 0)
+        last_step = runs.train(config)
     except (InputError, RunError, OSError) as error:
         sys.exit(f"error: {error}")
+    sys.exit(_SIGTERM_STATUS if last_step < config.run.steps else 0)
 
 
 if __name__ == "__main__":
