@@ -19,7 +19,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-# Unknown flags reach the config, which can answer those of other trainers.
+# Unknown flags go to the config loader, which recognises other trainers' flags and names megarl's key.
 _WITH_SETTINGS = {"ignore_unknown_options": True}
 app.command(context_settings=_WITH_SETTINGS)(train.train)
 app.command("eval", context_settings=_WITH_SETTINGS)(train.evaluate)
@@ -33,14 +33,14 @@ app.command(context_settings=_WITH_SETTINGS)(preflight.preflight)
 app.command()(doctor.doctor)
 
 
-class _Warnings(logging.Handler):
+class _WarningPrinter(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Looks up the stream each time, since the progress display replaces it.
         print(f"warning: {redact(record.getMessage())}", file=sys.stderr)
 
 
 def _repeat_lost_interrupt(unraisable: "sys.UnraisableHookArgs") -> None:
-    """Python drops a Ctrl-C that arrives while a finalizer runs."""
+    """Sends Ctrl-C again if Python dropped it, which it does when one arrives during a finalizer."""
     if unraisable.exc_type is KeyboardInterrupt:
         threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
     else:
@@ -49,10 +49,10 @@ def _repeat_lost_interrupt(unraisable: "sys.UnraisableHookArgs") -> None:
 
 def main() -> None:
     sys.unraisablehook = _repeat_lost_interrupt
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot show must not end a run
+    if isinstance(sys.stdout, io.TextIOWrapper):  # text that the terminal cannot encode must not end a run
         sys.stdout.reconfigure(errors="backslashreplace")
     log = logging.getLogger("megarl")
-    log.handlers, log.propagate = [_Warnings(logging.WARNING)], False
+    log.handlers, log.propagate = [_WarningPrinter(logging.WARNING)], False
     try:
         app()
     except (InputError, RunError, OSError) as error:

@@ -13,7 +13,6 @@ from typing import Annotated
 import typer
 
 from megarl.cli.common import Overrides, Recipe
-from megarl.cli.plan import _ASSUMED_GPUS
 from megarl.errors import InputError, RunError
 
 
@@ -22,23 +21,23 @@ def preflight(
     overrides: Overrides = None,
     tokenizer: Annotated[
         Path | None,
-        typer.Option(
-            help="A folder whose tokenizer stands in for the model's, where the hub is out of reach."
-        ),
+        typer.Option(help="Use the tokenizer in this folder, if the model's cannot be downloaded."),
     ] = None,
     out: Annotated[
         Path | None, typer.Option(help="Keep the tiny model and its run in this new folder.")
     ] = None,
 ) -> None:
-    """Try a recipe on this CPU, with a tiny model of the same family."""
+    """Try a recipe end to end on this CPU, with a tiny random model of the same family."""
     start = time.monotonic()
     if out and out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"--out: {out} exists and is not an empty folder")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    # Else transformers would call its Triton kernels, on a CPU too.
+    # Hide flash-linear-attention, or transformers would call its Triton kernels even on a CPU.
     sys.modules.setdefault("fla", None)  # type: ignore[arg-type]
-    # In a process of its own: it may import Megatron, whose redirect to the CPU spoils transformers' models.
+    # The plan runs in another process, because it may import Megatron, whose redirect of CUDA calls to the
+    # CPU breaks transformers' models. This process does its slow imports meanwhile.
     with subprocess.Popen([sys.executable, "-m", "megarl", "plan", recipe, *(overrides or [])]) as plan:
+        from megarl.checks.plan import planned_gpus_per_node
         from megarl.checks.preflight import trial_run
         from megarl.checks.preflight.real_model import read_real_model
         from megarl.checks.preflight.tiny_model import save_tiny_model
@@ -48,18 +47,19 @@ def preflight(
         raise typer.Exit(plan.returncode)
 
     real = load_config(recipe, overrides or [])
-    gpus = _ASSUMED_GPUS if real.cluster.gpus_per_node is None else real.cluster.gpus_per_node
-    source, placement = read_real_model(real, gpus, tokenizer), place(real, gpus)
-    findings = list(source.findings)
+    gpus = planned_gpus_per_node(real)
+    real_model = read_real_model(real, gpus, tokenizer)
+    placement = place(real, gpus)
+    findings = list(real_model.findings)
     folder = out.absolute() if out else Path(tempfile.mkdtemp(prefix="megarl-preflight-"))
     try:
-        model = save_tiny_model(real, source.stated, source.tokenizer, folder / "model")
-        family = source.stated["model_type"]
-        print(f"\na random {family} of {model.parameters:,} parameters stands in for the model", flush=True)
-        configs = trial_run.stages(real, placement, model, folder)
+        model = save_tiny_model(real, real_model.config_json, real_model.tokenizer, folder / "model")
+        family = real_model.config_json["model_type"]
+        print(f"\ntraining a random {family} model of {model.parameters:,} parameters instead", flush=True)
+        configs = trial_run.trial_configs(real, placement, model, folder)
         findings += trial_run.describe_layouts(real, placement, configs)
-        with contextlib.redirect_stdout(sys.stderr):  # the steps' figures say nothing of the real model
-            findings += trial_run.run_and_judge(configs, folder)
+        with contextlib.redirect_stdout(sys.stderr):  # the steps' metrics say nothing about the real model
+            findings += trial_run.run_and_check(configs, folder)
     except BaseException:
         if not out and not (folder / "run" / "logs").exists():
             shutil.rmtree(folder)

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from megarl.cli.common import AsJson, Overrides, Recipe, default_folder, table
-from megarl.cli.container import check_outlives_container
+from megarl.cli.common import AsJson, Overrides, Recipe, check_outlives_container, default_folder, table
 
 if TYPE_CHECKING:
     from megarl.analysis.sweeps.grid import SweepConfig

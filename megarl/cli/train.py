@@ -1,20 +1,19 @@
 """`megarl train` and `megarl eval`."""
 
 import contextlib
-import json as json_module
 import signal
 import sys
+from json import dumps
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from megarl.cli.common import AsJson, Overrides, Recipe, default_folder
-from megarl.cli.container import check_outlives_container
+from megarl.cli.common import AsJson, Overrides, Recipe, check_outlives_container, default_folder
 
 
 def train(recipe: Recipe, overrides: Overrides = None) -> None:
-    """Train, or continue from the newest checkpoint in run.dir."""
+    """Train a model, or resume from the newest checkpoint in run.dir."""
     from megarl.config import load_config
 
     config = load_config(recipe, overrides or [])
@@ -31,7 +30,7 @@ def evaluate(
     recipe: Recipe,
     overrides: Overrides = None,
     json: AsJson = False,
-    out: Annotated[Path | None, typer.Option(help="A .parquet file for the graded samples.")] = None,
+    out: Annotated[Path | None, typer.Option(help="Write the graded samples to this .parquet file.")] = None,
 ) -> None:
     """Score model.path on data.validation, without training."""
     from megarl.config import load_config
@@ -44,4 +43,4 @@ def evaluate(
     with contextlib.redirect_stdout(sys.stderr):  # a user's reward file may print
         metrics = runs.evaluate(config, out)
     lines = (f"{name:<40}{value:.4g}" for name, value in metrics.items())
-    print(json_module.dumps({"metrics": metrics}) if json else "\n".join(lines))
+    print(dumps({"metrics": metrics}) if json else "\n".join(lines))

@@ -1,4 +1,8 @@
-"""Checks the teacher and a reference of its own, before any worker starts."""
+"""Checks the frozen models (the teacher, and a separate reference) before any worker starts.
+
+They score the token ids of the *student*, which is the model being trained. So each needs the student's
+vocabulary, and a context long enough for its samples.
+"""
 
 import logging
 import re
@@ -21,8 +25,8 @@ from megarl.training.layout import adjust_layout, check_layout
 
 log = logging.getLogger(__name__)
 
-_PLACEHOLDER = re.compile(r"<\|?(reserved_special_token_|unused)\d+\|?>")  # numbered anew in each release
-_ANSWER_SECONDS = 60
+_PLACEHOLDER = re.compile(r"<\|?(reserved_special_token_|unused)\d+\|?>")  # unused tokens may differ
+_SERVER_TIMEOUT = 60
 
 
 def check_frozen_models(config: Config, files: Path, student: Architecture) -> tuple[Config, int | None]:
@@ -55,16 +59,14 @@ def check_frozen_models(config: Config, files: Path, student: Architecture) -> t
 
 
 def check_same_tokens(role: str, student: Path, other: Path) -> None:
-    """The other model reads the student's ids, so each must mean the same to it. It may have more."""
+    """Each of the student's token ids must mean the same to the other model, which may have more ids."""
     with naming_model(role):
-        theirs = _tokenizer(other).get_vocab()
-    _compare(
-        role, *({i: token for token, i in ids.items()} for ids in (_tokenizer(student).get_vocab(), theirs))
-    )
+        theirs = _tokens_by_id(other)
+    _compare_vocabularies(role, _tokens_by_id(student), theirs)
 
 
 def within_context(config: Config, prompt_limits: dict[str, int], context: int | None) -> dict[str, int]:
-    """Lowers each task's longest prompt, so that no sample is longer than the teacher or reference reads."""
+    """Lowers each task's limit on prompt tokens, so that every sample fits the frozen models' context."""
     if context is None:
         return prompt_limits
     return {
@@ -88,22 +90,20 @@ def _read_model(role: str, frozen: FrozenModel, folder: Path) -> Architecture:
 
 
 def _check_server(config: Config, url: str, files: Path, student: Architecture) -> int:
-    """Returns the most tokens that it reads."""
-    server, tokenizer = TeacherServer(url, _ANSWER_SECONDS, retries=False), _tokenizer(files)
+    """Checks a teacher that an SGLang server runs, and returns the longest input that it accepts."""
+    server = TeacherServer(url, _SERVER_TIMEOUT, retries=False)
+    tokenizer = _tokenizer(files)
     ids = sorted(tokenizer.get_vocab().values())
-    # Some tokenizers tidy up the spaces around a token as they spell it.
+    # Some tokenizers drop the spaces around a token when they decode it.
     ours = {token: tokenizer.decode([token], skip_special_tokens=False).strip() for token in ids}
-    _compare(
-        "teacher",
-        ours,
-        {token: text.strip() for token, text in zip(ids, server.token_texts(ids), strict=True)},
-    )
+    theirs = {token: text.strip() for token, text in zip(ids, server.token_texts(ids), strict=True)}
+    _compare_vocabularies("teacher", ours, theirs)
     longest = server.max_input_tokens()
     _check_context(config, student, f"algorithm.teacher: the server reads at most {longest} tokens", longest)
     return longest
 
 
-def _compare(role: str, ours: Mapping[int, str], theirs: Mapping[int, str]) -> None:
+def _compare_vocabularies(role: str, ours: Mapping[int, str], theirs: Mapping[int, str]) -> None:
     differing = [
         token
         for token, text in sorted(ours.items())
@@ -122,12 +122,16 @@ def _check_context(config: Config, student: Architecture, limit: str, context: i
     if context >= student.context[0] or not uses_engines(config):
         return
     tasks = config.task_configs.values()
-    longest = max((own.data.max_prompt_tokens or 1) + own.rollout.max_new_tokens for own in tasks)
+    longest = max((task.data.max_prompt_tokens or 1) + task.rollout.max_new_tokens for task in tasks)
     if longest > context:
         raise InputError(
-            f"{limit}, and a sample may take {longest}; "
+            f"{limit}, and a sample may take {longest} tokens; "
             "lower data.max_prompt_tokens or rollout.max_new_tokens"
         )
+
+
+def _tokens_by_id(folder: Path) -> dict[int, str]:
+    return {token_id: token for token, token_id in _tokenizer(folder).get_vocab().items()}
 
 
 def _tokenizer(folder: Path) -> Any:

@@ -1,4 +1,4 @@
-"""All of preflight that needs no rank and no engine."""
+"""The parts of preflight that need no Megatron rank and no engine."""
 
 import itertools
 import json
@@ -10,10 +10,9 @@ import pytest
 import torch
 
 from megarl.batch import Batch, Ragged
-from megarl.checks.preflight import trial_run, verdicts
+from megarl.checks.preflight import run_checks, trial_run
 from megarl.checks.preflight.real_model import read_real_model
-from megarl.checks.preflight.small_config import small_config
-from megarl.checks.preflight.small_layouts import KINDS, kinds_of, small_layouts
+from megarl.checks.preflight.small_config import PARALLELISMS, parallelisms_of, small_config, small_layouts
 from megarl.checks.preflight.tiny_model import load_reference, save_tiny_model
 from megarl.cli.preflight import preflight
 from megarl.cluster.placement import place
@@ -39,15 +38,15 @@ def folder(tmp_path_factory):
 def test_a_cluster_recipe_becomes_two_small_runs_that_pass_all_checks(recipe, folder, tmp_path):
     prompts = write_prompts(tmp_path / "prompts.jsonl")
     real = load_config(f"cluster/{recipe}", [f"data.train={prompts}", f"data.validation={prompts}"])
-    before, stated = real.model_dump(), real.model.dimensions[real.model.path]
-    text = stated.get("text_config", stated)
+    before, config_json = real.model_dump(), real.model.dimensions[real.model.path]
+    text = config_json.get("text_config", config_json)
     small_vocabulary = (
-        stated | {"text_config": text | {"vocab_size": 99}}
-        if text is not stated
-        else stated | {"vocab_size": 99}
+        config_json | {"text_config": text | {"vocab_size": 99}}
+        if text is not config_json
+        else config_json | {"vocab_size": 99}
     )
     model = save_tiny_model(real, small_vocabulary, folder, tmp_path / "model")
-    first, second = trial_run.stages(real, place(real, 8), model, tmp_path)
+    first, second = trial_run.trial_configs(real, place(real, 8), model, tmp_path)
     for config in (first, second):
         runs.check(config)
         assert sum(map(len, place(config, 0).trainers.values())) <= 4
@@ -63,7 +62,9 @@ def test_a_cluster_recipe_becomes_two_small_runs_that_pass_all_checks(recipe, fo
 @pytest.mark.parametrize(
     ("kind", "temperature"), [("llama", 1.0), ("deepseek_v3", 0.6), ("gemma3", 1.5), ("qwen3_5_moe", 1.0)]
 )
-def test_the_tiny_model_ends_its_turns_soon_also_after_steps_that_show(kind, temperature, tmp_path):
+def test_the_tiny_model_keeps_ending_its_turns_while_each_step_changes_its_logprobs(
+    kind, temperature, tmp_path
+):
     source = tiny_models.save_model(tmp_path / "real", kind, vocab_size=5000)
     config = load_config(None, [f"rollout.temperature={temperature}"])
     model = save_tiny_model(config, read_config(source), source, tmp_path / "tiny")
@@ -82,27 +83,29 @@ def test_the_tiny_model_ends_its_turns_soon_also_after_steps_that_show(kind, tem
 
 
 @pytest.mark.parametrize("mistake", [{"rope_parameters": {"rope_theta": 500.0}}, {"norm_topk_prob": False}])
-def test_the_tiny_model_shows_a_mistake_in_a_layer(folder, tmp_path, mistake):
+def test_the_tiny_model_reveals_a_wrong_setting_in_a_layer(folder, tmp_path, mistake):
     config, tiny = load_config(None, []), tmp_path / "tiny"
     save_tiny_model(config, read_config(folder), folder, tiny)
-    batch = scored(load_reference(tiny, config.model))
+    batch = batch_with_logprobs(load_reference(tiny, config.model))
     (tiny / "config.json").write_text(json.dumps(read_config(tiny) | mistake))
-    finding = verdicts.judge_trainer("", batch, load_reference(tiny, config.model), 2)
+    finding = run_checks.check_trainer_logprobs("", batch, load_reference(tiny, config.model), 2)
     assert finding.failed, finding
 
 
-def test_two_layouts_of_four_ranks_have_every_kind_of_the_real_one_and_no_other(folder):
+def test_two_layouts_of_four_ranks_cover_exactly_the_parallelisms_of_the_real_layout(folder):
     model = parse_architecture(shrink(read_config(folder)), "")
-    for sizes in itertools.product((1, 4), repeat=len(KINDS)):
-        real = TrainerConfig(**dict(zip(KINDS, sizes, strict=True)))
+    for sizes in itertools.product((1, 4), repeat=len(PARALLELISMS)):
+        real = TrainerConfig(**dict(zip(PARALLELISMS, sizes, strict=True)))
         if real.vpp > real.pp or real.ep * real.etp > real.tp * real.cp * real.dp:
             continue
         layouts = small_layouts(real, model, 4)
         assert all(math.prod(layout[kind] for kind in ("tp", "pp", "cp", "dp")) <= 4 for layout in layouts)
-        assert {kind for layout in layouts for kind in kinds_of(layout)} == set(kinds_of(real.model_dump()))
+        assert {kind for layout in layouts for kind in parallelisms_of(layout)} == set(
+            parallelisms_of(real.model_dump())
+        )
 
 
-def test_the_real_weights_are_checked_where_they_are_at_hand(folder, tmp_path):
+def test_the_real_weights_are_checked_only_if_they_are_local(folder, tmp_path):
     def findings(path, *settings):
         return read_real_model(load_config(None, [f"model.path={path}", *settings]), 0, None).findings
 
@@ -125,10 +128,10 @@ def test_the_plan_is_printed_and_missing_data_are_refused_before_ray_starts(
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     with pytest.raises(InputError, match="absent"):
         preflight("cpu/demo", [f"model.path={folder}", "data.train=absent.jsonl"])
-    assert "GiB a rank" in capfd.readouterr().out and not list(tmp_path.glob("megarl-*"))
+    assert "GiB per rank" in capfd.readouterr().out and not list(tmp_path.glob("megarl-*"))
 
 
-def scored(reference, shift=0.0):
+def batch_with_logprobs(reference, shift=0.0):
     prompts, responses = [[1, 5, 6], [1, 7]], [[8, 9, 2], [2]]
     with torch.no_grad():
         rows = [
@@ -149,21 +152,27 @@ def scored(reference, shift=0.0):
 
 def test_a_trainer_or_an_engine_that_computes_another_model_fails(folder):
     reference = tiny_models.load_model(folder)
-    right, wrong = scored(reference), scored(reference, shift=0.01)
-    assert [verdicts.judge_trainer("", batch, reference, 2).verdict for batch in (right, wrong)] == [
+    right, wrong = batch_with_logprobs(reference), batch_with_logprobs(reference, shift=0.01)
+    assert [
+        run_checks.check_trainer_logprobs("", batch, reference, 2).verdict for batch in (right, wrong)
+    ] == [
         "ok",
         "FAILED",
     ]
     for version, verdict in ((0, "FAILED"), (1, "ok")):  # the wrong row is stale under the second
         assert (
-            verdicts.judge_engine([wrong], [{"step": 1, "rollout/weight_version": version}]).verdict
+            run_checks.check_engine_logprobs(
+                [wrong], [{"step": 1, "rollout/weight_version": version}]
+            ).verdict
             == verdict
         )
 
 
-def test_a_grader_that_raises_fails_its_task_and_a_step_without_an_update_fails(folder):
-    batch = scored(tiny_models.load_model(folder)).replace(task=["a", "b"], error=["", "KeyError: 'answer'"])
-    good, bad = verdicts.judge_gradings([batch, batch])
+def test_a_reward_function_that_raises_fails_its_task_and_a_step_without_an_update_fails(folder):
+    batch = batch_with_logprobs(tiny_models.load_model(folder)).replace(
+        task=["a", "b"], error=["", "KeyError: 'answer'"]
+    )
+    good, bad = run_checks.check_rewards([batch, batch])
     assert (good.subject, good.verdict, bad.subject, bad.verdict) == (
         "rewards of a",
         "ok",
@@ -172,4 +181,4 @@ def test_a_grader_that_raises_fails_its_task_and_a_step_without_an_update_fails(
     )
     assert "2 of 2 rows failed" in bad.detail and "KeyError: 'answer'" in bad.detail
     step = {"step": 1, "actor/optimizer_steps": 0, "actor/non_finite_steps": 0, "mask/num_env_filtered": 16}
-    assert "mask/num_env_filtered 16" in verdicts.judge_updates([step]).detail
+    assert "mask/num_env_filtered 16" in run_checks.check_updates([step]).detail

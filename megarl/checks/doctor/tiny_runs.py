@@ -34,7 +34,7 @@ def colocated(config: Config, folder: Path) -> str:
     return _two_steps(config, folder, colocate=True)
 
 
-def _two_steps(users: Config, folder: Path, *, colocate: bool) -> str:
+def _two_steps(user_config: Config, folder: Path, *, colocate: bool) -> str:
     prompts = folder / "prompts.jsonl"
     prompts.write_text("".join(json.dumps({"prompt": f"{n} 8 9", "answer": ""}) + "\n" for n in range(3, 7)))
     config = load_config(None, _SETTINGS)
@@ -44,10 +44,10 @@ def _two_steps(users: Config, folder: Path, *, colocate: bool) -> str:
         "run.dir": str(folder / "run"),
         "cluster.colocate": colocate,
         "cluster.gpus_per_node": min(torch.cuda.device_count(), 1 if colocate else 2),
-        "cluster.env": users.cluster.env,
-        "actor.env": users.actor.env,
-        "rollout.env": users.rollout.env,
-        "rollout.sglang": config.rollout.sglang | users.rollout.sglang,
+        "cluster.env": user_config.cluster.env,
+        "actor.env": user_config.actor.env,
+        "rollout.env": user_config.rollout.env,
+        "rollout.sglang": config.rollout.sglang | user_config.rollout.sglang,
     }
     train(config.updated(changes))
     return check_logprob_gaps(

@@ -1,4 +1,4 @@
-"""What preflight reads of the real model: its config, its tokenizer, and the headers of weights at hand."""
+"""Checks the real model's config and tokenizer, and the names and shapes of its weights if they are local."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,42 +18,49 @@ from megarl.planning.planner import check_plan
 
 @dataclass(frozen=True)
 class RealModel:
-    stated: dict[str, Any]  # its config.json
+    config_json: dict[str, Any]
     tokenizer: Path  # a folder
     findings: list[Finding]
 
 
 def read_real_model(config: Config, gpus_per_node: int, tokenizer: Path | None) -> RealModel:
-    """Refuses what the real run would, and the small one cannot."""
-    path, findings = str(config.model.path), []
+    """Makes those of the real run's checks that a run of the tiny model would miss."""
+    path = str(config.model.path)
+    findings = []
     if tokenizer and not tokenizer.is_dir():
         raise InputError(f"--tokenizer: {tokenizer} is not a folder")
     if tokenizer and path in config.model.dimensions:
-        stated, where = config.model.dimensions[path], f"model.dimensions.{path}"
+        config_json = config.model.dimensions[path]
+        where = f"model.dimensions.{path}"
     else:
         folder = _folder(config)
-        stated, where = read_config(folder), f"model.path: {folder / 'config.json'}"
+        config_json = read_config(folder)
+        where = f"model.path: {folder / 'config.json'}"
     if tokenizer:
-        findings.append(Finding("skipped", "the model's tokenizer", f"that in {tokenizer} stood in for it"))
-    has_own_files, tokenizer = not tokenizer, tokenizer or folder
+        findings.append(Finding("skipped", "the model's tokenizer", f"used the one in {tokenizer} instead"))
+    has_real_tokenizer = tokenizer is None
+    tokenizer = tokenizer or folder
 
-    model = parse_architecture(stated, where, config.model)
-    check_plan(config, model, gpus_per_node, None)  # the printed plan may have gone by model.dimensions
+    model = parse_architecture(config_json, where, config.model)
+    check_plan(config, model, gpus_per_node, None)  # `megarl plan` may have read model.dimensions instead
     check_tokenizer(tokenizer, model)
     check_loggers(config)
-    if roles := [*frozen_models(config), *(["teacher"] if teacher_server(config) else [])]:
+    roles = list(frozen_models(config))
+    if teacher_server(config):
+        roles.append("teacher")
+    if roles:
         subject = f"the files of the {' and the '.join(roles)}"
-        if has_own_files:
+        if has_real_tokenizer:
             check_frozen_models(config, tokenizer, model)
-            findings.append(Finding("ok", subject, "they suit the model; in the run, the tiny one stands in"))
+            findings.append(Finding("ok", subject, "they match the model; the trial uses the tiny one"))
         else:
-            findings.append(Finding("skipped", subject, "they are compared with the model's own tokenizer"))
+            findings.append(Finding("skipped", subject, "checking them needs the model's real tokenizer"))
     if any(Path(path).glob(WEIGHTS)):
         check_weights(Path(path), model)
         findings.append(Finding("ok", "the model's weights", "their names and shapes agree with its config"))
     else:
         findings.append(Finding("skipped", "the model's weights", "they are not in a folder on this machine"))
-    return RealModel(stated, tokenizer, findings)
+    return RealModel(config_json, tokenizer, findings)
 
 
 def _folder(config: Config) -> Path:

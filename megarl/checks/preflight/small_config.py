@@ -1,4 +1,4 @@
-"""The user's config, cut down to what a CPU does in seconds."""
+"""Scales the user's config and parallelism down to what a CPU runs in seconds."""
 
 from pathlib import Path
 from typing import Any
@@ -12,17 +12,22 @@ from megarl.config.schema.frozen_models import FrozenModelConfig
 from megarl.config.schema.model import ModelConfig
 from megarl.config.schema.trainer import TrainerConfig
 from megarl.engines.lora_serving import served_lora
+from megarl.errors import InputError
 from megarl.models.architecture import Architecture
+from megarl.training.layout import check_layout
 
 STEPS = 2
-_LEARNING_RATE = 5e-6  # enough that a missed sync shows; at far more, the model unlearns to end its turns
-_LORA_GAIN = 320
+_LEARNING_RATE = 5e-6  # a missed weight sync shows, but the model does not stop emitting EOS
+_LORA_GAIN = 320  # divided by lora_alpha, it scales the learning rate under LoRA
 _ENTROPY_COEF = 0.01
-_FOR_GPUS = ("transformer_engine", "fp8", "deep_ep", "cpu_adam", "optimizer_offload", "megatron", "env")
+_GPU_KEYS = ("transformer_engine", "fp8", "deep_ep", "cpu_adam", "optimizer_offload", "megatron", "env")
+
+PARALLELISMS = ("tp", "pp", "cp", "dp", "vpp", "ep", "etp")
+_NEED_RANKS = ("tp", "pp", "cp", "dp")  # the others reuse the ranks of these
 
 
 def small_config(real: Config, model: Architecture, folder: Path) -> Config:
-    """For the tiny model in `folder`/model, and a run beside it. The layouts are still the real ones."""
+    """Returns a config that trains `folder`/model into `folder`/run, still with the real parallelism."""
     model_path = str(folder / "model")
     changes: dict[str, Any] = {
         "model": ModelConfig(path=model_path, dtype="float32", family=real.model.family),
@@ -39,7 +44,7 @@ def small_config(real: Config, model: Architecture, folder: Path) -> Config:
         "validation.before_training": False,
         "validation.max_prompts": min(real.validation.max_prompts or 2, 2),
         "validation.samples_per_prompt": min(real.validation.samples_per_prompt, 2),
-        # A random model earns the same reward everywhere. That gives no gradient, and no group that is kept.
+        # A random model earns the same reward everywhere. Without these, nothing would train.
         "algorithm.entropy_coef": real.algorithm.entropy_coef or _ENTROPY_COEF,
         "algorithm.dynamic_sampling": False,
         "critic.warmup_steps": 0,
@@ -85,7 +90,7 @@ def _small_trainer(trainer: TrainerConfig) -> dict[str, Any]:
     lr = _LEARNING_RATE
     if trainer.lora_rank:  # a step moves the weights far less, in proportion to lora_alpha
         lr *= _LORA_GAIN / trainer.lora_alpha
-    return {key: getattr(TrainerConfig(), key) for key in _FOR_GPUS} | {
+    return {key: getattr(TrainerConfig(), key) for key in _GPU_KEYS} | {
         "lr": lr,
         "min_lr": 0.0,
         "lr_warmup_steps": 0,
@@ -97,5 +102,50 @@ def _small_trainer(trainer: TrainerConfig) -> dict[str, Any]:
 
 
 def _cache_tokens(model: Architecture) -> int:
-    """Enough that the engine limits a prompt as the real ones do, and never waits for room."""
+    """Sizes the KV cache so that the engine accepts the same prompts as the real ones, and never waits."""
     return model.context[0] + 2**17
+
+
+def small_layouts(real: TrainerConfig, model: Architecture, ranks: int) -> list[dict[str, Any]]:
+    """Returns two layouts of at most `ranks` ranks, in which each parallelism that `real` uses has size 2.
+
+    The second, which is for the resume, has the parallelisms that did not fit into the first.
+    """
+    wanted = parallelisms_of(real.model_dump())
+    first = _largest_layout(wanted, model, ranks)
+    missing = [kind for kind in wanted if first[kind] == 1]
+    if not missing:
+        return [first, first]
+    others = [kind for kind in wanted if kind not in missing]
+    second = _largest_layout(missing + [kind for kind in others if kind not in _NEED_RANKS], model, ranks)
+    if any(second[kind] == 1 for kind in missing):
+        # For example, vpp needs pp again, although the first layout had it.
+        second = _largest_layout(missing + others, model, ranks)
+    return [first, second]
+
+
+def parallelisms_of(layout: dict[str, Any]) -> list[str]:
+    return [kind for kind in PARALLELISMS if (layout[kind] or 1) > 1]
+
+
+def _largest_layout(wanted: list[str], model: Architecture, ranks: int) -> dict[str, Any]:
+    """Sets each of the wanted parallelisms to 2 in turn, if there is still room for it."""
+    layout: dict[str, Any] = dict.fromkeys(PARALLELISMS, 1) | {
+        "first_stage_layers": None,
+        "last_stage_layers": None,
+    }
+    for kind in sorted(wanted, key=lambda kind: kind not in _NEED_RANKS):
+        if _fits(TrainerConfig.model_validate(layout | {kind: 2}), model, ranks):
+            layout[kind] = 2
+    return layout
+
+
+def _fits(layout: TrainerConfig, model: Architecture, ranks: int) -> bool:
+    stage = layout.tp * layout.cp * (layout.dp or 1)
+    if stage * layout.pp > ranks or stage % (layout.ep * layout.etp):
+        return False
+    try:
+        check_layout("actor", layout, model)
+    except InputError:
+        return False
+    return True

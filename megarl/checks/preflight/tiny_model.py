@@ -1,4 +1,4 @@
-"""A tiny random model of the family of the user's, with the user's tokenizer."""
+"""Builds a tiny random model of the same family as the user's, with the user's tokenizer."""
 
 import json
 import math
@@ -20,50 +20,50 @@ from megarl.models.hf_config import parse_architecture, read_config, shrink, tra
 from megarl.models.model_folder import SMALL_FILES
 from megarl.models.registry import find_family
 
-_TOKENS_A_TURN = 8  # on average
-_GAIN = 0.5  # of norms. Those of some families add 1 to it
-_SPREAD = 0.1  # of embeddings, norms, biases, and what a layer adds
+_MEAN_TURN_TOKENS = 8
+_NORM_WEIGHT = 0.5  # some families add 1 to a norm's weight
+_SCALE = 0.1  # the scale of embeddings, norms, biases and each layer's output
 
 
-def save_tiny_model(config: Config, stated: dict[str, Any], files: Path, folder: Path) -> Architecture:
-    """`stated` is the real model's config.json, and `files` has the tokenizer."""
+def save_tiny_model(config: Config, config_json: dict[str, Any], files: Path, folder: Path) -> Architecture:
+    """Writes to `folder`. `config_json` is the real model's, and the folder `files` has the tokenizer."""
     eos = ChatTokenizer(files, DataConfig(chat_template=False)).eos
     if eos is None:
         raise InputError(f"model.path: the tokenizer in {files} has no EOS token")
     folder.mkdir(parents=True)
     for file in (file for pattern in SMALL_FILES for file in files.glob(pattern)):
         shutil.copyfile(file, folder / file.name)
-    tiny = {"eos_token_id": eos} | shrink(stated, config.model)
-    tiny.pop("auto_map", None)  # the model's own code is neither here nor run
+    tiny = {"eos_token_id": eos} | shrink(config_json, config.model)
+    tiny.pop("auto_map", None)  # the model's remote code is not copied, and never runs
     settings = ModelConfig(family=config.model.family)
     model = parse_architecture(tiny, "the tiny model's config.json", settings)
 
     random = torch.Generator().manual_seed(0)
     weights = {name: _random_tensor(name, shape, random) for name, shape in model.shapes.items()}
     embedding = model.weight_mapping[EMBEDDING].mappings[0].hf_name
-    # A part that all tokens share gives the hidden states a direction, along which EOS is then favoured.
+    # All embeddings share a vector, so all hidden states have a direction along which to favour EOS.
     shared = 5 * torch.randn(model.hidden, generator=random)
-    weights[embedding] = _SPREAD * (torch.randn(model.shapes[embedding], generator=random) + shared)
+    weights[embedding] = _SCALE * (torch.randn(model.shapes[embedding], generator=random) + shared)
     _save(folder, tiny, weights)
 
     reference = load_reference(folder, settings)
     tokens = torch.randint(model.vocab, (4, 32), generator=random)
     with torch.no_grad():
         hidden = reference(tokens, output_hidden_states=True, logits_to_keep=1).hidden_states[-1].mean((0, 1))
-    _favour(weights[embedding if model.tied else model.head], eos, hidden, config.rollout.temperature)
+    _favour_eos(weights[embedding if model.tied else model.head], eos, hidden, config.rollout.temperature)
     _save(folder, tiny | {"architectures": [type(reference).__name__]}, weights)
     return model
 
 
 def load_reference(folder: Path, settings: ModelConfig) -> Any:
-    """The folder's model as transformers runs it."""
+    """Loads the model with transformers, as the reference for the trainer's log-probs."""
     import transformers
 
     transformers.logging.set_verbosity_error()  # it would list the vision tower's weights, which are left out
     transformers.logging.disable_progress_bar()
-    stated = read_config(folder)
-    config = transformers_config(stated, find_family(stated["model_type"], settings.family))
-    is_text = "text_config" not in stated
+    config_json = read_config(folder)
+    config = transformers_config(config_json, find_family(config_json["model_type"], settings.family))
+    is_text = "text_config" not in config_json
     loader = transformers.AutoModelForCausalLM if is_text else transformers.AutoModelForImageTextToText
     return loader.from_pretrained(folder, config=config, dtype=torch.float32).eval()
 
@@ -71,19 +71,19 @@ def load_reference(folder: Path, settings: ModelConfig) -> Any:
 def _random_tensor(name: str, shape: tuple[int, ...], random: torch.Generator) -> Tensor:
     noise = torch.randn(shape, generator=random)
     if len(shape) > 1:
-        # What a layer adds must not drown the part that all embeddings share.
+        # A layer's output must stay small beside the vector that all embeddings share.
         is_output = any(part in name for part in (".o_proj", ".out_proj", ".down_proj"))
-        return (_SPREAD if is_output else 1) * noise / math.sqrt(shape[-1])
-    return _SPREAD * noise + (_GAIN if "norm" in name else 0)
+        return (_SCALE if is_output else 1) * noise / math.sqrt(shape[-1])
+    return _SCALE * noise + (_NORM_WEIGHT if "norm" in name else 0)
 
 
-def _favour(head: Tensor, eos: int, hidden: Tensor, temperature: float) -> None:
-    """A random model would never end a turn, and all of its responses would be truncated."""
-    wanted = temperature * ((head @ hidden / temperature).logsumexp(0) - math.log(_TOKENS_A_TURN - 1))
+def _favour_eos(head: Tensor, eos: int, hidden: Tensor, temperature: float) -> None:
+    """Makes EOS likely, since a random model would never end a turn and every response would be truncated."""
+    wanted = temperature * ((head @ hidden / temperature).logsumexp(0) - math.log(_MEAN_TURN_TOKENS - 1))
     head[eos] += (wanted - head[eos] @ hidden) * hidden / hidden.square().sum()
 
 
-def _save(folder: Path, stated: dict[str, Any], weights: dict[str, Tensor]) -> None:
-    (folder / "config.json").write_text(json.dumps(stated, indent=2))
+def _save(folder: Path, config_json: dict[str, Any], weights: dict[str, Tensor]) -> None:
+    (folder / "config.json").write_text(json.dumps(config_json, indent=2))
     (folder / "model.safetensors").unlink(missing_ok=True)  # a loaded model may have it mapped
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})

@@ -1,4 +1,4 @@
-"""Two steps, a checkpoint, and a third step after a resume."""
+"""The trial run: it trains two steps, saves a checkpoint, resumes for a third step, and exports."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -6,9 +6,8 @@ from pathlib import Path
 from megarl.algorithms.roles import logprob_temperature, trainer_configs, uses_engines
 from megarl.batch.rollout_files import read_rollouts
 from megarl.checks.finding import Finding
-from megarl.checks.preflight import verdicts
-from megarl.checks.preflight.small_config import STEPS, small_config
-from megarl.checks.preflight.small_layouts import kinds_of, small_layouts
+from megarl.checks.preflight import run_checks
+from megarl.checks.preflight.small_config import STEPS, parallelisms_of, small_config, small_layouts
 from megarl.checks.preflight.tiny_model import load_reference
 from megarl.cluster.placement import Placement
 from megarl.cluster.runtime import ray_session
@@ -21,12 +20,14 @@ from megarl.models.architecture import Architecture
 _RANKS = 4  # of all trainers together
 
 
-def stages(real: Config, placement: Placement, model: Architecture, folder: Path) -> list[Config]:
-    """The configs before and after the resume, for the tiny `model`. `placement` is the real run's."""
+def trial_configs(real: Config, placement: Placement, model: Architecture, folder: Path) -> list[Config]:
+    """Returns the tiny `model`'s configs before and after the resume. `placement` is the real run's."""
     first = small_config(real, model, folder)
     configs = [first, first.updated({"run.steps": first.run.steps + 1})]
     for role in trainer_configs(real):
-        layouts = small_layouts(_settled(real, placement, role), model, _RANKS // len(trainer_configs(real)))
+        layouts = small_layouts(
+            _real_layout(real, placement, role), model, _RANKS // len(trainer_configs(real))
+        )
         configs = [
             config.updated({role: config.trainer(role).updated(layout)})
             for config, layout in zip(configs, layouts, strict=True)
@@ -36,42 +37,51 @@ def stages(real: Config, placement: Placement, model: Architecture, folder: Path
 
 def describe_layouts(real: Config, placement: Placement, configs: list[Config]) -> Iterator[Finding]:
     for role in trainer_configs(real):
-        before, after = (kinds_of(config.trainer(role).model_dump()) for config in configs)
-        detail = _spell(before) + ("" if after == before else f", and after the resume {_spell(after)}")
+        before, after = (parallelisms_of(config.trainer(role).model_dump()) for config in configs)
+        detail = _describe_parallelisms(before)
+        if after != before:
+            detail += f", and after the resume {_describe_parallelisms(after)}"
         yield Finding("ok", f"the {role}'s layout", detail)
-        wanted = kinds_of(_settled(real, placement, role).model_dump())
+        wanted = parallelisms_of(_real_layout(real, placement, role).model_dump())
         if left_out := [f"{role}.{kind}" for kind in wanted if kind not in before + after]:
-            yield Finding("skipped", ", ".join(left_out), f"no room in {_RANKS} ranks of the tiny model")
+            yield Finding("skipped", ", ".join(left_out), f"not tried, as the trial has only {_RANKS} ranks")
 
 
-def run_and_judge(configs: list[Config], folder: Path) -> list[Finding]:
+def run_and_check(configs: list[Config], folder: Path) -> list[Finding]:
     configs = [runs.check(config).config for config in configs]  # before Ray starts
     with ray_session(None):
         for config in configs:
             if runs.train(config) < config.run.steps:
                 raise KeyboardInterrupt  # it saved and stopped, on SIGTERM
-    run, config = folder / "run", configs[0]
+    run = folder / "run"
+    config = configs[0]
     runs.export(run, folder / "export", STEPS)
     steps = read_metrics(run)
     batches = [step.batch for step in read_rollouts(run)]
 
-    findings = [verdicts.judge_updates(steps)]
+    findings = [run_checks.check_updates(steps)]
     if uses_engines(config):
-        findings = [*verdicts.judge_gradings(batches), *findings, verdicts.judge_engine(batches, steps)]
+        findings = [
+            *run_checks.check_rewards(batches),
+            *findings,
+            run_checks.check_engine_logprobs(batches, steps),
+        ]
     for subject, batch, weights in (
         ("trainer against transformers", batches[0], "model"),
         ("resumed trainer against the exported checkpoint", batches[STEPS], "export"),
     ):
         reference = load_reference(folder / weights, config.model)
-        findings.append(verdicts.judge_trainer(subject, batch, reference, logprob_temperature(config)))
+        findings.append(
+            run_checks.check_trainer_logprobs(subject, batch, reference, logprob_temperature(config))
+        )
     return findings
 
 
-def _settled(real: Config, placement: Placement, role: str) -> TrainerConfig:
-    """The real layout, with the data parallelism that the GPUs leave."""
+def _real_layout(real: Config, placement: Placement, role: str) -> TrainerConfig:
+    """Returns the role's real layout, with `dp` worked out from its number of GPUs."""
     trainer = real.trainer(role)
     return trainer.updated({"dp": len(placement.trainers[role]) // trainer.replica_size})
 
 
-def _spell(kinds: list[str]) -> str:
+def _describe_parallelisms(kinds: list[str]) -> str:
     return " ".join(f"{kind}=2" for kind in kinds) or "one rank"

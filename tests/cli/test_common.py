@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from typer.testing import CliRunner
 
-from megarl.cli.container import check_outlives_container
+from megarl.cli.common import check_outlives_container
 from megarl.cli.main import app
 from megarl.errors import InputError
 
@@ -22,7 +22,7 @@ def container(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("path", ["runs/a", "shared-too/a", "memory/a", "shared/way-out/a"])
-def test_only_a_mounted_folder_will_do(path, monkeypatch):
+def test_a_path_outside_the_mounted_folders_is_refused(path, monkeypatch):
     check_outlives_container("run.dir", "shared/runs/a")
     with pytest.raises(InputError, match=f"run.dir: {path} is inside the container"):
         check_outlives_container("run.dir", path)
@@ -33,6 +33,6 @@ def test_only_a_mounted_folder_will_do(path, monkeypatch):
 @pytest.mark.parametrize(
     "arguments", [["train"], ["sweep", "sweep.seeds=[0,1]"], ["eval", "--out", "samples.parquet"]]
 )
-def test_each_command_refuses_before_it_starts(arguments):
+def test_each_command_refuses_such_a_path_before_it_starts(arguments):
     result = CliRunner().invoke(app, [arguments[0], "cpu/demo", *arguments[1:]])
     assert isinstance(result.exception, InputError) and "inside the container" in str(result.exception)
