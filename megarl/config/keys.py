@@ -38,8 +38,7 @@ def traits_of(key: str) -> frozenset[Resume | Trait]:
 
 
 def resume_rule(key: str) -> Resume:
-    declared = [trait for trait in traits_of(key) if isinstance(trait, Resume)]
-    return declared[0] if declared else Resume.FIXED
+    return Resume.among(traits_of(key))
 
 
 def task_may_set(key: str) -> bool:

@@ -1,7 +1,7 @@
-# Other trainers' settings, and ours for each. Messages about unknown keys read this table, and
-# tools/migration_docs.py writes it into docs/migration.md.
-# Names in a cell are separated by spaces, and a last * stands for any ending. verl's are given without
-# `actor_rollout_ref.`. A row without `ours` is a setting to drop.
+# The settings of verl, NeMo RL and slime, and what to set in megarl (`ours`) for each. Errors about unknown
+# keys quote this table, and tools/migration_docs.py writes it into docs/migration.md.
+# The names in a cell are separated by spaces. One that ends in * stands for all that start with it. verl's are
+# given without `actor_rollout_ref.`. A row without `ours` is a setting that megarl does not need.
 
 Model and data:
   - ours: model.path
@@ -20,7 +20,7 @@ Model and data:
     verl: model.lora_alpha model.lora.alpha
   - ours: actor.lora_targets
     verl: model.target_modules model.lora.target_modules
-    note: In Hugging Face's names. Unset, it is verl's all-linear.
+    note: Use Hugging Face's module names. Leaving it unset is the same as verl's `all-linear`.
   - ours: data.train
     verl: data.train_files
     nemo: data.dataset_name data.train_data_path
@@ -44,19 +44,19 @@ Model and data:
     note: A prompt that is too long is masked and counted, never cut or dropped.
   - ours: data.chat_template
     slime: --apply-chat-template
-    note: On by default.
+    note: It is on by default.
   - ours: data.chat_template_args.*
     verl: data.apply_chat_template_kwargs.*
   - ours: data.system_prompt data.prompt_suffix
     nemo: data.system_prompt_file data.prompt_file
-    note: These take the text itself.
+    note: These keys take the text itself, not the name of a file.
   - verl: data.return_raw_chat
-    note: Environments always get the messages.
+    note: Environments always receive the prompt as chat messages.
   - ours: data.shuffle
     verl: data.shuffle
     nemo: data.shuffle
     slime: --rollout-shuffle
-    note: On by default.
+    note: It is on by default.
 
 The run:
   - ours: run.steps
@@ -88,7 +88,7 @@ The run:
     verl: trainer.max_actor_ckpt_to_keep
   - ours: checkpoint.keep_best
     nemo: checkpointing.metric_name checkpointing.keep_top_k
-    note: One best checkpoint stays, beside those of `checkpoint.keep_last`.
+    note: megarl keeps the one best checkpoint, in addition to those of `checkpoint.keep_last`.
   - ours: run.loggers
     verl: trainer.logger
     nemo: logger.wandb_enabled logger.tensorboard_enabled
@@ -97,7 +97,7 @@ The run:
   - verl: trainer.project_name trainer.experiment_name
     nemo: logger.wandb.project logger.wandb.name
     slime: --wandb-project --wandb-group --wandb-key
-    note: W&B's own variables set these, such as `WANDB_PROJECT` and `WANDB_NAME`. The default name is the run folder's.
+    note: Set W&B's own environment variables, such as `WANDB_PROJECT` and `WANDB_NAME`. The default name is the run folder's.
   - verl: trainer.rollout_data_dir
     note: Each step's samples are stored in the run folder.
 
@@ -115,17 +115,17 @@ Nodes:
     verl: hybrid_engine
     nemo: policy.generation.colocated.enabled
     slime: --colocate
-    note: Off by default here, and on in verl.
+    note: It is off by default in megarl, and on in verl.
   - ours: rollout.engines
     nemo: policy.generation.colocated.resources.*
     slime: --rollout-num-gpus
-    note: The engines' GPUs ÷ `rollout.tp`. If unset, colocated engines fill the GPUs, as in verl; otherwise there is one.
+    note: Divide the number of GPUs for rollouts by `rollout.tp`. If unset, colocated engines fill the GPUs, as in verl; otherwise there is one.
   - ours: cluster.env actor.env rollout.env
     verl: ray_kwargs.ray_init.runtime_env.env_vars.*
     nemo: policy.megatron_cfg.env_vars.*
   - verl: model_engine actor.strategy rollout.name rollout.mode
     nemo: policy.megatron_cfg.enabled policy.dtensor_cfg.* policy.generation.backend
-    note: Trainers are always Megatron-Core, and engines SGLang.
+    note: megarl always trains with Megatron-Core, and samples with SGLang.
 
 Sampling:
   - ours: rollout.prompts_per_step
@@ -152,21 +152,21 @@ Sampling:
     verl: rollout.top_k
     nemo: policy.generation.top_k
     slime: --rollout-top-k
-    note: For -1, leave it unset.
+    note: Instead of -1, leave it unset.
   - ours: rollout.stop
     nemo: policy.generation.stop_strings
     slime: --rollout-stop
   - ours: rollout.environment
     verl: rollout.multi_turn.*
     slime: --custom-generate-function-path
-    note: The class has an interface of its own.
+    note: Your code must be ported to megarl's `Environment` interface.
   - ours: rollout.max_turns
     verl: rollout.multi_turn.max_assistant_turns
     nemo: grpo.max_rollout_turns
   - ours: rollout.max_staleness
     verl: async_training.*
     nemo: grpo.async_grpo.*
-    note: A whole number of weight versions, where verl's `staleness_threshold` is a share of samples. slime's `train_async.py` is 1.
+    note: It counts weight versions, whereas verl's `staleness_threshold` is a fraction of the samples. For slime's `train_async.py`, write 1.
   - verl: rollout.calculate_log_probs
     note: The engine's log-probs are always kept.
 
@@ -178,7 +178,7 @@ Engines:
   - ours: rollout.sglang.ep_size
     verl: rollout.expert_parallel_size rollout.moe_tensor_parallel_size
     nemo: policy.generation.vllm_cfg.expert_parallel_size
-    note: An expert's tensor parallelism is `rollout.tp` ÷ this.
+    note: Each expert's tensor-parallel size is `rollout.tp` divided by this.
   - ours: rollout.sglang.mem_fraction_static
     verl: rollout.gpu_memory_utilization
     nemo: policy.generation.vllm_cfg.gpu_memory_utilization
@@ -186,24 +186,24 @@ Engines:
   - ours: rollout.sglang.context_length
     verl: rollout.max_model_len
     nemo: policy.generation.vllm_cfg.max_model_len policy.max_total_sequence_length
-    note: Best left unset, as `data.max_prompt_tokens` and `rollout.max_new_tokens` bound a sequence.
+    note: It is best left unset, since `data.max_prompt_tokens` and `rollout.max_new_tokens` already limit a sequence's length.
   - ours: rollout.sglang.max_running_requests
     verl: rollout.max_num_seqs
   - ours: rollout.sglang.chunked_prefill_size
     verl: rollout.max_num_batched_tokens rollout.enable_chunked_prefill
-    note: Chunking is on by default, and -1 turns it off.
+    note: Chunked prefill is on by default, and -1 turns it off.
   - ours: rollout.sglang.*
     verl: rollout.engine_kwargs.sglang.*
     slime: --sglang-*
   - verl: rollout.engine_kwargs.* rollout.enforce_eager
     nemo: policy.generation.vllm_cfg.* policy.generation.vllm_kwargs.*
-    note: It is another engine's. SGLang's options go under `rollout.sglang`.
+    note: This option belongs to another inference engine. SGLang's options go under `rollout.sglang`.
   - ours: rollout.quantization
     verl: rollout.quantization
   - ours: rollout.sync_bucket_mb
     verl: rollout.checkpoint_engine.update_weights_bucket_megabytes
     slime: --update-weight-buffer-size
-    note: In MiB; slime counts bytes.
+    note: megarl counts MiB, and slime counts bytes.
 
 Validation:
   - ours: validation.every
@@ -220,14 +220,14 @@ Validation:
   - ours: validation.temperature
     verl: rollout.val_kwargs.temperature rollout.val_kwargs.do_sample
     slime: --eval-temperature
-    note: The default is the rollout's. For greedy decoding, which is verl's default, write 0.
+    note: The default is `rollout.temperature`. For greedy decoding, which is verl's default, write 0.
   - ours: validation.top_p
     verl: rollout.val_kwargs.top_p
     slime: --eval-top-p
   - ours: validation.max_prompts
     verl: data.val_max_samples
     nemo: grpo.max_val_samples
-    note: It counts for each data source.
+    note: The limit applies to each data source separately.
   - ours: validation.max_new_tokens
     slime: --eval-max-response-len
   - verl: rollout.val_kwargs.top_k
@@ -283,17 +283,17 @@ Layout and batches:
   - verl: actor.use_dynamic_bsz actor.ppo_micro_batch_size* rollout.log_prob_* model.use_remove_padding trainer.balance_batch
     nemo: policy.train_micro_batch_size policy.logprob_batch_size policy.sequence_packing.* policy.dynamic_batching.*
     slime: --use-dynamic-batch-size --micro-batch-size --balance-data
-    note: Every pass is packed and balanced by tokens, within `actor.max_tokens_per_microbatch`.
+    note: megarl always packs sequences and balances micro-batches by tokens, up to `actor.max_tokens_per_microbatch`.
   - ours: actor.minibatches
     verl: actor.ppo_mini_batch_size
     nemo: policy.train_global_batch_size
     slime: --num-steps-per-rollout --global-batch-size
-    note: A count, not a size. Divide a step's prompts by verl's size, or its samples by a global batch size.
+    note: This is the number of mini-batches, not their size. Divide a step's prompts by verl's mini-batch size, or a step's samples by a global batch size.
   - ours: actor.epochs
     verl: actor.ppo_epochs
     nemo: ppo.ppo_epochs
   - verl: ref.*
-    note: The reference runs on the actor's ranks, in its layout, unless the section `reference` gives it one.
+    note: The reference model runs on the actor's ranks, with the same parallelism, unless the section `reference` gives it a layout of its own.
 
 Memory and kernels:
   - ours: actor.recompute
@@ -302,15 +302,15 @@ Memory and kernels:
       actor.megatron.override_transformer_config.recompute_method
     nemo: policy.megatron_cfg.activation_checkpointing
     slime: --recompute-granularity --recompute-method
-    note: The method `uniform` is `full` here, and `block` is `layers`. For Megatron's `selective`, write `attention` or `selective`.
+    note: This is activation checkpointing. For the method `uniform` write `full`, and for `block` write `layers`. For Megatron's `selective`, write `attention` or `selective`.
   - ours: actor.recompute_layers
     verl: actor.megatron.override_transformer_config.recompute_num_layers
     slime: --recompute-num-layers
-    note: Only for the method `block`. With `uniform` every layer is recomputed; leave it out.
+    note: Set it only for the method `block`. With `uniform` every layer is recomputed, so leave it out.
   - ours: actor.optimizer_offload
     verl: actor.megatron.optimizer_offload
   - verl: actor.megatron.param_offload actor.megatron.grad_offload rollout.free_cache_engine
-    note: Under `cluster.colocate`, actor and engines always take turns in memory.
+    note: Under `cluster.colocate`, actor and engines always take turns in GPU memory.
   - ours: actor.cpu_adam
     verl: >-
       actor.optim.override_optimizer_config.optimizer_cpu_offload
@@ -345,6 +345,7 @@ Memory and kernels:
   - ours: actor.replay_experts
     verl: actor.megatron.router_replay.mode rollout.enable_rollout_routing_replay
     slime: --use-rollout-routing-replay
+    note: This is routing replay, with the experts that the engine chose.
   - verl: model.use_fused_kernels
     nemo: policy.logprob_chunk_size
     note: Log-probs are always computed in chunks, without the whole batch's logits.
@@ -370,12 +371,12 @@ Optimizer:
     verl: actor.optim.lr_warmup_steps actor.optim.lr_warmup_steps_ratio
     nemo: policy.megatron_cfg.scheduler.lr_warmup_iters
     slime: --lr-warmup-iters
-    note: In steps, not optimizer updates. Multiply a ratio by `run.steps`.
+    note: It counts steps, not optimizer updates. Multiply a ratio by `run.steps`.
   - ours: actor.lr_decay_steps
     verl: actor.optim.lr_decay_steps
     nemo: policy.megatron_cfg.scheduler.lr_decay_iters
     slime: --lr-decay-iters
-    note: In steps, not optimizer updates.
+    note: It counts steps, not optimizer updates.
   - ours: actor.min_lr
     verl: actor.optim.min_lr
     nemo: policy.megatron_cfg.optimizer.min_lr
@@ -412,7 +413,7 @@ Algorithm:
     verl: algorithm.adv_estimator algorithm.norm_adv_by_std_in_grpo
     nemo: grpo.adv_estimator.name grpo.normalize_rewards grpo.use_leave_one_out_baseline
     slime: --advantage-estimator --disable-grpo-std-normalization
-    note: GRPO without the standard deviation is `dr_grpo`, and with a leave-one-out baseline instead, `rloo`.
+    note: For GRPO without dividing by the standard deviation, write `dr_grpo`. For a leave-one-out baseline, write `rloo`.
   - ours: algorithm.gamma
     verl: algorithm.gamma
     slime: --gamma
@@ -422,7 +423,7 @@ Algorithm:
   - ours: algorithm.loss
     verl: actor.policy_loss.loss_mode
     nemo: loss_fn.sequence_level_importance_ratios
-    note: verl's `vanilla` is `clipped`. Ratios of whole sequences are `gspo`.
+    note: For verl's `vanilla`, write `clipped`. For sequence-level importance ratios, write `gspo`.
   - ours: algorithm.clip_low algorithm.clip_high
     verl: actor.clip_ratio
     slime: --eps-clip
@@ -437,7 +438,7 @@ Algorithm:
     verl: actor.clip_ratio_c
     nemo: loss_fn.ratio_clip_c
     slime: --eps-clip-c
-    note: Off by default here, and 3 in verl.
+    note: It is off by default in megarl, and 3 in verl.
   - ours: algorithm.loss_aggregation
     verl: actor.loss_agg_mode
     nemo: loss_fn.token_level_loss
@@ -447,11 +448,11 @@ Algorithm:
     verl: actor.use_kl_loss actor.kl_loss_coef
     nemo: loss_fn.reference_policy_kl_penalty
     slime: --use-kl-loss --kl-loss-coef
-    note: 0 is off.
+    note: 0 turns the KL penalty off.
   - ours: algorithm.kl_coef algorithm.kl_in=reward
     verl: algorithm.use_kl_in_reward algorithm.kl_ctrl.kl_coef
     slime: --kl-coef
-    note: Only if the KL is in the reward. It goes there or into the loss, never both. Halve it if rewards of ±1 become 0 or 1.
+    note: Set these only for a KL penalty in the reward. megarl puts the penalty in the reward or in the loss, never in both. Halve the coefficient if your rewards change from ±1 to 0 or 1.
   - ours: algorithm.kl_estimator
     verl: actor.kl_loss_type algorithm.kl_penalty
     nemo: loss_fn.reference_policy_kl_type
@@ -464,6 +465,7 @@ Algorithm:
     verl: algorithm.rollout_correction.rollout_is algorithm.rollout_correction.rollout_is_threshold
     nemo: loss_fn.use_importance_sampling_correction loss_fn.truncated_importance_sampling_ratio
     slime: --use-tis --tis-clip
+    note: Setting the cap turns on truncated importance sampling.
   - ours: algorithm.dynamic_sampling
     verl: algorithm.filter_groups.enable algorithm.filter_groups.metric
     nemo: grpo.use_dynamic_sampling
@@ -471,7 +473,7 @@ Algorithm:
     note: The filter reads the raw reward.
   - ours: algorithm.max_refills
     verl: algorithm.filter_groups.max_num_gen_batches
-    note: One less, since the first round is no refill. Here 0 means no refills; for verl's 0, which is no limit, write a large number.
+    note: Write one less than verl's number, which also counts the first round. In megarl 0 means no refills, so for verl's 0, which means no limit, write a large number.
   - ours: mask.overlong_filtering
     nemo: grpo.overlong_filtering
 
@@ -480,23 +482,23 @@ Rewards:
     verl: custom_reward_function.path custom_reward_function.name reward.custom_reward_function.*
     nemo: env.*
     slime: --rm-type --custom-rm-path
-    note: Written `file.py:name`. It has no default, where verl picks a grader by `data_source`.
+    note: Write it as `file.py:name`. It has no default, whereas verl picks a reward function by `data_source`.
   - ours: reward.kwargs.*
     verl: custom_reward_function.reward_kwargs.* reward.custom_reward_function.reward_kwargs.*
-    note: A slime function reads them from `args`.
+    note: A reward function written for slime reads them from `args`.
   - ours: reward.kwargs.reward_key
     slime: --reward-key
   - verl: reward_model.enable reward_model.model.*
     note: megarl runs no reward model. Serve yours, and call it from `reward.function`; for a generative one, there is the `judge` reward.
   - verl: reward_model.reward_manager reward_model.reward_kwargs.overlong_buffer_cfg.log
-    note: DAPO's reward manager is `reward.overlong_buffer`, and metrics show the raw reward.
+    note: For DAPO's reward manager, set `reward.overlong_buffer`. Metrics show the raw reward.
   - ours: reward.overlong_buffer
     verl: >-
       reward_model.reward_kwargs.overlong_buffer_cfg.len reward_model.reward_kwargs.overlong_buffer_cfg.enable
       reward_model.overlong_buffer.len reward_model.overlong_buffer.enable
     nemo: grpo.reward_shaping.overlong_buffer_length
-    note: In tokens; 0 is off.
+    note: It counts tokens, and 0 turns the penalty off.
   - ours: reward.overlong_penalty
     verl: reward_model.reward_kwargs.overlong_buffer_cfg.penalty_factor reward_model.overlong_buffer.penalty_factor
     nemo: grpo.reward_shaping.overlong_buffer_penalty
-    note: With a built-in grader, halve verl's number. Its DAPO reward is ±1, and ours 0 or 1, so its 1.0 is 0.5 here. Halve NeMo RL's too if it scales its rewards to ±1.
+    note: With a built-in reward function, halve verl's number. Its DAPO reward is ±1 and megarl's is 0 or 1, so its 1.0 is 0.5 here. Halve NeMo RL's too if it scales its rewards to ±1.

@@ -133,6 +133,9 @@ def student(tmp_path_factory):
         (["algorithm.dynamic_sampling=true"], "would drop every group"),
         (["algorithm.estimator=gae"], "critic has nothing to learn"),
         (["teacher.tp=3"], "teacher.tp: 3 does not divide"),
+        (["algorithm.teacher=/"], r"^algorithm\.teacher: "),
+        (["teacher.overrides.nonsense=1"], r"^teacher\.overrides\.nonsense: "),
+        (["teacher.family=json:loads"], r"^teacher\.family: "),
         (
             ["teacher.overrides.max_position_embeddings=16"],
             "algorithm.teacher: its max_position_embeddings is 16",

@@ -1,8 +1,15 @@
+import pickle
+
 import pytest
+from pydantic import ValidationError
 
 from megarl.config import Config, load_config
 from megarl.config.comparing import check_resumable
+from megarl.config.keys import SECTION_TYPES
 from megarl.config.loading import dump_config
+from megarl.config.schema.fields import Resume, Section, Trait
+from megarl.config.schema.frozen_models import naming_model
+from megarl.config.schema.tasks import naming_task
 from megarl.errors import InputError
 
 
@@ -96,3 +103,50 @@ def test_a_resumed_run_may_change_its_layout_but_not_its_model_or_its_order(tmp_
     for override in ("run.seed=1", "model.dtype=float32", "data.shuffle=false"):
         with pytest.raises(InputError, match=override.partition("=")[0]):
             check_resumable(load_config(None, [override]), stored, tmp_path)
+
+
+def test_no_section_of_a_loaded_config_can_be_assigned_to():
+    config = load_config(None, ["tasks.a.weight=2"])
+    for section in (config, config.tasks["a"], *(getattr(config, name) for name in SECTION_TYPES)):
+        key, value = next(iter(section))
+        with pytest.raises(ValidationError, match="frozen"):
+            setattr(section, key, value)
+
+
+def test_an_updated_copy_keeps_references_and_inheritance_and_leaves_the_original_alone(monkeypatch):
+    monkeypatch.setenv("PROMPT", "Be brief.")
+    settings = ["data.system_prompt=${oc.env:PROMPT}", "tasks.a.reward.workers=5", "cluster.env.A=1"]
+    config = load_config(None, settings)
+    before = dump_config(config)
+    changes = {"reward.timeout": 9, "tasks.a.data.shuffle": False, "cluster.env.B": "2"}
+    copy = config.updated(changes)
+    assert dump_config(config) == before
+    expected = load_config(None, [*settings, *(f"{key}={value}" for key, value in changes.items())])
+    assert dump_config(copy) == dump_config(expected) and "${oc.env:PROMPT}" in dump_config(copy)
+    assert (copy.for_task("a").reward.timeout, copy.for_task("a").reward.workers) == (9, 5)
+    with pytest.raises(InputError, match="did you mean steps"):
+        config.updated({"run.stepss": 5})
+
+
+def test_a_key_that_declares_nothing_is_fixed_on_resume_and_shared_by_all_tasks():
+    class NewSection(Section):
+        new_key: int = 1
+
+    traits = NewSection.traits("new_key")
+    assert Resume.among(traits) is Resume.FIXED and Trait.PER_TASK not in traits
+
+
+@pytest.mark.parametrize(
+    ("context", "name", "message", "expected"),
+    [
+        (naming_task, "a", "data.train: is empty", "tasks.a.data.train: is empty"),
+        (naming_task, "a", "/x.jsonl, line 2: no answer", "tasks.a: /x.jsonl, line 2: no answer"),
+        (naming_task, "", "data.train: is empty", "data.train: is empty"),
+        (naming_model, "teacher", "model.path: /model.path is bad", "algorithm.teacher: /model.path is bad"),
+        (naming_model, "teacher", "teacher.tp: is too large", "teacher.tp: is too large"),
+    ],
+)
+def test_an_error_from_a_worker_gets_the_key_of_its_task_or_model(context, name, message, expected):
+    with pytest.raises(InputError) as error, context(name):
+        raise pickle.loads(pickle.dumps(InputError(message)))
+    assert str(error.value) == expected

@@ -92,7 +92,7 @@ def test_a_pasted_verl_script_gets_an_answer_for_each_setting():
         ("--sglang-mem-fraction-static", "set rollout.sglang.mem_fraction_static"),
     ],
 )
-def test_a_peers_setting_gets_ours(setting, advice):
+def test_another_trainers_setting_is_answered_with_ours(setting, advice):
     assert advice in refusal(setting)
 
 
@@ -104,7 +104,7 @@ def test_a_dapo_recipes_penalty_is_half_the_gap_between_right_and_wrong(recipe):
     assert reward.overlong_penalty == 0.5
 
 
-def test_a_peers_recipe_gets_ours(tmp_path):
+def test_another_trainers_recipe_is_answered_with_our_keys(tmp_path):
     (tmp_path / "r.yaml").write_text("policy:\n  generation: {top_k: null}\n")
     assert "set rollout.top_k" in refusal(recipe=tmp_path / "r.yaml")
     assert advice_for("critic.lrr") is None

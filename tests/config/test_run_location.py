@@ -42,7 +42,7 @@ def test_a_stored_config_means_the_folder_that_it_lies_in(original, tmp_path, mo
 
 
 @pytest.mark.parametrize("file", sorted(RELEASES.glob("*/*/config.yaml")), ids=lambda file: file.parent.name)
-def test_so_does_that_of_an_earlier_release(file, tmp_path):
+def test_an_earlier_releases_config_means_the_folder_that_it_lies_in(file, tmp_path):
     assert load_config(file).run.dir == str(file.parent.resolve())
     (tmp_path / "child.yaml").write_text(f"extends: {file}")
     assert load_config(tmp_path / "child.yaml").run.dir is None

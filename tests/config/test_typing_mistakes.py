@@ -1,4 +1,4 @@
-"""Ordinary ways to type a setting give what was meant, or a message with the cure."""
+"""Each ordinary way to type a setting gives what was meant, or a message that says how to fix it."""
 
 import json
 import random
@@ -31,7 +31,7 @@ def recipe(tmp_path):
     return load
 
 
-@pytest.mark.parametrize("word", ["null", "None", "~"])
+@pytest.mark.parametrize("word", ["null", "None", "none", "~"])
 def test_null_unsets_every_key(recipe, word):
     for key in KINDS:
         section, name = key.split(".")
@@ -47,19 +47,20 @@ def test_null_removes_what_a_recipe_set(recipe):
     assert (config.data.prompt_suffix, config.cluster.env) == ("", {"B": "2"})
     assert (config.actor.env, config.rollout.sglang) == ({"PLUGIN": "none"}, {"a": None})
     assert load_config(None, ["data.prompt_suffix='null'"]).data.prompt_suffix == "null"
+    assert recipe("data: {prompt_suffix: 'none'}").data.prompt_suffix == "none"
 
 
 @pytest.mark.parametrize(
     "command", ["boxed", "frac", "times", "text{a}", "neq", "rho", "alpha", "end{x}", "sqrt", "underline"]
 )
-def test_latex_in_double_quotes_is_refused_and_both_cures_work(recipe, command):
+def test_latex_in_double_quotes_is_refused_and_both_fixes_work(recipe, command):
     text = f"Use \\{command} here."
     with pytest.raises(InputError, match=r"r\.yaml:2: .*double it, or use single quotes"):
         recipe(f'data:\n  system_prompt: "{text}"')
     with pytest.raises(InputError, match="double it"):
         load_config(None, [f'reward.kwargs={{rubric: "{text}"}}'])
-    for cured in (f"'{text}'", json.dumps(text), text):
-        assert recipe(f"data:\n  system_prompt: {cured}").data.system_prompt == text
+    for fixed in (f"'{text}'", json.dumps(text), text):
+        assert recipe(f"data:\n  system_prompt: {fixed}").data.system_prompt == text
 
 
 def test_line_breaks_and_tabs_in_double_quotes_are_meant(recipe):
@@ -88,12 +89,12 @@ def test_a_line_break_outside_double_quotes_is_refused(recipe):
         ('{"a:b": null, c: }', {"a:b": None, "c": None}),
     ],
 )
-def test_hydras_mappings(recipe, text, meant):
+def test_hydras_mappings_without_spaces_are_read(recipe, text, meant):
     assert load_config(None, [f"+data.chat_template_args={text}"]).data.chat_template_args == meant
     assert recipe(f"data:\n  chat_template_args: {text}").data.chat_template_args == meant
 
 
-def test_no_number_takes_a_switch(recipe):
+def test_no_number_takes_a_boolean(recipe):
     numbers = [key for key, kinds in KINDS.items() if kinds & {int, float} and not kinds & {dict, tuple}]
     assert {"actor.lr", "algorithm.importance_cap", "run.steps"} <= set(numbers)
     for key in numbers:
@@ -118,7 +119,7 @@ def test_no_number_takes_a_switch(recipe):
         ("--run.steps=5", "a setting is written run.steps=value"),
     ],
 )
-def test_slips_in_overrides(override, message):
+def test_a_typing_mistake_in_an_override_is_explained(override, message):
     with pytest.raises(InputError, match=re.escape(message)):
         load_config(None, [override])
 
@@ -142,7 +143,7 @@ def test_slips_in_overrides(override, message):
     ],
     ids=lambda text: repr(text[:30]),
 )
-def test_slips_in_recipes(recipe, text, message):
+def test_a_typing_mistake_in_a_recipe_is_explained(recipe, text, message):
     with pytest.raises(InputError, match=re.escape(message)):
         recipe(text)
 
@@ -190,7 +191,7 @@ def test_a_dropped_letter_finds_its_key():
     assert suggest("/a/long/shared/folder/train.csv", ["/a/long/shared/folder/todo.md"]) == ""
 
 
-def test_a_released_config_opens_and_resumes_with_its_slips(caplog):
+def test_a_released_config_opens_and_resumes_with_its_typing_mistakes(caplog):
     config = load_config(RELEASED)
     stored = yaml.safe_load(RELEASED.read_bytes())
     del stored["format_version"]
@@ -221,7 +222,7 @@ def test_a_resumed_run_may_reach_its_judge_elsewhere():
         ("rollout.env={A: b}", ["rollout.urls=http://127.0.0.1:1"]),
     ],
 )
-def test_idle_keys_draw_a_warning(caplog, setting, others):
+def test_unused_keys_cause_a_warning(caplog, setting, others):
     load_config(None, [setting, *others])
     assert [message.partition(":")[0] for message in caplog.messages] == [
         f"{setting.partition('=')[0]} has no effect"

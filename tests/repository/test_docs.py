@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 from megarl.config import load_config
-from megarl.config.comparing import MAY_CHANGE
 from megarl.config.keys import KINDS
 
 ROOT = Path(__file__).parents[2]
@@ -17,27 +16,18 @@ def test_the_configuration_page_is_current():
     assert tool["PAGE"].read_text(encoding="utf-8") == tool["page"](), "run tools/config_docs.py"
 
 
-def listed_keys(page):
-    """The whole keys in tables whose rows are `| sections | their keys, or all |`."""
-    for sections, keys in re.findall(r"^\| (`.*`|a task) \| (.*) \|$", page, re.MULTILINE):
-        keys, _, critics = re.sub(r"\(.*?\)", "", keys).partition("; the critic's")
-        yield from (f"critic.{name}" for name in quoted(critics))
-        if sections == "a task":
-            yield from quoted(keys)
-        for section in quoted(sections):
-            yield from [section] if keys == "all" else (f"{section}.{name}" for name in quoted(keys))
-
-
-def quoted(text):
-    return re.findall(r"`(\w+)`", text)
-
-
-def test_the_keys_that_a_resumed_run_may_change_are_listed_and_no_others():
-    def among(names):
-        return {key for key in (*KINDS, "weight") if key in names or key.partition(".")[0] in names}
-
-    listed = set(listed_keys((ROOT / "docs" / "checkpoints.md").read_text(encoding="utf-8")))
-    assert among(listed) == among(MAY_CHANGE) | {"algorithm.teacher"}  # a server's address may change
+@pytest.mark.parametrize(
+    ("key", "ending"),
+    [
+        ("lora_rank", "| fixed |"),
+        ("tp", "| free |"),
+        ("shuffle", "| fixed | yes |"),
+        ("samples_per_prompt", "| affects learning | no |"),
+    ],
+)
+def test_the_key_tables_say_what_a_resume_and_a_task_may_do(key, ending):
+    lines = (ROOT / "docs" / "configuration.md").read_text(encoding="utf-8").splitlines()
+    assert any(line.startswith(f"| `{key}` |") and line.endswith(ending) for line in lines)
 
 
 def test_every_key_that_the_manual_names_exists():

@@ -9,9 +9,9 @@ from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
 
+from megarl.config import Config
 from megarl.config.keys import is_section
 from megarl.config.loading import apply_settings, build_config
-from megarl.config.schema import Config
 from megarl.config.schema.fields import OneOrMany, Section, Text
 from megarl.config.secrets import has_secret_name
 from megarl.errors import InputError, suggest

@@ -9,7 +9,7 @@ A key that says nothing gets the safe meaning: a resume may not change it, and a
 
 import functools
 import types
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from enum import Enum, auto
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin
@@ -35,6 +35,11 @@ class Resume(Enum):
     FIXED = auto()  # It must keep the checkpoint's value.
     ADJUSTABLE = auto()  # It may change. That changes what later steps learn, so the run records it.
     FREE = auto()  # It may change, and the run learns the same. Parallelism and timeouts are such keys.
+
+    @classmethod
+    def among(cls, traits: Iterable[object]) -> "Resume":
+        """Returns the rule that a key declares, or FIXED if it declares none."""
+        return next((trait for trait in traits if isinstance(trait, Resume)), cls.FIXED)
 
 
 class Trait(Enum):
