@@ -10,6 +10,7 @@ from megarl.checks.finding import require_below
 from megarl.config import Config, load_config
 from megarl.controller.runs import train
 from megarl.errors import RunError
+from megarl.metrics.loggers import read_metrics
 
 _MAX_GAP = 0.1  # between the engine's and the trainer's log-probs
 _SETTINGS = [
@@ -50,9 +51,7 @@ def _two_steps(user_config: Config, folder: Path, *, colocate: bool) -> str:
         "rollout.sglang": config.rollout.sglang | user_config.rollout.sglang,
     }
     train(config.updated(changes))
-    return check_logprob_gaps(
-        [json.loads(line) for line in (folder / "run" / "metrics.jsonl").read_text().splitlines()]
-    )
+    return check_logprob_gaps(read_metrics(folder / "run"))
 
 
 def check_logprob_gaps(steps: list[dict[str, float]]) -> str:

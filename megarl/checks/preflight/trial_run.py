@@ -24,10 +24,9 @@ def trial_configs(real: Config, placement: Placement, model: Architecture, folde
     """Returns the tiny `model`'s configs before and after the resume. `placement` is the real run's."""
     first = small_config(real, model, folder)
     configs = [first, first.updated({"run.steps": first.run.steps + 1})]
+    ranks_per_role = _RANKS // len(trainer_configs(real))
     for role in trainer_configs(real):
-        layouts = small_layouts(
-            _real_layout(real, placement, role), model, _RANKS // len(trainer_configs(real))
-        )
+        layouts = small_layouts(_real_layout(real, placement, role), model, ranks_per_role)
         configs = [
             config.updated({role: config.trainer(role).updated(layout)})
             for config, layout in zip(configs, layouts, strict=True)
@@ -44,7 +43,7 @@ def describe_layouts(real: Config, placement: Placement, configs: list[Config]) 
         yield Finding("ok", f"the {role}'s layout", detail)
         wanted = parallelisms_of(_real_layout(real, placement, role).model_dump())
         if left_out := [f"{role}.{kind}" for kind in wanted if kind not in before + after]:
-            yield Finding("skipped", ", ".join(left_out), f"not tried, as the trial has only {_RANKS} ranks")
+            yield Finding("skipped", ", ".join(left_out), f"does not fit the tiny model on {_RANKS} ranks")
 
 
 def run_and_check(configs: list[Config], folder: Path) -> list[Finding]:
