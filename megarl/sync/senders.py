@@ -130,7 +130,7 @@ class BroadcastSender:
             wait([self._sending[0], self._closed], return_when=FIRST_COMPLETED)
             if self._closed.done():
                 raise RunError("the controller has given up on this weight sync")
-            self._sending[0].result()  # a failed transfer stays in the queue, for `check` to find
+            self._sending[0].result()  # a failed transfer stays queued, for `check` to find
             self._sending.popleft()
 
     def _broadcast_delta(self, message: Tensor, names: list[str]) -> None:
