@@ -128,7 +128,7 @@ def test_a_typo_in_a_tasks_name_is_refused(load):
         ("tasks.sums=3", "tasks.sums: is a section"),
         ("tasks=[a, b]", "tasks: input should be a valid dict"),
         ("tasks={a: {weight: 0}}", "at least one needs a weight"),
-        ("tasks={a/b: {}}", "a name has only letters"),
+        ("tasks={a/b: {}}", "may hold only letters"),
         ("task.sums.weight=1", r"did you mean tasks\?"),
     ],
 )
