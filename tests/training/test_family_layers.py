@@ -98,7 +98,7 @@ def test_a_checkpoint_resumes_and_its_export_keeps_what_did_not_train(
     actor = ranks.start(folder, *layout_keys(f"{saved_as} {adam}"))
     actor.update(batch, 1)
     saved = weights_of(actor)
-    save(actor, tmp_path / "actor", meanwhile=lambda: actor.update(batch, 2))
+    save(actor, tmp_path / "actor", while_writing=lambda: actor.update(batch, 2))
     unbroken = weights_of(actor)
 
     actor = ranks.start(folder, *layout_keys(f"{resumed_as} {adam}"))

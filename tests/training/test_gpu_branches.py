@@ -229,7 +229,7 @@ def test_checkpoints_move_between_layer_specs_and_adams(
     actor = start(first, seed=0)
     actor.update(batch, 1)
     saved = weights_of(actor)
-    save(actor, tmp_path / "actor", meanwhile=lambda: actor.update(batch, 2))
+    save(actor, tmp_path / "actor", while_writing=lambda: actor.update(batch, 2))
     unbroken = weights_of(actor)
 
     actor = start(second, seed=1)
