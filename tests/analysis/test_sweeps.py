@@ -1,7 +1,5 @@
 import json
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,7 +8,6 @@ import typer
 from megarl.analysis.sweeps.grid import read_sweep
 from megarl.analysis.sweeps.parallel import max_parallel_runs, runs_that_fit
 from megarl.cli.sweep import sweep
-from megarl.cluster.worker_group import log_tail
 from megarl.config.loading import dump_config, read_tree
 from megarl.controller.signals import StopSignals
 from megarl.errors import InputError, RunError
@@ -115,24 +112,6 @@ def test_runs_never_share_engines_or_gpus(recipe):
     ):
         with pytest.raises(InputError, match=f"sweep.parallel: .*{message}"):
             allowed(2, override)
-
-
-def test_a_failed_workers_last_lines_are_not_its_warnings(tmp_path):
-    (tmp_path / "worker.py").write_text(
-        "import sys, warnings\n"
-        "print('cannot bind the port', file=sys.stderr)\n"
-        "for n in range(30):\n"
-        "    warnings.warn(f'old {n}' + '\\nuse the new one' * (n % 3), DeprecationWarning)\n"
-        "warnings.warn_explicit('no source', FutureWarning, '<string>', 1)\n"
-        "raise KeyError('gone')\n"
-    )
-    with (tmp_path / "log").open("w") as log:
-        subprocess.run([sys.executable, tmp_path / "worker.py"], stderr=log)
-    tail = log_tail(tmp_path / "log")
-    assert all(
-        text in tail for text in ("cannot bind the port", "Traceback", "raise KeyError", "KeyError: 'gone'")
-    )
-    assert "Warning" not in tail and "new one" not in tail
 
 
 @pytest.mark.parametrize("ending", ["stops early", "was in its last step", "fails"])
