@@ -109,7 +109,7 @@ class BroadcastSender:
         return result
 
     def _start(self, transfer: Callable[[], None]) -> None:
-        """Runs a transfer on the thread. A failure of the network is recorded, and skips all later transfers."""
+        """Runs a transfer on the thread. A network failure is recorded, and skips all later transfers."""
 
         def run() -> None:
             if self._broadcast_error:
