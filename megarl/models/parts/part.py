@@ -72,7 +72,7 @@ class Part(ABC):
         return 0
 
     def recomputed(self, trainer: TrainerConfig) -> float:
-        """Counts the `activations` that `recompute=attention` or `selective` recomputes instead of keeping."""
+        """Counts the `activations` that `recompute=attention` or `selective` does not keep."""
         return 0
 
     def workspace(self, trainer: TrainerConfig) -> float:
