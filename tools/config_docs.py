@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from megarl.config.keys import SECTION_TYPES
-from megarl.config.schema.fields import Resume, Section, Trait
+from megarl.config.schema.section import Resume, Section, Trait
 from megarl.config.schema.tasks import TASK_SECTIONS, TaskConfig
 from megarl.config.schema.trainer import LayoutConfig
 

@@ -11,7 +11,7 @@ from typing import Any
 from megarl.config.keys import change_texts, changed_keys, resume_rule, settings_of, texts_in
 from megarl.config.migrations import KEYS_WITH_DROPPED_ENTRIES, OLD_DEFAULTS, with_dropped_entries
 from megarl.config.schema import Config
-from megarl.config.schema.fields import Resume
+from megarl.config.schema.section import Resume
 from megarl.config.schema.tasks import split_task_key, task_prefix
 from megarl.config.secrets import has_secret_name, without_secrets
 from megarl.errors import InputError

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from megarl.config.keys import kinds_of, texts_in, traits_of
 from megarl.config.schema import Config
-from megarl.config.schema.fields import Trait
+from megarl.config.schema.section import Trait
 from megarl.utils.env_references import (
     KeyPath,
     key_of,

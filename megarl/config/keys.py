@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from megarl.config.schema import Config
-from megarl.config.schema.fields import Resume, Section, Trait
+from megarl.config.schema.section import Resume, Section, Trait
 from megarl.config.schema.tasks import TASK_SECTIONS, TaskConfig, split_task_key
 from megarl.utils.env_references import KeyPath, map_texts
 

@@ -4,7 +4,7 @@ import re
 
 from megarl.config.keys import change_texts, texts_in, traits_of
 from megarl.config.schema import Config
-from megarl.config.schema.fields import Trait
+from megarl.config.schema.section import Trait
 from megarl.errors import InputError
 from megarl.utils.credentials import PLACEHOLDER, hide_url_credentials, is_secret_name, remember_secrets
 from megarl.utils.env_references import KeyPath, key_of, variable_of

@@ -14,7 +14,7 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from megarl.config.keys import kinds_of, traits_of
 from megarl.config.migrations import is_stored_config
-from megarl.config.schema.fields import Trait
+from megarl.config.schema.section import Trait
 from megarl.config.schema.tasks import split_task_key
 
 _NULL, _STR, _BOOL, _INT, _FLOAT = (f"tag:yaml.org,2002:{t}" for t in ("null", "str", "bool", "int", "float"))

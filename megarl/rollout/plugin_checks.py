@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from megarl.errors import InputError
 from megarl.rewards.functions import BUILTIN_REWARDS, load_reward
-from megarl.rollout.agents.host import load_agent
-from megarl.rollout.environments.host import load_environment
+from megarl.rollout.agents.agent_host import load_agent
+from megarl.rollout.environments.environment_host import load_environment
 
 if TYPE_CHECKING:
     from megarl.config import Config

@@ -54,7 +54,7 @@ class EnvironmentRunner:
     def __init__(self, context: RolloutContext) -> None:
         self._context = context
         rollout = context.config.rollout
-        program = "megarl.rollout.environments.host:EnvironmentHost"
+        program = "megarl.rollout.environments.environment_host:EnvironmentHost"
         arguments = (rollout.environment, rollout.environment_args)
         self._processes = ProcessPool(
             "rollout.environment", program, arguments, rollout.max_episodes, limit_key="rollout.max_episodes"

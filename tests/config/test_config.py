@@ -7,8 +7,8 @@ from megarl.config import Config, load_config
 from megarl.config.comparing import check_resumable
 from megarl.config.keys import SECTION_TYPES
 from megarl.config.loading import dump_config
-from megarl.config.schema.fields import Resume, Section, Trait
 from megarl.config.schema.frozen_models import naming_model
+from megarl.config.schema.section import Resume, Section, Trait
 from megarl.config.schema.tasks import naming_task
 from megarl.errors import InputError
 

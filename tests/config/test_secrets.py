@@ -23,8 +23,8 @@ from megarl.engines.options import as_arguments
 from megarl.errors import InputError, RunError
 from megarl.rewards import RewardRequest
 from megarl.rewards.grader_pool import GraderPool
-from megarl.rollout.agents.host import AgentHost
-from megarl.rollout.environments.host import EnvironmentHost
+from megarl.rollout.agents.agent_host import AgentHost
+from megarl.rollout.environments.environment_host import EnvironmentHost
 from megarl.runs.history import read_history
 from megarl.runs.resuming import find_start
 from megarl.utils import credentials

@@ -7,7 +7,7 @@ import pytest
 from megarl.config import Config
 from megarl.data.prompt import Prompt
 from megarl.errors import InputError
-from megarl.rollout.environments.host import EnvironmentHost
+from megarl.rollout.environments.environment_host import EnvironmentHost
 from megarl.rollout.plugin_checks import check_plugins
 
 RESET = "    async def reset(self, prompt): ...\n"

@@ -22,8 +22,8 @@ from megarl.config import load_config
 from megarl.controller import attempt, checkpoint_saver, runs
 from megarl.controller.components import Components
 from megarl.controller.recorder import Recorder
-from megarl.controller.sources.base import Inputs, ModelInfo, SourceData
 from megarl.controller.sources.live import LiveSource
+from megarl.controller.sources.source import Inputs, ModelInfo, SourceData
 from megarl.controller.trainer_group import ForwardOutputs, TrainerGroup
 from megarl.controller.validation import RolloutValidator
 from megarl.data import Prompt, PromptCursor, fingerprint

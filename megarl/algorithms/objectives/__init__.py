@@ -1,7 +1,7 @@
 """What is trained. To add an objective, write a file like `sft.py` and name its class in `OBJECTIVES`."""
 
-from megarl.algorithms.objectives.base import MetricGroup, Objective
 from megarl.algorithms.objectives.distill import Distillation
+from megarl.algorithms.objectives.objective import MetricGroup, Objective
 from megarl.algorithms.objectives.rl import ReinforcementLearning
 from megarl.algorithms.objectives.sft import SupervisedFineTuning
 from megarl.config import Config

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from megarl.algorithms.advantages import add_advantages
-from megarl.algorithms.objectives.base import MetricGroup
+from megarl.algorithms.objectives.objective import MetricGroup
 from megarl.algorithms.objectives.rl import ReinforcementLearning
 from megarl.algorithms.trained_tokens import TrainedTokens
 from megarl.batch import Batch

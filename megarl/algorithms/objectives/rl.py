@@ -4,7 +4,7 @@ from torch import Tensor
 
 from megarl.algorithms.advantages import add_advantages, estimator_reads_tokens, is_group_estimator
 from megarl.algorithms.kl import kl_estimate, kl_loss
-from megarl.algorithms.objectives.base import MetricGroup, Objective
+from megarl.algorithms.objectives.objective import MetricGroup, Objective
 from megarl.algorithms.policy_losses import POLICY_LOSSES, PolicyTokens, policy_loss
 from megarl.algorithms.trained_tokens import TrainedTokens
 from megarl.batch import Batch

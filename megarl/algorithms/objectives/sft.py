@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from megarl.algorithms.objectives.base import MetricGroup, Objective
+from megarl.algorithms.objectives.objective import MetricGroup, Objective
 from megarl.algorithms.trained_tokens import TrainedTokens
 from megarl.config.unused_keys import UnusedKeys, keys_except
 from megarl.errors import InputError

@@ -12,7 +12,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
 from megarl.config import Config
 from megarl.config.keys import is_section
 from megarl.config.loading import apply_settings, build_config
-from megarl.config.schema.fields import OneOrMany, Section, Text
+from megarl.config.schema.section import OneOrMany, Section, Text
 from megarl.config.secrets import has_secret_name
 from megarl.errors import InputError, suggest
 from megarl.utils.credentials import hide_url_credentials

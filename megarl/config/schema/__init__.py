@@ -13,13 +13,13 @@ from megarl.config.schema.algorithm import AlgorithmConfig
 from megarl.config.schema.checkpoint import CheckpointConfig
 from megarl.config.schema.cluster import ClusterConfig
 from megarl.config.schema.data import DataConfig
-from megarl.config.schema.fields import Section, Trait
 from megarl.config.schema.frozen_models import FrozenModelConfig
 from megarl.config.schema.mask import MaskConfig
 from megarl.config.schema.model import ModelConfig
 from megarl.config.schema.reward import RewardConfig
 from megarl.config.schema.rollout import RolloutConfig
 from megarl.config.schema.run import RunConfig
+from megarl.config.schema.section import Section, Trait
 from megarl.config.schema.tasks import TASK_SECTIONS, TaskConfig, task_prefix
 from megarl.config.schema.trainer import ActorConfig, CriticConfig, TrainerConfig
 from megarl.config.schema.validation import ValidationConfig

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
-from megarl.config.schema.fields import PathOrName, Plugin, Resume, Section, UnitInterval
+from megarl.config.schema.section import PathOrName, Plugin, Resume, Section, UnitInterval
 
 
 class AlgorithmConfig(Section):

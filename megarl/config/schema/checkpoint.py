@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from megarl.config.schema.fields import Resume, Section, Text
+from megarl.config.schema.section import Resume, Section, Text
 
 
 class CheckpointConfig(Section):

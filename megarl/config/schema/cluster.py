@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from megarl.config.schema.fields import EnvVariables, Resume, Section, Text
+from megarl.config.schema.section import EnvVariables, Resume, Section, Text
 
 
 class ClusterConfig(Section):

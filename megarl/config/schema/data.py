@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import PositiveInt, model_validator
 
 from megarl.config.migrations import with_old_defaults
-from megarl.config.schema.fields import OneOrMany, PathOrName, Resume, Section, Text, Trait
+from megarl.config.schema.section import OneOrMany, PathOrName, Resume, Section, Text, Trait
 
 
 class DataConfig(Section):

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from megarl.config.schema.fields import Plugin, Trait
 from megarl.config.schema.model import ModelConfig
+from megarl.config.schema.section import Plugin, Trait
 from megarl.config.schema.trainer import LayoutConfig
 from megarl.errors import InputError
 

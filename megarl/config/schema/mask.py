@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import PositiveFloat, ValidationInfo, field_validator
 
-from megarl.config.schema.fields import OneOrMany, Plugin, Resume, Section, Text
+from megarl.config.schema.section import OneOrMany, Plugin, Resume, Section, Text
 from megarl.errors import suggest
 
 _REASONS_ALLOWED_IN_BASELINE = ("env", "truncated", "mismatch")

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import PrivateAttr
 
-from megarl.config.schema.fields import PathOrName, Plugin, Resume, Section, Trait
+from megarl.config.schema.section import PathOrName, Plugin, Resume, Section, Trait
 
 
 class ModelConfig(Section):

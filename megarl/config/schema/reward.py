@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from megarl.config.schema.fields import Plugin, PluginArguments, Resume, Section, Trait, UnitInterval
+from megarl.config.schema.section import Plugin, PluginArguments, Resume, Section, Trait, UnitInterval
 
 _JUDGE_CONNECTION_SETTINGS = ("base_url", "api_key_env", "max_concurrency", "retries")
 

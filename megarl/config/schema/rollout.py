@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from megarl.config.schema.fields import (
+from megarl.config.schema.section import (
     EnvVariables,
     LocalPath,
     OneOrMany,

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from megarl.config.schema.fields import LocalPath, OneOrMany, Resume, Section
+from megarl.config.schema.section import LocalPath, OneOrMany, Resume, Section
 
 
 class RunConfig(Section):

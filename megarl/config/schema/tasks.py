@@ -11,9 +11,9 @@ from typing import Annotated, Any
 from pydantic import NonNegativeFloat, SerializationInfo, field_serializer
 
 from megarl.config.schema.data import DataConfig
-from megarl.config.schema.fields import Resume, Section
 from megarl.config.schema.reward import RewardConfig
 from megarl.config.schema.rollout import RolloutConfig
+from megarl.config.schema.section import Resume, Section
 from megarl.errors import InputError
 
 _TASK_PREFIX = re.compile(r"tasks\.[^.]+\.")

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from megarl.config.schema.fields import EnvVariables, OneOrMany, Resume, Section, Text, Trait
+from megarl.config.schema.section import EnvVariables, OneOrMany, Resume, Section, Text, Trait
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from megarl.config.schema.fields import Resume, Section, TopP
+from megarl.config.schema.section import Resume, Section, TopP
 
 
 class ValidationConfig(Section):

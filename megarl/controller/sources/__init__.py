@@ -9,10 +9,10 @@ from collections.abc import Iterable
 
 from megarl.algorithms import load_objective
 from megarl.config import Config
-from megarl.controller.sources.base import Inputs, ModelInfo, Source
 from megarl.controller.sources.live import LiveSource
 from megarl.controller.sources.prompt_files import PromptFileSource
 from megarl.controller.sources.recorded import RecordedSource
+from megarl.controller.sources.source import Inputs, ModelInfo, Source
 from megarl.controller.sources.supervised import SupervisedSource
 
 __all__ = ["Inputs", "ModelInfo", "Source", "choose_prompt_source", "choose_source", "resolve_lengths"]

@@ -14,13 +14,13 @@ from megarl.config import Config
 from megarl.config.schema.tasks import naming_task
 from megarl.controller.grading_failures import GradingCheck
 from megarl.controller.rollout_workers import RolloutWorkers
-from megarl.controller.sources.base import Inputs, ModelInfo, SourceData
 from megarl.controller.sources.prompt_files import (
     PromptFileSource,
     make_cursors,
     prompts_of_task,
     require_training_files,
 )
+from megarl.controller.sources.source import Inputs, ModelInfo, SourceData
 from megarl.controller.startup import Startup
 from megarl.controller.timing import Timer
 from megarl.controller.validation import RolloutValidator

@@ -7,7 +7,7 @@ from fractions import Fraction
 
 from megarl.config import Config
 from megarl.config.schema.tasks import naming_task, task_prefix
-from megarl.controller.sources.base import Source, SourceData
+from megarl.controller.sources.source import Source, SourceData
 from megarl.data import Prompt, PromptCursor, fingerprint_of_tasks
 from megarl.data.dataset import PromptDataset
 from megarl.data.formats.opening import MissingFile, needs_download, open_rows

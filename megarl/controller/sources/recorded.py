@@ -12,7 +12,7 @@ from megarl.batch import Batch
 from megarl.batch.rollout_files import read_rollouts
 from megarl.cluster.object_store import store_batch
 from megarl.config import Config
-from megarl.controller.sources.base import Inputs, ModelInfo, Source, SourceData
+from megarl.controller.sources.source import Inputs, ModelInfo, Source, SourceData
 from megarl.controller.startup import Startup
 from megarl.controller.timing import Timer
 from megarl.errors import InputError

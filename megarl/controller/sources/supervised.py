@@ -12,13 +12,13 @@ from megarl.cluster.placement import Slot
 from megarl.cluster.worker_group import Call, WorkerGroup
 from megarl.config import Config
 from megarl.config.schema.tasks import naming_task
-from megarl.controller.sources.base import Inputs, ModelInfo, SourceData
 from megarl.controller.sources.prompt_files import (
     PromptFileSource,
     make_cursors,
     prompts_of_task,
     require_training_files,
 )
+from megarl.controller.sources.source import Inputs, ModelInfo, SourceData
 from megarl.controller.startup import Startup
 from megarl.controller.timing import Timer
 from megarl.controller.trainer_group import TrainerGroup

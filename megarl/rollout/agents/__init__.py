@@ -1,6 +1,6 @@
 """Runs episodes in which the user's agent asks for the model's turns, through an OpenAI-compatible endpoint.
 
-`runner` starts the agent in a sandbox process (`host`), with an API key that is valid for one episode. Each
+`runner` starts the agent in a sandbox process (`agent_host`), with an API key that is valid for one episode. Each
 of the agent's requests then passes through:
 
 1. `endpoint`: the HTTP server, which finds the episode by its key.

@@ -26,7 +26,7 @@ class AgentRunner:
         self._endpoint = AgentEndpoint(context)
         self._endpoint_started = asyncio.create_task(self._endpoint.start())
         rollout = context.config.rollout
-        program = "megarl.rollout.agents.host:AgentHost"
+        program = "megarl.rollout.agents.agent_host:AgentHost"
         arguments = (rollout.agent, rollout.agent_args)
         self._processes = ProcessPool(
             "rollout.agent", program, arguments, rollout.max_episodes, limit_key="rollout.max_episodes"

@@ -1,1 +1,1 @@
-"""Runs a user's environment in a sandbox process: `host` is that side, and `client` the rollout worker's."""
+"""Runs a user's environment in a sandbox process, `environment_host`. `client` is the caller's side."""
