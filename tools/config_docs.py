@@ -19,7 +19,7 @@ The column *on resume* says what a run that [resumes or forks](checkpoints.md) m
 - **affects learning**: it may change, and the change is printed and recorded.
 - **free**: it may change freely.
 
-The column *per task* marks the keys that a [task](tasks.md) may set for itself.
+The column *per task* marks the keys that a [task](data.md#several-tasks-in-one-run) may set for itself.
 """
 RESUME_WORDS = {Resume.FIXED: "fixed", Resume.ADJUSTABLE: "affects learning", Resume.FREE: "free"}
 
@@ -62,7 +62,7 @@ def describe_section(name: str, section: type[Section]) -> str:
     if name == "reference":
         return "The [reference](objectives.md#the-reference) has the same keys as the teacher.\n"
     if name == "tasks":
-        intro = "Each [task](tasks.md) has these keys, under its name. A resume cannot add or remove a task."
+        intro = "Each [task](data.md#several-tasks-in-one-run) has these keys, under its name. A resume cannot add or remove a task."
         return f"{intro}\n\n{table(section, own_keys)}"
     return table(section, list(section.model_fields))
 
