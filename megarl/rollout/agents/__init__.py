@@ -1,7 +1,7 @@
 """Runs episodes in which the user's agent asks for the model's turns, through an OpenAI-compatible endpoint.
 
-`runner` starts the agent in a sandbox process (`agent_host`), with an API key that is valid for one episode. Each
-of the agent's requests then passes through:
+`runner` starts the agent in a sandbox process (`agent_host`), with an API key that is valid for one episode.
+Each of the agent's requests then passes through:
 
 1. `endpoint`: the HTTP server, which finds the episode by its key.
 2. `session`: tells a retry from a new request, so that no turn is sampled or trained twice.
