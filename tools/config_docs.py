@@ -62,7 +62,10 @@ def describe_section(name: str, section: type[Section]) -> str:
     if name == "reference":
         return "The [reference](objectives.md#the-reference) has the same keys as the teacher.\n"
     if name == "tasks":
-        intro = "Each [task](data.md#several-tasks-in-one-run) has these keys, under its name. A resume cannot add or remove a task."
+        intro = (
+            "Each [task](data.md#several-tasks-in-one-run) has these keys, under its name. "
+            "A resume cannot add or remove a task."
+        )
         return f"{intro}\n\n{table(section, own_keys)}"
     return table(section, list(section.model_fields))
 
