@@ -35,6 +35,7 @@ class ParsedTurn:
     content: str
     reasoning: str = ""
     calls: list[ToolCall] = field(default_factory=list)
+    broken_calls: int = 0  # calls that cannot be read, or that name an unknown tool; they stay in `content`
 
     def message(self) -> Message:
         message: Message = {"role": "assistant", "content": self.content}
@@ -85,14 +86,14 @@ class TurnParser:
     ) -> ParsedTurn:
         """A turn that cannot be parsed is all content. `earlier_calls` is the number of calls before it."""
         text = completion.text(functools.partial(self._chat.decode, special=True))
-        reasoning, content, calls = "", text, []
+        reasoning, content, calls, broken_calls = "", text, [], 0
         if tools or self._may_have_reasoning:
             if self._chat.decode(completion.token_ids[-1:], special=True) == _GPT_OSS_CALL_END:
                 text += _GPT_OSS_CALL_END
             async with self._start_pool_once().acquire() as process:
                 process.send((prompt_end, text, tools))
                 try:
-                    reasoning, content, calls = await process.reply(_TIMEOUT_SECONDS)
+                    reasoning, content, calls, broken_calls = await process.reply(_TIMEOUT_SECONDS)
                     process.reusable = True
                 except (TimeoutError, ProcessDied):
                     log.info("SGLang's parser gave up on a turn, which is taken as plain text: %.200r", text)
@@ -103,7 +104,7 @@ class TurnParser:
             ToolCall(self._call_id(name, number), name, arguments)
             for number, (name, arguments) in enumerate(calls, earlier_calls)
         ]
-        return ParsedTurn(content, reasoning, tool_calls)
+        return ParsedTurn(content, reasoning, tool_calls, broken_calls)
 
     def _call_id(self, name: str, number: int) -> str:
         if self._uses_kimi_call_ids:

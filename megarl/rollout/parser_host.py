@@ -50,15 +50,16 @@ class ParserHost:
             prompt_end, text, tools = wire.read(stream)
             channel.sendall(wire.encode(self._parse(prompt_end, text, tools)))
 
-    def _parse(self, prompt_end: str, text: str, tools: list[Tool]) -> tuple[str, str, list[_Call]]:
-        """Returns the turn's reasoning, its content and its calls."""
+    def _parse(self, prompt_end: str, text: str, tools: list[Tool]) -> tuple[str, str, list[_Call], int]:
+        """Returns the turn's reasoning, its content, its calls and the number of broken calls."""
         reasoning = ""
         if self._reasoning_parser:
             reasoning, text = self._split_reasoning(prompt_end, text, bool(tools))
         if not tools:
-            return reasoning, text, []
+            return reasoning, text, [], 0
         content, calls = self._split_calls(self._tool_parser, text, tools)
-        return reasoning, content, calls
+        detector = FunctionCallParser([], self._tool_parser, self._chat.tokenizer).detector
+        return reasoning, content, calls, int(detector.has_tool_call(content))
 
     def _split_reasoning(self, prompt_end: str, text: str, has_tools: bool) -> tuple[str, str]:
         options = {"tokenizer": self._chat.tokenizer, "tool_call_parser_active": has_tools}
