@@ -3,7 +3,6 @@
 import asyncio
 import json
 import re
-from pathlib import Path
 
 import pytest
 from tokenizers import Tokenizer
@@ -16,18 +15,17 @@ from megarl.envs.calculator_agent import CALL
 from megarl.errors import InputError
 from megarl.rollout import parser
 from megarl.rollout.groups import GroupSampler
+from tests.support.published_templates import TEMPLATES
 from tests.support.scripted_model import PLAIN, TOKENIZER, ScriptedEngine, save_tokenizer
 
 pytestmark = pytest.mark.slow  # importing SGLang takes a while
 
-TEMPLATES = Path(__file__).parents[3] / "shared" / "data" / "chat_templates"
 QWEN = "\n<|im_start|>user\n<tool_response>\n35\n</tool_response><|im_end|>\n<|im_start|>assistant\n"
 LLAMA = '<|start_header_id|>ipython<|end_header_id|>\n\n"35"<|eot_id|><|start_header_id|>assistant'
 GPT_OSS = '<|start|>functions.multiply to=assistant<|channel|>commentary<|message|>"35"<|end|>'
 DEEPSEEK = "<｜tool▁outputs▁begin｜><｜tool▁output▁begin｜>35"  # noqa: RUF001
 
 
-@pytest.mark.skipif(not TEMPLATES.is_dir(), reason=f"{TEMPLATES} is missing")
 @pytest.mark.parametrize(
     ("name", "end_of_call", "parsers", "after_call"),
     [
@@ -45,7 +43,7 @@ def test_parsers_are_chosen_and_tool_results_encoded_for_published_templates(
 ):
     from megarl.rollout.parser_host import ParserHost
 
-    template = (TEMPLATES / f"{name}.jinja").read_text()
+    template = TEMPLATES[name].source
     tokenizer = Tokenizer.from_str(TOKENIZER.to_str())
     tokenizer.add_special_tokens([end_of_call, *re.findall(r"<[|\uff5c][\w▁]+[|\uff5c]>", template)])
     tokenizer.add_tokens(re.findall(r"</?(?:tool_call|think|arg_key|arg_value)>", template))
