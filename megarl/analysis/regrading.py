@@ -16,7 +16,7 @@ from megarl.config.secrets import refuse_placeholders
 from megarl.data.values import as_ground_truth
 from megarl.errors import InputError
 from megarl.rewards import RewardRequest
-from megarl.rewards.functions import BUILTIN_REWARDS
+from megarl.rewards.builtin import BUILTIN_REWARDS
 from megarl.rewards.grader_pool import GraderPool
 from megarl.rewards.info import info_text
 from megarl.rewards.score import Score

@@ -124,7 +124,7 @@ def _refuse(problems: list[str], alternative: str) -> None:
 
 
 def _comparable(config: Config) -> Config:
-    """Returns the config without its secrets, and without the settings that say how a judge is reached."""
+    """Returns the config without its secrets, and without the settings for reaching a reward's server."""
     config = without_secrets(config)
     changes = {}
     for task, task_config in {"": config, **config.task_configs}.items():

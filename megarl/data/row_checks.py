@@ -4,12 +4,12 @@ Which checks apply depends on what the run does with a row. `suspect_rows.py` re
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from megarl.config.schema.data import DataConfig
-from megarl.data.formats.rows import CsvCell, Location
+from megarl.data.formats.rows import BadRow, CsvCell, Location
 from megarl.data.formats.spreadsheets import SpreadsheetCheck
 from megarl.data.latex import lost_backslashes
 from megarl.data.prompt import Prompt
@@ -33,6 +33,7 @@ class RowConsumers:
     """What will read the rows, besides the model."""
 
     maths_grader: str | None = None  # the name of a built-in reward that compares responses with the answers
+    check_answer: Callable[[Any], None] | None = None  # raises ValueError if the reward cannot use an answer
     has_own_reward: bool = False  # a reward function of the user's own
     has_turns: bool = False  # an environment or an agent
 
@@ -48,9 +49,15 @@ class RowChecker:
         self._spreadsheet = SpreadsheetCheck(consumers.maths_grader)
 
     def check(self, location: Location, prompt: Prompt, raw_answer: Any) -> None:
-        if prompt.loss_multiplier:  # otherwise the row is not used
-            for problem in self._problems(location, prompt, raw_answer):
-                self._suspects.add(location, problem)
+        if not prompt.loss_multiplier:  # the row is not used
+            return
+        if self._consumers.check_answer:
+            try:
+                self._consumers.check_answer(prompt.ground_truth)
+            except ValueError as error:
+                raise BadRow(location, str(error)) from None
+        for problem in self._problems(location, prompt, raw_answer):
+            self._suspects.add(location, problem)
 
     def report(self) -> None:
         for location, problem in self._spreadsheet.ambiguous_answers():

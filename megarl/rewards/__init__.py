@@ -7,7 +7,7 @@ A sample is graded in these steps:
 3. There `functions` calls the reward function, in verl's form or, through `slime`, in slime's.
 4. `score` turns the result, or the failure, into a `Score`. `info` bounds the extras that are not numbers.
 
-The built-in reward functions are in `math` and `judge`.
+`builtin` declares the built-in rewards, and `settings` reads their `reward.kwargs`.
 """
 
 from dataclasses import dataclass, field

@@ -7,15 +7,9 @@ from typing import Any
 
 from megarl.errors import InputError, suggest
 from megarl.rewards import RewardRequest, slime
+from megarl.rewards.builtin import BUILTIN_REWARDS
 from megarl.utils.plugins import call_error, load_plugin, signature_of, takes_any_keyword
 
-# These are import paths, so that only grader processes pay for importing math-verify or openai.
-BUILTIN_REWARDS = {
-    "gsm8k": "megarl.rewards.math.scoring:gsm8k",
-    "math": "megarl.rewards.math.scoring:math",
-    "arithmetic": "megarl.rewards.math.arithmetic:arithmetic",
-    "judge": "megarl.rewards.judge:Judge",
-}
 _KEY = "reward.function"
 _VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 
@@ -31,9 +25,12 @@ class RewardFunction:
 def load_reward(spec: str, kwargs: Mapping[str, Any] | None = None) -> RewardFunction:
     """Loads `reward.function` with `reward.kwargs`. Raises InputError if it cannot be called with them."""
     kwargs = dict(kwargs or {})
-    function = _import_function(BUILTIN_REWARDS.get(spec, spec))
-    if spec == "judge":  # its kwargs configure the instance, not each call
-        function = function(kwargs)
+    builtin = BUILTIN_REWARDS.get(spec)
+    function = _import_function(builtin.function if builtin else spec)
+    if builtin and builtin.settings:  # its kwargs configure the instance, not each call
+        from megarl.rewards.settings import read_settings  # other graders need not import pydantic
+
+        function = function(read_settings(spec, kwargs))
         kwargs = {}
     is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
     signature = signature_of(_KEY, function)

@@ -14,7 +14,8 @@ from typing import Any, BinaryIO
 
 from megarl.errors import InputError
 from megarl.rewards import RewardRequest
-from megarl.rewards.functions import BUILTIN_REWARDS, RewardFunction, load_reward
+from megarl.rewards.builtin import BUILTIN_REWARDS
+from megarl.rewards.functions import RewardFunction, load_reward
 from megarl.rewards.score import Score, failure, read_result
 from megarl.sandbox import wire
 from megarl.utils.env_references import resolve_references
@@ -37,7 +38,7 @@ class GraderHost:
         self._timeout = timeout
         if spec in BUILTIN_REWARDS:  # these are safe to fork, so all processes share one import
             with contextlib.suppress(ImportError):  # which `serve` reports
-                importlib.import_module(BUILTIN_REWARDS[spec].partition(":")[0])
+                importlib.import_module(BUILTIN_REWARDS[spec].function.partition(":")[0])
 
     def serve(self, channel: socket.socket) -> None:
         # Programs that the function starts would inherit the sandbox's ignoring of SIGINT.

@@ -14,8 +14,8 @@ from megarl.config import Config
 from megarl.errors import RunError
 from megarl.rewards import RewardRequest
 from megarl.rewards.grader_host import timeout_failure
-from megarl.rewards.judge_settings import calls_per_engine
 from megarl.rewards.score import Score, failure
+from megarl.rewards.settings import read_settings
 from megarl.sandbox.pool import STARTUP_SECONDS, ProcessDied, ProcessPool, SandboxProcess
 
 _KEY = "reward.function"
@@ -58,8 +58,9 @@ class GraderPool:
     def from_config(cls, config: Config) -> Self:
         reward = config.reward
         assert reward.function
-        max_jobs = calls_per_engine(config) if reward.function == "judge" else None
-        return cls(reward.function, reward.workers, reward.grading_timeout, reward.kwargs, max_jobs)
+        settings = read_settings(reward.function, reward.kwargs)
+        timeout, max_jobs = settings.timeout(config), settings.jobs_per_engine(config)
+        return cls(reward.function, reward.workers, timeout, reward.kwargs, max_jobs)
 
     async def grade(self, request: RewardRequest) -> Score:
         """Returns the score, which holds any failure. Raises only if the function cannot be loaded."""

@@ -7,7 +7,7 @@ from typing import Any
 import openai
 
 from megarl.chat.thinking import after_thinking
-from megarl.rewards.judge_settings import read_settings
+from megarl.rewards.judge_settings import JudgeSettings
 from megarl.rewards.score import GradingError, cut_middle
 
 _INSTRUCTIONS = """\
@@ -35,8 +35,8 @@ _MAX_QUOTED_CHARACTERS = 200
 class Judge:
     """An async reward function. It is built once in each grader process, from `reward.kwargs`."""
 
-    def __init__(self, kwargs: dict[str, Any]) -> None:
-        settings = self._settings = read_settings(kwargs)
+    def __init__(self, settings: JudgeSettings) -> None:
+        self._settings = settings
         self._instructions = _INSTRUCTIONS.format(rubric=settings.rubric, max_score=settings.max_score)
         self._key = settings.read_key()
         self._client = openai.AsyncOpenAI(

@@ -1,23 +1,23 @@
 """The `judge` reward's settings, which are its `reward.kwargs`."""
 
 import os
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Self
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import Field, field_validator
 
 from megarl.config import Config
 from megarl.config.secrets import without_secrets
-from megarl.errors import InputError, suggest
+from megarl.errors import InputError
+from megarl.rewards.settings import RewardSettings
 from megarl.utils.env_references import variable_of
 
 _DEFAULT_CALLS_PER_ENGINE = 16
 _UNSET_KEY = "reward.kwargs.api_key_env: the environment variable that it names is not set"
 
 
-class JudgeSettings(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
-
+class JudgeSettings(RewardSettings):
     base_url: str
     model: str = Field(min_length=1)
     rubric: str = Field(pattern=r"\S")
@@ -28,7 +28,46 @@ class JudgeSettings(BaseModel):
     max_concurrency: int | None = Field(None, gt=0)
     retries: int = Field(3, ge=0)
     request_timeout: float | None = Field(None, gt=0)
-    request: dict[str, Any] = {}
+    request: dict[str, Any] = Field(default_factory=dict)
+
+    @classmethod
+    def read(cls, reward: str, kwargs: Mapping[str, Any]) -> Self:
+        if "api_key" in kwargs:
+            raise InputError(
+                f"reward.kwargs.api_key: the {reward} reward takes its key from the environment: "
+                "name the variable in reward.kwargs.api_key_env"
+            )
+        return super().read(reward, kwargs)
+
+    def check(self, config: Config) -> None:
+        if self.pass_score and self.pass_score > self.max_score:
+            raise InputError("reward.kwargs.pass_score: must not exceed reward.kwargs.max_score")
+        self.jobs_per_engine(config)  # raises if the limit is too low
+        variable = self.api_key_env
+        given = config.cluster.env.get(variable or "")
+        if given and not variable_of(given) and without_secrets(config).cluster.env[str(variable)] == given:
+            raise InputError(
+                f"cluster.env.{variable}: the server's key would be stored with the config; "
+                "give the variable a name that ends in _API_KEY or _TOKEN"
+            )
+        if self.request_timeout and self.request_timeout >= self.timeout(config):
+            raise InputError(
+                "reward.kwargs.request_timeout: must be below reward.timeout, which covers all tries"
+            )
+        # The nodes of an existing cluster have their own variables, which cannot be checked from here.
+        if variable and config.cluster.address is None and not (given or os.environ.get(variable)):
+            raise InputError(_UNSET_KEY)
+
+    def jobs_per_engine(self, config: Config) -> int:
+        """Each engine's graders get an equal share of the run's limit."""
+        engines = len(config.rollout.urls) or config.rollout.engines or 1
+        if self.max_concurrency is None:
+            return _DEFAULT_CALLS_PER_ENGINE
+        if self.max_concurrency < engines:
+            raise InputError(
+                f"reward.kwargs.max_concurrency: must be at least {engines}, one for each engine"
+            )
+        return self.max_concurrency // engines
 
     @property
     def is_openai(self) -> bool:
@@ -68,59 +107,3 @@ class JudgeSettings(BaseModel):
         if taken := sorted(request.keys() & {"model", "messages", "stream"}):
             raise ValueError(f"cannot set {', '.join(taken)}, which the judge sets itself")
         return request
-
-
-def read_settings(kwargs: dict[str, Any]) -> JudgeSettings:
-    """Validates `reward.kwargs`. No error quotes a value, which could be a misplaced API key."""
-    if "api_key" in kwargs:
-        raise InputError(
-            "reward.kwargs.api_key: the judge takes its key from the environment: "
-            "name the variable in reward.kwargs.api_key_env"
-        )
-    known = JudgeSettings.model_fields
-    if unknown := [name for name in kwargs if name not in known]:
-        hint = suggest(unknown[0], known) or f"; it has {', '.join(known)}"
-        raise InputError(f"reward.kwargs: the judge has no setting {', '.join(unknown)}{hint}")
-    try:
-        settings = JudgeSettings(**{name: value for name, value in kwargs.items() if value is not None})
-    except ValidationError as error:
-        raise InputError("; ".join(_describe(detail) for detail in error.errors())) from None
-    if settings.pass_score and settings.pass_score > settings.max_score:
-        raise InputError("reward.kwargs.pass_score: must not exceed reward.kwargs.max_score")
-    return settings
-
-
-def check_judge(config: Config) -> None:
-    """Checks the settings against the rest of the config, without calling the server."""
-    settings = read_settings(config.reward.kwargs)
-    calls_per_engine(config)  # raises if the limit is too low
-    variable = settings.api_key_env
-    given = config.cluster.env.get(variable or "")
-    if given and not variable_of(given) and without_secrets(config).cluster.env[str(variable)] == given:
-        raise InputError(
-            f"cluster.env.{variable}: the judge's key would be stored with the config; "
-            "give the variable a name that ends in _API_KEY or _TOKEN"
-        )
-    if settings.request_timeout and settings.request_timeout >= config.reward.grading_timeout:
-        raise InputError(
-            "reward.kwargs.request_timeout: must be below reward.timeout, which covers all tries"
-        )
-    # The nodes of an existing cluster have their own variables, which cannot be checked from here.
-    if variable and config.cluster.address is None and not (given or os.environ.get(variable)):
-        raise InputError(_UNSET_KEY)
-
-
-def calls_per_engine(config: Config) -> int:
-    """Returns how many calls one engine's graders may make at once: an equal share of the run's limit."""
-    limit = read_settings(config.reward.kwargs).max_concurrency
-    engines = len(config.rollout.urls) or config.rollout.engines or 1
-    if limit is None:
-        return _DEFAULT_CALLS_PER_ENGINE
-    if limit < engines:
-        raise InputError(f"reward.kwargs.max_concurrency: must be at least {engines}, one for each engine")
-    return limit // engines
-
-
-def _describe(detail: Any) -> str:
-    problem = "the judge needs it" if detail["type"] == "missing" else detail["msg"]
-    return f"reward.kwargs.{detail['loc'][0]}: {problem.removeprefix('Value error, ')}"

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from megarl.data.row_checks import RowConsumers
 from megarl.errors import InputError
-from megarl.rewards.functions import BUILTIN_REWARDS, load_reward
+from megarl.rewards.builtin import BUILTIN_REWARDS
+from megarl.rewards.functions import load_reward
+from megarl.rewards.settings import read_settings
 from megarl.rollout.agents.agent_host import load_agent
 from megarl.rollout.environments.environment_host import load_environment
 
@@ -23,15 +26,14 @@ def check_plugins(config: Config) -> None:
             f"reward.function: set it ({choices}, module:name or file.py:name), "
             "or set rollout.environment or rollout.agent"
         )
-    if function == "judge":
-        from megarl.rewards.judge_settings import check_judge
-
-        check_judge(config)
-    elif function and function not in BUILTIN_REWARDS:
+    if function in BUILTIN_REWARDS:
+        read_settings(function, kwargs).check(config)
+    elif function:
         load_reward(function, kwargs)
     elif kwargs:
-        reason = f"{function} takes none" if function else "there is no reward.function to take them"
-        raise InputError(f"reward.kwargs: has {', '.join(kwargs)}, but {reason}")
+        raise InputError(
+            f"reward.kwargs: has {', '.join(kwargs)}, but there is no reward.function to take them"
+        )
     if config.rollout.environment:
         load_environment(config.rollout.environment, config.rollout.environment_args)
     if config.rollout.agent:
@@ -40,4 +42,17 @@ def check_plugins(config: Config) -> None:
 
 def needs_answer(config: Config) -> bool:
     """Says whether every prompt must have an answer. A judge, or a user's own code, may do without."""
-    return config.reward.function in BUILTIN_REWARDS and config.reward.function != "judge"
+    builtin = BUILTIN_REWARDS.get(config.reward.function or "")
+    return builtin is not None and builtin.needs_answer
+
+
+def row_consumers(config: Config) -> RowConsumers:
+    """Says what the reward function, environment and agent need of the rows of a data file."""
+    function = config.reward.function
+    builtin = BUILTIN_REWARDS.get(function or "")
+    return RowConsumers(
+        maths_grader=function if builtin and builtin.answer_is_formula else None,
+        check_answer=read_settings(function, config.reward.kwargs).check_answer,
+        has_own_reward=function is not None and builtin is None,
+        has_turns=config.rollout.has_turns,
+    )

@@ -11,8 +11,8 @@ from megarl.config import Config
 from megarl.data.prompt import Prompt
 from megarl.errors import InputError
 from megarl.rewards.judge import Judge
-from megarl.rewards.judge_settings import read_settings
 from megarl.rewards.score import GradingError
+from megarl.rewards.settings import read_settings
 from megarl.rollout.plugin_checks import check_plugins, needs_answer
 from tests.rewards.test_verl_and_slime_forms import QUESTION, Run
 from tests.rollout.test_groups import numbers
@@ -57,7 +57,7 @@ def server(monkeypatch):
 
 def judge(server, reply, response="r", **settings):
     server.reply = reply if callable(reply) else lambda case: reply
-    return asyncio.run(Judge(server.settings | settings)(response, None, QUESTION))
+    return asyncio.run(Judge(read_settings("judge", server.settings | settings))(response, None, QUESTION))
 
 
 def test_a_group_is_judged_and_a_failed_call_gives_one_sample_a_one_line_error(server, tmp_path):
@@ -162,7 +162,8 @@ def test_a_server_gets_no_key_that_was_not_named_for_it(server, monkeypatch):
 )
 def test_only_openai_gets_openai_api_key_by_default(monkeypatch, url, key):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    assert read_settings({"base_url": url, "model": "m", "rubric": "r"}).read_key() == key  # nothing is sent
+    settings = read_settings("judge", {"base_url": url, "model": "m", "rubric": "r"})
+    assert settings.read_key() == key  # nothing is sent
 
 
 def test_the_thinking_can_be_shown(server):
@@ -173,7 +174,7 @@ def test_the_thinking_can_be_shown(server):
 @pytest.mark.parametrize(
     ("settings", "sections", "message"),
     [
-        ({"base_url": None}, {}, "base_url: the judge needs it"),
+        ({"base_url": None}, {}, "base_url: the judge reward needs it"),
         ({"base_url": "localhost:8000"}, {}, "base_url: must be an address"),
         ({"base_url": f"http://me:{KEY}@localhost"}, {}, "base_url: must hold no user"),
         ({"rubrik": "x"}, {}, "did you mean rubric"),

@@ -6,10 +6,13 @@ import sys
 import pytest
 
 from megarl.config import Config
+from megarl.data.dataset import load_prompts
 from megarl.errors import InputError
 from megarl.rewards import RewardRequest
+from megarl.rewards.builtin import BUILTIN_REWARDS, Builtin
 from megarl.rewards.functions import load_reward
-from megarl.rollout.plugin_checks import check_plugins, needs_answer
+from megarl.rewards.settings import RewardSettings, read_settings
+from megarl.rollout.plugin_checks import check_plugins, needs_answer, row_consumers
 
 
 def reward_file(folder, source):
@@ -59,6 +62,41 @@ def test_a_reward_must_be_named():
 def test_only_built_ins_need_an_answer():
     names = ["gsm8k", "math", "arithmetic", "mine:f", None]
     assert [needs_answer(Config(reward={"function": name})) for name in names] == [True] * 3 + [False] * 2
+
+
+class LetterSettings(RewardSettings):
+    letters: str
+
+    def check_answer(self, answer):
+        if answer not in self.letters:
+            raise ValueError(f"{answer} is none of {self.letters}")
+
+    def default_timeout(self):
+        return 7.0
+
+
+class Letter:
+    def __init__(self, settings):
+        self.letters = settings.letters
+
+    def __call__(self, solution_str):
+        return self.letters.index(solution_str)
+
+
+def test_one_line_declares_a_built_in_with_its_settings_and_checks(monkeypatch, tmp_path):
+    builtin = Builtin(f"{__name__}:Letter", f"{__name__}:LetterSettings", needs_answer=True)
+    monkeypatch.setitem(BUILTIN_REWARDS, "letter", builtin)
+    with pytest.raises(InputError, match=r"reward\.kwargs\.letters: the letter reward needs it"):
+        check_plugins(Config(reward={"function": "letter"}))
+    config = Config(reward={"function": "letter", "kwargs": {"letters": "ab"}})
+    assert load_reward("letter", config.reward.kwargs).call(RewardRequest(*"abcd")) == 1
+    settings = read_settings("letter", config.reward.kwargs)
+    assert (settings.timeout(config), settings.timeout(config.updated({"reward.timeout": 5}))) == (7, 5)
+    assert read_settings("mine:f", {"a": 1}).timeout(Config()) == 30
+    rows = tmp_path / "rows.jsonl"
+    rows.write_text('{"prompt": "q", "answer": "a"}\n{"prompt": "q", "answer": "z"}\n')
+    with pytest.raises(InputError, match="line 2: z is none of ab"):
+        load_prompts([str(rows)], config.data, consumers=row_consumers(config))
 
 
 def test_checks_and_graders_import_nothing_heavy():

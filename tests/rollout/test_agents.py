@@ -286,8 +286,7 @@ def test_tools_that_the_template_ignores_end_the_run(start, caplog):
 def test_turns_have_a_longer_default_timeout_than_reward_functions():
     unset = Config().reward
     given = Config(reward={"timeout": 5}).reward
-    assert (unset.grading_timeout, unset.turn_timeout) == (30, 600)
-    assert (given.grading_timeout, given.turn_timeout) == (5, 5)
+    assert (unset.turn_timeout, given.turn_timeout) == (600, 5)
 
 
 def test_an_async_agent_is_not_timed_while_it_waits_and_may_clean_up(start):

@@ -6,7 +6,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 
 from megarl.config.schema.section import Plugin, PluginArguments, Resume, Section, Trait, UnitInterval
 
-_JUDGE_CONNECTION_SETTINGS = ("base_url", "api_key_env", "max_concurrency", "retries")
+_CONNECTION_SETTINGS = ("base_url", "api_key_env", "max_concurrency", "retries")
 
 
 class RewardConfig(Section):
@@ -32,16 +32,13 @@ class RewardConfig(Section):
     """The soft length penalty of a response that reaches `rollout.max_new_tokens`."""
 
     @property
-    def grading_timeout(self) -> float:
-        return self.timeout or 30.0
-
-    @property
     def turn_timeout(self) -> float:
         # Tools run tests and start containers. A short limit would mask the episodes that call many tools.
         return self.timeout or 600.0
 
     @property
     def kwargs_that_affect_rewards(self) -> dict[str, object]:
-        """`kwargs`, without those that only say how to reach the built-in judge's server."""
-        ignored = _JUDGE_CONNECTION_SETTINGS if self.function == "judge" else ()
+        """`kwargs`, without those that only say how to reach a built-in reward's server."""
+        is_own_function = ":" in (self.function or "")
+        ignored = () if is_own_function else _CONNECTION_SETTINGS
         return {name: value for name, value in self.kwargs.items() if name not in ignored}

@@ -25,7 +25,6 @@ from megarl.controller.startup import Startup
 from megarl.controller.timing import Timer
 from megarl.controller.validation import RolloutValidator
 from megarl.data.dataset import PromptDataset, load_prompts
-from megarl.data.row_checks import RowConsumers
 from megarl.engines.engine_checks import check_engine
 from megarl.engines.engine_group import EngineGroup
 from megarl.engines.external_servers import check_can_reach_actor
@@ -34,7 +33,6 @@ from megarl.engines.server_args import can_start_empty
 from megarl.errors import InputError, RunError, WorkerLost
 from megarl.metrics.batch_metrics import dynamic_sampling_metrics, reward_metrics
 from megarl.models.file_checks import check_tokenizer
-from megarl.rewards.functions import BUILTIN_REWARDS
 from megarl.rollout import plugin_checks
 from megarl.rollout.schedule.buffer import Buffer
 from megarl.rollout.schedule.dispatcher import Dispatcher
@@ -72,12 +70,7 @@ class LiveSource(PromptFileSource):
 
     @classmethod
     def load_files(cls, config: Config, key: str, files: Sequence[str]) -> PromptDataset:
-        function, needs_answer = config.reward.function, plugin_checks.needs_answer(config)
-        consumers = RowConsumers(
-            maths_grader=function if needs_answer else None,
-            has_own_reward=function is not None and function not in BUILTIN_REWARDS,
-            has_turns=config.rollout.has_turns,
-        )
+        needs_answer, consumers = plugin_checks.needs_answer(config), plugin_checks.row_consumers(config)
         return load_prompts(files, config.data, key=key, require_answer=needs_answer, consumers=consumers)
 
     @classmethod
