@@ -51,10 +51,16 @@ class Batch:
     truncated = NumberPerRow(torch.bool, default=False)
     # Whether the response is truncated and ends by repeating itself.
     looping = NumberPerRow(torch.bool, default=False)
-    # How many turns an agent's episode had. Each of its rows holds the total. 0 without an agent.
+    # Whether the environment or agent would have gone on, had `rollout.max_turns` allowed it. Every rollout
+    # sets it. It has no default, because a file without it does not say that no episode ran out of turns.
+    out_of_turns = NumberPerRow(torch.bool)
+    # How many turns the episode had. Each of its rows holds the total. 0 without an environment or agent.
     turns = NumberPerRow(torch.int64, default=0)
     # How many of those turns hit a length limit without ending the episode.
     cut_turns = NumberPerRow(torch.int64, default=0)
+    # How many tool calls were read from those turns, and how many could not be. -1 if they were not counted.
+    tool_calls = NumberPerRow(torch.int64, default=-1)
+    broken_calls = NumberPerRow(torch.int64, default=-1)
     # Whether the environment or the reward function asked not to train on this sample. This is only a
     # request: the decision is `sample_mask`, below.
     mask_sample = NumberPerRow(torch.bool, default=False)
@@ -78,6 +84,11 @@ class Batch:
     # The prompt and the response as text.
     prompt_text = TextPerRow(default="")
     response_text = TextPerRow(default="")
+    # With an environment or agent, the row as a JSON list of messages, which ends with a turn of the model.
+    # A row holds only the conversation that its own tokens spell, so this grows no faster than they do.
+    messages = TextPerRow(default="")
+    # On the row whose last turn is for the reward function to grade, that turn: see `StoredTurn`.
+    graded_turn = TextPerRow(default="")
     # Why the reward function or the environment failed, if one did.
     error = TextPerRow(default="")
     # What the reward function returned besides numbers, as a JSON object.

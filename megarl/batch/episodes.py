@@ -95,7 +95,7 @@ def join_episodes(batch: Batch) -> Batch:
     for name, value in batch.fields.items():
         if name == "response_ids" or isinstance(FIELDS[name], PerToken):
             fields[name] = _JoinedRagged(value, members)
-        elif name in ("next_value", "response_text"):
+        elif name in ("next_value", "response_text", "messages"):
             fields[name] = FIELDS[name].select(value, last)
         elif name != "routed_experts":
             fields[name] = FIELDS[name].select(value, episodes.first_row)
@@ -108,6 +108,8 @@ def join_episodes(batch: Batch) -> Batch:
         "loss_multiplier": -episodes.max(-batch.loss_multiplier),
         "logprob_gap": episodes.nanmax(batch.logprob_gap),
     }
+    if "out_of_turns" in batch:
+        fields["out_of_turns"] = episodes.any(batch.out_of_turns)
     return Batch(**fields)
 
 

@@ -32,6 +32,9 @@ from megarl.utils.files import by_step
 _TYPED_ANSWERS = b"ground_truth_is_json"
 # Keeps each Parquet column chunk far below the format's limit of 2**31 values.
 _ROW_GROUP_VALUES = 2**24
+# These are left out of a file in which no row has a value.
+_OPTIONAL_TEXTS = ("task", "info", "ground_truth", "extra_info", "messages", "graded_turn")
+_OPTIONAL_NUMBERS = ("episode", "tool_calls", "broken_calls")  # -1 is written as null
 
 
 @dataclass(frozen=True)
@@ -53,8 +56,9 @@ def write_rollouts(path: str | Path, batch: Batch, step: int) -> None:
     def in_any_row(name: str, holds: Callable[[str], bool] = bool) -> bool:
         return any(holds(text) for rows in row_groups for text in getattr(batch.select(rows), name))
 
-    optional = {name: in_any_row(name) for name in ("task", "info", "ground_truth", "extra_info")} | {
-        "episode": bool((batch.episode >= 0).any()),
+    optional = {name: in_any_row(name) for name in _OPTIONAL_TEXTS}
+    optional |= {name: bool((batch.fields[name] >= 0).any()) for name in _OPTIONAL_NUMBERS}
+    optional |= {
         "turns": bool(batch.turns.any()),
         "cut_turns": bool(batch.turns.any() or batch.cut_turns.any()),
         "routed_experts": "routed_experts" in batch and bool(batch.routed_experts.lengths.any()),
@@ -83,12 +87,16 @@ def read_rollouts(path: str | Path) -> Iterator[RolloutStep]:
     for file in rollout_files(path):
         steps: dict[int, dict[int, RolloutRow]] = defaultdict(dict)
         first = count
+        has_out_of_turns = False
         for row in _read_file(file):
             steps[row.get("step", 0)][count] = row
             count += 1
+            has_out_of_turns |= "out_of_turns" in row
         for step in sorted(steps):
             indices = list(steps[step])
             batch = rows_to_batch(list(steps.pop(step).values()))
+            if has_out_of_turns and "out_of_turns" not in batch:  # a file may mark only the rows that are
+                batch = batch.replace(out_of_turns=[False] * len(batch))
             try:
                 check_episodes(batch)
             except InconsistentEpisode as error:
@@ -103,8 +111,8 @@ def _to_table(batch: Batch, step: int, unused: set[str], typed_answers: bool) ->
     for name in (*INPUT_FIELDS, "sample_mask", "advantage"):
         if name in batch and name not in unused:
             columns[name] = _to_arrow(getattr(batch, name))
-    if "episode" in columns:
-        columns["episode"] = pa.array(batch.episode.numpy(), mask=batch.episode.numpy() < 0)
+    for name in columns.keys() & _OPTIONAL_NUMBERS:
+        columns[name] = pa.array(batch.fields[name].numpy(), mask=batch.fields[name].numpy() < 0)
     if "reasons" in batch:
         columns["reasons"] = pa.array(named_reasons(batch), pa.list_(pa.string()))
     if "ground_truth" in columns and not typed_answers:

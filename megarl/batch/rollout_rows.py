@@ -31,7 +31,10 @@ DERIVED_FIELDS = (
 INPUT_FIELDS = {name: field for name, field in FIELDS.items() if name not in DERIVED_FIELDS}
 _COLUMNS = {*INPUT_FIELDS, *DERIVED_FIELDS, "step", "format_version"}
 _DTYPES = {name: torch.empty(0, dtype=field.dtype).numpy().dtype for name, field in INPUT_FIELDS.items()}
-_NOT_NEGATIVE = ("prompt_ids", "response_ids", "loss_multiplier", "step", "turns", "cut_turns")
+_COUNTS = ("turns", "cut_turns", "tool_calls", "broken_calls")
+_NOT_NEGATIVE = ("prompt_ids", "response_ids", "loss_multiplier", "step", *_COUNTS)
+# The columns that hold JSON, and its type. A file may give them as values or as text.
+_JSON_COLUMNS = {"extra_info": dict, "graded_turn": dict, "messages": list}
 
 type RolloutRow = dict[str, Any]
 
@@ -76,11 +79,12 @@ def _clean_value(name: str, value: Any) -> Any:
         return None if value is None else _numbers(name, value, _DTYPES[name], ndim=1)
     if name == "ground_truth":  # not unwrapped, because an answer may be a list of one item
         return None if value is None else to_json(value)
-    value = _unwrap(value)
+    if name != "messages":
+        value = _unwrap(value)
     if value is None:
         return None
-    if name == "extra_info":
-        return _extra_info(value)
+    if name in _JSON_COLUMNS:
+        return _json_text(name, value)
     if isinstance(field, NumbersByName):
         return _components(value)
     if name == "info" and isinstance(value, dict):
@@ -95,10 +99,12 @@ def _unwrap(value: Any) -> Any:
     return value[0] if isinstance(value, list | np.ndarray) and len(value) == 1 else value
 
 
-def _extra_info(value: Any) -> str:
-    entries = from_json(value, "extra_info") if isinstance(value, str) else value
-    if not isinstance(entries, dict | None):
-        raise InputError(f"extra_info must be a JSON object, not {reprlib.repr(value)}")
+def _json_text(name: str, value: Any) -> str:
+    value = value.tolist() if isinstance(value, np.ndarray) else value  # from a list column of Parquet
+    entries = from_json(value, name) if isinstance(value, str) else value
+    if entries is not None and not isinstance(entries, _JSON_COLUMNS[name]):
+        expected = "object" if _JSON_COLUMNS[name] is dict else "list"
+        raise InputError(f"{name} must be a JSON {expected}, not {reprlib.repr(value)}")
     return value if isinstance(value, str) else to_json(value)
 
 
@@ -139,7 +145,9 @@ def rows_to_batch(rows: list[RolloutRow]) -> Batch:
     for name, field in INPUT_FIELDS.items():
         if name not in _REQUIRED and not any(name in row for row in rows):
             continue
-        default = math.nan if field.default is None else field.default
+        default = field.default
+        if default is None:
+            default = False if field.dtype == torch.bool else math.nan
         if isinstance(field, ListPerRow):
             sizes = [len(row["response_ids"]) if isinstance(field, PerToken) else 0 for row in rows]
             lists = [

@@ -5,10 +5,16 @@ from typing import Any
 import torch
 
 from megarl.batch import Batch, Ragged
+from megarl.batch.fields import FIELDS, TextPerRow
 from megarl.batch.prefix_tree import row_paths
 from megarl.batch.remote_fields import RemoteRagged, RemoteTexts, RowRef
 
-_TEXT_FIELDS = ("prompt_text", "response_text", "error", "info", "ground_truth", "extra_info")
+# The controller reads `task` and `data_source`, which are only names.
+_TEXT_FIELDS = [
+    name
+    for name, field in FIELDS.items()
+    if isinstance(field, TextPerRow) and name not in ("task", "data_source")
+]
 
 
 def store_batch(batch: Batch) -> Batch:

@@ -43,9 +43,9 @@ class Calculator:
 
     async def step(self, turn: Turn) -> Step:
         call = _CALL.search(turn.text + (turn.stop_string or ""))
-        if call and not turn.last:
+        if call:  # answered on the last turn too, which marks the episode as out of turns
             return Step(f"Result: {calculate(call[1])}", components={"accuracy": 0, "tool_calls": 1})
-        accuracy = float(not call and not turn.truncated and ends_with_answer(turn.text, self._answer))
+        accuracy = float(not turn.truncated and ends_with_answer(turn.text, self._answer))
         return Step(reward=accuracy, components={"accuracy": accuracy, "tool_calls": 0})
 
 

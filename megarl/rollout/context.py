@@ -3,9 +3,7 @@
 import functools
 import logging
 import sys
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from megarl.chat.messages import Message
 from megarl.chat.thinking import opened_thinking
@@ -19,7 +17,7 @@ from megarl.rewards import RewardRequest
 from megarl.rewards.functions import BUILTIN_REWARDS
 from megarl.rewards.grader_pool import GraderPool
 from megarl.rewards.score import Score
-from megarl.rollout.episode import EpisodeBudget
+from megarl.rollout.episode import EpisodeBudget, GradedTurn
 from megarl.rollout.parser import TurnParser
 from megarl.rollout.transcript import Transcript
 
@@ -28,16 +26,6 @@ log = logging.getLogger(__name__)
 _PROMPT_END_TOKENS = 16  # enough for a tag such as <think>, however it is split into tokens
 _MAX_BYTES_PER_TOKEN = 32  # more than any messages take as JSON
 _MIN_MESSAGE_BYTES = 2**20
-
-
-@dataclass(frozen=True)
-class GradedTurn:
-    """The model's last turn in an episode, which is the one that the reward function grades."""
-
-    messages: list[Any]  # all that precede the turn, as the reward function gets them
-    prompt_end: str  # see `RolloutContext.prompt_end`
-    completion: Completion
-    row: Transcript
 
 
 class RolloutContext:
@@ -86,6 +74,10 @@ class RolloutContext:
         """Decodes a turn for the user's reward function or environment."""
         return completion.text(functools.partial(self.chat.decode, special=self.config.reward.special_tokens))
 
+    def text_with_tags(self, turn: GradedTurn) -> str:
+        """Decodes a turn for a built-in reward, which needs the thinking's tags, even the template's."""
+        return opened_thinking(turn.prompt_end) + turn.completion.text(self.chat.decode_with_tags)
+
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned_topics:
             self._warned_topics.add(topic)
@@ -107,8 +99,7 @@ class RolloutContext:
         if self._graders is None:
             return Score()
         if self.config.reward.function in BUILTIN_REWARDS:
-            # They skip the thinking, so they need its tags, including one that the template wrote.
-            solution = opened_thinking(turn.prompt_end) + turn.completion.text(self.chat.decode_with_tags)
+            solution = self.text_with_tags(turn)
         else:
             solution = self.turn_text(turn.completion)
         request = RewardRequest(

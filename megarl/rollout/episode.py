@@ -2,14 +2,25 @@
 
 import math
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from megarl.data.prompt import Prompt
-from megarl.engines.completion import Generate
+from megarl.engines.completion import Completion, Generate
 from megarl.rewards.score import Score
 from megarl.rollout.transcript import Transcript
 
 _UNGRADED = Score(math.nan)
+_ZERO = Score()
+
+
+@dataclass(frozen=True)
+class GradedTurn:
+    """The model's last turn in an episode, which is the one that the reward function grades."""
+
+    messages: list[Any]  # all that precede the turn, as the reward function gets them
+    prompt_end: str  # see `RolloutContext.prompt_end`
+    completion: Completion
+    row: Transcript
 
 
 @dataclass(frozen=True)
@@ -19,8 +30,12 @@ class EpisodeResult:
     truncated: bool = False  # it ended on a length limit
     text: str | None = None  # the response of a single-turn episode; otherwise, each row is decoded
     skipped: bool = False  # nothing was sampled, because the prompt is too long or its loss multiplier is 0
-    turns: int = 0  # the turns that an agent received
+    # The rest is only for an environment or agent.
+    turns: int = 0  # the model's turns that it received
     cut_turns: int = 0  # those of them that a length limit cut, and that the agent went on from
+    out_of_turns: bool = False  # it would have gone on, but `rollout.max_turns` allowed no further turn
+    graded_turn: GradedTurn | None = None  # None if it failed, or if the agent returned its own score
+    own_score: Score = _ZERO  # with a `graded_turn`, the part of `score` that is not the reward function's
 
 
 class EpisodeRunner(Protocol):

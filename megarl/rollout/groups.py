@@ -15,6 +15,7 @@ from megarl.rewards.info import info_text
 from megarl.rollout.agents.runner import AgentRunner
 from megarl.rollout.context import RolloutContext
 from megarl.rollout.episode import EpisodeResult, EpisodeRunner
+from megarl.rollout.stored_turn import StoredTurn
 from megarl.rollout.turns import EnvironmentRunner, SingleTurnRunner
 
 _EXCERPT_CHARACTERS = 200  # stored of a prompt that is too long to sample
@@ -89,6 +90,7 @@ class GroupSampler:
             response_mask=[row.response_mask for row in rows],
             logprobs=[row.logprobs for row in rows],
             truncated=[episode.truncated for episode in episodes],
+            out_of_turns=[episode.out_of_turns for episode in episodes],
             looping=[is_looping[number] for number in episode_numbers],
             weight_version=[min(row.weight_versions, default=0) for row in rows],
             reward=[score.reward for score in scores],
@@ -109,14 +111,30 @@ class GroupSampler:
             task=[prompt.task] * len(rows),
         )
         if config.rollout.agent:
+            batch = batch.replace(episode=episode_numbers)
+        if config.rollout.has_turns:
             batch = batch.replace(
-                episode=episode_numbers,
                 turns=[episode.turns for episode in episodes],
                 cut_turns=[episode.cut_turns for episode in episodes],
+                tool_calls=[sum(row.tool_calls for row in episode.rows) for episode in episodes],
+                broken_calls=[sum(row.broken_calls for row in episode.rows) for episode in episodes],
+                messages=[to_json(row.messages) if row.messages else "" for row in rows],
+                graded_turn=[text for result in results for text in self._graded_turn_column(result)],
             )
         if config.actor.replay_experts:
             batch = batch.replace(routed_experts=[row.routed_experts() for row in rows])
         return batch
+
+    def _graded_turn_column(self, episode: EpisodeResult) -> list[str]:
+        """Returns a text for each of the episode's rows. Only the row with the graded turn has one."""
+        turn = episode.graded_turn
+        if turn is None:
+            return [""] * len(episode.rows)
+        context = self._context
+        stored = StoredTurn(
+            context.turn_text(turn.completion), context.text_with_tags(turn), episode.own_score
+        )
+        return [stored.to_json() if row is turn.row else "" for row in episode.rows]
 
 
 def _choose_runner(context: RolloutContext) -> EpisodeRunner:

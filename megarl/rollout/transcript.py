@@ -1,11 +1,13 @@
 """Records the tokens of one row while its episode runs."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from megarl.chat.tokenizer import ChatTokenizer
 from megarl.engines.completion import Completion
+from megarl.rollout.parser import ParsedTurn
 
 
 class Transcript:
@@ -24,6 +26,10 @@ class Transcript:
         self.weight_versions: list[int] = []  # one for each turn
         self.end_token: int | None = None  # the EOS of the last turn, if it has one
         self._experts: np.ndarray | None = None
+        # Only for an environment or agent:
+        self.messages: list[Any] = []  # the row as a conversation, which ends with the model's last turn
+        self.tool_calls = 0
+        self.broken_calls = 0
 
     @property
     def ids(self) -> list[int]:
@@ -46,6 +52,12 @@ class Transcript:
             self._append([self._chat.eos], [math.nan], trained=True)
         sampled_eos = bool(ids) and stop is None and not completion.truncated
         self.end_token = self.response_ids[-1] if replace_stop or sampled_eos else None
+
+    def describe_turn(self, history: list[Any], reply: dict[str, Any], parsed: ParsedTurn) -> None:
+        """Notes what the turn just added means: `reply` is its message, which answers `history`."""
+        self.messages = [*history, reply]
+        self.tool_calls += len(parsed.calls)
+        self.broken_calls += parsed.broken_calls
 
     def add_observation(self, ids: list[int]) -> None:
         self._append(ids, [math.nan] * len(ids), trained=False)

@@ -13,9 +13,9 @@ from megarl.engines.completion import Generate
 from megarl.envs import Turn
 from megarl.errors import InputError
 from megarl.rewards.score import Score, failure
-from megarl.rollout.context import GradedTurn, RolloutContext
+from megarl.rollout.context import RolloutContext
 from megarl.rollout.environments.client import EnvironmentClient
-from megarl.rollout.episode import EpisodeResult
+from megarl.rollout.episode import EpisodeResult, GradedTurn
 from megarl.rollout.parser import ParsedTurn
 from megarl.rollout.transcript import Transcript
 from megarl.sandbox.pool import ProcessPool
@@ -74,7 +74,14 @@ class EnvironmentRunner:
                 result = await self._run(prompt, prompt_ids, generate, environment)
             finally:
                 await environment.close()
-        return result if result.skipped else replace(result, score=environment.score + result.score)
+        if result.skipped:
+            return result
+        return replace(
+            result,
+            score=environment.score + result.score,
+            graded_turn=None if environment.score.error else result.graded_turn,
+            own_score=environment.score,
+        )
 
     async def _run(
         self, prompt: Prompt, prompt_ids: list[int], generate: Generate, environment: EnvironmentClient
@@ -101,11 +108,12 @@ class EnvironmentRunner:
             return too_long
 
         row = context.new_row(opening_ids)
-        last_turn, truncated = await self._take_turns(row, messages, tools, generate, environment)
+        result = await self._take_turns(row, messages, tools, generate, environment)
         if environment.score.error:
-            return EpisodeResult([row], Score(), truncated)
-        score = await context.grade(prompt, last_turn, len(row.response_ids), truncated)
-        return EpisodeResult([row], score, truncated)
+            return result
+        assert result.graded_turn is not None
+        score = await context.grade(prompt, result.graded_turn, len(row.response_ids), result.truncated)
+        return replace(result, score=score)
 
     async def _take_turns(
         self,
@@ -114,12 +122,11 @@ class EnvironmentRunner:
         tools: list[Tool],
         generate: Generate,
         environment: EnvironmentClient,
-    ) -> tuple[GradedTurn, bool]:
-        """Appends turns and observations to `row`. Returns the last turn, and whether tokens ran out."""
+    ) -> EpisodeResult:
+        """Appends turns and observations to `row`, and returns the episode with a score of 0."""
         context = self._context
         budget = context.new_budget()
         history: list[Any] = opening
-        earlier_calls = 0
         while True:
             input_ids = row.ids
             completion = await generate(input_ids, budget.tokens_left)
@@ -129,8 +136,10 @@ class EnvironmentRunner:
             text = context.turn_text(completion)
             parsed = ParsedTurn(text)
             if tools:
-                parsed = await context.parser.parse(turn.prompt_end, completion, tools, earlier_calls)
-                earlier_calls += len(parsed.calls)
+                parsed = await context.parser.parse(turn.prompt_end, completion, tools, row.tool_calls)
+            reply = parsed.openai_message() if parsed.calls else {"role": "assistant", "content": text}
+            row.describe_turn(history, reply, parsed)
+            result = EpisodeResult([row], Score(), turns=budget.turns_taken, graded_turn=turn)
 
             is_last = completion.truncated or budget.turns_left == 0
             observation = await environment.step(
@@ -144,11 +153,11 @@ class EnvironmentRunner:
                 )
             )
             if is_last or observation is None:
-                return turn, completion.truncated
+                out_of_turns = budget.turns_left == 0 and observation is not None
+                return replace(result, truncated=completion.truncated, out_of_turns=out_of_turns)
             if not observation:  # it was too large to send
-                return turn, True
+                return replace(result, truncated=True)
 
-            reply = parsed.openai_message() if parsed.calls else {"role": "assistant", "content": text}
             try:
                 observation_ids = context.chat.encode_observation(
                     observation,
@@ -158,9 +167,9 @@ class EnvironmentRunner:
                 )
             except InputError as error:
                 environment.score += failure(str(error))
-                return turn, False
+                return result
             if observation_ids is None:
-                return turn, True
+                return replace(result, truncated=True)
             row.add_observation(observation_ids)
             budget.spend(tokens=len(observation_ids))
-            history = [*history, reply, *observation]
+            history = [*row.messages, *observation]

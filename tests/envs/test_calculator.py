@@ -24,7 +24,7 @@ def test_calculate_evaluates_only_simple_arithmetic(expression, result):
     [
         (Turn("<calc>12 * 13</calc>"), "Result: 156", 0),
         (Turn("<calc>12 * 13", stop_string="</calc>"), "Result: 156", 0),
-        (Turn("<calc>156</calc>", last=True), None, 0),
+        (Turn("<calc>156</calc>", last=True), "Result: 156", 0),
         (Turn("The answer is 156."), None, 1),
         (Turn("The answer is 157."), None, 0),
         (Turn("The answer is 156", truncated=True, last=True), None, 0),

@@ -90,6 +90,8 @@ def _read_batch(path: str, replay_experts: bool) -> Batch:
         ids, group = part.group.unique(return_inverse=True)  # a group's id is unique only within its step
         parts.append(part.replace(group=group + groups_so_far))
         groups_so_far += len(ids)
+    if not all("out_of_turns" in part for part in parts):  # in a run that an earlier release began
+        parts = [part.without("out_of_turns") for part in parts]
     return Batch.cat(parts)
 
 

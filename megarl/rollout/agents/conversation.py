@@ -13,7 +13,8 @@ from megarl.engines.completion import Completion, Generate
 from megarl.errors import InputError
 from megarl.rollout.agents.chat_request import APIError, ChatRequest, check_for_media
 from megarl.rollout.agents.turn_matching import DeliveredTurn, TurnIndex
-from megarl.rollout.context import GradedTurn, RolloutContext
+from megarl.rollout.context import RolloutContext
+from megarl.rollout.episode import GradedTurn
 from megarl.rollout.parser import ParsedTurn
 from megarl.rollout.transcript import Transcript
 
@@ -121,6 +122,7 @@ class Conversation:
         """Adds a turn that the agent receives to the rows, so that it trains."""
         row = self._row_for(turn.input)
         row.add_turn(turn.completion)
+        row.describe_turn(turn.request.messages, turn.parsed.openai_message(), turn.parsed)
         self._index.add(
             turn.input.digest, DeliveredTurn(turn.parsed.message(), row, row.length, row.end_token)
         )

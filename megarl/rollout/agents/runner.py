@@ -53,13 +53,7 @@ class AgentRunner:
             finally:
                 await process.interrupt(min(self._timeout, INTERRUPT_SECONDS))  # lets the agent clean up
         if conversation.rows:
-            return EpisodeResult(
-                conversation.rows,
-                await self._final_score(prompt, conversation, score),
-                conversation.truncated,
-                turns=conversation.turns,
-                cut_turns=conversation.cut_turns,
-            )
+            return await self._graded_episode(prompt, conversation, score)
         # The agent got no turn. That is a failure, unless its request or the prompt was too long.
         if conversation.out_of_tokens or not prompt_ids:
             return EpisodeResult([context.new_row([])], skipped=True)
@@ -100,19 +94,28 @@ class AgentRunner:
             return failure(f"the agent's process died ({error})")
         return score
 
-    async def _final_score(self, prompt: Prompt, conversation: Conversation, score: Score | None) -> Score:
-        """`score` is the agent's own."""
-        assert conversation.last_turn is not None
-        if score is None and not self._context.config.reward.function:
-            return failure("the agent returned None, and there is no reward.function to grade its episode")
-        info = {}
-        if score and score.error and (conversation.truncated or conversation.out_of_turns):
+    async def _graded_episode(
+        self, prompt: Prompt, conversation: Conversation, score: Score | None
+    ) -> EpisodeResult:
+        """`score` is what the agent returned."""
+        result = EpisodeResult(
+            conversation.rows,
+            truncated=conversation.truncated,
+            turns=conversation.turns,
+            cut_turns=conversation.cut_turns,
+            out_of_turns=conversation.out_of_turns,
+        )
+        own_score = Score()
+        if score and score.error and (result.truncated or result.out_of_turns):
             # Most agents raise on a refused request or a cut reply. If that masked the episode, reaching a
             # limit would cost the model nothing. So it is graded as it stands.
-            info = {"agent_error": score.error}
-            score = None
-        if score is None:
-            score = await self._context.grade(
-                prompt, conversation.last_turn, conversation.response_tokens, conversation.truncated
-            )
-        return replace(score, info=fit_info(score.info | info))
+            own_score = Score(info=fit_info({"agent_error": score.error}))
+        elif score:
+            return replace(result, score=score)
+        turn = conversation.last_turn
+        assert turn is not None
+        if score is None and not self._context.config.reward.function:
+            graded = failure("the agent returned None, and there is no reward.function to grade its episode")
+        else:
+            graded = await self._context.grade(prompt, turn, conversation.response_tokens, result.truncated)
+        return replace(result, score=own_score + graded, graded_turn=turn, own_score=own_score)
