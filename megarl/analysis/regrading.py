@@ -1,4 +1,9 @@
-"""Grades stored responses again, for a replay that overrides the reward function."""
+"""Grades stored samples again, for a replay that overrides the reward function.
+
+Each sample gets what a live run with that function would have given it. So the function grades an episode's
+last turn, and an environment's rewards are added. It is not asked about an episode whose agent returned a
+score, or whose agent or environment failed: those keep what they have.
+"""
 
 import asyncio
 import json
@@ -21,6 +26,7 @@ from megarl.rewards.grader_pool import GraderPool
 from megarl.rewards.info import info_text
 from megarl.rewards.score import Score
 from megarl.rollout import plugin_checks
+from megarl.rollout.stored_turn import StoredTurn
 from megarl.utils.env_references import resolve_references
 
 log = logging.getLogger(__name__)
@@ -33,6 +39,7 @@ class Regrader:
         self.num_graded = 0
         self._runner = asyncio.Runner()
         self._pools: dict[str, GraderPool] = {}  # by the `reward` section, as JSON
+        self._num_kept = 0  # episodes that are not for the function to grade
         self._num_failed = 0
         self._first_error = ""
         self._lacked_ground_truth = False
@@ -46,18 +53,17 @@ class Regrader:
             rows = [row for row in generated.nonzero().flatten().tolist() if batch.task[row] == task]
             if rows:
                 with naming_task(task):
-                    scores.update(zip(rows, self._grade(batch.select(rows), config), strict=True))
-        for score in scores.values():
-            self.num_graded += 1
-            if score.error:
-                self._num_failed += 1
-                self._first_error = self._first_error or score.error
-            else:
-                self._distinct_rewards.add(score.reward)
+                    graded = self._grade(batch.select(rows), config)
+                scores |= {rows[index]: score for index, score in graded.items()}
         return _with_scores(batch, scores)
 
     def report_problems(self) -> None:
         """Warns of problems in all the batches so far, and raises if they make the result meaningless."""
+        if self._num_kept:
+            cause = "their agent returned its own score, or their agent or environment failed"
+            if not self.num_graded:
+                raise InputError(f"reward.function: no episode can be graded again, as {cause}")
+            log.warning("%d episodes keep their stored reward, as %s", self._num_kept, cause)
         if self._lacked_ground_truth:  # this is harmless if the function does not read it
             problem = "some rollouts hold no ground_truth, so the reward function got None"
             if len(self._distinct_rewards) == 1 and max(self._distinct_rewards) <= 0:
@@ -76,16 +82,20 @@ class Regrader:
             for pool in self._pools.values():
                 self._runner.run(pool.close())
 
-    def _grade(self, batch: Batch, config: Config) -> list[Score]:
-        has_observations = (batch.response_mask.sum() < batch.response_ids.lengths).any()
-        if config.rollout.has_turns or has_observations or not EpisodeIndex(batch).is_trivial:
-            raise InputError(
-                "reward.function: these rollouts are episodes of several turns, and a replay can grade only "
-                "single responses again. Leave the reward overrides out"
-            )
-        if not any(batch.response_text) and (batch.response_ids.lengths > 1).any():
-            raise InputError("reward.function: grading again needs response_text, which the rollouts lack")
-        requests = _reward_requests(batch, config)
+    def _grade(self, batch: Batch, config: Config) -> dict[int, Score]:
+        """Returns the new scores by row. An episode is graded once, and all its rows get that score."""
+        episodes = EpisodeIndex(batch)
+        episode_of_row = episodes.of_row.tolist()
+        turns = _turns_to_grade(batch, config)
+        self._num_kept += len(episodes) - len(turns)
+        results = self._call_function(_reward_requests(batch, turns, config), config)
+        scores = {
+            episode_of_row[row]: turn.own_score + result
+            for (row, turn), result in zip(turns.items(), results, strict=True)
+        }
+        return {row: scores[episode] for row, episode in enumerate(episode_of_row) if episode in scores}
+
+    def _call_function(self, requests: list[RewardRequest], config: Config) -> list[Score]:
         if any(request.ground_truth is None for request in requests):
             if plugin_checks.needs_answer(config):
                 name = config.reward.function
@@ -96,7 +106,15 @@ class Regrader:
             pool = self._pool_for(config)  # a pool must be created on the event loop that uses it
             return await asyncio.gather(*(pool.grade(request) for request in requests))
 
-        return self._runner.run(grade_all())
+        scores = self._runner.run(grade_all())
+        for score in scores:
+            self.num_graded += 1
+            if score.error:
+                self._num_failed += 1
+                self._first_error = self._first_error or score.error
+            else:
+                self._distinct_rewards.add(score.reward)
+        return scores
 
     def _pool_for(self, config: Config) -> GraderPool:
         settings = config.reward.model_dump_json()
@@ -109,7 +127,29 @@ class Regrader:
         return self._pools[settings]
 
 
-def _reward_requests(batch: Batch, config: Config) -> list[RewardRequest]:
+def _turns_to_grade(batch: Batch, config: Config) -> dict[int, StoredTurn]:
+    """Returns the turns that the reward function grades, each by the row that ends with it."""
+    lengths = batch.response_ids.lengths
+    has_observations = (batch.response_mask.sum() < lengths).any()
+    if (
+        config.rollout.has_turns
+        or batch.turns.any()
+        or has_observations
+        or not EpisodeIndex(batch).is_trivial
+    ):
+        if any(length and not text for length, text in zip(lengths.tolist(), batch.messages, strict=True)):
+            raise InputError(
+                "reward.function: grading episodes of several turns again needs their messages, which these "
+                "rollouts lack, as earlier releases did not store them. Leave the reward overrides out"
+            )
+        return {row: StoredTurn.from_json(text) for row, text in enumerate(batch.graded_turn) if text}
+    if not any(batch.response_text) and (lengths > 1).any():
+        raise InputError("reward.function: grading again needs response_text, which the rollouts lack")
+    texts = enumerate(zip(batch.prompt_text, batch.response_text, strict=True))
+    return {row: StoredTurn(text, opened_thinking(prompt) + text, Score()) for row, (prompt, text) in texts}
+
+
+def _reward_requests(batch: Batch, turns: dict[int, StoredTurn], config: Config) -> list[RewardRequest]:
     is_built_in = config.reward.function in BUILTIN_REWARDS
     answers = _parse_json_column(batch, batch.ground_truth)
     if config.data.answers_as_text:
@@ -117,19 +157,26 @@ def _reward_requests(batch: Batch, config: Config) -> list[RewardRequest]:
     extra_infos = _parse_json_column(batch, batch.extra_info)
     prompt_ids = batch.prompt_ids.tolist()
     response_ids = batch.response_ids.tolist()
+    response_masks = batch.response_mask.tolist()
+    episodes = EpisodeIndex(batch)
+    episode_tokens = episodes.sum(batch.response_ids.lengths)[episodes.of_row].tolist()
     requests = []
-    for row, (prompt, response) in enumerate(zip(batch.prompt_text, batch.response_text, strict=True)):
-        length = len(response_ids[row])
-        response_info = {"truncated": bool(batch.truncated[row]), "response_tokens": length}
+    for row, turn in turns.items():
+        prompt = batch.prompt_text[row]
+        if batch.messages[row]:
+            messages = json.loads(batch.messages[row])[:-1]  # the last one is the graded turn
+        else:
+            messages = [{"role": "user", "content": prompt}]
+        response_info = {"truncated": bool(batch.truncated[row]), "response_tokens": episode_tokens[row]}
         request = RewardRequest(
             data_source=batch.data_source[row],
-            solution_str=opened_thinking(prompt) + response if is_built_in else response,
+            solution_str=turn.text_with_tags if is_built_in else turn.text,
             ground_truth=answers[row],
             extra_info=(extra_infos[row] or {}) | response_info,
-            messages=[{"role": "user", "content": prompt}],
+            messages=messages,
             prompt_text=prompt,
             tokens=prompt_ids[row] + response_ids[row],
-            response_mask=[True] * length,
+            response_mask=response_masks[row],
             prompt_index=int(batch.prompt_index[row]),
         )
         requests.append(request)
