@@ -36,6 +36,7 @@ def apply_mask(batch: Batch, config: Config) -> Batch:
         Reason.PROMPT: is_unused_prompt,
         Reason.ENV: batch.mask_sample & settings.env_flags,
         Reason.TRUNCATED: is_overlong & settings.overlong_filtering,
+        Reason.OUT_OF_TURNS: masked_for_turns(batch, config),
         Reason.REWARD_ERROR: lacks_reward & load_objective(config).needs_reward,
         Reason.MISMATCH: batch.logprob_gap > (settings.max_logprob_gap or torch.inf),
     }
@@ -53,6 +54,18 @@ def apply_mask(batch: Batch, config: Config) -> Batch:
         batch = batch.replace(masked_by_rule=named)
     sample_mask = batch.loss_multiplier.where(reasons == 0, 0)
     return batch.replace(reasons=reasons, sample_mask=sample_mask, votes=in_baseline)
+
+
+def masked_for_turns(batch: Batch, config: Config) -> Tensor:
+    """Returns the rows that turn limit filtering masks. Raises if the batch does not say which those are."""
+    if not config.mask.turn_limit_filtering:
+        return torch.zeros(len(batch), dtype=torch.bool)
+    if "out_of_turns" not in batch:
+        raise InputError(
+            "mask.turn_limit_filtering: needs the column out_of_turns, which these rollouts lack. Earlier "
+            "releases did not store it"
+        )
+    return batch.out_of_turns
 
 
 def load_rules(config: Config) -> dict[str, Callable[[Batch], Any]]:

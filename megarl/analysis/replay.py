@@ -204,6 +204,8 @@ def _truncate(batch: Batch, caps: Tensor, cut_reward: float) -> Batch:
         first_cut_tokens = (batch.values.offsets[:-1] + kept)[is_shortened]
         fields["next_value"] = next_value.masked_scatter(is_shortened, batch.values.values[first_cut_tokens])
     is_cut = episodes.any(is_shortened)[episodes.of_row]  # true for all rows of a shortened episode
+    if "out_of_turns" in batch:
+        fields["out_of_turns"] = batch.out_of_turns & ~is_cut  # the tokens would have run out first
     rows = zip(fields["response_ids"].rows(), is_cut.tolist(), strict=True)
     loops = episodes.any(torch.tensor([cut and ends_in_a_loop(ids.tolist()) for ids, cut in rows]))
     return batch.replace(
@@ -212,6 +214,8 @@ def _truncate(batch: Batch, caps: Tensor, cut_reward: float) -> Batch:
         looping=batch.looping.where(~is_cut, loops[episodes.of_row]),
         turns=batch.turns.where(~is_cut, 0),  # the files do not say how many turns would have fitted
         cut_turns=batch.cut_turns.where(~is_cut, 0),
+        tool_calls=batch.tool_calls.where(~is_cut, -1),
+        broken_calls=batch.broken_calls.where(~is_cut, -1),
         reward=batch.reward.where(~is_cut, cut_reward),
         components={
             name: column.where(~is_cut | column.isnan(), cut_reward)

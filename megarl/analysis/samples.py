@@ -38,6 +38,8 @@ _STORED_COLUMNS = (
     "advantage",
     "truncated",
     "looping",
+    "turns",
+    "out_of_turns",
     "reasons",
     "response_ids",
     "response_mask",
@@ -65,6 +67,8 @@ class SampleSummary:
     advantage: float | None = None
     truncated: bool = False
     looping: bool = False
+    turns: int = 0  # 0 without an environment or agent
+    out_of_turns: bool = False
     reasons: list[str] = field(default_factory=list)  # why it is masked
     task: str = ""
     data_source: str = ""
@@ -106,6 +110,7 @@ def summarize_batch(batch: Batch, step: int, difficulty_key: str, *, texts: bool
         "grading_failed": grading_failed(episodes)[episode_of_row].tolist(),
         "truncated": batch.truncated.tolist(),
         "looping": batch.looping.tolist(),
+        "turns": batch.turns.tolist(),
         "reasons": named_reasons(batch),
         "task": batch.task,
         "data_source": batch.data_source,
@@ -113,6 +118,8 @@ def summarize_batch(batch: Batch, step: int, difficulty_key: str, *, texts: bool
         "extra_info": batch.extra_info,
         "error": batch.error,
     }
+    if "out_of_turns" in batch:
+        columns["out_of_turns"] = batch.out_of_turns.tolist()
     if (advantages := row_advantages(episodes)) is not None:
         columns["advantage"] = advantages[episode_of_row].tolist()
     if texts:
@@ -213,6 +220,7 @@ def _add_row(episode: SampleSummary, row: SampleSummary) -> None:
     episode.sampled_tokens += row.sampled_tokens
     episode.truncated |= row.truncated
     episode.looping |= row.looping
+    episode.out_of_turns |= row.out_of_turns
     episode.error = episode.error or row.error
     if len(episode.later) < _MAX_LATER_ROWS:
         episode.later.append([row.prompt_text, row.response_text])

@@ -20,6 +20,7 @@ class Reason(enum.IntFlag):
     PROMPT = enum.auto()  # the prompt's `loss_multiplier` is 0, or the prompt is too long
     ENV = enum.auto()  # the environment or the reward function set `mask_sample`
     TRUNCATED = enum.auto()  # overlong filtering
+    OUT_OF_TURNS = enum.auto()  # turn limit filtering
     REWARD_ERROR = enum.auto()  # grading failed
     MISMATCH = (
         enum.auto()

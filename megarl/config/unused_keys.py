@@ -146,7 +146,12 @@ def _unused_in_algorithm(config: Config) -> Iterator[UnusedKeys]:
             yield UnusedKeys(["algorithm.gamma"], reason)
     if not mask.overlong_filtering:
         yield UnusedKeys(["mask.train_on_loops"], "mask.overlong_filtering is off")
-    is_on = {"env": mask.env_flags, "truncated": mask.overlong_filtering, "mismatch": mask.max_logprob_gap}
+    is_on = {
+        "env": mask.env_flags,
+        "truncated": mask.overlong_filtering,
+        "out_of_turns": mask.turn_limit_filtering,
+        "mismatch": mask.max_logprob_gap,
+    }
     if not any(is_on.get(name, True) for name in mask.keep_in_baseline):  # a user's rule is always on
         yield UnusedKeys(["mask.keep_in_baseline"], "none of its reasons is switched on")
 

@@ -51,6 +51,7 @@ _METRIC_OF_REASON = {
     Reason.PROMPT: "mask/num_prompt_filtered",
     Reason.ENV: "mask/num_mask_sample_filtered",
     Reason.TRUNCATED: "mask/num_truncated_filtered",
+    Reason.OUT_OF_TURNS: "mask/num_out_of_turns_filtered",
     Reason.REWARD_ERROR: "mask/num_reward_error_filtered",
     Reason.MISMATCH: "mask/num_mismatch_filtered",
     Reason.CUSTOM: "mask/num_custom_filtered",
@@ -133,8 +134,19 @@ def outcome_columns(batch: Batch, metric_groups: MetricGroup) -> Columns:
     if MetricGroup.SAMPLING in metric_groups:
         columns["truncated"] = batch.truncated.double().where(generated, math.nan)
         columns["looping"] = batch.looping.double().where(generated, math.nan)
-        columns["turns"] = batch.turns
-        columns["cut_turns"] = batch.cut_turns
+        columns |= _turn_columns(batch)
+    return columns
+
+
+def _turn_columns(batch: Batch) -> Columns:
+    """Only an episode in which an environment or agent got a turn has these values."""
+    has_turns = batch.turns > 0
+    columns = {name: batch.fields[name] for name in ("turns", "cut_turns", "tool_calls", "broken_calls")}
+    columns = {
+        name: count.double().where(has_turns & (count >= 0), math.nan) for name, count in columns.items()
+    }
+    if "out_of_turns" in batch:
+        columns["out_of_turns"] = batch.out_of_turns.double().where(has_turns, math.nan)
     return columns
 
 
@@ -257,6 +269,9 @@ def outcome_metrics(sums: Sums, *, reward_prefix: str, other_prefix: str) -> dic
         metrics[f"{other_prefix}truncated_fraction"] = sums["truncated"].mean
         metrics[f"{other_prefix}looping_fraction"] = sums["looping"].mean
         metrics[f"{other_prefix}cut_turn_fraction"] = _ratio(sums["cut_turns"].total, sums["turns"].total)
+        metrics |= {other_prefix + name: sums[name].mean for name in ("turns", "tool_calls", "broken_calls")}
+    if "out_of_turns" in sums:
+        metrics[f"{other_prefix}out_of_turns_fraction"] = sums["out_of_turns"].mean
     metrics[f"{other_prefix}response_length"] = sums["length"].mean
     if "grading_failed" in sums:
         metrics[f"{other_prefix}num_failed_gradings"] = int(sums["grading_failed"].total)

@@ -9,10 +9,12 @@ from megarl.config import Config
 
 _WINDOW_STEPS = 5  # metrics are averaged over this many steps, since a small batch's are noisy
 _STEPS_BETWEEN_REPEATS = 50
+_WORRYING_CLIMB = 0.15  # of the share of samples that a filter masks
 _HARMLESS_LOGPROB_GAP = 0.05  # bfloat16 alone gives 0.02 to 0.04
 # The keys are the middle of the metric names `mask/num_..._filtered`.
 _CAUSES_OF_MASKING = {
     "truncated": "responses hit the length cap: raise rollout.max_new_tokens, or your agent's max_tokens",
+    "out_of_turns": "episodes run out of turns: raise rollout.max_turns",
     "mask_sample": "the environment or the reward function sets mask_sample on them",
     "prompt": "their prompts are longer than data.max_prompt_tokens, or have a loss_multiplier of 0",
     "reward_error": "the reward function fails on them: see the `error` column of the rollout files",
@@ -42,6 +44,7 @@ class TrainingMonitor:
             self._check_masked_share,
             self._check_supervised_lengths,
             self._check_truncation,
+            self._check_turn_limit,
             self._check_logprob_gap,
             self._check_groups_without_signal,
         )
@@ -79,12 +82,22 @@ class TrainingMonitor:
 
     def _check_truncation(self) -> str | None:
         lowest, current = self._lowest_and_current_mean("rollout/truncated_fraction")
-        if not self._config.mask.overlong_filtering or current < lowest + 0.15:
+        if not self._config.mask.overlong_filtering or current < lowest + _WORRYING_CLIMB:
             return None
         return (
             f"the share of truncated samples has climbed from {lowest:.0%} to {current:.0%}. Most likely "
             "nothing penalises long responses, as mask.overlong_filtering takes them out of the loss: raise "
             "rollout.max_new_tokens, or set reward.overlong_buffer"
+        )
+
+    def _check_turn_limit(self) -> str | None:
+        lowest, current = self._lowest_and_current_mean("rollout/out_of_turns_fraction")
+        if not self._config.mask.turn_limit_filtering or current < lowest + _WORRYING_CLIMB:
+            return None
+        return (
+            f"the share of episodes that run out of turns has climbed from {lowest:.0%} to {current:.0%}. "
+            "Most likely nothing penalises that, as mask.turn_limit_filtering takes them out of the loss: "
+            "raise rollout.max_turns, or give each turn a cost in the reward"
         )
 
     def _check_logprob_gap(self) -> str | None:

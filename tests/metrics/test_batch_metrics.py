@@ -48,6 +48,7 @@ def test_mask_counts_and_raw_reward_means():
         "mask/num_prompt_filtered": 1,
         "mask/num_mask_sample_filtered": 1,
         "mask/num_truncated_filtered": 1,
+        "mask/num_out_of_turns_filtered": 0,
         "mask/num_reward_error_filtered": 1,
         "mask/num_mismatch_filtered": 0,
         "mask/num_custom_filtered": 0,

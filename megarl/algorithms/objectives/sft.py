@@ -32,7 +32,12 @@ class SupervisedFineTuning(Objective):
         ]
         yield UnusedKeys(keys, "sft samples nothing, and its loss is the mean cross-entropy")
         if not self.config.rollout.from_file:  # recorded rollouts do carry these flags
-            keys = ["mask.overlong_filtering", "mask.env_flags", "mask.keep_in_baseline"]
+            keys = [
+                "mask.overlong_filtering",
+                "mask.turn_limit_filtering",
+                "mask.env_flags",
+                "mask.keep_in_baseline",
+            ]
             yield UnusedKeys(
                 keys, "sft masks a row over the length limit in any case, and has no environment"
             )

@@ -18,7 +18,7 @@ _LENGTH_BINS = 32
 _OUTCOME_METRICS = (
     r"reward/mean",
     r"reward/.+",
-    r"val/(.+/)?(reward/.+|pass@\d+|truncated_fraction|looping_fraction|loss)",
+    r"val/(.+/)?(reward/.+|pass@\d+|(truncated|looping|out_of_turns)_fraction|loss)",
     r"task/[^/]+/(val/)?(reward/.+|loss)",
 )
 # These come last, and help to explain why.
@@ -26,10 +26,14 @@ _DIAGNOSTIC_METRICS = (
     r"rollout/truncated_fraction",
     r"rollout/looping_fraction",
     r"rollout/cut_turn_fraction",
+    r"rollout/out_of_turns_fraction",
     r"rollout/response_length",
+    r"rollout/turns",
+    r"rollout/(tool|broken)_calls",
     r"mask/num_valid_samples",
     r"mask/num_\w+_filtered",
-    r"task/[^/]+/(rollout/(truncated_fraction|looping_fraction|cut_turn_fraction|response_length))",
+    r"task/[^/]+/rollout/((truncated|looping|cut_turn|out_of_turns)_fraction|response_length)",
+    r"task/[^/]+/rollout/(turns|(tool|broken)_calls)",
     r"task/[^/]+/mask/num_(valid_samples|\w+_filtered)",
     r"advantage/num_groups_without_signal",
     r"actor/entropy",
@@ -39,7 +43,14 @@ _DIAGNOSTIC_METRICS = (
     r"critic/explained_variance",
 )
 # A metric whose name ends like this gets no chart by default if it is 0 at every step.
-_OMITTED_IF_ZERO = ("_filtered", "looping_fraction", "cut_turn_fraction")
+_OMITTED_IF_ZERO = (
+    "_filtered",
+    "looping_fraction",
+    "cut_turn_fraction",
+    "out_of_turns_fraction",
+    "rollout/tool_calls",
+    "rollout/broken_calls",
+)
 
 
 def make_charts(arms: list[Arm], only: Sequence[str], baseline: str | None) -> list[Chart]:

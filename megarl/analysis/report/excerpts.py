@@ -21,7 +21,8 @@ def choose_samples(samples: list[SampleSummary], max_bytes: int) -> list[SampleS
     """
     by_kind = defaultdict(list)
     for sample in samples:
-        by_kind[sample.task, sample.truncated, sample.looping, *sample.reasons].append(sample)
+        ending = sample.truncated, sample.looping, sample.out_of_turns
+        by_kind[sample.task, ending, *sample.reasons].append(sample)
     in_turn = filter(None, chain(*zip_longest(*by_kind.values())))
     chosen: list[SampleSummary] = []
     used_bytes = 0

@@ -7,6 +7,7 @@ const ENDINGS = {
   truncated: (sample) => sample.truncated,
   "truncated, looping": (sample) => sample.looping,
   "truncated, not looping": (sample) => sample.truncated && !sample.looping,
+  "out of turns": (sample) => sample.out_of_turns,
 };
 const rowsOf = (sample) => [[sample.prompt_text, sample.response_text], ...sample.later];
 
@@ -19,6 +20,9 @@ function showSample(sample) {
   if (sample.task) addElement(summary, "span", `task ${sample.task}`);
   const ending = `${sample.truncated ? ", truncated" : ""}${sample.looping ? ", looping" : ""}`;
   addElement(summary, "span", `${sample.length} tokens${sample.rows > 1 ? ` in ${sample.rows} rows` : ""}${ending}`);
+  if (sample.turns || sample.out_of_turns) {
+    addElement(summary, "span", `turns ${sample.turns}${sample.out_of_turns ? ", out of turns" : ""}`);
+  }
   if (sample.reasons.length) addElement(summary, "span", `masked: ${sample.reasons.join(", ")}`, "reason");
   const rows = rowsOf(sample);
   for (const [prompt, response] of rows) {

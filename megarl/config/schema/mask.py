@@ -7,7 +7,7 @@ from pydantic import PositiveFloat, ValidationInfo, field_validator
 from megarl.config.schema.section import OneOrMany, Plugin, Resume, Section, Text
 from megarl.errors import suggest
 
-_REASONS_ALLOWED_IN_BASELINE = ("env", "truncated", "mismatch")
+_REASONS_ALLOWED_IN_BASELINE = ("env", "truncated", "out_of_turns", "mismatch")
 _RESERVED_NAMES = (*_REASONS_ALLOWED_IN_BASELINE, "prompt", "reward_error", "custom", "mask_sample")
 
 
@@ -23,6 +23,9 @@ class MaskConfig(Section):
     train_on_loops: Annotated[bool, Resume.ADJUSTABLE] = False
     """Exempt responses that end in a repetition loop from overlong filtering, so that they train with the
     reward that they earned."""
+    turn_limit_filtering: Annotated[bool, Resume.ADJUSTABLE] = False
+    """Mask episodes that ran out of turns: at `rollout.max_turns`, the agent asked for another, or the
+    environment still returned an observation."""
     env_flags: Annotated[bool, Resume.ADJUSTABLE] = True
     """Mask samples for which the environment or the reward function set `mask_sample`."""
     max_logprob_gap: Annotated[PositiveFloat | None, Resume.ADJUSTABLE] = None
@@ -31,7 +34,7 @@ class MaskConfig(Section):
     """Your own mask rules, as `module:name` or `file.py:name`. Each function's name becomes a mask reason."""
     keep_in_baseline: Annotated[list[Text], OneOrMany, Resume.ADJUSTABLE] = []
     """Samples that are masked only for these reasons still count in their group's baseline. Choose from
-    `env`, `truncated`, `mismatch` and the names of your rules."""
+    `env`, `truncated`, `out_of_turns`, `mismatch` and the names of your rules."""
 
     @field_validator("keep_in_baseline")
     @classmethod

@@ -8,6 +8,7 @@ from typing import Self
 
 import torch
 
+from megarl.algorithms.masks import masked_for_turns
 from megarl.batch import Batch
 from megarl.batch.rollout_files import read_rollouts
 from megarl.cluster.object_store import store_batch
@@ -42,6 +43,7 @@ class RecordedSource(Source):
         path = str(config.rollout.from_file)
         batch = _read_batch(path, config.actor.replay_experts)
         _check_fits_model(path, batch, model.architecture, config.actor.replay_experts)
+        masked_for_turns(batch, config)  # a missing column is refused before any worker starts
         return SourceData(_fingerprint(batch), steps_per_epoch=Fraction(1), recorded=batch)
 
     @classmethod
