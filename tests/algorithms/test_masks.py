@@ -1,5 +1,7 @@
 import itertools
 import math
+import random
+import statistics
 
 import pytest
 
@@ -9,6 +11,7 @@ from megarl.algorithms import (
     check_plugins,
     has_gradient,
     informative_groups,
+    loss_shares,
     loss_weights,
 )
 from megarl.batch import Batch
@@ -62,6 +65,65 @@ def test_every_reason_and_who_votes():
 def test_switches_that_are_off_mask_nothing():
     batch = make([1], mask_sample=[1], truncated=[1], logprob_gap=[math.inf])
     assert apply_mask(batch, Config(mask={"env_flags": False})).sample_mask.tolist() == [1]
+
+
+def random_episodes(rng):
+    return [
+        {
+            "group": group,
+            "episode": number,
+            "task": "ab"[group % 2],
+            "reward": rng.randrange(2),
+            "truncated": rng.random() < 0.2,
+            "out_of_turns": rng.random() < 0.4,
+            "row_tokens": [rng.randint(1, 5) for _ in range(rng.randint(1, 3))],
+        }
+        for group in range(12)
+        for number in range(4)
+    ]
+
+
+@pytest.mark.parametrize("kept", [[], ["out_of_turns"], ["truncated"], ["out_of_turns", "truncated"]])
+@pytest.mark.parametrize("filters", [["out_of_turns"], ["out_of_turns", "truncated"], []])
+def test_turn_limit_filtering_against_a_naive_loop(filters, kept):
+    rng = random.Random(repr((filters, kept)))
+    episodes = random_episodes(rng)
+    rows = [(episode, tokens) for episode in episodes for tokens in episode["row_tokens"]]
+    rng.shuffle(rows)
+    fields = {name: [episode[name] for episode, _ in rows] for name in episodes[0].keys() - {"row_tokens"}}
+    config = Config(
+        algorithm={"estimator": "dr_grpo", "loss_aggregation": "token_mean"},
+        mask={
+            "turn_limit_filtering": "out_of_turns" in filters,
+            "overlong_filtering": "truncated" in filters,
+            "keep_in_baseline": kept,
+        },
+    )
+    batch = make(**fields, response_ids=[[2] * tokens for _, tokens in rows])
+    batch = add_advantages(apply_mask(batch, config), config)
+
+    def reasons(episode):
+        return {name for name in filters if episode[name]}
+
+    trained_tokens = sum(tokens for episode, tokens in rows if not reasons(episode))
+    weights, informative, names = loss_weights(batch, config), informative_groups(batch), named_reasons(batch)
+    for row, (episode, _) in enumerate(rows):
+        group = [other for other in episodes if other["group"] == episode["group"]]
+        baseline = [other["reward"] for other in group if reasons(other) <= set(kept)]
+        trains = not reasons(episode)
+        assert set(names[row]) == reasons(episode)
+        assert weights[row] == pytest.approx(trains / trained_tokens)
+        advantage = episode["reward"] - statistics.fmean(baseline) if trains else 0
+        assert batch.advantage[row] == pytest.approx(advantage)
+        assert informative[row] == (len(set(baseline)) > 1 and not all(map(reasons, group)))
+    metrics = batch_metrics(batch, config)
+    for prefix, tasks in {"": "ab", "task/a/": "a", "task/b/": "b"}.items():
+        masked = sum("out_of_turns" in reasons(episode) for episode in episodes if episode["task"] in tasks)
+        assert metrics[f"{prefix}mask/num_out_of_turns_filtered"] == masked
+
+    # A streamed update sees one group at a time, and divides at the end.
+    groups = [apply_mask(batch.select(batch.group == group), config) for group in range(12)]
+    assert sum(loss_shares(group, config)[1] for group in groups) == trained_tokens
 
 
 def test_own_rule(tmp_path):

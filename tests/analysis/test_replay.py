@@ -12,6 +12,7 @@ from megarl.batch.rollout_files import write_rollouts
 from megarl.cli.replay import replay
 from megarl.config import Config
 from megarl.config.loading import dump_config
+from megarl.controller.sources.recorded import RecordedSource
 from megarl.data.prompt import Prompt
 from megarl.errors import InputError
 from tests.rollout.test_groups import Harness, sampled_turn
@@ -140,6 +141,36 @@ def test_a_shorter_cap_truncates_rows_and_gives_them_the_stated_reward(lengths_f
 
 
 GROUPS = [(1, [(1, 2), (0, 3)]), (2, [(1, 5), (0, 8)]), (2, [(0, 8), (0, 8)]), (10, [(1, 1), (1, 2)])]
+
+
+def test_turn_limit_filtering_can_be_switched_either_way(tmp_path):
+    batch = samples([(None, [(1, 2), (0, 3), (0, 6)])], turns=[1, 1, 3], out_of_turns=[0, 0, 1])
+    run = store_run(
+        tmp_path / "run", batch, "algorithm.estimator=dr_grpo", "mask.turn_limit_filtering=true", steps=1
+    )
+    filtered = invoke(run, "--json")
+    assert column(filtered, "reasons") == [[], [], ["out_of_turns"]]
+    assert column(filtered, "advantage") == [0.5, -0.5, 0]
+    assert json.loads(filtered)["comparison"]["baseline"]["lost"] == {
+        "out_of_turns": {"rows": 1, "tokens": 6}
+    }
+    unfiltered = invoke(run, "mask.turn_limit_filtering=false", "--json")
+    assert column(unfiltered, "advantage") == pytest.approx([2 / 3, -1 / 3, -1 / 3])
+    # Under a lower cap, its tokens would have run out before its turns.
+    assert column(invoke(run, "rollout.max_new_tokens=4", "--json"), "reasons") == [[], [], []]
+
+
+def test_turn_limit_filtering_needs_the_column_somewhere_in_the_file(tmp_path):
+    file, rows = tmp_path / "rows.jsonl", [ROW | {"reward": 1, "step": step} for step in (1, 2, 2)]
+    file.write_text("\n".join(map(json.dumps, rows)))
+    with pytest.raises(InputError, match="needs the column out_of_turns"):
+        invoke(file, "mask.turn_limit_filtering=true")
+    config = Config(rollout={"from_file": str(file)}, mask={"turn_limit_filtering": True})
+    with pytest.raises(InputError, match="needs the column out_of_turns"):
+        RecordedSource.read_data(config, None)
+    rows[2]["out_of_turns"] = True
+    file.write_text("\n".join(map(json.dumps, rows)))
+    assert column(invoke(file, "mask.turn_limit_filtering=true", "--json"), "sample_mask") == [1, 1, 0]
 
 
 def test_masked_samples_are_counted_by_difficulty_and_task(tmp_path):

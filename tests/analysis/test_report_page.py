@@ -112,6 +112,24 @@ def test_samples_are_text_and_filter_by_step_and_reason(show, tmp_path):
     assert responses.all_text_contents() == ["flagged"]
 
 
+def test_episodes_that_ran_out_of_turns_have_charts_and_filters(show, tmp_path):
+    fields = {"turns": [1, 3], "out_of_turns": [0, 1], "tool_calls": [0, 3], "broken_calls": [0, 0]}
+    batch = samples([(None, [(1, 2), (0, 6)])], response_text=["done", "lost"], **fields)
+    page = show(store_run(tmp_path / "run", batch, "mask.turn_limit_filtering=true", steps=1))
+    names = [
+        "rollout/turns",
+        "rollout/tool_calls",
+        "rollout/out_of_turns_fraction",
+        "mask/num_out_of_turns_filtered",
+    ]
+    assert [traces(page, name) for name in names] == [[[2]], [[1.5]], [[0.5]], [[1]]]
+    assert not page.get_by_text("rollout/broken_calls", exact=True).count()
+    page.select_option("#ending", "out of turns")
+    assert page.locator(".response").all_text_contents() == ["lost"]
+    assert page.get_by_text("turns 3, out of turns").is_visible()
+    assert page.locator(".reason").all_text_contents() == ["masked: out_of_turns"]
+
+
 def test_a_rollout_file_and_a_run_before_its_first_step_can_be_shown(show, tmp_path):
     rows = [{"group": "q", "prompt_ids": [1], "response_ids": [5, 6], "reward": r} for r in (1, 0, None)]
     (tmp_path / "bare.jsonl").write_text("\n".join(map(json.dumps, rows)))

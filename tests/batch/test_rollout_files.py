@@ -23,6 +23,11 @@ FULL = Batch(
     truncated=[1, 0, 0],
     turns=[3, 0, 1],
     cut_turns=[2, 0, 0],
+    out_of_turns=[0, 0, 1],
+    tool_calls=[2, -1, 0],
+    broken_calls=[1, -1, 0],
+    messages=['[{"role": "assistant", "content": "答案"}]', "", ""],
+    graded_turn=['{"text": "答案"}', "", ""],
     mask_sample=[0, 0, 1],
     loss_multiplier=[0.3, 0, 1],
     weight_version=[4, 0, 5],
@@ -223,3 +228,13 @@ def test_answers_keep_their_types(tmp_path, answers):
 def test_extra_info_is_an_object(tmp_path, extra_info):
     with pytest.raises(InputError, match=r"r\.jsonl:1: extra_info must be"):
         list(read_rollouts(jsonl(tmp_path, ROW | {"extra_info": extra_info})))
+
+
+def test_messages_are_a_list_of_objects(tmp_path):
+    messages = [{"role": "assistant", "content": "4"}]
+    pq.write_table(pa.Table.from_pylist([ROW | {"messages": messages}]), tmp_path / "nested.parquet")
+    rows = [ROW | {"messages": value} for value in (messages, json.dumps(messages))]
+    for path in (tmp_path / "nested.parquet", jsonl(tmp_path, *rows)):
+        assert all(json.loads(text) == messages for text in next(read_rollouts(path)).batch.messages)
+    with pytest.raises(InputError, match="messages must be a JSON list"):
+        next(read_rollouts(jsonl(tmp_path, ROW | {"messages": messages[0]})))

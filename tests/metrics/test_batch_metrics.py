@@ -100,3 +100,27 @@ def test_a_huge_component_does_not_zero_its_groups_advantages():
     batch = make_batch([0, 0], components={"size": [1e200, 0]})
     metrics = training_metrics(batch, algorithm={"estimator": "gdpo", "component_weights": {"size": 1}})
     assert metrics["advantage/std"] == pytest.approx(1)
+
+
+def test_turns_and_calls_are_means_over_the_episodes_that_have_turns():
+    batch = make_batch(
+        [0] * 5,
+        group=[0, 0, 0, 1, 2],
+        episode=[0, 0, 1, -1, -1],
+        task=["agent", "agent", "agent", "game", "sums"],
+        turns=[5, 5, 2, 2, 0],
+        tool_calls=[4, 4, 2, 0, -1],
+        broken_calls=[3, 3, 0, 0, -1],
+        out_of_turns=[1, 1, 0, 0, 0],
+    )
+
+    def logged(metrics, prefix):
+        names = ("turns", "tool_calls", "broken_calls", "out_of_turns_fraction")
+        return [metrics.get(prefix + name) for name in names]
+
+    for metrics, section in ((training_metrics(batch), "rollout"), (validation_metrics(batch), "val")):
+        assert logged(metrics, f"{section}/") == [3, 2, 1, 1 / 3]
+        assert logged(metrics, f"task/agent/{section}/") == [3.5, 3, 1.5, 0.5]
+        assert logged(metrics, f"task/sums/{section}/") == [None] * 4
+    older = batch.without("tool_calls", "broken_calls", "out_of_turns")
+    assert logged(training_metrics(older), "rollout/") == [3, None, None, None]

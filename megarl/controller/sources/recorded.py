@@ -42,8 +42,8 @@ class RecordedSource(Source):
     def read_data(cls, config: Config, model: ModelInfo) -> SourceData:
         path = str(config.rollout.from_file)
         batch = _read_batch(path, config.actor.replay_experts)
-        _check_fits_model(path, batch, model.architecture, config.actor.replay_experts)
         masked_for_turns(batch, config)  # a missing column is refused before any worker starts
+        _check_fits_model(path, batch, model.architecture, config.actor.replay_experts)
         return SourceData(_fingerprint(batch), steps_per_epoch=Fraction(1), recorded=batch)
 
     @classmethod
