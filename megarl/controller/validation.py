@@ -25,13 +25,13 @@ class RolloutValidator:
 
     def validate(self, step: int) -> dict[str, float]:
         """Returns the metrics, and stores the samples in the run folder."""
-        batch = self.sample()
+        batch = self.sample(step)
         RunFolder(self._config).write_validation(batch, step)
         GradingCheck(self._config).check(batch)
         return validation_metrics(batch, load_objective(self._config).metric_groups)
 
-    def sample(self) -> Batch:
-        jobs = [self._job(group, prompt) for group, prompt in enumerate(self._prompts)]
+    def sample(self, step: int = 0) -> Batch:
+        jobs = [self._job(group, prompt, step) for group, prompt in enumerate(self._prompts)]
         groups = []
         for ticket in self._dispatcher.submit(jobs):
             while ticket.group is None:
@@ -42,14 +42,16 @@ class RolloutValidator:
             log.warning("%d validation prompts are over data.max_prompt_tokens and were not scored", too_long)
         return batch
 
-    def _job(self, group: int, prompt: Prompt) -> RolloutJob:
+    def _job(self, group: int, prompt: Prompt, step: int) -> RolloutJob:
         rollout, validation = self._config.for_task(prompt.task).rollout, self._config.validation
         temperature = rollout.temperature if validation.temperature is None else validation.temperature
         sampling = SamplingParams(
             temperature, validation.top_p or rollout.top_p, rollout.stop, top_k=rollout.top_k
         )
         unmasked = dataclasses.replace(prompt, loss_multiplier=1.0)
-        return RolloutJob(group, unmasked, validation.samples_per_prompt, sampling, is_validation=True)
+        return RolloutJob(
+            group, unmasked, validation.samples_per_prompt, sampling, is_validation=True, step=step
+        )
 
 
 def lacks_validation(config: Config, step: int) -> bool:

@@ -1,7 +1,8 @@
 """Runs a reward function inside a sandbox process, which is then called a grader.
 
-The first request is empty, and has the process load the function. The reply says whether the function is
-async, or is an error message. Each later request is `(job id, RewardRequest)`, and gets `(job id, Score)`.
+The first request is empty, and has the process load the function. The reply is `(is_async, takes_group)`, or
+an error message. Each later request is a job: `(job id, reward requests)`, which gets `(job id, scores)`. A
+job is one call of the function, so it holds a whole group or a single sample.
 """
 
 import asyncio
@@ -16,7 +17,7 @@ from megarl.errors import InputError
 from megarl.rewards import RewardRequest
 from megarl.rewards.builtin import BUILTIN_REWARDS
 from megarl.rewards.functions import RewardFunction, load_reward
-from megarl.rewards.score import Score, failure, read_result
+from megarl.rewards.score import Score, failure, read_group_results, read_result
 from megarl.sandbox import wire
 from megarl.utils.env_references import resolve_references
 
@@ -50,7 +51,7 @@ class GraderHost:
         except InputError as error:
             channel.sendall(wire.encode(str(error)))
             signal.pause()  # the pool reads the message, and then ends this process
-        channel.sendall(wire.encode(function.is_async))
+        channel.sendall(wire.encode((function.is_async, function.takes_group)))
         if function.is_async:
             asyncio.run(self._serve_concurrently(channel, function))
         else:
@@ -59,30 +60,41 @@ class GraderHost:
     def _serve_one_by_one(self, channel: socket.socket, stream: BinaryIO, function: RewardFunction) -> None:
         # No event loop runs here, so the function is free to start its own.
         while True:
-            job, request = wire.read(stream)
+            job, requests = wire.read(stream)
             try:
-                result = function.call(request)
-                score = read_result(asyncio.run(result) if inspect.iscoroutine(result) else result)
+                result = _call(function, requests)
+                if inspect.iscoroutine(result):
+                    result = asyncio.run(result)
+                scores = _read(function, result, requests)
             except BaseException as error:
-                score = failure(error)
-            channel.sendall(wire.encode((job, score)))
+                scores = [failure(error)] * len(requests)
+            channel.sendall(wire.encode((job, scores)))
 
     async def _serve_concurrently(self, channel: socket.socket, function: RewardFunction) -> None:
         reader, writer = await asyncio.open_connection(sock=channel)
 
-        async def grade(request: RewardRequest) -> Score:
+        async def grade(requests: list[RewardRequest]) -> list[Score]:
             try:
-                return read_result(await function.call(request))
+                return _read(function, await _call(function, requests), requests)
             except BaseException as error:
-                return failure(error)
+                return [failure(error)] * len(requests)
 
-        async def reply(job: int, request: RewardRequest) -> None:
+        async def reply(job: int, requests: list[RewardRequest]) -> None:
             # Not `asyncio.timeout`: a retry loop that catches every exception would outlive that.
-            grading = asyncio.create_task(grade(request))
+            grading = asyncio.create_task(grade(requests))
             done, _ = await asyncio.wait([grading], timeout=self._timeout)
             grading.cancel()
-            writer.write(wire.encode((job, grading.result() if done else timeout_failure(self._timeout))))
+            scores = grading.result() if done else [timeout_failure(self._timeout)] * len(requests)
+            writer.write(wire.encode((job, scores)))
 
         async with asyncio.TaskGroup() as tasks:
             while True:
                 tasks.create_task(reply(*await wire.receive(reader)))
+
+
+def _call(function: RewardFunction, requests: list[RewardRequest]) -> Any:
+    return function.call(requests if function.takes_group else requests[0])
+
+
+def _read(function: RewardFunction, result: Any, requests: list[RewardRequest]) -> list[Score]:
+    return read_group_results(result, len(requests)) if function.takes_group else [read_result(result)]

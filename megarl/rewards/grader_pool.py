@@ -1,4 +1,6 @@
-"""Grades samples in sandbox processes, so that a function that hangs or crashes fails only its own sample.
+"""Grades samples in sandbox processes, so that a function that hangs or crashes fails only its own job.
+
+A job is one call of the function: for one sample, or for a whole group if it is in verl's batch form.
 
 A plain function has a process to itself for each job, and the process is killed if it times out. An async
 function, such as a call to a judge, runs many jobs in each process.
@@ -36,7 +38,9 @@ class GraderPool:
     ) -> None:
         """Starts `workers` processes in the background. `max_jobs` limits the jobs of all together."""
         self._timeout = timeout
-        self._is_async = False  # known once a process has loaded the function
+        # These two are known once a process has loaded the function.
+        self._is_async = False
+        self._takes_group = False
         self._max_jobs = asyncio.Semaphore(max_jobs) if max_jobs else contextlib.nullcontext()
         self._processes = ProcessPool(
             _KEY,
@@ -62,22 +66,21 @@ class GraderPool:
         timeout, max_jobs = settings.timeout(config), settings.jobs_per_engine(config)
         return cls(reward.function, reward.workers, timeout, reward.kwargs, max_jobs)
 
+    async def takes_group(self) -> bool:
+        """Says whether the function must get all of a group's samples in one call of `grade_group`."""
+        await asyncio.shield(self._starting)
+        return self._takes_group
+
     async def grade(self, request: RewardRequest) -> Score:
         """Returns the score, which holds any failure. Raises only if the function cannot be loaded."""
-        await asyncio.shield(self._starting)
-        async with self._max_jobs:
-            if not self._is_async:
-                return await self._grade_alone(request, self._timeout)
-            grader = await self._async_slots.get()
-            try:
-                score = await grader.grade(request)
-            finally:
-                self._async_slots.put_nowait(grader)
-            if score is not None:
-                return score
-            # Each job of a lost process runs again alone, so that only the one at fault fails.
-            async with self._retry_lock:
-                return await self._grade_alone(request, self._timeout + _ASYNC_GRACE_SECONDS)
+        [score] = await self._run_job([request])
+        return score
+
+    async def grade_group(self, requests: list[RewardRequest]) -> list[Score]:
+        """Grades the samples of one group, with a function of any form."""
+        if requests and await self.takes_group():
+            return await self._run_job(requests)
+        return await asyncio.gather(*map(self.grade, requests))
 
     async def close(self) -> None:
         self._starting.cancel()
@@ -86,17 +89,33 @@ class GraderPool:
             grader.stop(failure("the reward function's process was stopped"))
         await self._processes.close()
 
-    async def _grade_alone(self, request: RewardRequest, timeout: float) -> Score:
-        async with self._processes.acquire() as process:
-            process.send((0, request))
+    async def _run_job(self, requests: list[RewardRequest]) -> list[Score]:
+        await asyncio.shield(self._starting)
+        async with self._max_jobs:
+            if not self._is_async:
+                return await self._run_alone(requests, self._timeout)
+            grader = await self._async_slots.get()
             try:
-                _, score = await process.reply(timeout)
+                scores = await grader.grade(requests)
+            finally:
+                self._async_slots.put_nowait(grader)
+            if scores is not None:
+                return scores
+            # Each job of a lost process runs again alone, so that only the one at fault fails.
+            async with self._retry_lock:
+                return await self._run_alone(requests, self._timeout + _ASYNC_GRACE_SECONDS)
+
+    async def _run_alone(self, requests: list[RewardRequest], timeout: float) -> list[Score]:
+        async with self._processes.acquire() as process:
+            process.send((0, requests))
+            try:
+                _, scores = await process.reply(timeout)
             except TimeoutError:
-                return timeout_failure(self._timeout)
+                return [timeout_failure(self._timeout)] * len(requests)
             except ProcessDied as error:
-                return _crash_failure(error)
+                return [_crash_failure(error)] * len(requests)
             process.reusable = True
-            return score
+            return scores
 
     async def _start_processes(self, count: int) -> None:
         async def start_one() -> None:
@@ -117,7 +136,7 @@ class GraderPool:
             raise RunError(f"{_KEY}: its process died while importing it ({error})") from None
         if isinstance(reply, str):
             raise RunError(reply)
-        self._is_async = reply
+        self._is_async, self._takes_group = reply
 
 
 class _AsyncGrader:
@@ -129,11 +148,12 @@ class _AsyncGrader:
         self._process: SandboxProcess | None = None
         self._process_lock = asyncio.Lock()
         self._receiving: asyncio.Task[None] | None = None
-        self._jobs: dict[int, asyncio.Future[Score | None]] = {}
+        # A job ends with its scores, with one failure for all of its samples, or with None.
+        self._jobs: dict[int, asyncio.Future[list[Score] | Score | None]] = {}
         self._job_ids = itertools.count()
         self._deadline = 0.0  # with no reply by then, the process's event loop must be blocked
 
-    async def grade(self, request: RewardRequest) -> Score | None:
+    async def grade(self, requests: list[RewardRequest]) -> list[Score] | None:
         """Returns None if the process was lost while it ran several jobs, any of which may be at fault."""
         async with self._process_lock:
             if self._process is None:
@@ -142,13 +162,14 @@ class _AsyncGrader:
         if not self._jobs:
             self._extend_deadline()
         job = next(self._job_ids)
-        self._process.post((job, request))
+        self._process.post((job, requests))
         result = self._jobs[job] = asyncio.get_running_loop().create_future()
         while not result.done():
             await asyncio.wait([result], timeout=self._deadline - time.monotonic())
             if not result.done() and time.monotonic() >= self._deadline:
                 self._lose_process(timeout_failure(self._timeout))
-        return result.result()
+        outcome = result.result()
+        return [outcome] * len(requests) if isinstance(outcome, Score) else outcome
 
     def stop(self, score: Score | None) -> None:
         """Kills the process, and gives all its unfinished jobs this result."""
@@ -163,9 +184,9 @@ class _AsyncGrader:
     async def _receive_replies(self, process: SandboxProcess) -> None:
         try:
             while True:
-                job, score = await process.receive()
+                job, scores = await process.receive()
                 self._extend_deadline()
-                self._jobs.pop(job).set_result(score)
+                self._jobs.pop(job).set_result(scores)
         except ProcessDied as error:
             self._lose_process(_crash_failure(error))
 

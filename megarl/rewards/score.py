@@ -4,7 +4,7 @@ import math
 import re
 import reprlib
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -89,6 +89,20 @@ def read_result(result: Any) -> Score:
     if instance_config := configs[0] | configs[1]:
         extras["instance_config"] = instance_config
     return make_score(reward, extras, *flags)
+
+
+def read_group_results(results: Any, samples: int) -> list[Score]:
+    """Reads what a group's reward function returns: a result for each sample, in their order."""
+    is_scalar = getattr(results, "ndim", None) == 0  # an array or tensor that only looks iterable
+    if is_scalar or not isinstance(results, Iterable) or isinstance(results, str | bytes | Mapping | Set):
+        raise GradingError(
+            f"the reward function returned {reprlib.repr(results)}, not a list with a result for each "
+            "of its solution_strs"
+        )
+    scores = [read_result(result) for result in results]
+    if len(scores) != samples:
+        raise GradingError(f"the reward function returned {len(scores)} results for {samples} solution_strs")
+    return scores
 
 
 def _escape_unprintable(value: Any) -> str:

@@ -56,8 +56,13 @@ def provide_sample_type() -> None:
     vars(sys.modules[_TYPES_MODULE])["Sample"] = SlimeSample
 
 
-def adapt(function: Callable[..., Any], kwargs: dict[str, Any]) -> Callable[[RewardRequest], Any]:
-    """Wraps a function of `(args, sample)` so that it takes a request and returns a result in verl's form."""
+def adapt(
+    function: Callable[..., Any], kwargs: dict[str, Any], keywords: list[str]
+) -> Callable[[RewardRequest], Any]:
+    """Wraps a function of `(args, sample)` so that it takes a request and returns a result in verl's form.
+
+    `keywords` are the fields of a request that the function also takes, by name.
+    """
     args = _Args(**{"reward_key": None} | kwargs)
 
     async def await_result(pending: Awaitable[Any], sample: SlimeSample) -> Any:
@@ -65,7 +70,7 @@ def adapt(function: Callable[..., Any], kwargs: dict[str, Any]) -> Callable[[Rew
 
     def call(request: RewardRequest) -> Any:
         sample = _make_sample(request)
-        result = function(args, sample)
+        result = function(args, sample, **{name: getattr(request, name) for name in keywords})
         if inspect.isawaitable(result):
             return await_result(result, sample)
         return _convert_result(result, sample, args.reward_key)

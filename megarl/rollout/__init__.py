@@ -13,7 +13,7 @@ batch. An episode is one row, unless an agent rewrites its history, which starts
    - `agents.runner.AgentRunner` starts the user's agent, which asks for turns over HTTP (`agents/`).
    An `episode.EpisodeBudget` limits the turns and tokens, `parser.TurnParser` finds tool calls in a turn,
    and `transcript.Transcript` records each row's tokens, log-probs and response mask.
-4. `context.RolloutContext.grade` calls the reward function, and `run_group` returns the group as a `Batch`.
+4. `grading.EpisodeGrader` calls the reward function, and `run_group` returns the group as a `Batch`.
 
 Supervised fine-tuning samples nothing: `sft_rows` turns written conversations into rows. `template_checks`
 and `plugin_checks` find mistakes in a run's settings before any worker starts.

@@ -1,4 +1,4 @@
-"""What all episodes of a task share: the config, the tokenizer, the parser and the reward function."""
+"""What all episodes of a task share: the config, the tokenizer and the parser."""
 
 import functools
 import logging
@@ -10,13 +10,8 @@ from megarl.chat.thinking import opened_thinking
 from megarl.chat.tokenizer import ChatTokenizer
 from megarl.chat.tools import IGNORED_TOOLS, Tool, describes_tools
 from megarl.config import Config
-from megarl.data.prompt import Prompt
 from megarl.engines.completion import Completion
 from megarl.errors import InputError
-from megarl.rewards import RewardRequest
-from megarl.rewards.functions import BUILTIN_REWARDS
-from megarl.rewards.grader_pool import GraderPool
-from megarl.rewards.score import Score
 from megarl.rollout.episode import EpisodeBudget, GradedTurn
 from megarl.rollout.parser import TurnParser
 from megarl.rollout.transcript import Transcript
@@ -45,7 +40,6 @@ class RolloutContext:
                 "set it to true"
             )
         self.parser = TurnParser(config, self.chat)
-        self._graders = GraderPool.from_config(config) if config.reward.function else None
         self._warned_topics: set[str] = set()
 
     @property
@@ -56,8 +50,6 @@ class RolloutContext:
 
     async def close(self) -> None:
         await self.parser.close()
-        if self._graders:
-            await self._graders.close()
 
     def new_budget(self) -> EpisodeBudget:
         rollout = self.config.rollout
@@ -93,24 +85,3 @@ class RolloutContext:
         if self.config.data.strict:
             raise InputError(f"{key}: has tools, but {IGNORED_TOOLS}")
         self.warn_once("tools", f"{key} has tools, but {IGNORED_TOOLS}")
-
-    async def grade(self, prompt: Prompt, turn: GradedTurn, response_tokens: int, truncated: bool) -> Score:
-        """Returns the reward function's score for the turn, or 0 if the task has no reward function."""
-        if self._graders is None:
-            return Score()
-        if self.config.reward.function in BUILTIN_REWARDS:
-            solution = self.text_with_tags(turn)
-        else:
-            solution = self.turn_text(turn.completion)
-        request = RewardRequest(
-            data_source=prompt.data_source,
-            solution_str=solution,
-            ground_truth=prompt.ground_truth,
-            extra_info=prompt.extra_info | {"truncated": truncated, "response_tokens": response_tokens},
-            messages=turn.messages,
-            prompt_text=self.chat.decode(turn.row.prompt_ids, special=True),
-            tokens=turn.row.ids,
-            response_mask=turn.row.response_mask,
-            prompt_index=prompt.index,
-        )
-        return await self._graders.grade(request)

@@ -30,16 +30,16 @@ class EpisodeResult:
     truncated: bool = False  # it ended on a length limit
     text: str | None = None  # the response of a single-turn episode; otherwise, each row is decoded
     skipped: bool = False  # nothing was sampled, because the prompt is too long or its loss multiplier is 0
+    graded_turn: GradedTurn | None = None  # None if it failed, or if an agent returned its own score
     # The rest is only for an environment or agent.
     turns: int = 0  # the model's turns that it received
     cut_turns: int = 0  # those of them that a length limit cut, and that the agent went on from
     out_of_turns: bool = False  # it would have gone on, but `rollout.max_turns` allowed no further turn
-    graded_turn: GradedTurn | None = None  # None if it failed, or if the agent returned its own score
     own_score: Score = _ZERO  # with a `graded_turn`, the part of `score` that is not the reward function's
 
 
 class EpisodeRunner(Protocol):
-    """Runs the episodes of one task, many at a time."""
+    """Runs the episodes of one task, many at a time. The reward function grades them afterwards."""
 
     async def run_episode(self, prompt: Prompt, prompt_ids: list[int], generate: Generate) -> EpisodeResult:
         """`prompt_ids` is empty if the prompt is too long. An environment or agent may still shorten it."""

@@ -15,6 +15,7 @@ from megarl.rewards.info import info_text
 from megarl.rollout.agents.runner import AgentRunner
 from megarl.rollout.context import RolloutContext
 from megarl.rollout.episode import EpisodeResult, EpisodeRunner
+from megarl.rollout.grading import EpisodeGrader
 from megarl.rollout.stored_turn import StoredTurn
 from megarl.rollout.turns import EnvironmentRunner, SingleTurnRunner
 
@@ -28,6 +29,7 @@ class GroupSampler:
     def __init__(self, config: Config, max_prompt_tokens: int) -> None:
         self._context = RolloutContext(config, max_prompt_tokens)
         self._runner = _choose_runner(self._context)
+        self._grader = EpisodeGrader(self._context)
 
     def set_token_limits(self, max_prompt_tokens: int, max_input_tokens: int) -> None:
         """Sets the longest prompt that is sampled, and the longest input that the engine takes in a turn."""
@@ -39,11 +41,19 @@ class GroupSampler:
         await self._runner.wait_until_ready()
         await self._context.parser.wait_until_ready()
 
-    async def run_group(self, prompt: Prompt, group: int, samples: int, generate: Generate) -> Batch:
+    async def run_group(
+        self,
+        prompt: Prompt,
+        group: int,
+        samples: int,
+        generate: Generate,
+        step: int = 0,
+        is_validation: bool = False,
+    ) -> Batch:
         """Runs `samples` episodes of the prompt, and returns their rows under the id `group`.
 
         A failure of the user's code goes into the `error` field of its episode. Only an engine's error or a
-        mistake in the config is raised.
+        mistake in the config is raised. `step` and `is_validation` are for the reward function.
         """
         context = self._context
         prompt_ids = context.chat.encode_prompt(
@@ -52,13 +62,20 @@ class GroupSampler:
         if prompt.loss_multiplier == 0:
             skipped = EpisodeResult([context.new_row(prompt_ids)], skipped=True)
             return self._to_batch(prompt, group, [skipped] * samples)
-        tasks = [
-            asyncio.create_task(self._runner.run_episode(prompt, prompt_ids, generate))
-            for _ in range(samples)
-        ]
+
+        async def run_episode() -> EpisodeResult:
+            episode = await self._runner.run_episode(prompt, prompt_ids, generate)
+            if not await self._grader.takes_group():  # then grading overlaps the group's slower episodes
+                [episode] = await self._grader.grade(prompt, [episode], step, is_validation)
+            return episode
+
+        tasks = [asyncio.create_task(run_episode()) for _ in range(samples)]
         try:
             with naming_task(prompt.task):
-                return self._to_batch(prompt, group, await asyncio.gather(*tasks))
+                episodes = await asyncio.gather(*tasks)
+                if await self._grader.takes_group():
+                    episodes = await self._grader.grade(prompt, episodes, step, is_validation)
+                return self._to_batch(prompt, group, episodes)
         except BaseException:
             for task in tasks:
                 if not task.cancelling():  # cancelling it twice would interrupt its clean-up
@@ -68,6 +85,7 @@ class GroupSampler:
 
     async def close(self) -> None:
         await self._runner.close()
+        await self._grader.close()
         await self._context.close()
 
     def _to_batch(self, prompt: Prompt, group: int, results: list[EpisodeResult]) -> Batch:

@@ -22,7 +22,7 @@ from megarl.sandbox.pool import ProcessPool
 
 
 class SingleTurnRunner:
-    """Samples one response to the prompt, and grades it."""
+    """Samples one response to the prompt."""
 
     def __init__(self, context: RolloutContext) -> None:
         self._context = context
@@ -41,8 +41,8 @@ class SingleTurnRunner:
         completion = await generate(prompt_ids, context.config.rollout.max_new_tokens)
         row.add_turn(completion)
         turn = GradedTurn(prompt.messages, context.prompt_end(prompt_ids), completion, row)
-        score = await context.grade(prompt, turn, len(row.response_ids), completion.truncated)
-        return EpisodeResult([row], score, completion.truncated, context.turn_text(completion))
+        text = context.turn_text(completion)
+        return EpisodeResult([row], Score(), completion.truncated, text, graded_turn=turn)
 
 
 class EnvironmentRunner:
@@ -108,12 +108,7 @@ class EnvironmentRunner:
             return too_long
 
         row = context.new_row(opening_ids)
-        result = await self._take_turns(row, messages, tools, generate, environment)
-        if environment.score.error:
-            return result
-        assert result.graded_turn is not None
-        score = await context.grade(prompt, result.graded_turn, len(row.response_ids), result.truncated)
-        return replace(result, score=score)
+        return await self._take_turns(row, messages, tools, generate, environment)
 
     async def _take_turns(
         self,

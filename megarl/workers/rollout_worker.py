@@ -120,7 +120,9 @@ class RolloutWorker:
 
         generate = self._client.for_group(job.sampling, job.samples)
         samplers = self._validation_samplers if job.is_validation else self._samplers
-        group = samplers[job.prompt.task].run_group(job.prompt, job.group, job.samples, generate)
+        group = samplers[job.prompt.task].run_group(
+            job.prompt, job.group, job.samples, generate, job.step, job.is_validation
+        )
         self._running[ticket] = asyncio.create_task(group)
         self._running[ticket].add_done_callback(finish)
 

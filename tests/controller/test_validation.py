@@ -29,17 +29,22 @@ def test_validation_has_its_own_cap_and_keeps_its_samples(tmp_path, monkeypatch)
     monkeypatch.setattr(rollout_worker, "EngineClient", lambda *_, **__: client)
     monkeypatch.setattr(rollout_worker, "store_batch", lambda batch: batch)
     caps = ["rollout.max_new_tokens=3", "validation.max_new_tokens=20"]
-    config = configure(tmp_path / "run", "data.validation=arithmetic:validation", *caps)
+    reward = tmp_path / "reward.py"
+    reward.write_text("def f(solution_strs, step, is_validation): return [step + 100 * is_validation]")
+    settings = ["data.validation=arithmetic:validation", f"reward.function={reward}:f", *caps]
+    config = configure(tmp_path / "run", *settings)
     worker = RolloutWorker(config, tmp_path, "", "")
     worker.limit_prompts({"": 30}, 100, {"": 10})
     short, long = user_prompt("q", ground_truth="4"), user_prompt("q" * 10)
 
-    assert run(RolloutJob(0, long, 1, None)).group.response_ids.lengths.tolist() == [3]
+    trained = run(RolloutJob(0, long, 1, None, step=5)).group
+    assert (trained.response_ids.lengths.tolist(), trained.reward.tolist()) == ([3], [5])
     dispatcher = SimpleNamespace(submit=lambda jobs: map(run, jobs))
     metrics = RolloutValidator(config, [short, long], dispatcher).validate(7)
     assert (metrics["val/response_length"], metrics["val/looping_fraction"]) == (20, 1)
     [kept] = read_rollouts(tmp_path / "run" / "validation" / "step_000007.parquet")
     assert (kept.step, kept.batch.response_text, kept.batch.ground_truth) == (7, ["a" * 20, ""], ['"4"', ""])
+    assert kept.batch.reward[0] == 107
 
 
 def test_eval_refuses_a_bad_file_before_it_samples(tmp_path):

@@ -1,4 +1,4 @@
-"""Runs one episode of the user's agent, in a sandbox process, and grades it."""
+"""Runs one episode of the user's agent, in a sandbox process."""
 
 import asyncio
 from dataclasses import replace
@@ -53,7 +53,7 @@ class AgentRunner:
             finally:
                 await process.interrupt(min(self._timeout, INTERRUPT_SECONDS))  # lets the agent clean up
         if conversation.rows:
-            return await self._graded_episode(prompt, conversation, score)
+            return self._result(conversation, score)
         # The agent got no turn. That is a failure, unless its request or the prompt was too long.
         if conversation.out_of_tokens or not prompt_ids:
             return EpisodeResult([context.new_row([])], skipped=True)
@@ -94,9 +94,7 @@ class AgentRunner:
             return failure(f"the agent's process died ({error})")
         return score
 
-    async def _graded_episode(
-        self, prompt: Prompt, conversation: Conversation, score: Score | None
-    ) -> EpisodeResult:
+    def _result(self, conversation: Conversation, score: Score | None) -> EpisodeResult:
         """`score` is what the agent returned."""
         result = EpisodeResult(
             conversation.rows,
@@ -112,10 +110,8 @@ class AgentRunner:
             own_score = Score(info=fit_info({"agent_error": score.error}))
         elif score:
             return replace(result, score=score)
-        turn = conversation.last_turn
-        assert turn is not None
+        result = replace(result, score=own_score, graded_turn=conversation.last_turn, own_score=own_score)
         if score is None and not self._context.config.reward.function:
-            graded = failure("the agent returned None, and there is no reward.function to grade its episode")
-        else:
-            graded = await self._context.grade(prompt, turn, conversation.response_tokens, result.truncated)
-        return replace(result, score=own_score + graded, graded_turn=turn, own_score=own_score)
+            problem = "the agent returned None, and there is no reward.function to grade its episode"
+            return replace(result, score=failure(problem))
+        return result

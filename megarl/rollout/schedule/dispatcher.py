@@ -25,6 +25,7 @@ class RolloutJob:
     samples: int  # how many
     sampling: SamplingParams
     is_validation: bool = False
+    step: int = 0  # the step that is expected to train on it, or that the validation follows
 
 
 class EnginePool(Protocol):

@@ -127,6 +127,7 @@ class TaskQueue:
         sampling = SamplingParams(
             rollout.temperature, rollout.top_p, rollout.stop, self._config.actor.replay_experts, rollout.top_k
         )
+        kept = self._expected_kept
         return [
             RolloutJob(
                 # The id follows from the task and the position, so it is the same in a resumed run.
@@ -134,8 +135,9 @@ class TaskQueue:
                 prompt=self._cursor.at(position),
                 samples=rollout.samples_per_prompt,
                 sampling=sampling,
+                step=self._expected_step(kept_before=kept + index * self._keep_rate),
             )
-            for position in [*resubmitted, *fresh]
+            for index, position in enumerate([*resubmitted, *fresh])
         ]
 
     def add_submitted(self, tickets: Sequence[Ticket]) -> None:
@@ -161,6 +163,20 @@ class TaskQueue:
         """The share of groups that dynamic sampling is expected to keep. Without it, this is 1."""
         return max((self._recently_kept + 1) / (self._recently_finished + 1), 1 / self._tries_per_slot)
 
+    @property
+    def _expected_kept(self) -> float:
+        """How many of the pending groups dynamic sampling is expected to keep."""
+        keep_rate = self._keep_rate
+        return sum(keep_rate if each.is_kept is None else each.is_kept for each in self._pending)
+
+    def _expected_step(self, kept_before: float) -> int:
+        """Returns the step that trains on a group if so many kept groups come before it."""
+        step, slots = self._step, self._free_slots
+        while slots <= kept_before and step < self._step + self._config.rollout.max_staleness:
+            step += 1
+            slots += self._slots_at(step)
+        return step
+
     def _lookahead(self, batch_is_complete: bool) -> int:
         """Returns how many slots of later steps the engines should already be working on."""
         rollout = self._config.rollout
@@ -177,9 +193,7 @@ class TaskQueue:
 
     def _groups_needed(self, ahead: int) -> int:
         """Returns how many more groups should fill the free slots and `ahead` later ones, despite drops."""
-        keep_rate = self._keep_rate
-        expected = sum(keep_rate if each.is_kept is None else each.is_kept for each in self._pending)
-        needed = math.ceil(round((self._free_slots + ahead - expected) / keep_rate, 6))
+        needed = math.ceil(round((self._free_slots + ahead - self._expected_kept) / self._keep_rate, 6))
         allowed = self._tries_left + ahead * self._tries_per_slot - len(self._pending)
         return max(0, min(needed, allowed))
 
