@@ -1,6 +1,6 @@
 """Episodes as they are stored, and graded again by a replay. The engine is scripted.
 
-tests/e2e/test_live_runs.py replays the episodes of a real engine.
+tests/e2e/test_turn_limit.py replays the episodes of a real engine.
 """
 
 import asyncio

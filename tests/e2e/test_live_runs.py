@@ -581,7 +581,9 @@ def test_agents_train_through_the_openai_client_and_a_framework(configure, model
         assert set(step.batch.error) == {""} and metrics["mask/num_valid_samples"] == 18
         # However a call came back, its row went on. Only a summary starts another.
         assert Counter(step.batch.task) == {"whole": 12, "streamed": 12, "framework": 6}
-        assert all(metrics[f"task/{task}/reward/calls"] > 0 for task in config.tasks)
+        for task in config.tasks:  # the agents count their calls themselves
+            assert metrics[f"task/{task}/rollout/tool_calls"] == metrics[f"task/{task}/reward/calls"] > 0
+        assert metrics["task/whole/rollout/turns"] == openai_agent.TURNS and all(step.batch.messages)
         # The summary is the last turn, and has a max_tokens of its own. It decides for both rows.
         pairs = step.batch.select([row for row, task in enumerate(step.batch.task) if task != "framework"])
         is_cut = [ids[-1] != tiny_models.EOS for ids in pairs.response_ids.tolist()[1::2]]

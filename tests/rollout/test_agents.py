@@ -194,6 +194,10 @@ def test_an_environment_has_its_own_tools_or_the_prompts(start):
             "calls": [["add", {"x": 1}], ["add", {}]],
             "ids": as_sampled(text),
         }
+        assert (batch.turns[0], batch.tool_calls[0], batch.broken_calls[0]) == (2, 2, 0)
+    broken = tool_call_text("add", "{") + "</s>"
+    batch = harness(engine=ScriptedEngine(text, broken), tools=[{"name": "add"}])
+    assert (batch.tool_calls[0], batch.broken_calls[0]) == (2, 1)
 
 
 def test_how_an_agents_episodes_are_scored(start, subtests, monkeypatch):
