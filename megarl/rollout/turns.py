@@ -148,7 +148,7 @@ class EnvironmentRunner:
                 )
             )
             if is_last or observation is None:
-                out_of_turns = budget.turns_left == 0 and observation is not None
+                out_of_turns = observation is not None and not completion.truncated
                 return replace(result, truncated=completion.truncated, out_of_turns=out_of_turns)
             if not observation:  # it was too large to send
                 return replace(result, truncated=True)
