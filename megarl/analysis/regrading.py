@@ -9,7 +9,10 @@ import asyncio
 import json
 import logging
 import math
+from collections import defaultdict
 from contextlib import closing
+from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from megarl.batch import Batch
@@ -45,7 +48,9 @@ class Regrader:
         self._lacked_ground_truth = False
         self._distinct_rewards: set[float] = set()
 
-    def regrade(self, batch: Batch, task_configs: dict[str, Config]) -> Batch:
+    def regrade(
+        self, batch: Batch, task_configs: dict[str, Config], step: int = 0, is_validation: bool = False
+    ) -> Batch:
         """Grades the rows of these tasks with their configs. The rows of other tasks keep their rewards."""
         generated = (batch.response_ids.lengths > 0) | (batch.loss_multiplier != 0)
         scores: dict[int, Score] = {}
@@ -53,7 +58,7 @@ class Regrader:
             rows = [row for row in generated.nonzero().flatten().tolist() if batch.task[row] == task]
             if rows:
                 with naming_task(task):
-                    graded = self._grade(batch.select(rows), config)
+                    graded = self._grade(batch.select(rows), config, step, is_validation)
                 scores |= {rows[index]: score for index, score in graded.items()}
         return _with_scores(batch, scores)
 
@@ -82,21 +87,25 @@ class Regrader:
             for pool in self._pools.values():
                 self._runner.run(pool.close())
 
-    def _grade(self, batch: Batch, config: Config) -> dict[int, Score]:
+    def _grade(self, batch: Batch, config: Config, step: int, is_validation: bool) -> dict[int, Score]:
         """Returns the new scores by row. An episode is graded once, and all its rows get that score."""
         episodes = EpisodeIndex(batch)
         episode_of_row = episodes.of_row.tolist()
         turns = _turns_to_grade(batch, config)
         self._num_kept += len(episodes) - len(turns)
-        results = self._call_function(_reward_requests(batch, turns, config), config)
+        groups: dict[int, dict[int, RewardRequest]] = defaultdict(dict)
+        for row, request in zip(turns, _reward_requests(batch, turns, config), strict=True):
+            groups[int(batch.group[row])][row] = replace(request, step=step, is_validation=is_validation)
+        results = self._call_function([list(group.values()) for group in groups.values()], config)
         scores = {
-            episode_of_row[row]: turn.own_score + result
-            for (row, turn), result in zip(turns.items(), results, strict=True)
+            episode_of_row[row]: turns[row].own_score + result
+            for row, result in zip(chain(*groups.values()), results, strict=True)
         }
         return {row: scores[episode] for row, episode in enumerate(episode_of_row) if episode in scores}
 
-    def _call_function(self, requests: list[RewardRequest], config: Config) -> list[Score]:
-        if any(request.ground_truth is None for request in requests):
+    def _call_function(self, groups: list[list[RewardRequest]], config: Config) -> list[Score]:
+        """Returns the scores of all groups, one after another."""
+        if any(request.ground_truth is None for request in chain(*groups)):
             if plugin_checks.needs_answer(config):
                 name = config.reward.function
                 raise InputError(f"reward.function: {name} needs ground_truth, which the rollouts lack")
@@ -104,7 +113,7 @@ class Regrader:
 
         async def grade_all() -> list[Score]:
             pool = self._pool_for(config)  # a pool must be created on the event loop that uses it
-            return await asyncio.gather(*(pool.grade(request) for request in requests))
+            return list(chain(*await asyncio.gather(*map(pool.grade_group, groups))))
 
         scores = self._runner.run(grade_all())
         for score in scores:

@@ -110,11 +110,12 @@ class _Replayer:
         for first_step, changes in read_history(run).changes.items():
             self._changes_during_run += [f"from step {first_step}, {change}" for change in changes]
 
+        is_validation = (path if path.is_dir() else path.parent).resolve().name == "validation" and not run
         rows: dict[int, dict[str, Any]] = {}  # by their index in the files, whose steps may be interleaved
         for step, stored, stored_config in scored_steps(path):
             config = overridden.at(step.step)
             self._note_changed_keys(changed_keys(config, stored_config))
-            batch = self._regrade(step.batch, config)
+            batch = self._regrade(step, config, is_validation)
             batch = _truncate(batch, self._length_caps(batch, config), self._cut_reward)
             if batch is step.batch and config == stored_config:
                 replayed = stored
@@ -145,14 +146,15 @@ class _Replayer:
             if key not in self._keys_changed_by_overrides:
                 self._keys_changed_by_overrides.append(key)
 
-    def _regrade(self, batch: Batch, config: Config) -> Batch:
+    def _regrade(self, step: RolloutStep, config: Config, is_validation: bool) -> Batch:
         """Grades again if the overrides name a reward function, even the run's own: it may have changed."""
+        batch = step.batch
         configs = {
             task: config.for_task(task)
             for task in set(batch.task)
             if any(self._is_overridden(config, task, "reward", key) for key in ("function", "kwargs"))
         }
-        return self._regrader.regrade(batch, configs) if configs else batch
+        return self._regrader.regrade(batch, configs, step.step, is_validation) if configs else batch
 
     def _length_caps(self, batch: Batch, config: Config) -> Tensor:
         """Returns each row's length cap. Only an override sets one, or the default would cut a bare file."""

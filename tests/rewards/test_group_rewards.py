@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 import torch
 
+from megarl.analysis.replay import replay_rollouts
+from megarl.batch.rollout_files import write_rollouts
 from megarl.config import Config
 from megarl.data import Position
 from megarl.data.prompt import Prompt
@@ -38,6 +40,9 @@ def vote(data_sources, solution_strs, ground_truths, extra_infos, messages):
 
 async def async_vote(data_sources, solution_strs, ground_truths, extra_infos, messages):
     return vote(data_sources, solution_strs, ground_truths, extra_infos, messages)
+
+def vote_at(solution_strs, step, is_validation):
+    return [solution_strs.count(text) + 10 * step + 100 * is_validation for text in solution_strs]
 
 class Game:
     async def reset(self, prompt):
@@ -169,3 +174,16 @@ def test_a_group_is_graded_for_the_step_that_trains_on_it(seed):
     for step in range(1, 7):
         buffer.begin(step)
         assert all(abs(told[int(group.group[0])] - step) <= tolerance for group in buffer.take(whole=True))
+
+
+@pytest.mark.parametrize(("folder", "base"), [("rollouts", 30), ("validation", 130)])
+def test_a_replay_hands_over_whole_groups_and_the_stored_step(run, folder, base):
+    batch = run("group.py:vote", *turns("a", "a", "a", "b", "b"))
+    file = run.folder / folder / "step_000003.parquet"
+    file.parent.mkdir()
+    write_rollouts(file, batch.replace(group=[0, 1, 0, 1, 0]), 3)
+    settings = [f"reward.function={run.folder}/group.py:vote_at", "algorithm.estimator=dr_grpo"]
+    result = replay_rollouts(file, settings)
+    # The rewards are `base` plus 2, 1, 2, 1 and 1.
+    assert [row["advantage"] for row in result.rows] == pytest.approx([1 / 3, 0, 1 / 3, 0, -2 / 3])
+    assert result.metrics["reward/mean"] == pytest.approx(base + 7 / 5)
