@@ -31,9 +31,16 @@ _STANDARD_ROLES = {
 
 
 class ChatTemplate:
-    """A tokenizer's chat template, with the run's `data.chat_template_args`."""
+    """A tokenizer's chat template, with the run's `data.chat_template_args`. Its errors name `key`."""
 
-    def __init__(self, tokenizer: Any, config: DataConfig, run_folder: str | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        config: DataConfig,
+        run_folder: str | None = None,
+        key: str = "data.chat_template",
+    ) -> None:
+        self._key = key
         self._tokenizer = tokenizer
         self._config = config
         self._date = functools.cache(lambda: _date_of_run(run_folder))  # read only if the template asks
@@ -78,10 +85,10 @@ class ChatTemplate:
             dropped_role = self._find_dropped_role(messages, arguments)
         except Exception as error:  # a template may raise anything
             reason = f"{type(error).__name__}: {error}"
-            raise InputError(f"data.chat_template: cannot render {description}: {reason}") from error
+            raise InputError(f"{self._key}: cannot render {description}: {reason}") from error
         if dropped_role is not None:
             raise InputError(
-                f"data.chat_template: cannot render {description}: the template leaves out its message with "
+                f"{self._key}: cannot render {description}: the template leaves out its message with "
                 f"the role {dropped_role!r:.50}; use another role, or a template that knows this one"
             )
         return text
