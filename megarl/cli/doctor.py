@@ -38,8 +38,8 @@ def doctor(
 
     config = load_config(None, [*_DEFAULTS, *(overrides or [])])
     named = select_checks(only or [])
-    if recipe:  # its cluster and engine settings describe other machines, so they are left out
-        run = load_config(recipe, overrides or [])
+    run = load_config(recipe, overrides or []) if recipe else None
+    if run:  # its cluster and engine settings describe other machines, so they are left out
         config = config.updated({"model": run.model, "actor": run.actor, "cluster.env": run.cluster.env})
     if named and (quick or config.cluster.address):
         raise InputError(
@@ -48,7 +48,7 @@ def doctor(
     folder = Path(config.run.dir or tempfile.mkdtemp(prefix="megarl-"))
     parts = []
     if not named:
-        parts.append(examine_cluster(config, folder / "logs", wait))
+        parts.append(examine_cluster(config, folder / "logs", wait, run))
     if not quick and not config.cluster.address:  # a cluster's GPUs may be in use by other jobs
         parts.append(examine_host(config, named, folder / "logs" / "doctor", deadline))
 

@@ -19,6 +19,7 @@ import psutil
 
 from megarl.cluster.role_variables import role_env
 from megarl.config import Config
+from megarl.rewards.settings import check_node
 from megarl.utils.env_references import with_variables
 
 # These lie below the ports that the kernel hands to outgoing connections, one of which could otherwise take
@@ -104,6 +105,9 @@ class Host:
         Ray would pass the workers an empty string in its place.
         """
         with_variables(os.environ, cluster_env, "cluster.env")
+
+    def check_rewards(self, config: Config) -> None:
+        check_node(config)
 
     def role_env(self, config: Config, role: str) -> dict[str, str]:
         return role_env(config, role, os.environ, on_gpu=bool(self._node.gpus))

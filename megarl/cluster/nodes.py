@@ -115,6 +115,11 @@ class Nodes:
         self.hosts.wait([self.hosts.build(node, Host) for node in range(len(self.hosts))])
         self.nodes = self.hosts.call(Host.describe)
         self.hosts.call(Host.check_references, self._config.cluster.env)
+        # Rewards run beside each engine, or on the first node if the engines are not the run's own.
+        grading = {slots[0].node for slots in self.placement.engines} or (
+            {0} if self._config.rollout.urls else ()
+        )
+        self.hosts.wait([self.hosts.submit(node, Host.check_rewards, self._config) for node in grading])
         timeout = self._config.cluster.timeout
         if path := self._config.model.path:
             training = {slot.node for slots in self.placement.trainers.values() for slot in slots}

@@ -5,7 +5,7 @@ Which checks apply depends on what the run does with a row. `suspect_rows.py` re
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from megarl.config.schema.data import DataConfig
@@ -33,7 +33,9 @@ class RowConsumers:
     """What will read the rows, besides the model."""
 
     maths_grader: str | None = None  # the name of a built-in reward that compares responses with the answers
-    check_answer: Callable[[Any], None] | None = None  # raises ValueError if the reward cannot use an answer
+    # Gets a row's answer and `extra_info`, and raises ValueError if the reward cannot use them.
+    check_answer: Callable[[Any, dict[str, Any]], None] | None = None
+    answer_is_tests: bool = False
     has_own_reward: bool = False  # a reward function of the user's own
     has_turns: bool = False  # an environment or an agent
 
@@ -53,7 +55,7 @@ class RowChecker:
             return
         if self._consumers.check_answer:
             try:
-                self._consumers.check_answer(prompt.ground_truth)
+                self._consumers.check_answer(prompt.ground_truth, prompt.extra_info)
             except ValueError as error:
                 raise BadRow(location, str(error)) from None
         for problem in self._problems(location, prompt, raw_answer):
@@ -66,7 +68,8 @@ class RowChecker:
 
     def _problems(self, location: Location, prompt: Prompt, raw_answer: Any) -> Iterator[RowProblem]:
         yield from _unseen_media(prompt)
-        yield from lost_backslashes(prompt, answer_is_formula=bool(self._consumers.maths_grader))
+        with_latex = replace(prompt, ground_truth=None) if self._consumers.answer_is_tests else prompt
+        yield from lost_backslashes(with_latex, answer_is_formula=bool(self._consumers.maths_grader))
         if not self._consumers.has_turns:  # an environment or an agent may read these columns in its own way
             yield from _unreadable_tools(prompt)
             if not self._supervised:

@@ -11,6 +11,7 @@ class Builtin:
     settings: str | None = None  # a subclass of `RewardSettings`; without one, it takes no `reward.kwargs`
     needs_answer: bool = False  # every row must have one
     answer_is_formula: bool = False  # rows are then checked for damaged LaTeX and spreadsheet numbers
+    answer_is_tests: bool = False  # which may hold any text, even what looks like damaged LaTeX
 
 
 def _maths(function: str) -> Builtin:
@@ -21,5 +22,11 @@ BUILTIN_REWARDS = {
     "gsm8k": _maths("scoring:gsm8k"),
     "math": _maths("scoring:math"),
     "arithmetic": _maths("arithmetic:arithmetic"),
+    "code": Builtin(
+        "megarl.rewards.code.reward:CodeReward",
+        "megarl.rewards.code.reward:CodeSettings",
+        needs_answer=True,
+        answer_is_tests=True,
+    ),
     "judge": Builtin("megarl.rewards.judge:Judge", "megarl.rewards.judge_settings:JudgeSettings"),
 }

@@ -1,6 +1,7 @@
 """Imports the reward function, and works out from its signature how to call it."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,8 +26,13 @@ class RewardFunction:
     takes_group: bool = False
 
 
-def load_reward(spec: str, kwargs: Mapping[str, Any] | None = None) -> RewardFunction:
-    """Loads `reward.function` with `reward.kwargs`. Raises InputError if it cannot be called with them."""
+def load_reward(
+    spec: str, kwargs: Mapping[str, Any] | None = None, timeout: float = math.inf
+) -> RewardFunction:
+    """Loads `reward.function` with `reward.kwargs`. Raises InputError if it cannot be called with them.
+
+    A built-in reward may name `timeout`, the seconds after which its grading would be stopped.
+    """
     kwargs = dict(kwargs or {})
     builtin = BUILTIN_REWARDS.get(spec)
     function = _import_function(builtin.function if builtin else spec)
@@ -34,7 +40,7 @@ def load_reward(spec: str, kwargs: Mapping[str, Any] | None = None) -> RewardFun
         from megarl.rewards.settings import read_settings  # other graders need not import pydantic
 
         function = function(read_settings(spec, kwargs))
-        kwargs = {}
+        kwargs = {"timeout": timeout} if "timeout" in signature_of(_KEY, function).parameters else {}
     is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
     signature = signature_of(_KEY, function)
     # Only a function that names these gets them: `**kwargs` may be handed on to one that takes just four.

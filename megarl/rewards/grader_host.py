@@ -47,7 +47,8 @@ class GraderHost:
         stream = channel.makefile("rb")
         wire.read(stream)
         try:
-            function = load_reward(self._spec, resolve_references(self._kwargs, "reward.kwargs"))
+            kwargs = resolve_references(self._kwargs, "reward.kwargs")
+            function = load_reward(self._spec, kwargs, self._timeout)
         except InputError as error:
             channel.sendall(wire.encode(str(error)))
             signal.pause()  # the pool reads the message, and then ends this process

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from megarl.config.schema.tasks import naming_task
 from megarl.errors import InputError, suggest
 from megarl.rewards.builtin import BUILTIN_REWARDS
 
@@ -40,7 +41,10 @@ class RewardSettings(BaseModel):
     def check(self, config: Config) -> None:
         """Raises InputError if the reward cannot work in this run. It is called before any worker starts."""
 
-    def check_answer(self, answer: Any) -> None:
+    def check_node(self, config: Config) -> None:
+        """Raises InputError if the reward cannot work on this node. It is called on each that will grade."""
+
+    def check_answer(self, answer: Any, extra_info: dict[str, Any]) -> None:
         """Raises ValueError, with the cause, if no response could be graded against this row's answer."""
 
     def jobs_per_engine(self, config: Config) -> int | None:
@@ -62,6 +66,13 @@ def read_settings(function: str | None, kwargs: Mapping[str, Any]) -> RewardSett
     path = BUILTIN_REWARDS[function].settings
     settings_class: type[RewardSettings] = pkgutil.resolve_name(path) if path else RewardSettings
     return settings_class.read(function, kwargs)
+
+
+def check_node(config: Config) -> None:
+    """Raises InputError if this node cannot grade for one of the run's tasks."""
+    for task, task_config in config.task_configs.items():
+        with naming_task(task):
+            read_settings(task_config.reward.function, task_config.reward.kwargs).check_node(task_config)
 
 
 def _describe(reward: str, detail: Any) -> str:

@@ -53,6 +53,7 @@ def row_consumers(config: Config) -> RowConsumers:
     return RowConsumers(
         maths_grader=function if builtin and builtin.answer_is_formula else None,
         check_answer=read_settings(function, config.reward.kwargs).check_answer,
+        answer_is_tests=builtin is not None and builtin.answer_is_tests,
         has_own_reward=function is not None and builtin is None,
         has_turns=config.rollout.has_turns,
     )

@@ -29,8 +29,9 @@ def test_the_checks_pass_on_a_cpu(tmp_path):
 
 def test_without_a_gpu_the_nodes_are_checked_and_the_rest_is_skipped(ray):
     lines = CliRunner().invoke(app, ["doctor"]).output.splitlines()
-    assert lines[3].startswith("ok      all-reduce: 2 ranks over gloo"), lines
-    assert {line.split()[0] for line in lines[4:]} == {"skipped"}
+    assert lines[3].startswith("ok") and "sandbox" in lines[3], lines
+    assert lines[4].startswith("ok      all-reduce: 2 ranks over gloo"), lines
+    assert {line.split()[0] for line in lines[5:]} == {"skipped"}
 
 
 @pytest.mark.skipif(not INSTALLED_AT.exists(), reason="`make test` installs Transformer Engine")

@@ -67,7 +67,7 @@ def test_only_built_ins_need_an_answer():
 class LetterSettings(RewardSettings):
     letters: str
 
-    def check_answer(self, answer):
+    def check_answer(self, answer, extra_info):
         if answer not in self.letters:
             raise ValueError(f"{answer} is none of {self.letters}")
 

@@ -1,4 +1,4 @@
-"""Checks the versions, devices and shared memory of every node, and an all-reduce across the nodes."""
+"""Checks the versions, devices, shared memory and sandbox of every node, and an all-reduce across them."""
 
 import time
 from collections.abc import Iterator
@@ -17,8 +17,10 @@ from megarl.errors import RunError
 _NETWORK_HINT = "set NCCL_SOCKET_IFNAME to a network that all nodes share; NCCL_DEBUG=INFO logs more detail"
 
 
-def examine_cluster(config: Config, logs: Path, wait_seconds: float) -> Iterator[Finding]:
-    """Waits up to `wait_seconds` for the cluster's nodes to join."""
+def examine_cluster(
+    config: Config, logs: Path, wait_seconds: float, run: Config | None = None
+) -> Iterator[Finding]:
+    """Waits up to `wait_seconds` for the cluster's nodes to join. `run` is the recipe to be checked."""
     count = config.cluster.nodes
     with ray_session(config.cluster.address):
         deadline = time.monotonic() + wait_seconds
@@ -29,19 +31,19 @@ def examine_cluster(config: Config, logs: Path, wait_seconds: float) -> Iterator
         slots = [Slot(node, index) for node in range(count) for index in range(ranks_per_node)]
         nodes = Nodes(config, Placement(count, gpus, {"doctor": slots}, []), logs)
         try:
-            yield from _check_nodes(nodes, slots, config.cluster.timeout)
+            yield from _check_nodes(nodes, slots, config.cluster.timeout, run or config)
         except RunError as error:
             yield Finding("FAILED", "all-reduce", str(error), _NETWORK_HINT)
         finally:
             nodes.stop()
 
 
-def _check_nodes(nodes: Nodes, slots: list[Slot], timeout: float) -> Iterator[Finding]:
+def _check_nodes(nodes: Nodes, slots: list[Slot], timeout: float, run: Config) -> Iterator[Finding]:
     nodes.start()
     ranks: WorkerGroup[Probe] = nodes.start_workers("doctor", slots, uses_devices=True)
     ranks.wait([ranks.build(rank, Probe, slot.index) for rank, slot in enumerate(slots)])
     first_of_each_node = [rank for rank, slot in enumerate(slots) if slot.index == 0]
-    reports = ranks.wait([ranks.submit(rank, Probe.inspect) for rank in first_of_each_node])
+    reports = ranks.wait([ranks.submit(rank, Probe.inspect, run) for rank in first_of_each_node])
     for node, (_, findings) in zip(nodes.nodes, reports, strict=True):
         for finding in findings:
             yield replace(finding, subject=f"{node.address} {finding.subject}")

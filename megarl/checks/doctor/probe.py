@@ -11,6 +11,10 @@ import torch.distributed as dist
 
 from megarl.checks.finding import Finding
 from megarl.cluster.distributed_worker import DistributedWorker
+from megarl.config import Config
+from megarl.errors import InputError
+from megarl.rewards.settings import check_node
+from megarl.sandbox.untrusted import SandboxError, check_sandbox
 from megarl.training.device import backend, device, synchronize
 
 _OTHER_PACKAGES = (
@@ -24,10 +28,10 @@ _MIN_SHARED_BYTES = 2**30  # Docker's default of 64 MB is too little for NCCL an
 
 
 class Probe(DistributedWorker):
-    def inspect(self) -> tuple[str, list[Finding]]:
+    def inspect(self, run: Config) -> tuple[str, list[Finding]]:
         """Returns the node's package versions as text, and all findings about the node."""
         versions = check_versions()
-        return versions.detail, [versions, check_devices(), check_shared_memory()]
+        return versions.detail, [versions, check_devices(), check_shared_memory(), check_code_sandbox(run)]
 
     def all_reduce(self) -> Finding:
         ranks = dist.get_world_size()
@@ -70,6 +74,21 @@ def check_shared_memory() -> Finding:
     free = shutil.disk_usage("/dev/shm").free
     hint = "start the container with --shm-size or --ipc=host"
     return Finding.of(free >= _MIN_SHARED_BYTES, "shared memory", f"{free / 2**30:.1f} GiB free", hint)
+
+
+def check_code_sandbox(run: Config) -> Finding:
+    """Fails only if the run has a `code` reward, since other runs need no sandbox."""
+    is_needed = any(each.reward.function == "code" for each in run.task_configs.values())
+    try:
+        if is_needed:
+            check_node(run)
+        else:
+            check_sandbox()
+    except InputError as error:
+        return Finding("FAILED", "sandbox", str(error))
+    except SandboxError as error:
+        return Finding("skipped", "sandbox", f"the code reward would not run here: {error}")
+    return Finding("ok", "sandbox", "runs programs for the code reward")
 
 
 def _version(package: str) -> str:

@@ -6,7 +6,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 
 from megarl.config.schema.section import Plugin, PluginArguments, Resume, Section, Trait, UnitInterval
 
-_CONNECTION_SETTINGS = ("base_url", "api_key_env", "max_concurrency", "retries")
+_CONNECTION_SETTINGS = ("base_url", "api_key_env", "max_concurrency", "retries", "sandbox_fusion_url")
 
 
 class RewardConfig(Section):

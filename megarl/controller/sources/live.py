@@ -33,6 +33,7 @@ from megarl.engines.server_args import can_start_empty
 from megarl.errors import InputError, RunError, WorkerLost
 from megarl.metrics.batch_metrics import dynamic_sampling_metrics, reward_metrics
 from megarl.models.file_checks import check_tokenizer
+from megarl.rewards.settings import check_node
 from megarl.rollout import plugin_checks
 from megarl.rollout.schedule.buffer import Buffer
 from megarl.rollout.schedule.dispatcher import Dispatcher
@@ -196,6 +197,8 @@ def _read_and_check(config: Config, model: ModelInfo, *, train: bool) -> SourceD
             if load_objective(task_config).needs_reward or not train:
                 plugin_checks.check_plugins(task_config)
             check_chat_template(model.files, task_config.data)
+    if config.cluster.address is None:  # otherwise this node may not grade; those that do check themselves
+        check_node(config)
     check_engine(config, model.architecture, train=train)
     data = LiveSource.read_tasks(config, train=train)
     for task, task_config in config.task_configs.items():
