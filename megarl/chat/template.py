@@ -22,6 +22,7 @@ from megarl.errors import InputError
 
 PLACEHOLDER = "MEGARL0TURN0MARK"
 
+_MARKER = re.compile(rf"{PLACEHOLDER}\d+X")
 _STANDARD_ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
@@ -74,24 +75,47 @@ class ChatTemplate:
 
         `description` names the messages in that error. `arguments` override `data.chat_template_args`.
         """
+        text = self.render_unchecked(messages, description, tools, **arguments)
+        # The user's and the assistant's messages are not checked, because templates cut those on purpose.
+        markers = {
+            index: f"{PLACEHOLDER}{index}X"
+            for index, message in enumerate(messages)
+            if self._cached_role(message["role"]) not in ("user", "assistant")
+        }
+        if not markers:
+            return text
+        marked = [m | {"content": markers[i]} if i in markers else m for i, m in enumerate(messages)]
+        shown = set(_MARKER.findall(self.render_unchecked(marked, description, tools, **arguments)))
+        for index, marker in markers.items():
+            if marker not in shown:
+                role = self._cached_role(messages[index]["role"])
+                raise InputError(
+                    f"{self._key}: cannot render {description}: the template leaves out its message "
+                    f"with the role {role!r:.50}; use another role, or a template that knows this one"
+                )
+        return text
+
+    def render_unchecked(
+        self, messages: list[Message], description: str, tools: list[Tool] | None = None, /, **arguments: Any
+    ) -> str:
+        """Like `render`, but lets the template leave out messages. For text that the model will not see."""
         if not self._config.chat_template:
             return "\n\n".join(message["content"] for message in messages)
         messages = [message | {"role": self._cached_role(message["role"])} for message in messages]
+        for message in messages:
+            if not message.get("tool_calls"):
+                message.pop("tool_calls", None)  # some templates take even an empty list for a call
         arguments = {"add_generation_prompt": True} | self._config.chat_template_args | arguments
         if tools:
             arguments["tools"] = tools
         try:
-            text = self._apply(messages, arguments)
-            dropped_role = self._find_dropped_role(messages, arguments)
+            return self._apply(messages, arguments)
         except Exception as error:  # a template may raise anything
             reason = f"{type(error).__name__}: {error}"
+            with contextlib.suppress(AttributeError, TypeError):  # the calls may not even be objects
+                if broken := [text for message in messages for text in broken_arguments(message)]:
+                    reason += f"; a call's arguments are not a JSON object: {broken[0]!r:.100}"
             raise InputError(f"{self._key}: cannot render {description}: {reason}") from error
-        if dropped_role is not None:
-            raise InputError(
-                f"{self._key}: cannot render {description}: the template leaves out its message with "
-                f"the role {dropped_role!r:.50}; use another role, or a template that knows this one"
-            )
-        return text
 
     def _apply(self, messages: list[Message], arguments: dict[str, Any]) -> str:
         arguments = {"strftime_now": self._strftime_now} | arguments | {"tokenize": False}
@@ -114,17 +138,16 @@ class ChatTemplate:
         is_mentioned = f"'{role}'" in self.source or f'"{role}"' in self.source
         return role if is_mentioned else standard
 
-    def _find_dropped_role(self, messages: list[Message], arguments: dict[str, Any]) -> str | None:
-        """Returns the role of the first message that the template silently leaves out, if there is one.
 
-        The user's and the assistant's messages are not checked, because templates cut those on purpose.
-        """
-        to_check = {i: m["role"] for i, m in enumerate(messages) if m["role"] not in ("user", "assistant")}
-        if not to_check:
-            return None
-        numbered = [message | {"content": f"{PLACEHOLDER}{i}X"} for i, message in enumerate(messages)]
-        shown = set(map(int, re.findall(rf"{PLACEHOLDER}(\d+)X", self._apply(numbered, arguments))))
-        return next((role for i, role in to_check.items() if i not in shown), None)
+def broken_arguments(message: Message) -> list[str]:
+    """Returns the arguments of those of the message's calls that do not hold a JSON object."""
+    calls = message.get("tool_calls") or []
+    parsed = _with_arguments_as(dict, message).get("tool_calls") or []
+    return [
+        str(function_of(call)["arguments"])
+        for call, converted in zip(calls, parsed, strict=True)
+        if not isinstance(function_of(converted)["arguments"], dict)
+    ]
 
 
 def _with_arguments_as(kind: type[dict[str, Any]] | type[str], message: Message) -> Message:

@@ -6,13 +6,16 @@ new row starts.
 """
 
 import bisect
-import json
-from collections.abc import Container, Iterable, Iterator
+import itertools
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, cast
 
 from megarl.chat.messages import Message, function_of
-from megarl.chat.template import PLACEHOLDER
+from megarl.chat.stop_tokens import read_stop_tokens
+from megarl.chat.template import PLACEHOLDER, broken_arguments
 from megarl.chat.thinking import opened_thinking
 from megarl.chat.tokenizer import ChatTokenizer, common_prefix_length
 from megarl.config.schema.data import DataConfig
@@ -21,12 +24,19 @@ from megarl.data.suspect_rows import refuse_if_strict
 from megarl.errors import InputError
 
 _END_OF_THINKING = "</think>"
+_CLOSED_THINKING = re.compile(r"</think>\s*<think>\s*$")
+_END_OF_HISTORY = "MEGARL0HISTORY0END"
+_PLAIN_TURN: Message = {"role": "assistant", "content": PLACEHOLDER}
 _THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking")
-# What to do about a part of a turn that the template leaves out.
-_HINTS = {
-    "content": "give it a turn of its own",
-    "<think> block": "turn the template's thinking on",
-    **dict.fromkeys(_THINKING_FIELDS, "move it to the field that the template reads, or into <think> tags"),
+_LEFT_OUT = "leaves out a turn's {}, so that would not train; {}"
+_MOVE_THINKING = "move it to the field that the template reads"
+# For each part of a turn: what the template does if that part would not train as written, and what to do.
+_PROBLEMS = {
+    "content": _LEFT_OUT.format("content", "give it a turn of its own"),
+    "arguments": 'would rewrite arguments that are not a JSON object; mend the call, or give it "weight": 0',
+    "think block": _LEFT_OUT.format("<think> block", "turn the template's thinking on"),
+    "late think block": f"ends the thinking before a turn's <think> block; {_MOVE_THINKING}",
+    **{name: _LEFT_OUT.format(name, f"{_MOVE_THINKING}, or into <think> tags") for name in _THINKING_FIELDS},
 }
 
 
@@ -40,10 +50,6 @@ class SFTText:
     @property
     def trained(self) -> list[str]:
         return [self.text[turn] for turn in self.turns]
-
-    def trains_on(self, part: str) -> bool:
-        """Returns whether a trained turn holds `part`, whose start may lie in the generation prompt."""
-        return any(part in self.text[max(0, turn.start - len(part) + 1) : turn.stop] for turn in self.turns)
 
 
 @dataclass(frozen=True)
@@ -69,8 +75,9 @@ class SFTRowBuilder:
             raise InputError(f"model.path: sft needs a tokenizer.json in {folder}, to find the turns' tokens")
         if self.chat.eos is None:
             raise InputError(f"model.path: the tokenizer in {folder} has no EOS token to end a turn with")
-        self._added_tokens = {i: token.content for i, token in tokenizer.added_tokens_decoder.items()}
-        self._eos_ids = {self.chat.eos, *_configured_eos_ids(folder)}
+        stop_ids = read_stop_tokens(folder, self.chat).ids
+        added_tokens = tokenizer.added_tokens_decoder
+        self._stop_tokens = {i: token.content for i, token in added_tokens.items() if i in stop_ids}
 
     def render(self, prompt: Prompt) -> list[SFTText]:
         turns = self._templated_turns(prompt) if self._config.chat_template else self._plain_turns(prompt)
@@ -103,31 +110,52 @@ class SFTRowBuilder:
         return SFTRow(ids[:prompt_length], ids[prompt_length : len(mask)], mask[prompt_length:])
 
     def check(self, prompts: Iterable[Prompt]) -> None:
-        """Raises InputError, before the run, if the template leaves out text that should train.
+        """Raises InputError, before the run, if the template leaves out a part of a turn that trains.
 
-        One conversation is rendered for each combination of roles, tool calls and kinds of thinking.
+        A conversation is rendered only if it has a kind of message, after a kind, that no earlier one had.
         """
-        one_per_shape: dict[object, Prompt] = {}
-        for prompt in prompts:
-            if prompt.loss_multiplier:
-                shape = frozenset((m["role"], bool(m.get("tool_calls")), *_parts(m)) for m in prompt.messages)
-                one_per_shape.setdefault(shape, prompt)
+        seen: set[object] = set()
         left_out: dict[str, Prompt] = {}  # by the part's name
-        for prompt in one_per_shape.values():
-            texts = self.render(prompt)
-            for index in trained_turns(prompt.messages):
-                for name, part in _parts(prompt.messages[index]).items():
-                    if not any(text.trains_on(part) for text in texts):
-                        left_out[name] = prompt
+        for prompt in prompts:
+            kinds = set(itertools.pairwise([bool(prompt.tools), *map(_kind_of, prompt.messages)]))
+            if prompt.loss_multiplier and not kinds <= seen:
+                seen |= kinds
+                left_out = dict.fromkeys(self._parts_left_out(prompt), prompt) | left_out
         arguments = self._config.chat_template_args
         is_thinking_off = any("think" in key and value is False for key, value in arguments.items())
         for name, prompt in left_out.items():
             refuse_if_strict(
-                f"{prompt.display_name}: the chat template leaves out a turn's {name}, so that would not "
-                f"train; {_HINTS[name]}, or remove it, or give another template in data.chat_template_args",
+                f"{prompt.display_name}: the chat template {_PROBLEMS[name]}, or remove it, or give another "
+                "template in data.chat_template_args",
                 # A user who has turned thinking off expects it to be left out.
-                strict=self._config.strict and (name == "content" or not is_thinking_off),
+                strict=self._config.strict and (name in ("content", "arguments") or not is_thinking_off),
             )
+
+    def _parts_left_out(self, prompt: Prompt) -> Iterator[str]:
+        """Yields keys of `_PROBLEMS`. For a call that is left out, it raises InputError instead."""
+        if not self._config.chat_template:
+            self.render(prompt)  # it refuses calls
+            for index in trained_turns(prompt.messages):
+                yield from _parts(prompt.messages[index]).keys() & _THINKING_FIELDS
+            return
+        for index in trained_turns(prompt.messages):
+            turn = _marked(prompt.messages[index])
+            context, turn_text = self._templated_turn(prompt, index, turn)
+            for call in turn.get("tool_calls") or ():
+                name = function_of(call)["name"]
+                if name not in turn_text:
+                    raise InputError(
+                        "data.chat_template: the template leaves out the call of "
+                        f"{name.partition(PLACEHOLDER)[0]!r:.50} in {prompt.display_name}; give each call a "
+                        "turn of its own, or another template in data.chat_template_args.chat_template"
+                    )
+            for name, part in _parts(turn).items():
+                start = max(0, len(context) - len(part) + 1)  # the generation prompt may hold its start
+                before, found, _ = (context[start:] + turn_text).partition(part)
+                if not found:
+                    yield name
+                elif name == "think block" and _CLOSED_THINKING.search(context[:start] + before):
+                    yield "late think block"
 
     def _plain_turns(self, prompt: Prompt) -> Iterator[tuple[str, str]]:
         """Yields the context and text of each trained turn. Without a template, nothing separates them."""
@@ -150,51 +178,81 @@ class SFTRowBuilder:
             next_message = index + 1
 
     def _templated_turns(self, prompt: Prompt) -> Iterator[tuple[str, str]]:
-        """Yields the context of each trained turn, and its text up to and including its end-of-turn token."""
         for index in trained_turns(prompt.messages):
-            history, turn = prompt.messages[:index], prompt.messages[index]
-            generation_prompt = self._apply_template(prompt, history, add_generation_prompt=True)
-            whole = self._apply_template(prompt, [*history, turn])
-            dummy = self._apply_template(prompt, [*history, {"role": "assistant", "content": PLACEHOLDER}])
-            before_content, found, after_content = dummy.rpartition(PLACEHOLDER)
-            if not found:
-                raise InputError(
-                    "data.chat_template: the template leaves out the assistant's last turn; "
-                    "give another one in data.chat_template_args.chat_template"
-                )
-            context, turn_text = _split_last_turn(
-                whole, generation_prompt, before_content, history[-1]["content"], turn["content"]
-            )
-            _check_calls_are_rendered(prompt, turn, turn_text)
-            yield context, self._through_end_token(prompt, index, turn_text, after_content)
+            yield self._templated_turn(prompt, index, prompt.messages[index])
 
-    def _through_end_token(self, prompt: Prompt, index: int, turn_text: str, after_content: str) -> str:
-        """Returns the turn's text, cut or extended so that it ends with the token that stops the model.
-
-        `after_content` is what the template writes after a turn's content, such as "<|im_end|>\\n".
-        """
-        ids = self.chat.encode(after_content)
-        end_token = self._first_token_in(ids, self._eos_ids) or self._first_token_in(ids, self._added_tokens)
-        if end_token:
-            return turn_text.removesuffix(after_content.partition(end_token)[2])
-        # The template does not close turns. GLM's model ends one by opening the next; others need their EOS.
-        turn = prompt.messages[index]
-        following = prompt.messages[index + 1 : index + 2] or [_likely_reply(turn)]
-        text = self._apply_template(
-            prompt, [*prompt.messages[:index], turn | {"content": PLACEHOLDER}, *following]
+    def _templated_turn(self, prompt: Prompt, index: int, turn: Message) -> tuple[str, str]:
+        """Returns the context of the turn at `index`, and its text up to and including its stop token."""
+        history = prompt.messages[:index]
+        generation_prompt = self.chat.template.render(
+            history, prompt.display_name, prompt.tools, add_generation_prompt=True
         )
-        next_opener = self._first_token_in(self.chat.encode(text.partition(PLACEHOLDER)[2]), self._eos_ids)
-        if next_opener:
+        whole = self._apply_template(prompt, [*history, turn])
+        if whole.startswith(generation_prompt):
+            context, turn_text = generation_prompt, whole[len(generation_prompt) :]
+        else:
+            context, turn_text = self._split_rewritten(prompt, history, turn, generation_prompt)
+        if _END_OF_THINKING in self.chat.template.source:
+            context, turn_text = _restore_thinking(context, turn_text, generation_prompt, turn["content"])
+        return context, self._through_stop_token(prompt, index, turn_text)
+
+    def _split_rewritten(
+        self, prompt: Prompt, history: list[Message], turn: Message, generation_prompt: str
+    ) -> tuple[str, str]:
+        """Returns the context and the turn's text, if the turn does not just extend the generation prompt.
+
+        Adding a turn may rewrite the messages before it: gpt-oss's template drops their thinking, and
+        Mistral's their system message. The model sees them as the generation prompt has them, so only what
+        follows the last of them is taken from the rendering with the turn.
+        """
+        last = history[-1]
+        marker: Message = {"role": last["role"], "content": _END_OF_HISTORY}
+        history = [*history[:-1], marker if last["role"] == "assistant" else last | marker]
+        opening = self._text_after(_END_OF_HISTORY, prompt, history, add_generation_prompt=True)
+        text = self._text_after(_END_OF_HISTORY, prompt, [*history, turn])
+        if text.startswith(opening):
+            return generation_prompt, text[len(opening) :]
+        # The turn opens in another way, as when the model is asked to think and this turn has no thinking.
+        # It then trains in the context that the template gives it.
+        before_content = self._text_after(_END_OF_HISTORY, prompt, [*history, _PLAIN_TURN])
+        start = common_prefix_length(before_content.partition(PLACEHOLDER)[0], text)
+        shared = common_prefix_length(opening, text[:start])
+        return generation_prompt.removesuffix(opening[shared:]) + text[shared:start], text[start:]
+
+    def _through_stop_token(self, prompt: Prompt, index: int, turn_text: str) -> str:
+        """Returns the turn's text, cut or extended so that it ends with a token that stops the model."""
+        history, turn = prompt.messages[:index], prompt.messages[index]
+        after_content = self._text_after(PLACEHOLDER, prompt, [*history, _PLAIN_TURN])  # "<|im_end|>\n"
+        if closing := self._first_stop_token(after_content):
+            turn_text = turn_text.removesuffix(after_content.partition(closing)[2])
+            is_closed = turn_text.endswith(tuple(self._stop_tokens.values()))
+            return turn_text if is_closed else turn_text + closing
+        # The template does not close turns. GLM's model ends one by opening the next; others need their EOS.
+        following = prompt.messages[index + 1 : index + 2] or [_likely_reply(turn)]
+        text = self._apply_template(prompt, [*history, turn | {"content": PLACEHOLDER}, *following])
+        if next_opener := self._first_stop_token(text.partition(PLACEHOLDER)[2]):
             return turn_text + next_opener
         return self._with_eos(turn_text.rstrip())
 
-    def _first_token_in(self, ids: list[int], wanted: Container[int]) -> str | None:
-        return next((self._added_tokens.get(token) for token in ids if token in wanted), None)
+    def _first_stop_token(self, text: str) -> str | None:
+        return next((self._stop_tokens[i] for i in self.chat.encode(text) if i in self._stop_tokens), None)
+
+    def _text_after(
+        self, marker: str, prompt: Prompt, messages: list[Message], *, add_generation_prompt: bool = False
+    ) -> str:
+        text = self._apply_template(prompt, messages, add_generation_prompt=add_generation_prompt)
+        _, found, after = text.rpartition(marker)
+        if not found:
+            raise InputError(
+                f"data.chat_template: the template leaves out a turn of {prompt.display_name}, or the "
+                "message before it; give another one in data.chat_template_args.chat_template"
+            )
+        return after
 
     def _apply_template(
         self, prompt: Prompt, messages: list[Message], *, add_generation_prompt: bool = False
     ) -> str:
-        return self.chat.template.render(
+        return self.chat.template.render_unchecked(
             messages, prompt.display_name, prompt.tools, add_generation_prompt=add_generation_prompt
         )
 
@@ -203,67 +261,53 @@ class SFTRowBuilder:
         return text.removesuffix(eos) + eos
 
 
-def _split_last_turn(
-    whole: str, generation_prompt: str, before_content: str, question: str, content: str
-) -> tuple[str, str]:
-    """Splits a rendered conversation, `whole`, into the last turn's context and that turn's text.
-
-    `generation_prompt` is the text from which the model would sample the turn. It is normally a prefix of
-    `whole`. If not, the split follows `before_content`, which the template writes before a plain last turn.
-    `question` and `content` are the contents of the last two messages.
-    """
-    if whole.startswith(generation_prompt):
-        context = generation_prompt
-    else:
-        context = whole[: common_prefix_length(before_content, whole)]
-    turn_text = whole[len(context) :]
-
-    # DeepSeek's templates cut the thinking even from the last turn. It must train, so it is put back.
+def _restore_thinking(context: str, turn_text: str, generation_prompt: str, content: str) -> tuple[str, str]:
+    """DeepSeek's templates cut the thinking even from the last turn. It must train, so it is put back."""
     thinking, has_thinking, _ = content.rpartition(_END_OF_THINKING)
-    if has_thinking and _END_OF_THINKING not in turn_text:
-        if tag := opened_thinking(generation_prompt):
-            return generation_prompt, thinking.lstrip().removeprefix(
-                tag
-            ).lstrip() + _END_OF_THINKING + turn_text
-        if not context.rstrip().endswith(_END_OF_THINKING):  # else the settings have turned thinking off
-            return context, thinking + _END_OF_THINKING + turn_text
-
-    # If the two renderings differ only after the question, such as in whether the model thinks, `context` is
-    # right. Some of Mistral's differ earlier: they show the system message only if the user spoke last.
-    differing = generation_prompt[common_prefix_length(generation_prompt, context) :]
-    differs_before_question = bool(question.strip()) and question.strip() in differing
-    if differs_before_question and not generation_prompt.startswith(context):
-        return generation_prompt, turn_text
-    return context, turn_text
+    if not has_thinking or _END_OF_THINKING in turn_text:
+        return context, turn_text
+    if tag := opened_thinking(generation_prompt):
+        return generation_prompt, thinking.lstrip().removeprefix(tag).lstrip() + _END_OF_THINKING + turn_text
+    if context.rstrip().endswith(_END_OF_THINKING):  # the settings have turned thinking off
+        return context, turn_text
+    return context, thinking + _END_OF_THINKING + turn_text
 
 
 def _parts(message: Message) -> dict[str, str]:
-    """Returns the message's content and its thinking, by the names that errors use, without empty ones."""
+    """Returns the texts that must train verbatim, by the names that errors use, without empty ones."""
     thinking, _, content = message["content"].rpartition(_END_OF_THINKING)
-    parts = {"content": content, "<think> block": thinking.strip().removeprefix("<think>")}
+    parts = {"content": content, "think block": thinking.strip().removeprefix("<think>")}
     parts |= {field: str(message.get(field, "")) for field in _THINKING_FIELDS}
+    parts["arguments"] = next(iter(broken_arguments(message)), "")
     return {name: text.strip() for name, text in parts.items() if text.strip()}
 
 
-def _check_calls_are_rendered(prompt: Prompt, turn: Message, turn_text: str) -> None:
-    for call in turn.get("tool_calls") or ():
-        name = str(function_of(call).get("name"))
-        if name not in turn_text:
-            raise InputError(
-                f"data.chat_template: the template leaves out the call of {name!r:.50} in "
-                f"{prompt.display_name}; give one that shows calls in data.chat_template_args.chat_template"
-            )
+def _marked(turn: Message) -> Message:
+    """Ends each of the turn's parts and calls' names with a marker, so that no other text passes for it."""
+    parts = _parts(turn)
+    thinking, tag, content = turn["content"].rpartition(_END_OF_THINKING)
+    if "think block" in parts:
+        thinking += f"{PLACEHOLDER}thinking"
+    if "content" in parts:
+        content += f"{PLACEHOLDER}content"
+    marked: dict[str, Any] = {**turn, "content": thinking + tag + content}
+    calls = []
+    for number, call in enumerate(turn.get("tool_calls") or ()):
+        function = function_of(call)
+        function = function | {"name": f"{function.get('name')}{PLACEHOLDER}{number}X"}
+        calls.append(call | {"function": function} if "function" in call else function)
+    # One marker for all fields: data sets often repeat the thinking under several names.
+    marked |= {field: f"{parts[field]}{PLACEHOLDER}field" for field in _THINKING_FIELDS if field in parts}
+    return cast(Message, marked | {"tool_calls": calls})
+
+
+def _kind_of(message: Message) -> tuple[object, ...]:
+    """Returns all that templates tell messages apart by."""
+    content = message["content"]
+    tags = content.count("<think>"), content.count(_END_OF_THINKING), content.lstrip().startswith("<think>")
+    calls = len(message.get("tool_calls") or ())
+    return message["role"], message.get("weight") == 0, calls, *tags, *_parts(message)
 
 
 def _likely_reply(turn: Message) -> Message:
     return {"role": "tool" if turn.get("tool_calls") else "user", "content": "?"}
-
-
-def _configured_eos_ids(folder: Path) -> Iterator[int]:
-    """Yields the EOS ids in the model's config files. An engine ends a turn at any of them."""
-    for name in ("config.json", "generation_config.json"):
-        try:
-            eos = json.loads((folder / name).read_bytes()).get("eos_token_id")
-        except (OSError, ValueError):
-            continue
-        yield from eos if isinstance(eos, list) else [eos]

@@ -33,6 +33,8 @@ def check_chat_template(
         return
     template = ChatTokenizer(folder, config).template
     for prompt in one_per_shape.values():
-        template.render(prompt.messages, prompt.display_name, prompt.tools)
+        is_answered = prompt.messages[-1]["role"] == "assistant"  # under SFT, which checks that turn itself
+        messages = prompt.messages[:-1] if is_answered else prompt.messages
+        template.render(messages, prompt.display_name, prompt.tools)
     if needs_tools and not template.shows_tools:
         refuse_if_strict(f"{needs_tools.display_name} has tools, but {IGNORED_TOOLS}", strict=config.strict)

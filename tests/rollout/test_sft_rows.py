@@ -28,6 +28,7 @@ def render_rows(tmp_path):
 
     def render(template, messages, **settings):
         builder = SFTRowBuilder(save_tokenizer(tmp_path, template), DataConfig(**settings))
+        builder.check([Prompt(messages)])
         texts = []
         for row in map(builder.tokenize, builder.render(Prompt(messages))):
             tokens = zip(row.response_ids, row.response_mask, strict=True)
