@@ -1,20 +1,22 @@
 """Checks the frozen models (the teacher, and a separate reference) before any worker starts.
 
 They score the token ids of the *student*, which is the model being trained. So each needs the student's
-vocabulary, and a context long enough for its samples.
+vocabulary, and a context long enough for its samples. The student must also stop where the teacher does.
 """
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from pathlib import Path
 from typing import Any
 
 from megarl.algorithms.roles import frozen_models, teacher_server, uses_engines
+from megarl.chat.stop_tokens import read_stop_tokens
 from megarl.chat.tokenizer import ChatTokenizer
 from megarl.config import Config
 from megarl.config.schema.data import DataConfig
 from megarl.config.schema.frozen_models import FrozenModel, naming_model
+from megarl.config.schema.tasks import naming_task
 from megarl.engines.teacher_client import TeacherServer
 from megarl.errors import InputError, RunError
 from megarl.models.architecture import Architecture
@@ -27,6 +29,7 @@ log = logging.getLogger(__name__)
 
 _PLACEHOLDER = re.compile(r"<\|?(reserved_special_token_|unused)\d+\|?>")  # unused tokens may differ
 _SERVER_TIMEOUT = 60
+_SGLANG_STOP_TOKEN = "<|eom_id|>"  # SGLang stops at it in any model
 
 
 def check_frozen_models(config: Config, files: Path, student: Architecture) -> tuple[Config, int | None]:
@@ -40,6 +43,9 @@ def check_frozen_models(config: Config, files: Path, student: Architecture) -> t
             folder = model_folder(str(frozen.model.path), weights=False)
         if frozen.model.path != config.model.path:
             check_same_tokens(role, files, folder)
+            if role == "teacher":
+                teacher = read_stop_tokens(folder, _without_template(folder), frozen.model.overrides)
+                _check_stop_tokens(config, files, teacher.listed)
         with naming_model(role):
             model = _read_model(role, frozen, folder)
         layout, reasons = adjust_layout(role, frozen.layout.as_trainer(), model)
@@ -98,6 +104,10 @@ def _check_server(config: Config, url: str, files: Path, student: Architecture) 
     ours = {token: tokenizer.decode([token], skip_special_tokens=False).strip() for token in ids}
     theirs = {token: text.strip() for token, text in zip(ids, server.token_texts(ids), strict=True)}
     _compare_vocabularies("teacher", ours, theirs)
+    special = [
+        i for i, token in tokenizer.added_tokens_decoder.items() if token.special and i < student.vocab
+    ]
+    _check_stop_tokens(config, files, server.stop_tokens_among(special))
     longest = server.max_input_tokens()
     _check_context(config, student, f"algorithm.teacher: the server reads at most {longest} tokens", longest)
     return longest
@@ -118,6 +128,26 @@ def _compare_vocabularies(role: str, ours: Mapping[int, str], theirs: Mapping[in
         )
 
 
+def _check_stop_tokens(config: Config, files: Path, teacher_stops: Set[int]) -> None:
+    """Refuses a student that would sample past the teacher's end of a turn.
+
+    The teacher would reward that token and penalise the student's own EOS, so responses would never end.
+    """
+    if not uses_engines(config):
+        return
+    for task, task_config in config.task_configs.items():
+        with naming_task(task):
+            chat = ChatTokenizer(files, task_config.data)
+            stops = read_stop_tokens(files, chat, config.model.overrides).ids
+            names = {token: chat.decode([token], special=True) for token in sorted(teacher_stops - stops)}
+            if missing := [token for token, name in names.items() if name != _SGLANG_STOP_TOKEN]:
+                raise InputError(
+                    f"algorithm.teacher: it stops at {names[missing[0]]!r} (id {missing[0]}) and the model "
+                    "does not, so the model could learn never to finish; set "
+                    f"model.overrides.eos_token_id={str([*sorted(stops), *missing]).replace(' ', '')}"
+                )
+
+
 def _check_context(config: Config, student: Architecture, limit: str, context: int) -> None:
     if context >= student.context[0] or not uses_engines(config):
         return
@@ -135,4 +165,8 @@ def _tokens_by_id(folder: Path) -> dict[int, str]:
 
 
 def _tokenizer(folder: Path) -> Any:
-    return ChatTokenizer(folder, DataConfig(chat_template=False)).tokenizer
+    return _without_template(folder).tokenizer
+
+
+def _without_template(folder: Path) -> ChatTokenizer:
+    return ChatTokenizer(folder, DataConfig(chat_template=False))

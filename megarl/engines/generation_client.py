@@ -34,6 +34,7 @@ class SamplingParams:
     stop: list[str]
     routed_experts: bool = False
     top_k: int | None = None
+    stop_token_ids: Sequence[int] = ()  # besides those that the model's folder lists
     dp_rank: int | None = None  # under DP attention, the rank that is to serve the request
 
 
@@ -193,6 +194,7 @@ class EngineClient:
             "top_p": sampling.top_p,
             "top_k": sampling.top_k or -1,
             "stop": sampling.stop,
+            "stop_token_ids": sampling.stop_token_ids,
         }
         body = {
             "input_ids": input_ids,

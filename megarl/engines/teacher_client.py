@@ -1,4 +1,4 @@
-"""The client for a teacher model on a running SGLang server. It only reads log-probs, and changes nothing."""
+"""The client for a teacher model on a running SGLang server. It only reads, and changes nothing."""
 
 import os
 from collections.abc import Sequence
@@ -34,6 +34,14 @@ class TeacherServer:
                 "text"
             ]
         return texts
+
+    def stop_tokens_among(self, ids: Sequence[int]) -> set[int]:
+        """Returns those that the teacher stops at. SGLang lists none, so it is made to sample each."""
+        if not ids:
+            return set()
+        forced = [{"max_new_tokens": 2, "temperature": 0, "logit_bias": {str(i): 100}} for i in ids]
+        replies = self._request("generate", {"input_ids": [[0]] * len(ids), "sampling_params": forced})
+        return {i for i, reply in zip(ids, replies, strict=True) if reply["output_ids"] == [i]}
 
     def logprobs(self, prompts: list[list[int]], responses: list[list[int]]) -> list[list[float]]:
         """Returns the teacher's log-prob of each response token, at a temperature of 1."""

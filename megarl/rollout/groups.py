@@ -2,11 +2,13 @@
 
 import asyncio
 import math
+from pathlib import Path
 from typing import Any
 
 from megarl.batch import Batch
 from megarl.batch.mask_reasons import ends_in_a_loop
 from megarl.batch.rollout_rows import to_json
+from megarl.chat.stop_tokens import read_stop_tokens
 from megarl.config import Config
 from megarl.config.schema.tasks import naming_task
 from megarl.data.prompt import Prompt
@@ -28,6 +30,8 @@ class GroupSampler:
 
     def __init__(self, config: Config, max_prompt_tokens: int) -> None:
         self._context = RolloutContext(config, max_prompt_tokens)
+        stops = read_stop_tokens(Path(str(config.model.path)), self._context.chat, config.model.overrides)
+        self.stop_token_ids = sorted(stops.of_template - stops.listed)  # the engine must be told of these
         self._runner = _choose_runner(self._context)
         self._grader = EpisodeGrader(self._context)
 

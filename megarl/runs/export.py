@@ -7,6 +7,9 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
+from megarl.chat.stop_tokens import add_stop_tokens, read_stop_tokens
+from megarl.chat.tokenizer import ChatTokenizer
+from megarl.config import Config
 from megarl.config.schema.model import ModelConfig
 from megarl.config.schema.trainer import ActorConfig
 from megarl.errors import InputError, RunError
@@ -44,13 +47,25 @@ def export_checkpoint(
         partial = shutil.copytree(checkpoint / MODEL_FILES, Path(scratch) / "model")
         try:
             if adapter and lora:
-                (partial / "config.json").unlink()  # or loaders would take the folder for a whole model
                 export_adapter(checkpoint / "actor", partial, lora, settings)
             else:
                 export_weights(checkpoint / "actor", partial, shard_bytes, settings, actor)
         except SafetensorError as error:  # which is how safetensors reports a full disk
             raise RunError(f"{out}: cannot be written: {error}") from None
+        _list_stop_tokens(partial, Config.model_validate(stored))
+        if adapter:
+            (partial / "config.json").unlink()  # or loaders would take the folder for a whole model
         partial.rename(out.absolute())
+
+
+def _list_stop_tokens(folder: Path, config: Config) -> None:
+    """Makes the export stop at every token that ended a turn in training, whatever serves it."""
+    for task_config in config.task_configs.values():
+        try:
+            chat = ChatTokenizer(folder, task_config.data)
+        except InputError:  # a run on recorded rollouts needs no tokenizer or template
+            continue
+        add_stop_tokens(folder, read_stop_tokens(folder, chat, config.model.overrides).ids)
 
 
 def _base_of_adapter(

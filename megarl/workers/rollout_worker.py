@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Coroutine
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -118,11 +118,10 @@ class RolloutWorker:
             if not task.cancelled():
                 self._finished.put((ticket, task))
 
-        generate = self._client.for_group(job.sampling, job.samples)
-        samplers = self._validation_samplers if job.is_validation else self._samplers
-        group = samplers[job.prompt.task].run_group(
-            job.prompt, job.group, job.samples, generate, job.step, job.is_validation
-        )
+        sampler = (self._validation_samplers if job.is_validation else self._samplers)[job.prompt.task]
+        sampling = replace(job.sampling, stop_token_ids=sampler.stop_token_ids)
+        generate = self._client.for_group(sampling, job.samples)
+        group = sampler.run_group(job.prompt, job.group, job.samples, generate, job.step, job.is_validation)
         self._running[ticket] = asyncio.create_task(group)
         self._running[ticket].add_done_callback(finish)
 

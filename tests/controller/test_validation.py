@@ -7,6 +7,7 @@ import pytest
 from megarl.batch.rollout_files import read_rollouts
 from megarl.controller import runs
 from megarl.controller.validation import RolloutValidator
+from megarl.engines.generation_client import SamplingParams
 from megarl.errors import InputError
 from megarl.rollout.schedule.dispatcher import RolloutJob
 from megarl.workers import rollout_worker
@@ -37,7 +38,7 @@ def test_validation_has_its_own_cap_and_keeps_its_samples(tmp_path, monkeypatch)
     worker.limit_prompts({"": 30}, 100, {"": 10})
     short, long = user_prompt("q", ground_truth="4"), user_prompt("q" * 10)
 
-    trained = run(RolloutJob(0, long, 1, None, step=5)).group
+    trained = run(RolloutJob(0, long, 1, SamplingParams(1.0, 1.0, []), step=5)).group
     assert (trained.response_ids.lengths.tolist(), trained.reward.tolist()) == ([3], [5])
     dispatcher = SimpleNamespace(submit=lambda jobs: map(run, jobs))
     metrics = RolloutValidator(config, [short, long], dispatcher).validate(7)
