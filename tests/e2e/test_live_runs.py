@@ -22,6 +22,8 @@ from megarl.controller import runs
 from megarl.data import PromptCursor, load_prompts
 from megarl.engines.external_servers import check_can_train, check_weights_complete, usable_sync_mode
 from megarl.engines.generation_client import EngineClient, SamplingParams
+from megarl.engines.launcher import KEY_VARIABLE
+from megarl.engines.teacher_client import TeacherServer
 from megarl.errors import InputError, RunError
 from megarl.models.hf_config import read_architecture
 from megarl.sync.broadcast_sync import BroadcastSync
@@ -103,7 +105,7 @@ def test_the_engine_decodes_a_stop_string_that_spans_an_abort(engines):
     async def find():
         client = EngineClient(engines.urls[0], engines.key)
         try:
-            return await client._stop_across_seam([8, 9], [1, 10, 11], ["w9 <s> w10"])
+            return await client._find_stop_across_parts([8, 9], [1, 10, 11], ["w9 <s> w10"])
         finally:
             await client.close()
 
@@ -115,6 +117,20 @@ def test_a_stop_string_ends_a_completion_and_keeps_its_tokens(engines):
     stopped = [c for c in sample(engines, 16, 30, stop=stops) if c.stop_string]
     assert stopped
     assert all(tiny_models.WORDS[c.token_ids[-1]] == c.stop_string and not c.truncated for c in stopped)
+
+
+def test_a_further_stop_token_ends_a_completion_as_the_eos_does(engines):
+    stops = list(range(40, 60))
+    completions = sample(engines, 16, 30, stop_token_ids=stops)
+    assert not any(set(c.token_ids[:-1]) & set(stops) for c in completions)
+    stopped = [c for c in completions if c.token_ids[-1] in stops]
+    assert stopped and not any(c.truncated or c.stop_string for c in stopped)
+
+
+def test_a_served_teacher_reveals_its_stop_tokens(engines, monkeypatch):
+    monkeypatch.setenv(KEY_VARIABLE, engines.key)
+    teacher = TeacherServer(engines.urls[0], 60, retries=False)
+    assert teacher.stop_tokens_among(range(5)) == {tiny_models.EOS}
 
 
 def test_the_engine_grants_its_stated_capacity_and_its_own_cut_is_no_truncation(engines):
