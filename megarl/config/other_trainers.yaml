@@ -489,9 +489,9 @@ Rewards:
   - ours: reward.kwargs.reward_key
     slime: --reward-key
   - verl: reward_model.enable reward_model.model.*
-    note: megarl runs no reward model. Serve yours, and call it from `reward.function`; for a generative one, there is the `judge` reward.
+    note: Serve it with SGLang, and set `reward.function` to `reward_model`, or to `judge` for a generative one.
   - verl: reward_model.reward_manager reward_model.reward_kwargs.overlong_buffer_cfg.log
-    note: For DAPO's reward manager, set `reward.overlong_buffer`. Metrics show the raw reward.
+    note: For DAPO's reward manager, set `reward.overlong_buffer`; metrics show the raw reward. A function that names `solution_strs` gets one group at a time.
   - ours: reward.overlong_buffer
     verl: >-
       reward_model.reward_kwargs.overlong_buffer_cfg.len reward_model.reward_kwargs.overlong_buffer_cfg.enable

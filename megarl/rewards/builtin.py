@@ -28,5 +28,8 @@ BUILTIN_REWARDS = {
         needs_answer=True,
         answer_is_tests=True,
     ),
-    "judge": Builtin("megarl.rewards.judge:Judge", "megarl.rewards.judge_settings:JudgeSettings"),
+    "judge": Builtin("megarl.rewards.judge:Judge", "megarl.rewards.server_settings:JudgeSettings"),
+    "reward_model": Builtin(
+        "megarl.rewards.reward_model:RewardModel", "megarl.rewards.server_settings:RewardModelSettings"
+    ),
 }

@@ -561,6 +561,30 @@ def test_an_external_server_that_cannot_be_trained_with_is_refused(engines, info
         check_can_train(engines.urls[0], real | info, model)
 
 
+def test_a_server_that_generates_is_refused_as_a_reward_model(configure, engines, model_folder):
+    kwargs = {"base_url": engines.urls[0], "model": str(model_folder("llama", **DENSE))}
+    reward = {
+        "reward.function": "reward_model",
+        "reward.kwargs": kwargs | {"api_key_env": "MEGARL_ENGINE_KEY"},
+    }
+    with pytest.raises(InputError, match=r"the reward model at .* add `--is-embedding`"):
+        runs.train(configure().updated(reward))
+
+
+@pytest.mark.slow
+def test_a_group_reward_gets_whole_groups_and_their_step_while_rollouts_run_ahead(configure, tmp_path):
+    function = f"reward.function={user_code.__file__}:group_reward"
+    sizes = ["rollout.samples_per_prompt=4", "validation.samples_per_prompt=3"]
+    assert runs.train(configure(function, *sizes, "rollout.max_staleness=1", "run.steps=3")) == 3
+    before, *steps = read_metrics(tmp_path / "run")
+    assert [(m["reward/size"], m["reward/step"], m["reward/validating"]) for m in steps] == [
+        (4, step, 0) for step in (1, 2, 3)
+    ]
+    assert steps[-1]["rollout/staleness"] == 1
+    assert [(m["val/reward/size"], m["val/reward/step"]) for m in (before, steps[-1])] == [(3, 0), (3, 3)]
+    assert replay_rollouts(tmp_path / "run", [function]).rows == replay_rollouts(tmp_path / "run", []).rows
+
+
 def test_an_external_server_must_have_been_told_of_the_overrides(engines):
     url, setting = engines.urls[0], "model.overrides.max_position_embeddings=99"
     model = replace(engines._model, config=load_config(None, [setting]))

@@ -14,6 +14,12 @@ def flagging_reward(data_source, solution_str, ground_truth, extra_info):
     }
 
 
+def group_reward(solution_strs, step, is_validation):
+    """Ranks the responses by their text."""
+    told = {"size": len(solution_strs), "step": step, "validating": is_validation}
+    return [{"score": sorted(solution_strs).index(text) * step, **told} for text in solution_strs]
+
+
 def broken_reward(data_source, solution_str, ground_truth, extra_info):
     raise KeyError("no such judge")
 

@@ -1,8 +1,8 @@
-"""The `judge` reward's settings, which are its `reward.kwargs`."""
+"""The settings of the rewards that call a model on a server: `judge` and `reward_model`."""
 
 import os
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator
@@ -11,24 +11,20 @@ from megarl.config import Config
 from megarl.config.secrets import without_secrets
 from megarl.errors import InputError
 from megarl.rewards.settings import RewardSettings
-from megarl.utils.env_references import variable_of
+from megarl.utils.env_references import resolve_references, variable_of, with_variables
 
 _DEFAULT_CALLS_PER_ENGINE = 16
 _UNSET_KEY = "reward.kwargs.api_key_env: the environment variable that it names is not set"
 
 
-class JudgeSettings(RewardSettings):
+class ServerSettings(RewardSettings):
     base_url: str
     model: str = Field(min_length=1)
-    rubric: str = Field(pattern=r"\S")
-    max_score: float = Field(1, gt=0)
-    pass_score: float | None = Field(None, gt=0)
     show_thinking: bool = False
     api_key_env: str | None = None
     max_concurrency: int | None = Field(None, gt=0)
     retries: int = Field(3, ge=0)
     request_timeout: float | None = Field(None, gt=0)
-    request: dict[str, Any] = Field(default_factory=dict)
 
     @classmethod
     def read(cls, reward: str, kwargs: Mapping[str, Any]) -> Self:
@@ -40,8 +36,6 @@ class JudgeSettings(RewardSettings):
         return super().read(reward, kwargs)
 
     def check(self, config: Config) -> None:
-        if self.pass_score and self.pass_score > self.max_score:
-            raise InputError("reward.kwargs.pass_score: must not exceed reward.kwargs.max_score")
         self.jobs_per_engine(config)  # raises if the limit is too low
         variable = self.api_key_env
         given = config.cluster.env.get(variable or "")
@@ -74,11 +68,11 @@ class JudgeSettings(RewardSettings):
         parts = urlsplit(self.base_url)
         return parts.scheme == "https" and f".{parts.hostname}".endswith(".api.openai.com")
 
-    def read_key(self) -> str:
+    def read_key(self, environment: Mapping[str, str] = os.environ) -> str:
         """Returns the API key from `api_key_env`. If that is unset, only OpenAI gets OPENAI_API_KEY."""
         if self.api_key_env is None:
-            return os.environ.get("OPENAI_API_KEY", "").strip() if self.is_openai else ""
-        if not (key := os.environ.get(self.api_key_env, "").strip()):
+            return environment.get("OPENAI_API_KEY", "").strip() if self.is_openai else ""
+        if not (key := environment.get(self.api_key_env, "").strip()):
             raise InputError(_UNSET_KEY)
         return key
 
@@ -101,9 +95,33 @@ class JudgeSettings(RewardSettings):
             raise ValueError("must be the name of an environment variable, not the key")
         return name
 
+
+class JudgeSettings(ServerSettings):
+    rubric: str = Field(pattern=r"\S")
+    max_score: float = Field(1, gt=0)
+    pass_score: float | None = Field(None, gt=0)
+    request: dict[str, Any] = Field(default_factory=dict)
+
+    def check(self, config: Config) -> None:
+        if self.pass_score and self.pass_score > self.max_score:
+            raise InputError("reward.kwargs.pass_score: must not exceed reward.kwargs.max_score")
+        super().check(config)
+
     @field_validator("request")
     @classmethod
     def _check_request(cls, request: dict[str, Any]) -> dict[str, Any]:
         if taken := sorted(request.keys() & {"model", "messages", "stream"}):
             raise ValueError(f"cannot set {', '.join(taken)}, which the judge sets itself")
         return request
+
+
+class RewardModelSettings(ServerSettings):
+    label: int | str | None = None
+    activation: Literal["identity", "sigmoid", "softmax"] = "identity"
+
+    def check_node(self, config: Config) -> None:
+        from megarl.rewards.reward_model import check_server  # which imports transformers and openai
+
+        environment = with_variables(os.environ, config.cluster.env, "cluster.env")
+        kwargs = resolve_references(config.reward.kwargs, "reward.kwargs", environment)
+        check_server(self.read("reward_model", kwargs), environment, self.timeout(config))
