@@ -17,12 +17,16 @@ class Completion:
     weight_version: int  # of the oldest weights that sampled one of its tokens
     # For routing replay, the chosen experts: [input and output tokens except the last, layers * top k].
     routed_experts: np.ndarray | None = None
+    prefill_ids: Sequence[int] = ()  # the beginning of the turn, if that was input and not sampled
 
     def text(self, decode: Callable[[list[int]], str]) -> str:
-        """Returns the text before the EOS or the stop string that ended the turn."""
-        if self.stop_string:
-            return decode(self.token_ids).partition(self.stop_string)[0]
-        return decode(self.token_ids if self.truncated else self.token_ids[:-1])
+        """Returns the turn's text before the EOS or the stop string that ended it."""
+        ends_in_eos = not (self.stop_string or self.truncated)
+        text = decode([*self.prefill_ids, *(self.token_ids[:-1] if ends_in_eos else self.token_ids)])
+        if not self.stop_string:
+            return text
+        start = len(decode(list(self.prefill_ids)))  # a stop string within the prefill stopped nothing
+        return text[:start] + text[start:].partition(self.stop_string)[0]
 
 
 class Generate(Protocol):

@@ -80,11 +80,14 @@ class EpisodeBudget:
         self.turns_taken += turns
         self.tokens_left -= tokens
 
-    def try_reserve_turn(self, tokens: int) -> bool:
-        """Reserves a turn and its tokens, unless they would not fit beside the earlier reservations."""
-        if self._reserved_turns >= self.turns_left or self._reserved_tokens + tokens > self.tokens_left:
+    def try_reserve(self, *, turns: int = 1, tokens: int) -> bool:
+        """Reserves turns and their tokens, unless they would not fit beside the earlier reservations."""
+        if (
+            self._reserved_turns + turns > self.turns_left
+            or self._reserved_tokens + tokens > self.tokens_left
+        ):
             return False
-        self._reserved_turns += 1
+        self._reserved_turns += turns
         self._reserved_tokens += tokens
         return True
 

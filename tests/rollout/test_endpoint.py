@@ -1,8 +1,6 @@
 """The endpoint, as the `openai` client meets it. The engine is scripted; SGLang's parsers are real."""
 
 import asyncio
-import contextlib
-import functools
 import json
 import random
 
@@ -10,109 +8,14 @@ import aiohttp
 import openai
 import pytest
 
-from megarl.config import Config
 from megarl.envs.calculator_agent import TOOLS
 from megarl.errors import RunError
 from megarl.rollout.agents import keep_alive, session
-from megarl.rollout.agents.conversation import Conversation
-from megarl.rollout.agents.endpoint import AgentEndpoint
-from megarl.rollout.agents.session import AgentSession
-from megarl.rollout.context import RolloutContext
-from tests.support.scripted_model import (
-    WITH_TOOLS,
-    ScriptedEngine,
-    as_sampled,
-    decode,
-    decode_with_mask,
-    save_tokenizer,
-    tool_call_text,
-)
+from tests.support.agent_endpoint import assistant, on_loop, user
+from tests.support.scripted_model import as_sampled, tool_call_text
 from tests.support.unruly import PNG, PNG_URL
 
 CALL = tool_call_text("multiply", '{"b":5,"a":7.0}')
-
-
-def user(text):
-    return {"role": "user", "content": text}
-
-
-def assistant(text, **fields):
-    return {"role": "assistant", "content": text, **fields}
-
-
-class Server:
-    def __init__(self, folder, runner):
-        self.run = runner.run
-        self.run(self._start(folder))
-
-    async def _start(self, folder):
-        self.context = RolloutContext(
-            Config(model={"path": str(folder)}, rollout={"agent": "unused:run"}), 200
-        )
-        self.endpoint = AgentEndpoint(self.context)
-        await self.endpoint.start()
-        await self.context.parser.wait_until_ready()
-        self.client = openai.AsyncOpenAI(base_url=self.endpoint.url, api_key="none")
-
-    @contextlib.asynccontextmanager
-    async def episode(self, *script, cap=1000, turns=8):
-        limits = {"rollout.max_new_tokens": cap, "rollout.max_turns": turns}
-        self.context.config = self.context.config.updated(limits)
-        episode = Episode(self.context, ScriptedEngine(*script))
-        with self.endpoint.key_for(episode.session) as key:
-            episode.client = self.client.with_options(api_key=key)
-            yield episode
-            await episode.session.close()
-
-
-class Episode:
-    def __init__(self, context, engine):
-        self.engine = engine
-        self.conversation = Conversation(context, engine)
-        self.session = AgentSession(context, self.conversation)
-
-    async def ask(self, *messages, **options):
-        return await self.client.chat.completions.create(model="any", messages=messages, **options)
-
-    async def say(self, *messages, **options):
-        return (await self.ask(*messages, **options)).choices[0].message
-
-    async def read(self, *messages, stream, **options):
-        """Returns the text of the reply."""
-        if not stream:
-            return (await self.say(*messages, **options)).content
-        chunks = await self.ask(*messages, stream=True, **options)
-        return "".join([chunk.choices[0].delta.content or "" async for chunk in chunks])
-
-    async def hang_up(self, asking):
-        """Returns once the endpoint has noticed."""
-        asking.cancel()
-        while not any(request.awaits_retry for request in self.session._requests):
-            await asyncio.sleep(0.005)
-
-    @property
-    def rows(self):
-        return [
-            decode(r.prompt_ids) + "|" + decode_with_mask(r.response_ids, r.response_mask)
-            for r in self.conversation.rows
-        ]
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with asyncio.Runner() as runner:
-        server = Server(save_tokenizer(tmp_path_factory.mktemp("model"), WITH_TOOLS), runner)
-        yield server
-        for part in (server.client, server.endpoint, server.context):
-            runner.run(part.close())
-
-
-def on_loop(test):
-    @functools.wraps(test)
-    def run(server, **arguments):
-        server.run(test(server, **arguments))
-
-    return run
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -450,16 +353,15 @@ async def test_an_error_after_the_first_byte_is_still_an_error(
 @pytest.mark.parametrize(
     ("body", "param"),
     [
-        ({"n": 2}, "n"),
+        ({"n": 0}, "n"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"logit_bias": {"5": 1}}, "logit_bias"),
-        ({"logprobs": True}, "logprobs"),
+        ({"top_logprobs": 2}, "top_logprobs"),
         ({"max_tokns": 5}, "max_tokns"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"stop": ["x"] * 17}, "stop"),
         ({"stop": ""}, "stop.0"),
-        ({"reasoning_effort": "low"}, "reasoning_effort"),
         ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template"),
         ({"tools": [{"type": "web_search"}]}, "tools"),
         ({"messages": []}, "messages"),
@@ -488,7 +390,7 @@ async def test_half_a_character_in_the_models_call_is_refused_when_it_comes_back
         (made,) = (await episode.say(user("q"), tools=TOOLS)).tool_calls
         function = {"name": "multiply", "arguments": json.dumps(json.loads(made.function.arguments))}
         with pytest.raises(openai.BadRequestError, match="half of a character"):
-            await episode.say(user("again"), assistant("", tool_calls=[{"function": function}]), tools=TOOLS)
+            await episode.say(assistant("", tool_calls=[{"function": function}]), user("again"), tools=TOOLS)
     assert not episode.session.fatal_error.done()
 
 
@@ -521,7 +423,7 @@ async def test_an_api_key_is_valid_for_one_episode_only(server):
         assert [(await episode.say(user("q"))).content for episode in (first, second)] == ["1", "2"]
         assert [model.id async for model in first.client.models.list()] == ["policy"]
         with pytest.raises(openai.NotFoundError, match="use POST /v1/chat/completions"):
-            await first.client.responses.create(model="any", input="q")
+            await first.client.embeddings.create(model="any", input="q")
     for client in (first.client, server.client):
         with pytest.raises(openai.AuthenticationError):
             await client.chat.completions.create(model="any", messages=[user("q")])

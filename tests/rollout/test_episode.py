@@ -13,12 +13,12 @@ def test_an_observation_leaves_the_model_one_token_and_fits_the_engines_input():
 
 def test_reservations_hold_turns_and_tokens_until_they_are_released():
     budget = EpisodeBudget(max_turns=2, max_tokens=10, max_input_tokens=100)
-    assert budget.try_reserve_turn(6)
-    assert not budget.try_reserve_turn(5)
+    assert budget.try_reserve(tokens=6)
+    assert not budget.try_reserve(tokens=5)
     budget.release(tokens=1)
-    assert budget.try_reserve_turn(5)
+    assert budget.try_reserve(tokens=5)
     budget.release(tokens=3)
-    assert not budget.try_reserve_turn(1)  # there are tokens, but both turns are reserved
+    assert not budget.try_reserve(tokens=1)  # there are tokens, but both turns are reserved
     budget.release(turns=1, tokens=2)
-    assert budget.try_reserve_turn(5)
+    assert budget.try_reserve(tokens=5)
     assert (budget.turns_left, budget.tokens_left) == (2, 10)

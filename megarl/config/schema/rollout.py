@@ -42,10 +42,14 @@ class RolloutConfig(Section):
     environment_args: PluginArguments = {}
     """Keyword arguments for the environment."""
     agent: Annotated[Plugin | None, Resume.ADJUSTABLE, Trait.PER_TASK] = None
-    """A function that runs an episode by calling an OpenAI-compatible endpoint, as `module:name` or
-    `file.py:name`."""
+    """A function that runs an episode by calling the model through OpenAI's or Anthropic's API, as
+    `module:name` or `file.py:name`."""
     agent_args: PluginArguments = {}
     """Keyword arguments for the agent."""
+    agent_models: Annotated[
+        dict[str, Literal["train", "serve"]], Resume.ADJUSTABLE, Trait.PER_TASK, Trait.NO_SECRETS
+    ] = {}
+    """For an agent that asks for several model names: which of them train, and which are only served."""
     agent_host: Annotated[Text, Resume.FREE] = "127.0.0.1"
     """The address on which the agents' endpoint listens. `0.0.0.0` lets other hosts reach it."""
     max_turns: Annotated[PositiveInt, Resume.ADJUSTABLE, Trait.PER_TASK] = 8

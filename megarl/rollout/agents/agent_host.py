@@ -8,17 +8,22 @@ import asyncio
 import functools
 import importlib
 import inspect
-import os
 import signal
 import socket
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import urlsplit
 
 from megarl.errors import InputError
 from megarl.rewards.score import failure, read_result
+from megarl.rollout.agents.client_settings import (
+    NO_ENDPOINT,
+    SharedClients,
+    endpoint_for_import,
+    set_common_variables,
+    set_endpoint_variables,
+)
 from megarl.sandbox import wire
 from megarl.sandbox.cleanup import cancel_on_sigint, is_process_clean
 from megarl.utils.env_references import resolve_references
@@ -26,18 +31,19 @@ from megarl.utils.plugins import call_error, load_plugin, signature_of, takes_an
 
 _KEY = "rollout.agent"
 _EPISODE_ARGUMENTS = ("prompt", "base_url", "api_key")
-_OPENAI_VARIABLES = {"base_url": "OPENAI_BASE_URL", "api_key": "OPENAI_API_KEY"}
 
 
 @dataclass(frozen=True)
 class AgentFunction:
     run: Callable[..., Any]  # with `rollout.agent_args` already bound
     parameters: tuple[str, ...]  # which of `prompt`, `base_url` and `api_key` it takes
+    configures_clients: bool  # it names `base_url` and `api_key`, so the user's own variables stay
 
 
-def load_agent(spec: str, arguments: dict[str, Any]) -> AgentFunction:
+def load_agent(spec: str, arguments: dict[str, Any], base_url: str = NO_ENDPOINT) -> AgentFunction:
     """Imports the agent, and checks that it can be called."""
-    function = load_plugin(_KEY, spec)
+    with endpoint_for_import(base_url):
+        function = load_plugin(_KEY, spec)
     if inspect.isclass(function):
         raise InputError(f"{_KEY}: {spec} is a class, not a function; is it a rollout.environment?")
     if reserved := [name for name in arguments if name in _EPISODE_ARGUMENTS]:
@@ -53,7 +59,8 @@ def load_agent(spec: str, arguments: dict[str, Any]) -> AgentFunction:
             f"{_KEY}: {spec} is called by keyword, with any of {', '.join(_EPISODE_ARGUMENTS)} and with "
             f"rollout.agent_args: {error}"
         )
-    return AgentFunction(functools.partial(function, **arguments), parameters)
+    configures_clients = {"base_url", "api_key"} <= signature.parameters.keys()
+    return AgentFunction(functools.partial(function, **arguments), parameters, configures_clients)
 
 
 class AgentHost:
@@ -62,10 +69,12 @@ class AgentHost:
     An agent that is not async runs on the main thread with no event loop running, so it may start its own.
     """
 
-    def __init__(self, spec: str, arguments: dict[str, Any]) -> None:
-        self._agent = load_agent(spec, resolve_references(arguments, "rollout.agent_args"))
-        if "openai" in sys.modules:
-            importlib.import_module("openai.resources")  # or each fork would, at its first request
+    def __init__(self, spec: str, arguments: dict[str, Any], base_url: str = NO_ENDPOINT) -> None:
+        self._agent = load_agent(spec, resolve_references(arguments, "rollout.agent_args"), base_url)
+        for package, resources in (("openai", "resources"), ("anthropic", "resources.messages")):
+            if package in sys.modules:
+                importlib.import_module(f"{package}.{resources}")  # or each fork would, at its first request
+        self._shared_clients = SharedClients()
 
     def serve(self, channel: socket.socket) -> None:
         loop = asyncio.new_event_loop()
@@ -81,11 +90,10 @@ class AgentHost:
             channel.sendall(wire.encode((score, is_clean)))
 
     def _run(self, request: dict[str, Any], loop: asyncio.AbstractEventLoop) -> Any:
-        # If the agent does not take the URL or the key, its OpenAI client reads them from these variables.
-        for name, variable in _OPENAI_VARIABLES.items():
-            if name not in self._agent.parameters:
-                os.environ[variable] = request[name]
-        _exempt_from_proxy(str(urlsplit(request["base_url"]).hostname))
+        set_common_variables(request["base_url"])
+        if not self._agent.configures_clients:
+            set_endpoint_variables(request["base_url"], request["api_key"])
+        self._shared_clients.change_key(request["api_key"])
         asyncio.set_event_loop(loop)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
@@ -93,10 +101,3 @@ class AgentHost:
         finally:
             signal.signal(signal.SIGINT, signal.SIG_IGN)
         return loop.run_until_complete(cancel_on_sigint(result)) if inspect.isawaitable(result) else result
-
-
-def _exempt_from_proxy(host: str) -> None:
-    """Keeps a client from using a cluster's `http_proxy`, which cannot reach the endpoint."""
-    exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
-    if host not in exempt.split(",") and exempt != "*":
-        os.environ["no_proxy"] = os.environ["NO_PROXY"] = f"{exempt},{host}".lstrip(",")

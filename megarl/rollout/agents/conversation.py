@@ -6,59 +6,53 @@ row, and all rows share the episode's budget.
 """
 
 import asyncio
+import contextlib
+import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from megarl.engines.completion import Completion, Generate
-from megarl.errors import InputError
-from megarl.rollout.agents.chat_request import APIError, ChatRequest, check_for_media
+from megarl.rollout.agents.api_error import APIError, ContextLengthError, request_errors
+from megarl.rollout.agents.chat_reply import ChatReply, Choice, token_logprobs
+from megarl.rollout.agents.chat_request import ChatRequest
+from megarl.rollout.agents.turn_input import RequestEncoder, TurnInput, over_budget
 from megarl.rollout.agents.turn_matching import DeliveredTurn, TurnIndex
 from megarl.rollout.context import RolloutContext
-from megarl.rollout.episode import GradedTurn
+from megarl.rollout.episode import EpisodeBudget, GradedTurn
 from megarl.rollout.parser import ParsedTurn
 from megarl.rollout.transcript import Transcript
 
 
 @dataclass(frozen=True)
-class _TurnInput:
-    """The tokens that the model reads before a turn."""
-
-    previous: DeliveredTurn | None  # the turn that the request continues
-    new_ids: list[int]  # the observation after that turn or, without one, a whole prompt
-    digest: bytes  # of the request's messages, for the `TurnIndex`
-
-    @property
-    def ids(self) -> list[int]:
-        if self.previous is None:
-            return self.new_ids
-        return self.previous.row.ids[: self.previous.end] + self.new_ids
-
-    @property
-    def cost(self) -> int:
-        """The tokens that it takes from the budget. An observation counts, but a prompt does not."""
-        return len(self.new_ids) if self.previous else 0
+class _Sample:
+    completion: Completion
+    whole: ParsedTurn  # the turn from its beginning, which may be a prefill
+    choice: Choice  # what the agent gets
 
 
 @dataclass(frozen=True)
 class PendingTurn:
-    """A turn that has been sampled, but that the agent has not yet received."""
+    """A turn that has been sampled, but that the agent has not yet received.
+
+    If the request asks for several samples, each costs as much as a turn of its own.
+    """
 
     request: ChatRequest
     request_number: int  # counted from 1 in each episode
-    input: _TurnInput
-    input_tokens: int
+    input: TurnInput
     prompt_end: str
-    completion: Completion
-    parsed: ParsedTurn
+    samples: list[_Sample]
 
     @property
     def cost(self) -> int:
-        return self.input.cost + len(self.completion.token_ids)
+        return sum(self.input.cost + len(sample.completion.token_ids) for sample in self.samples)
 
 
 class Conversation:
-    def __init__(self, context: RolloutContext, generate: Generate) -> None:
+    def __init__(self, context: RolloutContext, generate: Generate, *, trains: bool = True) -> None:
         self._context = context
+        self._trains = trains
         self._generate = generate
         self._rollout = context.config.rollout
         self._budget = context.new_budget()
@@ -99,6 +93,10 @@ class Conversation:
     def response_tokens(self) -> int:
         return sum(len(row.response_ids) for row in self.rows)
 
+    def for_served_models(self) -> "Conversation":
+        """Returns one for the turns that do not train. It has its own budget, and nobody reads its rows."""
+        return Conversation(self._context, self._generate, trains=False)
+
     async def sample_turn(self, request: ChatRequest) -> PendingTurn:
         """Samples the turn that the request asks for, or raises APIError.
 
@@ -106,98 +104,72 @@ class Conversation:
         """
         self._requests_received += 1
         request_number = self._requests_received
-        self._check_turn_limit()
-        turn_input = self._encode_request(request)
-        max_tokens = await self._reserve(request, turn_input)
-        reserved = turn_input.cost + max_tokens
+        self._check_turn_limit(request.samples)
+        self._context.check_tools("rollout.agent", request.messages, request.tools)
+        with self._noting_length_errors():
+            turn_input = self._encode(request, self._budget, self._max_prompt_tokens)
+            max_tokens = await self._reserve(request, turn_input)
+        reserved = request.samples * (turn_input.cost + max_tokens)
         try:
             turn = await self._generate_and_parse(request, request_number, turn_input, max_tokens)
         except BaseException:
-            self._release(turns=1, tokens=reserved)
+            self._release(turns=request.samples, tokens=reserved)
             raise
         self._release(turns=0, tokens=reserved - turn.cost)
         return turn
 
-    def commit(self, turn: PendingTurn) -> None:
+    def count_tokens(self, request: ChatRequest) -> int:
+        """Returns the length of the input that the request would give the model, even if it is too long."""
+        return self._encode(request, EpisodeBudget(1, sys.maxsize, sys.maxsize), sys.maxsize).length
+
+    def commit(self, turn: PendingTurn) -> ChatReply:
         """Adds a turn that the agent receives to the rows, so that it trains."""
-        row = self._row_for(turn.input)
-        row.add_turn(turn.completion)
-        row.describe_turn(turn.request.messages, turn.parsed.openai_message(), turn.parsed)
-        self._index.add(
-            turn.input.digest, DeliveredTurn(turn.parsed.message(), row, row.length, row.end_token)
-        )
-        self.last_turn = GradedTurn(turn.request.messages, turn.prompt_end, turn.completion, row)
-        self._budget.spend(turns=1, tokens=turn.cost)
-        self._release(turns=1, tokens=turn.cost)
+        self.last_turn, *_ = [self._add_to_row(turn, sample) for sample in turn.samples]
+        self._budget.spend(turns=len(turn.samples), tokens=turn.cost)
+        self._release(turns=len(turn.samples), tokens=turn.cost)
         self._last_answered_request = max(self._last_answered_request, turn.request_number)
-        if turn.completion.truncated:
-            self._cut_turn_times.append(self._requests_received)
+        choices = [sample.choice for sample in turn.samples]
+        self._cut_turn_times += [self._requests_received for choice in choices if choice.is_cut]
+        return ChatReply(choices, turn.input.length)
 
     def drop(self, turn: PendingTurn) -> None:
         """Discards a turn that the agent never received. It costs nothing, and does not train."""
-        self._release(turns=1, tokens=turn.cost)
+        self._release(turns=len(turn.samples), tokens=turn.cost)
 
-    def refuse_oversized_request(self, reason: str) -> NoReturn:
+    def refuse_oversized_request(self, error: ContextLengthError) -> NoReturn:
         """Refuses a request that is too large to read, in the same way as any other that is too long."""
-        self._check_turn_limit()
-        self._refuse_as_too_long(reason)
+        self._check_turn_limit(1)
+        with self._noting_length_errors():
+            raise error
 
-    def _encode_request(self, request: ChatRequest) -> _TurnInput:
-        context = self._context
-        arguments = request.template_arguments
-        for name in arguments:
-            if not context.chat.template.reads_argument(name):
-                message = f"{name:.100} is not supported: the chat template does not read it"
-                raise APIError(message, "unsupported_parameter", name[:100])
-        context.check_tools("rollout.agent", request.messages, request.tools)
-        if len(request.messages) > context.max_prompt_tokens + self._rollout.max_new_tokens:
-            self._refuse_as_too_long("there are more messages than a row has tokens")
-        previous, known_messages, digest = self._index.find(request)
-        check_for_media(request, known_messages)
-        try:
-            if previous:
-                new_ids = self._encode_observation(request, previous, known_messages)
-            else:
-                new_ids = self._encode_prompt(request)
-        except InputError as error:
-            raise APIError(str(error), "invalid_value", "messages") from None
-        return _TurnInput(previous, new_ids, digest)
+    @property
+    def _max_row_tokens(self) -> int:
+        return self._context.max_prompt_tokens + self._rollout.max_new_tokens
 
-    def _encode_observation(self, request: ChatRequest, previous: DeliveredTurn, start: int) -> list[int]:
-        """Encodes the messages from index `start` on, which follow the turn `previous`."""
-        ids = self._context.chat.encode_observation(
-            request.messages[start:],
-            previous.end_token,
-            self._budget.observation_limit(previous.end),
-            request.messages[start - 1].get("tool_calls", ()),
-            request.template_arguments,
-        )
-        if ids is None:
-            self._refuse_as_over_budget()
-        return ids
-
-    def _encode_prompt(self, request: ChatRequest) -> list[int]:
-        context = self._context
+    @property
+    def _max_prompt_tokens(self) -> int:
         # A later prompt may repeat all that was sampled, which keeps its row within the first row's limit.
-        limit = min(context.max_prompt_tokens + self.response_tokens, context.max_input_tokens)
-        ids = context.chat.encode_prompt(
-            request.messages, "the request", limit, request.tools, request.template_arguments
-        )
-        if not ids:
-            self._refuse_as_too_long(
-                f"these messages may take at most {limit} tokens (data.max_prompt_tokens)"
-            )
-        return ids
+        # That of a served model, such as a judge, may repeat all that the policy can sample.
+        sampled = self.response_tokens if self._trains else self._rollout.max_new_tokens
+        return min(self._context.max_prompt_tokens + sampled, self._context.max_input_tokens)
 
-    async def _reserve(self, request: ChatRequest, turn_input: _TurnInput) -> int:
+    def _encode(self, request: ChatRequest, budget: EpisodeBudget, max_prompt_tokens: int) -> TurnInput:
+        if len(request.messages) > self._max_row_tokens:
+            raise ContextLengthError("there are more messages than a row has tokens")
+        with request_errors():
+            return RequestEncoder(self._context, self._index, budget, max_prompt_tokens).encode(request)
+
+    async def _reserve(self, request: ChatRequest, turn_input: TurnInput) -> int:
         """Waits until the turn fits into the budget beside other pending ones. Returns its token limit."""
+        samples = request.samples
         while True:
-            self._check_turn_limit()
-            available = self._budget.tokens_left - turn_input.cost
+            self._check_turn_limit(samples)
+            share = self._budget.tokens_left // samples - turn_input.cost
+            available = min(share, self._max_row_tokens - turn_input.length)
             if available < 1:
-                self._refuse_as_over_budget()
+                raise over_budget(self._context)
             max_tokens = min(request.max_tokens or available, available)
-            if self._budget.try_reserve_turn(turn_input.cost + max_tokens):
+            if self._budget.try_reserve(turns=samples, tokens=samples * (turn_input.cost + max_tokens)):
                 return max_tokens
             self._budget_released.clear()
             await self._budget_released.wait()
@@ -207,20 +179,48 @@ class Conversation:
         self._budget_released.set()
 
     async def _generate_and_parse(
-        self, request: ChatRequest, request_number: int, turn_input: _TurnInput, max_tokens: int
+        self, request: ChatRequest, request_number: int, turn_input: TurnInput, max_tokens: int
     ) -> PendingTurn:
-        input_ids = turn_input.ids
-        completion = await self._generate(input_ids, max_tokens, request.stop)
-        prompt_end = self._context.prompt_end(input_ids)
+        context, input_ids, prefill = self._context, turn_input.ids, turn_input.prefill
+        prefill_ids = prefill.ids if prefill else []
+        prompt_end = context.prompt_end(input_ids[: -len(prefill_ids)] if prefill_ids else input_ids)
         tools = [] if request.max_tool_calls == 0 else request.tools
         earlier_calls = sum(len(message.get("tool_calls", ())) for message in request.messages)
-        parsed = await self._context.parser.parse(prompt_end, completion, tools, earlier_calls)
-        parsed = replace(parsed, calls=parsed.calls[: request.max_tool_calls])
-        return PendingTurn(
-            request, request_number, turn_input, len(input_ids), prompt_end, completion, parsed
-        )
 
-    def _row_for(self, turn_input: _TurnInput) -> Transcript:
+        async def parse(completion: Completion) -> ParsedTurn:
+            parsed = await context.parser.parse(prompt_end, completion, tools, earlier_calls)
+            return replace(parsed, calls=parsed.calls[: request.max_tool_calls])
+
+        async def sample() -> _Sample:
+            completion = await self._generate(input_ids, max_tokens, request.stop)
+            completion = replace(completion, prefill_ids=prefill_ids)
+            added = whole = await parse(completion)
+            if prefill:
+                begun = replace(completion, token_ids=[], truncated=True, stop_string=None)
+                added = prefill.rest_of(whole, await parse(begun))
+            stop = completion.stop_string if completion.stop_string in request.stop else None
+            logprobs = token_logprobs(context.chat, completion) if request.logprobs else []
+            choice = Choice(added, len(completion.token_ids), completion.truncated, stop, logprobs)
+            return _Sample(completion, whole, choice)
+
+        samples = await asyncio.gather(*(sample() for _ in range(request.samples)))
+        return PendingTurn(request, request_number, turn_input, prompt_end, samples)
+
+    def _add_to_row(self, turn: PendingTurn, sample: _Sample) -> GradedTurn:
+        completion, added, prefill = sample.completion, sample.choice.turn, turn.input.prefill
+        history = prefill.history if prefill else turn.request.messages
+        row = self._row_for(turn.input)
+        row.add_turn(completion)
+        row.describe_turn(history, sample.whole.openai_message(), sample.whole)
+        cut_ids = [*completion.prefill_ids, *completion.token_ids] if completion.truncated else []
+        delivered = DeliveredTurn(added.message(), row, row.length, row.end_token, cut_ids)
+        self._index.add(turn.input.digest, delivered)
+        if prefill:  # the agent may also send its prefill and the reply back as one message
+            joined = replace(sample.whole, content=prefill.text + added.content)
+            self._index.add(prefill.digest, replace(delivered, message=joined.message()))
+        return GradedTurn(history, turn.prompt_end, completion, row)
+
+    def _row_for(self, turn_input: TurnInput) -> Transcript:
         """Returns a row that ends with the turn's input: an earlier one extended, or else a new one."""
         previous = turn_input.previous
         if previous and previous.ends_its_row:
@@ -233,22 +233,18 @@ class Conversation:
             row.add_observation(turn_input.new_ids)
         return row
 
-    def _check_turn_limit(self) -> None:
-        if self._budget.turns_left <= 0:
+    def _check_turn_limit(self, turns: int) -> None:
+        if self._budget.turns_left < turns:
             self.out_of_turns = True
             limit = f"rollout.max_turns ({self._rollout.max_turns})"
             self._context.warn_once("turns", f"an agent asked for more turns than {limit}, and was refused")
-            raise APIError(f"the episode has reached {limit}", "max_turns_reached")
+            reason = "the episode has reached" if turns == 1 else f"n={turns} would take the episode beyond"
+            raise APIError(f"{reason} {limit}", "max_turns_reached")
 
-    def _refuse_as_over_budget(self) -> NoReturn:
-        self._refuse_as_too_long(
-            f"an episode's turns and observations may take at most {self._rollout.max_new_tokens} tokens "
-            "(rollout.max_new_tokens)"
-        )
-
-    def _refuse_as_too_long(self, reason: str) -> NoReturn:
-        self._last_too_long_time = self._requests_received
-        # Agent frameworks recognise this code and these words, and may then shorten their history.
-        raise APIError(
-            f"The maximum context length is exceeded: {reason}", "context_length_exceeded", "messages"
-        )
+    @contextlib.contextmanager
+    def _noting_length_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except ContextLengthError:
+            self._last_too_long_time = self._requests_received
+            raise

@@ -1,6 +1,8 @@
 """The HTTP server that agents talk to. Each API key belongs to one episode, and expires when that ends."""
 
 import contextlib
+import hashlib
+import itertools
 import secrets
 import socket
 from collections.abc import Iterator
@@ -9,17 +11,38 @@ from aiohttp import web
 
 from megarl.chat.media import TEXT_ONLY_HINT, has_encoded_media
 from megarl.errors import InputError
-from megarl.rollout.agents.chat_request import APIError
+from megarl.rollout.agents.api_error import APIError, ContextLengthError, invalid_value, request_errors
+from megarl.rollout.agents.client_settings import IMPORT_KEY
 from megarl.rollout.agents.keep_alive import KeepAliveResponder
+from megarl.rollout.agents.protocols.protocol import APIProtocol
 from megarl.rollout.agents.session import AgentSession
 from megarl.rollout.context import RolloutContext
 
-_MODEL = {"id": "policy", "object": "model", "created": 0, "owned_by": "megarl"}  # any other name works too
+# With the fields of both OpenAI's list of models and Anthropic's. Any other name works too.
+_MODEL = {"id": "policy", "object": "model", "created": 0, "owned_by": "megarl"}
+_MODEL |= {
+    "type": "model",
+    "display_name": "policy",
+    "created_at": "1970-01-01T00:00:00Z",
+    "lifecycle": "active",
+}
+_TURN_PATHS = ("chat/completions", "responses", "messages")
+_TOKEN_COUNT_PATHS = ("responses/input_tokens", "messages/count_tokens")
 _BACKLOG = 4096
 
 
 class AgentEndpoint:
     def __init__(self, context: RolloutContext) -> None:
+        # Imported here, since the clients' types take seconds that a run without an agent need not spend.
+        from megarl.rollout.agents.protocols.anthropic_messages import AnthropicMessages
+        from megarl.rollout.agents.protocols.chat_completions import ChatCompletions
+        from megarl.rollout.agents.protocols.responses import Responses
+
+        self._protocols: dict[str, type[APIProtocol]] = {  # by the first part of the path
+            "chat": ChatCompletions,
+            "responses": Responses,
+            "messages": AnthropicMessages,
+        }
         self._context = context
         self._sessions: dict[str, AgentSession] = {}  # by API key
         host = context.config.rollout.agent_host
@@ -51,30 +74,56 @@ class AgentEndpoint:
             del self._sessions[key]
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        responder = KeepAliveResponder(request)
+        # Anthropic's clients add /v1 to a base URL that may have it already.
+        parts = list(itertools.dropwhile(lambda part: part in ("", "v1"), request.path.split("/")))
+        default = self._protocols["messages" if "anthropic-version" in request.headers else "chat"]
+        protocol = self._protocols.get(parts[0], default) if parts else default
+        responder = KeepAliveResponder(request, protocol)
         try:
-            return await self._route(request, responder)
+            return await self._route(request, "/".join(parts).rstrip("/"), protocol, responder)
         except APIError as error:
             return await responder.send_error(error)
 
-    async def _route(self, request: web.BaseRequest, responder: KeepAliveResponder) -> web.StreamResponse:
-        session = self._sessions.get(request.headers.get("Authorization", "").removeprefix("Bearer "))
-        if session is None:
-            raise APIError("this API key is unknown, or its episode has ended", "invalid_api_key", status=401)
+    async def _route(
+        self, request: web.BaseRequest, path: str, kind: type[APIProtocol], responder: KeepAliveResponder
+    ) -> web.StreamResponse:
+        session = self._find_session(request)
         session.count_request()
-        match request.method, request.path.rstrip("/").split("/")[1:]:
-            case "POST", ["v1", "chat", "completions"]:
-                is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"  # from OpenAI's clients
-                body = await self._read_body(request, session)
-                return await responder.send(await session.complete(body, responder, is_retry=is_retry))
-            case "GET", ["v1", "models"]:
-                return web.json_response({"object": "list", "data": [_MODEL]})
-            case "GET", ["v1", "models", *name]:
-                return web.json_response(_MODEL | {"id": "/".join(name)})
-        message = f"{request.method} {request.path:.100} is not served; use POST /v1/chat/completions"
-        raise APIError(message, "unknown_url", status=404)
+        if request.method == "GET" and path == "models":
+            return web.json_response({"object": "list", "data": [_MODEL], "has_more": False})
+        if request.method == "GET" and path.startswith("models/"):
+            return web.json_response(_MODEL | {"id": path.removeprefix("models/")})
+        if request.method != "POST" or path not in (*_TURN_PATHS, *_TOKEN_COUNT_PATHS):
+            served = ", ".join(f"/v1/{each}" for each in _TURN_PATHS)
+            message = f"{request.method} {request.path:.100} is not served; use POST {served}"
+            raise APIError(message, "unknown_url", status=404)
+        try:
+            with request_errors():
+                body = await self._read_body(request)
+                protocol = kind(body, session.responses)
+        except ContextLengthError as error:
+            if path in _TURN_PATHS:
+                session.conversation.refuse_oversized_request(error)
+            raise
+        if path in _TOKEN_COUNT_PATHS:
+            return web.json_response(protocol.token_count_body(session.count_tokens(protocol.request)))
+        is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"  # from both vendors' clients
+        digest = hashlib.sha256(body).digest()
+        reply = await session.complete(protocol.request, digest, responder, is_retry=is_retry)
+        return await responder.send(protocol, reply)
 
-    async def _read_body(self, request: web.BaseRequest, session: AgentSession) -> bytes:
+    def _find_session(self, request: web.BaseRequest) -> AgentSession:
+        headers = request.headers
+        keys = (headers.get("Authorization", "").removeprefix("Bearer "), headers.get("x-api-key", ""))
+        for key in keys:
+            if key in self._sessions:
+                return self._sessions[key]
+        message = "this API key is unknown, or its episode has ended"
+        if IMPORT_KEY in keys:
+            message = "this API key was read on import, but each episode has its own; read it in the function"
+        raise APIError(message, "invalid_api_key", status=401)
+
+    async def _read_body(self, request: web.BaseRequest) -> bytes:
         limit = self._context.max_message_bytes
         body = bytearray()
         # A body that is too large is read to its end too, or the client may fail and never see the error.
@@ -84,9 +133,8 @@ class AgentEndpoint:
         if len(body) <= limit:
             return bytes(body)
         if has_encoded_media(body.decode(errors="replace")):
-            message = f"messages: hold an image, audio or video; {TEXT_ONLY_HINT}"
-            raise APIError(message, "invalid_value", "messages")
-        session.conversation.refuse_oversized_request(f"the request is over {limit:,} bytes")
+            raise invalid_value("messages", f"hold an image, audio or video; {TEXT_ONLY_HINT}")
+        raise ContextLengthError(f"the request is over {limit:,} bytes")
 
 
 def _host_in_url(host: str) -> str:

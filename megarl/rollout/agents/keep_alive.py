@@ -2,12 +2,12 @@
 
 import contextlib
 import json
-from typing import Any
 
 from aiohttp import web
 
-from megarl.rollout.agents.chat_request import APIError
-from megarl.rollout.agents.chat_response import ChatResponse
+from megarl.rollout.agents.api_error import APIError
+from megarl.rollout.agents.chat_reply import ChatReply
+from megarl.rollout.agents.protocols.protocol import APIProtocol
 
 _MAX_INTERVAL_SECONDS = 1.0
 _MIN_INTERVAL_SECONDS = 0.02
@@ -18,29 +18,30 @@ _JSON = "application/json"
 class KeepAliveResponder:
     """Answers one request. Status 200 goes out with the first keep-alive, and cannot be changed after it."""
 
-    def __init__(self, request: web.BaseRequest) -> None:
+    def __init__(self, request: web.BaseRequest, protocol: type[APIProtocol]) -> None:
         self._request = request
+        self._protocol = protocol
         self._response: web.StreamResponse | None = None
         self.interval = _MAX_INTERVAL_SECONDS  # between two keep-alives
-        with contextlib.suppress(KeyError, ValueError):  # OpenAI's client tells how long it waits for a byte
+        with contextlib.suppress(KeyError, ValueError):  # some clients tell how long they wait for a byte
             read_timeout = float(request.headers["x-stainless-read-timeout"])
             self.interval = max(_MIN_INTERVAL_SECONDS, min(_MAX_INTERVAL_SECONDS, read_timeout / 4))
 
     async def keep_alive(self, is_stream: bool) -> None:
-        """Sends something that clients skip: a comment in an event stream, or white space before JSON."""
-        await self._write(": keep-alive\n\n" if is_stream else "\n", is_stream=is_stream)
+        """Sends something that clients skip: a comment or a ping in a stream, or white space before JSON."""
+        await self._write(self._protocol.keep_alive_event if is_stream else "\n", is_stream=is_stream)
 
-    async def send(self, response: ChatResponse) -> web.StreamResponse:
-        if response.is_stream:
-            events = "".join(map(_event, response.as_chunks()))
-            return await self._write(events + "data: [DONE]\n\n", is_stream=True)
-        return await self._write(json.dumps(response.as_object()), is_stream=False)
+    async def send(self, protocol: APIProtocol, reply: ChatReply) -> web.StreamResponse:
+        if protocol.request.stream:
+            return await self._write("".join(protocol.reply_events(reply)), is_stream=True)
+        return await self._write(json.dumps(protocol.reply_body(reply)), is_stream=False)
 
     async def send_error(self, error: APIError) -> web.StreamResponse:
         if self._response is None:
-            return web.json_response(error.body, status=error.status, headers={"x-should-retry": "false"})
+            body = self._protocol.error_body(error)
+            return web.json_response(body, status=error.status, headers={"x-should-retry": "false"})
         if self._response.content_type == _EVENT_STREAM:
-            return await self._write(_event(error.body), is_stream=True)
+            return await self._write(self._protocol.error_event(error), is_stream=True)
         # Clients take any whole body under status 200 for a completion. A broken connection makes them
         # raise or retry, and the retry gets this error at once, with its status.
         if transport := self._request.transport:
@@ -56,7 +57,3 @@ class KeepAliveResponder:
             await self._response.prepare(self._request)
             await self._response.write(text.encode())
         return self._response
-
-
-def _event(data: dict[str, Any]) -> str:
-    return f"data: {json.dumps(data)}\n\n"

@@ -27,7 +27,7 @@ class AgentRunner:
         self._endpoint_started = asyncio.create_task(self._endpoint.start())
         rollout = context.config.rollout
         program = "megarl.rollout.agents.agent_host:AgentHost"
-        arguments = (rollout.agent, rollout.agent_args)
+        arguments = (rollout.agent, rollout.agent_args, self._endpoint.url)
         self._processes = ProcessPool(
             "rollout.agent", program, arguments, rollout.max_episodes, limit_key="rollout.max_episodes"
         )

@@ -5,18 +5,20 @@ only once the agent has received it, so one that the agent has abandoned is drop
 """
 
 import asyncio
-import hashlib
 import time
 from dataclasses import dataclass
 
 from megarl.errors import InputError
-from megarl.rollout.agents.chat_request import APIError, ChatRequest, read_request
-from megarl.rollout.agents.chat_response import ChatResponse
+from megarl.rollout.agents.api_error import APIError
+from megarl.rollout.agents.chat_reply import ChatReply
+from megarl.rollout.agents.chat_request import ChatRequest
 from megarl.rollout.agents.conversation import Conversation, PendingTurn
 from megarl.rollout.agents.keep_alive import KeepAliveResponder
+from megarl.rollout.agents.model_names import ModelNames
+from megarl.rollout.agents.response_store import ResponseStore
 from megarl.rollout.context import RolloutContext
 
-# An episode may make two requests for each turn, and this many more: refused ones, retries, lists of models.
+# An episode may make two requests for each turn, and this many more: refused ones, retries, token counts.
 _SPARE_REQUESTS = 100
 # How long a turn waits for a retry after each disconnect. OpenAI's clients pause for 0.5, 1, 2, 4 and 8 s.
 _RETRY_WAIT_SECONDS = (2.0, 4.0, 8.0, 16.0)
@@ -32,8 +34,9 @@ class _TrackedRequest:
 
     digest: bytes  # of its body
     is_stream: bool
+    conversation: Conversation
     sampling: asyncio.Task[PendingTurn] | None  # None once there is a result
-    result: ChatResponse | APIError | None = None
+    result: ChatReply | APIError | None = None
     waiting_clients: int = 0
     disconnects: int = 0
     retry_deadline: float = 0.0
@@ -49,7 +52,12 @@ class AgentSession:
         self._context = context
         self.conversation = conversation
         self._requests: list[_TrackedRequest] = []
-        self._requests_left = 2 * context.config.rollout.max_turns + _SPARE_REQUESTS
+        self._served = conversation.for_served_models()
+        self._model_names = ModelNames(context)
+        self.responses = ResponseStore()
+        rollout = context.config.rollout
+        turns = rollout.max_turns * (2 if "serve" in rollout.agent_models.values() else 1)
+        self._requests_left = 2 * turns + _SPARE_REQUESTS
         self._last_contact = time.monotonic()
         self._closed = False
         # Set if the episode cannot go on: too many requests, an engine's error, or a mistake in the config.
@@ -73,24 +81,28 @@ class AgentSession:
             self._fail(TooManyRequests(message))
             raise APIError(message, "too_many_requests")
 
-    async def complete(self, body: bytes, responder: KeepAliveResponder, *, is_retry: bool) -> ChatResponse:
-        """Returns the response to a request for a turn, or raises APIError.
+    def count_tokens(self, request: ChatRequest) -> int:
+        return self._conversation_for(request).count_tokens(request)
+
+    async def complete(
+        self, asked: ChatRequest, digest: bytes, responder: KeepAliveResponder, *, is_retry: bool
+    ) -> ChatReply:
+        """Returns the reply to a request for a turn, or raises APIError. `digest` is that of its body.
 
         This call is cancelled if the client disconnects. Sampling then goes on, so that a retry finds it.
         """
         if self._closed:
             raise _episode_ended()
-        digest = hashlib.sha256(body).digest()
         request = self._find_original(digest, is_retry)
         if request is None:
-            request = self._start_sampling(digest, read_request(body))
+            request = self._start_sampling(digest, asked)
         elif request.awaits_retry:
             self._requests_left += 1  # a slow turn may be retried any number of times
         if sampling := request.sampling:
             await self._wait_for_turn(request, sampling, responder)
             if request.result is None:  # else another client that waited for it was first
                 request.sampling = None
-                request.result = self._deliver(sampling)
+                request.result = self._deliver(request.conversation, sampling)
         if isinstance(request.result, APIError):
             raise request.result
         assert request.result is not None
@@ -116,10 +128,15 @@ class AgentSession:
         return identical[0] if identical and is_retry else None
 
     def _start_sampling(self, digest: bytes, request: ChatRequest) -> _TrackedRequest:
+        self._model_names.check(request.model)
         self._warn_of_ignored_sampling(request)
-        sampling = asyncio.create_task(self.conversation.sample_turn(request))
-        self._requests.append(_TrackedRequest(digest, request.stream, sampling))
+        conversation = self._conversation_for(request)
+        sampling = asyncio.create_task(conversation.sample_turn(request))
+        self._requests.append(_TrackedRequest(digest, request.stream, conversation, sampling))
         return self._requests[-1]
+
+    def _conversation_for(self, request: ChatRequest) -> Conversation:
+        return self._served if self._model_names.is_served(request.model) else self.conversation
 
     async def _wait_for_turn(
         self, request: _TrackedRequest, sampling: asyncio.Task[PendingTurn], responder: KeepAliveResponder
@@ -152,9 +169,11 @@ class AgentSession:
             if not sampling.done():
                 sampling.cancel()
             elif not sampling.cancelled() and sampling.exception() is None:
-                self.conversation.drop(sampling.result())
+                request.conversation.drop(sampling.result())
 
-    def _deliver(self, sampling: asyncio.Task[PendingTurn]) -> ChatResponse | APIError:
+    def _deliver(
+        self, conversation: Conversation, sampling: asyncio.Task[PendingTurn]
+    ) -> ChatReply | APIError:
         """Returns what the agent is about to receive. A turn is also added to the episode's rows."""
         if self._closed:
             return _episode_ended()
@@ -162,16 +181,13 @@ class AgentSession:
             turn = sampling.result()
         except APIError as error:
             return error
-        except RecursionError:
-            return APIError("the request is nested too deeply", "invalid_value")
         except InputError as error:
             self._fail(error)
             return APIError(str(error), "unsupported_value")
         except Exception as error:
             self._fail(error)
             return APIError(f"the run is stopping: {error}", "engine_error", status=500)
-        self.conversation.commit(turn)
-        return ChatResponse(turn)
+        return conversation.commit(turn)
 
     def _fail(self, error: Exception) -> None:
         if not self.fatal_error.done():

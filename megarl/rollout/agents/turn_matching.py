@@ -15,6 +15,8 @@ from megarl.chat.messages import Message
 from megarl.rollout.agents.chat_request import ChatRequest
 from megarl.rollout.transcript import Transcript
 
+_MAX_EXACT_DIGITS = 19
+
 
 @dataclass(frozen=True)
 class DeliveredTurn:
@@ -24,6 +26,7 @@ class DeliveredTurn:
     row: Transcript
     end: int  # the length of the row just after this turn
     end_token: int | None  # the turn's EOS, if it has one
+    cut_ids: list[int]  # the turn's tokens if a length limit cut it, since the agent may have it continued
 
     @property
     def ends_its_row(self) -> bool:
@@ -79,13 +82,16 @@ def _canonical_form(message: Message) -> list[Any]:
 def _canonical_arguments(arguments: str | dict[str, Any]) -> Any:
     if isinstance(arguments, str):
         with contextlib.suppress(ValueError):
-            return json.loads(arguments or "{}", parse_float=_int_if_whole)
-    return json.loads(json.dumps(arguments), parse_float=_int_if_whole)
+            return json.loads(arguments or "{}", parse_float=_canonical_number, parse_int=_canonical_number)
+    return json.loads(json.dumps(arguments), parse_float=_canonical_number, parse_int=_canonical_number)
 
 
-def _int_if_whole(text: str) -> float | int:
+def _canonical_number(text: str) -> float | int:
+    """JavaScript clients write 2.0 as 2, and many JSON readers round an integer of more than 64 bits."""
+    if len(text) <= _MAX_EXACT_DIGITS and text.lstrip("-").isdigit():
+        return int(text)
     number = float(text)
-    return int(number) if number.is_integer() else number  # JavaScript clients write 2.0 as 2
+    return int(number) if number.is_integer() else number
 
 
 def _has_same_reasoning(turn: DeliveredTurn, message: Message) -> bool:
