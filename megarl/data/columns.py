@@ -1,5 +1,6 @@
 """Turns a row into a `Prompt`, by finding the columns that hold its prompt and its answer."""
 
+import re
 import reprlib
 from collections.abc import Iterable
 from functools import lru_cache
@@ -7,10 +8,11 @@ from typing import Any
 
 from megarl.chat.messages import ASSISTANT_ROLES, Message
 from megarl.config.schema.data import DataConfig
-from megarl.data.prompt import Prompt, trained_turns
+from megarl.data.prompt import Prompt, scalar_text, trained_turns
 from megarl.data.values import (
     as_completion,
     as_ground_truth,
+    as_history,
     as_messages,
     as_multiplier,
     as_object,
@@ -19,7 +21,17 @@ from megarl.data.values import (
 from megarl.errors import suggest
 
 # The usual names of the columns, in order of preference.
-PROMPT_NAMES = ("prompt", "messages", "question", "problem", "query", "instruction", "input", "text")
+PROMPT_NAMES = (
+    "prompt",
+    "messages",
+    "question",
+    "problem",
+    "query",
+    "instruction",
+    "input",
+    "text",
+    "conversations",
+)
 ANSWER_NAMES = (
     "reward_model.ground_truth",
     "ground_truth",
@@ -34,6 +46,8 @@ ANSWER_NAMES = (
 # SFT prefers a whole conversation to its first question, and a worked solution to its final answer.
 CONVERSATION_NAMES = tuple(dict.fromkeys(("messages", "conversations", *PROMPT_NAMES)))
 COMPLETION_NAMES = tuple(dict.fromkeys(("completion", "response", "output", "solution", *ANSWER_NAMES)))
+
+_SAVED_TURNS = re.compile(r"\s*\[\s*([\[({]|array\()")
 
 
 class Column:
@@ -96,9 +110,7 @@ class RowReader:
         rest = dict(row)
         if (prompt := self.prompt.pop(rest)) is None:
             raise ValueError(self.prompt.describe_missing(row))
-        if self.prompt.found == "instruction" and not self.prompt.key and rest.get("input"):
-            raise ValueError("both 'instruction' and 'input' hold text; join them, or set data.prompt_key")
-        messages, answer = self._read_turns(as_messages(prompt), row, rest)
+        messages, answer = self._read_turns(self._read_prompt(prompt, rest), row, rest)
 
         data_source = _pop(rest, "data_source", "")
         multiplier = _pop(rest, "loss_multiplier", 1.0)
@@ -117,6 +129,31 @@ class RowReader:
             extra_info=without_nulls(rest),
             loss_multiplier=as_multiplier(multiplier),
         )
+
+    def _read_prompt(self, prompt: Any, rest: dict[str, Any]) -> list[Message]:
+        """Adds the parts of a prompt that Alpaca and ShareGPT keep in other columns, which leave `rest`."""
+        if self.prompt.key or not self._has_prompt_in_parts():
+            return as_messages(prompt)
+        if self.prompt.found == "instruction" and (text := _pop_text(rest, "input")):
+            if not isinstance(prompt, str):
+                raise ValueError("'instruction' must be text to be joined with 'input'; set data.prompt_key")
+            prompt = f"{prompt}\n{text}"
+        messages = as_messages(prompt)
+        system = messages[:1] if messages[0]["role"] == "system" else []
+        messages = messages[len(system) :]
+        for name in ("system", "system_prompt"):
+            if text := _pop_text(rest, name):
+                if system and system[0]["content"].strip() != text.strip():
+                    raise ValueError(
+                        f"{name!r} is a second system message; remove it, or set data.prompt_key"
+                    )
+                system = system or as_messages([{"role": "system", "content": text}])
+        history = as_history(_pop(rest, "history", [])) if _holds_turns(_get(rest, "history")) else []
+        return system + history + messages
+
+    def _has_prompt_in_parts(self) -> bool:
+        """In other rows, a column such as `system` may be meant for the reward function."""
+        return self.prompt.found in ("instruction", "conversations")
 
     def _read_turns(
         self, messages: list[Message], row: dict[str, Any], rest: dict[str, Any]
@@ -150,6 +187,9 @@ class SFTRowReader(RowReader):
         super().__init__(config, data_source)
         self.prompt = Column("prompt", config.prompt_key, CONVERSATION_NAMES)
         self.answer = Column("answer", config.answer_key, COMPLETION_NAMES)
+
+    def _has_prompt_in_parts(self) -> bool:
+        return True
 
     def _read_turns(
         self, messages: list[Message], row: dict[str, Any], rest: dict[str, Any]
@@ -194,6 +234,25 @@ def _pop(row: dict[str, Any], name: str, default: Any) -> Any:
         if value is not None and value == value:  # not NaN
             return value
     return default
+
+
+def _get(row: dict[str, Any], name: str) -> Any:
+    return next((row[column] for _, column, _ in _matches((name,), tuple(row))), None)
+
+
+def _pop_text(row: dict[str, Any], name: str) -> str:
+    """An empty column stays in the row, where the fingerprints of earlier runs have it."""
+    value = _get(row, name)
+    if value is None or value != value or value in ("", [], {}):
+        return ""
+    if isinstance(value, list | dict):
+        raise ValueError(f"{name!r} is a part of the prompt, so it must be text; or set data.prompt_key")
+    return scalar_text(_pop(row, name, ""))
+
+
+def _holds_turns(value: Any) -> bool:
+    """Tells earlier turns from a `history` that is prose, such as a patient's."""
+    return bool(value) if isinstance(value, list) else bool(_SAVED_TURNS.match(str(value)))
 
 
 @lru_cache(maxsize=1024)

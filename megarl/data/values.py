@@ -13,9 +13,10 @@ from typing import Any
 from megarl.chat.messages import Message, normalize_message
 from megarl.data.formats.rows import TOO_DEEP, CsvCell
 from megarl.data.prompt import scalar_text
+from megarl.data.sharegpt import from_sharegpt
 from megarl.utils.literals import parse_literal
 
-_SAVED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|tool_calls)["']\s*:""")
+_SAVED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|tool_calls|from|value)["']\s*:""")
 _SAVED_OBJECT = re.compile(r"""\s*\{\s*["'}]""")
 _SAVED_FLOAT = re.compile(r"-?(\d+\.0|\d(\.\d+)?e[-+]\d{2,3})")  # as Python writes them: 4.0, 1e-07
 _SAVED_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")  # 007 stays text
@@ -60,6 +61,20 @@ def as_completion(value: Any) -> list[Message]:
     )
 
 
+def as_history(value: Any) -> list[Message]:
+    """Reads earlier turns: a list of [question, answer] pairs, as Alpaca's rows have, or of messages."""
+    messages = []
+    for item in parse_literal(value) if isinstance(value, str) else value:
+        if isinstance(item, dict):
+            messages.append(_message(item))
+        elif isinstance(item, list | tuple) and len(item) == 2:
+            messages.append(_message({"role": "user", "content": item[0]}))
+            messages.append(_message({"role": "assistant", "content": item[1]}))
+        else:
+            raise ValueError(f"'history' must hold [question, answer] pairs, not {reprlib.repr(item)}")
+    return messages
+
+
 def as_ground_truth(value: Any, *, as_text: bool) -> Any:
     if isinstance(value, list | dict):
         return without_nulls(value)
@@ -84,8 +99,15 @@ def as_multiplier(value: Any) -> float:
 
 def _message(item: Any) -> Message:
     """Undoes what the file format did to a message, and normalises it."""
-    message = normalize_message(without_nulls(item))
+    message = normalize_message(from_sharegpt(without_nulls(item)))
     calls: object = message.get("tool_calls")
     if isinstance(calls, str) and calls.lstrip().startswith("["):
-        message["tool_calls"] = parse_literal(calls)  # Parquet cannot hold arguments that differ
+        calls = message["tool_calls"] = parse_literal(calls)  # Parquet cannot hold arguments that differ
+    if calls and not (isinstance(calls, list) and all(map(_is_call, calls))):
+        raise ValueError(f"tool_calls must be a list of calls with names, not {reprlib.repr(calls)}")
     return message
+
+
+def _is_call(call: Any) -> bool:
+    function = call.get("function", call) if isinstance(call, dict) else None
+    return isinstance(function, dict) and isinstance(function.get("name"), str)

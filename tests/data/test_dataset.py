@@ -248,7 +248,6 @@ def test_system_prompt_and_suffix(load):
         ("a.jsonl", '{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}', "must be text"),
         ("a.jsonl", '{"prompt": [{"role": "assistant", "content": "4"}]}', "ends with the assistant's"),
         ("a.jsonl", r'{"prompt": "\ud83d"}', "line 1: the text holds half of a character"),
-        ("a.jsonl", '{"instruction": "Add.", "input": "1, 2"}', "both 'instruction' and 'input'"),
         ("a.jsonl", '{"prompt": "q", "loss_multiplier": -1}', "line 1: loss_multiplier must be"),
         ("a.jsonl", GOOD + "[1]", "line 2: a row must be an object"),
         ("a.jsonl", GOOD.encode() + b'{"prompt": "caf\xe9"}', "line 2: not UTF-8"),

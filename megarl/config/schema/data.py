@@ -10,12 +10,13 @@ from megarl.config.schema.section import OneOrMany, PathOrName, Resume, Section,
 
 class DataConfig(Section):
     # A resume compares the contents of the files instead of their paths, so the files may move.
+    # That also catches a `prompt_key` that changes the prompts.
     train: Annotated[list[PathOrName], OneOrMany, Resume.FREE, Trait.PER_TASK] = []
     """The training prompts: one file or data set, or a list of them. On a resume they may have moved, but
     must hold the same prompts."""
     validation: Annotated[list[PathOrName], OneOrMany, Resume.FREE, Trait.PER_TASK] = []
     """The validation prompts: one file or data set, or a list of them."""
-    prompt_key: Annotated[Text | None, Trait.PER_TASK] = None
+    prompt_key: Annotated[Text | None, Resume.FREE, Trait.PER_TASK] = None
     """The column that holds the prompt; a dot selects a nested field. If unset, the usual names are tried."""
     answer_key: Annotated[Text | None, Trait.PER_TASK] = None
     """The column that holds the answer. If unset, the usual names are tried."""
