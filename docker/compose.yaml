@@ -13,6 +13,8 @@ x-node: &node
   network_mode: host
   ipc: host # shared memory, for NCCL and Ray's object store
   cap_add: [IPC_LOCK]
+  # The code reward's sandbox needs this, to create user namespaces:
+  # security_opt: [seccomp=unconfined, apparmor=unconfined]
   devices: [/dev/infiniband] # remove this on machines without InfiniBand
   ulimits:
     memlock: -1

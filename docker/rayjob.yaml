@@ -51,6 +51,9 @@ spec:
               securityContext:
                 capabilities:
                   add: [IPC_LOCK]
+                # The code reward's sandbox needs these, to create user namespaces:
+                # seccompProfile: {type: Unconfined}
+                # appArmorProfile: {type: Unconfined}
               volumeMounts:
                 - {name: workspace, mountPath: /workspace}
                 # Compiled kernels outlive the pod. Each node has its own folder, as compilers race on shared ones.
