@@ -28,7 +28,7 @@ from megarl.rewards.builtin import BUILTIN_REWARDS
 from megarl.rewards.grader_pool import GraderPool
 from megarl.rewards.info import info_text
 from megarl.rewards.score import Score
-from megarl.rewards.settings import check_node
+from megarl.rewards.settings import check_node, read_settings
 from megarl.rollout import plugin_checks
 from megarl.rollout.stored_turn import StoredTurn
 from megarl.utils.env_references import resolve_references
@@ -133,6 +133,7 @@ class Regrader:
             # This fails now if a variable is unset. The pool's processes inherit this environment.
             resolve_references(config.reward.kwargs, "reward.kwargs")
             plugin_checks.check_plugins(config)
+            read_settings(config.reward.function, config.reward.kwargs).check_node(config)
             check_node(config.updated({"cluster.env": {}}))  # those variables were for the run's workers
             self._pools[settings] = GraderPool.from_config(config)
         return self._pools[settings]

@@ -488,6 +488,14 @@ Rewards:
     note: A reward function written for slime reads them from `args`.
   - ours: reward.kwargs.reward_key
     slime: --reward-key
+  - ours: reward.kwargs.sandbox_fusion_url
+    verl: reward_model.sandbox_fusion.url
+    note: Set `reward.function` to `code`, which needs no server where bubblewrap runs. It gives 0 or 1, not the share of tests passed.
+  - ours: reward.kwargs.memory_mb
+    verl: reward_model.sandbox_fusion.memory_limit_mb
+  - ours: reward.workers
+    verl: reward_model.sandbox_fusion.max_concurrent
+    note: It counts for each engine.
   - verl: reward_model.enable reward_model.model.*
     note: Serve it with SGLang, and set `reward.function` to `reward_model`, or to `judge` for a generative one.
   - verl: reward_model.reward_manager reward_model.reward_kwargs.overlong_buffer_cfg.log
