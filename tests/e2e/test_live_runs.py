@@ -14,22 +14,25 @@ import pytest
 import torch
 
 from megarl.analysis.replay import replay_rollouts
+from megarl.batch import Batch
 from megarl.batch.rollout_files import read_rollouts
 from megarl.cli.sweep import sweep
 from megarl.config import load_config
 from megarl.config.loading import dump_config
 from megarl.controller import runs
-from megarl.data import PromptCursor, load_prompts
+from megarl.data import Prompt, PromptCursor, load_prompts
 from megarl.engines.external_servers import check_can_train, check_weights_complete, usable_sync_mode
 from megarl.engines.generation_client import EngineClient, SamplingParams
 from megarl.engines.launcher import KEY_VARIABLE
 from megarl.engines.teacher_client import TeacherServer
 from megarl.errors import InputError, RunError
 from megarl.models.hf_config import read_architecture
+from megarl.rollout.groups import GroupSampler
 from megarl.sync.broadcast_sync import BroadcastSync
 from megarl.sync.colocated_sync import release_memory_occupation
 from megarl.training.hf_export import export_weights
 from tests.support import openai_agent, tiny_models, user_code
+from tests.support.protocol_chats import CHATS
 from tests.support.workers import (
     ON_CPU,
     launched_engines,
@@ -86,6 +89,36 @@ def test_completions_are_what_the_model_gives(engines, model_folder):
         assert len(completion.token_ids) == 30 or not completion.truncated
     long = [tuple(c.token_ids) for c in completions if len(c.token_ids) > 8]
     assert len(set(long)) == len(long) > 8
+
+
+def test_one_conversation_gives_the_same_rows_through_every_client(engines, model_folder, tmp_path):
+    folder = openai_agent.with_calls(model_folder("llama", **DENSE), tmp_path / "model", words=range(30, 60))
+    agent = openai_agent.__file__.replace("openai_agent", "unconfigured_agents")
+    config = load_config(
+        None, [f"model.path={folder}", f"rollout.agent={agent}:run", "rollout.max_new_tokens=100"]
+    )
+
+    async def run():
+        sampler, client = GroupSampler(config, 100), EngineClient(engines.urls[0], engines.key)
+        greedy = client.for_group(SamplingParams(0.0, 1.0, []), 1)
+
+        async def episodes(kind):
+            prompts = [Prompt([{"role": "user", "content": f"w{i}"}], data_source=kind) for i in (10, 11, 12)]
+            return Batch.cat([await sampler.run_group(prompt, 0, 1, greedy) for prompt in prompts])
+
+        try:
+            return [await episodes(kind) for kind in ("openai-agents", *CHATS)]
+        finally:
+            await sampler.close()
+            await client.close()
+
+    first, *others = asyncio.run(run())
+    assert first.error == [""] * 3 and first.turns.max() > 1
+    for other in others:
+        assert other.error == first.error
+        for name in ("prompt_ids", "response_ids", "response_mask"):
+            assert getattr(other, name).tolist() == getattr(first, name).tolist()
+        assert (other.logprobs.values - first.logprobs.values)[first.response_mask.values].abs().max() < 1e-3
 
 
 @torch.no_grad()

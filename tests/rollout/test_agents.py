@@ -1,6 +1,7 @@
 """Episodes of agents and environments, which run in their own processes. The engine is scripted."""
 
 import asyncio
+import itertools
 import json
 import math
 import os
@@ -8,6 +9,7 @@ import signal
 import socket
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -22,9 +24,11 @@ from megarl.data.prompt import Prompt
 from megarl.errors import InputError, RunError
 from megarl.metrics.batch_metrics import batch_metrics
 from megarl.metrics.validation_metrics import validation_metrics
+from megarl.rollout.agents.client_settings import IMPORT_KEY
 from megarl.rollout.context import RolloutContext
 from megarl.rollout.groups import GroupSampler
 from megarl.rollout.plugin_checks import check_plugins
+from megarl.utils.plugins import load_plugin
 from tests.support.scripted_model import (
     PLAIN,
     WITH_TOOLS,
@@ -227,6 +231,68 @@ def test_how_an_agents_episodes_are_scored(start, subtests, monkeypatch):
         batch = harness()
         assert rows(batch) == [f"{ASKED}«ab»"] and batch.truncated[0]
         assert (batch.reward[0], batch.error[0]) == (2, "") and "context_length_exceeded" in batch.info[0]
+
+
+def test_unconfigured_clients_reach_the_endpoint_and_nothing_else(start, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as provider:
+        # It also stands in for all other hosts, as their proxy.
+        for name in ("OPENAI_BASE_URL", "ANTHROPIC_BASE_URL", "http_proxy", "https_proxy"):
+            monkeypatch.setenv(name, f"http://127.0.0.1:{provider.getsockname()[1]}")
+        for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"):
+            monkeypatch.setenv(name, "the user's")
+        monkeypatch.setenv("ANTHROPIC_CUSTOM_HEADERS", "X-Api-Key: the user's")
+        monkeypatch.setenv("no_proxy", "localhost")
+        monkeypatch.delenv("OPENAI_AGENTS_DISABLE_TRACING", raising=False)
+        agent = {"agent": f"{UNRULY.parent}/unconfigured_agents.py:run", "agent_args": {"max_tokens": 200}}
+        harness = start(agent, WITH_TOOLS, timeout=120)
+        turn = "<think>t</think>" + tool_call_text("multiply", '{"b":5,"a":7}') + "</s>"
+        row = f"<system>multiply</s><system>w9</s>{ASKED}«{turn}»<tool>w6</s><assistant>«ab</s>»"
+        cases = [(f"openai-agents{how}", "") for how in ("", " streamed", " on its own loop")]
+        cases += itertools.product(("responses", "messages"), ("new", "imported", "cached"))
+        processes = set()
+        for kind, clients in cases:
+            for _ in range(2):  # the second episode has a new key
+                batch = harness(kind, ScriptedEngine(turn, "ab</s>"), clients=clients)
+                assert (batch.error, rows(batch)) == ([""], [row]), (kind, clients)
+                assert batch.components["traces"][0] == 0
+                processes.add(int(batch.components["pid"][0]))
+        assert len(processes) < len(cases)
+        assert "was read on import" in harness("messages", clients="with the imported key").error[0]
+        provider.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            provider.accept()
+
+
+VARIABLES_AGENT = """
+import os
+
+def seen():
+    return [os.environ.get(name) for name in ("OPENAI_API_KEY", "OPENAI_AGENTS_DISABLE_TRACING")]
+
+ON_IMPORT = seen()
+os.environ["SET_BY_AGENT"] = "yes"
+
+def run(base_url, api_key):
+    raise SystemExit(ON_IMPORT + seen() + [os.environ["SET_BY_AGENT"]])
+"""
+
+
+@pytest.mark.parametrize("disable_tracing", [None, "0"])
+def test_the_users_variables_stay_for_the_controller_and_for_an_agent_that_takes_the_endpoint(
+    start, tmp_path, disable_tracing
+):
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("OPENAI_")}
+    variables["OPENAI_API_KEY"] = "mine"
+    if disable_tracing:
+        variables["OPENAI_AGENTS_DISABLE_TRACING"] = disable_tracing
+    (tmp_path / "mine.py").write_text(VARIABLES_AGENT)
+    agent = {"agent": f"{tmp_path}/mine.py:run"}
+    on_import = [IMPORT_KEY, disable_tracing or "1"]
+    with mock.patch.dict(os.environ, variables, clear=True):
+        assert str([*on_import, "mine", disable_tracing or "1", "yes"]) in start(agent)().error[0]
+        check_plugins(Config(rollout=agent))
+        assert dict(os.environ) == variables | {"SET_BY_AGENT": "yes"}
+    assert on_import == load_plugin("", agent["agent"]).__globals__["ON_IMPORT"]
 
 
 def test_an_agents_own_limit_truncates_all_rows_in_the_mask_the_metrics_the_file_and_replay(start, tmp_path):

@@ -1,15 +1,11 @@
-"""An agent of the `openai-agents` framework."""
+"""An agent of the `openai-agents` framework, which is told nothing of the endpoint."""
 
 import contextlib
 
 import agents
-import openai
-
-agents.set_tracing_disabled(True)
-agents.set_trace_processors([])
 
 
-async def run(prompt, base_url, api_key):
+async def run(prompt, max_tokens=8, stream=False):
     products = []
 
     @agents.function_tool
@@ -18,11 +14,12 @@ async def run(prompt, base_url, api_key):
         products.append(a * b)
         return "w6"
 
-    async with openai.AsyncOpenAI(base_url=base_url, api_key=api_key) as client:
-        model, settings = agents.OpenAIChatCompletionsModel("any", client), agents.ModelSettings(max_tokens=8)
-        agent = agents.Agent(
-            "calculator", instructions="w9", tools=[multiply], model=model, model_settings=settings
-        )
-        with contextlib.suppress(agents.MaxTurnsExceeded):
+    settings = agents.ModelSettings(max_tokens=max_tokens)
+    agent = agents.Agent("calculator", instructions="w9", tools=[multiply], model_settings=settings)
+    with contextlib.suppress(agents.MaxTurnsExceeded):
+        if stream:
+            async for _ in agents.Runner.run_streamed(agent, prompt.messages, max_turns=3).stream_events():
+                pass
+        else:
             await agents.Runner.run(agent, prompt.messages, max_turns=3)
     return {"score": len(products), "calls": len(products)}

@@ -16,12 +16,12 @@ TEMPLATE = (
 TURNS = 3
 
 
-def with_calls(folder, copy):
-    """A copy of a tiny model in which each of ten words is a whole call, with JSON that has no spaces."""
+def with_calls(folder, copy, words=range(50, 60)):
+    """A copy of a tiny model in which each of these words is a whole call, with JSON that has no spaces."""
     shutil.copytree(folder, copy)
     tokenizer = json.loads((copy / "tokenizer.json").read_text())
     vocabulary = tokenizer["model"]["vocab"]
-    for i in range(50, 60):
+    for i in words:
         call = f'<tool_call>{{"name":"multiply","arguments":{{"b":{i},"a":2}}}}</tool_call>'
         vocabulary[call] = vocabulary.pop(f"w{i}")
     (copy / "tokenizer.json").write_text(json.dumps(tokenizer))
