@@ -18,6 +18,7 @@ from megarl.rewards.code.reward import CodeReward, CodeSettings, outputs_match
 from megarl.rewards.grader_pool import GraderPool
 from megarl.rewards.score import GradingError
 from megarl.rewards.settings import check_node
+from megarl.rollout.plugin_checks import check_plugins
 from megarl.sandbox.untrusted import bubblewrap
 from tests.support import sandbox_fusion_server
 
@@ -273,6 +274,25 @@ def test_a_mock_sandbox_fusion_server_gives_the_same_scores(monkeypatch):
         assert grade(
             "import time; time.sleep(20)", STDIN_TESTS, test_timeout=0.2, sandbox_fusion_url=server.url
         )["timed_out"]
+
+
+def test_a_server_needs_a_timeout_in_which_its_hanging_shows():
+    settings = [
+        "reward.function=code",
+        "reward.kwargs.sandbox_fusion_url=http://127.0.0.1:0",
+        "reward.timeout=30",
+    ]
+    with pytest.raises(InputError, match=r"reward.timeout: must be above 45"):
+        check_plugins(load_config(None, settings))
+
+
+def test_a_contest_program_may_recurse_in_a_thread_and_print_long_numbers():
+    program = """
+import threading
+def main(): print(10 ** (lambda f: f(f, int(input())))(lambda f, n: n and 1 + f(f, n - 1)))
+threading.stack_size(2**28)
+if __name__ == "__main__": threading.Thread(target=main).start()"""
+    assert grade(program, {"inputs": ["5000"], "outputs": ["1" + "0" * 5000]})["score"] == 1
 
 
 def test_doctor_fails_for_want_of_a_sandbox_only_if_the_run_needs_one(monkeypatch, tmp_path):

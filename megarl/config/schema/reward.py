@@ -11,15 +11,15 @@ _CONNECTION_SETTINGS = ("base_url", "api_key_env", "max_concurrency", "retries",
 
 class RewardConfig(Section):
     function: Annotated[Plugin | None, Resume.ADJUSTABLE, Trait.PER_TASK] = None
-    """The reward function: `gsm8k`, `math`, `arithmetic`, `judge`, or your own as `module:name` or
-    `file.py:name`."""
+    """The reward function: `gsm8k`, `math`, `arithmetic`, `code`, `judge`, `reward_model`, or your own as
+    `module:name` or `file.py:name`."""
     kwargs: PluginArguments = {}
-    """Keyword arguments for the reward function. The `judge` takes its settings from here."""
+    """Keyword arguments for the reward function. A built-in one takes its settings from here."""
     special_tokens: Annotated[bool, Resume.ADJUSTABLE, Trait.PER_TASK] = False
     """Keep special tokens in the text that reward functions and environments receive."""
     timeout: Annotated[PositiveFloat | None, Resume.FREE, Trait.PER_TASK] = None
-    """The seconds that one grading may take (30 if unset), and that an environment or agent may take between
-    two turns (600 if unset)."""
+    """The seconds that one grading may take (30 if unset, or 120 for `code`), and that an environment or
+    agent may take between two turns (600 if unset)."""
     workers: Annotated[PositiveInt, Resume.FREE, Trait.PER_TASK] = 2
     """The number of processes that run the reward function, for each engine."""
     max_error_fraction: Annotated[UnitInterval | None, Resume.FREE, Trait.PER_TASK] = None

@@ -125,14 +125,15 @@ def _serve(requests: TextIO, replies: TextIO) -> None:
 
     for line in requests:
         operation, args, kwargs = decode(json.loads(line), objects.__getitem__)
+        before = [encode(each, reference) for each in args]
         result = error = None
         try:
             result = operations[operation](*args, **kwargs)
         except Exception as raised:
             kind = next(each for each in type(raised).__mro__ if each.__module__ == "builtins")
             error = kind.__name__, str(raised)
-        changeable = [each if isinstance(each, (list, dict, set)) else None for each in args]
-        _send(replies, encode((result, error, changeable), reference))
+        changed = {place: each for place, each in enumerate(args) if encode(each, reference) != before[place]}
+        _send(replies, encode((result, error, changed), reference))
 
 
 # The test's process.
@@ -151,8 +152,8 @@ class Program:
         try:
             _send(self._requests, request)
             result, error, changed = decode(json.loads(self._replies.readline()), self._dereference)
-            for argument, new in zip(args, changed):  # noqa: B905
-                _update_in_place(argument, new)
+            for place, new in changed.items():
+                _update_in_place(args[place], new)
         except Exception:  # this must not reach the test, which may expect an exception
             _fail("the program ended before it returned")
         if error:
@@ -180,7 +181,6 @@ class RemoteObject:
         vars(self).update(_program=program, _number=number)
 
     __call__ = _forward("call")
-    __getattr__ = _forward("getattr")
     __setattr__ = _forward("setattr")
     __getitem__ = _forward("getitem")
     __setitem__ = _forward("setitem")
@@ -191,14 +191,19 @@ class RemoteObject:
     __str__ = _forward("str")
     __repr__ = _forward("repr")
 
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") and name != "__name__":  # numpy would take a memory address from one
+            raise AttributeError(name)
+        return self._program.ask("getattr", self, name)
+
     def __instancecheck__(self, instance: Any) -> bool:
         return self._program.ask("isinstance", instance, self)
 
 
 def _update_in_place(argument: Any, new: Any) -> None:
-    if isinstance(argument, list) and argument != new:
+    if isinstance(argument, list):
         argument[:] = new
-    elif isinstance(argument, (dict, set)) and argument != new:
+    elif isinstance(argument, (dict, set)):
         argument.clear()
         argument.update(new)
 

@@ -21,6 +21,7 @@ from megarl.rewards.score import GradingError
 from megarl.rewards.settings import RewardSettings
 from megarl.sandbox import untrusted
 from megarl.sandbox.untrusted.execution import OUT_OF_TIME
+from megarl.sandbox.untrusted.fusion import GRACE_SECONDS
 from megarl.sandbox.untrusted.mounts import package_paths
 from megarl.utils.env_references import resolve_references, variable_of, with_variables
 
@@ -36,6 +37,12 @@ class CodeSettings(RewardSettings):
     memory_mb: int = Field(untrusted.DEFAULT_MEMORY_MB, ge=64, le=2**24)
     packages: list[str] = Field(list(untrusted.DEFAULT_PACKAGES), strict=False)
     sandbox_fusion_url: str | None = None
+
+    def check(self, config: Config) -> None:
+        # With less time, a server that hangs could not be told from a program that does.
+        needed = (self.test_timeout + GRACE_SECONDS) / _SHARE_OF_TIMEOUT
+        if self.sandbox_fusion_url and self.timeout(config) <= needed:
+            raise InputError(f"reward.timeout: must be above {needed:g} with a Sandbox Fusion server")
 
     def check_node(self, config: Config) -> None:
         variables = with_variables(os.environ, config.cluster.env, "cluster.env")

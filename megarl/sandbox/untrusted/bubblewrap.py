@@ -33,6 +33,7 @@ from megarl.sandbox.untrusted.usage import Usage
 _NOBODY = 65534
 _MIN_KERNEL = (5, 14)  # which began to count a user's processes for each namespace
 _START_SECONDS = 30
+_LAST_SECONDS = 5  # with less before the deadline, earlier programs are to blame if a start is not finished
 _POLL_SECONDS = 0.05
 _STDIN = "/tmp/.stdin"  # where a program can delete it, before it starts others that must not read it
 _FIRST_PROCESS = Path(first_process.__file__).read_text()
@@ -155,8 +156,10 @@ class _Sandbox:
 
     def finish(self, limits: Limits) -> Execution:
         assert self._bwrap
-        if limits.deadline < self._started_at + _START_SECONDS and not self._has_news(limits.deadline):
-            return Execution(failure=OUT_OF_TIME)  # earlier programs have used up the time
+        if not self._has_news(min(limits.deadline, self._started_at + _START_SECONDS)):
+            if limits.deadline < self._started_at + _LAST_SECONDS:
+                return Execution(failure=OUT_OF_TIME)
+            raise SandboxError("bubblewrap hangs while it starts a sandbox")
         if not self._status.recv(64):
             self._stop()
             reason = _read_output(self._stderr).strip().rpartition("\n")[2]

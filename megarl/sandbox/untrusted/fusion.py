@@ -5,7 +5,7 @@ from typing import Any
 
 from megarl.sandbox.untrusted.execution import OUT_OF_TIME, Execution, Limits, SandboxError, exit_failure
 
-_GRACE_SECONDS = 30  # for the server's own work, beyond the program's time
+GRACE_SECONDS = 30  # for the server's own work, beyond the program's time
 _RETRY_PAUSES = (0.2, 1, 3)
 
 
@@ -34,7 +34,7 @@ def _try_once(url: str, request: dict[str, Any], limits: Limits) -> Execution:
     seconds_left = limits.deadline - time.monotonic()
     if seconds_left <= 0:
         return Execution(failure=OUT_OF_TIME)
-    patience = limits.seconds + _GRACE_SECONDS
+    patience = limits.seconds + GRACE_SECONDS
     try:
         response = requests.post(url, json=request, timeout=min(seconds_left, patience))
         response.raise_for_status()
