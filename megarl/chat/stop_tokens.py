@@ -42,16 +42,17 @@ def read_stop_tokens(
 
 def add_stop_tokens(folder: Path, ids: Iterable[int]) -> None:
     """Lists them in generation_config.json, which transformers, vLLM and SGLang all read."""
-    settings = _read(folder / _GENERATION_CONFIG)
+    path = folder / _GENERATION_CONFIG
+    settings = _read(path)
     if not settings:  # transformers takes these from config.json only while there is no such file
         config = _read(folder / "config.json")
         config = config.get("text_config", {}) | config
         names = ("bos_token_id", "eos_token_id", "pad_token_id")
         settings = {name: config[name] for name in names if name in config}
     listed = _eos_ids(settings)
-    if missing := sorted(set(ids) - set(listed)):
-        settings["eos_token_id"] = listed + missing
-        (folder / _GENERATION_CONFIG).write_text(json.dumps(settings, indent=2))
+    missing = sorted(set(ids) - set(listed))
+    if missing or not path.exists():
+        path.write_text(json.dumps(settings | {"eos_token_id": listed + missing}, indent=2))
 
 
 def _closing_ids(chat: ChatTokenizer, listed: list[int]) -> list[int]:

@@ -17,8 +17,11 @@ WEIGHTS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 
 
-def peft_config(lora: Lora, base: str | None) -> dict[str, Any]:
-    """Returns the contents of adapter_config.json. `base` is the base model's path."""
+def peft_config(lora: Lora, base: str | None, model_class: str | None = None) -> dict[str, Any]:
+    """Returns the contents of adapter_config.json. `base` is the base model's path.
+
+    `model_class` is the transformers class to load it with, if `AutoModelForCausalLM` may choose another.
+    """
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -27,6 +30,9 @@ def peft_config(lora: Lora, base: str | None) -> dict[str, Any]:
         "lora_alpha": lora.alpha,
         "target_modules": sorted({_target_name(a.module) for a in lora if a.weight.expert is None}),
     }
+    if model_class:  # PEFT reads `auto_mapping` only if there is no task type
+        config["task_type"] = None
+        config["auto_mapping"] = {"base_model_class": model_class, "parent_library": "transformers"}
     if lora.model.kept:  # a vision tower has layers of the same names
         towers = (re.escape(prefix.removeprefix("model.")) for prefix in lora.model.kept)
         config["exclude_modules"] = rf"(.*\.)?({'|'.join(towers)}).*"

@@ -61,11 +61,15 @@ def export_weights(
 
 
 def export_adapter(checkpoint: Path, out: Path, lora: Lora, settings: ModelConfig) -> None:
-    """Writes the LoRA adapters into `out`, as PEFT's config and weights files."""
+    """Writes the LoRA adapters into `out`, which holds the model's config.json, as PEFT's files."""
     factors = read_lora_factors(BlockReader(checkpoint), lora, lora.rank, getattr(torch, settings.dtype))
     tensors = dict(peft.dense_tensors(lora, factors)) | dict(peft.expert_tensors(lora, factors))
     save_file(tensors, out / peft.WEIGHTS, metadata={"format": "pt"})
-    (out / peft.CONFIG).write_text(json.dumps(peft.peft_config(lora, settings.path), indent=2))
+    # For Qwen3.5, `AutoModelForCausalLM` builds only the text model, in which no adapter's name would match.
+    config = read_config(out)
+    classes = config.get("architectures") if "text_config" in config else None
+    adapter_config = peft.peft_config(lora, settings.path, classes[0] if classes else None)
+    (out / peft.CONFIG).write_text(json.dumps(adapter_config, indent=2))
 
 
 class _TrainedWeights:

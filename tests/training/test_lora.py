@@ -58,6 +58,7 @@ def trained(model):
 def as_peft(actor, folder, out):
     """The actor's adapters, by way of a checkpoint and an export."""
     out.mkdir()
+    shutil.copy(folder / "config.json", out)
     save(actor, out / "actor")
     lora = Lora.of(actor.role_config, read_architecture(folder))
     export_adapter(out / "actor", out, lora, actor.config.model)
