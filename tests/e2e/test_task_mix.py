@@ -1,4 +1,4 @@
-"""A run on two tasks, with a real engine."""
+"""Runs on two tasks, with a real engine."""
 
 import pytest
 
@@ -6,6 +6,7 @@ from megarl.analysis.replay import replay_rollouts
 from megarl.batch.rollout_files import read_rollouts
 from megarl.config import load_config
 from megarl.controller import runs
+from tests.support.pretrained import skip_unless_downloadable
 from tests.support.workers import ON_CPU, ROOT, read_metrics, write_prompts
 
 pytestmark = pytest.mark.workers
@@ -41,3 +42,17 @@ def test_two_tasks_keep_their_settings_and_their_places_across_a_resume(ray, liv
     name = "task/echo/mask/num_valid_samples"
     assert replay_rollouts(run).metrics[name] == sum(step.get(name, 0) for step in metrics)
     assert all(step.get("rollout/logprob_gap", 0) < 1e-4 for step in metrics)
+
+
+@pytest.mark.long
+def test_the_recipe_trains_an_unmodified_agent_and_a_code_task_in_one_step(ray, tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    without_validation = [f"tasks.{task}.data.validation=null" for task in ("products", "functions")]
+    config = load_config("cpu/agent-and-code", [f"run.dir={tmp_path}", "run.steps=1", *without_validation])
+    skip_unless_downloadable(config.model.path)
+    assert runs.train(config) == 1
+
+    (step,) = read_metrics(tmp_path)
+    assert step["rollout/num_failed_gradings"] == 0 and step["task/products/rollout/tool_calls"] > 0
+    assert 0 < step["task/functions/reward/mean"] < 1
+    assert step["actor/grad_norm"] > 0 and step["rollout/logprob_gap"] < 1e-4

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 import yaml
-from huggingface_hub import hf_hub_download
 
+from tests.support.pretrained import skip_unless_downloadable
 from tests.support.workers import ROOT, read_metrics
 
 PAGE = (ROOT / "docs" / "tutorial.md").read_text(encoding="utf-8")
@@ -42,18 +42,10 @@ def test_the_ready_copies_equal_the_pages_files(name):
     assert without_heading.replace("recipes/examples/", "") == FILES[name]
 
 
-@pytest.fixture
-def model_is_available():
-    model = yaml.safe_load(FILES["capitals.yaml"])["model"]["path"]
-    try:
-        hf_hub_download(model, "config.json")
-    except OSError as error:
-        pytest.skip(f"{model} cannot be downloaded: {error}")
-
-
 @pytest.mark.workers
 @pytest.mark.long
-def test_the_tutorials_commands_train_resume_and_export_a_model(model_is_available, tmp_path):
+def test_the_tutorials_commands_train_resume_and_export_a_model(tmp_path):
+    skip_unless_downloadable(yaml.safe_load(FILES["capitals.yaml"])["model"]["path"])
     for name, text in FILES.items():
         (tmp_path / name).write_text(text, encoding="utf-8")
     activated = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
