@@ -69,6 +69,7 @@ def _renderer(config: "Config", prompts: Sequence["Prompt"]) -> _Render:
     from megarl.algorithms import load_objective
     from megarl.chat.tokenizer import ChatTokenizer
     from megarl.models.model_folder import model_folder
+    from megarl.rollout.sft_checks import check_sft_rows
     from megarl.rollout.sft_rows import SFTRowBuilder
     from megarl.rollout.template_checks import check_chat_template
 
@@ -79,7 +80,7 @@ def _renderer(config: "Config", prompts: Sequence["Prompt"]) -> _Render:
     if load_objective(config).samples_responses:
         return functools.partial(_prompt_rows, ChatTokenizer(folder, config.data))
     builder = SFTRowBuilder(folder, config.data)
-    builder.check(prompts)
+    check_sft_rows(builder, prompts)
     return functools.partial(_sft_rows, builder)
 
 

@@ -6,38 +6,22 @@ new row starts.
 """
 
 import bisect
-import itertools
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
 
-from megarl.chat.messages import Message, function_of
+from megarl.chat.messages import Message
 from megarl.chat.stop_tokens import read_stop_tokens
-from megarl.chat.template import PLACEHOLDER, broken_arguments
+from megarl.chat.template import PLACEHOLDER
 from megarl.chat.thinking import opened_thinking
 from megarl.chat.tokenizer import ChatTokenizer, common_prefix_length
 from megarl.config.schema.data import DataConfig
 from megarl.data.prompt import Prompt, trained_turns
-from megarl.data.suspect_rows import refuse_if_strict
 from megarl.errors import InputError
 
-_END_OF_THINKING = "</think>"
-_CLOSED_THINKING = re.compile(r"</think>\s*<think>\s*$")
+END_OF_THINKING = "</think>"
 _END_OF_HISTORY = "MEGARL0HISTORY0END"
 _PLAIN_TURN: Message = {"role": "assistant", "content": PLACEHOLDER}
-_THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking")
-_LEFT_OUT = "leaves out a turn's {}, so that would not train; {}"
-_MOVE_THINKING = "move it to the field that the template reads"
-# For each part of a turn: what the template does if that part would not train as written, and what to do.
-_PROBLEMS = {
-    "content": _LEFT_OUT.format("content", "give it a turn of its own"),
-    "arguments": 'would rewrite arguments that are not a JSON object; mend the call, or give it "weight": 0',
-    "think block": _LEFT_OUT.format("<think> block", "turn the template's thinking on"),
-    "late think block": f"ends the thinking before a turn's <think> block; {_MOVE_THINKING}",
-    **{name: _LEFT_OUT.format(name, f"{_MOVE_THINKING}, or into <think> tags") for name in _THINKING_FIELDS},
-}
 
 
 @dataclass(frozen=True)
@@ -69,7 +53,7 @@ class SFTRowBuilder:
 
     def __init__(self, folder: Path, config: DataConfig, run_folder: str | None = None) -> None:
         self.chat = ChatTokenizer(folder, config, run_folder)
-        self._config = config
+        self.config = config
         tokenizer = self.chat.tokenizer
         if not tokenizer.is_fast:
             raise InputError(f"model.path: sft needs a tokenizer.json in {folder}, to find the turns' tokens")
@@ -80,7 +64,7 @@ class SFTRowBuilder:
         self._stop_tokens = {i: token.content for i, token in added_tokens.items() if i in stop_ids}
 
     def render(self, prompt: Prompt) -> list[SFTText]:
-        turns = self._templated_turns(prompt) if self._config.chat_template else self._plain_turns(prompt)
+        turns = self._templated_turns(prompt) if self.config.chat_template else self._plain_turns(prompt)
         texts: list[SFTText] = []
         for context, turn_text in turns:
             span = slice(len(context), len(context) + len(turn_text))
@@ -109,54 +93,6 @@ class SFTRowBuilder:
         prompt_length = mask.index(True) if any(mask) else len(mask)
         return SFTRow(ids[:prompt_length], ids[prompt_length : len(mask)], mask[prompt_length:])
 
-    def check(self, prompts: Iterable[Prompt]) -> None:
-        """Raises InputError, before the run, if the template leaves out a part of a turn that trains.
-
-        A conversation is rendered only if it has a kind of message, after a kind, that no earlier one had.
-        """
-        seen: set[object] = set()
-        left_out: dict[str, Prompt] = {}  # by the part's name
-        for prompt in prompts:
-            kinds = set(itertools.pairwise([bool(prompt.tools), *map(_kind_of, prompt.messages)]))
-            if prompt.loss_multiplier and not kinds <= seen:
-                seen |= kinds
-                left_out = dict.fromkeys(self._parts_left_out(prompt), prompt) | left_out
-        arguments = self._config.chat_template_args
-        is_thinking_off = any("think" in key and value is False for key, value in arguments.items())
-        for name, prompt in left_out.items():
-            refuse_if_strict(
-                f"{prompt.display_name}: the chat template {_PROBLEMS[name]}, or remove it, or give another "
-                "template in data.chat_template_args",
-                # A user who has turned thinking off expects it to be left out.
-                strict=self._config.strict and (name in ("content", "arguments") or not is_thinking_off),
-            )
-
-    def _parts_left_out(self, prompt: Prompt) -> Iterator[str]:
-        """Yields keys of `_PROBLEMS`. For a call that is left out, it raises InputError instead."""
-        if not self._config.chat_template:
-            self.render(prompt)  # it refuses calls
-            for index in trained_turns(prompt.messages):
-                yield from _parts(prompt.messages[index]).keys() & _THINKING_FIELDS
-            return
-        for index in trained_turns(prompt.messages):
-            turn = _marked(prompt.messages[index])
-            context, turn_text = self._templated_turn(prompt, index, turn)
-            for call in turn.get("tool_calls") or ():
-                name = function_of(call)["name"]
-                if name not in turn_text:
-                    raise InputError(
-                        "data.chat_template: the template leaves out the call of "
-                        f"{name.partition(PLACEHOLDER)[0]!r:.50} in {prompt.display_name}; give each call a "
-                        "turn of its own, or another template in data.chat_template_args.chat_template"
-                    )
-            for name, part in _parts(turn).items():
-                start = max(0, len(context) - len(part) + 1)  # the generation prompt may hold its start
-                before, found, _ = (context[start:] + turn_text).partition(part)
-                if not found:
-                    yield name
-                elif name == "think block" and _CLOSED_THINKING.search(context[:start] + before):
-                    yield "late think block"
-
     def _plain_turns(self, prompt: Prompt) -> Iterator[tuple[str, str]]:
         """Yields the context and text of each trained turn. Without a template, nothing separates them."""
         trained = trained_turns(prompt.messages)
@@ -179,9 +115,9 @@ class SFTRowBuilder:
 
     def _templated_turns(self, prompt: Prompt) -> Iterator[tuple[str, str]]:
         for index in trained_turns(prompt.messages):
-            yield self._templated_turn(prompt, index, prompt.messages[index])
+            yield self.templated_turn(prompt, index, prompt.messages[index])
 
-    def _templated_turn(self, prompt: Prompt, index: int, turn: Message) -> tuple[str, str]:
+    def templated_turn(self, prompt: Prompt, index: int, turn: Message) -> tuple[str, str]:
         """Returns the context of the turn at `index`, and its text up to and including its stop token."""
         history = prompt.messages[:index]
         generation_prompt = self.chat.template.render(
@@ -192,7 +128,7 @@ class SFTRowBuilder:
             context, turn_text = generation_prompt, whole[len(generation_prompt) :]
         else:
             context, turn_text = self._split_rewritten(prompt, history, turn, generation_prompt)
-        if _END_OF_THINKING in self.chat.template.source:
+        if END_OF_THINKING in self.chat.template.source:
             context, turn_text = _restore_thinking(context, turn_text, generation_prompt, turn["content"])
         return context, self._through_stop_token(prompt, index, turn_text)
 
@@ -263,50 +199,14 @@ class SFTRowBuilder:
 
 def _restore_thinking(context: str, turn_text: str, generation_prompt: str, content: str) -> tuple[str, str]:
     """DeepSeek's templates cut the thinking even from the last turn. It must train, so it is put back."""
-    thinking, has_thinking, _ = content.rpartition(_END_OF_THINKING)
-    if not has_thinking or _END_OF_THINKING in turn_text:
+    thinking, has_thinking, _ = content.rpartition(END_OF_THINKING)
+    if not has_thinking or END_OF_THINKING in turn_text:
         return context, turn_text
     if tag := opened_thinking(generation_prompt):
-        return generation_prompt, thinking.lstrip().removeprefix(tag).lstrip() + _END_OF_THINKING + turn_text
-    if context.rstrip().endswith(_END_OF_THINKING):  # the settings have turned thinking off
+        return generation_prompt, thinking.lstrip().removeprefix(tag).lstrip() + END_OF_THINKING + turn_text
+    if context.rstrip().endswith(END_OF_THINKING):  # the settings have turned thinking off
         return context, turn_text
-    return context, thinking + _END_OF_THINKING + turn_text
-
-
-def _parts(message: Message) -> dict[str, str]:
-    """Returns the texts that must train verbatim, by the names that errors use, without empty ones."""
-    thinking, _, content = message["content"].rpartition(_END_OF_THINKING)
-    parts = {"content": content, "think block": thinking.strip().removeprefix("<think>")}
-    parts |= {field: str(message.get(field, "")) for field in _THINKING_FIELDS}
-    parts["arguments"] = next(iter(broken_arguments(message)), "")
-    return {name: text.strip() for name, text in parts.items() if text.strip()}
-
-
-def _marked(turn: Message) -> Message:
-    """Ends each of the turn's parts and calls' names with a marker, so that no other text passes for it."""
-    parts = _parts(turn)
-    thinking, tag, content = turn["content"].rpartition(_END_OF_THINKING)
-    if "think block" in parts:
-        thinking += f"{PLACEHOLDER}thinking"
-    if "content" in parts:
-        content += f"{PLACEHOLDER}content"
-    marked: dict[str, Any] = {**turn, "content": thinking + tag + content}
-    calls = []
-    for number, call in enumerate(turn.get("tool_calls") or ()):
-        function = function_of(call)
-        function = function | {"name": f"{function.get('name')}{PLACEHOLDER}{number}X"}
-        calls.append(call | {"function": function} if "function" in call else function)
-    # One marker for all fields: data sets often repeat the thinking under several names.
-    marked |= {field: f"{parts[field]}{PLACEHOLDER}field" for field in _THINKING_FIELDS if field in parts}
-    return cast(Message, marked | {"tool_calls": calls})
-
-
-def _kind_of(message: Message) -> tuple[object, ...]:
-    """Returns all that templates tell messages apart by."""
-    content = message["content"]
-    tags = content.count("<think>"), content.count(_END_OF_THINKING), content.lstrip().startswith("<think>")
-    calls = len(message.get("tool_calls") or ())
-    return message["role"], message.get("weight") == 0, calls, *tags, *_parts(message)
+    return context, thinking + END_OF_THINKING + turn_text
 
 
 def _likely_reply(turn: Message) -> Message:

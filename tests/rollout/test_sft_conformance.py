@@ -16,6 +16,7 @@ from megarl.config.schema.data import DataConfig
 from megarl.data import Prompt
 from megarl.errors import InputError
 from megarl.models.registry import FAMILIES
+from megarl.rollout.sft_checks import check_sft_rows
 from megarl.rollout.sft_rows import SFTRowBuilder
 from tests.support.published_templates import CASES, FOLDER, TEMPLATES, TOOLS, conversation
 
@@ -65,7 +66,7 @@ def settings_for(thinking):
 def trained_turns(builder, messages, tools):
     """Returns the decoded context and text of each run of tokens that train."""
     prompt = Prompt(messages, extra_info={"tools": tools})
-    builder.check([prompt])
+    check_sft_rows(builder, [prompt])
     turns = []
     for row in map(builder.tokenize, builder.render(prompt)):
         ids = row.prompt_ids
@@ -232,7 +233,7 @@ def test_turns_written_out_in_full(tmp_path, name, turns, end_of_context, traine
 def test_one_row_that_would_lose_a_part_is_found_among_others(tmp_path, name, fine, lossy, cause):
     builder = SFTRowBuilder(TEMPLATES[name].save_tokenizer(tmp_path), DataConfig())
     prompts = [Prompt([QUESTION, turn], index=i) for i, turn in enumerate([fine, fine, lossy, fine])]
-    builder.check(prompts[:2])
+    check_sft_rows(builder, prompts[:2])
     with pytest.raises(InputError, match=cause) as error:
-        builder.check(prompts)
+        check_sft_rows(builder, prompts)
     assert "prompt 2" in str(error.value)

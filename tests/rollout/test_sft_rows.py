@@ -10,6 +10,7 @@ from megarl.cli.data import data
 from megarl.config.schema.data import DataConfig
 from megarl.data import Prompt, dataset, load_prompts
 from megarl.errors import InputError
+from megarl.rollout.sft_checks import check_sft_rows
 from megarl.rollout.sft_rows import SFTRowBuilder
 from tests.support.scripted_model import PLAIN, VOCAB, WITH_TOOLS, decode, save_tokenizer
 
@@ -28,7 +29,7 @@ def render_rows(tmp_path):
 
     def render(template, messages, **settings):
         builder = SFTRowBuilder(save_tokenizer(tmp_path, template), DataConfig(**settings))
-        builder.check([Prompt(messages)])
+        check_sft_rows(builder, [Prompt(messages)])
         texts = []
         for row in map(builder.tokenize, builder.render(Prompt(messages))):
             tokens = zip(row.response_ids, row.response_mask, strict=True)
@@ -156,8 +157,8 @@ def test_thinking_in_a_field_that_the_template_ignores_is_refused(tmp_path, capl
     messages = [*conversation("q"), {"role": "assistant", "content": "x", "reasoning_content": "hm"}]
     prompts = [Prompt(conversation("q", "x")), Prompt(messages, origin="a.jsonl, line 2")]
     with pytest.raises(InputError, match="line 2: the chat template leaves out a turn's reasoning_content"):
-        SFTRowBuilder(save_tokenizer(tmp_path, PLAIN), DataConfig()).check(prompts)
-    SFTRowBuilder(tmp_path, DataConfig(strict=False)).check(prompts)
+        check_sft_rows(SFTRowBuilder(save_tokenizer(tmp_path, PLAIN), DataConfig()), prompts)
+    check_sft_rows(SFTRowBuilder(tmp_path, DataConfig(strict=False)), prompts)
     assert "leaves out a turn's reasoning_content" in caplog.text
 
 
@@ -167,7 +168,7 @@ def test_a_template_that_cuts_thinking_and_has_it_turned_off_is_followed_with_a_
         save_tokenizer(tmp_path, template), DataConfig(chat_template_args={"enable_thinking": False})
     )
     prompt = Prompt(conversation("q", "<think>t</think>x"))
-    builder.check([Prompt(conversation("q", "x")), prompt])
+    check_sft_rows(builder, [Prompt(conversation("q", "x")), prompt])
     assert [text.trained for text in builder.render(prompt)] == [["x</s>"]]
     assert len(caplog.messages) == 1 and "leaves out a turn's <think> block" in caplog.text
 

@@ -26,6 +26,7 @@ from megarl.data import Position, Prompt, PromptCursor, TaskMix
 from megarl.data.dataset import PromptDataset, load_prompts
 from megarl.metrics.batch_metrics import rows_by_task
 from megarl.models.file_checks import check_tokenizer
+from megarl.rollout.sft_checks import check_sft_rows
 from megarl.rollout.sft_rows import SFTRowBuilder
 from megarl.rollout.template_checks import check_chat_template
 from megarl.runs.resuming import StartPoint
@@ -96,7 +97,7 @@ class SupervisedSource(PromptFileSource):
         for task, task_config in config.task_configs.items():
             with naming_task(task):
                 check_chat_template(model.files, task_config.data, prompts_of_task(data, task))
-                SFTRowBuilder(model.files, task_config.data).check(prompts_of_task(data, task))
+                check_sft_rows(SFTRowBuilder(model.files, task_config.data), prompts_of_task(data, task))
         return data
 
     @classmethod
