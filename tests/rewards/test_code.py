@@ -49,6 +49,7 @@ FORMS = {
     "APPS, with calls": (FUNCTION, CALL_TESTS, {}),
     "TACO, with wrapped results": (METHOD, CALL_TESTS | {"outputs": [[3], [12]]}, {}),
     "PRIME": (METHOD, {"fn_name": "add", "inputs": ["5\n7"], "outputs": ["12"]}, {}),
+    "APPS, as its column": (METHOD, {"input_output": json.dumps(CALL_TESTS)}, {}),
     "CodeContests": (SCRIPT, {"input": ["5 7"], "output": ["12"]}, {}),
     "LiveCodeBench": (SCRIPT, '[{"input": "5 7", "output": "12", "testtype": "stdin"}]', {}),
     "LiveCodeBench, private": (

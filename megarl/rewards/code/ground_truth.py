@@ -15,7 +15,8 @@ from typing import Any, NoReturn
 from megarl.rewards.code.assert_scripts import AssertScript, read_script
 from megarl.utils.literals import parse_literal
 
-_SCRIPT_KEYS = ("assert_case", "test_list", "test", "tests", "functional", "pytest")
+# Keys of an answer that hold its tests.
+_INNER_KEYS = ("input_output", "assert_case", "test_list", "test", "tests", "functional", "pytest")
 _SETUP_KEYS = ("test_imports", "test_setup_code")  # MBPP's
 _COMPRESSED = re.compile(r"eJ[A-Za-z0-9+/]{16,}={0,2}")  # zlib's header in base64
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
@@ -41,8 +42,8 @@ def read_cases(ground_truth: Any, columns: Mapping[str, Any], packages: Collecti
     """`columns` are the row's others, where some data sets keep the function's name or the tests' setup."""
     tests = _parse(ground_truth)
     fields = {**columns, **tests} if isinstance(tests, dict) else columns
-    if isinstance(tests, dict):
-        tests = next((_parse(tests[key]) for key in _SCRIPT_KEYS if tests.get(key)), tests)
+    if isinstance(tests, dict) and (inner := [tests[key] for key in _INNER_KEYS if tests.get(key)]):
+        return read_cases(inner[0], fields, packages)
     match tests:
         case {"inputs": list(inputs), "outputs": list(outputs)} | {
             "input": list(inputs),
@@ -75,7 +76,7 @@ def _parse(value: Any) -> Any:
         return value
     text = value.strip()
     if _COMPRESSED.fullmatch(text):
-        text = _decompress(text)
+        return _parse(_decompress(text))
     if not text.startswith(("{", "[")):
         return value
     try:
@@ -95,10 +96,10 @@ class _TextUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError("they hold more than text")  # so a data file cannot run code
 
 
-def _decompress(text: str) -> str:
+def _decompress(text: str) -> Any:
     """LiveCodeBench's private tests are JSON text that is pickled, compressed, and written in base64."""
     try:
-        return str(_TextUnpickler(io.BytesIO(zlib.decompress(base64.b64decode(text)))).load())
+        return _TextUnpickler(io.BytesIO(zlib.decompress(base64.b64decode(text)))).load()
     except (ValueError, EOFError, zlib.error, pickle.UnpicklingError) as error:
         raise ValueError(f"the compressed tests cannot be read: {error}") from None
 

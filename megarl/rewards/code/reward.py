@@ -33,9 +33,9 @@ _MAX_QUOTED_CHARACTERS = 200
 
 
 class CodeSettings(RewardSettings):
-    test_timeout: float = Field(untrusted.DEFAULT_TIMEOUT, gt=0, le=86400)
-    memory_mb: int = Field(untrusted.DEFAULT_MEMORY_MB, ge=64, le=2**24)
-    packages: list[str] = Field(list(untrusted.DEFAULT_PACKAGES), strict=False)
+    test_timeout: float = Field(default=untrusted.DEFAULT_TIMEOUT, gt=0, le=86400)
+    memory_mb: int = Field(default=untrusted.DEFAULT_MEMORY_MB, ge=64, le=2**24)
+    packages: list[str] = Field(default=list(untrusted.DEFAULT_PACKAGES), strict=False)
     sandbox_fusion_url: str | None = None
 
     def check(self, config: Config) -> None:
