@@ -96,6 +96,8 @@ class RunsCode:
         ("def verify():\n    assert f()", "never run an assert"),
         (CHECK, "entry_point"),
         (FUNCTION + "\nassert add(1, 2) == 3", "nothing that the program defines"),
+        ("assert f(key=lambda x: x)", "pass a function"),
+        ("class Node: pass\nassert f(Node())", "define a class"),
         ("import pandas\nassert f()", "import pandas"),
     ],
 )
@@ -169,7 +171,7 @@ class Stack:
     def __init__(self, *items): self.items = list(items)
     def __len__(self): return len(self.items)
     def pop(self): print("popping"); return self.items.pop()
-def count(n): yield from range(n)
+def count(numbers): yield from numbers
 def order(items, *, reverse): items.sort(reverse=reverse)
 def depth(n): return n and 1 + depth(n - 1)
 def values(): return Counter("aab"), {(1, b"x")}, 1j, numpy.int64(3), re.match("a", "a")
@@ -179,7 +181,7 @@ stack = Stack(1)
 assert isinstance(stack, Stack) and stack.pop() == 1 and len(stack) == 0
 try: stack.pop()
 except IndexError: stack.items = [5]
-assert stack.items == [5] and list(count(3)) == [0, 1, 2] and math.isclose(depth(5000), 5000)
+assert stack.items == [5] and list(count(range(3))) == [0, 1, 2] and math.isclose(depth(5000), 5000)
 items = [1, 2]
 assert order(items, reverse=True) is None and items == [2, 1]
 assert values()[:4] == ({"a": 2, "b": 1}, {(1, b"x")}, 1j, 3) and values()[4].group() == "a"

@@ -51,6 +51,10 @@ def _prepare(tree: ast.Module, entry_point: Any, packages: Collection[str]) -> A
     names = names or undefined & _called_names(tree)
     if not names:
         raise ValueError("the tests use nothing that the program defines")
+    if _passes_own_code(tree, names):
+        raise ValueError(
+            "the tests define a class or pass a function, which the program's process cannot get"
+        )
     imports = [f"import {name}" for name in modules] + [
         f"from collections import {name}" for name in containers
     ]
@@ -85,6 +89,20 @@ def _runs_an_assert(tree: ast.Module) -> bool:
         for node in ast.walk(statement):
             if isinstance(node, ast.Assert) or (
                 isinstance(node, ast.Attribute) and node.attr.startswith("assert")
+            ):
+                return True
+    return False
+
+
+def _passes_own_code(tree: ast.Module, names: set[str]) -> bool:
+    functions = {node.name for node in tree.body if isinstance(node, ast.FunctionDef)}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ClassDef):
+            return True
+        if isinstance(node, ast.Call) and ast.unparse(node.func) in {*names, "candidate"}:  # HumanEval's name
+            arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
+            if any(
+                isinstance(each, ast.Lambda) or getattr(each, "id", "") in functions for each in arguments
             ):
                 return True
     return False

@@ -49,6 +49,8 @@ def encode(value: Any, reference: Callable[[Any], int] | None = None) -> Any:
     for name, collection in _COLLECTIONS.items():
         if isinstance(value, collection):
             return [name, [encode(item, reference) for item in value]]
+    if isinstance(value, range):
+        return ["range", [value.start, value.stop, value.step]]
     if kind.__name__ in _TEXT_TYPES:
         return [kind.__name__, str(value)]
     if kind.__module__ == "numpy" and hasattr(kind, "tolist"):
@@ -68,6 +70,8 @@ def decode(data: Any, dereference: Callable[[int], Any] | None = None) -> Any:
         return {decode(key, dereference): decode(item, dereference) for key, item in content}
     if tag in _COLLECTIONS:
         return _COLLECTIONS[tag](decode(item, dereference) for item in content)
+    if tag == "range":
+        return range(*content)
     if tag in _TEXT_TYPES:
         module, method = _TEXT_TYPES[tag]
         kind = getattr(__import__(module), tag)

@@ -49,14 +49,15 @@ _VARIABLES = {
     "MALLOC_ARENA_MAX": "1",
 }
 _COUNT_THREADS = f"""
-import _thread, time
+import _thread, os, time
 _thread.stack_size(2**18)
 for count in range({MAX_PROCESSES + 1}):
     try:
         _thread.start_new_thread(time.sleep, (60,))
     except RuntimeError:
         break
-print(count, end="")
+print(count, flush=True)
+os._exit(0)  # Python may crash if it shuts down while threads start
 """
 _HOW_TO_ALLOW = (
     "It needs version 0.7 or later, and the right to create user namespaces. In Docker, add --security-opt "
