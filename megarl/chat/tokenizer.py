@@ -1,5 +1,6 @@
 """Turns messages into token ids, and token ids into text, with the model's tokenizer and chat template."""
 
+import contextlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -115,8 +116,9 @@ class ChatTokenizer:
             *others, last = tool_calls
             last = last | {"function": {"name": last["function"]["name"], "arguments": {"text": PLACEHOLDER}}}
             turn: Message = {"role": "assistant", "content": "", "tool_calls": [*others, last]}
-            if PLACEHOLDER in self._render_after(turn, [], arguments | {"add_generation_prompt": False}):
-                return turn
+            with contextlib.suppress(InputError):  # a template that knows no calls may refuse an empty turn
+                if PLACEHOLDER in self._render_after(turn, [], arguments | {"add_generation_prompt": False}):
+                    return turn
         return {"role": "assistant", "content": PLACEHOLDER}
 
     def _render_after(self, dummy_turn: Message, messages: list[Message], arguments: dict[str, Any]) -> str:
@@ -146,9 +148,8 @@ class ChatTokenizer:
         if "tool_calls" in dummy_turn:
             rest_of_turn = self.encode(self._text_after(dummy_turn, [], as_last_turn))
             count = common_prefix_length(rest_of_turn, ids)
-            if (
-                template_closes_turns
-            ):  # stop before the end-of-turn token, which the model may not have written
+            if template_closes_turns:
+                # Stop before the end-of-turn token, which the model may not have written.
                 count = max((i for i in range(count) if ids[i] in self._added_tokens), default=count)
         if end_token is None:
             return count

@@ -385,10 +385,10 @@ async def test_unsupported_parameters_are_refused(server, body, param):
 
 
 @on_loop
-async def test_half_a_character_in_the_models_call_is_refused_when_it_comes_back(server):
+async def test_half_a_character_in_a_call_is_not_handed_out_and_is_refused_from_the_agent(server):
     async with server.episode(tool_call_text("multiply", '{"a":"\\ud83d"}') + "</s>") as episode:
-        (made,) = (await episode.say(user("q"), tools=TOOLS)).tool_calls
-        function = {"name": "multiply", "arguments": json.dumps(json.loads(made.function.arguments))}
+        assert (await episode.say(user("q"), tools=TOOLS)).tool_calls is None
+        function = {"name": "multiply", "arguments": '{"a": "\\ud83d"}'}
         with pytest.raises(openai.BadRequestError, match="half of a character"):
             await episode.say(assistant("", tool_calls=[{"function": function}]), user("again"), tools=TOOLS)
     assert not episode.session.fatal_error.done()

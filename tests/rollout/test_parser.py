@@ -1,74 +1,108 @@
-"""SGLang's parsers under models' own templates and the recipe's, with a token for each byte."""
+"""The parts of parsing that need no chat template. `test_agent_conformance` has the published ones."""
 
 import asyncio
-import json
-import re
+import itertools
+from typing import Literal
 
+import pydantic
 import pytest
-from tokenizers import Tokenizer
 
-from megarl.chat.tokenizer import ChatTokenizer
 from megarl.config import load_config
 from megarl.config.schema.data import DataConfig
 from megarl.data import Prompt
-from megarl.envs.calculator_agent import CALL
 from megarl.errors import InputError
-from megarl.rollout import parser
 from megarl.rollout.groups import GroupSampler
-from tests.support.published_templates import TEMPLATES
-from tests.support.scripted_model import PLAIN, TOKENIZER, ScriptedEngine, save_tokenizer
+from megarl.rollout.parser import turn_parser
+from megarl.rollout.parser.harmony import read_harmony
+from megarl.rollout.parser.raw_arguments import typed_value
+from megarl.rollout.parser.turn_parts import TurnParts
+from tests.support.published_templates import TOOLS
+from tests.support.scripted_model import PLAIN, ScriptedEngine, save_tokenizer
 
-pytestmark = pytest.mark.slow  # importing SGLang takes a while
+NEXT_MESSAGE = "<|end|><|start|>assistant"
 
-QWEN = "\n<|im_start|>user\n<tool_response>\n35\n</tool_response><|im_end|>\n<|im_start|>assistant\n"
-LLAMA = '<|start_header_id|>ipython<|end_header_id|>\n\n"35"<|eot_id|><|start_header_id|>assistant'
-GPT_OSS = '<|start|>functions.multiply to=assistant<|channel|>commentary<|message|>"35"<|end|>'
-DEEPSEEK = "<｜tool▁outputs▁begin｜><｜tool▁output▁begin｜>35"  # noqa: RUF001
+
+def harmony(text, tools=TOOLS):
+    parts = TurnParts(tools)
+    read_harmony(text, parts)
+    return parts.reasoning, parts.content, parts.calls, parts.broken_calls
+
+
+def test_every_legal_header_of_a_gpt_oss_call_is_read():
+    for thinks, channel, recipient_first, content_type in itertools.product(
+        (False, True),
+        ("<|channel|>commentary", "<|channel|>analysis"),
+        (False, True),
+        ("", " json", " <|constrain|>json", "<|constrain|>json", " <|constrain|> json"),
+    ):
+        recipient = " to=functions.look_up"
+        header = (recipient + channel if recipient_first else channel + recipient) + content_type
+        before = f"<|channel|>analysis<|message|>Hm.{NEXT_MESSAGE}" if thinks else ""
+        read = harmony(before + header + '<|message|>{"query": "3.10"}')
+        assert read == ("Hm." if thinks else "", "", [("look_up", {"query": "3.10"})], 0), header
+
+
+def test_gpt_oss_has_its_preamble_and_its_answer_as_content():
+    messages = [("analysis", "a"), ("commentary", "b"), ("analysis", "c"), ("final", "d")]
+    text = NEXT_MESSAGE.join(f"<|channel|>{channel}<|message|>{body}" for channel, body in messages)
+    assert harmony(text) == ("a\nc", "b\nd", [], 0)
 
 
 @pytest.mark.parametrize(
-    ("name", "end_of_call", "parsers", "after_call"),
+    "text",
     [
-        ("qwen2_5", "<|im_end|>", "hermes None", QWEN),
-        ("qwen3", "<|im_end|>", "qwen qwen3", QWEN),
-        ("qwen3_5_think", "<|im_end|>", "qwen3_coder qwen3", QWEN + "<think>\n"),
-        ("llama3_1", "<|eom_id|>", "llama3 None", LLAMA),
-        ("gptoss", "<|call|>", "gpt-oss gpt-oss", GPT_OSS),
-        ("glm4moe", "<|observation|>", "glm45 glm45", "\n<tool_response>\n35\n</tool_response><|assistant|>"),
-        ("deepseekv3", "<｜end▁of▁sentence｜>", "deepseekv3 deepseek-r1", DEEPSEEK),  # noqa: RUF001
+        "<|channel|>analysis to=python code<|message|>print(1)",
+        "<|channel|>commentary to=functions.look_up json<|message|>{oops",
+        "<|channel|>commentary to=functions.look_up json<|message|>[1]",
+        " to=functions.look_up<|channel|>comment",
     ],
 )
-def test_parsers_are_chosen_and_tool_results_encoded_for_published_templates(
-    tmp_path, capsys, name, end_of_call, parsers, after_call
-):
-    from megarl.rollout.parser_host import ParserHost
-
-    template = TEMPLATES[name].source
-    tokenizer = Tokenizer.from_str(TOKENIZER.to_str())
-    tokenizer.add_special_tokens([end_of_call, *re.findall(r"<[|\uff5c][\w▁]+[|\uff5c]>", template)])
-    tokenizer.add_tokens(re.findall(r"</?(?:tool_call|think|arg_key|arg_value)>", template))
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
-    eos = "<|eot_id|>" if name == "llama3_1" else end_of_call
-    settings = {"eos_token": eos, "bos_token": "<s>", "chat_template": template}
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
-
-    ParserHost(tmp_path, DataConfig(), None, None)
-    assert "{} for tool calls, {} for reasoning".format(*parsers.split()) in capsys.readouterr().out
-    chat = ChatTokenizer(tmp_path, DataConfig())
-    result = {"role": "tool", "tool_call_id": CALL["id"], "content": "35"}
-    ids = chat.encode_observation([result], chat.encode(end_of_call)[0], 999, [CALL])
-    assert chat.decode(ids, special=True).startswith(after_call)
+def test_a_broken_call_of_gpt_oss_stays_whole_in_the_content(text):
+    assert harmony(text) == ("", text, [], 1)
+    assert harmony(text, tools=[]) == ("", text, [], 0)
 
 
+type Version = Literal["3.10", "3.11"]  # pydantic writes it as a $ref
+
+
+@pytest.mark.parametrize(
+    ("annotation", "text", "value"),
+    [
+        (str, "null", "null"),
+        (str | None, "null", None),
+        (str | None, "None", None),  # as Qwen3.5's template writes it
+        (str | None, "3.10", "3.10"),
+        (str | int, "3", 3),
+        (str | int, "3.10", "3.10"),
+        (Version, "3.10", "3.10"),
+        (Version | None, "3.10", "3.10"),
+        (Literal["1", 2.5], "true", "true"),
+        (float, "3.10", 3.1),
+        (int, "3 # or 4", "3 # or 4"),
+        (bool, "True", True),
+        (bool, "maybe", "maybe"),
+        (list[str], "['a', \"b\"]", ["a", "b"]),
+        (object, "[1]", [1]),
+        (object, "inf", "inf"),
+    ],
+)
+def test_an_argument_without_quotes_gets_its_type_from_the_schema(annotation, text, value):
+    parameters = pydantic.create_model("Arguments", a=annotation).model_json_schema()
+    read = typed_value(text, parameters["properties"]["a"], parameters)
+    assert (read, type(read)) == (value, type(value))
+
+
+@pytest.mark.slow  # importing SGLang takes a while
 def test_an_unknown_parser_is_refused(tmp_path):
-    from megarl.rollout.parser_host import ParserHost
+    from megarl.rollout.parser.parser_host import ParserHost
 
     with pytest.raises(InputError, match=r"rollout\.tool_call_parser: .* did you mean hermes"):
         ParserHost(save_tokenizer(tmp_path, PLAIN), DataConfig(), "hermez", None)
 
 
+@pytest.mark.slow  # importing SGLang takes a while
 def test_a_turn_that_times_out_in_the_parser_is_plain_text_and_fails_no_other_episode(tmp_path, monkeypatch):
-    monkeypatch.setattr(parser, "_TIMEOUT_SECONDS", 3)
+    monkeypatch.setattr(turn_parser, "_TIMEOUT_SECONDS", 3)
     config = load_config("cpu/agent", [f"model.path={save_tokenizer(tmp_path, PLAIN)}"]).for_task("products")
     config = config.updated({"rollout.max_new_tokens": 999})
     prompt = Prompt([{"role": "user", "content": "What is 12 * 13?"}], "156")

@@ -1,7 +1,7 @@
-"""Splits a turn of the model into its reasoning, its content and its tool calls.
+"""Has turns parsed in processes that run `parser_host`.
 
-SGLang's parsers do the work, in processes that run `parser_host`. Some of them take exponential time on a
-turn that repeats itself, and only a process can be stopped.
+Some of SGLang's parsers take exponential time on a turn that repeats itself, and only a process can be
+stopped.
 """
 
 import functools
@@ -19,6 +19,8 @@ from megarl.chat.tools import Tool
 from megarl.config import Config
 from megarl.engines.completion import Completion
 from megarl.envs import ToolCall
+from megarl.errors import InputError
+from megarl.rollout.parser.turn_parts import TurnParts
 from megarl.sandbox.pool import ProcessDied, ProcessPool
 
 log = logging.getLogger(__name__)
@@ -27,7 +29,6 @@ _MAX_PROCESSES = 8
 _TIMEOUT_SECONDS = 10
 # A template without any of these words has no reasoning to parse, which saves importing SGLang.
 _REASONING_WORDS = re.compile("think|thought|reason|channel", re.IGNORECASE)
-_GPT_OSS_CALL_END = "<|call|>"  # this EOS ends both a call and the turn, so the parser must see it
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class TurnParser:
         self._uses_kimi_call_ids = "<|tool_call_begin|>" in chat.template.source
         added_tokens = chat.tokenizer.added_tokens_decoder.values()
         self._special_tokens = re.compile("|".join(re.escape(t.content) for t in added_tokens if t.special))
+        self._has_warned = False
         self._pool: ProcessPool | None = None
         agent_may_call_tools = rollout.agent and chat.template.shows_tools
         if rollout.has_turns and (
@@ -84,27 +86,50 @@ class TurnParser:
     async def parse(
         self, prompt_end: str, completion: Completion, tools: list[Tool], earlier_calls: int
     ) -> ParsedTurn:
-        """A turn that cannot be parsed is all content. `earlier_calls` is the number of calls before it."""
+        """All that is not reasoning or a good call is content. `earlier_calls` counts the calls before it.
+
+        Raises InputError if there are tools, and no parser reads calls as the chat template writes them.
+        """
         text = completion.text(functools.partial(self._chat.decode, special=True))
-        reasoning, content, calls, broken_calls = "", text, [], 0
+        parts = TurnParts(tools)
+        parts.add_text(text)
         if tools or self._may_have_reasoning:
-            if self._chat.decode(completion.token_ids[-1:], special=True) == _GPT_OSS_CALL_END:
-                text += _GPT_OSS_CALL_END
-            async with self._start_pool_once().acquire() as process:
-                process.send((prompt_end, text, tools))
-                try:
-                    reasoning, content, calls, broken_calls = await process.reply(_TIMEOUT_SECONDS)
-                    process.reusable = True
-                except (TimeoutError, ProcessDied):
-                    log.info("SGLang's parser gave up on a turn, which is taken as plain text: %.200r", text)
+            try:
+                parts = await self._ask_host(prompt_end, text, completion.stop_string or "", tools)
+            except (TimeoutError, ProcessDied):
+                log.info("SGLang's parser gave up on a turn, which is taken as plain text: %.200r", text)
+                parts.broken_calls = 1 if tools else 0
+        reasoning, content = parts.reasoning, parts.content
         if not self._config.reward.special_tokens:
             reasoning = self._special_tokens.sub("", reasoning)
             content = self._special_tokens.sub("", content)
         tool_calls = [
             ToolCall(self._call_id(name, number), name, arguments)
-            for number, (name, arguments) in enumerate(calls, earlier_calls)
+            for number, (name, arguments) in enumerate(parts.calls, earlier_calls)
         ]
-        return ParsedTurn(content, reasoning, tool_calls, broken_calls)
+        return ParsedTurn(content, reasoning, tool_calls, parts.broken_calls)
+
+    async def _ask_host(self, prompt_end: str, text: str, stop_string: str, tools: list[Tool]) -> TurnParts:
+        async with self._start_pool_once().acquire() as process:
+            process.send((prompt_end, text, stop_string, tools))
+            parts, unreadable_example = await process.reply(_TIMEOUT_SECONDS)
+            process.reusable = True
+        if tools and unreadable_example:
+            self._report_unreadable_calls(unreadable_example)
+        return parts
+
+    def _report_unreadable_calls(self, example: str) -> None:
+        """A parser that the user named is kept, as a prompt may ask for another format than the template."""
+        problem = f"calls exactly as the chat template writes them, such as {example!r:.300}"
+        name = self._config.rollout.tool_call_parser
+        if name is None:
+            raise InputError(
+                f"rollout.tool_call_parser: none of SGLang's parsers reads {problem}. Name the one to use "
+                "anyway, or give another template in data.chat_template_args.chat_template"
+            )
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning("rollout.tool_call_parser: %s does not read %s", name, problem)
 
     def _call_id(self, name: str, number: int) -> str:
         if self._uses_kimi_call_ids:
@@ -121,7 +146,7 @@ class TurnParser:
                 config.rollout.tool_call_parser,
                 config.rollout.reasoning_parser,
             )
-            program = "megarl.rollout.parser_host:ParserHost"
+            program = "megarl.rollout.parser.parser_host:ParserHost"
             self._pool = ProcessPool("rollout.tool_call_parser", program, arguments, _MAX_PROCESSES)
         return self._pool
 
