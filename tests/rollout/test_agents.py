@@ -149,6 +149,7 @@ def test_a_failing_environment_fails_only_its_own_episode(start, caplog):
 
 def test_a_failing_agent_fails_only_its_own_episode_and_the_rollouts_are_written(start, tmp_path):
     faults = FAULTS | {"floods": "floods its endpoint", "sends half a character": "half of a character"}
+    faults["asks another model"] = "rollout.agent_models"  # although it catches the error
     template = PLAIN.replace(
         "</s>", "{% for c in m.tool_calls %}{{ c.function.arguments.a }}{% endfor %}</s>"
     )

@@ -508,6 +508,7 @@ async def test_a_bad_request_gets_its_protocols_error_and_ends_nothing(server, p
             b" " * 10**7,
         ):
             assert (await send(body))[0] == 400
+        assert (await send(b"not gzip", **{"Content-Encoding": "gzip"}))[0] == 400
         monkeypatch.setattr(turn_matching, "_canonical_form", lambda message: 1 / 0)
         assert "ZeroDivisionError" in (await send(REQUESTS[path]))[1]
     assert min(statuses.count(200), statuses.count(400)) > 30 and not episode.session.fatal_error.done()

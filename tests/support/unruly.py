@@ -97,6 +97,9 @@ def agent(prompt, base_url, api_key):
     while prompt.data_source == "floods":
         with contextlib.suppress(openai.BadRequestError):
             client.chat.completions.create(model="any", messages=messages, logit_bias={"5": 1})
+    if prompt.data_source == "asks another model":
+        with contextlib.suppress(openai.BadRequestError):
+            client.chat.completions.create(model="other", messages=messages[:1])
     if prompt.data_source == "sends half a character":
         function = {"name": "f", "arguments": '{"a": "\\ud83d"}'}
         messages[-1] = {"role": "assistant", "tool_calls": [{"function": function}]}

@@ -28,6 +28,7 @@ EPISODES = 512
 EPISODES_PER_FAULT = 4
 HISTORY_TOKENS = (1024, 4096, 16384, 65536, 262144)
 MESSAGE_TOKENS = 256
+PROTOCOLS = ("chat/completions", "responses", "messages")
 
 
 class ToolCallingEngine:
@@ -68,19 +69,19 @@ async def time_turns() -> None:
     config, chat = configure("timed")
     sampler = GroupSampler(config, 2 * max(HISTORY_TOKENS))
     await sampler.wait_until_ready()
-    print("| tokens of history | extending it: ms | CPU ms | a new context: ms | CPU ms |")
-    print("|---|---|---|---|---|")
-    for tokens in HISTORY_TOKENS:
+    print("| protocol | tokens of history | extending it: ms | CPU ms | a new context: ms | CPU ms |")
+    print("|---|---|---|---|---|---|")
+    for protocol, tokens in itertools.product(PROTOCOLS, HISTORY_TOKENS):
         message: Message = {"role": "user", "content": "word " * (MESSAGE_TOKENS - 6)}
         messages = [message] * (tokens // MESSAGE_TOKENS)
         engine = ToolCallingEngine(chat, 1)
-        batch = await sampler.run_group(Prompt(messages), 0, 1, engine)
+        batch = await sampler.run_group(Prompt(messages, data_source=protocol), 0, 1, engine)
         assert not batch.error[0], batch.error[0]
         cpu = [1e3 * (end - start) for start, end in itertools.pairwise(engine.cpu_times)]
         extending = [batch.components["extending"][0], statistics.median(cpu[5:])]
         new = [batch.components["new"][0], statistics.median(cpu[:5])]
         figures = " | ".join(f"{figure:.1f}" for figure in extending + new)
-        print(f"| {int(batch.prompt_ids.lengths[-1]):,} | {figures} |")
+        print(f"| {protocol} | {int(batch.prompt_ids.lengths[-1]):,} | {figures} |")
     await sampler.close()
 
 

@@ -47,11 +47,14 @@ class AgentRunner:
     async def run_episode(self, prompt: Prompt, prompt_ids: list[int], generate: Generate) -> EpisodeResult:
         context = self._context
         conversation = Conversation(context, generate)
+        session = AgentSession(context, conversation)
         async with self._processes.acquire() as process:
             try:
-                score = await self._run_agent(process, prompt, AgentSession(context, conversation))
+                score = await self._run_agent(process, prompt, session)
             finally:
                 await process.interrupt(min(self._timeout, INTERRUPT_SECONDS))  # lets the agent clean up
+        if conversation.rows and (ambiguity := session.model_names.ambiguity):
+            return replace(self._result(conversation, Score()), score=failure(ambiguity))
         if conversation.rows:
             return self._result(conversation, score)
         # The agent got no turn. That is a failure, unless its request or the prompt was too long.

@@ -53,7 +53,7 @@ class AgentSession:
         self.conversation = conversation
         self._requests: list[_TrackedRequest] = []
         self._served = conversation.for_served_models()
-        self._model_names = ModelNames(context)
+        self.model_names = ModelNames(context)
         self.responses = ResponseStore()
         rollout = context.config.rollout
         turns = rollout.max_turns * (2 if "serve" in rollout.agent_models.values() else 1)
@@ -128,7 +128,7 @@ class AgentSession:
         return identical[0] if identical and is_retry else None
 
     def _start_sampling(self, digest: bytes, request: ChatRequest) -> _TrackedRequest:
-        self._model_names.check(request.model)
+        self.model_names.check(request.model)
         self._warn_of_ignored_sampling(request)
         conversation = self._conversation_for(request)
         sampling = asyncio.create_task(conversation.sample_turn(request))
@@ -136,7 +136,7 @@ class AgentSession:
         return self._requests[-1]
 
     def _conversation_for(self, request: ChatRequest) -> Conversation:
-        return self._served if self._model_names.is_served(request.model) else self.conversation
+        return self._served if self.model_names.is_served(request.model) else self.conversation
 
     async def _wait_for_turn(
         self, request: _TrackedRequest, sampling: asyncio.Task[PendingTurn], responder: KeepAliveResponder

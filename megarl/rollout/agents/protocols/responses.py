@@ -159,7 +159,7 @@ class Responses(APIProtocol):
                 "input_tokens": reply.input_tokens,
                 "input_tokens_details": {"cached_tokens": 0},
                 "output_tokens": reply.output_tokens,
-                "output_tokens_details": {"reasoning_tokens": 0},
+                "output_tokens_details": {"reasoning_tokens": 0},  # required, but not counted apart
                 "total_tokens": reply.input_tokens + reply.output_tokens,
             },
         }
