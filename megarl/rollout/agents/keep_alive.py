@@ -39,7 +39,10 @@ class KeepAliveResponder:
     async def send_error(self, error: APIError) -> web.StreamResponse:
         if self._response is None:
             body = self._protocol.error_body(error)
-            return web.json_response(body, status=error.status, headers={"x-should-retry": "false"})
+            response = web.json_response(body, status=error.status, headers={"x-should-retry": "false"})
+            if self._request.content.exception():  # after a broken body, the connection cannot be reused
+                response.force_close()
+            return response
         if self._response.content_type == _EVENT_STREAM:
             return await self._write(self._protocol.error_event(error), is_stream=True)
         # Clients take any whole body under status 200 for a completion. A broken connection makes them
