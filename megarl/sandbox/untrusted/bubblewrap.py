@@ -1,6 +1,7 @@
 """Runs a program in namespaces of its own, with no network and none of the user's files or variables."""
 
 import contextlib
+import ctypes
 import functools
 import json
 import math
@@ -30,6 +31,8 @@ from megarl.sandbox.untrusted.execution import (
 )
 from megarl.sandbox.untrusted.usage import Usage
 
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_MFD_CLOEXEC = 1
 _NOBODY = 65534
 _MIN_KERNEL = (5, 14)  # which began to count a user's processes for each namespace
 _START_SECONDS = 30
@@ -213,7 +216,10 @@ class _Sandbox:
         )
 
     def _memory_file(self, content: bytes) -> BinaryIO:
-        file = self._files.enter_context(os.fdopen(os.memfd_create("sandbox"), "w+b"))
+        descriptor = _LIBC.memfd_create(b"sandbox", _MFD_CLOEXEC)  # conda's Python has no os.memfd_create
+        if descriptor < 0:
+            raise OSError(os.strerror(ctypes.get_errno()))
+        file = self._files.enter_context(os.fdopen(descriptor, "w+b"))
         file.write(content)
         file.seek(0)
         return file
