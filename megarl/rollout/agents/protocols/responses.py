@@ -9,6 +9,7 @@ from openai.types.responses.response_reasoning_item import Content as ReasoningT
 from openai.types.shared import Reasoning
 from pydantic import BaseModel, BeforeValidator, Field, PositiveInt
 
+from megarl.chat.messages import Message
 from megarl.rollout.agents.api_error import APIError, invalid_value
 from megarl.rollout.agents.chat_reply import ChatReply, Choice
 from megarl.rollout.agents.chat_request import ChatRequest, SentMessage
@@ -85,10 +86,10 @@ class Responses(APIProtocol):
         if not (self._history or sent.instructions):
             raise invalid_value("input", "is empty")
         # As at OpenAI, a response does not inherit the previous one's instructions or tools.
-        system = [{"role": "system", "content": sent.instructions}] if sent.instructions else []
+        system: Message = {"role": "system", "content": sent.instructions}
         return ChatRequest(
             model=sent.model,
-            messages=[*system, *self._history],  # type: ignore[list-item]
+            messages=[system, *self._history] if sent.instructions else self._history,
             sent_messages=sent_messages,
             tools=[function_tool(_read_tool(tool, index)) for index, tool in enumerate(sent.tools)],
             max_tool_calls=0 if sent.tool_choice == "none" else None if sent.parallel_tool_calls else 1,
@@ -184,8 +185,10 @@ class Responses(APIProtocol):
 
     def reply_events(self, reply: ChatReply) -> Iterator[str]:
         response = self.reply_body(reply)
-        begun = response | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
-        events: list[tuple[str, Json]] = [(kind, {"response": begun}) for kind in ("created", "in_progress")]
+        begun: Json = {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+        events: list[tuple[str, Json]] = [
+            (kind, {"response": response | begun}) for kind in ("created", "in_progress")
+        ]
         for index, item in enumerate(response["output"]):
             events += [(kind, data | {"output_index": index}) for kind, data in _item_events(item)]
         events.append((response["status"], {"response": response}))
