@@ -58,4 +58,5 @@ def _show(source: Path, target: Path) -> list[str]:
 
 def _site_packages() -> list[Path]:
     folders = [*site.getsitepackages([sys.prefix, sys.base_prefix]), site.getusersitepackages()]
+    folders += map(str, Path("/usr").glob("lib*/python*/*-packages"))  # those of the system's own Python
     return sorted({Path(folder).resolve() for folder in folders if Path(folder).is_dir()})
