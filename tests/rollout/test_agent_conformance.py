@@ -11,24 +11,19 @@ import itertools
 import json
 import random
 import re
+from types import SimpleNamespace
 
-import aiohttp
+import anthropic
+import openai
 import pytest
-from transformers.utils.chat_template_utils import render_jinja_template
 
-from megarl.chat.tokenizer import common_prefix_length
-from megarl.config import Config
 from megarl.data import Prompt
-from megarl.engines.completion import Completion
 from megarl.errors import InputError
-from megarl.rollout.agents.conversation import Conversation
-from megarl.rollout.agents.endpoint import AgentEndpoint
-from megarl.rollout.agents.session import AgentSession
-from megarl.rollout.context import RolloutContext
 from megarl.rollout.parser import turn_parser
 from megarl.rollout.turns import EnvironmentRunner
+from tests.support.protocol_chats import PROTOCOLS
+from tests.support.published_models import CALLS_WITHOUT_CONTENT, QUESTION, PublishedModels, Refused
 from tests.support.published_templates import CASES, STRINGS, TEMPLATES, TOOLS, conversation
-from tests.support.shared_parser_pool import SharedParserPool
 
 pytestmark = pytest.mark.xdist_group("agent_conformance")  # one import of SGLang serves all
 
@@ -45,12 +40,10 @@ NO_CALL_FORMAT = [*NO_TOOL_ROLE, "llama3", "llama3_1_v2", "qwen2", "qwen2_base",
 WITH_CALLS = [name for name in TEMPLATES if name not in NO_CALL_FORMAT]
 # These never show the model its tools, so a request with tools is refused unless a system message names them.
 IGNORES_TOOLS = [*NO_CALL_FORMAT, *(name for name in TEMPLATES if name.startswith("deepseek"))]
+ONE_OF_EACH_FORMAT = ["deepseekv3_v5", "glm4moe", "gptoss", "llama3_1", "mistral_nemo", "qwen3", "qwen3_6"]
 ONE_CALL_A_TURN = ["gptoss", "llama3_1", "llama3_2"]
-CALLS_WITHOUT_CONTENT = ["deepseekv3_v3", "deepseek_r1_distill", "deepseek_r1_distill_v2"]  # it must be None
 CALLS_IN_ONE_LIST = ["mistral_7b_v0_3", "mistral_nemo"]
 
-SYSTEM = {"role": "system", "content": "You may call look_up and write_note."}
-QUESTION = {"role": "user", "content": "Why?"}
 MARK = re.compile(r"#\d{6}")  # each text of a conversation ends in one
 HARD_STRINGS = [
     *STRINGS,
@@ -80,126 +73,10 @@ def results_for(message):
     return results or [{"role": "user", "content": "Go on."}]
 
 
-class Model:
-    """A published template, with megarl's endpoint in front of it."""
-
-    def __init__(self, template, folder, http, **settings):
-        self.template, self.http = template, http
-        self.source = settings.get("data", {}).get("chat_template_args", {}).get("chat_template")
-        self.source = self.source or template.source
-        rollout = {"agent": "unused:run", "max_new_tokens": 9999} | settings.pop("rollout", {})
-        config = Config(model={"path": str(folder)}, rollout=rollout, **settings)
-        self.context = RolloutContext(config, 9999)
-        self.endpoint = AgentEndpoint(self.context)
-        self.opening = [SYSTEM, QUESTION] if template.name in IGNORES_TOOLS else [QUESTION]
-
-    def render(self, messages, *, prompt):
-        """Renders with transformers alone. Some of DeepSeek's templates want arguments as text."""
-        messages = json.loads(json.dumps(messages))
-        for message in messages:
-            if message.get("tool_calls") and self.template.name.startswith("deepseek"):
-                message["content"] = (
-                    None if self.template.name in CALLS_WITHOUT_CONTENT else message["content"]
-                )
-                for function in (each["function"] for each in message["tool_calls"]):
-                    if "tojson" not in self.source:
-                        function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
-        tokens = {"bos_token": self.template.bos or "", "eos_token": self.template.stops[0]}
-        options = {"chat_template": self.source, "add_generation_prompt": prompt, **tokens}
-        return render_jinja_template([messages], tools=TOOLS, **options)[0][0]
-
-    def write(self, message):
-        """Returns the text that the model samples for the message, and the token that ends it."""
-        prompt, whole = self.render([QUESTION], prompt=True), self.render([QUESTION, message], prompt=False)
-        before_thinking = prompt.rpartition("<think>")[0]
-        if whole.startswith(prompt):
-            text = whole.removeprefix(prompt)
-        elif prompt.rstrip().endswith("<think>"):  # the prompt opens thinking that the turn does not show
-            text = "</think>" + whole.removeprefix(before_thinking).removeprefix("</think>")
-        else:
-            text = whole[common_prefix_length(prompt, whole) :]
-        if end := re.search("|".join(map(re.escape, self.template.stops)), text):
-            return text[: end.start()], end[0]
-        if self.template.model_type == "glm4_moe":  # it ends a turn by opening the next
-            return text, "<|observation|>" if message.get("tool_calls") else "<|user|>"
-        return text, self.template.stops[0]  # DeepSeek's first templates forget to end a turn of one call
-
-    def completion(self, text, stop_string=None):
-        ids = self.context.chat.encode(text)
-        return Completion(ids, [-1.0] * len(ids), False, stop_string, 0)
-
-    async def parse(self, text, tools=TOOLS, stop_string=None):
-        """`text` includes what ended the turn."""
-        prompt_end = self.render([QUESTION], prompt=True)[-40:]
-        return await self.context.parser.parse(prompt_end, self.completion(text, stop_string), tools, 0)
-
-    def trained(self, rows):
-        """Returns the text that trains, for each row."""
-        ids = [list(itertools.compress(row.response_ids, row.response_mask)) for row in rows]
-        return [self.context.chat.decode(each, special=True) for each in ids]
-
-    @contextlib.asynccontextmanager
-    async def episode(self):
-        episode = Episode(self)
-        with self.endpoint.key_for(episode.session) as episode.key:
-            yield episode
-            await episode.session.close()
-
-
-class Refused(Exception):
-    pass
-
-
-class Episode:
-    def __init__(self, model):
-        self.model = model
-        self.conversation = Conversation(model.context, self._generate)
-        self.session = AgentSession(model.context, self.conversation)
-
-    async def _generate(self, input_ids, max_tokens, stop=()):
-        self.last_input = self.model.context.chat.decode(input_ids, special=True)
-        return self.model.completion(self._next_turn)
-
-    async def ask(self, messages, turn):
-        """Returns the reply to the messages, for which the engine samples `turn`."""
-        self._next_turn = turn
-        url = f"{self.model.endpoint.url}/chat/completions"
-        body = {"model": "policy", "messages": messages, "tools": TOOLS}
-        async with self.model.http.post(url, json=body, headers={"Authorization": f"Bearer {self.key}"}) as r:
-            reply = await r.json()
-        if "error" in reply:
-            raise Refused(reply["error"]["message"])
-        return reply["choices"][0]["message"]
-
-    @property
-    def trained(self):
-        return self.model.trained(self.conversation.rows)
-
-
-class Models:
-    def __init__(self, folder):
-        self.folder = folder
-        self.parsers = SharedParserPool()
-        self.http = aiohttp.ClientSession()
-        self._started = {}
-
-    async def get(self, name, **settings):
-        key = name, repr(settings)
-        if key not in self._started:
-            folder = TEMPLATES[name].save_tokenizer(self.folder / name)
-            self._started[key] = Model(TEMPLATES[name], folder, self.http, **settings)
-            await self._started[key].endpoint.start()
-        return self._started[key]
-
-    async def close(self):
-        for part in (self.http, *(model.endpoint for model in self._started.values()), self.parsers.pool):
-            await part.close()
-
-
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     async def start():
-        return Models(tmp_path_factory.mktemp("models"))
+        return PublishedModels(tmp_path_factory.mktemp("models"))
 
     with asyncio.Runner() as runner, pytest.MonkeyPatch.context() as patch:
         models = runner.run(start())
@@ -381,9 +258,39 @@ async def test_a_template_without_a_format_for_calls_gets_that_of_hermes(models,
         assert episode.trained == [turn + turn] and results[0]["content"] in episode.last_input
 
 
-@pytest.mark.parametrize(
-    "name", ["deepseekv3_v5", "glm4moe", "gptoss", "llama3_1", "mistral_nemo", "qwen3_6"]
-)
+@pytest.mark.parametrize("name", ONE_OF_EACH_FORMAT)
+@on_loop
+async def test_every_protocols_client_sends_back_calls_and_broken_calls_into_the_same_row(models, name):
+    model = await models.get(name)
+    thinking = {model.template.thinking_field or "unread": "Hm."}
+    text, end = model.write(calling(call("multiply", b=5, a=7)) | thinking)
+    answer = "".join(model.write({"role": "assistant", "content": "35"} | thinking))
+    turns = [text + end, text.replace("multiply", "divide") + end, answer]
+    rows = set()
+    async with (
+        openai.AsyncOpenAI(base_url=model.endpoint.url, api_key="none") as openais,
+        anthropic.AsyncAnthropic(base_url=model.endpoint.url, api_key="none") as anthropics,
+    ):
+        for protocol, stream in itertools.product(PROTOCOLS.values(), (False, True)):
+            async with model.episode() as episode:
+                clients = SimpleNamespace(
+                    client=openais.with_options(api_key=episode.key),
+                    anthropic=anthropics.with_options(api_key=episode.key),
+                )
+                chat = protocol(clients, stream=stream, system="You may multiply.", tools=True)
+                episode.next_turn = turns[0]
+                assert (await chat.add("user", "7 * 5?").turn()).calls == ({"b": 5, "a": 7},)
+                chat.add_results("35")
+                episode.next_turn = turns[1]
+                assert "divide" in (await chat.turn()).text
+                episode.next_turn = turns[2]
+                assert (await chat.add("user", "No such tool.").turn()).text.strip() == "35"
+            assert episode.trained == ["".join(turns)]
+            rows.add(re.sub(r'"call_id": "\w+"', "", episode.last_input))  # Mistral's template shows it
+    assert len(rows) == 1
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH_FORMAT)
 @on_loop
 async def test_an_environment_gets_the_same_calls_and_answers_them_in_the_same_row(models, name):
     rollout = {"agent": None, "environment": "tests.support.echoing_environment:EchoingEnvironment"}
