@@ -38,10 +38,9 @@ def data(
 ) -> None:
     """Show the prompts as they are read."""
     from megarl.config import load_config
-    from megarl.controller.sources import choose_prompt_source
 
     config = load_config(None, overrides or [])
-    prompts = choose_prompt_source(config).read_files(config, "FILE", [file])
+    prompts = _read(config, file)
     renderer = _renderer(config, prompts) if render else None
     if json:
         sys.stdout.writelines(_as_json(prompts, renderer))
@@ -50,6 +49,16 @@ def data(
     else:
         for line in _summary(prompts, renderer, config.data.max_prompt_tokens):
             print(_printable(line))
+
+
+def _read(config: "Config", file: str) -> "PromptDataset":
+    if config.algorithm.objective == "rl":  # asking an objective for its source would take seconds of imports
+        from megarl.rollout.plugin_checks import load_checked_prompts
+
+        return load_checked_prompts(config, "FILE", [file])
+    from megarl.controller.sources import choose_prompt_source
+
+    return choose_prompt_source(config).read_files(config, "FILE", [file])
 
 
 @dataclass(frozen=True)

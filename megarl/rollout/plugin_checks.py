@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from megarl.data.dataset import PromptDataset, load_prompts
 from megarl.data.row_checks import RowConsumers
 from megarl.errors import InputError
 from megarl.rewards.builtin import BUILTIN_REWARDS
@@ -38,6 +40,13 @@ def check_plugins(config: Config) -> None:
         load_environment(config.rollout.environment, config.rollout.environment_args)
     if config.rollout.agent:
         load_agent(config.rollout.agent, config.rollout.agent_args)
+
+
+def load_checked_prompts(config: Config, key: str, files: Sequence[str]) -> PromptDataset:
+    """Reads the files that `key` names, and refuses a row that the reward function could not grade."""
+    return load_prompts(
+        files, config.data, key=key, require_answer=needs_answer(config), consumers=row_consumers(config)
+    )
 
 
 def needs_answer(config: Config) -> bool:

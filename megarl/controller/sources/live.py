@@ -24,7 +24,7 @@ from megarl.controller.sources.source import Inputs, ModelInfo, SourceData
 from megarl.controller.startup import Startup
 from megarl.controller.timing import Timer
 from megarl.controller.validation import RolloutValidator
-from megarl.data.dataset import PromptDataset, load_prompts
+from megarl.data.dataset import PromptDataset
 from megarl.engines.engine_checks import check_engine
 from megarl.engines.engine_group import EngineGroup
 from megarl.engines.external_servers import check_can_reach_actor
@@ -71,8 +71,7 @@ class LiveSource(PromptFileSource):
 
     @classmethod
     def load_files(cls, config: Config, key: str, files: Sequence[str]) -> PromptDataset:
-        needs_answer, consumers = plugin_checks.needs_answer(config), plugin_checks.row_consumers(config)
-        return load_prompts(files, config.data, key=key, require_answer=needs_answer, consumers=consumers)
+        return plugin_checks.load_checked_prompts(config, key, files)
 
     @classmethod
     def read_data(cls, config: Config, model: ModelInfo) -> SourceData:
