@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from json import dumps
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -27,7 +28,9 @@ SHOWN_LINES = 40  # of a templated prompt
 
 
 def data(
-    file: Annotated[str, typer.Argument(help="A prompt file, a Hugging Face data set or a generated task.")],
+    file: Annotated[
+        str, typer.Argument(help="A prompt file, shards, a Hugging Face data set or a generated task.")
+    ],
     overrides: Annotated[
         list[str] | None, typer.Argument(help="Settings such as data.prompt_key=question.")
     ] = None,
@@ -35,10 +38,24 @@ def data(
     render: Annotated[
         bool, typer.Option("--render", help="Add each row's templated text and its tokens. Needs model.path.")
     ] = False,
+    pass_rates: Annotated[
+        Path | None,
+        typer.Option(
+            help="Take FILE as a run's folder, and write its prompts' history to this Parquet file."
+        ),
+    ] = None,
 ) -> None:
-    """Show the prompts as they are read."""
+    """Show the prompts as they are read, or write a run's pass rate for each prompt."""
     from megarl.config import load_config
 
+    if pass_rates:
+        from megarl.runs.pass_rates import write_pass_rates
+
+        if overrides or json or render:
+            raise InputError("--pass-rates: takes a run's folder, and no settings or other options")
+        step, count = write_pass_rates(Path(file), pass_rates)
+        print(_printable(f"{pass_rates}: {count:,} prompts, as of the checkpoint of step {step}"))
+        return
     config = load_config(None, overrides or [])
     prompts = _read(config, file)
     renderer = _renderer(config, prompts) if render else None
@@ -160,7 +177,7 @@ def _as_json(prompts: Sequence["Prompt"], render: _Render | None) -> Iterator[st
 
 
 def _columns_and_duplicates(prompts: "PromptDataset") -> Iterator[str]:
-    (source,) = prompts.sources_read
+    source = prompts.sources_read[0]  # shards all have the same columns
     answer = f"the answer from {source.answer_column!r}" if source.answer_column else "no answer"
     yield f"columns: the prompt from {source.prompt_column!r}, {answer}"
     yield f"duplicates: {_describe_duplicates(prompts)}"

@@ -1,6 +1,6 @@
 """Compares a run's config with a stored one, and decides whether the run may resume from it.
 
-Each key declares on its field whether a resume may change it: see `Resume` in `schema/fields.py`.
+Each key declares on its field whether a resume may change it: see `Resume` in `schema/section.py`.
 """
 
 import json
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megarl.config.keys import change_texts, changed_keys, resume_rule, settings_of, texts_in
+from megarl.config.keys import change_texts, changed_keys, resume_rule, settings_of, task_may_set, texts_in
 from megarl.config.migrations import KEYS_WITH_DROPPED_ENTRIES, OLD_DEFAULTS, with_dropped_entries
 from megarl.config.schema import Config
 from megarl.config.schema.section import Resume
@@ -61,6 +61,12 @@ def check_resumable(
     return changes
 
 
+def is_another_task(before: Config, after: Config, task: str) -> bool:
+    """Whether a fork has changed the task in a way that a resume could not."""
+    changes = changes_between(before.for_task(task), after.for_task(task))
+    return any(task_may_set(change.key) and resume_rule(change.key) is Resume.FIXED for change in changes)
+
+
 def check_same_training(config: Config, before: Config, run: Path) -> None:
     """Refuses every change that affects training. A sweep's run must keep its settings from start to end."""
     changes = [change for change in changes_between(before, config) if change.affects_training]
@@ -96,8 +102,12 @@ def _why_this_value_is_refused(change: Change, config: Config) -> str | None:
         return "a critic cannot be added or removed"
     if change.key == "rollout.prompts_per_step" and config.run.epochs:
         return "run.epochs is counted in batches of one size, so set run.steps instead"
-    if split_task_key(change.key)[1] == "weight" and not (change.before and change.after):
-        return "a task's weight cannot change to or from 0"
+    if (
+        split_task_key(change.key)[1] == "weight"
+        and not (change.before and change.after)
+        and config.run.epochs
+    ):
+        return "run.epochs is counted in the prompts of the tasks that train, so set run.steps instead"
     role, _, name = change.key.partition(".")
     follows_run_length = name == "lr_decay_steps" and name not in config.trainer(role).model_fields_set
     if follows_run_length and change.before and change.after:
@@ -108,8 +118,8 @@ def _why_this_value_is_refused(change: Change, config: Config) -> str | None:
 def _may_change(change: Change, *, fork: bool) -> bool:
     if change.key == "algorithm.teacher":  # a teacher's server may move
         return all(str(value).startswith(("http://", "https://")) for value in (change.before, change.after))
-    if change.key == "run.seed":
-        return fork
+    if fork and (change.key in ("run.seed", "tasks") or task_may_set(change.key)):
+        return True
     return resume_rule(change.key) is not Resume.FIXED
 
 

@@ -62,7 +62,7 @@ class Attempt:
             with self._saving_at_the_end(), ExitStack() as engines:
                 components = self._start_workers(Startup(config, workers, engines, self._display.status))
                 self._begin_run_folder()
-                saver = CheckpointSaver(config, self._inputs, start.provenance, components.trainers)
+                saver = CheckpointSaver(config, self._inputs, start, components.trainers)
                 self.loop = Loop(config, components, folder, start.progress, saver, metrics_log, self.signals)
                 workers.enter_context(self.signals.handled())
                 self._train(self.loop, saver)

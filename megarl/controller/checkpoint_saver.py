@@ -20,7 +20,7 @@ from megarl.controller.trainer_group import TrainerGroup
 from megarl.models.model_folder import SMALL_FILES
 from megarl.runs import checkpoints
 from megarl.runs.checkpoints import MODEL_FILES, PARTIAL, STATE_FILE, Progress
-from megarl.runs.provenance import Provenance
+from megarl.runs.resuming import StartPoint
 from megarl.utils.files import step_name, write_atomically
 from megarl.workers.trainer_worker import TrainerWorker
 
@@ -29,11 +29,11 @@ _STALL_SECONDS = 30  # a save whose files have not grown for so long will not fi
 
 class CheckpointSaver:
     def __init__(
-        self, config: Config, inputs: Inputs, provenance: Provenance, trainers: Sequence[TrainerGroup]
+        self, config: Config, inputs: Inputs, start: StartPoint, trainers: Sequence[TrainerGroup]
     ) -> None:
         self._config = config
         self._inputs = inputs
-        self._provenance = provenance
+        self._start = start
         self._trainers = trainers
         self._folder = Path(str(config.run.dir), "checkpoints")
         self._in_flight: Path | None = None
@@ -49,10 +49,11 @@ class CheckpointSaver:
         state = {
             "format_version": checkpoints.FORMAT_VERSION,
             "progress": progress.to_json(),
-            "data": self._inputs.data.fingerprint,
-            "provenance": self._provenance,
+            "data": self._start.data,
+            "provenance": self._start.provenance,
             "config": without_secrets(self._config).model_dump(mode="json", exclude={"cluster"}),
         }
+        checkpoints.write_histories(save, progress)
         _write_state(save, state, metrics)
         for trainer in self._trainers:
             trainer.workers.call(TrainerWorker.begin_save, save / trainer.role)

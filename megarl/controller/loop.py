@@ -51,7 +51,6 @@ class Loop:
         # The step that is under way.
         self.step = progress.step
         self.weight_version = progress.weight_version  # counts the steps that have changed the weights
-        self._data_positions = progress.positions
         self._timer = Timer()
         self._step_metrics: dict[str, float] = {}
         self._is_updating = False  # while true, the trainers may hold half-updated weights
@@ -109,7 +108,6 @@ class Loop:
         while not is_last:
             with self._signals.interruptible():
                 part, is_last = next(parts)
-            self._data_positions = self.source.positions
             yield part, is_last
 
     def mask(self, batch: Batch) -> Batch:
@@ -156,7 +154,9 @@ class Loop:
 
     def finish_update(self, batch: Batch) -> None:
         """From here on the step counts: however the run ends, it is recorded and, if possible, saved."""
-        self.progress = Progress(self.step, self.weight_version, self._data_positions)
+        self.source.finish_step(batch)
+        positions = {**self.progress.positions, **self.source.positions}  # a task of weight 0 keeps its own
+        self.progress = Progress(self.step, self.weight_version, positions)
         self._is_updating = False
         self.metrics = self._step_metrics | self.source.sampling_metrics
         self.components.recorder.begin(batch, self.step)

@@ -5,12 +5,13 @@ import json
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 
 import numpy as np
 
 from megarl.data.prompt import Prompt
+from megarl.data.prompt_history import PromptHistory
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Position:
 
     prompts: int = 0
     pending: tuple[int, ...] = ()
+    # Not a copy: it changes only as a step finishes, which is when the position to store changes too.
+    history: PromptHistory | None = field(default=None, compare=False, repr=False)
 
 
 class PromptCursor:
@@ -34,7 +37,7 @@ class PromptCursor:
         if not prompts:
             raise ValueError("a cursor needs at least one prompt")
         self.position = position
-        self._prompts = prompts
+        self.prompts = prompts
         self._seed = seed
         self._shuffle = shuffle
         self._epoch = -1
@@ -46,18 +49,17 @@ class PromptCursor:
         return taken
 
     def at(self, position: int) -> Prompt:
-        return self._prompts[self._index(position)]
+        epoch, offset = divmod(position, len(self.prompts))
+        return self.prompts[int(self.order(epoch, len(self.prompts))[offset])]
 
-    def _index(self, position: int) -> int:
-        epoch, offset = divmod(position, len(self._prompts))
-        if not self._shuffle:
-            return offset
-        if epoch != self._epoch:
+    def order(self, epoch: int, count: int) -> np.ndarray:
+        """Returns the order in which an epoch visits `count` prompts."""
+        if (epoch, count) != (self._epoch, len(self._order)):
             # Unlike Generator, RandomState keeps its streams, so a run resumes across a NumPy upgrade.
             random = np.random.RandomState(np.random.MT19937([self._seed, epoch]))
             self._epoch = epoch
-            self._order = random.permutation(len(self._prompts))
-        return int(self._order[offset])
+            self._order = random.permutation(count) if self._shuffle else np.arange(count)
+        return self._order
 
 
 class TaskMix:

@@ -12,7 +12,7 @@ from typing import overload
 
 from megarl.config.schema.data import DataConfig
 from megarl.data.columns import RowReader, SFTRowReader
-from megarl.data.formats.opening import RowSource, open_rows
+from megarl.data.formats.opening import RowSource, open_shards
 from megarl.data.formats.rows import TOO_DEEP, BadRow, Location
 from megarl.data.prompt import Prompt
 from megarl.data.row_checks import RowChecker, RowConsumers
@@ -24,7 +24,7 @@ _BYTES_IN_MEMORY = 2**27
 
 @dataclass(frozen=True)
 class SourceSummary:
-    """Which columns were taken from one source, and where its prompts end in the data set."""
+    """Which columns were taken from one source or shard, and where its prompts end in the data set."""
 
     source: str
     prompt_column: str
@@ -48,29 +48,50 @@ def load_prompts(
     if not sources:
         raise InputError(f"{key}: no prompts are given; name a file, or a task such as arithmetic:train")
     # Every name is checked before the first file is read, which may take a while.
-    opened = [(spec, open_rows(spec, config, key)) for spec in sources]
+    opened = [(spec, open_shards(spec, config, key)) for spec in sources]
     prompts = PromptDataset()
-    for spec, source in opened:
+    for spec, shards in opened:
         before = len(prompts)
-        source_config = config
-        if source.generated:  # the column keys describe the user's files, which may be mixed with this task
-            source_config = config.updated({"prompt_key": None, "answer_key": None})
-        if supervised:
-            reader: RowReader = SFTRowReader(source_config, source.name)
-        else:
-            reader = RowReader(source_config, source.name, require_answer)
-        checker = RowChecker(spec, source_config, consumers or RowConsumers(), supervised=supervised)
-        try:
-            _read_into(prompts, source, reader, checker)
-        except BadRow as error:
-            where = f"{spec}, {error.location}" if error.location else spec
-            raise InputError(f"{where}: {error}") from None
+        for file, source in shards.items():
+            source_config = config
+            if (
+                source.generated
+            ):  # the column keys describe the user's files, which may be mixed with this task
+                source_config = config.updated({"prompt_key": None, "answer_key": None})
+            if supervised:
+                reader: RowReader = SFTRowReader(source_config, source.name)
+            else:
+                reader = RowReader(source_config, source.name, require_answer)
+            checker = RowChecker(file, source_config, consumers or RowConsumers(), supervised=supervised)
+            _read_file(prompts, file, source, reader, checker)
         if len(prompts) == before:
             raise InputError(f"{key}: {spec} holds no prompts")
-        prompts.sources_read.append(
-            SourceSummary(spec, str(reader.prompt.found), reader.answer.found, len(prompts))
-        )
+        _check_same_columns(spec, [summary for summary in prompts.sources_read if summary.end > before])
     return prompts
+
+
+def _read_file(
+    prompts: "PromptDataset", file: str, source: RowSource, reader: RowReader, checker: RowChecker
+) -> None:
+    before = len(prompts)
+    try:
+        _read_into(prompts, source, reader, checker)
+    except BadRow as error:
+        where = f"{file}, {error.location}" if error.location else file
+        raise InputError(f"{where}: {error}") from None
+    if len(prompts) > before:  # one of several shards may be empty
+        summary = SourceSummary(file, str(reader.prompt.found), reader.answer.found, len(prompts))
+        prompts.sources_read.append(summary)
+
+
+def _check_same_columns(spec: str, shards: Sequence[SourceSummary]) -> None:
+    first = shards[0]
+    for shard in shards:
+        if (shard.prompt_column, shard.answer_column) != (first.prompt_column, first.answer_column):
+            raise InputError(
+                f"{shard.source}: has its prompts and answers in other columns than {first.source}, though "
+                f"both are shards of {spec}; list unlike files one by one"
+            )
 
 
 def _read_into(prompts: "PromptDataset", source: RowSource, reader: RowReader, checker: RowChecker) -> None:

@@ -4,19 +4,20 @@ A checkpoint is written as `step_N.partial`, and committed by a rename. The cont
 first and the ranks write their metadata last, so the folder itself shows whether the save has finished.
 """
 
-import dataclasses
 import json
 import os
 import shutil
+import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from megarl.data import Position
+from megarl.data.prompt_history import PromptHistory
 from megarl.errors import InputError
 from megarl.runs.run_folder import is_running
-from megarl.utils.files import by_step
+from megarl.utils.files import by_step, name_file_on_error
 
 FORMAT_VERSION = 3
 MODEL_FILES = "huggingface"
@@ -35,19 +36,41 @@ class Progress:
 
     def to_json(self) -> dict[str, Any]:
         """A run without tasks stores its one position at the top level, and others under `tasks`."""
-        tasks = {task: dataclasses.asdict(position) for task, position in self.positions.items()}
+        tasks = {task: _position_to_json(task, position) for task, position in self.positions.items()}
         stored = {"step": self.step, "weight_version": self.weight_version}
         if "" in tasks or not tasks:
-            return stored | tasks.get("", dataclasses.asdict(Position()))
+            return stored | tasks.get("", _position_to_json("", Position()))
         return stored | {"tasks": tasks}
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "Progress":
+        """The histories are left out. `read_progress` adds them."""
         positions = {
             task: Position(position["prompts"], tuple(position.get("pending", ())))  # new in format 3
-            for task, position in stored.get("tasks", {"": stored}).items()
+            for task, position in _stored_tasks(stored).items()
         }
         return Progress(stored["step"], stored["weight_version"], positions)
+
+
+def write_histories(save: Path, progress: Progress) -> None:
+    for task, position in progress.positions.items():
+        if position.history:
+            with name_file_on_error(save / _history_file(task)):
+                position.history.save(save / _history_file(task))
+
+
+def read_progress(checkpoint: Path) -> Progress:
+    stored = read_state(checkpoint)["progress"]
+    progress = Progress.from_json(stored)
+    positions = dict(progress.positions)
+    for task, position in _stored_tasks(stored).items():
+        if "history" in position:
+            try:
+                history = PromptHistory.load(checkpoint / position["history"])
+            except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+                raise _damaged(checkpoint, error) from None
+            positions[task] = replace(positions[task], history=history)
+    return replace(progress, positions=positions)
 
 
 def checkpoints_by_step(run: Path) -> dict[int, Path]:
@@ -63,7 +86,7 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
     try:
         state = json.loads((checkpoint / STATE_FILE).read_bytes())
     except (OSError, ValueError) as error:
-        raise InputError(f"{checkpoint} is damaged ({error}); move it away to use an earlier one") from None
+        raise _damaged(checkpoint, error) from None
     if state["format_version"] > FORMAT_VERSION:
         raise InputError(f"{checkpoint}: format_version {state['format_version']} needs a newer megarl")
     return state
@@ -93,6 +116,23 @@ def clean_up_partial_saves(run: Path) -> None:
         commit(save)
     for leftover in by_step(run / "checkpoints", PARTIAL).values():
         shutil.rmtree(leftover, ignore_errors=True)  # a rank that is being stopped may still write
+
+
+def _position_to_json(task: str, position: Position) -> dict[str, Any]:
+    stored = {"prompts": position.prompts, "pending": position.pending}
+    return stored | {"history": _history_file(task)} if position.history else stored
+
+
+def _stored_tasks(progress: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    return progress.get("tasks", {"": progress})
+
+
+def _history_file(task: str) -> str:
+    return f"prompts-{task}.npz" if task else "prompts.npz"
+
+
+def _damaged(checkpoint: Path, error: Exception) -> InputError:
+    return InputError(f"{checkpoint} is damaged ({error}); move it away to use an earlier one")
 
 
 def _finished_saves(run: Path) -> dict[int, Path]:

@@ -49,6 +49,7 @@ def _plugins(config: Config) -> Iterator[tuple[str, str | None]]:
     for number, rule in enumerate(config.mask.rules):
         yield f"mask.rules[{number}]", rule
     for task, task_config in config.task_configs.items():
+        yield f"{task_prefix(task)}data.sampler", task_config.data.sampler
         yield f"{task_prefix(task)}reward.function", task_config.reward.function
         yield f"{task_prefix(task)}rollout.environment", task_config.rollout.environment
         yield f"{task_prefix(task)}rollout.agent", task_config.rollout.agent

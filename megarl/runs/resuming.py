@@ -5,15 +5,23 @@ A *fork* continues from another run's checkpoint (`run.start_from`), in a folder
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 from megarl.config import Config
-from megarl.config.comparing import Change, check_resumable, completed_from, with_defaults_of
+from megarl.config.comparing import Change, check_resumable, completed_from, is_another_task, with_defaults_of
+from megarl.config.schema.tasks import task_prefix
 from megarl.data import Prompt
 from megarl.errors import InputError
-from megarl.runs.checkpoints import PARTIAL, STATE_FILE, Progress, checkpoints_by_step, read_state
+from megarl.runs.checkpoints import (
+    PARTIAL,
+    STATE_FILE,
+    Progress,
+    checkpoints_by_step,
+    read_progress,
+    read_state,
+)
 from megarl.runs.provenance import VERSION, Provenance, describe_changes, read_provenance
 from megarl.utils.files import write_atomically
 
@@ -28,12 +36,13 @@ class StartPoint:
     """Where a run starts, and what has changed since that checkpoint. The defaults are a fresh start."""
 
     provenance: Provenance
+    data: Fingerprint  # also of the tasks that have trained, and whose weight is now 0
     progress: Progress = field(default_factory=Progress)
     checkpoint: Path | None = None
     is_fork: bool = False
     changes: list[Change] = field(default_factory=list)
     previous_config: Config | None = None  # the checkpoint's config, if any setting has changed
-    other_changes: list[str] = field(default_factory=list)  # of the provenance
+    other_changes: list[str] = field(default_factory=list)  # of the provenance, and of a fork's data
 
     @property
     def all_changes(self) -> list[str]:
@@ -53,10 +62,10 @@ def find_start(config: Config, run: Path, data: Fingerprint, validation: Sequenc
     provenance = read_provenance(config, validation)
     checkpoint = find_checkpoint(config, run)
     if checkpoint is None:
-        return StartPoint(provenance)
+        return StartPoint(provenance, data)
     state = read_state(checkpoint)
     is_fork = not checkpoints_by_step(run)
-    progress = Progress.from_json(state["progress"])
+    progress = read_progress(checkpoint)
     before = Config.model_validate(state["config"])
     source = config.run.start_from
     if not is_fork and source not in (None, before.run.start_from):
@@ -65,18 +74,34 @@ def find_start(config: Config, run: Path, data: Fingerprint, validation: Sequenc
             "unset the key to resume from those checkpoints, or choose another run.dir"
         )
     changes = check_resumable(config, state["config"], checkpoint, fork=is_fork)
-    if state["data"] != data:
-        key = _key_of_changed_data(config, state["data"], data)
+    stored, given = _by_task(state["data"]), _by_task(data)
+    changed = {task for task in stored.keys() & given.keys() if stored[task] != given[task]}
+    if changed and not is_fork:
         raise InputError(
-            f"{key}: the data differ from those that {checkpoint} was trained on; "
-            "restore them, or start a new run in another run.dir"
+            f"{_data_keys(config, changed)}: the data differ from those that {checkpoint} was trained on; "
+            "restore them, or fork the run with run.start_from and another run.dir"
         )
+    # A task whose weight is 0 is not read, and keeps its place until it trains again.
+    candidates = [task for task in stored if task in given or task in config.tasks]
+    continued = {
+        task for task in candidates if not (task in changed or is_another_task(before, config, task))
+    }
+    if is_fork and config.run.epochs and continued != stored.keys() | given.keys():
+        raise InputError("run.epochs: counts from step 0, so a fork onto other data must set run.steps")
+    positions = {task: position for task, position in progress.positions.items() if task in continued}
+    progress = replace(progress, positions=positions)
+    if not isinstance(data, str):
+        data = {task: stored[task] for task in sorted(continued)} | given
     if is_fork and progress.step >= config.run.steps:
         length = "run.epochs" if config.run.epochs else "run.steps"
         raise InputError(f"{length}: a fork continues from step {progress.step} of its source, so raise this")
     other_changes = list(describe_changes(state.get("provenance", {}), provenance))
+    if starting := given.keys() - continued:
+        other_changes.append(f"{_data_keys(config, starting)}: is read from its beginning")
     previous_config = completed_from(before, config) if changes else None
-    return StartPoint(provenance, progress, checkpoint, is_fork, changes, previous_config, other_changes)
+    return StartPoint(
+        provenance, data, progress, checkpoint, is_fork, changes, previous_config, other_changes
+    )
 
 
 def find_checkpoint(config: Config, run: Path) -> Path | None:
@@ -135,9 +160,11 @@ def _checkpoint_to_fork(source: Path, run: Path) -> Path:
     return committed[step]
 
 
-def _key_of_changed_data(config: Config, before: Fingerprint, now: Fingerprint) -> str:
+def _by_task(data: Fingerprint) -> dict[str, str]:
+    return {"": data} if isinstance(data, str) else dict(data)
+
+
+def _data_keys(config: Config, tasks: set[str]) -> str:
     if config.rollout.from_file:
         return "rollout.from_file"
-    if isinstance(before, str) or isinstance(now, str):
-        return "data.train"
-    return ", ".join(f"tasks.{task}.data.train" for task in now if now[task] != before[task])
+    return ", ".join(f"{task_prefix(task)}data.train" for task in sorted(tasks))

@@ -320,7 +320,7 @@ def test_a_row_over_the_limit_is_refused(load, name, place):
         ([], "data.validation: no prompts"),
         (["arithmetic:valid"], "did you mean arithmetic:validation?"),
         (["hf:name"], "hf:NAME[:CONFIG]:SPLIT"),
-        (["."], "is a folder"),
+        (["."], "the folder holds"),
     ],
 )
 def test_a_bad_source_name_is_refused(sources, message):

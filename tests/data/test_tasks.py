@@ -181,7 +181,6 @@ def test_resuming_checks_each_tasks_settings(load, tmp_path):
         "tasks.products.rollout.max_new_tokens: 32 -> 8",
     }
     for override, message in {
-        "tasks.sums.weight=0": "tasks.sums.weight: is 0.0, but .* 2.0",
         "tasks.products.data.shuffle=false": "tasks.products.data.shuffle",
         "tasks.sums=null": r"tasks: is \['products'\]",
     }.items():
@@ -266,6 +265,55 @@ def test_a_checkpoint_keeps_each_tasks_position_and_names_the_one_whose_data_cha
     assert find_start(config, tmp_path, hashes).progress == progress
     with pytest.raises(InputError, match=r"tasks\.sums\.data\.train: the data differ"):
         find_start(config, tmp_path, hashes | {"sums": "other"})
+
+
+def save(run, config, start, positions):
+    state = {"progress": Progress(3, 2, positions).to_json(), "data": start.data, "format_version": 3}
+    (checkpoint := run / "checkpoints" / "step_000003").mkdir(parents=True, exist_ok=True)
+    (checkpoint / "state.json").write_text(json.dumps(state | {"config": config.model_dump(mode="json")}))
+
+
+def test_a_task_keeps_its_place_and_its_hash_while_its_weight_is_0(load, tmp_path):
+    only_sums, both = load("tasks.products.weight=0"), load()
+    save(tmp_path, only_sums, find_start(only_sums, tmp_path, {"sums": "s"}), {"sums": Position(9)})
+    start = find_start(both, tmp_path, {"products": "p", "sums": "s"})
+    assert start.progress.positions == {"sums": Position(9)}
+    assert start.describe()[-1] == "from step 4, tasks.products.data.train: is read from its beginning"
+
+    save(tmp_path, both, start, positions := {"products": Position(4), "sums": Position(12)})
+    start = find_start(only_sums, tmp_path, {"sums": "s"})
+    save(tmp_path, only_sums, start, start.progress.positions)
+    assert find_start(both, tmp_path, {"products": "p", "sums": "s"}).progress.positions == positions
+    with pytest.raises(InputError, match=r"tasks\.products\.data\.train: the data differ"):
+        find_start(both, tmp_path, {"products": "other", "sums": "s"})
+    with pytest.raises(InputError, match=r"run\.epochs is counted in the prompts of the tasks that train"):
+        find_start(load("run.epochs=9"), tmp_path, {"products": "p", "sums": "s"})
+
+
+@pytest.mark.parametrize(
+    ("changes", "hashes", "continued"),
+    [
+        ([], {"products": "p", "sums": "s"}, ["products", "sums"]),
+        ([], {"products": "harder", "sums": "s"}, ["sums"]),
+        (["tasks.sums.data.shuffle=false"], {"products": "p", "sums": "s"}, ["products"]),
+        (
+            ["tasks.sums=null", "tasks.code={data: {train: c.jsonl}}"],
+            {"code": "c", "products": "p"},
+            ["products"],
+        ),
+        (["tasks=null"], "one file", []),
+    ],
+)
+def test_a_fork_starts_each_changed_task_at_its_beginning(load, tmp_path, changes, hashes, continued):
+    source, positions = tmp_path / "source", {"products": Position(4), "sums": Position(12)}
+    save(source, load(), find_start(load(), source, {"products": "p", "sums": "s"}), positions)
+    changes = [*changes, f"run.start_from={source}"]
+    start = find_start(load(*changes), tmp_path / "fork", hashes)
+    assert start.progress == Progress(3, 2, {task: positions[task] for task in continued})
+    assert start.data == hashes
+    if len(continued) < 2:
+        with pytest.raises(InputError, match="a fork onto other data must set"):
+            find_start(load(*changes, "run.epochs=9"), tmp_path / "fork", hashes)
 
 
 def test_a_released_checkpoints_position_is_that_of_the_unnamed_task():

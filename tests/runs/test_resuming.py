@@ -108,8 +108,8 @@ def test_bad_forks_are_refused(tmp_path):
     }.items():
         with pytest.raises(InputError, match=message):
             start(fork, *settings)
-    with pytest.raises(InputError, match=r"data\.train: the data differ"):
-        find_start(configure(fork, f"run.start_from={base}"), fork, "other data")
+    with pytest.raises(InputError, match=r"data\.train: the data differ .* fork the run"):
+        find_start(configure(base), base, "other data")
 
 
 def test_each_seed_of_a_sweep_forks_the_run_of_the_same_seed(tmp_path):

@@ -12,11 +12,11 @@ import psutil
 
 
 class Command:
-    def __init__(self, folder, *overrides, launcher=()):
+    def __init__(self, folder, *overrides, launcher=(), recipe="recipe.yaml"):
         self.run, self.output = folder / "run", folder / "output.txt"
         (folder / "recipe.yaml").write_text("")
         self.seen = set()
-        train = [*launcher, sys.executable, "-m", "megarl", "train", "recipe.yaml", f"run.dir={self.run}"]
+        train = [*launcher, sys.executable, "-m", "megarl", "train", recipe, f"run.dir={self.run}"]
         with self.output.open("w") as output:
             self.process = subprocess.Popen(
                 [*train, *overrides],

@@ -28,6 +28,7 @@ class SupervisedFineTuning(Objective):
             *keys_except("rollout", "prompts_per_step", "from_file"),
             *keys_except("algorithm", "objective"),
             *keys_except("validation", "every", "before_training", "max_prompts"),
+            *["data.retire_above", "data.sampler"],
             *["reward", "critic", "reference", "cluster.colocate", "mask.max_logprob_gap"],
         ]
         yield UnusedKeys(keys, "sft samples nothing, and its loss is the mean cross-entropy")

@@ -2,20 +2,20 @@
 
 from typing import Annotated, Any
 
-from pydantic import PositiveInt, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
 from megarl.config.migrations import with_old_defaults
-from megarl.config.schema.section import OneOrMany, PathOrName, Resume, Section, Text, Trait
+from megarl.config.schema.section import OneOrMany, PathOrName, Plugin, Resume, Section, Text, Trait
 
 
 class DataConfig(Section):
     # A resume compares the contents of the files instead of their paths, so the files may move.
     # That also catches a `prompt_key` that changes the prompts.
     train: Annotated[list[PathOrName], OneOrMany, Resume.FREE, Trait.PER_TASK] = []
-    """The training prompts: one file or data set, or a list of them. On a resume they may have moved, but
-    must hold the same prompts."""
+    """The training prompts: a file, folder, glob or data set, or a list of them. On a resume they may have
+    moved, but must hold the same prompts."""
     validation: Annotated[list[PathOrName], OneOrMany, Resume.FREE, Trait.PER_TASK] = []
-    """The validation prompts: one file or data set, or a list of them."""
+    """The validation prompts, named in the same way."""
     prompt_key: Annotated[Text | None, Resume.FREE, Trait.PER_TASK] = None
     """The column that holds the prompt; a dot selects a nested field. If unset, the usual names are tried."""
     answer_key: Annotated[Text | None, Trait.PER_TASK] = None
@@ -37,8 +37,17 @@ class DataConfig(Section):
     """Text that is appended to the last user message of every prompt."""
     shuffle: Annotated[bool, Trait.PER_TASK] = True
     """Shuffle the training prompts anew for each epoch."""
+    retire_above: Annotated[float | None, Field(gt=0, le=1), Resume.ADJUSTABLE, Trait.PER_TASK] = None
+    """A prompt whose last group had at least this pass rate sits out later epochs."""
+    sampler: Annotated[Plugin | None, Resume.ADJUSTABLE, Trait.PER_TASK] = None
+    """Your own function that chooses each epoch's prompts from their history, as `module:name` or
+    `file.py:name`."""
     max_row_bytes: Annotated[PositiveInt, Resume.FREE, Trait.PER_TASK] = 16 * 2**20
     """A row of the data that takes more bytes than this is refused."""
+
+    @property
+    def has_curriculum(self) -> bool:
+        return self.retire_above is not None or self.sampler is not None
 
     @model_validator(mode="before")
     @classmethod

@@ -8,6 +8,7 @@ A key that says nothing gets the safe meaning: a resume may not change it, and a
 """
 
 import functools
+import glob
 import types
 from collections.abc import Iterable, Mapping
 from enum import Enum, auto
@@ -32,7 +33,7 @@ from megarl.utils.env_references import variable_of
 class Resume(Enum):
     """What a run that resumes or forks from a checkpoint may do with a key."""
 
-    FIXED = auto()  # It must keep the checkpoint's value.
+    FIXED = auto()  # It must keep the checkpoint's value, unless it is a task's own and the run is a fork.
     ADJUSTABLE = auto()  # It may change. That changes what later steps learn, so the run records it.
     FREE = auto()  # It may change, and the run learns the same. Parallelism and timeouts are such keys.
 
@@ -67,7 +68,12 @@ def _absolute(path: str) -> str:
 
 
 def _absolute_if_local(path: str) -> str:
-    return _absolute(path) if Path(path).expanduser().exists() else path
+    local = Path(path).expanduser()
+    if local.exists():
+        return _absolute(path)
+    if any(glob.iglob(str(local), recursive=True)):  # noqa: PTH207
+        return str(glob.escape(str(Path.cwd())) / local)
+    return path
 
 
 def _absolute_if_file(spec: str) -> str:

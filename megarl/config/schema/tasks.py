@@ -22,7 +22,7 @@ _TASK_PREFIX = re.compile(r"tasks\.[^.]+\.")
 class TaskConfig(Section):
     weight: Annotated[NonNegativeFloat, Resume.ADJUSTABLE] = 1.0
     """The task's share of each step's prompts is this divided by the sum of all weights. With 0, the task is
-    only validated. A resume cannot change it to or from 0."""
+    only validated."""
     data: DataConfig = DataConfig()
     """Keys of `data` that override the top level's for this task."""
     reward: RewardConfig = RewardConfig()

@@ -24,6 +24,7 @@ from megarl.controller.sources.source import Inputs, ModelInfo, SourceData
 from megarl.controller.startup import Startup
 from megarl.controller.timing import Timer
 from megarl.controller.validation import RolloutValidator
+from megarl.data.curriculum import load_sampler
 from megarl.data.dataset import PromptDataset
 from megarl.engines.engine_checks import check_engine
 from megarl.engines.engine_group import EngineGroup
@@ -81,8 +82,9 @@ class LiveSource(PromptFileSource):
     @classmethod
     def describe_data(cls, config: Config) -> tuple[Config, list[str]]:
         for task, task_config in config.task_configs.items():
-            if task_config.reward.function or task_config.rollout.has_turns:
-                with naming_task(task):
+            with naming_task(task):
+                load_sampler(task_config.data)
+                if task_config.reward.function or task_config.rollout.has_turns:
                     plugin_checks.check_plugins(task_config)
         return super().describe_data(config)
 
@@ -141,6 +143,9 @@ class LiveSource(PromptFileSource):
             self.positions = self._buffer.positions
             yield part, is_last
 
+    def finish_step(self, batch: Batch) -> None:
+        self.sampling_metrics |= self._buffer.record_outcomes(batch)
+
     def performance_metrics(self, step_seconds: float) -> dict[str, float]:
         busy_seconds = self._workers.busy_seconds() - self._busy_before_step
         return {
@@ -195,6 +200,7 @@ def _read_and_check(config: Config, model: ModelInfo, *, train: bool) -> SourceD
         with naming_task(task):
             if load_objective(task_config).needs_reward or not train:
                 plugin_checks.check_plugins(task_config)
+            load_sampler(task_config.data)
             check_chat_template(model.files, task_config.data)
     if config.cluster.address is None:  # otherwise this node may not grade; those that do check themselves
         check_node(config)

@@ -10,7 +10,7 @@ from megarl.config.schema.tasks import naming_task, task_prefix
 from megarl.controller.sources.source import Source, SourceData
 from megarl.data import Prompt, PromptCursor, fingerprint_of_tasks
 from megarl.data.dataset import PromptDataset
-from megarl.data.formats.opening import MissingFile, needs_download, open_rows
+from megarl.data.formats.opening import MissingFile, needs_download, open_shards
 from megarl.errors import InputError
 
 
@@ -122,7 +122,7 @@ def _why_absent(config: Config, key: str, file: str) -> str | None:
     if needs_download(file):
         return f"{key}: {file} is not checked, since that would download it"
     try:
-        open_rows(file, config.data, key)
+        open_shards(file, config.data, key)
     except MissingFile as error:
         return f"{error} (training needs it)"
     return None

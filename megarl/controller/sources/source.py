@@ -84,6 +84,9 @@ class Source(ABC):
     ) -> Iterator[tuple[Batch, bool]]:
         """Yields the step's batch, whole or in parts as its groups finish, each with whether it is last."""
 
+    def finish_step(self, batch: Batch) -> None:  # noqa: B027 (optional to override)
+        """Gets the masked batch once the models have trained on it."""
+
     def performance_metrics(self, step_seconds: float) -> dict[str, float]:
         """Called once the step has ended."""
         return {}

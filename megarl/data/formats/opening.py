@@ -1,11 +1,12 @@
-"""Opens a source of prompts by its name: a file, a Hugging Face data set or a generated task."""
+"""Opens a source of prompts by its name: a file, shards, a Hugging Face data set or a generated task."""
 
 import functools
 import gzip
+import os
 import re
 import zlib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -14,6 +15,7 @@ from megarl.data.columns import header_score
 from megarl.data.formats.csv_rows import read_csv
 from megarl.data.formats.json_rows import read_json, read_jsonl
 from megarl.data.formats.rows import Location, Rows, check_text
+from megarl.data.formats.shards import find_shards
 from megarl.data.generated import GENERATED_TASKS, SPLITS
 from megarl.errors import InputError, suggest
 
@@ -39,8 +41,22 @@ def needs_download(spec: str) -> bool:
     return match is not None and not Path(match["name"]).is_dir()
 
 
-def open_rows(spec: str, config: DataConfig, key: str) -> RowSource:
-    """Checks `spec`, a value of the config key `key`. Nothing is read until the rows are iterated."""
+def open_shards(spec: str, config: DataConfig, key: str) -> dict[str, RowSource]:
+    """Checks `spec`, a value of the config key `key`. Nothing is read until the rows are iterated.
+
+    A folder or a glob gives each of its files, by path, and any other source gives itself.
+    """
+    try:
+        shards = find_shards(Path(spec).expanduser(), f"{key}: {spec}")
+    except OSError as error:
+        raise InputError(f"{key}: {spec}: {error.strerror}") from None
+    if not shards:
+        return {spec: _open_rows(spec, config, key)}
+    name = Path(os.path.commonpath([shard.absolute().parent for shard in shards])).name
+    return {str(shard): replace(_open_rows(str(shard), config, key), name=name) for shard in shards}
+
+
+def _open_rows(spec: str, config: DataConfig, key: str) -> RowSource:
     max_row_bytes = config.max_row_bytes
     if spec in _GENERATED_SPECS:
         task, _, split = spec.partition(":")
@@ -57,14 +73,9 @@ def open_rows(spec: str, config: DataConfig, key: str) -> RowSource:
         return RowSource(Path(name).name if Path(name).is_dir() else name, rows)
 
     path = Path(spec).expanduser()
-    try:
-        if path.is_dir():
-            raise InputError(f"{key}: {spec} is a folder; list its files, or use hf:{spec}:SPLIT")
-        if not path.exists():
-            nearby = [str(other) for other in path.parent.glob("*") if other.stem[:1] == path.stem[:1]]
-            raise MissingFile(f"{key}: {spec}: no such file{suggest(spec, _GENERATED_SPECS + nearby)}")
-    except OSError as error:
-        raise InputError(f"{key}: {spec}: {error.strerror}") from None
+    if not path.exists():
+        nearby = [str(other) for other in path.parent.glob("*") if other.stem[:1] == path.stem[:1]]
+        raise MissingFile(f"{key}: {spec}: no such file{suggest(spec, _GENERATED_SPECS + nearby)}")
     zipped = path.suffix.lower() == ".gz"
     inner = Path(path.stem) if zipped else path
     suffix = inner.suffix.lower()

@@ -23,9 +23,15 @@ surplus can miss its deadline. It is then cancelled, and its prompts are sampled
 
 from collections.abc import Mapping
 
+import numpy as np
+
+from megarl.algorithms import apply_mask
 from megarl.batch import Batch
 from megarl.config import Config
+from megarl.config.schema.tasks import task_prefix
 from megarl.data import Position, PromptCursor, TaskMix
+from megarl.errors import RunError
+from megarl.metrics.group_outcomes import group_outcomes, tasks_without_correctness
 from megarl.rollout.schedule.dispatcher import Dispatcher
 from megarl.rollout.schedule.task_queue import TaskQueue
 
@@ -45,6 +51,7 @@ class Buffer:
         start: Mapping[str, Position],
     ) -> None:
         """`cursors` and `start` are keyed by task. A task that `start` lacks begins at its first prompt."""
+        self._config = config
         self._dispatcher = dispatcher
         mix = TaskMix(config.task_weights, config.rollout.prompts_per_step)
         self._queues = {
@@ -54,7 +61,9 @@ class Buffer:
         self._ready: list[Batch] = []  # groups of the batch that `take` has not returned yet
         self.used: list[Batch] = []  # every group that this step has consumed, dropped or not
         self.dropped: list[Batch] = []  # the used groups that dynamic sampling dropped
-        self._failure: Exception | None = None  # an error that `poll` caught
+        self._failure: Exception | None = (
+            None  # an error that waits until the trainers have finished their step
+        )
 
     @property
     def is_complete(self) -> bool:
@@ -102,6 +111,33 @@ class Buffer:
                 self._advance()
         except Exception as error:
             self._failure = error
+
+    def record_outcomes(self, batch: Batch) -> dict[str, float]:
+        """Adds the step's masked batch, and the dropped groups, to the prompts' history.
+
+        Returns the curriculum's metrics.
+        """
+        parts = [batch, apply_mask(Batch.cat(self.dropped), self._config)] if self.dropped else [batch]
+        of_parts = [group_outcomes(part) for part in parts]
+        outcomes = {name: np.concatenate([each[name] for each in of_parts]) for name in of_parts[0]}
+        for part in parts:
+            self._check_can_retire(part)
+        metrics: dict[str, float] = {}
+        for task, queue in self._queues.items():
+            queue.record_outcomes(outcomes)
+            for name, value in queue.curriculum_metrics().items():
+                metrics[name] = metrics.get(name, 0) + value
+                if task:
+                    metrics[f"task/{task}/{name}"] = value
+        return metrics
+
+    def _check_can_retire(self, batch: Batch) -> None:
+        retiring = {task for task in self._queues if self._config.for_task(task).data.retire_above}
+        if retiring and (tasks := retiring & tasks_without_correctness(batch)):
+            self._failure = self._failure or RunError(
+                f"{task_prefix(min(tasks))}data.retire_above: needs to know which samples are right, but the "
+                "rewards are not just -1, 0 and 1; return an `accuracy` component too"
+            )
 
     def _raise_failure(self) -> None:
         if self._failure:

@@ -4,13 +4,16 @@ A task's prompts form an endless stream, epoch after epoch. A prompt's position 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from megarl.algorithms import apply_mask, informative_groups
 from megarl.batch import Batch
 from megarl.config import Config
 from megarl.data import Position, PromptCursor, TaskMix
+from megarl.data.curriculum import Curriculum
 from megarl.engines.generation_client import SamplingParams
 from megarl.rollout.schedule.dispatcher import RolloutJob, Ticket
 
@@ -33,7 +36,7 @@ class TaskQueue:
     ) -> None:
         self._config = config.for_task(task)
         self._task = task
-        self._cursor = cursor
+        self._curriculum = Curriculum(cursor, self._config.data, task, start)
         self._mix = mix
         self._task_index = list(config.task_weights).index(task)
         self._num_tasks = len(config.task_weights)
@@ -41,6 +44,7 @@ class TaskQueue:
         self._tries_per_slot = 1 + config.algorithm.max_refills if config.algorithm.dynamic_sampling else 1
 
         self._next_position = start.prompts
+        self._last_used = start.prompts - 1  # the highest position that a finished step has used
         self._to_resubmit = sorted(start.pending)  # positions whose groups expired, or were lost in a restart
         self._pending: list[_PendingGroup] = []
 
@@ -62,7 +66,7 @@ class TaskQueue:
         unused = sorted([*self._to_resubmit, *(pending.position for pending in self._pending)])
         while unused and unused[-1] == end - 1:
             end = unused.pop()
-        return Position(end, tuple(unused))
+        return Position(end, tuple(unused), self._curriculum.history)
 
     def begin(self, step: int) -> None:
         self._step = step
@@ -132,7 +136,7 @@ class TaskQueue:
             RolloutJob(
                 # The id follows from the task and the position, so it is the same in a resumed run.
                 group=position * self._num_tasks + self._task_index,
-                prompt=self._cursor.at(position),
+                prompt=self._curriculum.at(position),
                 samples=rollout.samples_per_prompt,
                 sampling=sampling,
                 step=self._expected_step(kept_before=kept + index * self._keep_rate),
@@ -145,6 +149,26 @@ class TaskQueue:
             position = ticket.job.group // self._num_tasks
             deadline = self._deadline(later_groups=len(tickets) - 1 - index)
             self._pending.append(_PendingGroup(position, deadline, ticket))
+
+    def record_outcomes(self, outcomes: Mapping[str, np.ndarray]) -> None:
+        """Takes the `group_outcomes` of all groups that a step used, and records those of this task."""
+        positions, task_indices = np.divmod(outcomes["group"], self._num_tasks)
+        own = np.flatnonzero(task_indices == self._task_index)
+        own = own[positions[own].argsort()]
+        self._curriculum.record(positions[own], {name: column[own] for name, column in outcomes.items()})
+        self._last_used = int(positions[own].max(initial=self._last_used))
+        in_flight = [pending.position for pending in self._pending]
+        self._curriculum.keep_epochs(
+            first=min([self._last_used, *in_flight, *self._to_resubmit]),
+            last=max([self._last_used, *in_flight]),
+        )
+
+    def curriculum_metrics(self) -> dict[str, float]:
+        """Describes the latest epoch that a step has trained on."""
+        if not self._config.data.has_curriculum or self._last_used < 0:
+            return {}
+        epoch = self._curriculum.epoch_at(self._last_used)
+        return {"data/epoch_prompts": epoch.size, "data/retired_prompts": epoch.retired}
 
     def _slots_at(self, step: int) -> int:
         return self._mix.prompts(self._task, step)
