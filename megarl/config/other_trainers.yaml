@@ -57,6 +57,9 @@ Model and data:
     nemo: data.shuffle
     slime: --rollout-shuffle
     note: It is on by default.
+  - ours: data.sampler data.retire_above
+    verl: data.sampler.class_path data.sampler.class_name
+    note: A sampler is a function of the prompts' history.
 
 The run:
   - ours: run.steps

@@ -85,7 +85,7 @@ def test_a_pasted_verl_script_gets_an_answer_for_each_setting():
         ("critic.optim.lr=1e-5", "set critic.lr"),
         ("grpo.val_at_start=false", "of NeMo RL, set validation.before_training"),
         ("+reward_model.reward_kwargs.overlong_buffer_cfg.penalty_factor=1", "its 1.0 is 0.5 here"),
-        ("reward_model.model.path=some/model", "megarl runs no reward model"),
+        ("reward_model.model.path=some/model", "set `reward.function` to `reward_model`"),
         ("actor_rollout_ref.rollout.quantization=fp8", "set rollout.quantization"),
         ("custom_reward_function.reward_kwargs.k=1", "set reward.kwargs.k"),
         ("--rollout-top-k=20", "of slime, set rollout.top_k"),
