@@ -3,7 +3,12 @@
 A sweep has a folder for each *arm*, or choice of settings. That holds a run for each seed, in `seed-N`.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
+
+from megarl.utils.files import write_atomically
+
+_ARMS_FILE = "arms.txt"  # the names of a sweep's folders, in the order of its recipe
 
 
 def is_run(path: Path) -> bool:
@@ -11,8 +16,20 @@ def is_run(path: Path) -> bool:
     return (path / "logs").is_dir() or (path / "metrics.jsonl").exists()
 
 
+def record_arms(folders: Sequence[Path]) -> None:
+    """Notes the order of a sweep's arms, because the first is a report's baseline."""
+    sweep = folders[0].parent
+    sweep.mkdir(parents=True, exist_ok=True)
+    write_atomically(sweep / _ARMS_FILE, "".join(f"{folder.name}\n" for folder in folders).encode())
+
+
 def arms_in(sweep: Path) -> list[Path]:
-    return sorted(folder for folder in sweep.glob("*/") if _seeds_in(folder))
+    """Returns the arms in the order of the sweep's recipe. Any others follow, by name."""
+    file = sweep / _ARMS_FILE
+    listed = file.read_text(encoding="utf-8", errors="replace").splitlines() if file.is_file() else []
+    place = {name: index for index, name in enumerate(listed)}
+    arms = [folder for folder in sweep.glob("*/") if _seeds_in(folder)]
+    return sorted(arms, key=lambda arm: (place.get(arm.name, len(listed)), arm))
 
 
 def runs_in(path: Path) -> list[Path]:

@@ -23,6 +23,22 @@ _MAX_NUMERIC_LEVELS = 12
 _NUM_RANGES = 8
 # A reward that equals its group's mean may leave an advantage of this size, from rounding.
 _ZERO_ADVANTAGE = 1e-12
+# The words with which data sets state a difficulty, from the easiest.
+_DIFFICULTY_WORDS = (
+    "trivial",
+    "very easy",
+    "easy",
+    "introductory",
+    "low",
+    "medium",
+    "intermediate",
+    "interview",
+    "medium hard",
+    "hard",
+    "high",
+    "competition",
+    "very hard",
+)
 
 
 class MeasuredDifficulty(enum.Enum):
@@ -90,7 +106,7 @@ def level_names(levels: Collection[DifficultyLevel]) -> dict[DifficultyLevel, st
     for members in ranges:
         name = f"{members[0]:g} to {members[-1]:g}" if len(members) > 1 else f"{members[0]:g}"
         names.update(dict.fromkeys(members, name))
-    texts = sorted({level for level in levels if isinstance(level, str)}, key=_natural_sort_key)
+    texts = sorted({level for level in levels if isinstance(level, str)}, key=_difficulty_order)
     names.update({text: text for text in texts})
     names.update({level: level.value for level in MeasuredDifficulty if level in levels})
     return names
@@ -142,6 +158,8 @@ def _measure_difficulty(group: list[SampleSummary]) -> MeasuredDifficulty:
     return MeasuredDifficulty.MOST_RIGHT if share > 0.5 else MeasuredDifficulty.SOME_RIGHT
 
 
-def _natural_sort_key(text: str) -> str:
-    """Pads numbers with zeros, so that `Level 2` sorts before `Level 10`."""
-    return re.sub(r"\d+", lambda number: number[0].zfill(20), text)
+def _difficulty_order(text: str) -> tuple[int, str]:
+    """Sorts `easy` before `medium` and `hard`, and `Level 2` before `Level 10`."""
+    words = re.sub(r"[_-]", " ", text.lower())
+    place = _DIFFICULTY_WORDS.index(words) if words in _DIFFICULTY_WORDS else len(_DIFFICULTY_WORDS)
+    return place, re.sub(r"\d+", lambda number: number[0].zfill(20), text)

@@ -44,7 +44,7 @@ class ReplayComparison:
     def add_step(self, stored: Batch, stored_config: Config, replayed: Batch, config: Config) -> None:
         """Takes one step's batch twice: masked and scored by the run's config, and by the replay's."""
         stored_samples, replayed_samples = (
-            summarize_batch(batch, 0, self._difficulty_key, texts=False) for batch in (stored, replayed)
+            summarize_batch(batch, 0, self._difficulty_key) for batch in (stored, replayed)
         )
         # Both sides use the stored difficulty, so that a prompt is in the same line of both tables.
         levels = difficulty_by_group(stored_samples)

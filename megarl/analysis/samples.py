@@ -1,8 +1,9 @@
-"""Summarises samples for replays and reports: their scores, flags and texts, without their tokens."""
+"""Summarises samples for replays and reports: their scores and flags, without their tokens or texts."""
 
 import json
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,6 @@ from megarl.metrics.batch_metrics import grading_failed
 from megarl.metrics.validation_metrics import correctness, score_failures_as_wrong
 
 DIFFICULTY_KEY = "difficulty"  # the column of the prompt data that is read by default
-_MAX_LATER_ROWS = 7
 _ROWS_PER_READ = 256
 _STORED_COLUMNS = (
     "step",
@@ -41,10 +41,8 @@ _STORED_COLUMNS = (
     "turns",
     "out_of_turns",
     "reasons",
-    "response_ids",
     "response_mask",
 )
-_STORED_TEXT_COLUMNS = ("prompt_text", "response_text", "error")
 
 type StatedDifficulty = float | str  # as the prompt data give it
 type PromptId = tuple[str, str, int]
@@ -74,11 +72,7 @@ class SampleSummary:
     data_source: str = ""
     prompt_index: int = -1
     difficulty: StatedDifficulty | None = None
-    prompt_text: str = ""
-    response_text: str = ""
-    error: str = ""
-    rows: int = 1
-    later: list[list[str]] = field(default_factory=list)  # the prompt and response of rows after the first
+    rows: list[int] = field(default_factory=list)  # their indices in the step's batch or file
 
     @property
     def prompt_id(self) -> PromptId:
@@ -95,8 +89,8 @@ def row_advantages(batch: Batch) -> Tensor | None:
     return None
 
 
-def summarize_batch(batch: Batch, step: int, difficulty_key: str, *, texts: bool) -> list[SampleSummary]:
-    """Summarises a batch that has been masked. A row that has no text shows its token ids instead."""
+def summarize_batch(batch: Batch, step: int, difficulty_key: str) -> list[SampleSummary]:
+    """Summarises a batch that has been masked."""
     episode_of_row = EpisodeIndex(batch).of_row
     episodes = join_episodes(batch)
     columns: dict[str, list[Any]] = {
@@ -116,30 +110,36 @@ def summarize_batch(batch: Batch, step: int, difficulty_key: str, *, texts: bool
         "data_source": batch.data_source,
         "prompt_index": batch.prompt_index.tolist(),
         "extra_info": batch.extra_info,
-        "error": batch.error,
     }
     if "out_of_turns" in batch:
         columns["out_of_turns"] = batch.out_of_turns.tolist()
     if (advantages := row_advantages(episodes)) is not None:
         columns["advantage"] = advantages[episode_of_row].tolist()
-    if texts:
-        columns["prompt_text"] = _texts_or_ids(batch.prompt_text, batch.prompt_ids)
-        columns["response_text"] = _texts_or_ids(batch.response_text, batch.response_ids)
     rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
     return _join_rows(rows, difficulty_key)
 
 
-def summarize_stored_file(file: Path, difficulty_key: str, *, texts: bool) -> list[SampleSummary]:
-    """Summarises a file that a run wrote. Its stored masks are used, so the run's plug-ins are not needed."""
-    wanted = _STORED_COLUMNS + _STORED_TEXT_COLUMNS if texts else _STORED_COLUMNS
+@contextmanager
+def open_stored_file(file: Path) -> Iterator[pq.ParquetFile]:
+    """Opens a rollout file that a run wrote. A fault in it, found now or while reading, names the file."""
     try:
         with file.open("rb") as source, pq.ParquetFile(source) as parquet:
-            schema = parquet.schema_arrow
-            check_version((schema.metadata or {}).get(b"format_version", b"1").decode(), f"{file}: ")
-            chunks = parquet.iter_batches(_ROWS_PER_READ, columns=[n for n in wanted if n in schema.names])
-            rows = [row for chunk in chunks for row in _stored_rows(chunk)]
+            metadata = parquet.schema_arrow.metadata or {}
+            check_version(metadata.get(b"format_version", b"1").decode(), f"{file}: ")
+            yield parquet
     except (pa.ArrowException, KeyError) as error:
         raise InputError(f"{file}: cannot be read as a rollout file: {error}") from None
+
+
+def summarize_stored_file(file: Path, difficulty_key: str) -> list[SampleSummary]:
+    """Summarises a file that a run wrote. Its stored masks are used, so the run's plug-ins are not needed."""
+    with open_stored_file(file) as parquet:
+        names = parquet.schema_arrow.names
+        columns = [name for name in _STORED_COLUMNS if name in names]
+        if "looping" not in names:  # the first release did not store it
+            columns.append("response_ids")
+        chunks = parquet.iter_batches(_ROWS_PER_READ, columns=columns)
+        rows = [row for chunk in chunks for row in _stored_rows(chunk)]
     components = [row.pop("components", {}) for row in rows]
     batch = _batch_without_tokens(
         group=[row["group"] for row in rows],
@@ -181,17 +181,13 @@ def _batch_without_tokens(group: list[int], **fields: Any) -> Batch:
     return Batch(group=group, prompt_ids=empty, response_ids=empty, **fields)
 
 
-def _texts_or_ids(texts: list[str], ids: Ragged) -> list[str]:
-    return [text or " ".join(map(str, row.tolist())) for text, row in zip(texts, ids.rows(), strict=True)]
-
-
 def _stored_rows(chunk: pa.RecordBatch) -> Iterator[_RowValues]:
-    rows = chunk.drop_columns(["response_ids", "response_mask"]).to_pylist()
-    for row, ids, mask in zip(rows, chunk["response_ids"], chunk["response_mask"], strict=True):
-        if "looping" not in row:  # the first release did not store it
-            row["looping"] = row["truncated"] and ends_in_a_loop(ids.as_py())
+    rows = chunk.select([name for name in chunk.schema.names if not name.startswith("response_")]).to_pylist()
+    for index, (row, mask) in enumerate(zip(rows, chunk["response_mask"], strict=True)):
+        if "looping" not in row:
+            row["looping"] = row["truncated"] and ends_in_a_loop(chunk["response_ids"][index].as_py())
         known = {name: value for name, value in row.items() if value is not None}
-        yield known | {"length": len(ids), "sampled_tokens": mask.values.true_count}
+        yield known | {"length": len(mask), "sampled_tokens": mask.values.true_count}
 
 
 def _join_rows(rows: list[_RowValues], difficulty_key: str) -> list[SampleSummary]:
@@ -206,24 +202,21 @@ def _join_rows(rows: list[_RowValues], difficulty_key: str) -> list[SampleSummar
             difficulty_of_group[row["group"]] = _stated_difficulty(extra_info, difficulty_key)
         key = index if episode is None else (row["group"], episode)
         if key in samples:
-            _add_row(samples[key], SampleSummary(**row))
+            _add_row(samples[key], SampleSummary(**row, rows=[index]))
         else:
-            samples[key] = SampleSummary(**row)
+            samples[key] = SampleSummary(**row, rows=[index])
     for sample in samples.values():
         sample.difficulty = difficulty_of_group.get(sample.group)
     return list(samples.values())
 
 
 def _add_row(episode: SampleSummary, row: SampleSummary) -> None:
-    episode.rows += 1
+    episode.rows += row.rows
     episode.length += row.length
     episode.sampled_tokens += row.sampled_tokens
     episode.truncated |= row.truncated
     episode.looping |= row.looping
     episode.out_of_turns |= row.out_of_turns
-    episode.error = episode.error or row.error
-    if len(episode.later) < _MAX_LATER_ROWS:
-        episode.later.append([row.prompt_text, row.response_text])
 
 
 def _stated_difficulty(extra_info: str, key: str) -> StatedDifficulty | None:

@@ -14,6 +14,7 @@ from megarl.analysis.mask_statistics import DifficultyLevel, check_difficulty_ke
 from megarl.analysis.report.run_summary import RunSummary, summarize_run
 from megarl.config import Config
 from megarl.config.comparing import changes_between
+from megarl.errors import InputError, suggest
 from megarl.runs.history import ConfigHistory
 
 log = logging.getLogger(__name__)
@@ -61,6 +62,19 @@ def read_arms(paths: Sequence[Path], sample_bytes: int, difficulty_key: str) -> 
         unique_name = name if names.count(name) == 1 else _arm_name({run.path for run in group}, root)
         arms.append(Arm(unique_name, {str(run.path.relative_to(root)): run for run in group}))
     return arms
+
+
+def find_baseline(arms: list[Arm], name: str | None) -> str:
+    """Returns the full name of the baseline arm. The user may give only the last part of its path."""
+    names = [arm.name for arm in arms]
+    if name is None or name in names:
+        return name or names[0]
+    matches = [known for known in names if known.endswith(f"/{name}")]
+    if len(matches) != 1:
+        raise InputError(
+            f"--baseline: {name} does not name one arm. The arms are {'; '.join(names)}{suggest(name, names)}"
+        )
+    return matches[0]
 
 
 def difficulty_levels(runs: Sequence[RunSummary]) -> set[DifficultyLevel]:

@@ -1,5 +1,6 @@
 """A chart as plain numbers, from which the page, the figure and the CSV file are all made."""
 
+import colorsys
 import csv
 import io
 import re
@@ -9,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 # Six of Okabe and Ito's colours, which colour-blind readers can tell apart, and two more.
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a", "#555555")
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a", "#555555")
 # The fields of `Series` that have a value for each point. They are also columns of the CSV file.
 POINT_COLUMNS = ("x", "value", "std", "low", "high", "seeds", "prompts")
 # Matches the text that a spreadsheet would run as a formula. The page's CSV downloads use this too.
@@ -49,6 +50,7 @@ class Chart:
     series: list[Series]
     vertical_lines: list[VerticalLine] = field(default_factory=list)
     note: str = ""  # shown under the title
+    order: Sequence[str] = ()  # of the categories, which otherwise come as the series have them
 
     @property
     def has_categories(self) -> bool:
@@ -57,15 +59,18 @@ class Chart:
 
     @property
     def categories(self) -> list[str]:
-        """The `x` of all series, merged. The series agree on the order, but each may lack some."""
-        merged: list[str] = []
-        for series in self.series:
-            position = 0
-            for name in series.x:
-                if name not in merged:
-                    merged.insert(position, name)
-                position = merged.index(name) + 1
-        return merged
+        """The names that any series has in its `x`."""
+        names = dict.fromkeys(name for series in self.series for name in series.x)
+        return [name for name in dict.fromkeys([*self.order, *names]) if name in names]
+
+
+def arm_colour(index: int) -> str:
+    """Beyond the chosen colours, hue and lightness both move on, so that no colour repeats."""
+    if index < len(_COLOURS):
+        return _COLOURS[index]
+    extra = index - len(_COLOURS)
+    channels = colorsys.hls_to_rgb((0.98 + 0.236 * extra) % 1, (0.34, 0.42, 0.6)[extra % 3], 0.7)
+    return "#" + bytes(round(255 * channel) for channel in channels).hex()
 
 
 def mean_over_seeds(arm: str, values_by_x: Mapping[Any, Sequence[float]]) -> Series:
@@ -85,12 +90,14 @@ def as_csv(charts: list[Chart]) -> bytes:
     """Returns the charts as one table, with a row for each point."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["chart", "arm", "part", *POINT_COLUMNS])
+    writer.writerow(["chart", "arm", "part", *POINT_COLUMNS, "note"])
     for chart in charts:
         for series in chart.series:
             columns = [getattr(series, name) or [None] * len(series.x) for name in POINT_COLUMNS]
             for point in zip(*columns, strict=True):
-                writer.writerow(map(_escape_formula, [chart.name, series.arm, series.part, *point]))
+                writer.writerow(
+                    map(_escape_formula, [chart.name, series.arm, series.part, *point, chart.note])
+                )
     return text.getvalue().encode(errors="replace")
 
 

@@ -1,89 +1,75 @@
-"""Chooses the report's charts and their order, and computes those that are about training."""
+"""Gathers the report's charts, and computes those that are about training."""
 
 import fnmatch
 import math
-import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from megarl.analysis.mask_statistics import SHARES, DifficultyLevel, level_names
 from megarl.analysis.report.arms import Arm, difficulty_levels
 from megarl.analysis.report.chart_data import Chart, Series, VerticalLine, mean_over_seeds
+from megarl.analysis.report.sections import Section, arrange
 from megarl.analysis.report.validation_charts import validation_charts
 from megarl.errors import InputError, suggest
 
 _LENGTH_BINS = 32
-# Patterns for the metrics that get a chart by default. These come first, and show how well a run is doing.
-_OUTCOME_METRICS = (
-    r"reward/mean",
-    r"reward/.+",
-    r"val/(.+/)?(reward/.+|pass@\d+|(truncated|looping|out_of_turns)_fraction|loss)",
-    r"task/[^/]+/(val/)?(reward/.+|loss)",
-)
-# These come last, and help to explain why.
-_DIAGNOSTIC_METRICS = (
-    r"rollout/truncated_fraction",
-    r"rollout/looping_fraction",
-    r"rollout/cut_turn_fraction",
-    r"rollout/out_of_turns_fraction",
-    r"rollout/response_length",
-    r"rollout/turns",
-    r"rollout/(tool|broken)_calls",
-    r"mask/num_valid_samples",
-    r"mask/num_\w+_filtered",
-    r"task/[^/]+/rollout/((truncated|looping|cut_turn|out_of_turns)_fraction|response_length)",
-    r"task/[^/]+/rollout/(turns|(tool|broken)_calls)",
-    r"task/[^/]+/mask/num_(valid_samples|\w+_filtered)",
-    r"advantage/num_groups_without_signal",
-    r"actor/entropy",
-    r"actor/(teacher_)?kl",
-    r"rollout/logprob_gap",
-    r"actor/grad_norm",
-    r"critic/explained_variance",
-)
 # A metric whose name ends like this gets no chart by default if it is 0 at every step.
 _OMITTED_IF_ZERO = (
     "_filtered",
     "looping_fraction",
     "cut_turn_fraction",
     "out_of_turns_fraction",
-    "rollout/tool_calls",
-    "rollout/broken_calls",
+    "tool_calls",
+    "broken_calls",
+    "num_failed_gradings",
+    "non_finite_steps",
+    "staleness",
 )
+_CURRICULUM_METRICS = ("data/retired_prompts", "data/epoch_prompts")
 
 
-def make_charts(arms: list[Arm], only: Sequence[str], baseline: str | None) -> list[Chart]:
-    """Returns the default charts, or those that `only` picks. It may also pick any logged metric."""
-    runs = [run for arm in arms for run in arm.runs.values()]
-    steps = [step for run in runs for step in run.metrics]
-    logged = {name for step in steps for name, value in step.items() if _is_number(value)} - {"step"}
-    worth_drawing = sorted(
-        name
-        for name in logged
-        if not name.endswith(_OMITTED_IF_ZERO) or any(step.get(name) for step in steps)
-    )
-    # Without rewards, as in supervised fine-tuning, the loss shows how well a run is doing.
-    outcomes = _OUTCOME_METRICS if "reward/mean" in logged else ("actor/loss", *_OUTCOME_METRICS)
-
-    def metric_charts(patterns: Sequence[str]) -> list[Chart]:
-        names = (name for pattern in patterns for name in worth_drawing if re.fullmatch(pattern, name))
-        return [_metric_chart(name, arms) for name in dict.fromkeys(names)]
-
-    levels = level_names(difficulty_levels(runs))
-    charts = [
-        *metric_charts(outcomes),
+def make_sections(arms: list[Arm], baseline: str) -> list[Section]:
+    """Returns the default charts."""
+    levels = level_names(difficulty_levels([run for arm in arms for run in arm.runs.values()]))
+    computed = [
         *validation_charts(arms, levels, baseline),
+        _step_chart("share masked", arms, _share_masked),
+        _step_chart("groups without signal", arms, _share_without_signal),
         *_mask_charts(arms, levels),
         _length_chart(arms),
-        *metric_charts(_DIAGNOSTIC_METRICS),
         _timing_chart(arms),
     ]
-    by_name = {chart.name: chart for chart in charts if chart.series}
-    if not only:
-        return list(by_name.values())
-    names = _pick_names(only, list(by_name), sorted(logged - by_name.keys()))
+    by_name = {chart.name: chart for chart in computed if chart.series}
+    names = [*by_name, *_metrics_worth_drawing(arms)]
+    return arrange(names, lambda name: by_name.get(name) or _metric_chart(name, arms))
+
+
+def pick_charts(patterns: Sequence[str], charts: list[Chart], arms: list[Arm]) -> list[Chart]:
+    """Picks from `charts` by name or pattern. A pattern may also pick any logged metric."""
+    by_name = {chart.name: chart for chart in charts}
+    names = _pick_names(patterns, list(by_name), sorted(_logged_values(arms).keys() - by_name.keys()))
     return [by_name.get(name) or _metric_chart(name, arms) for name in names]
+
+
+def _logged_values(arms: list[Arm]) -> dict[str, set[float]]:
+    values = defaultdict(set)
+    for step in (step for arm in arms for run in arm.runs.values() for step in run.metrics):
+        for name in step.keys() - {"step"}:
+            values[name].add(step[name])
+    return values
+
+
+def _metrics_worth_drawing(arms: list[Arm]) -> Iterator[str]:
+    values = _logged_values(arms)
+    retired, visited = (values.get(name, set()) for name in _CURRICULUM_METRICS)
+    has_curriculum = any(retired) or len(visited) > 1
+    for name in sorted(values):
+        if name.endswith(_CURRICULUM_METRICS):
+            if has_curriculum:
+                yield name
+        elif any(values[name]) or not name.endswith(_OMITTED_IF_ZERO):
+            yield name
 
 
 def _pick_names(patterns: Sequence[str], charts: list[str], other_metrics: list[str]) -> list[str]:
@@ -99,19 +85,34 @@ def _pick_names(patterns: Sequence[str], charts: list[str], other_metrics: list[
 
 
 def _metric_chart(name: str, arms: list[Arm]) -> Chart:
+    chart = _step_chart(name, arms, lambda step: step.get(name))
+    return replace(chart, kind="stairs") if name.endswith(_CURRICULUM_METRICS) else chart
+
+
+def _step_chart(name: str, arms: list[Arm], value_at: Callable[[dict[str, float]], float | None]) -> Chart:
     series = []
     for arm in arms:
         by_step = defaultdict(list)
         for run in arm.runs.values():
             for step in run.metrics:
-                if _is_number(step.get(name)):
-                    by_step[step["step"]].append(step[name])
+                if (value := value_at(step)) is not None:
+                    by_step[step["step"]].append(value)
         if by_step:
             series.append(mean_over_seeds(arm.name, dict(sorted(by_step.items()))))
     changes = [
         VerticalLine(arm.name, step - 0.5, text) for arm in arms for step, text in arm.setting_changes.items()
     ]
     return Chart(name, "lines", "step", series, changes)
+
+
+def _share_masked(step: dict[str, float]) -> float | None:
+    samples = step.get("mask/num_samples")
+    return 1 - step.get("mask/num_valid_samples", samples) / samples if samples else None
+
+
+def _share_without_signal(step: dict[str, float]) -> float | None:
+    groups = step.get("advantage/num_groups")
+    return step.get("advantage/num_groups_without_signal", 0) / groups if groups else None
 
 
 def _mask_charts(arms: list[Arm], levels: dict[DifficultyLevel, str]) -> Iterator[Chart]:
@@ -128,7 +129,7 @@ def _mask_charts(arms: list[Arm], levels: dict[DifficultyLevel, str]) -> Iterato
                     shares[category] = [count[part] / count[whole] for count in counts if count[whole]]
                 if any(shares.values()):
                     series.append(mean_over_seeds(arm, shares))
-            yield Chart(f"{title}, by {breakdown}", "bars", breakdown, series)
+            yield Chart(f"{title}, by {breakdown}", "bars", breakdown, series, order=categories)
 
 
 def _length_chart(arms: list[Arm]) -> Chart:
@@ -177,7 +178,3 @@ def _timing_chart(arms: list[Arm]) -> Chart:
         if seconds_by_phase:
             series.append(mean_over_seeds(arm.name, seconds_by_phase))
     return Chart("seconds per step, by phase", "bars", "phase", series)
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from megarl.analysis.report.chart_data import COLOURS, Chart, Series
+from megarl.analysis.report.chart_data import Chart, Series, arm_colour
 
 _PANEL_INCHES = (3.4, 2.5)  # a column of a two-column paper
 _LEGEND_LINE_INCHES = 0.18
@@ -36,7 +36,7 @@ _METADATA = {"pdf": {"CreationDate": None}, "svg": {"Date": None}, "png": {}}
 
 
 def as_figure(arms: list[str], charts: list[Chart], file_format: str) -> bytes:
-    colours = {arm: COLOURS[number % len(COLOURS)] for number, arm in enumerate(arms)}
+    colours = {arm: arm_colour(number) for number, arm in enumerate(arms)}
     drawn = [arm for arm in arms if any(series.arm == arm for chart in charts for series in chart.series)]
     columns = min(_COLUMNS, len(charts))
     rows = math.ceil(len(charts) / columns)

@@ -1,32 +1,36 @@
 """Builds the report as one HTML file that works offline, with its data, scripts and Plotly inside."""
 
 import re
+from dataclasses import asdict
 from importlib.resources import files
 from typing import Any
 
 from plotly.offline import get_plotlyjs
 
 from megarl.analysis.report.arms import Arm
-from megarl.analysis.report.chart_data import COLOURS, FORMULA_PATTERN, POINT_COLUMNS, Chart, Series
-from megarl.analysis.report.excerpts import json_for_html, sample_for_page
+from megarl.analysis.report.chart_data import FORMULA_PATTERN, POINT_COLUMNS, Chart, Series, arm_colour
+from megarl.analysis.report.overview import Overview
 from megarl.analysis.report.run_summary import RunSummary
+from megarl.analysis.report.sample_selection import json_for_html
+from megarl.analysis.report.sections import Section
 
-_SCRIPTS = ("page.js", "charts.js", "samples.js")
+_SCRIPTS = ("page.js", "plots.js", "charts.js", "sample_cards.js", "samples.js", "overview.js")
 
 
-def as_page(arms: list[Arm], charts: list[Chart]) -> bytes:
+def as_page(arms: list[Arm], overview: Overview, sections: list[Section]) -> bytes:
     data = {
         "arms": [
-            {"name": arm.name, "runs": len(arm.runs), "colour": COLOURS[index % len(COLOURS)]}
+            {"name": arm.name, "runs": list(arm.runs), "colour": arm_colour(index)}
             for index, arm in enumerate(arms)
         ],
+        "overview": asdict(overview),
         "changes": [f"{arm.name}: {text}" for arm in arms for text in arm.setting_changes.values()],
-        "charts": [_chart_json(chart) for chart in charts],
+        "sections": [_section_json(section) for section in sections],
         "point_columns": POINT_COLUMNS,
         "formula_pattern": FORMULA_PATTERN,
         "runs": [_run_json(name, run) for arm in arms for name, run in arm.runs.items()],
     }
-    folder = files(__package__)
+    folder = files(__package__) / "web"
     # page.html has a placeholder for each of these, such as @STYLE@.
     contents = {
         b"STYLE": (folder / "page.css").read_bytes(),
@@ -38,8 +42,18 @@ def as_page(arms: list[Arm], charts: list[Chart]) -> bytes:
 
 
 def _run_json(name: str, run: RunSummary) -> dict[str, Any]:
-    by_split = {split: list(map(sample_for_page, samples)) for split, samples in run.shown_samples.items()}
-    return {"name": name, "samples": by_split}
+    return {
+        "name": name,
+        "splits": {split: run.selections[split].for_page() for split in sorted(run.selections)},
+    }
+
+
+def _section_json(section: Section) -> dict[str, Any]:
+    return {
+        "title": section.title,
+        "open": [_chart_json(chart) for chart in section.open],
+        "more": [_chart_json(chart) for chart in section.more],
+    }
 
 
 def _chart_json(chart: Chart) -> dict[str, Any]:

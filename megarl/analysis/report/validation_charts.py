@@ -17,14 +17,12 @@ from megarl.analysis.mask_statistics import DifficultyLevel
 from megarl.analysis.report.arms import Arm
 from megarl.analysis.report.chart_data import Chart, Series, mean_over_seeds
 from megarl.analysis.report.intervals import difference_of_means
+from megarl.analysis.report.sections import VALIDATION_SCORES
 from megarl.analysis.samples import PromptId, SampleSummary, with_failures_wrong
-from megarl.errors import InputError, suggest
 
 log = logging.getLogger(__name__)
 
 _ALL_PROMPTS = "all"
-# Without stored validation samples, arms are compared by the first of these that they logged.
-_LOGGED_SCORES = ("val/reward/accuracy", "val/reward/acc", "val/reward/mean", "val/loss")
 
 type _PromptScores = dict[PromptId, float]  # one seed's mean score on each prompt
 type _Subsets = dict[str, set[PromptId]]  # by their label
@@ -38,10 +36,7 @@ class _ArmValidation:
     seeds: list[list[SampleSummary]]
 
 
-def validation_charts(
-    arms: list[Arm], levels: dict[DifficultyLevel, str], baseline: str | None
-) -> Iterator[Chart]:
-    baseline = _find_baseline(arms, baseline)
+def validation_charts(arms: list[Arm], levels: dict[DifficultyLevel, str], baseline: str) -> Iterator[Chart]:
     validations = {arm.name: validation for arm in arms if (validation := _latest_validation(arm))}
     if len(validations) < len(arms):
         yield from _logged_difference_chart(arms, baseline)
@@ -65,22 +60,11 @@ def validation_charts(
     subsets = _prompt_subsets(samples, levels)
     if len(subsets) > 1:
         bars = [_score_by_subset(arm, seeds, subsets) for arm, seeds in scores.items()]
-        yield Chart(f"{measure} by subset of prompts", "bars", "prompts", bars, note=when)
+        yield Chart(
+            f"{measure} by subset of prompts", "bars", "prompts", bars, note=when, order=list(subsets)
+        )
     if baseline in scores and len(scores) > 1:
         yield _difference_chart(scores, baseline, subsets, measure, when)
-
-
-def _find_baseline(arms: list[Arm], name: str | None) -> str:
-    """Returns the full name of the baseline arm. The user may give only the last part of its path."""
-    names = [arm.name for arm in arms]
-    if name is None or name in names:
-        return name or names[0]
-    matches = [known for known in names if known.endswith(f"/{name}")]
-    if len(matches) != 1:
-        raise InputError(
-            f"--baseline: {name} does not name one arm. The arms are {'; '.join(names)}{suggest(name, names)}"
-        )
-    return matches[0]
 
 
 def _latest_validation(arm: Arm) -> _ArmValidation | None:
@@ -160,7 +144,7 @@ def _difference_chart(
         if arm != baseline
     ]
     series = [intervals for intervals in series if intervals.x]
-    return Chart(f"difference in {measure}", "intervals", "prompts", series, note=note)
+    return Chart(f"difference in {measure}", "intervals", "prompts", series, note=note, order=list(subsets))
 
 
 def _difference_by_subset(
@@ -190,7 +174,7 @@ def _difference_by_subset(
 
 def _logged_difference_chart(arms: list[Arm], baseline: str) -> Iterator[Chart]:
     """Compares arms by a logged metric, for runs that stored no validation samples."""
-    for metric in _LOGGED_SCORES:
+    for metric in VALIDATION_SCORES:
         values = {arm.name: _last_logged_values(arm, metric) for arm in arms}
         values = {arm: by_seed for arm, by_seed in values.items() if len(by_seed)}
         if baseline not in values or len(values) < 2:

@@ -8,6 +8,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from megarl.analysis.finding_runs import record_arms
 from megarl.analysis.sweeps.grid import ConfigsByArm, SweepConfig
 from megarl.config import Config
 from megarl.config.comparing import check_same_training, with_defaults_of
@@ -55,6 +56,8 @@ def run_sweep(sweep: SweepConfig, arms: ConfigsByArm) -> bool:
     all_runs = [(arm, seeds[index]) for index in range(len(sweep.seeds)) for arm, seeds in arms.items()]
     pending = [(arm, config) for arm, config in all_runs if _metrics_if_finished(config) is None]
     _prepare(pending)
+    if pending:
+        record_arms([Path(str(seeds[0].run.dir)).parent for seeds in arms.values()])
     configs = [config for _, config in pending]
     labels = [f"{arm}, seed {config.run.seed}" for arm, config in pending]
 

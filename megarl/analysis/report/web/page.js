@@ -1,4 +1,4 @@
-// What charts.js and samples.js share. page.py joins the three into one script, and supplies the data.
+// What the page's scripts share. page.py joins them into one, and supplies the data.
 "use strict";
 const data = JSON.parse(document.getElementById("data").textContent);
 const byId = (id) => document.getElementById(id);
@@ -8,10 +8,12 @@ function addElement(parent, tag, text = "", className = "") {
   return parent.appendChild(Object.assign(document.createElement(tag), { textContent: text, className }));
 }
 
-function addButton(parent, text, onclick) {
-  return Object.assign(addElement(parent, "button", text), { type: "button", onclick });
+function addButton(parent, text, onclick, className = "") {
+  return Object.assign(addElement(parent, "button", text, className), { type: "button", onclick });
 }
 
+const formatCount = (count) => count.toLocaleString("en-US");
+const counted = (count, noun) => `${formatCount(count)} ${noun}${count === 1 ? "" : "s"}`;
 const fileName = (name) => name.replace(/[^\p{L}\p{N}@]+/gu, "-");
 
 function download(name, text) {
@@ -19,3 +21,4 @@ function download(name, text) {
   Object.assign(document.createElement("a"), { href, download: name }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60000);
 }
+
