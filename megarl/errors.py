@@ -45,6 +45,12 @@ class WorkerLost(RunError):
     """A process died or hung. Unlike a bug, that may not happen again, so the run restarts."""
 
 
+class LossError(RunError):
+    """A user's loss raised or returned nonsense. Its gradient was not applied, and the ranks are healthy."""
+
+    after_optimizer_step = False  # whether an earlier mini-batch of the same step has changed the weights
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """Returns "; did you mean X?" with the known name that is nearest to `name`, or "" if none is close."""
     similarity = {other: _similarity(name.lower(), other.lower()) for other in sorted(known)}

@@ -10,7 +10,7 @@ from megarl.algorithms.objectives import load_objective
 from megarl.algorithms.trained_tokens import TrainedTokens
 from megarl.batch import Batch
 from megarl.config import Config
-from megarl.errors import InputError
+from megarl.errors import LossError
 
 
 def actor_loss(
@@ -21,7 +21,7 @@ def actor_loss(
     tokens.log("entropy", entropy)
     losses = load_objective(config).token_losses(tokens, logprobs, entropy)
     if not isinstance(losses, Tensor) or losses.shape != logprobs.shape:
-        raise InputError(
+        raise LossError(
             f"algorithm.objective: {config.algorithm.objective} must give one loss for each token"
         )
     return tokens.weighted_sum(losses), tokens.logged_sums

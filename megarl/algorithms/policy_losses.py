@@ -1,16 +1,26 @@
 """The policy losses. Each gives a loss for every token, and says which tokens it clipped."""
 
+import re
+import reprlib
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from megarl.algorithms.kl import MAX_LOG_RATIO
+from megarl.algorithms.trained_tokens import TrainedTokens, mean_over_rows
 from megarl.config import Config
-from megarl.errors import InputError
-from megarl.utils.plugins import load_plugin
+from megarl.errors import InputError, LossError
+from megarl.utils.plugins import call_error, load_plugin, signature_of
+
+_RESERVED_METRICS = re.compile(
+    r"loss|grad_norm|lr|entropy|clip_fraction|mfu|(approx_|teacher_)?kl|(optimizer|non_finite)_steps"
+    r"|importance_(weight|masked_fraction)|tokens_(computed|saved|per_second)|peak_memory_(gb|rank)"
+)
 
 
 @dataclass(frozen=True)
@@ -21,13 +31,36 @@ class PolicyTokens:
     entropy: Tensor  # with gradient
     old_logprobs: Tensor
     advantages: Tensor
-    row: Tensor  # which row of the micro-batch each token is from
+    _tokens: TrainedTokens
+
+    @cached_property
+    def row(self) -> Tensor:
+        """Which row of the micro-batch each token is from."""
+        return self._tokens.row.to(self.logprobs.device)
+
+    @cached_property
+    def engine_logprobs(self) -> Tensor:
+        """Where the engine gave none, as for an EOS in place of a stop string, this is the old log-prob."""
+        logprobs = self._tokens.per_token(self._tokens.batch.logprobs)
+        return logprobs.where(~logprobs.isnan(), self.old_logprobs)
+
+    @cached_property
+    def ref_logprobs(self) -> Tensor:
+        if "ref_logprobs" not in self._tokens.batch:
+            raise ValueError("ref_logprobs needs a reference model; set algorithm.reference or kl_coef")
+        return self._tokens.per_token(self._tokens.batch.ref_logprobs)
 
     def row_mean(self, values: Tensor) -> Tensor:
         """Gives each token the mean of `values` over its row's response."""
-        counts = self.row.bincount()
-        sums = counts.new_zeros(len(counts), dtype=torch.float64).index_add(0, self.row, values.double())
-        return (sums[self.row] / counts[self.row]).to(values.dtype)
+        return mean_over_rows(values, self.row)
+
+    def log(self, name: str, values: Tensor) -> None:
+        """Reports the mean of these per-token values as the metric `actor/NAME`."""
+        if _RESERVED_METRICS.fullmatch(name):
+            raise ValueError(f"actor/{name} is one of megarl's own metrics; log another name")
+        if not _is_per_token(values, self):
+            raise ValueError(f"log({name!r}, ...) takes one value for each token")
+        self._tokens.log(name, values)
 
 
 def clipped(tokens: PolicyTokens, config: Config) -> tuple[Tensor, Tensor]:
@@ -53,17 +86,52 @@ def cispo(tokens: PolicyTokens, config: Config) -> tuple[Tensor, Tensor]:
 POLICY_LOSSES = {"clipped": clipped, "gspo": gspo, "cispo": cispo}
 
 
-def load_policy_loss(config: Config) -> Callable[[PolicyTokens, Config], Any]:
-    return load_plugin("algorithm.loss", config.algorithm.loss, POLICY_LOSSES)
+def load_policy_loss(config: Config) -> Callable[..., Any]:
+    """Raises an InputError if the loss cannot be loaded, or called with `algorithm.loss_kwargs`."""
+    name, kwargs = config.algorithm.loss, config.algorithm.loss_kwargs
+    loss = load_plugin("algorithm.loss", name, POLICY_LOSSES)
+    if error := call_error(signature_of("algorithm.loss", loss), "tokens", "config", **kwargs):
+        raise InputError(
+            f"algorithm.loss: {name} is called with (tokens, config) and algorithm.loss_kwargs: {error}"
+        )
+    return loss
 
 
 def policy_loss(tokens: PolicyTokens, config: Config) -> tuple[Tensor, Tensor]:
     """Calls the loss that `algorithm.loss` names. A user's own need not say which tokens it clipped."""
-    result = load_policy_loss(config)(tokens, config)
-    losses, clipped = result if isinstance(result, tuple) else (result, torch.zeros_like(tokens.advantages))
-    if not isinstance(losses, Tensor) or losses.shape != tokens.logprobs.shape:
-        raise InputError(f"algorithm.loss: {config.algorithm.loss} must return one loss for each token")
+    name = config.algorithm.loss
+    if name in POLICY_LOSSES:
+        return POLICY_LOSSES[name](tokens, config)
+    try:
+        result = load_policy_loss(config)(tokens, config, **config.algorithm.loss_kwargs)
+    except (Exception, SystemExit) as error:
+        traceback.print_exc()  # into the rank's log
+        raise LossError(f"algorithm.loss: {name} failed: {type(error).__name__}: {error}") from error
+    is_pair = isinstance(result, tuple) and len(result) == 2
+    losses, clipped = result if is_pair else (result, torch.zeros_like(tokens.advantages))
+    if problem := _find_problem(tokens, losses, clipped):
+        raise LossError(f"algorithm.loss: {name} {problem}")
     return losses, clipped
+
+
+def _find_problem(tokens: PolicyTokens, losses: Any, clipped: Any) -> str | None:
+    if not _is_per_token(losses, tokens):
+        got = f"the shape {list(losses.shape)}" if isinstance(losses, Tensor) else reprlib.repr(losses)
+        return f"must return one loss for each token, but returned {got} for {len(tokens.logprobs)} tokens"
+    if not _is_per_token(clipped, tokens):
+        return "must return one bool for each token beside the losses, or only the losses"
+    if tokens.logprobs.requires_grad and not losses.requires_grad:
+        return "returned losses without a gradient; compute them from tokens.logprobs"
+    # Inputs that are not finite are the model's fault, and such a step is only skipped.
+    inputs = tokens.logprobs + tokens.entropy + tokens.old_logprobs + tokens.advantages
+    if inputs.isfinite().all() and not losses.isfinite().all():
+        return "returned NaN or infinity for finite log-probs and advantages"
+    return None
+
+
+def _is_per_token(value: Any, tokens: PolicyTokens) -> bool:
+    logprobs = tokens.logprobs
+    return isinstance(value, Tensor) and (value.shape, value.device) == (logprobs.shape, logprobs.device)
 
 
 def _ratio(log_ratio: Tensor) -> Tensor:

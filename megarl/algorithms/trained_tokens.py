@@ -6,6 +6,13 @@ from torch import Tensor
 from megarl.batch import Batch, Ragged
 
 
+def mean_over_rows(values: Tensor, row: Tensor) -> Tensor:
+    """Gives each token the mean of `values` over the tokens of its row."""
+    counts = row.bincount()
+    sums = counts.new_zeros(len(counts), dtype=torch.float64).index_add(0, row, values.double())
+    return (sums[row] / counts[row]).to(values.dtype)
+
+
 class TrainedTokens:
     """The sampled tokens of the rows whose loss weight is not 0, as flat tensors on the model's device.
 

@@ -132,6 +132,8 @@ class Batch:
     token_advantages = PerToken(torch.float64)
     # The targets of the critic's value loss.
     returns = PerToken(torch.float64)
+    # For sequence-level importance sampling: the episode's mean of `old_logprobs` minus `logprobs`.
+    episode_log_ratio = NumberPerRow(torch.float64)
     # The factor on each of the row's token losses. It combines `sample_mask` with the loss aggregation,
     # so that the ranks only have to add up.
     loss_weight = NumberPerRow(torch.float64)

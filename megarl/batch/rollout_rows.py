@@ -19,6 +19,7 @@ FORMAT_VERSION = 1
 _REQUIRED = ("group", "prompt_ids", "response_ids", "reward")
 # These depend on the settings, so a reader ignores them and computes them again.
 DERIVED_FIELDS = (
+    "episode_log_ratio",
     "reasons",
     "masked_by_rule",
     "sample_mask",

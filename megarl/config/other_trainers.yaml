@@ -469,6 +469,10 @@ Algorithm:
     nemo: loss_fn.use_importance_sampling_correction loss_fn.truncated_importance_sampling_ratio
     slime: --use-tis --tis-clip
     note: Setting the cap turns on truncated importance sampling.
+  - ours: algorithm.importance algorithm.importance_floor algorithm.importance_level
+    verl: algorithm.rollout_correction.rollout_rs
+    slime: --tis-clip-low
+    note: Masked tokens stay in the denominator.
   - ours: algorithm.dynamic_sampling
     verl: algorithm.filter_groups.enable algorithm.filter_groups.metric
     nemo: grpo.use_dynamic_sampling

@@ -128,8 +128,9 @@ def _unused_in_sampling(config: Config) -> Iterator[UnusedKeys]:
 def _unused_in_algorithm(config: Config) -> Iterator[UnusedKeys]:
     algorithm, mask = config.algorithm, config.mask
     if not algorithm.kl_coef:
-        keys = ["algorithm.kl_estimator", "algorithm.kl_in", "algorithm.reference", "reference"]
-        yield UnusedKeys(keys, "algorithm.kl_coef is 0")
+        yield UnusedKeys(["algorithm.kl_estimator", "algorithm.kl_in"], "algorithm.kl_coef is 0")
+    if not algorithm.loss_may_read_reference:
+        yield UnusedKeys(["algorithm.reference", "reference"], "algorithm.kl_coef is 0")
     if not algorithm.dynamic_sampling:
         yield UnusedKeys(["algorithm.max_refills"], "algorithm.dynamic_sampling is off")
     if algorithm.loss == "cispo":

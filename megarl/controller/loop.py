@@ -5,6 +5,7 @@ Start reading at `Loop.run_step`, then `Loop.train`.
 
 import logging
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -17,7 +18,7 @@ from megarl.controller.components import Components
 from megarl.controller.signals import StopSignals
 from megarl.controller.timing import ComputeStats, Timer, timeline
 from megarl.controller.trainer_group import ForwardOutputs, StreamedUpdate, UpdateResult
-from megarl.errors import RunError
+from megarl.errors import LossError, RunError
 from megarl.metrics.loggers import MetricsLog
 from megarl.runs.checkpoints import Progress
 from megarl.runs.run_folder import RunFolder
@@ -67,7 +68,8 @@ class Loop:
         self._step_metrics = {"rollout/weight_version": self.weight_version}
         version_before = self.weight_version
         with self._timer("step"):
-            batch = self.train() if why_not_streamed(self.config) else self.train_streamed()
+            with self._noting_loss_errors():
+                batch = self.train() if why_not_streamed(self.config) else self.train_streamed()
             self.finish_update(batch)
             self.check_gradients()
             self.save_if_due()
@@ -227,6 +229,15 @@ class Loop:
     @property
     def _has_diverged(self) -> bool:
         return self._non_finite_steps >= _MAX_NON_FINITE_STEPS
+
+    @contextmanager
+    def _noting_loss_errors(self) -> Iterator[None]:
+        """After a user's loss has failed, the last step can still be saved if no weight has changed since."""
+        try:
+            yield
+        except LossError as error:
+            self._is_updating = error.after_optimizer_step or self.components.critic is not None
+            raise
 
     def _count_update(self, result: UpdateResult) -> None:
         self._step_metrics |= result.metrics

@@ -22,6 +22,7 @@ from megarl.batch.remote_fields import RemoteRagged, RowRef
 from megarl.cluster.worker_group import WorkerGroup
 from megarl.config import Config
 from megarl.controller.timing import ComputeStats
+from megarl.errors import LossError
 from megarl.training.pass_result import PassResult
 from megarl.workers.trainer_worker import RankReport, ReplicaBatch, TrainerWorker
 
@@ -155,9 +156,13 @@ class TrainerGroup:
         update = UpdateResult(self.role, learning_rate(self.role_config, step, self.config.run.steps))
         self.stats.count_naive_tokens(batch, self.role_config.epochs)
         for rows, weights in self._optimizer_batches(batch, step):
-            outputs, results = self.run(
-                TrainerWorker.update, batch.replace(loss_weight=weights), rows, update.lr
-            )
+            try:
+                outputs, results = self.run(
+                    TrainerWorker.update, batch.replace(loss_weight=weights), rows, update.lr
+                )
+            except LossError as error:
+                error.after_optimizer_step = update.optimizer_steps > 0
+                raise
             update.add(results, int(batch.response_mask.sum()[rows].sum()))
             if update.optimizer_steps and update.outputs is None:
                 update.outputs = outputs
@@ -188,6 +193,9 @@ class TrainerGroup:
         shards = [ray.put(ReplicaBatch.of(batch, microbatches)) for microbatches in plan]
         calls = [self.workers.submit(r, method, shards[self._replica_of(r)], *args, **kwargs) for r in ranks]
         rank_reports = self.workers.wait(calls, self.while_waiting)
+        for report in rank_reports:
+            if report.result.loss_error:
+                raise LossError(report.result.loss_error)
         reports = [rank_reports[self._reporting_rank(replica)] for replica in range(replicas)]
         results = [report.result for report in reports]
         self.stats.add(method.__name__, results)

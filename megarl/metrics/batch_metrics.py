@@ -28,13 +28,20 @@ from megarl.config import Config
 
 @dataclass(frozen=True)
 class ColumnSum:
-    """The sum of a column's known values, and how many there are."""
+    """The sum of a column's known values, how many there are, and their range."""
 
     total: float = 0.0
     count: int = 0
+    lowest: float = math.inf
+    highest: float = -math.inf
 
     def __add__(self, other: "ColumnSum") -> "ColumnSum":
-        return ColumnSum(self.total + other.total, self.count + other.count)
+        return ColumnSum(
+            self.total + other.total,
+            self.count + other.count,
+            min(self.lowest, other.lowest),
+            max(self.highest, other.highest),
+        )
 
     @property
     def mean(self) -> float:
@@ -88,20 +95,21 @@ def dynamic_sampling_metrics(sampled: Batch, dropped: Collection[int]) -> dict[s
 
 
 def logprob_gap_metrics(batch: Batch) -> dict[str, float]:
-    """Returns the log-prob gap: the mean absolute difference of the engine's and the actor's log-probs."""
+    """Returns the mean and the largest absolute difference of the engine's and the actor's log-probs."""
     if "old_logprobs" not in batch:
         return {}
-    sums, counts = _gap_sums_and_counts(batch, batch.old_logprobs)
-    return {
-        f"{prefix}rollout/logprob_gap": float(sums[rows].sum() / counts[rows].sum())
-        for prefix, rows in rows_by_task(batch).items()
-        if counts[rows].any()
-    }
+    sums, counts, largest = _gaps_by_row(batch, batch.old_logprobs)
+    metrics = {}
+    for prefix, rows in rows_by_task(batch).items():
+        if counts[rows].any():
+            metrics[f"{prefix}rollout/logprob_gap"] = float(sums[rows].sum() / counts[rows].sum())
+            metrics[f"{prefix}rollout/logprob_gap_max"] = float(largest[rows].max())
+    return metrics
 
 
 def logprob_gap_by_row(batch: Batch, trainer_logprobs: Ragged) -> Tensor:
     """Returns each row's log-prob gap, or NaN if none of its tokens has both log-probs."""
-    sums, counts = _gap_sums_and_counts(batch, trainer_logprobs)
+    sums, counts, _ = _gaps_by_row(batch, trainer_logprobs)
     return sums / counts
 
 
@@ -131,6 +139,8 @@ def outcome_columns(batch: Batch, metric_groups: MetricGroup) -> Columns:
         rewards = batch.components | {"mean": batch.reward}
         columns |= {f"reward/{name}": column for name, column in rewards.items()}
         columns["grading_failed"] = grading_failed(batch)
+        columns["reward.count"] = batch.reward.isfinite()
+        columns["reward.sum"], columns["reward.squares"] = batch.reward, batch.reward.square()
     if MetricGroup.SAMPLING in metric_groups:
         columns["truncated"] = batch.truncated.double().where(generated, math.nan)
         columns["looping"] = batch.looping.double().where(generated, math.nan)
@@ -210,14 +220,16 @@ def _token_quantities(row: Mapping[str, Tensor], config: Config) -> Iterator[tup
         yield "teacher_kl", row["old_logprobs"] - row["teacher_logprobs"]
 
 
-def _gap_sums_and_counts(batch: Batch, trainer_logprobs: Ragged) -> tuple[Tensor, Tensor]:
+def _gaps_by_row(batch: Batch, trainer_logprobs: Ragged) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the sum, the count and the largest of each row's gaps."""
     # This goes row by row, because a temporary tensor for the whole batch would take gigabytes.
-    sums, counts = [], []
+    sums, counts, largest = [], [], []
     for engine, trainer in zip(batch.logprobs.rows(), trainer_logprobs.rows(), strict=True):
         gaps = (engine - trainer).abs_()
         counts.append(int(gaps.lt(math.inf).count_nonzero()))
         sums.append(float(gaps.nan_to_num_(0, 0, 0).sum(dtype=torch.float64)))
-    return torch.tensor(sums, dtype=torch.float64), torch.tensor(counts, dtype=torch.int64)
+        largest.append(float(gaps.max()) if len(gaps) else 0.0)
+    return torch.tensor(sums, dtype=torch.float64), torch.tensor(counts), torch.tensor(largest)
 
 
 # ---- Stage 2: sums ----
@@ -247,7 +259,9 @@ def sum_columns(columns: Columns, rows: Tensor) -> Sums:
     for name, column in columns.items():
         values = column[rows]
         known = values[values.isfinite()].double()
-        sums[name] = ColumnSum(float(known.sum()), len(known))
+        sums[name] = ColumnSum()
+        if len(known):
+            sums[name] = ColumnSum(float(known.sum()), len(known), float(known.min()), float(known.max()))
     return sums
 
 
@@ -288,7 +302,13 @@ def _for_each_task(sums: SumsByTask, compute: Callable[[Sums], dict[str, float]]
 
 
 def _training_outcome_metrics(sums: Sums) -> dict[str, float]:
-    return outcome_metrics(sums, reward_prefix="", other_prefix="rollout/")
+    metrics = outcome_metrics(sums, reward_prefix="", other_prefix="rollout/")
+    metrics["rollout/response_length_max"] = sums["length"].highest
+    if "reward.sum" in sums:  # not under reward/, where a component may have any of these names
+        metrics["rollout/reward_std"] = math.sqrt(_variance(sums, "reward"))
+        metrics["rollout/reward_min"] = sums["reward.sum"].lowest
+        metrics["rollout/reward_max"] = sums["reward.sum"].highest
+    return metrics
 
 
 def _training_metrics(sums: Sums) -> dict[str, float]:

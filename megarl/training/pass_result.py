@@ -39,6 +39,7 @@ class PassResult:
     outputs: list[np.ndarray] = field(default_factory=list)  # for each micro-batch, in `Packed`'s order
     sums: dict[str, float] = field(default_factory=dict)  # the loss and the token statistics
     grad_norm: float = 0.0
+    loss_error: str = ""  # the message of a `LossError`
 
 
 def forward_flops(packed: Packed, model: Architecture, *, critic: bool) -> float:

@@ -4,12 +4,22 @@ import random
 import pytest
 import torch
 
-from megarl.algorithms import actor_loss, add_advantages, apply_mask, critic_loss, has_gradient, loss_weights
+from megarl.algorithms import (
+    actor_loss,
+    add_advantages,
+    apply_mask,
+    check_plugins,
+    critic_loss,
+    has_gradient,
+    load_objective,
+    loss_weights,
+)
 from megarl.batch import Batch
 from megarl.config import Config
-from megarl.errors import InputError
+from megarl.errors import InputError, LossError
 
 AGGREGATIONS = ["token_mean", "sequence_mean", "constant_length"]
+MASKED_SEQUENCES = {"importance": "mask", "importance_level": "sequence", "importance_floor": 0.9}
 SAMPLE_MASK = [1, 0.5, 0, 1, 2, 1, 1, 1]
 ADVANTAGES = [1.5, -1, math.nan, 0, -0.4, 0.8, -2, 1]
 
@@ -68,6 +78,17 @@ def naive_aggregate(rows, aggregation):
     return sum(means) / sum(w for w, _ in rows)
 
 
+def naive_importance_weight(old, engine, t, algorithm):
+    tokens = range(len(old)) if algorithm.importance_level == "sequence" else [t]
+    ratios = [math.exp(old[i] - engine[i]) for i in tokens if not math.isnan(engine[i])]
+    if not ratios:
+        return 1
+    ratio = math.prod(ratios) ** (1 / len(ratios))
+    if algorithm.importance == "mask":
+        return ratio if algorithm.importance_floor <= ratio <= algorithm.importance_cap else 0
+    return min(max(ratio, algorithm.importance_floor), algorithm.importance_cap)
+
+
 def naive_actor_loss(batch, logprobs, entropy, algorithm):
     rows = []
     for i, weight in enumerate(SAMPLE_MASK):
@@ -87,8 +108,8 @@ def naive_actor_loss(batch, logprobs, entropy, algorithm):
                 loss = max(-a * ratio, -a * bounded)
             if algorithm.dual_clip and a < 0:
                 loss = min(loss, -a * algorithm.dual_clip)
-            if algorithm.importance_cap and not math.isnan(engine[t]):
-                loss = loss * min(math.exp(old[t] - engine[t]), algorithm.importance_cap)
+            if algorithm.importance_cap:
+                loss = loss * naive_importance_weight(old, engine, t, algorithm)
             d = logprob - ref[t]
             kl = d * d / 2 if algorithm.kl_estimator == "k2" else (-d).exp() + d - 1
             losses.append(loss - algorithm.entropy_coef * entropy[i][t] + algorithm.kl_coef * kl)
@@ -113,6 +134,9 @@ def assert_same_loss(actual, expected, inputs):
         ({"loss": "cispo"}, True),
         ({"importance_cap": 0.9, "entropy_coef": 0.1, "kl_coef": 0.3}, False),
         ({"kl_coef": 0.3, "kl_estimator": "k2"}, False),
+        ({"importance": "mask", "importance_floor": 0.5, "kl_coef": 0.3}, True),
+        ({"importance_floor": 0.9, "importance_cap": 1.1, "importance_level": "sequence"}, False),
+        ({**MASKED_SEQUENCES, "loss": "gspo"}, False),
     ],
 )
 def test_actor_loss_equals_a_naive_loop(algorithm, per_token, aggregation):
@@ -155,6 +179,7 @@ def test_critic_loss_equals_a_naive_loop(aggregation, clip):
         (3, {"kl_coef": 0.1, "kl_in": "reward"}, 5),
         (4, {"kl_coef": 0.1}, 6),
         (5, {"entropy_coef": 0.1}, 6),
+        (6, MASKED_SEQUENCES, 5),
     ],
 )
 def test_splitting_and_skipping_rows_changes_nothing(seed, algorithm, computed, aggregation):
@@ -225,17 +250,69 @@ def test_extreme_ratios_stay_finite(loss):
     assert math.isfinite(value + gradient[0])
 
 
+def test_an_episodes_rows_share_one_ratio_wherever_they_are_computed():
+    config = configure(**MASKED_SEQUENCES).updated({"rollout.agent": "mine:agent"})
+    fields = {
+        "episode": [0, 1, 0, 1],
+        "old_logprobs": [[-1, math.nan, -1], [-1], [-1], [-1]],
+        "logprobs": [[-2, math.nan, -2], [-1], [-0.5], [-4]],  # the mean log-ratios are 0.5 and 1.5
+    }
+    batch = make([[1, 0, 1], [1], [1], [1]], [1] * 4, config, votes=[True] * 4, **fields)
+    objective = load_objective(config)
+    assert "old_logprobs" in objective.required_fields(batch, 1) and objective.targets_read_tokens
+    batch = objective.add_targets(batch).replace(advantage=[-1] * 4)
+    losses = [on_policy(batch.select([row]), config)[0] for row in range(4)]
+    assert losses == pytest.approx([2 * math.exp(0.5) / 5, 0, math.exp(0.5) / 5, 0])
+
+
+@pytest.mark.parametrize("algorithm", [{"importance_floor": 2}, {"importance": "mask", "importance_cap": 1}])
+def test_bounds_that_leave_no_room_are_refused(algorithm):
+    with pytest.raises(ValueError, match=r"algorithm\.importance"):
+        configure(**algorithm)
+
+
+def own_loss(tmp_path, body, **algorithm):
+    (tmp_path / "mine.py").write_text(f"def loss(tokens, config, scale=1): return {body}\n")
+    return configure(loss=f"{tmp_path}/mine.py:loss", **algorithm)
+
+
 def test_own_loss(tmp_path):
-    (tmp_path / "mine.py").write_text(
-        "def likelihood(tokens, config): return -tokens.logprobs\n"
-        "def broken(tokens, config): return tokens.logprobs.mean()\n"
-    )
-    config = configure(loss=f"{tmp_path}/mine.py:likelihood")
+    config = own_loss(tmp_path, "-tokens.logprobs")
     batch = make([[1, 1], [1]], [1, 0], config, advantage=[0, 0])
     assert has_gradient(batch, config).tolist() == [True, False]
     assert on_policy(batch, config) == (1, [-0.5, -0.5, 0])
-    with pytest.raises(InputError, match="one loss for each token"):
-        on_policy(batch, configure(loss=f"{tmp_path}/mine.py:broken"))
+
+
+def test_own_loss_reads_the_engine_and_the_reference_takes_settings_and_logs(tmp_path):
+    body = "tokens.log('engine', tokens.engine_logprobs) or scale * tokens.ref_logprobs * tokens.logprobs"
+    config = own_loss(tmp_path, body, loss_kwargs={"scale": 3}, reference="some/model")
+    assert load_objective(config).uses_reference
+    fields = {"logprobs": [[-2, 0, math.nan]], "ref_logprobs": [[-2, 0, -4]]}
+    batch = make([[1, 0, 1]], [1], config, advantage=[0], **fields)
+    assert on_policy(batch, config) == (9, [-3, -6])
+    assert actor_loss(batch, -torch.ones(2), torch.ones(2), config)[1]["engine"] == -3
+    with pytest.raises(InputError, match="loss_kwargs: got an unexpected keyword argument 'size'"):
+        check_plugins(config.updated({"algorithm.loss_kwargs": {"size": 3}}))
+
+
+@pytest.mark.parametrize(
+    ("body", "problem"),
+    [
+        ("1 / 0", "failed: ZeroDivisionError"),
+        ("tokens.logprobs.mean()", r"one loss for each token, but returned the shape \[\] for 2"),
+        ("None", "but returned None"),
+        ("tokens.logprobs, 0.5", "one bool for each token"),
+        ("tokens.advantages", "without a gradient"),
+        ("tokens.logprobs.log()", "NaN or infinity"),
+        ("tokens.ref_logprobs", "needs a reference model"),
+        ("tokens.log('loss', tokens.logprobs)", "one of megarl's own metrics"),
+        ("tokens.log('mean', tokens.logprobs.mean())", "one value for each token"),
+    ],
+)
+def test_nonsense_from_an_own_loss_is_named(tmp_path, body, problem):
+    config = own_loss(tmp_path, body)
+    with pytest.raises(LossError, match=rf"algorithm\.loss: .*mine\.py:loss .*{problem}"):
+        on_policy(make([[1, 1]], [1], config, advantage=[1]), config)
 
 
 @pytest.mark.parametrize(

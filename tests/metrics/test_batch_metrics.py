@@ -7,7 +7,7 @@ import torch
 from megarl.algorithms import add_advantages, apply_mask
 from megarl.batch import Batch, Ragged
 from megarl.config import Config
-from megarl.metrics.batch_metrics import batch_metrics, reward_metrics
+from megarl.metrics.batch_metrics import batch_metrics, logprob_gap_metrics, reward_metrics
 from megarl.metrics.validation_metrics import validation_metrics
 
 NAN = math.nan
@@ -22,6 +22,12 @@ def make_batch(reward, **fields):
 def training_metrics(batch, **settings):
     config = Config(**settings)
     return batch_metrics(add_advantages(apply_mask(batch, config), config), config)
+
+
+def test_the_mean_and_the_largest_logprob_gap_leave_out_unknown_tokens():
+    logprobs = {"logprobs": [[-1, NAN], [-1, -2], [-9, -9]], "old_logprobs": [[-2, -9], [-1, -7], [NAN, NAN]]}
+    metrics = logprob_gap_metrics(make_batch([0, 0, 0], **logprobs))
+    assert metrics == {"rollout/logprob_gap": 2, "rollout/logprob_gap_max": 5}
 
 
 def test_mask_counts_and_raw_reward_means():
@@ -40,6 +46,10 @@ def test_mask_counts_and_raw_reward_means():
         "rollout/truncated_fraction": 0.2,
         "rollout/looping_fraction": 0,
         "rollout/response_length": 2,
+        "rollout/response_length_max": 6,
+        "rollout/reward_std": statistics.stdev([1, 0, 4, 0]),
+        "rollout/reward_min": 0,
+        "rollout/reward_max": 4,
         "rollout/num_failed_gradings": 1,
     }
     counts = {

@@ -71,7 +71,7 @@ class Distillation(ReinforcementLearning):
     def required_fields(self, batch: Batch, step: int) -> dict[str, Tensor]:
         return super().required_fields(batch, step) | {"teacher_logprobs": batch.sample_mask > 0}
 
-    def add_targets(self, batch: Batch) -> Batch:
+    def add_advantages(self, batch: Batch) -> Batch:
         """Adds the reward's part of the advantages. A sample without a reward stays out of the baseline."""
         rewarded = batch.replace(votes=batch.votes & batch.reward.isfinite())
         estimated = add_advantages(rewarded, self.config, scale=self.config.algorithm.reward_weight)

@@ -104,6 +104,11 @@ class Objective(ABC):
     def loss_aggregation(self) -> str:
         return self.config.algorithm.loss_aggregation
 
+    @property
+    def trains_entropy(self) -> bool:
+        """Whether the loss needs the entropy's gradient, which makes the backward pass slower."""
+        return True
+
     @abstractmethod
     def token_losses(self, tokens: TrainedTokens, logprobs: Tensor, entropy: Tensor) -> Tensor:
         """One loss for each token, unweighted. Masks and denominators are applied afterwards."""

@@ -3,9 +3,10 @@
 from torch import Tensor
 
 from megarl.algorithms.advantages import add_advantages, estimator_reads_tokens, is_group_estimator
+from megarl.algorithms.importance import add_episode_ratios, importance_weights, needs_episode_ratios
 from megarl.algorithms.kl import kl_estimate, kl_loss
 from megarl.algorithms.objectives.objective import MetricGroup, Objective
-from megarl.algorithms.policy_losses import POLICY_LOSSES, PolicyTokens, policy_loss
+from megarl.algorithms.policy_losses import PolicyTokens, policy_loss
 from megarl.algorithms.trained_tokens import TrainedTokens
 from megarl.batch import Batch
 
@@ -19,7 +20,7 @@ class ReinforcementLearning(Objective):
 
     @property
     def uses_reference(self) -> bool:
-        return self.config.algorithm.kl_coef > 0
+        return self.config.algorithm.loss_may_read_reference
 
     def required_fields(self, batch: Batch, step: int) -> dict[str, Tensor]:
         # A masked row that counts in the baseline still needs whatever its advantage is computed from.
@@ -29,16 +30,23 @@ class ReinforcementLearning(Objective):
             fields["ref_logprobs"] = batch.votes
         elif self.uses_reference and self.trains_actor(step):
             fields["ref_logprobs"] = batch.sample_mask > 0
+        if needs_episode_ratios(self.config) and self.trains_actor(step):
+            fields.setdefault("old_logprobs", batch.sample_mask > 0)
         if self.uses_critic:
             fields["values"] = batch.votes
         return fields
 
     def add_targets(self, batch: Batch) -> Batch:
+        if needs_episode_ratios(self.config) and "old_logprobs" in batch:
+            batch = add_episode_ratios(batch)
+        return self.add_advantages(batch)
+
+    def add_advantages(self, batch: Batch) -> Batch:
         return add_advantages(batch, self.config)
 
     @property
     def targets_read_tokens(self) -> bool:
-        return estimator_reads_tokens(self.config)
+        return estimator_reads_tokens(self.config) or needs_episode_ratios(self.config)
 
     def trains_actor(self, step: int) -> bool:
         return not self.uses_critic or step > self.config.critic.warmup_steps
@@ -46,7 +54,7 @@ class ReinforcementLearning(Objective):
     def may_have_gradient(self, batch: Batch) -> Tensor | bool:
         """Every built-in policy loss is a multiple of the advantage, so an advantage of 0 gives none."""
         algorithm = self.config.algorithm
-        if algorithm.entropy_coef or algorithm.has_kl_in_loss or algorithm.loss not in POLICY_LOSSES:
+        if algorithm.entropy_coef or algorithm.has_kl_in_loss or algorithm.has_own_loss:
             return True
         if "token_advantages" in batch:
             return batch.token_advantages.any()
@@ -57,25 +65,22 @@ class ReinforcementLearning(Objective):
             return None
         return f"the estimator {self.config.algorithm.estimator} may look beyond a group"
 
+    @property
+    def trains_entropy(self) -> bool:
+        return self.config.algorithm.entropy_coef > 0 or self.config.algorithm.has_own_loss
+
     def token_losses(self, tokens: TrainedTokens, logprobs: Tensor, entropy: Tensor) -> Tensor:
         algorithm, batch = self.config.algorithm, tokens.batch
         # With one optimizer step for each batch, the weights are still the old ones.
         old_logprobs = tokens.per_token(batch.old_logprobs) if "old_logprobs" in batch else logprobs.detach()
         advantages = self.token_advantages(tokens, old_logprobs)
-        policy_tokens = PolicyTokens(
-            logprobs, entropy, old_logprobs, advantages, tokens.row.to(logprobs.device)
-        )
+        policy_tokens = PolicyTokens(logprobs, entropy, old_logprobs, advantages, tokens)
         losses, clipped = policy_loss(policy_tokens, self.config)
         tokens.log("clip_fraction", clipped)
         tokens.log("approx_kl", kl_estimate(old_logprobs, logprobs.detach(), "k3"))
 
         if algorithm.importance_cap is not None:
-            # Truncated importance sampling corrects for an engine that is stale, or rounds differently.
-            engine_logprobs = tokens.per_token(batch.logprobs)
-            weight = (old_logprobs - engine_logprobs).exp().clamp(max=algorithm.importance_cap)
-            weight = weight.where(~engine_logprobs.isnan(), 1)
-            losses = losses * weight
-            tokens.log("importance_weight", weight)
+            losses = losses * importance_weights(tokens, old_logprobs, self.config)
         if algorithm.entropy_coef:
             losses = losses - algorithm.entropy_coef * entropy
         if algorithm.has_kl_in_loss:

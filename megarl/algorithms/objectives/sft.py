@@ -13,6 +13,7 @@ from megarl.errors import InputError
 class SupervisedFineTuning(Objective):
     samples_responses = False
     loss_aggregation = "token_mean"
+    trains_entropy = False
     metric_groups = MetricGroup(0)
 
     def token_losses(self, tokens: TrainedTokens, logprobs: Tensor, entropy: Tensor) -> Tensor:

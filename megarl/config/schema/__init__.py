@@ -135,8 +135,15 @@ class Config(Section):
 
     def _needs_default_importance_cap(self) -> bool:
         """Stale samples and FP8 engines both come from another policy than the one that trains."""
-        if self.algorithm.importance_cap is not None:
+        algorithm = self.algorithm
+        if algorithm.importance_cap is not None:
             return False
+        if (
+            algorithm.importance == "mask"
+            or algorithm.importance_level != "token"
+            or algorithm.importance_floor
+        ):
+            return True
         has_fp8_engines = self.rollout.quantization == "fp8" and not self.rollout.from_file
         is_turned_off = "importance_cap" in self.algorithm.model_fields_set  # by a written null
         return self.rollout.max_staleness > 0 or (has_fp8_engines and not is_turned_off)
@@ -158,6 +165,13 @@ class Config(Section):
             raise ValueError(
                 "algorithm.kl_in: gdpo reads the reward's components, so it would not see a KL penalty in "
                 "the reward; set algorithm.kl_in=loss"
+            )
+        if algorithm.importance_floor >= (cap := algorithm.importance_cap or _DEFAULT_IMPORTANCE_CAP):
+            raise ValueError(f"algorithm.importance_floor: must be below algorithm.importance_cap, {cap:g}")
+        if algorithm.importance == "mask" and not algorithm.importance_floor < 1 < cap:
+            raise ValueError(
+                "algorithm.importance: mask would drop the tokens on which engine and trainer agree; set "
+                "importance_floor below 1 and importance_cap above 1"
             )
         if self.cluster.colocate and self.rollout.urls:
             raise ValueError("cluster.colocate: engines given by rollout.urls cannot share the actor's GPUs")

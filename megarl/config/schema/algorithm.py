@@ -1,11 +1,11 @@
 """The section `algorithm`: the objective, the advantages and the loss."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
-from megarl.config.schema.section import PathOrName, Plugin, Resume, Section, UnitInterval
+from megarl.config.schema.section import PathOrName, Plugin, Resume, Section, Trait, UnitInterval
 
 
 class AlgorithmConfig(Section):
@@ -30,6 +30,8 @@ class AlgorithmConfig(Section):
     """Under `gae`, use the critic's value for what would follow a truncated response, instead of 0."""
     loss: Annotated[Plugin, Resume.ADJUSTABLE] = "clipped"
     """The policy loss: `clipped` (PPO's), `gspo`, `cispo`, or your own as `module:name` or `file.py:name`."""
+    loss_kwargs: Annotated[dict[str, Any], Resume.ADJUSTABLE, Trait.NO_SECRETS] = {}
+    """Keyword arguments for your own loss."""
     clip_low: Annotated[UnitInterval, Resume.ADJUSTABLE] = 0.2
     """The probability ratio of the new policy to the old is clipped below at 1 minus this."""
     clip_high: Annotated[NonNegativeFloat, Resume.ADJUSTABLE] = 0.2
@@ -43,7 +45,8 @@ class AlgorithmConfig(Section):
     entropy_coef: Annotated[NonNegativeFloat, Resume.ADJUSTABLE] = 0.0
     """The weight of the entropy bonus."""
     kl_coef: Annotated[NonNegativeFloat, Resume.ADJUSTABLE] = 0.0
-    """The weight of the KL penalty against the reference model. With 0, no reference is loaded."""
+    """The weight of the KL penalty against the reference model. With 0, a reference is loaded only for
+    your own loss, if `reference` is set."""
     reference: PathOrName | None = None
     """The reference model's folder or hub name. It then gets ranks of its own. If unset, the reference is the
     model that the run started from."""
@@ -52,9 +55,15 @@ class AlgorithmConfig(Section):
     kl_in: Annotated[Literal["loss", "reward"], Resume.ADJUSTABLE] = "loss"
     """Whether the KL penalty is added to the loss or subtracted from the reward."""
     importance_cap: Annotated[PositiveFloat | None, Resume.ADJUSTABLE] = None
-    """Turns on truncated importance sampling (TIS): each token's loss is weighted by its probability in the
-    trainer divided by that in the engine, up to this cap. If unset, it is 2 with `rollout.max_staleness` or
-    FP8 engines, and otherwise off."""
+    """Turns on importance sampling: each token's loss is weighted by its probability in the trainer divided
+    by that in the engine, up to this cap. If unset, it is 2 with `rollout.max_staleness`, FP8 engines or one
+    of the next three keys, and otherwise off."""
+    importance: Annotated[Literal["truncate", "mask"], Resume.ADJUSTABLE] = "truncate"
+    """Whether a ratio outside the floor and the cap is clamped (TIS), or gives a weight of 0 (IcePop)."""
+    importance_floor: Annotated[NonNegativeFloat, Resume.ADJUSTABLE] = 0.0
+    """The lower bound of that ratio."""
+    importance_level: Annotated[Literal["token", "sequence"], Resume.ADJUSTABLE] = "token"
+    """Whether each token has its own ratio, or the geometric mean of the ratios of its episode."""
     dynamic_sampling: Annotated[bool, Resume.ADJUSTABLE] = False
     """DAPO's dynamic sampling: drop a group if all its samples that count in the baseline have the same raw
     reward, and sample another prompt in its place."""
@@ -65,6 +74,14 @@ class AlgorithmConfig(Section):
     @property
     def estimator_needs_critic(self) -> bool:
         return self.estimator == "gae"
+
+    @property
+    def has_own_loss(self) -> bool:
+        return ":" in self.loss
+
+    @property
+    def loss_may_read_reference(self) -> bool:
+        return self.kl_coef > 0 or (self.has_own_loss and self.reference is not None)
 
     @property
     def has_kl_in_reward(self) -> bool:

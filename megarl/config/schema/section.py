@@ -49,8 +49,8 @@ class Trait(Enum):
     PER_TASK = auto()  # A task may set its own value.
     PROMPT_TEXT = auto()  # It holds text for the model, so loading looks for typing mistakes in it.
     RESOLVED_BY_WORKERS = auto()  # Its `${oc.env:NAME}` references are read on the workers' own nodes.
-    # A mapping whose entries describe the model. Their names are full of "token" and "key", but hold no
-    # secrets, and an export needs their values.
+    # A mapping whose entries describe the model or the loss. Their names are full of "token" and "key", but
+    # hold no secrets, and an export or a resume needs their values.
     NO_SECRETS = auto()
     # For a whole section: checkpoints store what its references stood for, so that a resume notices another
     # model behind the same variable, and an export finds the model without the variable.

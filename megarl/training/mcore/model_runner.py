@@ -5,6 +5,7 @@ hidden states into log-probs or values (`_output_head`), and computes the loss (
 """
 
 import functools
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -17,13 +18,14 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.utils import ensure_params_ready
 from torch import Tensor
 
-from megarl.algorithms import actor_loss, critic_loss
+from megarl.algorithms import actor_loss, critic_loss, load_objective
 from megarl.algorithms.roles import logprob_temperature
 from megarl.batch import Batch
 from megarl.batch.packing import Packed, pack
 from megarl.config import Config
 from megarl.config.schema.model import ModelConfig
 from megarl.config.schema.trainer import TrainerConfig
+from megarl.errors import LossError
 from megarl.models.architecture import OUTPUT
 from megarl.models.file_checks import check_weights, float32_keys
 from megarl.models.hf_config import read_architecture
@@ -136,7 +138,7 @@ class ModelRunner:
                 packed_seq_params=make_stream_params(packed, self.model, self.dtype),
                 output_processor=functools.partial(self._output_head, packed),
             )
-            return output, functools.partial(self._loss, batch, train)
+            return output, functools.partial(self._loss, batch, train, result)
 
         for chunk in chunks:
             chunk.train(train)
@@ -204,7 +206,7 @@ class ModelRunner:
                 vocab=self.model.vocab,
                 group=tp_group,
             )
-            if not self.config.algorithm.entropy_coef:
+            if not load_objective(self.config).trains_entropy:
                 entropy = entropy.detach()
             local_outputs = torch.stack([logprobs, entropy], 1)
         # Every context-parallel rank gets all outputs and computes the whole loss, so that losses over
@@ -215,7 +217,9 @@ class ModelRunner:
         cp_group = parallel_state.get_context_parallel_group()
         return tensor_parallel.reduce_from_tensor_model_parallel_region(outputs, cp_group)
 
-    def _loss(self, batch: Batch, train: bool, outputs: Tensor) -> tuple[Tensor, Tensor, Any]:
+    def _loss(
+        self, batch: Batch, train: bool, result: PassResult, outputs: Tensor
+    ) -> tuple[Tensor, Tensor, Any]:
         """Returns what Megatron expects of a loss function: the loss, a token count and a report."""
         sums: dict[str, Tensor] = {}
         if not train or not len(batch):
@@ -223,7 +227,12 @@ class ModelRunner:
         elif self.is_critic:
             loss, sums = critic_loss(batch, outputs[:, 0], self.config)
         else:
-            loss, sums = actor_loss(batch, outputs[:, 0], outputs[:, 1], self.config)
+            try:
+                loss, sums = actor_loss(batch, outputs[:, 0], outputs[:, 1], self.config)
+            except LossError as error:
+                # Raising would leave the other ranks in a collective. NaN has them all skip the step.
+                result.loss_error = str(error)
+                loss = outputs.sum() * math.nan
         no_token_count = torch.tensor(0, dtype=torch.int)  # the rows' loss weights hold the denominator
         return loss.clone(), no_token_count, (outputs[:, 0].detach(), sums | {"loss": loss.detach()})
 
