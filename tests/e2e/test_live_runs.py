@@ -32,7 +32,6 @@ from megarl.sync.broadcast_sync import BroadcastSync
 from megarl.sync.colocated_sync import release_memory_occupation
 from megarl.training.hf_export import export_weights
 from tests.support import openai_agent, tiny_models, user_code
-from tests.support.protocol_chats import CHATS
 from tests.support.workers import (
     ON_CPU,
     launched_engines,
@@ -94,6 +93,7 @@ def test_completions_are_what_the_model_gives(engines, model_folder):
 def test_one_conversation_gives_the_same_rows_through_every_client(engines, model_folder, tmp_path):
     folder = openai_agent.with_calls(model_folder("llama", **DENSE), tmp_path / "model", words=range(30, 60))
     agent = openai_agent.__file__.replace("openai_agent", "unconfigured_agents")
+    kinds = ["openai-agents", "chat", "previous_response_id", "messages streamed"]
     config = load_config(
         None, [f"model.path={folder}", f"rollout.agent={agent}:run", "rollout.max_new_tokens=100"]
     )
@@ -107,7 +107,7 @@ def test_one_conversation_gives_the_same_rows_through_every_client(engines, mode
             return Batch.cat([await sampler.run_group(prompt, 0, 1, greedy) for prompt in prompts])
 
         try:
-            return [await episodes(kind) for kind in ("openai-agents", *CHATS)]
+            return [await episodes(kind) for kind in kinds]
         finally:
             await sampler.close()
             await client.close()
