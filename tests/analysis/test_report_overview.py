@@ -8,6 +8,7 @@ import pytest
 
 from megarl.analysis import report
 from megarl.analysis.finding_runs import record_arms
+from megarl.analysis.report.arms import short_names
 from megarl.metrics.loggers import MetricsLog
 from tests.support.stored_runs import configure, samples, store_run
 
@@ -76,3 +77,17 @@ def test_all_samples_are_shown_if_they_fit_and_one_of_each_kind_if_none_does(tmp
     assert {card["ground_truth"] for card in cards()} == {"y" * 4000 + " [... 20,000 characters in all]"}
     monkeypatch.setattr(report, "_PAGE_SAMPLE_BYTES", 100)
     assert [card["parts"][1]["text"] for card in cards()] == [texts[0], texts[38], texts[39]]
+
+
+def test_one_huge_sample_does_not_push_out_the_others(tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "_PAGE_SAMPLE_BYTES", 50_000)
+    texts = ["x" * 100_000 if n == 5 else str(n) for n in range(20)]
+    run = store_run(tmp_path / "run", samples([(None, [(1, 2)] * 20)], response_text=texts))
+    assert len(page_data(run, out=tmp_path)["runs"][0]["splits"]["training"]["cards"]) == 2 * 19
+
+
+def test_long_names_lose_only_what_they_all_share():
+    stem = "qwen2.5-72b-instruct-dapo-math-17k"
+    assert short_names([f"{stem}-a-v2", f"{stem}-b-c-v2"]) == ["…a…", "…b-c…"]
+    assert short_names([stem, f"{stem}-17k"]) == ["…17k", "…17k-17k"]
+    assert short_names(["run-a", "run-b"]) == ["run-a", "run-b"]

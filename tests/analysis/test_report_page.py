@@ -229,10 +229,13 @@ def test_nine_arms_with_long_names_are_usable_on_a_phone(show, page, tmp_path):
     batch = samples([(level, [(1, 2), (0, 8)]) for level in ("hard", "easy", "medium")])
     for n in range(9):
         name = f"qwen2.5-72b-dapo,rollout.max_new_tokens=8000,algorithm.estimator=grpo,actor.lr={n + 1}e-06"
-        store_run(tmp_path / "sweep" / name / "seed-0", batch, "mask.overlong_filtering=true")
+        store_run(
+            tmp_path / "sweep" / name / "seed-0", batch, "mask.overlong_filtering=true", validation=batch
+        )
     page.set_viewport_size({"width": 390, "height": 844})
     show(tmp_path / "sweep")
-    expect(page.locator("#answers strong").last).to_be_in_viewport()
+    expect(page.locator("#answers")).to_be_in_viewport(ratio=1)
+    assert page.locator("tbody th").all_text_contents() == [f"…actor.lr={n + 1}e-06" for n in range(9)]
     colours = chart(page, "reward/mean").locator(".plot").evaluate("p => p.data.map(t => t.line.color)")
     assert len(set(colours)) == 9
     assert chart(page, "reward/mean").locator(".xtick").all_text_contents() == ["1", "2"]

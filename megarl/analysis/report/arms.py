@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from megarl.errors import InputError, suggest
 from megarl.runs.history import ConfigHistory
 
 log = logging.getLogger(__name__)
+
+_MAX_PLAIN_NAME_CHARACTERS = 32
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,22 @@ def find_baseline(arms: list[Arm], name: str | None) -> str:
             f"--baseline: {name} does not name one arm. The arms are {'; '.join(names)}{suggest(name, names)}"
         )
     return matches[0]
+
+
+def short_names(names: list[str]) -> list[str]:
+    """Replaces the start and the end that long names share with an ellipsis."""
+    if len(names) < 2 or max(map(len, names)) <= _MAX_PLAIN_NAME_CHARACTERS:
+        return names
+    # A sweep's names are cut between their settings, which may hold hyphens and underscores.
+    separator = "([,/])" if all("," in name for name in names) else "([,/_-])"
+    pieces = [re.split(separator, name) for name in names]
+    shortest = min(map(len, pieces))
+    start = end = 0  # these count pieces: a word, then its separator
+    while start + 2 < shortest and len({tuple(name[: start + 2]) for name in pieces}) == 1:
+        start += 2
+    while start + end + 2 < shortest and len({tuple(name[-end - 2 :]) for name in pieces}) == 1:
+        end += 2
+    return ["…" * bool(start) + "".join(name[start : len(name) - end]) + "…" * bool(end) for name in pieces]
 
 
 def difficulty_levels(runs: Sequence[RunSummary]) -> set[DifficultyLevel]:

@@ -17,6 +17,7 @@ _LENGTH_BINS = 32
 # A metric whose name ends like this gets no chart by default if it is 0 at every step.
 _OMITTED_IF_ZERO = (
     "_filtered",
+    "importance_masked_fraction",
     "looping_fraction",
     "cut_turn_fraction",
     "out_of_turns_fraction",

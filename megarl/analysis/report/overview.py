@@ -213,8 +213,8 @@ def _what_was_masked(rows: list[TableRow]) -> Answer:
     ]
     shares = {row.name: row.masked / row.samples for row in rows if row.samples}
     most = max(shares, key=lambda name: shares[name])
-    highest = f"; in {most} it is {shares[most]:.1%}" if len(rows) > 1 else ""
-    details.append(f"That is {masked / samples:.1%}{highest}.")
+    if len(rows) > 1:
+        details.append(f"The largest share is in {most}: {shares[most]:.1%}.")
     tone: Tone = "bad" if shares[most] > _HIGH_SHARE_MASKED else "neutral"
     return Answer(question, f"{masked:,} of {samples:,} samples", tone, details)
 

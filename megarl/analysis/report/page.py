@@ -7,7 +7,7 @@ from typing import Any
 
 from plotly.offline import get_plotlyjs
 
-from megarl.analysis.report.arms import Arm
+from megarl.analysis.report.arms import Arm, short_names
 from megarl.analysis.report.chart_data import FORMULA_PATTERN, POINT_COLUMNS, Chart, Series, arm_colour
 from megarl.analysis.report.overview import Overview
 from megarl.analysis.report.run_summary import RunSummary
@@ -18,9 +18,10 @@ _SCRIPTS = ("page.js", "plots.js", "charts.js", "sample_cards.js", "samples.js",
 
 
 def as_page(arms: list[Arm], overview: Overview, sections: list[Section]) -> bytes:
+    labels = short_names([arm.name for arm in arms])
     data = {
         "arms": [
-            {"name": arm.name, "runs": list(arm.runs), "colour": arm_colour(index)}
+            {"name": arm.name, "label": labels[index], "runs": list(arm.runs), "colour": arm_colour(index)}
             for index, arm in enumerate(arms)
         ],
         "overview": asdict(overview),

@@ -54,7 +54,7 @@ def summarize_run(path: Path, sample_bytes: int, difficulty_key: str) -> RunSumm
     def read(
         split: str, files: list[Path], max_bytes: int, add: Callable[[list[SampleSummary]], None]
     ) -> int:
-        """Counts every step, reads the texts of some, and returns the bytes that those take."""
+        """Counts every step, reads the texts of some, and returns how much of `max_bytes` those take."""
         selection = SampleSelection(max_bytes, cards)
         file_of_step = {}
         for file in files:
@@ -68,7 +68,7 @@ def summarize_run(path: Path, sample_bytes: int, difficulty_key: str) -> RunSumm
             for file in map(file_of_step.__getitem__, selection.steps_to_read()):
                 with suppress(FileNotFoundError):
                     selection.offer(summarize_stored_file(file, difficulty_key), stored_rows(file))
-        return selection.size
+        return min(selection.size, max_bytes)
 
     validations = list(by_step(path / "validation", ".parquet").values())
     validations = validations if sample_bytes else validations[-1:]

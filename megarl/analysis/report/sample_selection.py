@@ -1,7 +1,7 @@
 """Counts all of a run's samples, and chooses those that the page has room for. Each is shown whole.
 
-If not all fit, the page gets one sample for each way of ending or being masked, whatever its size. The rest
-of the room goes to some samples of the last step, of the first, and of steps spread evenly between them.
+If not all fit, the page reserves a few samples for each *fate*: an ending together with its mask reasons. The
+rest of the room goes to samples of the last step, of the first, and of steps spread evenly between them.
 """
 
 import json
@@ -15,6 +15,8 @@ from megarl.analysis.report.sample_cards import Card, CardMaker, ReadRow
 from megarl.analysis.samples import SampleSummary
 
 _SAMPLES_PER_ROUND = 16  # every step gets this many before any step gets more
+_RESERVED_PER_FATE = 3
+_MAX_PASSED_OVER = 16  # if more samples than this are huge, then huge is normal for the run
 
 
 class Kind(NamedTuple):
@@ -58,13 +60,14 @@ class SampleSelection:
         self._counts: dict[Kind, Counter[int]] = defaultdict(Counter)  # by step
         self._steps: set[int] = set()
         self._ends = (0, 0)  # the last step and the first
-        self._one_of_each: dict[tuple[str, ...], _Entry] = {}  # by fate
+        self._reserved: list[_Entry] = []
+        self._passed_over = 0
         self._others: list[_Entry] = []
         self._best_left_out: tuple[int, int] | None = None  # its step and rank
 
     @property
     def size(self) -> int:
-        return sum(entry.size for entry in chain(self._one_of_each.values(), self._others))
+        return _bytes(self._reserved) + _bytes(self._others)
 
     def count(self, samples: list[SampleSummary]) -> None:
         for sample in samples:
@@ -76,7 +79,7 @@ class SampleSelection:
     def steps_to_read(self) -> Iterator[int]:
         """Yields the counted steps that can still add to the page, so that the others' texts stay unread."""
         for step in sorted(self._steps, key=lambda step: self._priority(step, 0)):
-            is_missing = (kind.fate not in self._one_of_each for kind, n in self._counts.items() if n[step])
+            is_missing = (self._has_reserved_room_for(kind) for kind, n in self._counts.items() if n[step])
             if self._has_room_for(step, 0) or any(is_missing):
                 yield step
 
@@ -86,14 +89,17 @@ class SampleSelection:
         offered_bytes = 0
         for rank, sample in enumerate(_kinds_in_turn(samples)):
             kind = Kind.of(sample)
-            is_first_of_fate = kind.fate not in self._one_of_each
-            if is_first_of_fate or self._has_room_for(sample.step, rank):
-                card = self._cards.card(sample, read_row, first_row_of_group[sample.group])
-                entry = _Entry(sample.step, rank, sample.rows[0], kind, card, len(json_for_html(card)))
-                if is_first_of_fate:
-                    self._one_of_each[kind.fate] = entry
-                else:
-                    self._others.append(entry)
+            is_reserved = self._has_reserved_room_for(kind)
+            if not is_reserved and not self._has_room_for(sample.step, rank):
+                continue
+            card = self._cards.card(sample, read_row, first_row_of_group[sample.group])
+            entry = _Entry(sample.step, rank, sample.rows[0], kind, card, len(json_for_html(card)))
+            if is_reserved:
+                self._reserved.append(entry)
+            elif entry.size > self._max_bytes / 2 and self._passed_over < _MAX_PASSED_OVER:
+                self._passed_over += 1  # it would push out most of the others
+            else:
+                self._others.append(entry)
                 offered_bytes += entry.size
                 if offered_bytes > self._max_bytes:
                     self._trim()
@@ -102,7 +108,7 @@ class SampleSelection:
     def for_page(self) -> dict[str, Any]:
         """Returns each kind with its true count at each step, and the chosen samples, newest step first."""
         number_of = {kind: number for number, kind in enumerate(self._counts)}
-        entries = [*self._one_of_each.values(), *self._others]
+        entries = [*self._reserved, *self._others]
         entries.sort(key=lambda entry: (-entry.step, entry.card["group"], entry.first_row))
         return {
             "kinds": [kind._asdict() | {"counts": counts} for kind, counts in self._counts.items()],
@@ -114,13 +120,18 @@ class SampleSelection:
         place = self._ends.index(step) if step in self._ends else len(self._ends)
         return rank // _SAMPLES_PER_ROUND, place, -(step & -step), -step, rank
 
+    def _has_reserved_room_for(self, kind: Kind) -> bool:
+        """The first sample of a fate is taken whatever its size."""
+        taken = sum(entry.kind.fate == kind.fate for entry in self._reserved)
+        return not taken or (taken < _RESERVED_PER_FATE and _bytes(self._reserved) < self._max_bytes / 4)
+
     def _has_room_for(self, step: int, rank: int) -> bool:
         return not self._best_left_out or self._priority(step, rank) < self._priority(*self._best_left_out)
 
     def _trim(self) -> None:
         self._others.sort(key=lambda entry: self._priority(entry.step, entry.rank))
-        size = self.size
-        while self._others and size > self._max_bytes:
+        size = _bytes(self._others)
+        while size > max(self._max_bytes - _bytes(self._reserved), self._max_bytes / 2):
             entry = self._others.pop()
             size -= entry.size
             self._best_left_out = entry.step, entry.rank
@@ -130,6 +141,10 @@ def json_for_html(value: Any) -> bytes:
     """Returns JSON without any `<`, so that no text in it can end the `<script>` element that holds it."""
     text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
     return text.replace("<", "\\u003c").encode(errors="replace")
+
+
+def _bytes(entries: list[_Entry]) -> int:
+    return sum(entry.size for entry in entries)
 
 
 def _kinds_in_turn(samples: list[SampleSummary]) -> Iterator[SampleSummary]:

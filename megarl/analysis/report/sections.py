@@ -16,10 +16,15 @@ _TASK = r"(task/[^/]+/)?"
 _LAYOUT = {
     "Learning": (
         ["{training_score}", "{validation_score}", r"difference in .+"],
-        [r"reward/.+", r"task/[^/]+/(reward/.+|loss)"],
+        [r"reward/.+", r"rollout/reward_(std|min|max)", r"task/[^/]+/(reward/.+|loss)"],
     ),
     "Masks": (
-        [r"share masked", r"groups without signal", r"share masked, by difficulty"],
+        [
+            r"share masked",
+            r"groups without signal",
+            r"share masked, by difficulty",
+            r"actor/importance_masked_fraction",
+        ],
         [r".+, by (difficulty|task)", _TASK + r"mask/num_(valid_samples|\w+_filtered)"],
     ),
     "Curriculum": ([r"data/retired_prompts", r"data/epoch_prompts", r"task/[^/]+/data/\w+_prompts"], []),
@@ -29,7 +34,7 @@ _LAYOUT = {
     ),
     "Length": (
         [r"rollout/response_length", r"rollout/truncated_fraction", r"response lengths"],
-        [_TASK + r"rollout/(\w*response_length\w*|(truncated|looping)_fraction)"],
+        [_TASK + r"rollout/(response_length(_max)?|(truncated|looping)_fraction)"],
     ),
     "Turns and tools": (
         [r"rollout/turns", r"rollout/tool_calls", r"rollout/out_of_turns_fraction"],
@@ -38,7 +43,7 @@ _LAYOUT = {
     "Stability": (
         [r"actor/entropy", r"actor/grad_norm", r"rollout/logprob_gap"],
         [
-            r"rollout/(\w*logprob_gap\w*|staleness|num_failed_gradings)",
+            r"rollout/(logprob_gap_max|staleness|num_failed_gradings)",
             r"(actor|critic)/(?!tokens_|peak_memory|mfu|optimizer_steps).+",
             r"advantage/(std|num_groups_without_signal)",
         ],

@@ -23,6 +23,7 @@ from megarl.analysis.samples import PromptId, SampleSummary, with_failures_wrong
 log = logging.getLogger(__name__)
 
 _ALL_PROMPTS = "all"
+_MAX_ARMS_IN_NOTE = 2  # more are not named one by one
 
 type _PromptScores = dict[PromptId, float]  # one seed's mean score on each prompt
 type _Subsets = dict[str, set[PromptId]]  # by their label
@@ -81,6 +82,8 @@ def _describe_steps(validations: dict[str, _ArmValidation]) -> str:
     steps = {validation.step for validation in validations.values()}
     if len(steps) == 1:
         return f"at step {steps.pop()}"
+    if len(validations) > _MAX_ARMS_IN_NOTE:
+        return f"each arm at its own latest step, from {min(steps)} to {max(steps)}"
     return ", ".join(f"{arm} at step {validation.step}" for arm, validation in validations.items())
 
 
@@ -133,9 +136,11 @@ def _difference_chart(
     scores: dict[str, list[_PromptScores]], baseline: str, subsets: _Subsets, measure: str, when: str
 ) -> Chart:
     note = f"{measure} minus the baseline's ({baseline}), with 95% confidence intervals; {when}"
-    arms_with_one_seed = ", ".join(arm for arm, seeds in scores.items() if len(seeds) == 1)
+    arms_with_one_seed = [arm for arm, seeds in scores.items() if len(seeds) == 1]
     if arms_with_one_seed:
-        caveat = f"{arms_with_one_seed} had one seed, so the intervals ignore the variation between seeds"
+        count = len(arms_with_one_seed)
+        names = f"{count} arms" if count > _MAX_ARMS_IN_NOTE else " and ".join(arms_with_one_seed)
+        caveat = f"{names} had one seed, so the intervals ignore the variation between seeds"
         log.warning("%s", caveat)
         note += f"; {caveat}"
     series = [

@@ -8,6 +8,7 @@ function draw(plot) {
   const chart = chartOfPlot.get(plot);
   const isNew = !plot.data;
   const { data: traces, layout } = plotOf(chart);
+  for (const trace of traces) trace.name &&= withLabels(trace.name);
   if (matchMedia("(pointer: coarse)").matches) layout.dragmode = false; // so that a finger scrolls the page
   Plotly.react(plot, traces, layout, { displayModeBar: false, responsive: true, doubleClick: "autosize", showTips: false });
   if (!isNew) return;
@@ -69,7 +70,7 @@ function addCharts(parent, charts, observer) {
     const caption = addElement(figure, "figcaption");
     addElement(caption, "span", chart.name);
     addDownloadMenu(caption, chart);
-    if (chart.note) addElement(figure, "p", chart.note, "note");
+    if (chart.note) addElement(figure, "p", withLabels(chart.note), "note");
     const plot = addElement(figure, "div", "", "plot");
     chartOfPlot.set(plot, chart);
     observer.observe(plot);
@@ -88,7 +89,7 @@ function setUpCharts() {
     const label = addElement(byId("arms"), "label");
     arm.checkbox = Object.assign(addElement(label, "input"), { type: "checkbox", autocomplete: "off", checked: true });
     label.style.accentColor = arm.colour;
-    addElement(label, "span", arm.runs.length > 1 ? `${arm.name} (${arm.runs.length} seeds)` : arm.name);
+    addElement(label, "span", arm.runs.length > 1 ? `${arm.label} (${arm.runs.length} seeds)` : arm.label).title = arm.name;
   }
   for (const { title, open, more } of data.sections) {
     const section = Object.assign(addElement(byId("charts"), "section"), { id: fileName(title).toLowerCase() });

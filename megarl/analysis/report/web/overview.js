@@ -51,7 +51,7 @@ function setUpTable({ rows, training_score: training, validation_score: validati
   for (const name of [rows.length > 1 ? "arm" : "run", ...columns.map(([label]) => label)]) addElement(headings, "th", name);
   const addRow = (row, className) => {
     const line = addElement(body, "tr", "", className);
-    addElement(line, "th", row.name).scope = "row";
+    Object.assign(addElement(line, "th", withLabels(row.name)), { scope: "row", title: row.name });
     for (const [label, fill] of columns) {
       const cell = addElement(line, "td");
       cell.dataset.label = label;
@@ -78,10 +78,10 @@ function setUpOverview() {
   for (const { question, headline, tone, details } of data.overview.answers) {
     const card = addElement(byId("answers"), "div", "", "card");
     addElement(card, "h2", question);
-    addElement(card, "strong", headline, tone);
-    for (const line of details) addElement(card, "p", line);
+    addElement(card, "strong", withLabels(headline), tone);
+    for (const line of details) addElement(card, "p", withLabels(line));
   }
-  for (const change of data.changes) addElement(byId("changes"), "li", change);
+  for (const change of data.changes) addElement(byId("changes"), "li", withLabels(change));
   return setUpTable(data.overview);
 }
 

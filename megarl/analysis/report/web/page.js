@@ -12,6 +12,12 @@ function addButton(parent, text, onclick, className = "") {
   return Object.assign(addElement(parent, "button", text, className), { type: "button", onclick });
 }
 
+const escapePattern = (text) => text.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
+
+// On the screen, an arm goes by its short label. Downloads and tooltips have its whole name.
+const ARM_NAMES = new RegExp(data.arms.map(({ name }) => escapePattern(name)).sort((a, b) => b.length - a.length).join("|"), "g");
+const withLabels = (text) => text.replace(ARM_NAMES, (name) => data.arms.find((arm) => arm.name === name).label);
+
 const formatCount = (count) => count.toLocaleString("en-US");
 const counted = (count, noun) => `${formatCount(count)} ${noun}${count === 1 ? "" : "s"}`;
 const fileName = (name) => name.replace(/[^\p{L}\p{N}@]+/gu, "-");

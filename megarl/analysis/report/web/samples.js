@@ -20,7 +20,7 @@ function setOptions(id, options, wanted) {
 
 // Sets the controls as near to `wanted` as the run allows. An empty value means all.
 function setControls(wanted) {
-  const run = setOptions("run", data.runs.map(({ name }) => [name]), wanted.run);
+  const run = setOptions("run", data.runs.map(({ name }) => [name, withLabels(name)]), wanted.run);
   const { splits } = data.runs.find(({ name }) => name === run);
   const split = splits[setOptions("split", Object.keys(splits).map((name) => [name]), wanted.split)] ?? { kinds: [], cards: [] };
   const shownSteps = new Set(split.cards.map((card) => String(card.step)));
@@ -66,7 +66,7 @@ function showSamples(wanted) {
   const { kinds, cards } = setControls(wanted);
   const chosen = readControls();
   const isChosen = (kind) => Object.entries(VALUES_OF_KIND).every(([id, valuesOf]) => !chosen[id] || valuesOf(kind).includes(chosen[id]));
-  const query = chosen.search ? new RegExp(`(${chosen.search.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")})`, "i") : null;
+  const query = chosen.search ? new RegExp(`(${escapePattern(chosen.search)})`, "i") : null;
   const textsOf = (card) => [...card.parts.map((part) => part.text), card.ground_truth, ...Object.values(card.info), card.error];
   const held = cards.filter((card) => isChosen(kinds[card.kind]) && (!chosen.step || String(card.step) === chosen.step));
   const found = query ? held.filter((card) => textsOf(card).some((text) => query.test(text))) : held;
