@@ -16,6 +16,7 @@ from megarl.algorithms.streaming import why_not_streamed
 from megarl.cluster.placement import Slot
 from megarl.config import Config
 from megarl.controller.inputs import adjust_trainer_layouts, read_inputs
+from megarl.controller.learning_summary import describe_learning
 from megarl.controller.sources import choose_source
 from megarl.engines.lora_serving import describe_lora_sync
 from megarl.engines.sharding import Sharding
@@ -42,6 +43,7 @@ class PlanSummary:
     roles: dict[str, Any]  # each role's ranks, nodes, layout and memory
     host_memory: dict[str, int]  # in bytes
     data: list[str]
+    learning: list[str]  # the settings that decide what it learns
     start: list[str]  # the checkpoint that the run would start from, and what has changed since
     adjusted: list[str]  # settings that the model's architecture overrules
     not_streamed: str | None  # why the update is not streamed
@@ -83,6 +85,7 @@ def make_plan(config: Config, run: Path, *, rehearse: bool = False) -> PlanSumma
         roles=_summarize_roles(config, plan),
         host_memory=plan.host_bytes(),
         data=data,
+        learning=describe_learning(config),
         start=start,
         adjusted=adjusted,
         not_streamed=why_not_streamed(config),

@@ -9,7 +9,7 @@ import threading
 
 import typer
 
-from megarl.cli import data, doctor, export, plan, preflight, replay, report, sweep, train
+from megarl.cli import config, data, doctor, export, plan, preflight, replay, report, sweep, train
 from megarl.errors import InputError, RunError
 from megarl.utils.credentials import redact
 
@@ -28,6 +28,7 @@ app.command()(replay.replay)
 app.command()(data.data)
 app.command(context_settings=_WITH_SETTINGS)(sweep.sweep)
 app.command()(report.report)
+app.command(context_settings=_WITH_SETTINGS)(config.config)
 app.command(context_settings=_WITH_SETTINGS)(plan.plan)
 app.command(context_settings=_WITH_SETTINGS)(preflight.preflight)
 app.command()(doctor.doctor)

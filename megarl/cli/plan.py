@@ -65,6 +65,7 @@ def _describe(summary: "PlanSummary") -> Iterator[str]:
     if checkpoint:
         yield f"host memory per node: {offloaded:.1f} GiB, and {checkpoint:.1f} GiB more to save or resume"
     yield from summary.data
+    yield from summary.learning
     yield from summary.start
     yield from summary.adjusted
     if summary.not_streamed:

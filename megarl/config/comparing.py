@@ -34,6 +34,10 @@ class Change:
     def affects_training(self) -> bool:
         return resume_rule(self.key) is not Resume.FREE
 
+    @property
+    def affects_validation(self) -> bool:
+        return split_task_key(self.key)[1].startswith("validation.")
+
 
 def changes_between(before: Config, after: Config) -> list[Change]:
     """Returns the changes that affect what the model learns, or how it is validated."""
@@ -43,7 +47,7 @@ def changes_between(before: Config, after: Config) -> list[Change]:
     old = settings_of(before, inherited=True)
     new = settings_of(after, inherited=True)
     changes = [Change(key, old[key], new[key]) for key in changed_keys(after, before)]
-    return [change for change in changes if change.affects_training or change.key.startswith("validation.")]
+    return [change for change in changes if change.affects_training or change.affects_validation]
 
 
 def check_resumable(

@@ -3,9 +3,11 @@
 Until the schema has validated them, the settings are a "tree": plain nested dicts, one for each section.
 """
 
+import copy
 import logging
 import types
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +34,14 @@ _RUN_LENGTH_KEYS = {"steps", "epochs"}
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Layer:
+    """The settings that one file or override gives."""
+
+    origin: str
+    tree: dict[str, Any]
+
+
 def load_config(recipe: str | Path | None = None, overrides: Sequence[str] = ()) -> Config:
     """Loads a recipe, applies `key=value` overrides to it, and returns the validated, frozen config.
 
@@ -43,11 +53,21 @@ def load_config(recipe: str | Path | None = None, overrides: Sequence[str] = ())
     return config
 
 
-def read_tree(recipe: str | Path | None, overrides: Sequence[str] = ()) -> dict[str, Any]:
-    """Returns the recipe's settings with the overrides applied, not yet validated."""
+def read_tree(
+    recipe: str | Path | None, overrides: Sequence[str] = (), layers: list[Layer] | None = None
+) -> dict[str, Any]:
+    """Returns the recipe's settings with the overrides applied, not yet validated.
+
+    Each file and override is appended to `layers`, in the order in which they apply.
+    """
+    layers = [] if layers is None else layers
     refuse_flags([str(recipe), *overrides])
-    tree = _read_recipe(str(recipe), Path()) if recipe else {}
-    apply_settings(tree, [_parse_override(override) for override in overrides])
+    tree = _read_recipe(str(recipe), Path(), layers) if recipe else {}
+    settings = [_parse_override(override) for override in overrides]
+    for key, value in settings:
+        layers.append(Layer(f"the override of {key}", {}))
+        _set_key(layers[-1].tree, key, copy.deepcopy(value))
+    apply_settings(tree, settings)
     return tree
 
 
@@ -79,15 +99,23 @@ def build_config(tree: dict[str, Any], *, read_only: bool = False) -> Config:
     return config
 
 
-def dump_config(config: Config) -> str:
-    """Returns the text of a run's `config.yaml`: a recipe with every key, and placeholders for secrets."""
+def recipe_tree(config: Config) -> dict[str, Any]:
+    """Returns the settings as a recipe with every key, and placeholders for secrets."""
     tree = without_secrets(config, as_recipe=True).model_dump(mode="json")
     if config.run.steps_are_unresolved:
         del tree["run"]["steps"]
+    return tree
+
+
+def dump_config(config: Config) -> str:
+    """Returns the text of a run's `config.yaml`."""
+    tree = recipe_tree(config)
     return write_yaml({"format_version": FORMAT_VERSION, STORED_IN: tree["run"]["dir"]} | tree)
 
 
-def _read_recipe(name: str, folder: Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:
+def _read_recipe(
+    name: str, folder: Path, layers: list[Layer], extended_by: tuple[Path, ...] = ()
+) -> dict[str, Any]:
     """Returns a recipe's settings, merged over those of the recipes that it extends."""
     path = _find_recipe(name, folder)
     if path.resolve() in extended_by:
@@ -95,10 +123,11 @@ def _read_recipe(name: str, folder: Path, extended_by: tuple[Path, ...] = ()) ->
     tree = _read_file(path, is_extended=bool(extended_by))
     extends = tree.pop("extends", None) or []
     parents = [
-        _read_recipe(str(parent), path.parent, (*extended_by, path.resolve()))
+        _read_recipe(str(parent), path.parent, layers, (*extended_by, path.resolve()))
         for parent in (extends if isinstance(extends, list) else [extends])
     ]
     own_sections = {section: keys for section, keys in tree.items() if keys is not None}
+    layers.append(Layer(str(path.resolve()), copy.deepcopy(own_sections)))
     merged: dict[str, Any] = {}
     for layer in (*parents, own_sections):
         if isinstance(layer.get("run"), dict):

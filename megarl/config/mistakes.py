@@ -95,8 +95,8 @@ def _hint_within_task(key: str, path: list[str]) -> str:
     if nearest := suggest(".".join(path), candidates):
         return nearest
     same_name = [known for known in _keys_named(path[-1]) if task_may_set(known)]
-    if len(same_name) == 1:
-        return f"; did you mean {task}{same_name[0]}?"
+    if same_name:
+        return f"; did you mean {' or '.join(task + known for known in same_name)}?"
     return f"; a task has {', '.join(TaskConfig.model_fields)}" if len(path) == 1 else ""
 
 

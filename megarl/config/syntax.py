@@ -65,6 +65,20 @@ def write_yaml(tree: dict[str, Any]) -> str:
     return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
+def write_yaml_line(value: Any) -> str:
+    """Writes a value without line breaks, so that a comment can follow it."""
+
+    class LineDumper(_Dumper):
+        def choose_scalar_style(self) -> str:
+            style = super().choose_scalar_style()
+            assert self.analysis
+            needs_quotes = self.analysis.multiline or self.analysis.scalar.lower() == "none"
+            return '"' if needs_quotes else style
+
+    text = yaml.dump([value], Dumper=LineDumper, default_flow_style=True, allow_unicode=True, width=2**30)
+    return text.strip()[1:-1]
+
+
 def read_yaml(source: str | bytes, key: str = "") -> Any:
     """Reads a whole recipe or, if `key` is given, the value of that key. Raises BadYaml."""
     try:

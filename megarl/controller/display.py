@@ -12,6 +12,10 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from megarl.algorithms.objectives import MetricGroup, Objective
 
+_VALIDATION_SCORE = re.compile(
+    r"(?s)(?:task/([^/]+)/)?val/(?:(.+?)/)??(reward/.+|pass@\d+|truncated_fraction|loss)"
+)
+
 
 def _columns(objective: Objective) -> list[tuple[str, str, str]]:
     """The heading, metric and format of each column that this objective fills."""
@@ -73,14 +77,19 @@ class Display:
         print(f"{step:>5}" + "".join(f"{cell:>11}" for cell in cells), flush=True)
 
     def validation(self, step: int, metrics: Mapping[str, float]) -> None:
-        for task, scores in _validation_scores(metrics).items():
-            print(f"validation at step {step}{f', {task}' if task else ''}: {', '.join(scores)}", flush=True)
+        for subset, scores in _validation_scores(metrics).items():
+            heading = ", ".join([f"validation at step {step}", *filter(None, subset)])
+            print(f"{heading}: {', '.join(scores)}", flush=True)
 
 
-def _validation_scores(metrics: Mapping[str, float]) -> dict[str, list[str]]:
-    """Of the whole run, under "", and of each task."""
+def _validation_scores(metrics: Mapping[str, float]) -> dict[tuple[str, str], list[str]]:
+    """By task and data source, where "" stands for all."""
+    has_tasks = any(name.startswith("task/") for name in metrics)
     scores = defaultdict(list)
     for name, value in metrics.items():
-        if shown := re.match(r"(?:task/([^/]+)/)?val/(reward/|pass@|truncated|loss$)", name):
-            scores[shown[1] or ""].append(f"{name.rpartition('/')[2]} {value:.3f}")
+        if shown := _VALIDATION_SCORE.fullmatch(name):
+            task, source, score = shown.groups("")
+            if task or not (has_tasks and source):  # with tasks, each source is shown under its own
+                source = source if source.isprintable() else repr(source)
+                scores[task, source].append(f"{score.removeprefix('reward/')} {value:.3f}")
     return scores

@@ -18,6 +18,7 @@ from megarl.controller.attempt import Attempt
 from megarl.controller.display import Display
 from megarl.controller.grading_failures import GradingCheck
 from megarl.controller.inputs import read_evaluation_inputs, read_inputs
+from megarl.controller.learning_summary import describe_learning
 from megarl.controller.sources import Inputs
 from megarl.controller.sources.live import start_evaluation
 from megarl.controller.startup import Startup
@@ -67,7 +68,7 @@ def train_checked(inputs: Inputs) -> int:
             return step
         if not step or attempt.start.is_fork:
             display.status(f"run folder {folder.path}")
-        for line in attempt.start.describe():
+        for line in [*describe_learning(config), *attempt.start.describe()]:
             display.status(line)
         with _cluster(config, display):
             _check_plan(config, inputs)  # a cluster's GPUs may be known only now

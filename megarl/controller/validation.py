@@ -5,11 +5,13 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
+
 from megarl.algorithms import load_objective
 from megarl.batch import Batch
 from megarl.config import Config
 from megarl.controller.grading_failures import GradingCheck
-from megarl.data import Prompt
+from megarl.data import Prompt, fingerprint
 from megarl.engines.generation_client import SamplingParams
 from megarl.metrics.loggers import read_metrics
 from megarl.metrics.validation_metrics import validation_metrics
@@ -22,6 +24,8 @@ log = logging.getLogger(__name__)
 class RolloutValidator:
     def __init__(self, config: Config, prompts: Sequence[Prompt], dispatcher: Dispatcher) -> None:
         self._config, self._prompts, self._dispatcher = config, prompts, dispatcher
+        self._task_configs = config.task_configs
+        self._problem_indices = torch.tensor(self._number_problems(), dtype=torch.int64)
 
     def validate(self, step: int) -> dict[str, float]:
         """Returns the metrics, and stores the samples in the run folder."""
@@ -40,10 +44,26 @@ class RolloutValidator:
         batch = Batch.cat(groups)
         if too_long := len(batch.group[batch.loss_multiplier == 0].unique()):
             log.warning("%d validation prompts are over data.max_prompt_tokens and were not scored", too_long)
-        return batch
+        return batch.replace(prompt_index=self._problem_indices[batch.group])
+
+    def _number_problems(self) -> list[int]:
+        """Gives each row the index of the first that is identical, so that they count as one problem.
+
+        Benchmarks such as AIME come with each row many times over. Other columns, such as a running id, do
+        not tell rows apart, unless an environment or agent may build its task from them.
+        """
+        first_index: dict[tuple[str, str, str], int] = {}
+        indices = []
+        for prompt in self._prompts:
+            has_turns = self._task_configs[prompt.task].rollout.has_turns
+            extra_info = prompt.extra_info if has_turns else {"tools": prompt.tools}
+            content = fingerprint([dataclasses.replace(prompt, extra_info=extra_info, loss_multiplier=1.0)])
+            indices.append(first_index.setdefault((prompt.task, prompt.data_source, content), prompt.index))
+        return indices
 
     def _job(self, group: int, prompt: Prompt, step: int) -> RolloutJob:
-        rollout, validation = self._config.for_task(prompt.task).rollout, self._config.validation
+        config = self._task_configs[prompt.task]
+        rollout, validation = config.rollout, config.validation
         temperature = rollout.temperature if validation.temperature is None else validation.temperature
         sampling = SamplingParams(
             temperature, validation.top_p or rollout.top_p, rollout.stop, top_k=rollout.top_k

@@ -31,7 +31,7 @@ class ColumnSum:
     """The sum of a column's known values, how many there are, and their range."""
 
     total: float = 0.0
-    count: int = 0
+    count: float = 0
     lowest: float = math.inf
     highest: float = -math.inf
 

@@ -1,6 +1,6 @@
 """The metrics of a validation: rewards, lengths and pass@k.
 
-pass@k is the chance that at least one of k samples of a prompt is right.
+pass@k is the chance that at least one of k samples of a problem is right. Identical rows are one problem.
 
 Unlike training, validation counts a failed grading as a wrong answer. Leaving such samples out would raise
 the score, because the responses that make a reward function fail are mostly bad ones.
@@ -16,6 +16,7 @@ from megarl.algorithms.objectives import MetricGroup
 from megarl.batch import Batch
 from megarl.batch.episodes import join_episodes
 from megarl.metrics.batch_metrics import (
+    ColumnSum,
     grading_failed,
     only_finite,
     outcome_columns,
@@ -32,13 +33,18 @@ def validation_metrics(batch: Batch, metric_groups: MetricGroup = MetricGroup.AL
     scored = score_failures_as_wrong(batch)
     correct = correctness(scored)
     columns = outcome_columns(scored, metric_groups)
-    if has_rewards:
-        columns["grading_failed"] = grading_failed(batch)  # `scored` no longer shows them
+    # A task with more samples a prompt is measured more exactly, but counts no more in a mean.
+    _, group_of_row, sizes = batch.group.unique(return_inverse=True, return_counts=True)
+    weights = max(sizes.tolist(), default=1) / sizes[group_of_row].double()
+    problems = _problem_of_row(batch)
     metrics: dict[str, float] = {}
     for prefix, rows in _rows_by_prefix(batch).items():
-        metrics |= outcome_metrics(sum_columns(columns, rows), reward_prefix=prefix, other_prefix=prefix)
+        sums = {name: _weighted_sum(column[rows], weights[rows]) for name, column in columns.items()}
+        if has_rewards:  # `scored` no longer shows the failures
+            sums |= sum_columns({"grading_failed": grading_failed(batch)}, rows)
+        metrics |= outcome_metrics(sums, reward_prefix=prefix, other_prefix=prefix)
         if has_rewards:
-            metrics |= {f"{prefix}pass@{k}": rate for k, rate in _pass_at_k(batch.group[rows], correct[rows])}
+            metrics |= {f"{prefix}pass@{k}": rate for k, rate in _pass_at_k(problems[rows], correct[rows])}
     return only_finite(metrics)
 
 
@@ -80,6 +86,19 @@ def correctness(batch: Batch) -> Tensor:
     return correct
 
 
+def _weighted_sum(values: Tensor, weights: Tensor) -> ColumnSum:
+    known = values.isfinite()
+    return ColumnSum(float((values * weights)[known].sum()), float(weights[known].sum()))
+
+
+def _problem_of_row(batch: Batch) -> Tensor:
+    """Numbers the problems. Identical validation rows have one `prompt_index`, though a group each."""
+    indices = batch.prompt_index.where(batch.prompt_index >= 0, -1 - batch.group).tolist()
+    numbers: dict[tuple[str, str, int], int] = {}
+    keys = zip(batch.task, batch.data_source, indices, strict=True)
+    return torch.tensor([numbers.setdefault(key, len(numbers)) for key in keys], dtype=torch.int64)
+
+
 def _data_source_masks(batch: Batch) -> Iterator[Tensor]:
     """Yields a boolean mask over the rows for each data source of each task."""
     row_sources = list(zip(batch.task, batch.data_source, strict=True))
@@ -100,10 +119,10 @@ def _rows_by_prefix(batch: Batch) -> dict[str, Tensor]:
     return subsets
 
 
-def _pass_at_k(group: Tensor, correct: Tensor) -> Iterator[tuple[int, float]]:
-    """Yields k and the unbiased estimate of pass@k, for each power of 2 and for the size of a group."""
-    _, index, sizes = group.unique(return_inverse=True, return_counts=True)
-    samples = max(sizes.tolist(), default=0)
+def _pass_at_k(problem: Tensor, correct: Tensor) -> Iterator[tuple[int, float]]:
+    """Yields k and the unbiased estimate of pass@k, for powers of 2 up to the samples that all have."""
+    _, index, sizes = problem.unique(return_inverse=True, return_counts=True)
+    samples = min(sizes.tolist(), default=0)
     if samples < 2:
         return
     graded_counts = index[correct.isfinite()].bincount(minlength=len(sizes)).tolist()

@@ -128,8 +128,9 @@ def test_turns_and_calls_are_means_over_the_episodes_that_have_turns():
         names = ("turns", "tool_calls", "broken_calls", "out_of_turns_fraction")
         return [metrics.get(prefix + name) for name in names]
 
+    assert logged(training_metrics(batch), "rollout/") == [3, 2, 1, 1 / 3]
+    assert logged(validation_metrics(batch), "val/") == [2.75, 1.5, 0.75, 0.25]  # each prompt counts once
     for metrics, section in ((training_metrics(batch), "rollout"), (validation_metrics(batch), "val")):
-        assert logged(metrics, f"{section}/") == [3, 2, 1, 1 / 3]
         assert logged(metrics, f"task/agent/{section}/") == [3.5, 3, 1.5, 0.5]
         assert logged(metrics, f"task/sums/{section}/") == [None] * 4
     older = batch.without("tool_calls", "broken_calls", "out_of_turns")

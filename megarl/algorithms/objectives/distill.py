@@ -85,6 +85,10 @@ class Distillation(ReinforcementLearning):
         teacher_logprobs = tokens.per_token(tokens.batch.teacher_logprobs)
         return super().token_advantages(tokens, old_logprobs) + (teacher_logprobs - old_logprobs)
 
+    def describe_loss(self) -> Iterator[str]:
+        yield f"distillation from {self.config.algorithm.teacher}"
+        yield from super().describe_loss()
+
     @property
     def metric_groups(self) -> MetricGroup:
         return MetricGroup.ALL if self._may_have_rewards else MetricGroup.ALL & ~MetricGroup.REWARDS

@@ -115,6 +115,11 @@ class Objective(ABC):
 
     # What is logged.
 
+    def describe_loss(self) -> Iterator[str]:
+        """Phrases for the summary that a run starts with."""
+        yield f"objective {self.config.algorithm.objective}"
+        yield self.loss_aggregation
+
     @property
     def metric_groups(self) -> MetricGroup:
         return MetricGroup.REWARDS | MetricGroup.SAMPLING

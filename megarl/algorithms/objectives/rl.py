@@ -1,5 +1,7 @@
 """Reinforcement learning: a policy-gradient loss on advantages. GRPO, DAPO and PPO are its settings."""
 
+from collections.abc import Iterator
+
 from torch import Tensor
 
 from megarl.algorithms.advantages import add_advantages, estimator_reads_tokens, is_group_estimator
@@ -92,6 +94,22 @@ class ReinforcementLearning(Objective):
         if "token_advantages" in tokens.batch:
             return tokens.per_token(tokens.batch.token_advantages)
         return tokens.per_row(tokens.batch.advantage)
+
+    def describe_loss(self) -> Iterator[str]:
+        algorithm = self.config.algorithm
+        yield f"estimator {algorithm.estimator}"
+        bounds = f" ({1 - algorithm.clip_low:g} to {1 + algorithm.clip_high:g})"
+        yield f"loss {algorithm.loss}{'' if algorithm.has_own_loss else bounds}"
+        yield self.loss_aggregation
+        yield f"KL {algorithm.kl_coef:g} in the {algorithm.kl_in}" if algorithm.kl_coef else "no KL"
+        if algorithm.entropy_coef:
+            yield f"entropy bonus {algorithm.entropy_coef:g}"
+        if algorithm.importance_cap:
+            kind = "masked" if algorithm.importance == "mask" else "truncated"
+            bounds = f"{algorithm.importance_floor:g} to {algorithm.importance_cap:g}"
+            yield f"{kind} importance sampling by {algorithm.importance_level} ({bounds})"
+        if algorithm.dynamic_sampling:
+            yield "dynamic sampling"
 
     @property
     def metric_groups(self) -> MetricGroup:

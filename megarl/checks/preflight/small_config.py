@@ -10,6 +10,7 @@ from megarl.config.schema.checkpoint import CheckpointConfig
 from megarl.config.schema.cluster import ClusterConfig
 from megarl.config.schema.frozen_models import FrozenModelConfig
 from megarl.config.schema.model import ModelConfig
+from megarl.config.schema.tasks import task_prefix
 from megarl.config.schema.trainer import TrainerConfig
 from megarl.engines.lora_serving import served_lora
 from megarl.errors import InputError
@@ -42,8 +43,6 @@ def small_config(real: Config, model: Architecture, folder: Path) -> Config:
         "run.start_from": None,
         "validation.every": 0,
         "validation.before_training": False,
-        "validation.max_prompts": min(real.validation.max_prompts or 2, 2),
-        "validation.samples_per_prompt": min(real.validation.samples_per_prompt, 2),
         # A random model earns the same reward everywhere. Without these, nothing would train.
         "algorithm.entropy_coef": real.algorithm.entropy_coef or _ENTROPY_COEF,
         "algorithm.dynamic_sampling": False,
@@ -54,6 +53,13 @@ def small_config(real: Config, model: Architecture, folder: Path) -> Config:
         "algorithm.teacher": model_path if load_objective(real).uses_teacher else None,
         "algorithm.reference": model_path if "reference" in frozen_models(real) else None,
     }
+    for task, task_config in real.task_configs.items():
+        validation = task_config.validation
+        if task_config.data.validation:
+            changes[f"{task_prefix(task)}validation.max_prompts"] = min(validation.max_prompts or 2, 2)
+            changes[f"{task_prefix(task)}validation.samples_per_prompt"] = min(
+                validation.samples_per_prompt, 2
+            )
     changes |= _small_rollouts(real, model)
     for role, trainer in trainer_configs(real).items():
         changes |= {f"{role}.{key}": value for key, value in _small_trainer(trainer).items()}

@@ -89,11 +89,11 @@ class Config(Section):
     @property
     def validation_configs(self) -> dict[str, "Config"]:
         """The configs to validate with, of those tasks whose length limit is not the same as in training."""
-        limit = self.validation.max_new_tokens
         return {
-            name: config.updated({"rollout.max_new_tokens": limit})
+            name: config.updated({"rollout.max_new_tokens": config.validation.max_new_tokens})
             for name, config in self.task_configs.items()
-            if config.data.validation and limit not in (None, config.rollout.max_new_tokens)
+            if config.data.validation
+            and config.validation.max_new_tokens not in (None, config.rollout.max_new_tokens)
         }
 
     @property

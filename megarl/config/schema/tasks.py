@@ -14,6 +14,7 @@ from megarl.config.schema.data import DataConfig
 from megarl.config.schema.reward import RewardConfig
 from megarl.config.schema.rollout import RolloutConfig
 from megarl.config.schema.section import Resume, Section
+from megarl.config.schema.validation import ValidationConfig
 from megarl.errors import InputError
 
 _TASK_PREFIX = re.compile(r"tasks\.[^.]+\.")
@@ -30,13 +31,15 @@ class TaskConfig(Section):
     rollout: RolloutConfig = RolloutConfig()
     """Keys of `rollout` that override the top level's for this task. All tasks share the engines, the
     schedule and the sampling distribution."""
+    validation: ValidationConfig = ValidationConfig()
+    """Keys of `validation` that override the top level's for this task. All tasks are validated together."""
 
     def own_keys(self, section: str) -> dict[str, Any]:
         """Returns the keys of a section that this task sets. It inherits the others from the top level."""
         keys = getattr(self, section)
         return {name: value for name, value in keys if name in keys.model_fields_set}
 
-    @field_serializer("data", "reward", "rollout")
+    @field_serializer("data", "reward", "rollout", "validation")
     def _store_only_own_keys(self, section: Section, info: SerializationInfo) -> dict[str, Any]:
         return section.model_dump(mode=info.mode, exclude_unset=True)
 

@@ -35,7 +35,7 @@ class PromptFileSource(Source):
                 held_out = cls.read_files(task_config, "data.validation", task_config.data.validation)
                 prompts = cls.read_files(task_config, "data.train", task_config.data.train if trains else [])
             prompts.task = held_out.task = task
-            validation += _first_of_each_data_source(held_out, config.validation.max_prompts)
+            validation += _first_of_each_data_source(held_out, task_config.validation.max_prompts)
             if trains:
                 training[task] = prompts
         steps = Fraction(sum(map(len, training.values())), config.rollout.prompts_per_step)
