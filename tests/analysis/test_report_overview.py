@@ -54,6 +54,7 @@ def test_the_first_arm_of_a_sweep_is_the_baseline_and_a_lead_must_be_clear(tmp_p
         store_run(sweep / arm / "seed-0", samples([(None, [(1, 2), (0, 2)])]), validation=held_out)
     record_arms([sweep / "plain", sweep / "close"])
     rows = page_data(sweep, out=tmp_path)["overview"]["rows"]
+    assert [rows[0]["validation"][end] for end in ("first", "last")] == [None, 0.5]  # validated only once
     assert [row["name"] for row in rows] == ["plain", "close", "better"]
     assert [row["difference"]["value"] for row in rows[1:]] == pytest.approx([0.05, 0.4])
     assert headlines(sweep, out=tmp_path)[2] == "better beats the baseline"

@@ -41,7 +41,7 @@ class Answer:
 class Progress:
     """A score at the start and now. `tone` is neutral unless the change is clear."""
 
-    first: float
+    first: float | None  # None if the score was measured only once
     last: float
     tone: Tone = "neutral"
     best: float | None = None  # set if the score has clearly fallen back from this
@@ -113,7 +113,7 @@ def _table_row(name: str, runs: list[RunSummary], scores: tuple[str, str]) -> Ta
         name,
         steps=int(max((step["step"] for step in steps), default=0)),
         training=_trend(training, _sign(scores[0])) if training else None,
-        validation=Progress(validation[0], validation[-1]) if validation else None,
+        validation=_ends(validation) if validation else None,
         samples=totals["mask/num_samples"],
         masked=totals["mask/num_samples"] - totals["mask/num_valid_samples"],
         reasons=reasons,
@@ -128,10 +128,14 @@ def _means_by_step(steps: list[dict[str, float]], metric: str) -> list[float]:
     return [statistics.fmean(by_step[step]) for step in sorted(by_step)]
 
 
+def _ends(values: list[float]) -> Progress:
+    return Progress(values[0] if len(values) > 1 else None, values[-1])
+
+
 def _trend(values: list[float], sign: int) -> Progress:
     """Compares the last tenth of the steps with the first and the best, by Welch's interval over steps."""
     if len(values) < 2 * _MIN_WINDOW:
-        return Progress(values[0], values[-1])
+        return _ends(values)
     size = max(_MIN_WINDOW, math.ceil(len(values) / 10))
     column = np.array([values]).T
     earlier = [column[start : start + size] for start in range(0, len(values) - 2 * size + 1, size)]
@@ -169,20 +173,30 @@ def _is_it_learning(
     validations = [row.validation for row in rows if row.validation]
     tones = {trend.tone for trend in trends}
     tone: Tone = "bad" if "bad" in tones else "good" if "good" in tones else "neutral"
-    details = []
-    for score, scores in ((training_score, trends), (validation_score, validations)):
-        if scores:
-            first, last = np.mean([(one.first, one.last) for one in scores], axis=0)
-            details.append(f"{score} went from {first:.3f} to {last:.3f}{' on average' * (len(scores) > 1)}.")
+    details = [
+        _describe_change(score, scores)
+        for score, scores in ((training_score, trends), (validation_score, validations))
+        if scores
+    ]
+    changes = [one.last - one.first for one in validations if one.first is not None]
     if not validations:
-        details.append("No validation was logged.")
-    elif worsened := sum(_sign(validation_score) * (one.last - one.first) < 0 for one in validations):
+        details.append("No validation score was logged.")
+    elif worsened := sum(_sign(validation_score) * change < 0 for change in changes):
         where = f" in {worsened} of {len(rows)} arms" if len(rows) > 1 else ""
         details.append(f"Validation is worse than at the start{where}.")
         tone = "neutral" if tone == "good" else tone
     if has_retired:
         details.append("Solved prompts were retired, which lowers the training reward.")
     return Answer("Is it learning?", _describe_trends(rows, training_score), tone, details)
+
+
+def _describe_change(score: str, by_arm: list[Progress]) -> str:
+    ends = [(one.first, one.last) for one in by_arm if one.first is not None]
+    ending = " on average." if len(by_arm) > 1 else "."
+    if not ends:
+        return f"{score} was measured once, at {statistics.fmean(one.last for one in by_arm):.3f}{ending}"
+    first, last = np.mean(ends, axis=0)
+    return f"{score} went from {first:.3f} to {last:.3f}{ending}"
 
 
 def _describe_trends(rows: list[TableRow], score: str) -> str:
@@ -205,7 +219,7 @@ def _what_was_masked(rows: list[TableRow]) -> Answer:
     question = "What was masked, and why?"
     masked, samples = sum(row.masked for row in rows), sum(row.samples for row in rows)
     if not masked:
-        return Answer(question, "Nothing", "neutral", [f"All {samples:,} samples trained."])
+        return Answer(question, "Nothing", "neutral", [f"{samples:,} samples have trained."])
     reasons = sum((Counter(row.reasons) for row in rows), Counter[str]())
     details = [
         f"{count:,} {reason}: {_CAUSES.get(reason, 'a rule of your own')}."

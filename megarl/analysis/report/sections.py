@@ -29,7 +29,7 @@ _LAYOUT = {
     ),
     "Curriculum": ([r"data/retired_prompts", r"data/epoch_prompts", r"task/[^/]+/data/\w+_prompts"], []),
     "Validation": (
-        [r"\w+ by subset of prompts", r"accuracy by cap", _TASK + "val/(.+/)?{benchmark_score}"],
+        [r"\w+ by subset of prompts", r"accuracy by cap", "val/.+/{benchmark_score}"],
         [r"val/.+", r"task/[^/]+/val/.+"],
     ),
     "Length": (
