@@ -26,7 +26,7 @@ COPY docker/install/apex.sh docker/install/
 RUN docker/install/apex.sh
 
 COPY . .
-RUN uv pip install --compile-bytecode --constraints constraints.txt '.[gpu,wandb]' \
+RUN uv pip install --compile-bytecode --constraints constraints.txt '.[gpu,wandb,mlflow,prometheus]' \
     && docker/install/check.sh
 WORKDIR /workspace
 CMD ["megarl", "doctor"]

@@ -94,13 +94,16 @@ The run:
     note: megarl keeps the one best checkpoint, in addition to those of `checkpoint.keep_last`.
   - ours: run.loggers
     verl: trainer.logger
-    nemo: logger.wandb_enabled logger.tensorboard_enabled
+    nemo: logger.wandb_enabled logger.tensorboard_enabled logger.mlflow_enabled
     slime: --use-wandb --use-tensorboard
     note: Leave `console` out; it is always on.
   - verl: trainer.project_name trainer.experiment_name
     nemo: logger.wandb.project logger.wandb.name
     slime: --wandb-project --wandb-group --wandb-key
     note: Set W&B's own environment variables, such as `WANDB_PROJECT` and `WANDB_NAME`. The default name is the run folder's.
+  - ours: actor.profile_steps
+    verl: global_profiler.steps
+    slime: --use-pytorch-profiler
   - verl: trainer.rollout_data_dir
     note: Each step's samples are stored in the run folder.
 

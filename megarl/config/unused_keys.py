@@ -98,6 +98,8 @@ def _unused_by_source(config: Config) -> Iterator[UnusedKeys]:
         yield UnusedKeys(["cluster.gpu_memory_gb", "cluster.check_memory"], "there are no GPUs")
     if not config.data.validation:
         yield UnusedKeys(["validation"], "data.validation is not set")
+    if "prometheus" not in config.run.loggers:
+        yield UnusedKeys(["run.metrics_host", "run.metrics_port"], "run.loggers does not have prometheus")
     if not config.checkpoint.keep_last:
         yield UnusedKeys(["checkpoint.keep_best"], "every checkpoint is kept")
 

@@ -11,10 +11,9 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from megarl.algorithms.objectives import MetricGroup, Objective
+from megarl.metrics.names import split_metric_name
 
-_VALIDATION_SCORE = re.compile(
-    r"(?s)(?:task/([^/]+)/)?val/(?:(.+?)/)??(reward/.+|pass@\d+|truncated_fraction|loss)"
-)
+_SHOWN_SCORE = re.compile(r"(?s)val/(?:reward/(.+)|(pass@\d+|truncated_fraction|loss))")
 
 
 def _columns(objective: Objective) -> list[tuple[str, str, str]]:
@@ -87,9 +86,9 @@ def _validation_scores(metrics: Mapping[str, float]) -> dict[tuple[str, str], li
     has_tasks = any(name.startswith("task/") for name in metrics)
     scores = defaultdict(list)
     for name, value in metrics.items():
-        if shown := _VALIDATION_SCORE.fullmatch(name):
-            task, source, score = shown.groups("")
-            if task or not (has_tasks and source):  # with tasks, each source is shown under its own
-                source = source if source.isprintable() else repr(source)
-                scores[task, source].append(f"{score.removeprefix('reward/')} {value:.3f}")
+        task, source, score = split_metric_name(name)
+        is_repeated = has_tasks and source and not task  # each source is shown under its own task
+        if (shown := _SHOWN_SCORE.fullmatch(score)) and not is_repeated:
+            source = source if source.isprintable() else repr(source)
+            scores[task, source].append(f"{shown[1] or shown[2]} {value:.3f}")
     return scores

@@ -11,7 +11,7 @@ from megarl.controller.frozen_checks import check_frozen_models
 from megarl.controller.sources import Inputs, ModelInfo, choose_source
 from megarl.controller.sources.live import read_evaluation_data
 from megarl.errors import InputError
-from megarl.metrics.loggers import check_loggers
+from megarl.metrics.trackers import check_loggers
 from megarl.models.architecture import Architecture
 from megarl.models.file_checks import check_weights
 from megarl.models.hf_config import read_architecture

@@ -67,7 +67,7 @@ class Loop:
         self._timer = Timer()
         self._step_metrics = {"rollout/weight_version": self.weight_version}
         version_before = self.weight_version
-        with self._timer("step"):
+        with self.components.actor.profiling(self.step), self._timer("step"):
             with self._noting_loss_errors():
                 batch = self.train() if why_not_streamed(self.config) else self.train_streamed()
             self.finish_update(batch)

@@ -6,6 +6,7 @@ It divides a batch's rows among the data-parallel replicas, and puts their resul
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Concatenate
@@ -24,6 +25,7 @@ from megarl.config import Config
 from megarl.controller.timing import ComputeStats
 from megarl.errors import LossError
 from megarl.training.pass_result import PassResult
+from megarl.utils.files import step_name
 from megarl.workers.trainer_worker import RankReport, ReplicaBatch, TrainerWorker
 
 
@@ -167,6 +169,17 @@ class TrainerGroup:
             if update.optimizer_steps and update.outputs is None:
                 update.outputs = outputs
         return update
+
+    @contextmanager
+    def profiling(self, step: int) -> Iterator[None]:
+        """Profiles every rank during the block, if the step is one of `actor.profile_steps`."""
+        if step not in self.config.actor.profile_steps:
+            yield
+            return
+        self.workers.call(TrainerWorker.start_profile)
+        yield
+        folder = Path(str(self.config.run.dir), "logs", "profiles", step_name(step))
+        self.workers.call(TrainerWorker.write_profile, folder)
 
     def run[**P](
         self,

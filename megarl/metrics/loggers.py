@@ -1,11 +1,9 @@
-"""Sends each step's metrics to `metrics.jsonl`, TensorBoard and Weights & Biases."""
+"""Sends each step's metrics to `metrics.jsonl`, to TensorBoard, and to the services in `trackers/`."""
 
-import importlib.util
 import json
 import math
 import os
 import re
-import uuid
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,17 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from megarl.config import Config
-from megarl.config.run_location import origin_of
-from megarl.config.secrets import without_secrets
 from megarl.errors import InputError, suggest
+from megarl.metrics.trackers import start_trackers
 from megarl.utils.files import name_file_on_error
 
 FORMAT_VERSION = 1
-
-
-def check_loggers(config: Config) -> None:
-    if "wandb" in config.run.loggers and importlib.util.find_spec("wandb") is None:
-        raise InputError("run.loggers: wandb is not installed; install megarl[wandb]")
 
 
 @dataclass(frozen=True)
@@ -45,8 +37,8 @@ class MetricsLog:
         self._last_line: _LastLine | None = None  # known from the first write on
         self._tensorboard: Any = None
         (self._folder / "logs").mkdir(parents=True, exist_ok=True)
-        # W&B starts now, so that a failed login shows before a step has been trained.
-        self._wandb = _start_wandb(config, self._folder) if "wandb" in config.run.loggers else None
+        # They start now, so that a failed login shows before a step has been trained.
+        self._trackers = start_trackers(config, self._folder)
 
     def write(self, step: int, metrics: Mapping[str, float]) -> None:
         """Starts a line for the step. If it has one, adds the metrics that the line does not have yet."""
@@ -68,15 +60,15 @@ class MetricsLog:
             for name, value in scalars.items():
                 self._tensorboard.add_scalar(name, value, step)
             self._tensorboard.flush()
-        if self._wandb:
-            self._wandb.log({"step": step} | scalars)
+        for tracker in self._trackers:
+            tracker.log(step, scalars)
 
     def close(self, *, finished: bool = True) -> None:
         if self._tensorboard:
             self._tensorboard.close()
-        if self._wandb:
-            self._wandb.finish(exit_code=0 if finished else 1)
-        self._tensorboard = self._wandb = None
+        for tracker in self._trackers:
+            tracker.close(finished=finished)
+        self._tensorboard, self._trackers = None, []
 
     def _open(self, step: int) -> _LastLine:
         """Drops what an earlier attempt logged after this step, and returns the last line that is left."""
@@ -148,41 +140,3 @@ def drop_steps(run: Path, first: int) -> None:
                 break
             size += len(line)
         file.truncate(size)
-
-
-def wandb_id(run: Path) -> str:
-    """Returns the run's id in W&B, which a resumed or moved run keeps.
-
-    A copy of a run folder gets a new id, since it would otherwise log into the original's charts.
-    """
-
-    def stored_in(folder: Path | None) -> str | None:
-        file = folder / "logs" / "wandb_id" if folder else None
-        return file.read_text().strip() if file and os.access(file, os.R_OK) else None
-
-    stored_id = stored_in(run)
-    if stored_id and stored_id != stored_in(origin_of(run)):
-        return stored_id
-    new_id = uuid.uuid4().hex[:16]
-    (run / "logs" / "wandb_id").write_text(new_id)
-    return new_id
-
-
-def _start_wandb(config: Config, folder: Path) -> Any:
-    import wandb
-
-    run = wandb.init(
-        project=os.environ.get("WANDB_PROJECT", "megarl"),
-        name=os.environ.get("WANDB_NAME", folder.name),
-        id=wandb_id(folder),
-        resume="allow",
-        dir=folder / "logs",
-        config=without_secrets(config).model_dump(mode="json", exclude={"cluster": {"env"}}),
-        # The command line and the console may hold secrets, and this host's load says little of a cluster's.
-        settings=wandb.Settings(
-            console="off", x_disable_meta=True, x_disable_stats=True, x_disable_machine_info=True
-        ),
-    )
-    # A resumed run may repeat steps, but W&B's built-in step counter cannot go back.
-    run.define_metric("*", step_metric="step")
-    return run

@@ -20,6 +20,7 @@ from megarl.planning.trainer_memory import GIB
 from megarl.sync.sending_rank import SendingRank
 from megarl.training.device import log_peak_memory, smallest_gpu_bytes
 from megarl.training.pass_result import PassResult
+from megarl.training.profiling import RankProfile
 
 
 @dataclass(frozen=True)
@@ -134,6 +135,13 @@ class TrainerWorker(SendingRank):
     def update(self, rows: ReplicaBatch, lr: float, scale: float = 1.0) -> RankReport:
         microbatches = rows.fetch()
         return RankReport.of(microbatches, self.trainer.update(microbatches, lr, scale))
+
+    def start_profile(self) -> None:
+        self._profile = RankProfile()
+
+    def write_profile(self, folder: Path) -> None:
+        self._profile.stop_and_write(folder, f"actor-{torch.distributed.get_rank()}")
+        del self._profile
 
     def begin_save(self, folder: Path) -> None:
         self.trainer.wake()  # a colocated run that stops during generation has offloaded its weights

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from megarl.config import load_config
-from megarl.metrics.loggers import wandb_id
+from megarl.metrics.trackers.wandb_tracker import wandb_id
 from megarl.runs.resuming import find_start
 from tests.support.stored_runs import DATA, samples, store_run
 

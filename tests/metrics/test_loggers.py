@@ -1,13 +1,11 @@
 import json
 import math
 import resource
-import sys
 
 import pytest
 
 from megarl.config import Config
-from megarl.errors import InputError
-from megarl.metrics.loggers import MetricsLog, check_loggers, drop_steps
+from megarl.metrics.loggers import MetricsLog, drop_steps
 
 
 def lines(folder):
@@ -63,10 +61,3 @@ def test_metrics_reach_tensorboard(tmp_path):
     log.close()
     events = EventAccumulator(str(tmp_path / "logs" / "tensorboard")).Reload().Scalars("reward/mean")
     assert [(event.step, event.value) for event in events] == [(3, 0.5)]
-
-
-def test_the_wandb_logger_is_refused_if_wandb_is_not_installed(monkeypatch):
-    monkeypatch.setitem(sys.modules, "wandb", None)
-    check_loggers(Config())
-    with pytest.raises(InputError, match=r"run\.loggers"):
-        check_loggers(Config(run={"loggers": "wandb"}))

@@ -9,7 +9,7 @@ from megarl.checks.finding import Finding
 from megarl.config import Config
 from megarl.controller.frozen_checks import check_frozen_models
 from megarl.errors import InputError
-from megarl.metrics.loggers import check_loggers
+from megarl.metrics.trackers import check_loggers
 from megarl.models.file_checks import check_tokenizer, check_weights
 from megarl.models.hf_config import parse_architecture, read_config
 from megarl.models.model_folder import WEIGHTS, model_folder

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Literal
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
-from megarl.config.schema.section import LocalPath, OneOrMany, Resume, Section
+from megarl.config.schema.section import LocalPath, OneOrMany, Resume, Section, Text
 
 
 class RunConfig(Section):
@@ -18,8 +18,14 @@ class RunConfig(Section):
     """Another run's folder, or one of its checkpoints, to fork. The other run is only read."""
     seed: NonNegativeInt = 0
     """The seed of the data order, the initialisation and the engines. A fork may change it."""
-    loggers: Annotated[list[Literal["tensorboard", "wandb"]], OneOrMany, Resume.FREE] = []
+    loggers: Annotated[
+        list[Literal["tensorboard", "wandb", "mlflow", "prometheus"]], OneOrMany, Resume.FREE
+    ] = []
     """Where metrics are sent, besides `metrics.jsonl`."""
+    metrics_host: Annotated[Text, Resume.FREE] = "127.0.0.1"
+    """The address on which the `prometheus` logger listens, without TLS or a password."""
+    metrics_port: Annotated[int, Field(ge=0, le=65535), Resume.FREE] = 0
+    """Its port. With 0 it takes a free one, so that several runs can share a machine."""
 
     @property
     def steps_are_unresolved(self) -> bool:

@@ -122,6 +122,8 @@ class ActorConfig(TrainerConfig):
     stream_update: Annotated[bool, Resume.FREE] = True
     """Start the update on finished groups while the others are still being sampled, whenever that gives the
     same gradient."""
+    profile_steps: Annotated[list[PositiveInt], OneOrMany, Resume.FREE] = []
+    """The steps in which each rank records torch's trace and, on GPUs, a memory snapshot."""
 
 
 class CriticConfig(TrainerConfig):
