@@ -19,8 +19,8 @@ def test_episodes_out_of_turns_do_not_train_and_a_replay_grades_them_as_the_run_
     run = tmp_path / "run"
     settings = [
         f"run={{dir: {run}, steps: 2}}",
+        "rollout={prompts_per_step: 3, samples_per_prompt: 12, max_turns: 2, max_new_tokens: 20}",
         f"rollout.environment={ROOT}/tests/support/user_code.py:Echo",  # it never ends an episode itself
-        "rollout={max_turns: 2, max_new_tokens: 20, samples_per_prompt: 12}",
         "rollout.stop=[w20,w21,w22,w23,w24,w25,w26,w27]",
         "algorithm={estimator: dr_grpo, dynamic_sampling: true, max_refills: 8}",
         "mask={turn_limit_filtering: true, env_flags: false}",
