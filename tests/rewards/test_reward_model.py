@@ -143,7 +143,7 @@ def test_sglang_gives_transformers_score(real, classifier, tmp_path):
     check_node(configure(real))
     turns = ["ab</s>", "<think>hm</think>\n\nb a 漢</s>", "<think>never ends", "x" * CONTEXT]
     batch = Run(tmp_path)("reward_model", *turns, kwargs=real, timeout=120)
-    expected = [transformers_logits(classifier, QUESTION, text)[1] for text in ("ab", "b a 漢", "")]
+    expected = [transformers_logits(classifier, QUESTION, text)[1].item() for text in ("ab", "b a 漢", "")]
     assert batch.reward[:3].tolist() == pytest.approx(expected, abs=1e-5)
     assert batch.reward[:3].diff().abs().min() > 1e-3
     assert numbers(batch.reward)[3] is None and "read only" in batch.error[3]
@@ -156,11 +156,11 @@ def test_sglang_gives_transformers_score(real, classifier, tmp_path):
         ("softmax", logits.softmax(0)),
     ):
         settings = real | {"label": 2, "activation": activation}
-        assert score(settings, messages=earlier) == pytest.approx(values[2], abs=1e-5)
+        assert score(settings, messages=earlier) == pytest.approx(values[2].item(), abs=1e-5)
 
     padded = changed_copy(classifier, tmp_path / "padded", pad_token_id=1)  # the token that ends a turn
-    expected = transformers_logits(padded, QUESTION, "r")[1]
-    assert abs(expected - transformers_logits(classifier, QUESTION, "r")[1]) > 1e-3
+    expected = transformers_logits(padded, QUESTION, "r")[1].item()
+    assert abs(expected - transformers_logits(classifier, QUESTION, "r")[1].item()) > 1e-3
     assert score(real | {"model": str(padded)}) == pytest.approx(expected, abs=1e-5)
 
     scored = 0
@@ -170,7 +170,9 @@ def test_sglang_gives_transformers_score(real, classifier, tmp_path):
         except GradingError as error:
             assert "read only" in str(error)
             continue
-        assert result == pytest.approx(transformers_logits(classifier, QUESTION, "x" * length)[1], abs=1e-5)
+        assert result == pytest.approx(
+            transformers_logits(classifier, QUESTION, "x" * length)[1].item(), abs=1e-5
+        )
         scored += 1
     assert 0 < scored < 16
 
