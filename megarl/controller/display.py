@@ -23,7 +23,7 @@ def _columns(objective: Objective) -> list[tuple[str, str, str]]:
     is_shown = {
         ("reward", "reward/mean", ".3f"): has_rewards,
         ("truncated", "rollout/truncated_fraction", ".0%"): samples,
-        ("valid", "mask/num_valid_samples", "d"): True,
+        ("trained", "mask/num_valid_samples", "d"): True,
         ("teacher KL", "actor/teacher_kl", ".3f"): objective.uses_teacher,
         ("loss", "actor/loss", ".3f"): True,
         ("grad norm", "actor/grad_norm", ".2f"): True,
@@ -90,5 +90,6 @@ def _validation_scores(metrics: Mapping[str, float]) -> dict[tuple[str, str], li
         is_repeated = has_tasks and source and not task  # each source is shown under its own task
         if (shown := _SHOWN_SCORE.fullmatch(score)) and not is_repeated:
             source = source if source.isprintable() else repr(source)
-            scores[task, source].append(f"{shown[1] or shown[2]} {value:.3f}")
+            label = "reward" if shown[1] == "mean" else shown[1] or shown[2]
+            scores[task, source].append(f"{label} {value:.3f}")
     return scores

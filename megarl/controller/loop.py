@@ -1,6 +1,6 @@
 """The training loop. There is only this one, for every objective, algorithm and schedule.
 
-Start reading at `Loop.run_step`, then `Loop.train`.
+Start reading at `Loop.run_step`, then `Loop.run_whole`.
 """
 
 import logging
@@ -48,6 +48,7 @@ class Loop:
         self.saver = saver
         self._metrics_log = metrics_log
         self._signals = signals
+        self._is_streamed = why_not_streamed(config) is None
 
         # The step that is under way.
         self.step = progress.step
@@ -69,7 +70,7 @@ class Loop:
         version_before = self.weight_version
         with self.components.actor.profiling(self.step), self._timer("step"):
             with self._noting_loss_errors():
-                batch = self.train() if why_not_streamed(self.config) else self.train_streamed()
+                batch = self.run_streamed() if self._is_streamed else self.run_whole()
             self.finish_update(batch)
             self.check_gradients()
             self.save_if_due()
@@ -79,7 +80,8 @@ class Loop:
         self.write_metrics()
         return dict(self.metrics)
 
-    def train(self) -> Batch:
+    def run_whole(self) -> Batch:
+        """Generates the whole batch, and then trains on it."""
         [(batch, _)] = self.generate(whole=True)
         batch = self.mask(batch)
         batch = self.compute_required_fields(batch)
@@ -88,7 +90,7 @@ class Loop:
         self.update_critic(batch)
         return self.update_actor(batch)
 
-    def train_streamed(self) -> Batch:
+    def run_streamed(self) -> Batch:
         """The same step, on each part of the batch as it finishes. The weights change after the last."""
         update = StreamedUpdate(self.components.actor, self.step)
         parts = []

@@ -81,8 +81,8 @@ def test_identical_rows_are_one_problem(tmp_path, capsys):
 
     Display().validation(0, metrics)
     assert capsys.readouterr().out.splitlines()[1:] == [
-        "validation at step 0, math: mean 0.500, truncated_fraction 0.000",
-        "validation at step 0, org/aime: mean 0.125, truncated_fraction 0.000, pass@1 0.125, pass@2 0.250, "
+        "validation at step 0, math: reward 0.500, truncated_fraction 0.000",
+        "validation at step 0, org/aime: reward 0.125, truncated_fraction 0.000, pass@1 0.125, pass@2 0.250, "
         "pass@4 0.500",
     ]
 

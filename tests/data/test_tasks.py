@@ -373,7 +373,7 @@ def test_a_wasted_task_draws_a_warning_and_each_task_has_a_line_of_validation(lo
     [warning] = TrainingMonitor(config).observe(batch_metrics(run(batch, config), config))
     assert warning.startswith("in the task products, 100% of the")
     Display().validation(0, validation_metrics(batch))
-    assert "validation at step 0, sums: mean 0.500" in capsys.readouterr().out
+    assert "validation at step 0, sums: reward 0.500" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from megarl.algorithms import warn_of_ignored_keys
 from megarl.algorithms.advantages.group_baselines import Groups
 from megarl.algorithms.objectives import Objective
 from megarl.batch.rollout_files import read_rollouts
@@ -28,6 +29,12 @@ class BestOfGroup(Objective):
     def token_losses(self, tokens, logprobs, entropy):
         tokens.log("probability", logprobs.exp())
         return -tokens.per_row(tokens.batch.advantage) * logprobs
+
+
+def test_keys_of_the_rl_loss_are_said_to_have_no_effect(caplog):
+    settings = [f"objective={__file__}:BestOfGroup", "kl_coef=0.1", "loss_aggregation=sequence_mean"]
+    warn_of_ignored_keys(load_config(None, [f"algorithm.{setting}" for setting in settings]))
+    assert caplog.messages == ["algorithm.kl_coef has no effect: only the objectives rl and distill read it"]
 
 
 def test_it_takes_the_step_of_a_plain_loop_over_each_groups_best_sample(

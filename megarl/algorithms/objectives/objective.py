@@ -9,7 +9,13 @@ from torch import Tensor
 from megarl.algorithms.trained_tokens import TrainedTokens
 from megarl.batch import Batch
 from megarl.config import Config
-from megarl.config.unused_keys import UnusedKeys
+from megarl.config.unused_keys import UnusedKeys, keys_except
+
+# The keys of `algorithm` that take effect whatever the objective's loss is.
+_KEYS_OUTSIDE_THE_LOSS = (
+    *("objective", "teacher", "reference"),
+    *("loss_aggregation", "dynamic_sampling", "max_refills"),
+)
 
 
 class MetricGroup(Flag):
@@ -59,7 +65,15 @@ class Objective(ABC):
         """Raises an InputError for settings that it cannot train with. No worker has started yet."""
 
     def unused_keys(self) -> Iterator[UnusedKeys]:
-        """The config keys that this objective ignores, so that a user who sets one is warned."""
+        """The config keys that this objective ignores, so that a user who sets one is warned.
+
+        Override this if your objective reads the keys of RL's loss.
+        """
+        yield from self._unused_teacher_keys()
+        keys = keys_except("algorithm", *_KEYS_OUTSIDE_THE_LOSS)
+        yield UnusedKeys(keys, "only the objectives rl and distill read it")
+
+    def _unused_teacher_keys(self) -> Iterator[UnusedKeys]:
         if not self.uses_teacher:
             keys = ["algorithm.teacher", "algorithm.reward_weight", "teacher"]
             yield UnusedKeys(keys, f"algorithm.objective is {self.config.algorithm.objective}, not distill")

@@ -11,6 +11,7 @@ from megarl.algorithms.objectives.objective import MetricGroup, Objective
 from megarl.algorithms.policy_losses import PolicyTokens, policy_loss
 from megarl.algorithms.trained_tokens import TrainedTokens
 from megarl.batch import Batch
+from megarl.config.unused_keys import UnusedKeys
 
 
 class ReinforcementLearning(Objective):
@@ -23,6 +24,9 @@ class ReinforcementLearning(Objective):
     @property
     def uses_reference(self) -> bool:
         return self.config.algorithm.loss_may_read_reference
+
+    def unused_keys(self) -> Iterator[UnusedKeys]:
+        return self._unused_teacher_keys()
 
     def required_fields(self, batch: Batch, step: int) -> dict[str, Tensor]:
         # A masked row that counts in the baseline still needs whatever its advantage is computed from.

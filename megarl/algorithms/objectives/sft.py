@@ -24,7 +24,7 @@ class SupervisedFineTuning(Objective):
             raise InputError("actor.replay_experts: under sft, no engine chooses experts")
 
     def unused_keys(self) -> Iterator[UnusedKeys]:
-        yield from super().unused_keys()
+        yield from self._unused_teacher_keys()
         keys = [
             *keys_except("rollout", "prompts_per_step", "from_file"),
             *keys_except("algorithm", "objective"),
