@@ -27,7 +27,7 @@ from megarl.rewards.score import GradingError
 from megarl.rewards.settings import check_node
 from megarl.rollout.plugin_checks import check_plugins, needs_answer
 from tests.rewards.test_verl_and_slime_forms import QUESTION, Run
-from tests.rollout.test_groups import numbers, save_tokenizer
+from tests.rollout.test_groups import VOCAB, numbers, save_tokenizer
 from tests.support import tiny_models
 
 KEY = "rm-test-0123456789"
@@ -158,7 +158,7 @@ def test_sglang_gives_transformers_score(real, classifier, tmp_path):
         settings = real | {"label": 2, "activation": activation}
         assert score(settings, messages=earlier) == pytest.approx(values[2].item(), abs=1e-5)
 
-    padded = changed_copy(classifier, tmp_path / "padded", pad_token_id=1)  # the token that ends a turn
+    padded = changed_copy(classifier, tmp_path / "padded", pad_token_id=VOCAB.index("</s>"))
     expected = transformers_logits(padded, QUESTION, "r")[1].item()
     assert abs(expected - transformers_logits(classifier, QUESTION, "r")[1].item()) > 1e-3
     assert score(real | {"model": str(padded)}) == pytest.approx(expected, abs=1e-5)
