@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import typer
 
+from megarl.analysis.finding_runs import arms_in
 from megarl.analysis.sweeps.grid import read_sweep
 from megarl.analysis.sweeps.parallel import max_parallel_runs, runs_that_fit
 from megarl.cli.sweep import sweep
@@ -131,3 +132,15 @@ def test_sigterm_ends_a_sweep_with_143_however_its_run_ends(recipe, monkeypatch,
     with pytest.raises(typer.Exit) as stop:
         sweep(str(recipe))
     assert stop.value.exit_code == 143 and len(started) == 1
+
+
+def test_a_sweep_records_its_arms_in_the_order_of_its_recipe(recipe, monkeypatch):
+    def scripted_run(config):
+        Path(config.run.dir, "logs").mkdir(parents=True)
+        return config.run.steps
+
+    monkeypatch.setattr("megarl.controller.runs.check", lambda config: None)
+    monkeypatch.setattr("megarl.controller.runs.train", scripted_run)
+    sweep(recipe)
+    names = [arm.name for arm in arms_in(Path("runs/grid"))]
+    assert names == list(arms(recipe)) != sorted(names)
