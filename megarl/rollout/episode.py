@@ -1,6 +1,7 @@
 """What every kind of episode has: a runner, a budget of turns and tokens, and a result."""
 
 import math
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -38,10 +39,16 @@ class EpisodeResult:
     own_score: Score = _ZERO  # with a `graded_turn`, the part of `score` that is not the reward function's
 
 
-class EpisodeRunner(Protocol):
-    """Runs the episodes of one task, many at a time. The reward function grades them afterwards."""
+# Adds the reward function's score, unless that function takes whole groups and so must wait for the others.
+type Grade = Callable[[EpisodeResult], Awaitable[EpisodeResult]]
 
-    async def run_episode(self, prompt: Prompt, prompt_ids: list[int], generate: Generate) -> EpisodeResult:
+
+class EpisodeRunner(Protocol):
+    """Runs the episodes of one task, many at a time."""
+
+    async def run_episode(
+        self, prompt: Prompt, prompt_ids: list[int], generate: Generate, grade: Grade
+    ) -> EpisodeResult:
         """`prompt_ids` is empty if the prompt is too long. An environment or agent may still shorten it."""
 
     async def wait_until_ready(self) -> None:

@@ -1,7 +1,7 @@
 """Has the reward function grade a group's episodes.
 
-An episode has ended by then, and its environment or agent has given back its process. So episodes that wait
-for the rest of their group hold nothing that the others need.
+A function that takes whole groups is called once every environment or agent has given back its process. So
+episodes that wait for the rest of their group hold nothing that the others need.
 """
 
 from dataclasses import replace

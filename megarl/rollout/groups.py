@@ -67,13 +67,15 @@ class GroupSampler:
             skipped = EpisodeResult([context.new_row(prompt_ids)], skipped=True)
             return self._to_batch(prompt, group, [skipped] * samples)
 
-        async def run_episode() -> EpisodeResult:
-            episode = await self._runner.run_episode(prompt, prompt_ids, generate)
+        async def grade(episode: EpisodeResult) -> EpisodeResult:
             if not await self._grader.takes_group():  # then grading overlaps the group's slower episodes
                 [episode] = await self._grader.grade(prompt, [episode], step, is_validation)
             return episode
 
-        tasks = [asyncio.create_task(run_episode()) for _ in range(samples)]
+        tasks = [
+            asyncio.create_task(self._runner.run_episode(prompt, prompt_ids, generate, grade))
+            for _ in range(samples)
+        ]
         try:
             with naming_task(prompt.task):
                 episodes = await asyncio.gather(*tasks)

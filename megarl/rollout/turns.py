@@ -15,7 +15,7 @@ from megarl.errors import InputError
 from megarl.rewards.score import Score, failure
 from megarl.rollout.context import RolloutContext
 from megarl.rollout.environments.client import EnvironmentClient
-from megarl.rollout.episode import EpisodeResult, GradedTurn
+from megarl.rollout.episode import EpisodeResult, Grade, GradedTurn
 from megarl.rollout.parser import ParsedTurn
 from megarl.rollout.transcript import Transcript
 from megarl.sandbox.pool import ProcessPool
@@ -33,7 +33,9 @@ class SingleTurnRunner:
     async def close(self) -> None:
         pass
 
-    async def run_episode(self, prompt: Prompt, prompt_ids: list[int], generate: Generate) -> EpisodeResult:
+    async def run_episode(
+        self, prompt: Prompt, prompt_ids: list[int], generate: Generate, grade: Grade
+    ) -> EpisodeResult:
         context = self._context
         row = context.new_row(prompt_ids)
         if not prompt_ids:
@@ -42,7 +44,7 @@ class SingleTurnRunner:
         row.add_turn(completion)
         turn = GradedTurn(prompt.messages, context.prompt_end(prompt_ids), completion, row)
         text = context.turn_text(completion)
-        return EpisodeResult([row], Score(), completion.truncated, text, graded_turn=turn)
+        return await grade(EpisodeResult([row], Score(), completion.truncated, text, graded_turn=turn))
 
 
 class EnvironmentRunner:
@@ -66,12 +68,16 @@ class EnvironmentRunner:
     async def close(self) -> None:
         await self._processes.close()
 
-    async def run_episode(self, prompt: Prompt, prompt_ids: list[int], generate: Generate) -> EpisodeResult:
+    async def run_episode(
+        self, prompt: Prompt, prompt_ids: list[int], generate: Generate, grade: Grade
+    ) -> EpisodeResult:
         timeout = self._context.config.reward.turn_timeout
         async with self._processes.acquire() as process:
             environment = EnvironmentClient(process, timeout, self._context.max_message_bytes)
             try:
                 result = await self._run(prompt, prompt_ids, generate, environment)
+                if not environment.score.error:
+                    result = await grade(result)  # the function may inspect what `close` tears down
             finally:
                 await environment.close()
         if result.skipped:

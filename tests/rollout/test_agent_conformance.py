@@ -304,7 +304,9 @@ async def test_an_environment_gets_the_same_calls_and_answers_them_in_the_same_r
 
     runner = EnvironmentRunner(model.context)
     try:
-        result = await runner.run_episode(Prompt(model.opening, ""), [0], generate)
+        result = await runner.run_episode(
+            Prompt(model.opening, ""), [0], generate, lambda episode: asyncio.sleep(0, episode)
+        )
     finally:
         await runner.close()
     assert not result.score.error and model.trained(result.rows) == ["".join(texts)]

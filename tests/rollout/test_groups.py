@@ -35,6 +35,9 @@ def reward(data_source, solution_str, ground_truth, extra_info):
     mask = solution_str == "m"
     return {"score": len(solution_str), solution_str: 1, "mask_sample": mask, "extra_info": extra_info}
 
+def still_open(solution_str, ground_truth):
+    return float(not Path(ground_truth).exists())
+
 class Game:
     def __init__(self, reply="o", opening="", note=None):
         self.reply, self.opening, self.note = reply, opening, note
@@ -96,12 +99,22 @@ class Harness:
         save_tokenizer(folder)
         (folder / "plugins.py").write_text(PLUGINS)
 
-    def __call__(self, *script, samples=1, prompt=None, limit=99, graded=False, game=None, **sections):
+    def __call__(
+        self,
+        *script,
+        samples=1,
+        prompt=None,
+        limit=99,
+        graded=False,
+        game=None,
+        function="reward",
+        **sections,
+    ):
         plugins = self.folder / "plugins.py"
         script = list(script)
         config = Config(model={"path": str(self.folder)}, **sections)
         config = config.updated(
-            {"reward.workers": 1, "reward.function": f"{plugins}:reward" if graded else None}
+            {"reward.workers": 1, "reward.function": f"{plugins}:{function}" if graded else None}
         )
         if game is not None:
             config = config.updated(
@@ -335,6 +348,15 @@ def test_an_environments_error_fails_only_its_own_sample(run_group):
     assert numbers(batch.reward) == [None, None, None, 1]
     for error, part in zip(batch.error, ["no good", "reward.timeout", "Step, not tuple", ""], strict=True):
         assert part in error
+
+
+def test_the_reward_function_runs_before_the_environment_is_closed(run_group, tmp_path):
+    note = tmp_path / "note"
+    prompt = Prompt([{"role": "user", "content": "q"}], str(note))
+    batch = run_group(
+        sampled_turn("z </s>"), prompt=prompt, game={"note": str(note)}, graded=True, function="still_open"
+    )
+    assert numbers(batch.reward) == [2] and note.read_text() == "closed"
 
 
 def test_an_error_in_reset_fails_the_sample(run_group):

@@ -12,7 +12,7 @@ from megarl.rollout.agents.conversation import Conversation
 from megarl.rollout.agents.endpoint import AgentEndpoint
 from megarl.rollout.agents.session import AgentSession, TooManyRequests
 from megarl.rollout.context import RolloutContext
-from megarl.rollout.episode import EpisodeResult
+from megarl.rollout.episode import EpisodeResult, Grade
 from megarl.sandbox.pool import INTERRUPT_SECONDS, ProcessDied, ProcessPool, SandboxProcess
 
 _TIMEOUT_CHECK_SECONDS = 1  # how often a silent agent is checked against `reward.timeout`
@@ -44,7 +44,9 @@ class AgentRunner:
         await self._endpoint_started
         await self._endpoint.close()
 
-    async def run_episode(self, prompt: Prompt, prompt_ids: list[int], generate: Generate) -> EpisodeResult:
+    async def run_episode(
+        self, prompt: Prompt, prompt_ids: list[int], generate: Generate, grade: Grade
+    ) -> EpisodeResult:
         context = self._context
         conversation = Conversation(context, generate)
         session = AgentSession(context, conversation)
@@ -56,7 +58,7 @@ class AgentRunner:
         if conversation.rows and (ambiguity := session.model_names.ambiguity):
             return replace(self._result(conversation, Score()), score=failure(ambiguity))
         if conversation.rows:
-            return self._result(conversation, score)
+            return await grade(self._result(conversation, score))
         # The agent got no turn. That is a failure, unless its request or the prompt was too long.
         if conversation.out_of_tokens or not prompt_ids:
             return EpisodeResult([context.new_row([])], skipped=True)
