@@ -134,6 +134,10 @@ class RowReader:
         """Adds the parts of a prompt that Alpaca and ShareGPT keep in other columns, which leave `rest`."""
         if self.prompt.key or not self._has_prompt_in_parts():
             return as_messages(prompt)
+        if not self._config.join_prompt_columns:
+            if self.prompt.found == "instruction" and rest.get("input"):
+                raise ValueError("'input' is a part of the prompt; set data.join_prompt_columns=true")
+            return as_messages(prompt)
         if self.prompt.found == "instruction" and (text := _pop_text(rest, "input")):
             if not isinstance(prompt, str):
                 raise ValueError("'instruction' must be text to be joined with 'input'; set data.prompt_key")

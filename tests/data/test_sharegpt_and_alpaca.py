@@ -5,9 +5,12 @@ import json
 import pandas as pd
 import pytest
 
+from megarl.config import Config, load_config
 from megarl.config.schema.data import DataConfig
 from megarl.data import load_prompts
 from megarl.errors import InputError
+from megarl.runs.resuming import with_stored_defaults
+from tests.support.stored_runs import copy_release
 
 TOOL = {"name": "add", "parameters": {"type": "object"}}
 ADD = {"name": "add", "arguments": {"x": 1}}
@@ -120,3 +123,12 @@ def test_other_columns_stay_out_of_a_prompt_that_a_reward_or_the_user_may_want_w
 def test_a_row_that_cannot_be_read_whole_is_refused(load, row, message):
     with pytest.raises(InputError, match=f"line 1: .*{message}"):
         load(row)
+
+
+def test_a_run_of_an_earlier_release_goes_on_reading_its_rows_as_it_did(tmp_path):
+    run = copy_release("58f637b", tmp_path) / "live"
+    row = {"instruction": "q", "output": "a", "system": "s"}
+    (tmp_path / "rows.jsonl").write_text(json.dumps(row))
+    for config in (load_config(run / "config.yaml"), with_stored_defaults(Config(), run)):
+        [prompt] = load_prompts([str(tmp_path / "rows.jsonl")], config.data)
+        assert (prompt.messages, prompt.extra_info) == ([{"role": "user", "content": "q"}], {"system": "s"})

@@ -20,6 +20,8 @@ class DataConfig(Section):
     """The column that holds the prompt; a dot selects a nested field. If unset, the usual names are tried."""
     answer_key: Annotated[Text | None, Trait.PER_TASK] = None
     """The column that holds the answer. If unset, the usual names are tried."""
+    join_prompt_columns: Annotated[bool, Trait.PER_TASK] = True
+    """Add the `input`, `system` and `history` columns of Alpaca's, ShareGPT's and SFT rows to the prompt."""
     answers_as_text: Annotated[bool, Trait.PER_TASK] = False
     """Convert answers that are stored as numbers or booleans to text. If off, they keep their type."""
     strict: Annotated[bool, Resume.FREE, Trait.PER_TASK] = True
