@@ -67,6 +67,7 @@ def check_resumable(
 
 def is_another_task(before: Config, after: Config, task: str) -> bool:
     """Whether a fork has changed the task in a way that a resume could not."""
+    after = without_secrets(after)  # first, since references are known by their path under `tasks`
     changes = changes_between(before.for_task(task), after.for_task(task))
     return any(task_may_set(change.key) and resume_rule(change.key) is Resume.FIXED for change in changes)
 

@@ -83,9 +83,9 @@ def find_start(config: Config, run: Path, data: Fingerprint, validation: Sequenc
         )
     # A task whose weight is 0 is not read, and keeps its place until it trains again.
     candidates = [task for task in stored if task in given or task in config.tasks]
-    continued = {
-        task for task in candidates if not (task in changed or is_another_task(before, config, task))
-    }
+    if is_fork:
+        changed |= {task for task in candidates if is_another_task(before, config, task)}
+    continued = set(candidates) - changed
     if is_fork and config.run.epochs and continued != stored.keys() | given.keys():
         raise InputError("run.epochs: counts from step 0, so a fork onto other data must set run.steps")
     positions = {task: position for task, position in progress.positions.items() if task in continued}

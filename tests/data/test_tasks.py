@@ -14,6 +14,7 @@ from megarl.batch.rollout_files import write_rollouts
 from megarl.config import Config, load_config
 from megarl.config.comparing import check_resumable
 from megarl.config.loading import dump_config, read_tree
+from megarl.config.secrets import without_secrets
 from megarl.controller.display import Display
 from megarl.controller.grading_failures import GradingCheck
 from megarl.controller.inputs import read_inputs
@@ -314,6 +315,18 @@ def test_a_fork_starts_each_changed_task_at_its_beginning(load, tmp_path, change
     if len(continued) < 2:
         with pytest.raises(InputError, match="a fork onto other data must set"):
             find_start(load(*changes, "run.epochs=9"), tmp_path / "fork", hashes)
+
+
+@pytest.mark.parametrize("folder", ["source", "fork"])
+def test_a_task_that_reads_a_setting_from_the_environment_keeps_its_place(
+    load, tmp_path, monkeypatch, folder
+):
+    monkeypatch.setenv("SYSTEM", "Be brief.")
+    source, setting = tmp_path / "source", "tasks.sums.data.system_prompt=${oc.env:SYSTEM}"
+    hashes, positions = {"products": "p", "sums": "s"}, {"products": Position(4), "sums": Position(12)}
+    save(source, without_secrets(load(setting)), find_start(load(setting), source, hashes), positions)
+    config = load(setting, f"run.start_from={source}") if folder == "fork" else load(setting)
+    assert find_start(config, tmp_path / folder, hashes).progress.positions == positions
 
 
 def test_a_released_checkpoints_position_is_that_of_the_unnamed_task():
