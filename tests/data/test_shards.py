@@ -36,7 +36,7 @@ def test_shards_are_one_source_in_the_order_of_their_numbers(folder, source, mon
     monkeypatch.chdir("/")  # as when a stored config is resumed from elsewhere
     prompts = load_prompts(config.data.train, config.data)
     assert [(prompt.ground_truth, prompt.data_source) for prompt in prompts] == [
-        (number, "sums [v2]") for number in (1, 2, 3, 4)
+        (number, "sums [v2]" if source == "." else "sums [v2]/train") for number in (1, 2, 3, 4)
     ]
     assert prompts[3].origin.endswith("train-10.jsonl, line 1")
 
@@ -46,6 +46,37 @@ def test_a_folder_that_holds_anything_else_is_refused(folder, other):
     write(folder / other, 5)
     with pytest.raises(InputError, match=r"more than the shards of one data set .* such as"):
         read(folder)
+
+
+def test_a_test_split_is_noticed_whatever_digits_its_name_begins_with(tmp_path):
+    write(tmp_path / "gsm8k_train.jsonl", 1)
+    write(tmp_path / "gsm8k_test.jsonl", 2)
+    with pytest.raises(InputError, match="more than the shards of one data set"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["train-00000-of-00002-a09b74b3ef9c3b56", "train-00001-of-00002-9e1c0d7f55aa0b12"],
+        [
+            "part-0-1b4e28ba-2fa1-11d2-883f-b9a761bde3fb-c000",
+            "part-1-f47ac10b-58cc-4372-a567-0e02b2c3d479-c000",
+        ],
+    ],
+)
+def test_shards_may_have_hashes_in_their_names(tmp_path, names):
+    for number, name in enumerate(names):
+        write(tmp_path / f"{name}.jsonl", number)
+    assert [prompt.ground_truth for prompt in read(tmp_path)] == [0, 1]
+
+
+def test_benchmarks_that_globs_pick_out_of_one_folder_stay_apart(tmp_path):
+    for number, name in enumerate(["aime24", "math-00000-of-00002", "math-00001-of-00002"]):
+        write(tmp_path / "bench" / f"{name}.jsonl", number)
+    for source in ("{0}/*.jsonl", "['{0}/aime*', '{0}/math*']"):
+        prompts = read(source.format(tmp_path / "bench"))
+        assert [prompt.data_source for prompt in prompts] == ["bench/aime24", "bench/math", "bench/math"]
 
 
 def test_errors_name_the_shard(folder):

@@ -2,7 +2,6 @@
 
 import functools
 import gzip
-import os
 import re
 import zlib
 from collections.abc import Callable, Iterable
@@ -15,7 +14,7 @@ from megarl.data.columns import header_score
 from megarl.data.formats.csv_rows import read_csv
 from megarl.data.formats.json_rows import read_json, read_jsonl
 from megarl.data.formats.rows import Location, Rows, check_text
-from megarl.data.formats.shards import find_shards
+from megarl.data.formats.shards import find_shards, shard_source_name
 from megarl.data.generated import GENERATED_TASKS, SPLITS
 from megarl.errors import InputError, suggest
 
@@ -46,14 +45,17 @@ def open_shards(spec: str, config: DataConfig, key: str) -> dict[str, RowSource]
 
     A folder or a glob gives each of its files, by path, and any other source gives itself.
     """
+    path = Path(spec).expanduser()
     try:
-        shards = find_shards(Path(spec).expanduser(), f"{key}: {spec}")
+        shards = find_shards(path, f"{key}: {spec}")
     except OSError as error:
         raise InputError(f"{key}: {spec}: {error.strerror}") from None
     if not shards:
         return {spec: _open_rows(spec, config, key)}
-    name = Path(os.path.commonpath([shard.absolute().parent for shard in shards])).name
-    return {str(shard): replace(_open_rows(str(shard), config, key), name=name) for shard in shards}
+    return {
+        str(shard): replace(_open_rows(str(shard), config, key), name=shard_source_name(path, shard))
+        for shard in shards
+    }
 
 
 def _open_rows(spec: str, config: DataConfig, key: str) -> RowSource:

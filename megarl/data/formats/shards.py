@@ -7,6 +7,9 @@ from pathlib import Path
 from megarl.errors import InputError
 
 SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+# What differs between the names of shards: a number, and the UUID or hash that Spark and Hugging Face add.
+_SHARD_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{8,}|\d+")
+_NUMBERING = re.compile(r"(^|[-_])\d+([-_].*)?$")
 
 
 def find_shards(path: Path, label: str) -> list[Path]:
@@ -20,12 +23,22 @@ def find_shards(path: Path, label: str) -> list[Path]:
     return sorted(shards, key=_natural_order)
 
 
+def shard_source_name(path: Path, shard: Path) -> str:
+    """Returns the default `data_source` of a file of the folder or glob `path`.
+
+    Globs pick several benchmarks out of one folder, so `bench/aime-01.jsonl` is of `bench/aime`.
+    """
+    folder = shard.absolute().parent.name
+    series = _NUMBERING.sub("", Path(shard.name.removesuffix(".gz")).stem)
+    return f"{folder}/{series}" if series and not path.is_dir() else folder
+
+
 def _shards_in_folder(folder: Path, label: str) -> list[Path]:
     """A data set's folder often holds its test split too, so only one series of numbered files is taken."""
     # Spark and others mark their bookkeeping with a leading dot or underscore.
     entries = [entry for entry in folder.iterdir() if not entry.name.startswith((".", "_"))]
     shards = [entry for entry in entries if entry.is_dir() or _is_data_file(entry)]
-    series = {(re.split(r"\d", shard.name)[0], shard.suffix): shard for shard in sorted(shards)}
+    series = {_SHARD_ID.sub("0", shard.name): shard for shard in sorted(shards)}
     if len(series) == 1 and not any(shard.is_dir() for shard in shards):
         return shards
     names = ", ".join(shard.name for shard in list(series.values())[:4])
