@@ -4,6 +4,7 @@ The run's `config.yaml` has the latest. Earlier ones are in `settings/until_step
 """
 
 import itertools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,10 +38,9 @@ class ConfigHistory:
 def read_history(run: Path | None, overrides: Sequence[str] = ()) -> ConfigHistory:
     """Applies the overrides to every config. Without a run, the only config is the default one."""
     earlier = earlier_settings(run) if run else {}
-    files = [*earlier.values(), run / "config.yaml" if run else None]
-    return ConfigHistory(
-        [build_config(read_tree(file, overrides), read_only=True) for file in files], list(earlier)
-    )
+    trees = [read_tree(file, _without_other_tasks(overrides, file)) for file in earlier.values()]
+    trees.append(read_tree(run / "config.yaml" if run else None, overrides))
+    return ConfigHistory([build_config(tree, read_only=True) for tree in trees], list(earlier))
 
 
 def earlier_settings(run: Path) -> dict[int, Path]:
@@ -50,3 +50,13 @@ def earlier_settings(run: Path) -> dict[int, Path]:
 
 def settings_file(run: Path, last_step: int) -> Path:
     return run / "settings" / f"until_{step_name(last_step)}.yaml"
+
+
+def _without_other_tasks(overrides: Sequence[str], file: Path) -> list[str]:
+    """Leaves out the overrides of tasks that these settings lack, as those of a fork's source may."""
+    return [
+        override
+        for override in overrides
+        if not (task := re.match(r"\+*tasks\.([^.=]+)", override))
+        or task[1] in read_tree(file).get("tasks", {})
+    ]

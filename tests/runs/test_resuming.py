@@ -72,6 +72,14 @@ def test_replay_uses_the_settings_in_effect_at_each_step(tmp_path):
     )
 
 
+def test_replay_takes_overrides_of_a_task_that_only_the_fork_has(tmp_path):
+    base = store_run(tmp_path / "base", BATCH.replace(task=["math"] * 3), "tasks.math.weight=1")
+    settings = ["tasks.math2.weight=1", f"run.start_from={base}", FILTER]
+    fork = store_run(tmp_path / "fork", BATCH.replace(task=["math2"] * 3), *settings, steps=3)
+    rows = replay_rollouts(fork, ["tasks.math2.rollout.max_new_tokens=2"]).rows
+    assert [row["sample_mask"] for row in rows] == [1, 0, 0]
+
+
 def test_steps_that_run_again_forget_their_settings_and_validations(tmp_path):
     store_run(tmp_path, BATCH, steps=1, validation=BATCH)
     store_run(tmp_path, BATCH, FILTER, steps=3, validation=BATCH)
