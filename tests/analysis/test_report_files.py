@@ -73,6 +73,13 @@ def test_a_supervised_run_is_reported_without_rewards_or_advantages(tmp_path):
     assert not [chart for chart, _, _ in rows if "reward" in chart or "advantage" in chart]
 
 
+def test_accuracy_by_cap_ends_at_the_logged_score_when_prompts_have_unlike_numbers_of_samples(tmp_path):
+    held_out = samples([(None, [(1, 2)] + [(0, 2)] * 7), (None, [(1, 3)])])
+    run = store_run(tmp_path / "run", samples(TRAINING), validation=held_out)
+    value = float(csv_points([run], tmp_path)["accuracy by cap", "run", "3"]["value"])
+    assert value == read_metrics(run)[-1]["val/reward/mean"] == (1 / 8 + 1) / 2
+
+
 def test_a_seed_that_never_started_is_left_out(sweep, tmp_path, caplog):
     rows = csv_points([sweep], tmp_path)
     assert {(arm, row["seeds"]) for (_, arm, _), row in rows.items()} == {(arm, "3") for arm in ARMS}

@@ -7,7 +7,7 @@ difference from the baseline arm. If the rewards do not say what is right, they 
 import logging
 import math
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -94,8 +94,10 @@ def _accuracy_by_cap(arm: str, validation: _ArmValidation) -> Series:
     curves = []
     for seed in filter(None, seeds):
         lengths = [sample.length for sample in seed]
-        right_by_length = np.bincount(lengths, [sample.correct for sample in seed], minlength=longest + 1)
-        curves.append((right_by_length.cumsum() / len(seed)).tolist())
+        counts = Counter(sample.prompt_id for sample in seed)  # a prompt counts once, however often sampled
+        shares = [sample.correct / counts[sample.prompt_id] for sample in seed]
+        right_by_length = np.bincount(lengths, shares, minlength=longest + 1)
+        curves.append((right_by_length.cumsum() / len(counts)).tolist())
     return mean_over_seeds(arm, {cap: [curve[cap] for curve in curves] for cap in range(1, longest + 1)})
 
 
