@@ -73,6 +73,12 @@ def test_a_resumed_run_goes_on_in_mlflow_without_its_secrets(tmp_path):
     assert read_metrics(tmp_path / "run")[-1]["step"] == 3
 
 
+def test_mlflows_database_is_in_the_run_folder_whatever_its_name(tmp_path):
+    run = tmp_path / "top 10%25, or not?"
+    MetricsLog(configure(run, "mlflow")).close()
+    assert list(tmp_path.iterdir()) == [run] and (run / "logs" / "mlflow.db").is_file()
+
+
 def test_an_mlflow_server_that_is_down_is_named_without_its_password(tmp_path, monkeypatch):
     with socket.socket() as not_listening:
         not_listening.bind(("127.0.0.1", 0))

@@ -7,6 +7,7 @@ import re
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from urllib.parse import quote
 
 from megarl.config import Config
 from megarl.config.keys import settings_of
@@ -26,7 +27,8 @@ class MlflowTracker:
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # or a wrong address takes minutes
         from mlflow import MlflowClient
 
-        uri = os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{run / 'logs' / 'mlflow.db'}"
+        database = quote(str(run / "logs" / "mlflow.db"))  # or a `?` or `%` would lead to another file
+        uri = os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{database}"
         try:
             self._client = MlflowClient(uri)
             self._run_id = self._resume(run) or store_id(run, "mlflow", self._create(run))
