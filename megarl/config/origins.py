@@ -50,7 +50,8 @@ def resolve_recipe(recipe: str, overrides: Sequence[str]) -> ResolvedRecipe:
         if value == _find(defaults, path):
             continue
         origins[path] = _DERIVED
-        if _find(written, path) is not _ABSENT:
+        given = _find(written, path)
+        if given is not _ABSENT and (given is not None or value is None):  # null may ask for a derived value
             setters = [layer.origin for layer in layers if _find(layer.tree, path) is not _ABSENT]
             origins[path] = setters[-1]
     return ResolvedRecipe(settings, origins)

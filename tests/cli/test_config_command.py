@@ -20,6 +20,7 @@ def test_each_value_that_is_not_the_default_names_what_set_it(tmp_path, capsys):
         "tasks: {plain: , hot: {validation: {temperature: 2}}}"
     )
     overrides = ["rollout.max_new_tokens=9", "mask={train_on_loops: true}", "reward.kwargs.api_key=hunter22"]
+    overrides += ["algorithm.importance=mask", "algorithm.importance_cap=null"]
     config_command(str(mine), overrides, json=True)
     shown = json.loads(text := capsys.readouterr().out)
     expected = {
@@ -30,6 +31,7 @@ def test_each_value_that_is_not_the_default_names_what_set_it(tmp_path, capsys):
         "rollout.max_new_tokens": "the override of rollout.max_new_tokens",
         "mask.train_on_loops": "the override of mask",
         "actor.lr_decay_steps": "follows from other settings",
+        "algorithm.importance_cap": "follows from other settings",
     }
     assert expected.items() <= shown["origins"].items()
     assert not {"actor.minibatches", "mask.overlong_filtering", "tasks.hot.weight"} & shown["origins"].keys()
