@@ -79,6 +79,14 @@ def test_benchmarks_that_globs_pick_out_of_one_folder_stay_apart(tmp_path):
         assert [prompt.data_source for prompt in prompts] == ["bench/aime24", "bench/math", "bench/math"]
 
 
+def test_a_folder_that_lacks_a_shard_is_refused(tmp_path):
+    for number in (0, 2):
+        write(tmp_path / f"train-0000{number}-of-00003.jsonl", number)
+    with pytest.raises(InputError, match="2 files of a series of 3"):
+        read(tmp_path)
+    assert len(read(tmp_path / "train-*")) == 2
+
+
 def test_errors_name_the_shard(folder):
     write(folder / "train-2.jsonl", 3, column="text")
     with pytest.raises(InputError, match=r"train-2\.jsonl: has its prompts and answers in other columns"):

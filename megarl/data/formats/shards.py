@@ -40,6 +40,11 @@ def _shards_in_folder(folder: Path, label: str) -> list[Path]:
     shards = [entry for entry in entries if entry.is_dir() or _is_data_file(entry)]
     series = {_SHARD_ID.sub("0", shard.name): shard for shard in sorted(shards)}
     if len(series) == 1 and not any(shard.is_dir() for shard in shards):
+        if (total := re.search(r"\d-of-(\d+)", shards[0].name)) and int(total[1]) != len(shards):
+            raise InputError(
+                f"{label}: the folder has {len(shards)} files of a series of {int(total[1])}; "
+                "to take just these, name them with a glob"
+            )
         return shards
     names = ", ".join(shard.name for shard in list(series.values())[:4])
     found = f"holds more than the shards of one data set ({names})" if shards else "holds no data files"
