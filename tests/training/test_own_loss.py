@@ -60,7 +60,7 @@ def test_the_whole_and_the_streamed_update_equal_a_plain_loop(
         logprobs = distribution[range(len(response)), response]
         entropy = -(distribution.exp() * distribution).sum(-1)
         engine.append(logprobs.detach() - noise)
-        for token in torch.tensor(sampled).nonzero().flatten():
+        for token in sampled.nonzero().flatten():
             ratio = (noise[token] if level == "token" else noise[sampled].mean()).exp()
             is_masked.append(not 0.9 <= ratio <= 1.2)
             own = -batch.advantage[row] * logprobs[token] - 0.3 * entropy[token]
