@@ -99,8 +99,10 @@ def test_a_host_skips_the_checks_that_it_lacks_the_hardware_or_library_for(
 
 def test_every_check_exists_and_is_documented():
     page = (ROOT / "docs" / "checks.md").read_text(encoding="utf-8")
+    first_cells = " ".join(line.split("|")[1] for line in page.splitlines() if line.startswith("|"))
     for check in CHECKS:
-        assert callable(pkgutil.resolve_name(check.function)) and f"| `{check.name}` |" in page
+        assert callable(pkgutil.resolve_name(check.function))
+        assert f"`{check.name}`" in first_cells
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ def test_the_json_keeps_its_keys():
     result = CliRunner().invoke(app, ["plan", "cluster/qwen3-8b-grpo", "--json"], catch_exceptions=False)
     assert list(json.loads(result.stdout)) == [
         *["parameters", "fits", "problems", "suggestions", "cluster", "roles", "host_memory"],
-        *["data", "start", "adjusted", "not_streamed", "lora_sync", "rehearsed"],
+        *["data", "learning", "start", "adjusted", "not_streamed", "lora_sync", "rehearsed"],
     ]
 
 
