@@ -24,6 +24,7 @@ from megarl.batch import Batch
 from megarl.batch.packing import pack
 from megarl.config import load_config
 from megarl.training import device
+from megarl.training.pass_result import PassResult
 
 FAKE = FakeTensorMode(allow_non_fake_inputs=True)
 ROWS = Batch(group=[0, 0], prompt_ids=[[3, 4, 5]] * 2, response_ids=[[6, 7], [8, 9, 10]], reward=[0, 1])
@@ -77,7 +78,7 @@ def check_forward(folder, role, *settings):
         assert all(parameter.is_cuda for parameter in trainer.chunks[0].parameters())
         with mock.patch.object(FakeTensor, "__float__", lambda _: 0.0):
             assert len(trainer.infer([rows]).outputs[0]) >= 5
-        loss, *_ = trainer._loss(rows, True, torch.zeros(5, 2, device="cuda"))
+        loss, *_ = trainer._loss(rows, True, PassResult(0, 0, 0, 0), torch.zeros(5, 2, device="cuda"))
         assert loss.is_cuda
         assert role == "critic" or all(tensor.is_cuda for _, tensor in trainer.weights())
     model_runner.parallel_state.destroy_model_parallel()
