@@ -1,7 +1,7 @@
 """All rollout workers as one object, through which the dispatcher sends prompts and collects groups."""
 
 import logging
-import statistics
+import time
 from contextlib import suppress
 
 from megarl.batch import Batch
@@ -10,15 +10,18 @@ from megarl.cluster.placement import Slot
 from megarl.cluster.worker_group import Call, WorkerGroup
 from megarl.config import Config
 from megarl.controller.frozen_checks import within_context
+from megarl.engines.cache_load import LoadReport, Move
 from megarl.engines.engine_group import EngineGroup
 from megarl.engines.length_limits import prompt_limits
 from megarl.errors import WorkerLost
+from megarl.metrics.engine_metrics import EngineActivity
 from megarl.rollout.schedule.dispatcher import HEALTH_CHECK_SECONDS, RolloutJob
 from megarl.workers.rollout_worker import FinishedGroups, RolloutWorker
 
 log = logging.getLogger(__name__)
 
 _SPARE_TOKENS = 5  # SGLang refuses an input that leaves fewer of its context free
+_REPORT_SECONDS = 0.5  # how long to wait for the workers' loads
 
 
 class RolloutWorkers:
@@ -43,6 +46,7 @@ class RolloutWorkers:
             for rank, url in enumerate(engines.urls)
         ]
         self._collecting: dict[int, Call[FinishedGroups]] = {}
+        self._reporting: dict[int, Call[LoadReport]] = {}
         self._warned: set[str] = set()
 
     def __len__(self) -> int:
@@ -51,8 +55,10 @@ class RolloutWorkers:
     def wait_until_ready(self) -> None:
         self._workers.wait(self._starting)
         self._engines.wait_until_ready()
-        counts = enumerate(self._engines.attn_dp_sizes)
-        self._workers.wait([self._workers.submit(rank, RolloutWorker.set_dp_ranks, n) for rank, n in counts])
+        engines = self._urls, self._engines.attn_dp_sizes
+        self._workers.wait(
+            [self._workers.submit(rank, RolloutWorker.connect, *engines, rank) for rank in range(len(self))]
+        )
         config, capacity = self._config, self._engines.max_request_tokens
         training, validating = prompt_limits(config, capacity, "the engine's context and cache")
         training = within_context(config, training, self._frozen_context)
@@ -86,9 +92,32 @@ class RolloutWorkers:
             self._request_finished(call.rank)
         return groups
 
-    def busy_seconds(self) -> float:
-        """The total time for which an engine has had requests, averaged over the engines."""
-        return statistics.mean(self._workers.call(RolloutWorker.busy_seconds))
+    def report_loads(self) -> dict[int, LoadReport]:
+        """Leaves out the workers that are slow to answer, so that a frozen one cannot hold up the others."""
+        workers = self._workers
+        for call in workers.ready(list(self._reporting.values()), 0):
+            del self._reporting[call.rank]  # it came too late for the last round, and is out of date
+        asked = [
+            workers.submit(rank, RolloutWorker.report_load)
+            for rank in range(len(self))
+            if rank not in self._reporting
+        ]
+        reports: dict[int, LoadReport] = {}
+        deadline = time.monotonic() + _REPORT_SECONDS
+        while asked and (seconds := deadline - time.monotonic()) > 0:
+            ready = workers.ready(asked, seconds)
+            reports |= {call.rank: report for call, report in zip(ready, workers.wait(ready), strict=True)}
+            asked = [call for call in asked if call.rank not in reports]
+        self._reporting |= {call.rank: call for call in asked}
+        return reports
+
+    def move(self, by_engine: dict[int, list[Move]]) -> None:
+        workers = self._workers
+        workers.wait([workers.submit(rank, RolloutWorker.move, moves) for rank, moves in by_engine.items()])
+
+    def take_activities(self) -> list[EngineActivity]:
+        """Returns each worker's record since the last call."""
+        return self._workers.call(RolloutWorker.take_activity)
 
     def log_tail(self, engine: int) -> str:
         return self._workers.log_tail(engine)
@@ -97,7 +126,6 @@ class RolloutWorkers:
         self._collecting[rank] = self._workers.submit(rank, RolloutWorker.collect, HEALTH_CHECK_SECONDS)
 
     def _redirect_to_replaced_engines(self) -> None:
-        for rank, url in enumerate(self._engines.urls):
-            if url != self._urls[rank]:
-                self._workers.call_one(rank, RolloutWorker.redirect, url)
-                self._urls[rank] = url
+        if self._urls != self._engines.urls:
+            self._urls = list(self._engines.urls)
+            self._workers.call(RolloutWorker.redirect, self._urls)

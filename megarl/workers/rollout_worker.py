@@ -1,6 +1,6 @@
 """The rollout worker runs beside one engine, and turns the dispatcher's jobs into graded groups.
 
-It applies the chat template, calls the engine, parses and grades the responses, and puts their tokens into
+It applies the chat template, calls the engines, parses and grades the responses, and puts their tokens into
 Ray's object store.
 """
 
@@ -9,7 +9,7 @@ import logging.handlers
 import queue
 import threading
 import time
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,7 +19,10 @@ from megarl.batch import Batch
 from megarl.cluster.object_store import store_batch
 from megarl.config import Config
 from megarl.config.schema.tasks import naming_task
+from megarl.engines.cache_load import LoadReport, Move
+from megarl.engines.completion import Completion
 from megarl.engines.generation_client import EngineClient
+from megarl.metrics.engine_metrics import EngineActivity
 from megarl.rollout.groups import GroupSampler
 from megarl.rollout.schedule.dispatcher import RolloutJob
 
@@ -38,10 +41,11 @@ class RolloutWorker:
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         self._finished: queue.SimpleQueue[tuple[int, asyncio.Task[Batch]]] = queue.SimpleQueue()
-        # Only the loop's thread touches these three.
+        # Only the loop's thread touches these four.
         self._running: dict[int, asyncio.Task[Batch]] = {}
-        self._busy_seconds = 0.0
-        self._busy_counted_until = time.monotonic()
+        self._activity = EngineActivity()
+        self._activity_start = time.monotonic()
+        self._busy_counted_until = self._activity_start
         config = config.updated({"model.path": str(folder)})
         self._warnings: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
         handler = logging.handlers.QueueHandler(self._warnings)
@@ -74,13 +78,13 @@ class RolloutWorker:
         for task, tokens in validating.items():  # only the tasks whose validation has its own length limit
             self._validation_samplers[task].set_token_limits(tokens, input_tokens)
 
-    def set_dp_ranks(self, count: int) -> None:
-        """Sets the engine's `attn_dp_size`, which is also known only once it has started."""
-        self._client.dp_ranks = count
+    def connect(self, urls: list[str], dp_sizes: list[int], engine: int) -> None:
+        """Names all engines, whose `attn_dp_size` is also known only once they have started."""
+        self._client.connect(urls, dp_sizes, engine)
 
-    def redirect(self, url: str) -> None:
-        """Points the worker at the engine that has replaced a dead one."""
-        self._client.url = url
+    def redirect(self, urls: list[str]) -> None:
+        """Points the worker at the engines that have replaced dead ones."""
+        self._client.urls = urls
 
     def submit(self, jobs: dict[int, RolloutJob]) -> None:
         async def start() -> None:
@@ -102,14 +106,34 @@ class RolloutWorker:
         groups = {ticket: store_batch(task.result()) for ticket, task in _take_all(self._finished, seconds)}
         return FinishedGroups(groups, [record.getMessage() for record in _take_all(self._warnings, 0)])
 
-    def busy_seconds(self) -> float:
-        """Returns the total time so far in which at least one group was running."""
+    def report_load(self) -> LoadReport:
+        async def report() -> LoadReport:
+            report = await self._client.report_load()
+            if any(load.running for load in report.loads):
+                self._activity.cache_use += [load.used_tokens / load.capacity for load in report.loads]
+            return report
 
-        async def read() -> float:
+        return self._on_loop(report())
+
+    def move(self, moves: list[Move]) -> None:
+        async def move() -> None:
+            await asyncio.gather(*map(self._client.move, moves))
+
+        self._on_loop(move())
+
+    def take_activity(self) -> EngineActivity:
+        """Returns what has happened since the last call."""
+
+        async def take() -> EngineActivity:
             self._count_busy_time()
-            return self._busy_seconds
+            activity = replace(self._activity, retractions=self._client.retractions, moves=self._client.moves)
+            self._client.retractions = 0
+            self._client.moves = 0
+            self._activity = EngineActivity()
+            self._activity_start = time.monotonic()
+            return activity
 
-        return self._on_loop(read())
+        return self._on_loop(take())
 
     def _start(self, ticket: int, job: RolloutJob) -> None:
         def finish(task: asyncio.Task[Batch]) -> None:
@@ -120,7 +144,13 @@ class RolloutWorker:
 
         sampler = (self._validation_samplers if job.is_validation else self._samplers)[job.prompt.task]
         sampling = replace(job.sampling, stop_token_ids=sampler.stop_token_ids)
-        generate = self._client.for_group(sampling, job.samples)
+        sample = self._client.for_group(sampling, job.samples)
+
+        async def generate(input_ids: list[int], max_tokens: int, stop: Sequence[str] = ()) -> Completion:
+            completion = await sample(input_ids, max_tokens, stop)
+            self._activity.end_times.append(time.monotonic() - self._activity_start)
+            return completion
+
         group = sampler.run_group(job.prompt, job.group, job.samples, generate, job.step, job.is_validation)
         self._running[ticket] = asyncio.create_task(group)
         self._running[ticket].add_done_callback(finish)
@@ -128,7 +158,7 @@ class RolloutWorker:
     def _count_busy_time(self) -> None:
         now = time.monotonic()
         if self._running:
-            self._busy_seconds += now - self._busy_counted_until
+            self._activity.busy_seconds += now - self._busy_counted_until
         self._busy_counted_until = now
 
     def _on_loop[T](self, coroutine: Coroutine[Any, Any, T]) -> T:

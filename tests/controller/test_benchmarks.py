@@ -12,7 +12,7 @@ from megarl.data import Prompt
 from megarl.engines.length_limits import prompt_limits
 from megarl.errors import InputError
 from megarl.rollout.schedule.dispatcher import Dispatcher
-from tools.benchmarks.virtual_engines import VirtualEngines
+from tests.support.virtual_engines import VirtualEngines
 
 TASKS = """tasks={
   math: {data: {train: m.jsonl, validation: m.jsonl}},

@@ -23,7 +23,7 @@ def sample_groups(engines):
 
     async def run():
         client = EngineClient(engines.urls[0], engines.key, retry_seconds=0)
-        client.dp_ranks = 2
+        client.connect(engines.urls, [2], engine=0)
 
         async def group(prompt):
             generate = client.for_group(SamplingParams(1.0, 1.0, [], routed_experts=True), 3)

@@ -167,7 +167,7 @@ def test_a_group_stays_on_the_dp_rank_that_was_least_busy(dp_ranks, expected):
         app.add_routes([web.post("/generate", handle)])
         async with Server(app, host="127.0.0.1") as server:
             client = EngineClient(f"http://127.0.0.1:{server.port}", "key")
-            client.dp_ranks = dp_ranks
+            client.connect(client.urls, [dp_ranks], engine=0)
 
             def start(group):
                 generate = client.for_group(SamplingParams(1.0, 1.0, []), 2)

@@ -21,7 +21,7 @@ from tests.rewards.test_reward_functions import reward_file
 from tests.rewards.test_verl_and_slime_forms import QUESTION, Run
 from tests.rollout.test_groups import numbers
 from tests.rollout.test_schedule import configure
-from tools.benchmarks.virtual_engines import VirtualEngines, buffer_on
+from tests.support.virtual_engines import VirtualEngines, buffer_on
 
 PLUGINS = """
 import json, os, time, urllib.request

@@ -21,7 +21,7 @@ from megarl.metrics.group_outcomes import group_outcomes
 from megarl.metrics.loggers import read_metrics
 from megarl.runs.checkpoints import Progress, checkpoints_by_step, read_progress, write_histories
 from tests.support import scripted_run
-from tools.benchmarks.virtual_engines import VirtualEngines, buffer_on
+from tests.support.virtual_engines import VirtualEngines, buffer_on
 
 PROMPTS = 9
 

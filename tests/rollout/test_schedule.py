@@ -11,7 +11,7 @@ from megarl.data import Position, Prompt, PromptCursor
 from megarl.errors import WorkerLost
 from megarl.rollout.schedule.buffer import Buffer
 from megarl.rollout.schedule.dispatcher import Dispatcher, RolloutJob
-from tools.benchmarks.virtual_engines import VirtualEngines, buffer_on
+from tests.support.virtual_engines import VirtualEngines, buffer_on
 
 PROMPTS = 7
 
@@ -70,7 +70,7 @@ def test_the_engines_are_checked_while_it_waits_and_a_silent_one_is_named():
     dispatcher.wait()
     with pytest.raises(WorkerLost, match=r"rollout rank 1 took over cluster\.timeout, 50 s"):
         dispatcher.wait()
-    assert checks == [15, 35, 50, 65]
+    assert checks == [15, 30, 45, 60]
 
 
 def test_groups_are_handed_over_as_they_finish():

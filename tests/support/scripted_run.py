@@ -28,6 +28,7 @@ from megarl.controller.trainer_group import ForwardOutputs, TrainerGroup
 from megarl.controller.validation import RolloutValidator
 from megarl.data import Prompt, PromptCursor, fingerprint
 from megarl.errors import RunError
+from megarl.metrics.engine_metrics import EngineActivity
 from megarl.rollout.schedule.buffer import Buffer
 from megarl.rollout.schedule.dispatcher import Dispatcher
 from megarl.runs.run_folder import RunFolder
@@ -248,8 +249,11 @@ class Samplers:
         )
         return {ticket: group}
 
-    def busy_seconds(self):
-        return 0.0
+    def report_loads(self):
+        return {}
+
+    def take_activities(self):
+        return [EngineActivity()]
 
     def release_engine_memory(self):
         self._run.actor.is_offloaded = False

@@ -2,7 +2,7 @@
 
     python -m tools.benchmarks.benchmark [PART ...]
 
-The parts are step, update, trees, logits, controller, sync, overlap, streamed and idle. If you name none, all
+The parts are step, update, trees, logits, controller, sync, overlap and streamed. If you name none, all
 of them run, one after the other and each in its own process. `step` needs TRL (the `benchmark` extra).
 """
 
@@ -17,7 +17,6 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
 
 RECIPE = str(Path(__file__).parents[2] / "recipes" / "cpu" / "benchmark.yaml")
 
@@ -149,27 +148,6 @@ def streamed() -> None:
     print(f"streamed: the gradient norms have a relative difference of up to {gap:.1e} (target 1e-5)")
 
 
-def idle() -> None:
-    from tools.benchmarks import idle_shares
-
-    schedules: dict[str, dict[str, Any]] = {
-        "waiting for the whole batch": {},
-        "streamed": {"streamed": True},
-        "prompt, staleness 1": {"max_staleness": 1},
-        "ready, staleness 1": {"max_staleness": 1, "order": "ready"},
-        "ready, staleness 2": {"max_staleness": 2, "order": "ready"},
-    }
-    for name, options in schedules.items():
-        seconds, engines, trainer = zip(
-            *(idle_shares.simulate(seed, **options) for seed in range(3)), strict=True
-        )
-        print(
-            f"idle, {name}: {median_and_range(seconds, '.0f')} s a step, "
-            f"engines {median_and_range(engines, '.1%')}, trainer {median_and_range(trainer, '.1%')}",
-            flush=True,
-        )
-
-
 def overlap() -> None:
     """Times synchronous steps against those in which sampling overlaps with training."""
     # The entropy term gives every row a gradient, so that training keeps taking as long as generating.
@@ -187,7 +165,7 @@ def overlap() -> None:
 
 
 PARTS: dict[str, Callable[[], None]] = {
-    part.__name__: part for part in (step, update, trees, logits, controller, sync, overlap, streamed, idle)
+    part.__name__: part for part in (step, update, trees, logits, controller, sync, overlap, streamed)
 }
 
 if __name__ == "__main__":

@@ -29,7 +29,9 @@ from megarl.controller.signals import StopSignals
 from megarl.controller.sources.live import LiveSource
 from megarl.controller.trainer_group import TrainerGroup
 from megarl.data import Prompt, PromptCursor
+from megarl.engines.cache_load import LoadReport
 from megarl.engines.engine_group import EngineGroup
+from megarl.metrics.engine_metrics import EngineActivity
 from megarl.metrics.loggers import MetricsLog
 from megarl.rollout.schedule.buffer import Buffer
 from megarl.rollout.schedule.dispatcher import Dispatcher, RolloutJob
@@ -55,8 +57,11 @@ class ScriptedWorker:
         self._tokens = tokens
         self._jobs: dict[int, RolloutJob] = {}
 
-    def busy_seconds(self) -> float:
-        return 0.0
+    def report_load(self) -> LoadReport:
+        return LoadReport([], {})
+
+    def take_activity(self) -> EngineActivity:
+        return EngineActivity()
 
     def submit(self, jobs: dict[int, RolloutJob]) -> None:
         self._jobs |= jobs

@@ -28,15 +28,20 @@ class Counting:
             sample = (counter.tell() - 1) % SAMPLES
         self._reward = sample % 2
         length = LONG if sample == 0 and prompt.index % 10 == 0 else SHORT
-        return [{"role": "user", "content": f"w{sample} w{prompt.index % _EOS} w{_EOS - length}"}]
+        return [{"role": "user", "content": f"w{sample} w{prompt.index % _EOS} w{starting_token(length)}"}]
 
     async def step(self, turn: Any) -> Step:
         return Step(reward=self._reward)
 
 
+def starting_token(length: int) -> int:
+    """After this token, the model's response has that many tokens, with its EOS."""
+    return _EOS - length
+
+
 def write_recipe(folder: Path) -> Path:
     """Writes the recipe, its model and its prompts. The engine and the trainer get one thread each."""
-    _write_model(folder / "model")
+    write_model(folder / "model")
     (folder / "prompts.jsonl").write_text("".join(f'{{"prompt": "w{n}"}}\n' for n in range(500)))
     recipe = {
         "model": {"path": str(folder / "model"), "dtype": "float32"},
@@ -57,7 +62,7 @@ def write_recipe(folder: Path) -> Path:
     return folder / "recipe.yaml"
 
 
-def _write_model(folder: Path) -> None:
+def write_model(folder: Path) -> None:
     import tokenizers
     import torch
     import transformers

@@ -50,7 +50,12 @@ _LAYOUT = {
     ),
     "Speed": (
         [r"time/step", r"seconds per step, by phase"],
-        [r"actor/(tokens_per_second|mfu|peak_memory_gb)", r"time/\w+_idle", r"rollout/accept_length"],
+        [
+            r"actor/(tokens_per_second|mfu|peak_memory_gb)",
+            r"time/\w+_idle",
+            r"engine/.+",
+            r"rollout/accept_length",
+        ],
     ),
 }
 

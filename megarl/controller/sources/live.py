@@ -33,6 +33,7 @@ from megarl.engines.lora_serving import served_lora
 from megarl.engines.server_args import can_start_empty
 from megarl.errors import InputError, RunError, WorkerLost
 from megarl.metrics.batch_metrics import dynamic_sampling_metrics, reward_metrics
+from megarl.metrics.engine_metrics import engine_metrics
 from megarl.models.file_checks import check_tokenizer
 from megarl.rewards.settings import check_node
 from megarl.rollout import plugin_checks
@@ -68,7 +69,6 @@ class LiveSource(PromptFileSource):
         self._workers = workers
         self._engines = engines
         self._grading_check = GradingCheck(config)
-        self._busy_before_step = 0.0
 
     @classmethod
     def load_files(cls, config: Config, key: str, files: Sequence[str]) -> PromptDataset:
@@ -129,7 +129,7 @@ class LiveSource(PromptFileSource):
     ) -> Iterator[tuple[Batch, bool]]:
         self.sampling_metrics = {}
         with timer("rollout"):
-            self._busy_before_step = self._workers.busy_seconds()
+            self._workers.take_activities()  # those of a validation, which are not this step's
             self._buffer.begin(step)
         is_last = False
         while not is_last:
@@ -147,11 +147,8 @@ class LiveSource(PromptFileSource):
         self.sampling_metrics |= self._buffer.record_outcomes(batch)
 
     def performance_metrics(self, step_seconds: float) -> dict[str, float]:
-        busy_seconds = self._workers.busy_seconds() - self._busy_before_step
-        return {
-            "sync/bytes": self.weight_sync.bytes_sent,
-            "time/engine_idle": max(0.0, step_seconds - busy_seconds),
-        }
+        metrics = engine_metrics(self._workers.take_activities(), step_seconds)
+        return metrics | {"sync/bytes": self.weight_sync.bytes_sent}
 
     def _end_sampling(self) -> None:
         sampled = Batch.cat(self._buffer.used)  # with the groups that dynamic sampling dropped

@@ -1,4 +1,8 @@
-"""The dispatcher sends each group to the least loaded engine, and collects the finished groups."""
+"""The dispatcher hands groups to the rollout workers, collects them, and keeps the engines evenly loaded.
+
+Each engine has one rollout worker. A worker may spread its responses over all engines: see
+`engines/router.py`. `balancing.py` then corrects what imbalance remains.
+"""
 
 import itertools
 import time
@@ -9,11 +13,14 @@ from typing import Protocol
 
 from megarl.batch import Batch
 from megarl.data import Prompt
+from megarl.engines.cache_load import LoadReport, Move
 from megarl.engines.generation_client import SamplingParams
 from megarl.errors import WorkerLost
+from megarl.rollout.schedule.balancing import plan_moves
 
 HEALTH_CHECK_SECONDS = 15  # how long to wait for rollouts between two checks of the engines
-_MAX_IN_FLIGHT = 4096  # samples on one engine; more than it decodes at once, so it never runs dry
+_BALANCE_SECONDS = 1  # between two readings of the engines' loads
+_MAX_IN_FLIGHT = 4096  # samples of one worker; more than an engine decodes at once, so that none runs dry
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,10 @@ class EnginePool(Protocol):
     def collect(self, seconds: float) -> dict[int, Batch]:
         """Returns the finished groups by ticket number, after waiting up to `seconds` for the first."""
 
+    def report_loads(self) -> dict[int, LoadReport]: ...
+
+    def move(self, by_engine: dict[int, list[Move]]) -> None: ...
+
     def log_tail(self, engine: int) -> str: ...
 
 
@@ -57,7 +68,7 @@ class Ticket:
 
 
 class Dispatcher:
-    """A whole group goes to one engine, so that its samples and their turns share the prefix cache."""
+    """A whole group goes to one rollout worker: the one that has the fewest samples in flight."""
 
     def __init__(
         self,
@@ -79,6 +90,7 @@ class Dispatcher:
         self._running: dict[int, Ticket] = {}
         self._loads = [0] * len(engines)  # the samples in flight on each engine
         self._seconds_since_check = 0.0
+        self._last_balanced = clock()
 
     def submit(self, jobs: Sequence[RolloutJob]) -> list[Ticket]:
         tickets = [Ticket(next(self._ticket_numbers), job) for job in jobs]
@@ -106,6 +118,7 @@ class Dispatcher:
             ticket.group = groups[ticket.number]
             self._release(ticket)
         self._assign()
+        self._balance()
         return bool(finished)
 
     def wait(self) -> None:
@@ -113,7 +126,7 @@ class Dispatcher:
         waited = 0.0
         while True:
             start = self._clock()
-            finished = self.poll(HEALTH_CHECK_SECONDS)
+            finished = self.poll(_BALANCE_SECONDS)
             seconds = self._clock() - start
             waited += seconds
             if not finished and waited > self._timeout:
@@ -143,6 +156,13 @@ class Dispatcher:
             by_engine[ticket.engine][ticket.number] = ticket.job
         if by_engine:
             self._engines.submit(by_engine)
+
+    def _balance(self) -> None:
+        if not self._running or self._clock() - self._last_balanced < _BALANCE_SECONDS:
+            return
+        if moves := plan_moves(self._engines.report_loads()):
+            self._engines.move(moves)
+        self._last_balanced = self._clock()
 
     def _release(self, ticket: Ticket) -> int:
         """Takes the job off its engine's load, and returns that engine."""

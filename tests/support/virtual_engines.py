@@ -1,4 +1,4 @@
-"""Simulated engines on a virtual clock, for tests and benchmarks of the real dispatcher and buffer."""
+"""Engines on a virtual clock whose responses take scripted times, for tests of the dispatcher and buffer."""
 
 import heapq
 from collections.abc import Callable
@@ -30,8 +30,6 @@ class VirtualEngines:
         self.version = 0
         self.running: dict[int, tuple[float, int, Batch]] = {}  # ticket: (end time, engine, group)
         self._slots = [[0.0] * slots for _ in range(count)]  # heaps of the times when slots are free
-        self._busy_until = [0.0] * count
-        self._booked_seconds = 0.0
 
     def __len__(self) -> int:
         return len(self._slots)
@@ -55,9 +53,8 @@ class VirtualEngines:
     def log_tail(self, engine: int) -> str:
         return ""
 
-    def busy_seconds(self) -> float:
-        """Returns the time so far in which an engine had work, averaged over the engines."""
-        return (self._booked_seconds - sum(max(0, end - self.now) for end in self._busy_until)) / len(self)
+    def report_loads(self):
+        return {}
 
     def _reserve_slots(self, engine: int, job: RolloutJob) -> float:
         """Puts the job's responses into the engine's slots, and returns when the last one ends."""
@@ -67,8 +64,6 @@ class VirtualEngines:
             finish = max(self.now, slots[0]) + seconds
             heapq.heapreplace(slots, finish)
             end = max(end, finish)
-        self._booked_seconds += max(0, end - max(self.now, self._busy_until[engine]))
-        self._busy_until[engine] = max(end, self._busy_until[engine])
         return end
 
     def _group(self, job: RolloutJob) -> Batch:
