@@ -1,4 +1,4 @@
-# DAPO with responses of 20k tokens, on 16 nodes of 8 x 80 GB: eight train while eight generate.
+# DAPO with responses of 20k tokens, on 16 nodes of 8 x 80 GB: four train while twelve generate.
 extends: base.yaml
 model:
   path: zai-org/GLM-4.5-Air
@@ -31,7 +31,7 @@ rollout:
   prompts_per_step: 256
   max_new_tokens: 20480
   max_staleness: 1
-  engines: 8
+  engines: 12
   tp: 8
 actor:
   tp: 4

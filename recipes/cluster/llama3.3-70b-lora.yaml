@@ -9,6 +9,7 @@ rollout:
   prompts_per_step: 16
   samples_per_prompt: 8
   max_staleness: 1
+  order: ready # in a batch this small, the one longest response would hold up every step
 validation:
   samples_per_prompt: 2
 actor:
