@@ -21,6 +21,7 @@ from megarl.config import load_config
 from megarl.config.loading import dump_config
 from megarl.controller import runs
 from megarl.data import Prompt, PromptCursor, load_prompts
+from megarl.engines.cache_load import CacheId
 from megarl.engines.external_servers import check_can_train, check_weights_complete, usable_sync_mode
 from megarl.engines.generation_client import EngineClient, SamplingParams
 from megarl.engines.launcher import KEY_VARIABLE
@@ -138,7 +139,7 @@ def test_the_engine_decodes_a_stop_string_that_spans_an_abort(engines):
     async def find():
         client = EngineClient(engines.urls[0], engines.key)
         try:
-            return await client._find_stop_across_parts([8, 9], [1, 10, 11], ["w9 <s> w10"])
+            return await client._find_stop_across_parts(CacheId(0), [8, 9], [1, 10, 11], ["w9 <s> w10"])
         finally:
             await client.close()
 

@@ -45,6 +45,7 @@ def test_two_tasks_keep_their_settings_and_their_places_across_a_resume(ray, liv
 
 
 @pytest.mark.long
+@pytest.mark.xdist_group("pretrained")  # two such runs at once may not fit into memory
 def test_the_recipe_trains_an_unmodified_agent_and_a_code_task_in_one_step(ray, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     without_validation = [f"tasks.{task}.data.validation=null" for task in ("products", "functions")]

@@ -44,6 +44,7 @@ def test_the_ready_copies_equal_the_pages_files(name):
 
 @pytest.mark.workers
 @pytest.mark.long
+@pytest.mark.xdist_group("pretrained")  # two such runs at once may not fit into memory
 def test_the_tutorials_commands_train_resume_and_export_a_model(tmp_path):
     skip_unless_downloadable(yaml.safe_load(FILES["capitals.yaml"])["model"]["path"])
     for name, text in FILES.items():

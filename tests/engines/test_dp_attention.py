@@ -7,6 +7,7 @@ import torch
 
 from megarl.config import load_config
 from megarl.controller import runs
+from megarl.engines.cache_load import cache_ids
 from megarl.engines.generation_client import EngineClient, SamplingParams
 from megarl.sync.broadcast_sync import BroadcastSync
 from tests.support import tiny_models
@@ -30,7 +31,9 @@ def sample_groups(engines):
             return await asyncio.gather(*(generate(prompt, 4 + 3 * sample) for sample in range(3)))
 
         try:
-            return await asyncio.wait_for(asyncio.gather(*map(group, PROMPTS)), 60)
+            groups = await asyncio.wait_for(asyncio.gather(*map(group, PROMPTS)), 60)
+            assert sorted(load.cache for load in (await client.report_load()).loads) == cache_ids([2])
+            return groups
         finally:
             await client.close()
 
