@@ -1,6 +1,5 @@
 """Real Megatron ranks and SGLang engines for the tests, and small runs on them."""
 
-import contextlib
 import copy
 import json
 import pkgutil
@@ -11,12 +10,10 @@ from types import SimpleNamespace
 
 import torch
 
-from megarl.cluster.nodes import Nodes
-from megarl.cluster.placement import place
 from megarl.cluster.worker_group import WorkerGroup
 from megarl.config import load_config
 from megarl.controller.trainer_group import TrainerGroup
-from megarl.engines.engine_group import EngineGroup
+from tools.benchmarks.engines import running_engines
 
 ROOT = Path(__file__).parents[2]
 ON_CPU = ["model.dtype=float32", "cluster.gpus_per_node=0", "cluster.timeout=300"]
@@ -81,20 +78,9 @@ def layout_keys(layout, role="actor"):
     return [f"{role}.{setting}" for setting in layout.split()]
 
 
-@contextlib.contextmanager
 def launched_engines(folder, logs, *overrides, for_training=False):
-    """Those for training start empty, unless they are to take adapters."""
     config = load_config(None, [f"model.path={folder}", *ON_CPU, *overrides])
-    empty = for_training and not config.actor.lora_rank
-    nodes = Nodes(config, place(config, 0, train=for_training), logs, engines_start_empty=empty)
-    nodes.start()
-    engines = EngineGroup(config, nodes, first_step=0)
-    try:
-        engines.wait_until_ready()
-        yield engines
-    finally:
-        engines.stop()
-        nodes.stop()
+    return running_engines(config, logs, for_training=for_training)
 
 
 def pass_preflight(recipe, tokenizer, folder, *overrides):

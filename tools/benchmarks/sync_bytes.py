@@ -5,18 +5,17 @@ import os
 import statistics
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
-from megarl.cluster.nodes import Nodes
-from megarl.cluster.placement import place
 from megarl.cluster.runtime import ray_session
 from megarl.config import Config, load_config
 from megarl.controller import runs
 from megarl.engines.engine_group import EngineGroup
 from megarl.engines.launcher import KEY_VARIABLE
 from megarl.metrics.loggers import read_metrics
+from tools.benchmarks.engines import running_engines
 
 STEPS = 20
 # The entropy term gives every step a gradient. Only the last step saves a checkpoint.
@@ -30,14 +29,11 @@ SETTINGS = [
 @contextmanager
 def launched_engine(config: Config, logs: Path) -> Iterator[EngineGroup]:
     """Launches an engine that outlives the run, so that its weights can be checked afterwards."""
-    with ray_session(None), ExitStack() as stack:
-        nodes = Nodes(config, place(config, 0, train=False), logs)
-        stack.callback(nodes.stop)
-        nodes.start()
-        engines = EngineGroup(config, nodes, first_step=0)
-        stack.callback(engines.stop)
-        engines.wait_until_ready()
-        stack.enter_context(mock.patch.dict(os.environ, {KEY_VARIABLE: engines.key}))
+    with (
+        ray_session(None),
+        running_engines(config, logs) as engines,
+        mock.patch.dict(os.environ, {KEY_VARIABLE: engines.key}),
+    ):
         yield engines
 
 

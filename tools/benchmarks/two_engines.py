@@ -13,16 +13,13 @@ import random
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import numpy as np
 import scipy.optimize
 
 from megarl.batch import Batch
-from megarl.cluster.nodes import Nodes
-from megarl.cluster.placement import place
 from megarl.cluster.runtime import ray_session
 from megarl.config import load_config
 from megarl.data import Prompt
@@ -32,6 +29,7 @@ from megarl.engines.generation_client import EngineClient, SamplingParams
 from megarl.rollout.schedule.dispatcher import Dispatcher, RolloutJob
 from tools.benchmarks import long_tail
 from tools.benchmarks.benchmark import median_and_range
+from tools.benchmarks.engines import running_engines
 from tools.simulation.engine_pool import Hardware, SimulatedEngines, Workload
 from tools.simulation.recipes import log_normal_lengths
 from tools.simulation.speed import EngineSpeed
@@ -201,24 +199,14 @@ def _name(is_routed: bool) -> str:
     return "spread and moved" if is_routed else "whole groups"
 
 
-@contextmanager
-def two_engines(folder: Path) -> Iterator[EngineGroup]:
+def two_engines(folder: Path) -> AbstractContextManager[EngineGroup]:
     long_tail.write_model(folder / "model")
     settings = [
         f"model={{path: {folder / 'model'}, dtype: float32}}",
         "cluster={gpus_per_node: 0, env: {OMP_NUM_THREADS: 1}}",
         f"rollout={{engines: 2, sglang: {{max_total_tokens: {CACHE_TOKENS}}}}}",
     ]
-    config = load_config(None, settings)
-    nodes = Nodes(config, place(config, 0, train=False), folder, engines_start_empty=False)
-    nodes.start()
-    engines = EngineGroup(config, nodes, first_step=0)
-    try:
-        engines.wait_until_ready()
-        yield engines
-    finally:
-        engines.stop()
-        nodes.stop()
+    return running_engines(load_config(None, settings), folder)
 
 
 def main() -> None:
