@@ -22,6 +22,7 @@ from megarl.rollout.agents.protocols.parameters import (
     StopStrings,
     Unsupported,
     function_tool,
+    max_tool_calls,
     normalized,
     validated,
 )
@@ -84,13 +85,13 @@ class AnthropicMessages(APIProtocol):
         messages = [SentMessage("system", {"role": "system", "content": sent.system})] if sent.system else []
         for index, message in enumerate(sent.messages):
             messages += _read_message(message, f"messages.{index}.content")
-        max_tool_calls = 1 if sent.tool_choice.get("disable_parallel_tool_use") else None
+        is_parallel = not sent.tool_choice.get("disable_parallel_tool_use")
         return ChatRequest(
             model=sent.model,
             messages=[normalized(message) for message in messages],
             sent_messages=messages,
             tools=[function_tool(_read_tool(tool, index)) for index, tool in enumerate(sent.tools)],
-            max_tool_calls=0 if sent.tool_choice["type"] == "none" else max_tool_calls,
+            max_tool_calls=max_tool_calls(sent.tool_choice["type"], is_parallel=is_parallel),
             max_tokens=sent.max_tokens,
             stream=sent.stream,
             ignored_sampling=sampling,

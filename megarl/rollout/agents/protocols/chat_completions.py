@@ -15,6 +15,7 @@ from megarl.rollout.agents.protocols.parameters import (
     StopStrings,
     Unsupported,
     function_tool,
+    max_tool_calls,
     normalized,
     validated,
 )
@@ -95,7 +96,7 @@ class ChatCompletions(APIProtocol):
             messages=messages,
             sent_messages=sent_messages,
             tools=[function_tool(tool["function"]) for tool in sent.tools],
-            max_tool_calls=0 if sent.tool_choice == "none" else None if sent.parallel_tool_calls else 1,
+            max_tool_calls=max_tool_calls(sent.tool_choice, is_parallel=sent.parallel_tool_calls),
             max_tokens=sent.max_completion_tokens or sent.max_tokens,
             stream=sent.stream,
             ignored_sampling=sampling,

@@ -92,6 +92,13 @@ def normalized(message: SentMessage) -> Message:
         raise invalid_value(message.param, error) from None
 
 
+def max_tool_calls(tool_choice: str, *, is_parallel: bool) -> int | None:
+    """Returns how many calls a turn may make, or None for any number."""
+    if tool_choice == "none":
+        return 0
+    return None if is_parallel else 1
+
+
 def function_tool(function: dict[str, Any]) -> Tool:
     """Spells a tool in one way for all protocols, since a template writes its keys into the prompt.
 

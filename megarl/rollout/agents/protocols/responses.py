@@ -19,6 +19,7 @@ from megarl.rollout.agents.protocols.parameters import (
     Parameters,
     Unsupported,
     function_tool,
+    max_tool_calls,
     normalized,
     validated,
 )
@@ -92,7 +93,7 @@ class Responses(APIProtocol):
             messages=[system, *self._history] if sent.instructions else self._history,
             sent_messages=sent_messages,
             tools=[function_tool(_read_tool(tool, index)) for index, tool in enumerate(sent.tools)],
-            max_tool_calls=0 if sent.tool_choice == "none" else None if sent.parallel_tool_calls else 1,
+            max_tool_calls=max_tool_calls(sent.tool_choice, is_parallel=sent.parallel_tool_calls),
             max_tokens=sent.max_output_tokens,
             stream=sent.stream,
             ignored_sampling=sampling,
