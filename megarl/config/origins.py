@@ -73,7 +73,6 @@ def _find(tree: Any, path: _Path) -> Any:
     for key in path:
         if not isinstance(tree, dict):
             return _ABSENT
-        tree = {str(name): value for name, value in tree.items()}.get(
-            key, _ABSENT
-        )  # YAML has numbers as keys
+        # YAML has numbers as keys.
+        tree = {str(name): value for name, value in tree.items()}.get(key, _ABSENT)
     return tree

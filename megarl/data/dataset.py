@@ -54,9 +54,8 @@ def load_prompts(
         before = len(prompts)
         for file, source in shards.items():
             source_config = config
-            if (
-                source.generated
-            ):  # the column keys describe the user's files, which may be mixed with this task
+            if source.generated:
+                # The column keys describe the user's files, which may be mixed with this task.
                 source_config = config.updated({"prompt_key": None, "answer_key": None})
             if supervised:
                 reader: RowReader = SFTRowReader(source_config, source.name)

@@ -130,9 +130,8 @@ def _pair_up(inputs: list[Any], outputs: list[Any], function: str | None) -> lis
 
 
 def _call_cases(function: str, inputs: list[Any], outputs: list[Any]) -> list[CallCase]:
-    if all(
-        isinstance(each, str) for each in inputs
-    ):  # PRIME and LiveCodeBench: a line of JSON for each value
+    # PRIME and LiveCodeBench have a line of JSON for each value.
+    if all(isinstance(each, str) for each in inputs):
         try:
             inputs = [[_from_json(line) for line in each.split("\n") if line.strip()] for each in inputs]
             outputs = [_from_json(each) if isinstance(each, str) else each for each in outputs]

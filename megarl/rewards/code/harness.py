@@ -243,9 +243,8 @@ def main() -> None:
         os._exit(0)
     os.close(requests[0])
     os.close(replies[1])
-    ctypes.CDLL(None).prctl(
-        _PR_SET_DUMPABLE, 0, 0, 0, 0
-    )  # where there is a /proc, this closes our part of it
+    # Where there is a /proc, this closes our part of it.
+    ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
     job = decode(json.load(sys.stdin))
     # The program could open a file again. Importing pathlib would slow every test down.
     if os.path.isfile("/dev/stdin"):  # noqa: PTH113

@@ -61,9 +61,9 @@ class Buffer:
         self._ready: list[Batch] = []  # groups of the batch that `take` has not returned yet
         self.used: list[Batch] = []  # every group that this step has consumed, dropped or not
         self.dropped: list[Batch] = []  # the used groups that dynamic sampling dropped
-        self._failure: Exception | None = (
-            None  # an error that waits until the trainers have finished their step
-        )
+        self._retiring_tasks = {task for task in self._queues if config.for_task(task).data.retire_above}
+        # An error that waits until the trainers have finished their step.
+        self._failure: Exception | None = None
 
     @property
     def is_complete(self) -> bool:
@@ -132,8 +132,7 @@ class Buffer:
         return metrics
 
     def _check_can_retire(self, batch: Batch) -> None:
-        retiring = {task for task in self._queues if self._config.for_task(task).data.retire_above}
-        if retiring and (tasks := retiring & tasks_without_correctness(batch)):
+        if self._retiring_tasks and (tasks := self._retiring_tasks & tasks_without_correctness(batch)):
             self._failure = self._failure or RunError(
                 f"{task_prefix(min(tasks))}data.retire_above: needs to know which samples are right, but the "
                 "rewards are not just -1, 0 and 1; return an `accuracy` component too"

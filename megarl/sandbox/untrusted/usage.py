@@ -56,6 +56,5 @@ def _threads_of(pid: int) -> list[Path]:
 
 
 def _read_stat(folder: Path) -> list[bytes]:
-    return (
-        (folder / "stat").read_bytes().rpartition(b")")[2].split()
-    )  # the program chooses the name before it
+    # The program chooses the name before the last bracket.
+    return (folder / "stat").read_bytes().rpartition(b")")[2].split()
