@@ -7,7 +7,7 @@ from megarl.algorithms import add_advantages, apply_mask
 from megarl.batch.rollout_files import read_rollouts
 from megarl.cluster.runtime import ray_session
 from megarl.config import load_config
-from tests.support import tiny_models
+from tests.support import tiny_models, vision_models
 from tests.support.command import Command
 from tests.support.workers import ON_CPU, ROOT, Ranks, discarded_on_failure, write_prompts
 
@@ -41,6 +41,15 @@ def model_folder(tmp_path_factory):
     @functools.cache
     def make(kind, seed=0, **changes):
         return tiny_models.save_model(tmp_path_factory.mktemp(kind), kind, seed, **changes)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def vision_folder(tmp_path_factory):
+    @functools.cache
+    def make(kind, seed=0, **changes):
+        return vision_models.save_model(tmp_path_factory.mktemp(kind), kind, seed, **changes)
 
     return make
 

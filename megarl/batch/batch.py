@@ -21,7 +21,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megarl.batch.fields import FIELDS, ListPerRow, NumberPerRow, NumbersByName, PerToken, TextPerRow
+from megarl.batch.fields import (
+    FIELDS,
+    ListPerRow,
+    NumberPerRow,
+    NumbersByName,
+    PerToken,
+    TextPerRow,
+    TuplePerRow,
+)
 from megarl.batch.ragged import Ragged
 from megarl.batch.remote_fields import RemoteRagged
 from megarl.errors import suggest
@@ -43,6 +51,11 @@ class Batch:
     prompt_ids = ListPerRow(torch.int32)
     # The tokens that the model sampled, and between its turns any observations, such as tool results.
     response_ids = ListPerRow(torch.int32)
+    # The paths of the row's image files, in the order of their placeholders in the prompt and the response.
+    images = TuplePerRow[str](default=())
+    # Where each image's tokens start and stop in `prompt_ids + response_ids`. A placeholder outside these is
+    # an ordinary token. Without spans, the images take all placeholders that were not sampled.
+    image_spans = TuplePerRow[tuple[int, int]](default=())
     # The reward as it was returned, before any penalty. NaN if grading failed, or if nothing was graded.
     reward = NumberPerRow(torch.float64)
     # Other named numbers that came with the reward, such as {"accuracy": ...}.

@@ -119,6 +119,24 @@ class TextPerRow(Field[Any]):
         return [text for texts in lists for text in texts]
 
 
+class TuplePerRow[T](Field[list[tuple[T, ...]]]):
+    """A few small Python values for each row. Unlike tokens, they stay on the controller."""
+
+    def check(self, value: Any, rows: int, fields: Mapping[str, Any]) -> list[tuple[T, ...]]:
+        if len(value) != rows:
+            raise ValueError(f"{self.name} must have {rows} rows, not {len(value)}")
+        return [tuple(row) for row in value]
+
+    def fill(self, rows: int, fields: Mapping[str, Any]) -> list[tuple[T, ...]]:
+        return [()] * rows
+
+    def select(self, value: list[tuple[T, ...]], rows: Tensor) -> list[tuple[T, ...]]:
+        return [value[row] for row in rows.tolist()]
+
+    def cat(self, values: Sequence[list[tuple[T, ...]]]) -> list[tuple[T, ...]]:
+        return [row for value in values for row in value]
+
+
 class ListPerRow(Field[Ragged]):
     """One list of any length for each row, as a `Ragged`."""
 

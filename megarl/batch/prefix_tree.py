@@ -7,11 +7,13 @@ The rows `1 2 3 6 7` and `1 2 3 4 5`, with the prompt `1 2`, form this prefix tr
 
 Each bracket is an *edge*, and a row's *path* is its edges from the root. The two rows have 10 tokens, and
 their distinct edges only 7. Paths are small, so the controller plans micro-batches with them and never reads
-the tokens. Sharing depends only on the tokens being equal, so the rows may be of different groups.
+the tokens. Sharing depends only on the tokens and their images being equal, so the rows may be of different
+groups.
 """
 
 import hashlib
 import itertools
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -27,12 +29,12 @@ type Edge = tuple[int, int]
 type TreePath = tuple[Edge, ...]
 
 
-def token_bytes(tokens: Tensor, experts: Tensor | None = None) -> np.ndarray:
+def token_bytes(tokens: Tensor, *others: Tensor | None) -> np.ndarray:
     """Returns `[tokens, bytes]`: for each token, all that must be equal for two rows to share it.
 
-    That is its id and, under routing replay, its experts.
+    That is its id, and its row in each of `others`: its experts under routing replay, and its image.
     """
-    parts = [tokens[:, None]] if experts is None else [tokens[:, None], experts[: len(tokens)]]
+    parts = [tokens[:, None], *(other[: len(tokens)] for other in others if other is not None)]
     return np.concatenate([np.ascontiguousarray(part.numpy()).view(np.uint8) for part in parts], axis=1)
 
 
@@ -60,9 +62,30 @@ def row_paths(batch: Batch) -> list[TreePath]:
     experts = _experts_by_token(batch)
     paths: dict[int, TreePath] = {}
     for rows in groups.values():
-        encoded = [token_bytes(torch.cat([prompts[row], responses[row]]), experts[row]) for row in rows]
+        has_images = any(batch.images[row] for row in rows)
+        encoded = []
+        for row in rows:
+            tokens = torch.cat([prompts[row], responses[row]])
+            images = _image_hashes(batch, row, len(tokens)) if has_images else None
+            encoded.append(token_bytes(tokens, experts[row], images))
         paths.update(zip(rows, _paths(encoded, len(prompts[rows[0]])), strict=True))
     return [paths[row] for row in range(len(batch))]
+
+
+def _image_hashes(batch: Batch, row: int, length: int) -> Tensor:
+    """Returns `[tokens, 1]`: a hash of each image's path where its span starts, and 0 elsewhere.
+
+    Without spans, all the images count as being at the row's start, which never overstates what rows share.
+    """
+    images, spans = batch.images[row], batch.image_spans[row]
+    by_start = {0: "\0".join(images)} if images else {}
+    if spans:
+        by_start = {start: image for image, (start, _) in zip(images, spans, strict=True)}
+    hashes = torch.zeros(length, 1, dtype=torch.int64)
+    for start, name in by_start.items():
+        digest = hashlib.blake2b(os.fsencode(name), digest_size=8).digest()
+        hashes[start : start + 1] = int.from_bytes(digest, signed=True)
+    return hashes
 
 
 def _experts_by_token(batch: Batch) -> Sequence[Tensor | None]:

@@ -1,6 +1,7 @@
 """Rollout files are written as Parquet, and read from Parquet or JSONL. docs/formats.md lists the columns."""
 
 import json
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -34,6 +35,7 @@ _TYPED_ANSWERS = b"ground_truth_is_json"
 _ROW_GROUP_VALUES = 2**24
 # These are left out of a file in which no row has a value.
 _OPTIONAL_TEXTS = ("task", "info", "ground_truth", "extra_info", "messages", "graded_turn")
+_IMAGE_COLUMNS = {"images": pa.list_(pa.string()), "image_spans": pa.list_(pa.list_(pa.int64()))}
 _OPTIONAL_NUMBERS = ("episode", "tool_calls", "broken_calls")  # -1 is written as null
 
 
@@ -49,6 +51,8 @@ class RolloutStep:
 def write_rollouts(path: str | Path, batch: Batch, step: int) -> None:
     """Writes one step's rollouts atomically. Remote fields are fetched one Parquet row group at a time."""
     path = Path(path)
+    folder = path.parent.resolve()
+    batch = batch.replace(images=[[_relative(image, folder) for image in row] for row in batch.images])
     lists = [value for value in batch.fields.values() if isinstance(value, Ragged)]
     longest = max((length for ragged in lists for length in ragged.lengths.tolist()), default=0)
     row_groups = torch.arange(len(batch)).split(max(1, _ROW_GROUP_VALUES // max(1, longest)))
@@ -58,6 +62,7 @@ def write_rollouts(path: str | Path, batch: Batch, step: int) -> None:
 
     optional = {name: in_any_row(name) for name in _OPTIONAL_TEXTS}
     optional |= {name: bool((batch.fields[name] >= 0).any()) for name in _OPTIONAL_NUMBERS}
+    optional |= {name: any(batch.fields[name]) for name in _IMAGE_COLUMNS}
     optional |= {
         "turns": bool(batch.turns.any()),
         "cut_turns": bool(batch.turns.any() or batch.cut_turns.any()),
@@ -106,11 +111,25 @@ def read_rollouts(path: str | Path) -> Iterator[RolloutStep]:
         raise InputError(f"{path}: holds no rollouts")
 
 
+def _relative(image: str, folder: Path) -> str:
+    """Links are resolved, since the system would follow them before it reads a `..` in the path."""
+    return os.path.relpath(Path(image).parent.resolve() / Path(image).name, folder)
+
+
+def _with_absolute_images(row: RolloutRow, folder: Path) -> RolloutRow:
+    if "images" not in row:
+        return row
+    return row | {"images": tuple(os.path.normpath(folder / image) for image in row["images"])}
+
+
 def _to_table(batch: Batch, step: int, unused: set[str], typed_answers: bool) -> pa.Table:
     columns = {"step": pa.array([step] * len(batch), pa.int64())}
     for name in (*INPUT_FIELDS, "sample_mask", "advantage"):
         if name in batch and name not in unused:
-            columns[name] = _to_arrow(getattr(batch, name))
+            value = getattr(batch, name)
+            columns[name] = (
+                pa.array(value, _IMAGE_COLUMNS[name]) if name in _IMAGE_COLUMNS else _to_arrow(value)
+            )
     for name in columns.keys() & _OPTIONAL_NUMBERS:
         columns[name] = pa.array(batch.fields[name].numpy(), mask=batch.fields[name].numpy() < 0)
     if "reasons" in batch:
@@ -142,10 +161,11 @@ def rollout_files(path: Path) -> list[Path]:
 
 def _read_file(path: Path) -> Iterator[RolloutRow]:
     read_rows = _parquet_rows if path.suffix.lower() == ".parquet" else _jsonl_rows
+    folder = path.resolve().parent
     try:
         for where, row in read_rows(path):
             try:
-                yield clean_row(row)
+                yield _with_absolute_images(clean_row(row), folder)
             except InputError as error:
                 raise InputError(f"{where}: {error}") from None
     except (OSError, pa.ArrowException) as error:

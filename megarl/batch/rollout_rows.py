@@ -1,5 +1,6 @@
 """Checks the rows of a rollout file, and turns them into a batch. Users may write such files by hand."""
 
+import itertools
 import json
 import math
 import reprlib
@@ -69,6 +70,8 @@ def clean_row(raw: Any) -> RolloutRow:
     for name, value in row.items():
         if isinstance(FIELDS.get(name), PerToken) and len(value) != tokens:
             raise InputError(f"{name} has {len(value)} entries for {tokens} response tokens")
+    if row.get("image_spans"):
+        _check_spans(row["image_spans"], len(row.get("images", ())), len(row["prompt_ids"]) + tokens)
     if "looping" not in row and row.get("truncated"):
         row["looping"] = ends_in_a_loop(row["response_ids"].tolist())
     return row
@@ -78,6 +81,8 @@ def _clean_value(name: str, value: Any) -> Any:
     field = FIELDS.get(name)
     if isinstance(field, ListPerRow):
         return None if value is None else _numbers(name, value, _DTYPES[name], ndim=1)
+    if name in ("images", "image_spans") and value is not None:
+        return _image_paths(value) if name == "images" else _image_spans(value)
     if name == "ground_truth":  # not unwrapped, because an answer may be a list of one item
         return None if value is None else to_json(value)
     if name != "messages":
@@ -93,6 +98,28 @@ def _clean_value(name: str, value: Any) -> Any:
     if isinstance(field, TextPerRow) or (name in ("group", "episode") and isinstance(value, str)):
         return str(value)
     return _numbers(name, value, _DTYPES.get(name, np.dtype("int64")), ndim=0).item()
+
+
+def _image_paths(value: Any) -> tuple[str, ...]:
+    if not isinstance(value, list | np.ndarray) or not all(isinstance(path, str) for path in value):
+        raise InputError(f"images must be a list of paths, not {reprlib.repr(value)}")
+    return tuple(value)
+
+
+def _image_spans(value: Any) -> tuple[tuple[int, ...], ...]:
+    if isinstance(value, list | np.ndarray):
+        spans = [_numbers("each of image_spans", span, np.dtype("int64"), ndim=1).tolist() for span in value]
+        if all(len(span) == 2 for span in spans):
+            return tuple(map(tuple, spans))
+    raise InputError(f"image_spans must be a list of [start, stop] pairs, not {reprlib.repr(value)}")
+
+
+def _check_spans(spans: tuple[tuple[int, int], ...], images: int, tokens: int) -> None:
+    if len(spans) != images:
+        raise InputError(f"image_spans has {len(spans)} entries for {images} images")
+    bounds = [0, *itertools.chain(*spans), tokens]
+    if bounds != sorted(bounds) or any(start == stop for start, stop in spans):
+        raise InputError(f"image_spans must follow one another within the row's {tokens} tokens")
 
 
 def _unwrap(value: Any) -> Any:

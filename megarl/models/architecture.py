@@ -13,6 +13,7 @@ from megarl.models.parts.experts import Experts
 from megarl.models.parts.part import Part
 from megarl.models.quantization import Quantization
 from megarl.models.table import Shape, Weight, renamed
+from megarl.models.vision.vision import Vision
 
 EMBEDDING = "embedding.word_embeddings.weight"
 OUTPUT = "output_layer.weight"
@@ -55,6 +56,8 @@ class Architecture:
     # HF prefixes of tensors that are not trained, such as a vision tower's. An export copies them from the
     # original model.
     kept: tuple[str, ...] = ()
+    # The vision tower, if the model takes images. It is in the weight mapping only if it trains.
+    vision: Vision | None = field(default=None, compare=False)
     # Other ways in which files may store this model: with other names, or with experts stacked or not. Any of
     # them can be loaded, while weight sync and export use this architecture's own names.
     variants: tuple["Architecture", ...] = field(default=(), compare=False)
@@ -95,7 +98,8 @@ class Architecture:
             for w in part.weights(self.hidden)
             for mapping in w.mappings
         )
-        return max(map(math.prod, [*in_parts, (self.vocab, self.hidden)]))
+        in_tower = self.vision.shapes.values() if self.vision else ()
+        return max(map(math.prod, [*in_parts, *in_tower, (self.vocab, self.hidden)]))
 
     @cached_property
     def layer_parameters(self) -> list[ParameterCounts]:
@@ -104,7 +108,8 @@ class Architecture:
     @cached_property
     def parameters(self) -> int:
         in_layers = sum(sum(counts) for counts in self.layer_parameters)
-        return in_layers + self.hidden + self.vocab * self.hidden * (1 if self.tied else 2)
+        in_tower = self.vision.parameters if self.vision and self.vision.trained else 0
+        return in_layers + in_tower + self.hidden + self.vocab * self.hidden * (1 if self.tied else 2)
 
     @cached_property
     def products(self) -> int:
@@ -153,6 +158,13 @@ class Architecture:
 
         return replace(self, layers=tuple(tuple(map(restack, layer)) for layer in self.layers), variants=())
 
+    def with_trained_tower(self) -> "Architecture":
+        assert self.vision
+        vision = replace(self.vision, trained=True)
+        kept = tuple(prefix for prefix in self.kept if prefix not in vision.prefixes)
+        variants = tuple(replace(variant, vision=vision, kept=kept) for variant in self.variants)
+        return replace(self, vision=vision, kept=kept, variants=variants)
+
     @cached_property
     def _first_equal_layer(self) -> list[int]:
         return [self.layers.index(layer) for layer in self.layers]
@@ -162,6 +174,8 @@ class Architecture:
 
     def _weights(self) -> Iterator[Weight]:
         yield renamed(EMBEDDING, f"{self.prefix}embed_tokens.weight", self.vocab, self.hidden, split=True)
+        if self.vision and self.vision.trained:
+            yield from self.vision.weights()
         for number, weights in enumerate(self.for_each_layer(self._layer_weights)):
             key_prefix = f"decoder.layers.{number}."
             hf_prefix = f"{self.prefix}layers.{number}."

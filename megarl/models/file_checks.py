@@ -14,6 +14,7 @@ from torch import Tensor
 from megarl.errors import InputError
 from megarl.models.architecture import EMBEDDING, Architecture
 from megarl.models.safetensors_files import SafetensorsReader
+from megarl.models.vision.vision import TOWER, Vision
 
 # Matches the part of a key that differs between a layer's experts, or between a gated MLP's gate and up.
 _SIBLING_SUFFIX = re.compile(r"(?<=\.experts\.experts\.)\d+|(?<=\.weight)_[wv]$|(?<=\.bias)_[wv]$")
@@ -26,6 +27,8 @@ _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 def check_weights(folder: Path, model: Architecture, section: str = "model") -> None:
     """Checks every tensor's name and shape, and a sample of the values. Ranks check the rest as they load."""
     stored = SafetensorsReader(folder, model.quantization)
+    if model.vision:
+        _check_tower(stored, model.vision)
     model = variant_in_files(model, stored)
     pieces = {name: list(stored.pieces(name, shape)) for name, shape in model.shapes.items()}
     expected = set(itertools.chain(*pieces.values()))
@@ -46,14 +49,37 @@ def check_weights(folder: Path, model: Architecture, section: str = "model") -> 
     _check_small_tensors_finite(stored, model)
 
 
+def _check_tower(stored: SafetensorsReader, vision: Vision) -> None:
+    if missing := vision.shapes.keys() - stored.files.keys():
+        raise InputError(
+            f"model.path: {stored.folder} lacks the tensor {_list_some(missing)} of its vision tower; "
+            "set model.processor=null to train on text alone"
+        )
+    for name, shape in vision.shapes.items():
+        stored.check(name, shape)
+
+
 def variant_in_files(model: Architecture, stored: SafetensorsReader) -> Architecture:
     """Returns the variant of the architecture from which the files are missing the fewest tensors."""
+    if not model.variants:
+        return model
+    variants = (model, *model.variants)
 
     def count_missing(variant: Architecture) -> int:
         pieces = (piece for name, shape in variant.shapes.items() for piece in stored.pieces(name, shape))
         return sum(piece not in stored.files for piece in pieces)
 
-    return min((model, *model.variants), key=count_missing) if model.variants else model
+    # Variants may also have the same names, and differ in which way round they store a matrix.
+    telling = [
+        name
+        for name, shape in model.shapes.items()
+        if name in stored.files and any(variant.shapes.get(name, shape) != shape for variant in variants)
+    ][:1]
+
+    def has_other_shape(variant: Architecture) -> bool:
+        return any(stored.shape(name) != variant.shapes.get(name) for name in telling)
+
+    return min(variants, key=lambda variant: (count_missing(variant), has_other_shape(variant)))
 
 
 def check_finite(values: Tensor, name: str, folder: Path) -> Tensor:
@@ -139,7 +165,7 @@ def float32_keys(model: Architecture, stored: SafetensorsReader) -> set[str]:
 
     They are those that the files hold in float32, in a model that is mostly 16-bit or quantised. Publishers
     make such exceptions where rounding does harm, as for Qwen3.5's `A_log`. A model that is mostly float32
-    has no exceptions.
+    has no exceptions, and nor has a vision tower.
     """
     model = variant_in_files(model, stored)
     plain = [name for name, shape in model.shapes.items() if not stored.is_quantised(name, shape)]
@@ -151,6 +177,6 @@ def float32_keys(model: Architecture, stored: SafetensorsReader) -> set[str]:
     groups = {
         _SIBLING_SUFFIX.sub("", key)
         for key, weight in model.weight_mapping.items()
-        if any(mapping.hf_name in names for mapping in weight.mappings)
+        if not key.startswith(TOWER) and any(mapping.hf_name in names for mapping in weight.mappings)
     }
     return {key for key in model.weight_mapping if _SIBLING_SUFFIX.sub("", key) in groups}

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from megarl.chat.processor import has_processor
 from megarl.config.schema.model import ModelConfig
 from megarl.errors import InputError, suggest
 from megarl.models.architecture import Architecture
@@ -25,7 +26,15 @@ _DEFAULTS = ModelConfig()
 
 
 def read_architecture(folder: Path, settings: ModelConfig = _DEFAULTS) -> Architecture:
-    return parse_architecture(read_config(folder), f"model.path: {folder / 'config.json'}", settings)
+    """A model whose folder has no image processor takes no images, whatever its config.json says."""
+    model = parse_architecture(read_config(folder), f"model.path: {folder / 'config.json'}", settings)
+    if has_processor(folder):
+        return model
+    if settings.train_vision:
+        raise InputError(
+            f"model.train_vision: {folder} has no preprocessor_config.json, so it takes no images"
+        )
+    return replace(model, vision=None)
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -116,7 +125,13 @@ def _parse(original: dict[str, Any], settings: ModelConfig) -> Architecture:
         value = rope_parameters.get(name, getattr(text, name, None))
         if value is not None and value not in allowed:
             raise ValueError(f"{name} = {value!r} is not supported")
-    return replace(family.describe(config), quantization=read_quantization(original))
+    model = replace(family.describe(config), quantization=read_quantization(original))
+    if settings.processor is None:
+        model = replace(model, vision=None)
+    if settings.train_vision and not model.vision:
+        reason = "model.processor is null" if settings.processor is None else "its family takes no images"
+        raise InputError(f"model.train_vision: the {config.model_type} model has no tower to train: {reason}")
+    return model.with_trained_tower() if settings.train_vision else model
 
 
 def _check_sizes(config_json: dict[str, Any]) -> None:

@@ -13,6 +13,7 @@ FAMILIES = {
     "gemma3_text": "gemma3:Gemma3",
     "glm4_moe": "glm4_moe:Glm4Moe",
     "gpt_oss": "gpt_oss:GptOss",
+    "idefics3": "idefics3:Idefics3",
     "kimi_k2": "deepseek_v3:DeepseekV3",
     "llama": "llama:Llama",
     "mistral": "mistral:Mistral",
@@ -24,6 +25,8 @@ FAMILIES = {
     "qwen3_5_text": "qwen3_5:Qwen35",
     "qwen3_moe": "qwen3_moe:Qwen3Moe",
     "qwen3_next": "qwen3_5:Qwen3Next",
+    "qwen3_vl": "qwen3_vl:Qwen3Vl",
+    "qwen3_vl_moe": "qwen3_vl:Qwen3VlMoe",
 }
 
 

@@ -21,7 +21,7 @@ from megarl.models.parts.rope import Rope
 from megarl.models.registry import FAMILIES, find_family
 from megarl.models.table import read_block, to_huggingface
 from megarl.training.layout import adjust_layout, check_layout
-from tests.support import tiny_models
+from tests.support import tiny_models, vision_models
 
 ROOT = Path(__file__).parents[2]
 DEEPSEEK_STYLE = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "n_group": 1, "topk_group": 1}
@@ -93,7 +93,8 @@ def test_a_large_model_has_the_parameters_of_transformers_and_shrinks_within_its
 
 
 def test_every_family_has_a_tiny_model_for_the_parity_tests():
-    tested = {FAMILIES[family] for family, _ in tiny_models.KINDS.values()}
+    kinds = [*tiny_models.KINDS.values(), *vision_models.KINDS.values()]
+    tested = {FAMILIES[family] for family, *_ in kinds}
     assert tested == set(FAMILIES.values())
 
 

@@ -138,7 +138,15 @@ def save_model(folder, kind, seed=0, **changes):
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(**stated_config(kind, **changes))
     model = auto_class(config).from_config(config)
-    gain = 0.0 if config.model_type.startswith(("gemma3", "qwen3_5", "qwen3_next")) else 1.0  # those add 1
+    randomise(model)
+    model.save_pretrained(folder)
+    save_tokenizer(folder)
+    return folder
+
+
+def randomise(model):
+    adds_one = model.config.model_type.startswith(("gemma3", "qwen3_5", "qwen3_next"))
+    gain = 0.0 if adds_one else 1.0
     for name, parameter in model.named_parameters():  # norms and biases too, or a mix-up would not show
         torch.nn.init.normal_(parameter, mean=gain if "norm" in name else 0.0, std=0.15)
         if name.endswith("linear_attn.norm.weight"):
@@ -147,9 +155,6 @@ def save_model(folder, kind, seed=0, **changes):
             parameter.data += torch.linspace(1, -4, len(parameter))
     for bias in frozen_tensors(model).values():
         bias.normal_(std=0.15)
-    model.save_pretrained(folder)
-    save_tokenizer(folder)
-    return folder
 
 
 def save_tokenizer(folder):

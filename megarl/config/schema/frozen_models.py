@@ -37,6 +37,8 @@ class FrozenModel:
             "dtype": section.dtype or actor.dtype,
             "overrides": inherited.overrides | section.overrides,
             "family": section.family or inherited.family,
+            "train_vision": False,
+            "processor": actor.processor,  # an image must take as many tokens as it has in the actor's rows
         }
         return cls(inherited.updated(settings).in_section(role), section)
 

@@ -20,6 +20,11 @@ class ModelConfig(Section):
     family: Plugin | None = None
     """Your own model family, as `module:Class` or `file.py:Class`. If unset, `model_type` in `config.json`
     chooses a built-in one."""
+    train_vision: bool = False
+    """Whether the vision tower trains too, in the actor and the critic."""
+    processor: Annotated[dict[str, Any] | None, Trait.NO_SECRETS] = {}
+    """Settings that replace those of the model's image processor, such as `max_pixels`. With `null`, the
+    model takes no images and its tower is not loaded."""
 
     _section: str = PrivateAttr(default="model")
 

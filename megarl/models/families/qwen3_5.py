@@ -1,4 +1,4 @@
-"""The language model of Qwen3.5, dense or MoE, and its predecessor Qwen3-Next."""
+"""Qwen3.5, dense or MoE, and its predecessor Qwen3-Next."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -8,11 +8,15 @@ from megarl.config.schema.trainer import TrainerConfig
 from megarl.models.architecture import Architecture
 from megarl.models.family import Family
 from megarl.models.parts.attention import Attention, read_core
+from megarl.models.parts.core import Core
 from megarl.models.parts.delta_net import DeltaNet
 from megarl.models.parts.experts import Experts
 from megarl.models.parts.mlp import Mlp, gated_weights
 from megarl.models.parts.part import Part
 from megarl.models.table import RowMapping, StridedRows, Weight, renamed
+from megarl.models.vision.qwen import QwenVision, shrink_tower, with_three_axes
+
+_MROPE_SECTIONS = (11, 11, 10)  # transformers' default
 
 
 @dataclass(frozen=True)
@@ -85,29 +89,21 @@ class Qwen35(Family):
 
     def describe(self, config: Any) -> Architecture:
         text = config.get_text_config()
-        model = _describe(text, self.read_mlp(text), files_by_head=False)
+        core = read_core(text) if config is text else with_three_axes(read_core(text), text, _MROPE_SECTIONS)
+        model = _describe(text, core, self.read_mlp(text), files_by_head=False)
         text_only = replace(model, tied=bool(config.tie_word_embeddings), kept=("mtp.", "model.visual."))
         multimodal = replace(text_only, prefix="model.language_model.")
         forms = [text_only, multimodal] if config is text else [multimodal]
         if model.experts:
             forms += [form.with_stacked_experts(False) for form in forms]
-        return replace(forms[0], variants=tuple(forms[1:]))
+        vision = None if config is text else QwenVision(config)
+        return replace(forms[0], variants=tuple(forms[1:]), vision=vision)
 
     def read_mlp(self, text: Any) -> Part:
         return Mlp(text.intermediate_size)
 
     def shrink(self, config_json: dict[str, Any]) -> dict[str, Any]:
-        shrunk = super().shrink(config_json)
-        text = shrunk.get("text_config") or shrunk
-        rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
-        if "mrope_section" in rope:  # how many RoPE frequencies encode an image's time, height and width
-            pairs = int(text["head_dim"] * rope.get("partial_rotary_factor", 0.25)) // 2
-            rope["mrope_section"] = [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]
-        if text is not shrunk:
-            tower = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 4}
-            tower |= {"out_hidden_size": text["hidden_size"]}
-            shrunk["vision_config"] = (shrunk.get("vision_config") or {}) | tower
-        return shrunk
+        return shrink_tower(super().shrink(config_json), default_rotary_factor=0.25)
 
 
 class Qwen35Moe(Qwen35):
@@ -125,7 +121,7 @@ class Qwen3Next(Family):
 
     def describe(self, config: Any) -> Architecture:
         experts = replace(_read_experts(config), normalised=config.norm_topk_prob)
-        model = replace(_describe(config, experts, files_by_head=True), kept=("mtp.",))
+        model = replace(_describe(config, read_core(config), experts, files_by_head=True), kept=("mtp.",))
         return replace(model, variants=(model.with_stacked_experts(),))
 
 
@@ -138,7 +134,7 @@ def _read_experts(text: Any) -> Experts:
     )
 
 
-def _describe(text: Any, mlp: Part, *, files_by_head: bool) -> Architecture:
+def _describe(text: Any, core: Core, mlp: Part, *, files_by_head: bool) -> Architecture:
     _check_layer_types(text)
     delta_net = DeltaNet(
         key_heads=text.linear_num_key_heads,
@@ -150,7 +146,7 @@ def _describe(text: Any, mlp: Part, *, files_by_head: bool) -> Architecture:
     )
     attention_by_type = {
         "linear_attention": delta_net,
-        "full_attention": GatedAttention(read_core(text), qk_norm=True),
+        "full_attention": GatedAttention(core, qk_norm=True),
     }
     return Architecture.of(
         text,

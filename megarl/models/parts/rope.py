@@ -19,6 +19,8 @@ class Rope:
     scale: float = 1.0  # multiplies the cosines and sines
     start: int = 0  # the first dimension that is rotated
     interleaved: bool = False  # pairs neighbouring dimensions, instead of the first half with the second
+    # Under M-RoPE, which of an image token's positions each frequency reads: time, height or width.
+    axes: tuple[int, ...] = ()
 
 
 def read_rope(config: Any, head_size: int, layer_type: str | None = None) -> Rope:

@@ -1,0 +1,1 @@
+"""Describes vision towers. The towers themselves are transformers' modules."""
