@@ -17,6 +17,7 @@ from typing import Any
 
 import psutil
 
+from megarl.chat.processor import has_processor
 from megarl.cluster.role_variables import role_env
 from megarl.config import Config
 from megarl.rewards.settings import check_node
@@ -122,6 +123,9 @@ class Host:
         from megarl.models.hf_config import read_config
 
         return read_config(folder)
+
+    def has_processor(self, folder: Path) -> bool:
+        return has_processor(folder)
 
     def free_port(self) -> int:
         """Returns a port that nothing listens on, and that this host has not given out lately."""

@@ -7,6 +7,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from megarl.engines.images import ImageSpan
+
 
 @dataclass(frozen=True)
 class Completion:
@@ -30,8 +32,17 @@ class Completion:
 
 
 class Generate(Protocol):
-    async def __call__(self, input_ids: list[int], max_tokens: int, stop: Sequence[str] = ()) -> Completion:
-        """Samples at most `max_tokens` new tokens. `stop` adds to the run's stop strings."""
+    async def __call__(
+        self,
+        input_ids: list[int],
+        max_tokens: int,
+        stop: Sequence[str] = (),
+        images: Sequence[ImageSpan] = (),
+    ) -> Completion:
+        """Samples at most `max_tokens` new tokens. `stop` adds to the run's stop strings.
+
+        `input_ids` holds the placeholders of `images`. Any other placeholder is an ordinary token.
+        """
 
 
 class CompletionBuilder:

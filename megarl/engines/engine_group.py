@@ -41,7 +41,8 @@ class EngineGroup:
         self.restarts_in_a_row = 0  # the source resets this whenever a batch of rollouts comes through
 
         hf_config = nodes.hosts.call_one(0, Host.model_config, nodes.model_folders[0])
-        self._model = ServedModel(config, hf_config, synced=bool(nodes.placement.trainers))
+        has_processor = nodes.hosts.call_one(0, Host.has_processor, nodes.model_folders[0])
+        self._model = ServedModel(config, hf_config, bool(nodes.placement.trainers), has_processor)
         self.adapter = _ADAPTER_NAME if self._model.lora else None  # which every request must name
         self._urls_with_adapter: set[str] = set()
 

@@ -94,6 +94,7 @@ class EngineProcesses:
     def _env(self, node: int, *, is_single_node: bool) -> dict[str, str]:
         nodes = self._nodes
         env = server_env(self._config, nodes.nodes[node].address, self._key, on_gpu=self._on_gpu)
+        env |= self._model.env()
         if is_single_node:
             # The ranks rendezvous through a file, because torch's TCP store would listen on every address.
             rendezvous = nodes.hosts.call_one(node, Host.scratch_file)

@@ -57,7 +57,8 @@ def quantized_parameters(model: Architecture) -> int:
 
 
 def is_quantized(name: str) -> bool:
-    return name.removesuffix(".weight").rpartition(".")[2] in _QUANTIZED_LAYERS
+    is_in_tower = name.startswith("model.vision_model.")  # only SmolVLM's has layers with these names
+    return not is_in_tower and name.removesuffix(".weight").rpartition(".")[2] in _QUANTIZED_LAYERS
 
 
 def _unstack_experts(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:

@@ -19,6 +19,7 @@ import orjson
 
 from megarl.engines.cache_load import CacheId, CacheLoad, LoadReport, Move, cache_ids
 from megarl.engines.completion import Completion, CompletionBuilder, Generate
+from megarl.engines.images import ImageSpan, image_data
 from megarl.engines.router import RoutedResponse, Router
 from megarl.errors import RunError
 from megarl.utils.credentials import redact
@@ -87,17 +88,19 @@ class EngineClient:
         prefill: asyncio.Task[None] | None = None
         home: CacheId | None = None
 
-        async def generate(input_ids: list[int], max_tokens: int, stop: Sequence[str] = ()) -> Completion:
+        async def generate(
+            input_ids: list[int], max_tokens: int, stop: Sequence[str] = (), images: Sequence[ImageSpan] = ()
+        ) -> Completion:
             nonlocal prefill, home
             home = home or self._router.choose_home()
             response = self._router.open(home, len(input_ids), max_tokens)
             completion = None
             try:
                 if samples > 1 and not response.is_spread:
-                    prefill = prefill or asyncio.create_task(self._prefill(input_ids, home))
+                    prefill = prefill or asyncio.create_task(self._prefill(input_ids, images, home))
                     await asyncio.shield(prefill)
                 for_request = replace(sampling, stop=[*sampling.stop, *stop])
-                completion = await self._complete(response, for_request, input_ids)
+                completion = await self._complete(response, for_request, input_ids, images)
                 return completion
             finally:
                 self._router.close(response, len(completion.token_ids) if completion else None)
@@ -130,7 +133,11 @@ class EngineClient:
         await asyncio.gather(*(abort(response.request_id) for response in moved if response.request_id))
 
     async def _complete(
-        self, routed: RoutedResponse, sampling: SamplingParams, input_ids: list[int]
+        self,
+        routed: RoutedResponse,
+        sampling: SamplingParams,
+        input_ids: list[int],
+        images: Sequence[ImageSpan],
     ) -> Completion:
         """An aborted request continues from its tokens, and a failed one is retried."""
         response = CompletionBuilder(len(input_ids))
@@ -142,7 +149,7 @@ class EngineClient:
             cache = routed.cache
             try:
                 reply = await self._sample(
-                    routed, sampling, input_ids + response.tokens, max_tokens - len(response.tokens)
+                    routed, sampling, input_ids + response.tokens, images, max_tokens - len(response.tokens)
                 )
                 new, finish = reply["output_ids"], reply["meta_info"]["finish_reason"]
                 is_moving = finish["type"] == "abort" and routed.cache != cache
@@ -221,9 +228,10 @@ class EngineClient:
                     return count, stop
         return None
 
-    async def _prefill(self, input_ids: list[int], cache: CacheId) -> None:
+    async def _prefill(self, input_ids: list[int], images: Sequence[ImageSpan], cache: CacheId) -> None:
         body = {
             "input_ids": input_ids,
+            "image_data": image_data(images),
             "sampling_params": {"max_new_tokens": 0},
             "lora_path": self._adapter,
             "routed_dp_rank": self._dp_rank(cache),
@@ -233,7 +241,12 @@ class EngineClient:
                 await reply.read()
 
     async def _sample(
-        self, routed: RoutedResponse, sampling: SamplingParams, input_ids: list[int], max_tokens: int
+        self,
+        routed: RoutedResponse,
+        sampling: SamplingParams,
+        input_ids: list[int],
+        images: Sequence[ImageSpan],
+        max_tokens: int,
     ) -> Any:
         # No seed: with one, a group's samples would all be the same.
         parameters = {
@@ -248,6 +261,7 @@ class EngineClient:
         body = {
             "rid": routed.request_id,
             "input_ids": input_ids,
+            "image_data": image_data(images),
             "sampling_params": parameters,
             "return_logprob": True,
             "return_routed_experts": sampling.routed_experts,

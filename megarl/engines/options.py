@@ -20,6 +20,7 @@ _RESERVED = {
     "model_path": "model.path",
     "dtype": "model.dtype",
     "json_model_override_args": "model.overrides, which the trainer follows too",
+    "mm_process_config": "model.processor, which the trainer follows too",
     **dict.fromkeys(("tp_size", "tensor_parallel_size"), "rollout.tp"),
     **dict.fromkeys(("dp_size", "data_parallel_size"), "rollout.engines"),
     **dict.fromkeys(("pp_size", "pipeline_parallel_size"), "rollout.tp, which is all of an engine's GPUs"),

@@ -1,10 +1,11 @@
 """The SGLang options that depend on the model, above all the overrides of its config.json."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from megarl.config import Config
+from megarl.engines import sglang_models, sglang_processors
 from megarl.engines.fp8 import QUANTIZATION_CONFIG
 from megarl.engines.lora_serving import adapter_options, served_lora
 from megarl.engines.options import get_option
@@ -19,7 +20,9 @@ from megarl.models.registry import find_family
 # SGLang reads these, which are in DeepSeek's own configs and not in those that transformers writes.
 _DEEPSEEK_FIELDS = {"moe_layer_freq": 1, "scoring_func": "sigmoid", "topk_method": "noaux_tc"}
 _RECURRENT_REQUESTS_ON_CPU = 64  # without a limit, their states would take most of the host's memory
+_PROCESSED_IMAGES_MB = 1024  # of host memory, so that a group's samples and turns share that work
 _ADA, _BLACKWELL = (8, 9), (10, 0)  # CUDA compute capabilities
+_SUB_CONFIGS = ("text_config", "vision_config")
 
 
 @dataclass(frozen=True)
@@ -27,15 +30,30 @@ class ServedModel:
     config: Config
     hf_config: dict[str, Any]  # the model folder's config.json
     synced: bool  # whether the weights come from the actor, and not from the folder
+    has_processor: bool = False  # whether the folder has one for images
 
     def options(self, *, on_gpu: bool, capability: tuple[int, int] | None = None) -> dict[str, Any]:
         """Returns the model's SGLang options. `capability` is the GPUs' compute capability, if known."""
         options = self._gpu_options(capability) if on_gpu else self._cpu_options()
         if self.lora:
             options |= adapter_options(self.lora, on_gpu=on_gpu)
+        if self._architecture.vision:
+            options |= self._image_options()
         if fields := _merged(self.changed_fields(), self._fields_for_sglang(on_gpu=on_gpu)):
             options["json_model_override_args"] = fields
         return options
+
+    def env(self) -> dict[str, str]:
+        """Returns the model's environment variables for SGLang."""
+        env = {}
+        if self.hf_config["model_type"] == "idefics3":
+            env["SGLANG_EXTERNAL_MODEL_PACKAGE"] = sglang_models.__name__
+        if vision := self._architecture.vision:
+            env["SGLANG_EXTERNAL_MM_PROCESSOR_PACKAGE"] = sglang_processors.__name__
+            if vision.trained and self.synced:
+                # No sync clears this cache of the tower's outputs. The prefix cache still serves a group.
+                env["SGLANG_VLM_CACHE_SIZE_MB"] = "0"
+        return env
 
     @cached_property
     def lora(self) -> Lora | None:
@@ -50,6 +68,7 @@ class ServedModel:
         if self.config.model.overrides:
             # Compared as transformers reads them, so that a field derived from another changes with it.
             fields = _changes(self._with_defaults(self.hf_config), self._actor_fields)
+            fields |= self._copied_to_top(fields.get("text_config", {}))
         if "rope_parameters" in fields:
             # Without clearing this older name for the same field, SGLang would keep the old keys.
             fields = {"rope_scaling": None} | fields
@@ -77,10 +96,37 @@ class ServedModel:
             # For these SGLang has configs of its own, with other defaults and other places for RoPE's fields.
             text = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
             text["rope_parameters"] = rope
-        if "text_config" in self._actor_fields:
-            # Qwen3.5 then builds no vision tower. Gemma 3 still does, but no sync or request reaches it.
+        if "text_config" not in self._actor_fields:
+            return fields | text
+        vision = self._architecture.vision
+        if not vision:
+            # SGLang then builds no vision tower, except Gemma 3's, which no sync or request reaches.
             return fields | {"language_model_only": True, "text_config": text}
-        return fields | text
+        if axes := self._architecture.cores[0].rope.axes:
+            # Without these keys SGLang would use no M-RoPE, whereas transformers has defaults for them.
+            sections = [axes.count(axis) for axis in range(3)]
+            text["rope_parameters"] = rope | {"mrope_section": sections, "mrope_interleaved": True}
+            if not vision.deepstack:  # SGLang's default is Qwen3-VL's
+                fields["vision_config"] = {"deepstack_visual_indexes": []}
+        return fields | self._copied_to_top(text) | {"text_config": text}
+
+    def _copied_to_top(self, text: dict[str, Any]) -> dict[str, Any]:
+        """SGLang's dense Qwen3-VL reads copies of the text config's fields, made before any override."""
+        return text if self.hf_config["model_type"] == "qwen3_vl" else {}
+
+    def _image_options(self) -> dict[str, Any]:
+        assert self._architecture.vision
+        options: dict[str, Any] = {
+            "mm_process_config": {"image": self.config.model.processor},
+            # On H100s SGLang would give Qwen3-VL no such cache, and a pool for pixels that are on the GPU.
+            "mm_preprocess_cache_size_mb": _PROCESSED_IMAGES_MB,
+            "mm_feature_transport": "cpu",
+        }
+        tower = self._architecture.vision.config.vision_config
+        ranks = Sharding.of(self.config).attn_tp
+        if hasattr(tower, "num_heads") and (tower.num_heads % ranks or tower.intermediate_size % ranks):
+            options["mm_enable_dp_encoder"] = True  # each rank holds all of a tower that cannot be split
+        return options
 
     def _gpu_options(self, capability: tuple[int, int] | None) -> dict[str, Any]:
         if self._holds_fp8:
@@ -136,7 +182,8 @@ class ServedModel:
 
     @cached_property
     def _architecture(self) -> Architecture:
-        return parse_architecture(self.hf_config, "model.path: config.json", self.config.model)
+        model = parse_architecture(self.hf_config, "model.path: config.json", self.config.model)
+        return model if self.has_processor else replace(model, vision=None)
 
     @cached_property
     def _actor_fields(self) -> dict[str, Any]:
@@ -160,12 +207,12 @@ class ServedModel:
 
 def _changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
     changed = {name: value for name, value in after.items() if value != before.get(name)}
-    if "text_config" in changed:
-        changed["text_config"] = _changes(before["text_config"], after["text_config"])
+    for name in changed.keys() & _SUB_CONFIGS:
+        changed[name] = _changes(before[name], after[name])
     return changed
 
 
 def _merged(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
-    """Merges two sets of overrides, and the `text_config` inside them too."""
-    text = first.get("text_config", {}) | second.get("text_config", {})
-    return first | second | ({"text_config": text} if text else {})
+    """Merges two sets of overrides, and the configs inside them too."""
+    inner = {name: first.get(name, {}) | second.get(name, {}) for name in _SUB_CONFIGS}
+    return first | second | {name: fields for name, fields in inner.items() if fields}

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from megarl.chat.processor import has_processor
 from megarl.cluster.host import Node
 from megarl.cluster.nodes import Nodes
 from megarl.cluster.placement import place
@@ -57,6 +58,7 @@ class RecordingNodes(Nodes):
         host = {
             "free_port": lambda: next(ports),
             "model_config": read_config,
+            "has_processor": has_processor,
             "scratch_file": lambda: folder / "meeting",
             "role_env": lambda config, role: role_env(config, role, INHERITED, on_gpu=True),
             "launch": lambda name, module, args, env, log: self.launches.append((args, INHERITED | env)),
@@ -78,6 +80,8 @@ def record_launch(case, gpu, folder):
     if model.model_type in QUANTIZED_FILES:
         model.quantization_config = QUANTIZED_FILES[model.model_type]
     model.save_pretrained(folder)
+    if hasattr(model, "vision_config"):
+        (folder / "preprocessor_config.json").write_text("{}")
     nodes = RecordingNodes(config, folder, gpu)
     EngineGroup(config, nodes, first_step=0)
     return config, nodes

@@ -1,0 +1,29 @@
+"""How a request names its images, and which of a run's servers can take them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from megarl.algorithms.roles import teacher_server, uses_engines
+from megarl.config import Config
+
+
+class ImageSpan(NamedTuple):
+    """A stored image, and where the ids that the processor wrote for it lie in a request's ids."""
+
+    path: str
+    start: int
+    stop: int
+
+
+def image_data(images: Sequence[ImageSpan]) -> list[dict[str, Any]] | None:
+    """Returns that field of a request. `sglang_processors` reads it, and opens the files."""
+    return [image._asdict() for image in images] or None
+
+
+def why_servers_take_no_images(config: Config) -> str | None:
+    """A server that the user has launched has SGLang's own processor, which cannot read these requests."""
+    if config.rollout.urls and uses_engines(config):
+        return "the servers of rollout.urls take no images; leave it unset, and megarl launches the engines"
+    if teacher_server(config):
+        return "a teacher on a server takes no images; give algorithm.teacher as a model's path"
+    return None
