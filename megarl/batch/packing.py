@@ -16,6 +16,7 @@ out the cost of attention. To the kernel, that is again just runs of queries wit
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -40,6 +41,7 @@ class Packed:
     # only to itself, as in ordinary packing.
     keys: Tensor | None
     experts: Tensor | None  # for routing replay: [tokens, layers * top k], with -1 where they are unknown
+    labels: Tensor | None  # each token's row of the `labels` given to `pack`, with -1 for padding
     # An output is a log-prob or a value. There is one for each `response_mask` token, in row order. With
     # `read_end`, one more follows for the end of each row.
     num_outputs: int
@@ -60,6 +62,7 @@ class _TokenStream:
     def __init__(self, expert_width: int) -> None:
         self.tokens: list[Tensor] = []
         self.experts: list[Tensor] = []
+        self.labels: list[Tensor] = []
         self.segments: list[_Segment] = []
         self.expert_width = expert_width
         self.length = 0
@@ -85,18 +88,23 @@ def pack(
     multiple: int = 1,
     read_end: bool = False,
     expert_width: int = 0,
+    labels: Sequence[Tensor] | None = None,
 ) -> Packed:
     """Packs the batch, whose rows must all have a response, and returns the part of rank `cp_rank`.
 
     That part is padded to a positive multiple of `multiple`. `read_end` adds an output after each row's last
     token, for the critic. `expert_width` is layers * top k under routing replay, and otherwise 0.
+    `labels` has `[tokens, any]` integers for each row, which say what its images put into each token. Rows
+    share a token only if they label it alike.
     """
     stream = _TokenStream(expert_width)
-    output_places, targets = _add_rows(stream, batch, share_prompts, read_end)
+    output_places, targets = _add_rows(stream, batch, labels, share_prompts, read_end)
     chunk_count = 2 * cp_size if cp_size > 1 else 1
     unit = math.lcm(chunk_count, cp_size * multiple)
     padding = torch.zeros(-stream.length % unit if stream.length else unit, dtype=torch.int32)
     stream.append(padding, None, prefix=torch.arange(0))
+    if labels:
+        stream.labels.append(torch.full((len(padding), labels[0].shape[1]), -1))
 
     size = stream.length // chunk_count
     chunks = [
@@ -131,6 +139,7 @@ def pack(
         key_lengths=key_lengths,
         keys=gathered_index[torch.cat(keys)] if has_prefix or cp_size > 1 else None,
         experts=torch.cat(stream.experts)[local] if expert_width else None,
+        labels=torch.cat(stream.labels)[local] if labels else None,
         num_outputs=len(output_places),
         owned_outputs=owned,
         output_places=gathered_index[output_places[owned]] % len(local),
@@ -139,7 +148,7 @@ def pack(
 
 
 def _add_rows(
-    stream: _TokenStream, batch: Batch, share_prompts: bool, read_end: bool
+    stream: _TokenStream, batch: Batch, labels: Sequence[Tensor] | None, share_prompts: bool, read_end: bool
 ) -> tuple[Tensor, Tensor]:
     """Appends the rows, and returns each output's place in the stream and its target."""
     prompts, responses = batch.prompt_ids.rows(), batch.response_ids.rows()
@@ -154,12 +163,15 @@ def _add_rows(
     # Each row comes with the number of tokens that it shares with the previous one.
     order = [(row, 0) for row in range(len(batch))]
     if share_prompts:  # two rows do not share a token that the engine routed to different experts
-        order = list(depth_first([token_bytes(*row) for row in zip(inputs, experts, strict=True)]))
+        rows = zip(inputs, experts, labels or [None] * len(batch), strict=True)
+        order = list(depth_first([token_bytes(*row) for row in rows]))
     places: dict[int, Tensor] = {}  # for each row, the places from its last prompt token on
     path = torch.arange(0)
     for row, shared in order:
         routes = experts[row]
         path = stream.append(inputs[row][shared:], None if routes is None else routes[shared:], path[:shared])
+        if labels:
+            stream.labels.append(labels[row][shared : len(inputs[row])])
         places[row] = path[len(prompts[row]) - 1 :]
     output_places = [places[row][: len(mask)][mask] for row, mask in enumerate(batch.response_mask.rows())]
     targets = batch.response_ids.values[batch.response_mask.values]

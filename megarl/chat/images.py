@@ -120,10 +120,9 @@ def open_image(path: str | Path) -> Image.Image:
 
 
 def image_size(path: str) -> tuple[int, int]:
-    """Returns a stored image's width and height, which its name holds."""
+    """Returns a stored image's width and height, which its name holds. Another file is read."""
     match = _STORED_NAME.fullmatch(Path(path).name)
-    assert match, f"{path} is not from an ImageStore"
-    return int(match[1]), int(match[2])
+    return (int(match[1]), int(match[2])) if match else open_image(path).size
 
 
 def as_data_url(path: str | Path, longest_side: int | None = None) -> str:

@@ -4,6 +4,7 @@ from megarl.config.schema.trainer import TrainerConfig
 from megarl.errors import InputError
 from megarl.models.adapters import Lora
 from megarl.models.architecture import Architecture
+from megarl.models.vision.vision import Vision
 
 _DEFAULTS = TrainerConfig()
 # With these, Megatron does not call its linear layers, or changes what goes into or comes out of them.
@@ -48,8 +49,22 @@ def check_layout(role: str, trainer: TrainerConfig, model: Architecture) -> None
         must_be_unset(("vpp", "first_stage_layers", "last_stage_layers"), f"needs {role}.pp of 2 or more")
     for layers in stage_layers(role, trainer, len(model.layers)):
         must_divide("vpp", layers, "layers of a pipeline stage")
+    if model.vision:
+        _check_vision(role, trainer, model.vision, len(model.layers))
     if lora := Lora.of(trainer, model):
         _check_lora(role, trainer, lora)
+
+
+def _check_vision(role: str, trainer: TrainerConfig, vision: Vision, layers: int) -> None:
+    if vision.trained and trainer.lora_rank:
+        raise InputError(f"model.train_vision: cannot be combined with {role}.lora_rank")
+    first_layers = len(stage_chunks(role, trainer, layers)[0][0])
+    if first_layers < vision.deepstack:
+        key = "vpp" if trainer.vpp > 1 else "first_stage_layers" if trainer.first_stage_layers else "pp"
+        raise InputError(
+            f"{role}.{key}: the model adds deepstack features of images to its first {vision.deepstack} "
+            f"layers, which must all be in the first pipeline stage's first chunk; that has {first_layers}"
+        )
 
 
 def _check_lora(role: str, trainer: TrainerConfig, lora: Lora) -> None:

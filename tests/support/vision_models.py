@@ -140,6 +140,8 @@ def hidden_states(model, ids, images=(), spans=()):
 
 
 def logprobs(model, prompt, response, images=(), spans=(), temperature=1.0):
+    """Without `spans`, the images are in the prompt."""
+    spans = spans or [(0, len(prompt))]
     logits = model.lm_head(hidden_states(model, prompt + response, images, spans)[len(prompt) - 1 : -1])
     return (logits / temperature).log_softmax(-1)[range(len(response)), response]
 

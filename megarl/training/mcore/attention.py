@@ -1,7 +1,7 @@
 """Core attention over a packed stream, with rotary positions, shared prefixes and context parallelism."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from megatron.core.packed_seq_params import PackedSeqParams
@@ -19,9 +19,18 @@ from megarl.models.architecture import Architecture
 from megarl.models.parts.core import Core
 from megarl.models.parts.rope import Rope
 from megarl.training.device import to_device
+from megarl.training.image_tokens import POSITIONS
 from megarl.training.kernels.core_attention import AttentionBackend, CoreAttention
 from megarl.training.kernels.gathering import split_into_calls
 from megarl.training.kernels.torch_attention import AttentionRuns
+
+
+class DeepstackFeatures(NamedTuple):
+    """What images add to the output of the first layers. See `vision.py`."""
+
+    places: Tensor  # indices in the rank's hidden states
+    features: Tensor  # [places, layers, hidden]
+    gradients: dict[int, Tensor] | None  # by layer, if the tower trains; the backward pass fills it in
 
 
 @dataclass(kw_only=True)
@@ -31,14 +40,19 @@ class PackedStreamParams(PackedSeqParams):
     packed: Packed
     calls: list[AttentionRuns]  # the runs, grouped into kernel calls
     rotations: dict[Rope, tuple[Tensor, Tensor]]  # each token's RoPE cosines and sines
+    deepstack: DeepstackFeatures | None = None
 
 
 def make_stream_params(packed: Packed, model: Architecture, dtype: torch.dtype) -> PackedStreamParams:
     # Megatron derives positions from sequence bounds, which a shared prefix breaks; so RoPE is applied here.
-    positions = to_device(packed.positions).float()
+    positions = to_device(packed.positions).float()[:, None]
 
     def rotation(rope: Rope) -> tuple[Tensor, Tensor]:
-        angles = torch.outer(positions, to_device(torch.tensor(rope.frequencies)))[:, None]
+        by_frequency = positions
+        if rope.axes and packed.labels is not None:
+            on_three_axes = to_device(packed.labels[:, POSITIONS].float())
+            by_frequency = on_three_axes.index_select(1, to_device(torch.tensor(rope.axes)))
+        angles = (by_frequency * to_device(torch.tensor(rope.frequencies)))[:, None]
         return (angles.cos() * rope.scale).to(dtype), (angles.sin() * rope.scale).to(dtype)
 
     stream = PackedStreamParams(

@@ -24,7 +24,7 @@ from megarl.training.mcore.megatron_config import MEGATRON_REFUSES, MegatronConf
 from megarl.training.mcore.model_chunks import build_chunks, init_parallel_groups
 from megarl.training.mcore.weights import shards
 
-_LAYER_AND_EXPERT = re.compile(r"\.(\d+)(?=\.)")
+_LAYER_AND_EXPERT = re.compile(r"(?:^decoder\.layers|\.experts)\.(\d+)(?=\.)")
 _WANTS_TRANSFORMER_ENGINE = re.compile(rf"{MEGATRON_REFUSES}.*(\bTE\b|(?i:transformer.?engine))", re.DOTALL)
 
 

@@ -25,6 +25,7 @@ from megarl.models.parts.part import SpecProvider
 from megarl.training.mcore.attention import PackedAttention
 from megarl.training.mcore.megatron_config import MegatronConfigs
 from megarl.training.mcore.routing_replay import enable_routing_replay
+from megarl.training.mcore.vision import add_vision
 
 # Megatron deprecates `GPTModel` for `HybridModel`, which counts attention and an MLP as a layer each.
 # Switching would change the key of every tensor in stored checkpoints, and `GPTModel` supports layers that
@@ -89,6 +90,8 @@ def build_chunks(
                 module.fuse_wgrad_accumulation = config.gradient_accumulation_fusion
         if chunk.pre_process and model.embedding_scale != 1:
             _scale_output(chunk.embedding, model.embedding_scale, config.params_dtype)
+        if chunk.pre_process and model.vision:
+            add_vision(chunk, model.vision)
         if critic and chunk.post_process:
             # The value head is replicated on every tensor-parallel rank. It starts at zero, so that an
             # untrained critic adds no noise.

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.utils import ensure_params_ready
+from megatron.core.utils import ensure_params_ready, unwrap_model
 from torch import Tensor
 
 from megarl.algorithms import actor_loss, critic_loss, load_objective
@@ -25,12 +25,13 @@ from megarl.batch.packing import Packed, pack
 from megarl.config import Config
 from megarl.config.schema.model import ModelConfig
 from megarl.config.schema.trainer import TrainerConfig
-from megarl.errors import LossError
+from megarl.errors import InputError, LossError
 from megarl.models.architecture import OUTPUT
 from megarl.models.file_checks import check_weights, float32_keys
 from megarl.models.hf_config import read_architecture
 from megarl.models.safetensors_files import SafetensorsReader
 from megarl.training.device import device, to_device
+from megarl.training.image_tokens import ImageTokens
 from megarl.training.layout import adjust_layout
 from megarl.training.logprobs import logprobs_and_entropy
 from megarl.training.mcore.attention import describe_attention, make_stream_params
@@ -42,6 +43,7 @@ from megarl.training.mcore.model_chunks import (
     drop_fp8_weights,
     init_parallel_groups,
 )
+from megarl.training.mcore.vision import ImageEmbedder
 from megarl.training.mcore.weights import load_weights
 from megarl.training.pass_result import PassResult, forward_flops, peak_flops
 
@@ -53,6 +55,7 @@ class ModelRunner:
         self, config: Config, role: str, folder: Path, model: ModelConfig, layout: TrainerConfig
     ) -> None:
         self.config = config
+        self.role = role
         self.is_critic = role == "critic"
         self.model = read_architecture(folder, model)
         self.role_config, _ = adjust_layout(role, layout, self.model)
@@ -72,6 +75,9 @@ class ModelRunner:
             self._float32_keys.discard(OUTPUT)
         self.chunks = self._build_chunks()
         load_weights(self.chunks, folder, self.model, critic=self.is_critic)
+        self.images: ImageEmbedder | None = None
+        if self.model.vision:
+            self.images = ImageEmbedder(self.model, folder, model, is_first_stage=self.chunks[0].pre_process)
 
     def describe(self, *details: str) -> str:
         """Returns a line for the log that says which device, layers and kernels this rank uses."""
@@ -112,7 +118,11 @@ class ModelRunner:
         if len(self._peak_flops) < 3:  # measure a few times, as other processes can slow one measurement down
             self._peak_flops.append(peak_flops(self.dtype))
         start = time.time()
-        packs = [self._pack(batch, read_end=self.is_critic and not train) for batch in microbatches]
+        image_tokens = [self._find_image_tokens(batch) for batch in microbatches]
+        packs = [
+            self._pack(batch, images, read_end=self.is_critic and not train)
+            for batch, images in zip(microbatches, image_tokens, strict=True)
+        ]
         flops = sum(forward_flops(packed, self.model, critic=self.is_critic) for packed in packs)
         flops_factor = 1
         if train:  # the backward pass costs two forward passes, or one if the weights are frozen
@@ -129,13 +139,21 @@ class ModelRunner:
             1 / tokens, device=device()
         )
 
-        def forward(items: Iterator[tuple[Batch, Packed]], chunk: Any) -> tuple[Tensor, Callable[..., Any]]:
-            batch, packed = next(items)
+        def forward(
+            items: Iterator[tuple[Batch, ImageTokens | None, Packed]], chunk: Any
+        ) -> tuple[Tensor, Callable[..., Any]]:
+            batch, images, packed = next(items)
+            token_ids = to_device(packed.tokens)[None]
+            stream = make_stream_params(packed, self.model, self.dtype)
+            embeddings = None  # Megatron then looks them up itself
+            if self.images and unwrap_model(chunk).pre_process:
+                embeddings = self.images.embed(unwrap_model(chunk), token_ids, images, stream)
             output = chunk(
-                to_device(packed.tokens)[None],
+                token_ids,
                 position_ids=None,
                 attention_mask=None,
-                packed_seq_params=make_stream_params(packed, self.model, self.dtype),
+                decoder_input=embeddings,
+                packed_seq_params=stream,
                 output_processor=functools.partial(self._output_head, packed),
             )
             return output, functools.partial(self._loss, batch, train, result)
@@ -144,7 +162,7 @@ class ModelRunner:
             chunk.train(train)
         reports = get_forward_backward_func()(
             forward_step_func=forward,
-            data_iterator=[zip(microbatches, packs, strict=True) for _ in chunks],
+            data_iterator=[zip(microbatches, image_tokens, packs, strict=True) for _ in chunks],
             model=chunks,
             num_microbatches=len(packs),
             seq_length=len(packs[0].tokens) * self.role_config.cp,  # unused: stages exchange their shapes
@@ -164,7 +182,17 @@ class ModelRunner:
         result.seconds = time.time() - start
         return result
 
-    def _pack(self, batch: Batch, *, read_end: bool) -> Packed:
+    def _find_image_tokens(self, batch: Batch) -> ImageTokens | None:
+        if not any(batch.images):
+            return None
+        if not self.images:
+            raise InputError(
+                f"the rows have images, but the {self.role}'s model takes none: its family has no vision "
+                "tower, its folder has no image processor, or model.processor is null"
+            )
+        return self.images.reader.find_tokens(batch)
+
+    def _pack(self, batch: Batch, images: ImageTokens | None, *, read_end: bool) -> Packed:
         sequence_parallel_size = self.role_config.tp if self.role_config.uses_sequence_parallel else 1
         return pack(
             batch,
@@ -174,6 +202,7 @@ class ModelRunner:
             multiple=sequence_parallel_size * 16 if self.role_config.fp8 else sequence_parallel_size,
             read_end=read_end,
             expert_width=self.model.routes_per_token if self.role_config.replay_experts else 0,
+            labels=images.labels if images else None,
         )
 
     def _output_head(

@@ -1,5 +1,6 @@
 """One rank of an actor or a critic. It needs only torch.distributed, so it also runs under torchrun."""
 
+import itertools
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -43,6 +44,8 @@ class Trainer(ModelRunner):
             copy_weights(self.chunks, self._reference)
         self._reference_weights = Offloader(p for chunk in self._reference for p in chunk.parameters())
         self._reference_weights.offload()
+        self._frozen_tower = self.images.frozen_tower if self.images else None
+        self._tower_weights = Offloader(self._frozen_tower.module.parameters() if self._frozen_tower else ())
         self.optimizer = Optimizer(
             self.megatron_configs, self.chunks, offload=self.role_config.optimizer_offload
         )
@@ -88,7 +91,9 @@ class Trainer(ModelRunner):
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Yields this pipeline stage's weights as Hugging Face tensors, with any adapters merged in."""
         self.optimizer.finish_step()
-        return gather_weights(self.chunks, self.model, self._shard_reader)
+        trained = gather_weights(self.chunks, self.model, self._shard_reader)
+        # Engines start without any weights, so they need a frozen tower too.
+        return itertools.chain(trained, self._frozen_tower.tensors() if self._frozen_tower else ())
 
     def snapshot(self) -> WeightSnapshot:
         return WeightSnapshot(self.chunks, self.model, self._shard_reader)
@@ -109,10 +114,12 @@ class Trainer(ModelRunner):
         self.optimizer.state.offload()
         if weights:
             self.optimizer.weights.offload()
+            self._tower_weights.offload()
         release_cache()
 
     def wake(self) -> None:
         self.optimizer.weights.reload()
+        self._tower_weights.reload()
 
     @property
     def _shard_reader(self) -> ShardReader:
