@@ -12,6 +12,7 @@ import typer
 from megarl.cli import config, data, doctor, export, plan, preflight, replay, report, sweep, train
 from megarl.errors import InputError, RunError
 from megarl.utils.credentials import redact
+from megarl.utils.fast_imports import speed_up_imports
 
 app = typer.Typer(
     help="Reinforcement learning for language models.",
@@ -49,6 +50,7 @@ def _repeat_lost_interrupt(unraisable: "sys.UnraisableHookArgs") -> None:
 
 
 def main() -> None:
+    speed_up_imports()
     sys.unraisablehook = _repeat_lost_interrupt
     if isinstance(sys.stdout, io.TextIOWrapper):  # text that the terminal cannot encode must not end a run
         sys.stdout.reconfigure(errors="backslashreplace")

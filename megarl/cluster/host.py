@@ -20,6 +20,7 @@ import psutil
 from megarl.chat.processor import has_processor
 from megarl.cluster.role_variables import role_env
 from megarl.config import Config
+from megarl.models.model_folder import model_folder, read_config
 from megarl.rewards.settings import check_node
 from megarl.utils.env_references import with_variables
 
@@ -62,8 +63,6 @@ class Download:
         if Path(path).is_dir():
             return Path(path)
         from tqdm import tqdm
-
-        from megarl.models.model_folder import model_folder
 
         bars = self._bars
 
@@ -120,8 +119,6 @@ class Host:
         return self._download.wait(seconds)
 
     def model_config(self, folder: Path) -> dict[str, Any]:
-        from megarl.models.hf_config import read_config
-
         return read_config(folder)
 
     def has_processor(self, folder: Path) -> bool:

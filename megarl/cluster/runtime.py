@@ -16,6 +16,12 @@ from megarl.errors import InputError, RunError
 
 _OBJECT_STORE_SHARE = 0.1  # of the host's memory; the store holds mainly token ids and per-token numbers
 _SMALL_OBJECT_STORE = 2**30  # if /dev/shm cannot even hold this, Ray keeps the store on disk
+_PRIVATE_SETTINGS = {
+    "RAY_process_group_cleanup_enabled": "true",
+    # Ray would start an idle worker for each core, which is of no use to workers with their own variables.
+    "RAY_enable_worker_prestart": "false",
+    "RAY_prestart_worker_first_driver": "false",
+}
 
 
 @contextmanager
@@ -95,7 +101,7 @@ def _start_private(home: Path, options: dict[str, object]) -> None:
     runtime_env = {
         "env_vars": {"HOME": str(Path.home()), "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     }
-    with mock.patch.dict(os.environ, HOME=str(home), RAY_process_group_cleanup_enabled="true"):
+    with mock.patch.dict(os.environ, _PRIVATE_SETTINGS, HOME=str(home)):
         ray.init(
             "local",
             include_dashboard=False,

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Concatenate
 
 from megarl.errors import InputError, RunError, WorkerLost
+from megarl.utils.fast_imports import speed_up_imports
 from megarl.utils.files import allow_many_open_files
 
 _GRACE_SECONDS = 1.0  # in which the cause of a failure may still surface after its effects
@@ -60,6 +61,7 @@ class _RayActor:
             os.dup2(sys.stdout.fileno(), descriptor)
         faulthandler.enable()
         _prepare_process()
+        speed_up_imports()
         threading.Thread(target=self._touch_log_forever, args=(log,), daemon=True).start()
         self._hosted: Any = None
 

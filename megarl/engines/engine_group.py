@@ -66,7 +66,7 @@ class EngineGroup:
                     name = f"engine-{index}"
                     tail = self._processes.log_tail(name)
                     raise WorkerLost(f"{name} did not start within cluster.timeout. {tail}")
-                time.sleep(0.5)
+                time.sleep(0.1)
         infos = [self._request("GET", url, "server_info").json() for url in self.urls]
         if self._config.rollout.urls:
             self._check_external_servers(infos)

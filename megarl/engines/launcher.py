@@ -3,6 +3,7 @@
 Usage: `python -m megarl.engines.launcher SGLANG_ARGS...`, with the key in MEGARL_ENGINE_KEY.
 """
 
+import gc
 import json
 import logging
 import multiprocessing
@@ -11,8 +12,10 @@ import runpy
 import sys
 from typing import Any
 
+from megarl.engines import cpu, model_lookup
 from megarl.utils.credentials import redact
 from megarl.utils.env_references import resolve_references
+from megarl.utils.fast_imports import speed_up_imports
 
 KEY_VARIABLE = "MEGARL_ENGINE_KEY"
 FORK_VARIABLE = "MEGARL_ENGINE_FORKS"
@@ -58,16 +61,29 @@ def _fork_children() -> None:
     """
     multiprocessing.set_start_method("fork")
     multiprocessing.set_start_method = lambda *_, **__: None
+    os.register_at_fork(before=gc.freeze)  # a child's first collection would copy the parent's memory
+
+
+def _import_only_served_model(arguments: list[str]) -> None:
+    for argument in arguments:
+        option, _, folder = argument.partition("=")
+        if option == "--model-path":
+            os.environ[model_lookup.MODEL_VARIABLE] = folder
+            os.environ.setdefault("SGLANG_EXTERNAL_MODEL_PACKAGE", model_lookup.__name__)
 
 
 if __name__ in ("__main__", "__mp_main__"):  # the latter in each process that SGLang spawns
     # SGLang's debugging tools import Megatron if they can, and fail with any library that it fails to load.
     sys.modules["megatron"] = None  # type: ignore[assignment]
+    if cpu.is_selected():  # these GPU kernels take seconds to import
+        sys.modules["flashinfer"] = sys.modules["cutlass"] = None  # type: ignore[assignment]
+    speed_up_imports()
 
 if __name__ == "__main__":
     _hide_in_logs(os.environ[KEY_VARIABLE])
     if os.environ.get(FORK_VARIABLE) == "1":
         _fork_children()
     sys.argv[1:] = resolve_arguments(sys.argv[1:])
+    _import_only_served_model(sys.argv[1:])
     sys.argv.append(f"--api-key={os.environ.pop(KEY_VARIABLE)}")
     runpy.run_module("sglang.launch_server", run_name="__main__")

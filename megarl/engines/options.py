@@ -14,6 +14,7 @@ from typing import Any
 from megarl.config import Config
 from megarl.engines.launcher import KEY_VARIABLE
 from megarl.errors import InputError, RunError, suggest
+from megarl.utils.fast_imports import speed_up_imports
 
 # The options that megarl sets itself, under all of their names, and what it derives each from.
 _RESERVED = {
@@ -141,4 +142,5 @@ def find_problem(options: dict[str, Any], parser: argparse.ArgumentParser) -> st
 
 
 if __name__ == "__main__":
+    speed_up_imports()
     print(json.dumps(find_problem(json.load(sys.stdin), sglang_parser())))

@@ -1,7 +1,6 @@
 """Reads a model's config.json, applies `model.overrides`, and has the model's family describe it."""
 
 import copy
-import json
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +11,7 @@ from megarl.config.schema.model import ModelConfig
 from megarl.errors import InputError, suggest
 from megarl.models.architecture import Architecture
 from megarl.models.family import Family
+from megarl.models.model_folder import read_config
 from megarl.models.quantization import read_quantization
 from megarl.models.registry import find_family
 
@@ -35,17 +35,6 @@ def read_architecture(folder: Path, settings: ModelConfig = _DEFAULTS) -> Archit
             f"model.train_vision: {folder} has no preprocessor_config.json, so it takes no images"
         )
     return replace(model, vision=None)
-
-
-def read_config(folder: Path) -> dict[str, Any]:
-    path = folder / "config.json"
-    try:
-        config_json = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(f"model.path: {path}: {error}") from None
-    if not isinstance(config_json, dict):
-        raise InputError(f"model.path: {path} does not hold a JSON object")
-    return config_json
 
 
 def parse_architecture(

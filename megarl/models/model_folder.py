@@ -1,7 +1,9 @@
 """Finds a model's files, on this machine or on the hub."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from megarl.errors import InputError
 
@@ -43,3 +45,14 @@ def fetch(path: str, patterns: Sequence[str], progress_bar: type | None = None) 
         raise InputError(
             f"model.path: {path} is not a folder, and its download from the hub failed: {cause}"
         ) from None
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    path = folder / "config.json"
+    try:
+        config_json = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"model.path: {path}: {error}") from None
+    if not isinstance(config_json, dict):
+        raise InputError(f"model.path: {path} does not hold a JSON object")
+    return config_json

@@ -8,8 +8,12 @@ import os
 PLATFORM = "megarl_cpu"
 
 
+def is_selected() -> bool:
+    return os.environ.get("SGLANG_PLATFORM") == PLATFORM
+
+
 def activate() -> str | None:
     """The entry point. SGLang calls every installed plugin, so this one answers only if it is named."""
-    if os.environ.get("SGLANG_PLATFORM") != PLATFORM:
+    if not is_selected():
         return None
     return "megarl.engines.cpu.platform.CpuPlatform"
