@@ -27,8 +27,8 @@ class Startup:
     The engines stop when `engine_stack` closes, and all other processes when `worker_stack` does.
     """
 
-    nodes: Nodes  # set by `reserve_nodes`
-    token_worker: WorkerGroup[TokenWorker]  # set by `launch_token_worker`
+    nodes: Nodes  # set by `prepare_training` or `prepare_evaluation`
+    token_worker: WorkerGroup[TokenWorker]  # set by `prepare_training`
 
     def __init__(
         self, config: Config, worker_stack: ExitStack, engine_stack: ExitStack, status: Callable[[str], None]
@@ -42,19 +42,16 @@ class Startup:
         self._launching_ranks: dict[str, list[Call[None]]] = {}
         self._launching_token_worker: list[Call[None]] = []
 
-    def reserve_nodes(self, logs: Path, *, train: bool = True, engines_start_empty: bool = False) -> None:
-        """Takes the run's GPUs, and fetches the model to every node."""
-        placement = place(self.config, count_gpus_per_node(self.config), train=train)
-        self.nodes = Nodes(self.config, placement, logs, engines_start_empty=engines_start_empty)
-        self.worker_stack.callback(self.nodes.stop)
-        self.status("fetching the model")
-        self.nodes.start(self.status)
+    def prepare_training(self, folder: RunFolder, *, engines_start_empty: bool = False) -> None:
+        """Takes the run's GPUs, launches the token worker, and fetches the model to every node."""
+        self._reserve_nodes(folder.logs, train=True, engines_start_empty=engines_start_empty)
+        self._launch_token_worker(folder)
+        self._fetch_models()
 
-    def launch_token_worker(self, folder: RunFolder) -> None:
-        self.token_worker = self.nodes.start_workers("tokens", [Slot(0, 0)], uses_devices=False)
-        self._launching_token_worker = [
-            self.token_worker.build(0, TokenWorker, self.config, folder.write_rollouts)
-        ]
+    def prepare_evaluation(self, logs: Path) -> None:
+        """Takes the engines' GPUs, and fetches the model to every node."""
+        self._reserve_nodes(logs, train=False, engines_start_empty=False)
+        self._fetch_models()
 
     def wait_for_token_worker(self) -> None:
         self.token_worker.wait(self._launching_token_worker)
@@ -93,6 +90,21 @@ class Startup:
             teacher.wait_until_ready()
             models["teacher"] = teacher
         return models
+
+    def _reserve_nodes(self, logs: Path, *, train: bool, engines_start_empty: bool) -> None:
+        placement = place(self.config, count_gpus_per_node(self.config), train=train)
+        self.nodes = Nodes(self.config, placement, logs, engines_start_empty=engines_start_empty)
+        self.worker_stack.callback(self.nodes.stop)
+
+    def _launch_token_worker(self, folder: RunFolder) -> None:
+        self.token_worker = self.nodes.start_workers("tokens", [Slot(0, 0)], uses_devices=False)
+        self._launching_token_worker = [
+            self.token_worker.build(0, TokenWorker, self.config, folder.write_rollouts)
+        ]
+
+    def _fetch_models(self) -> None:
+        self.status("fetching the model")
+        self.nodes.start(self.status)
 
     def _build_model(
         self, role: str, folders: list[Path], while_waiting: Callable[[], None] | None

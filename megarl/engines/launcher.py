@@ -54,6 +54,16 @@ def resolve_arguments(arguments: list[str]) -> list[str]:
     return resolved
 
 
+def prepare_imports() -> None:
+    """Hides the libraries that SGLang can do without. This must come before SGLang's import."""
+    # SGLang's debugging tools import Megatron if they can, and fail with any library that it fails to load.
+    hidden = ["megatron"]
+    if cpu.is_selected():
+        hidden += ["cutlass", "flashinfer"]  # GPU kernels, which take seconds to import
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    speed_up_imports()
+
+
 def _fork_children() -> None:
     """Makes SGLang fork its children, for an engine on a CPU.
 
@@ -73,11 +83,7 @@ def _import_only_served_model(arguments: list[str]) -> None:
 
 
 if __name__ in ("__main__", "__mp_main__"):  # the latter in each process that SGLang spawns
-    # SGLang's debugging tools import Megatron if they can, and fail with any library that it fails to load.
-    sys.modules["megatron"] = None  # type: ignore[assignment]
-    if cpu.is_selected():  # these GPU kernels take seconds to import
-        sys.modules["flashinfer"] = sys.modules["cutlass"] = None  # type: ignore[assignment]
-    speed_up_imports()
+    prepare_imports()
 
 if __name__ == "__main__":
     _hide_in_logs(os.environ[KEY_VARIABLE])

@@ -83,7 +83,8 @@ def variant_in_files(model: Architecture, stored: SafetensorsReader) -> Architec
 
 
 def check_finite(values: Tensor, name: str, folder: Path) -> Tensor:
-    if not values.isfinite().all():
+    # The extremes show NaN and infinity too, in a fraction of the time that testing each element takes.
+    if values.numel() and not all(extreme.isfinite() for extreme in values.aminmax()):
         raise InputError(f"model.path: {name} in {folder} holds NaN or infinity")
     return values
 

@@ -4,10 +4,11 @@ There is no scheduler, and weights arrive by a call instead of a broadcast. All 
 """
 
 import os
-import sys
 from array import array
 
-sys.modules["megatron"] = None  # as the launcher does
+from megarl.engines.launcher import prepare_imports
+
+prepare_imports()
 
 import torch  # noqa: E402
 from sglang.benchmark import one_batch  # noqa: E402

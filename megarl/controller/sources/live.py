@@ -94,10 +94,9 @@ class LiveSource(PromptFileSource):
         check_can_reach_actor(config.rollout.urls, own_node_address())
         # An engine that is sent only LoRA adapters must read the frozen model itself.
         start_empty = can_start_empty(config) and not served_lora(config, inputs.model.architecture)
-        startup.reserve_nodes(folder.logs, engines_start_empty=start_empty)
-        startup.launch_token_worker(folder)
-        engines, workers = _launch_engines(startup, inputs.model, start.progress.step)
+        startup.prepare_training(folder, engines_start_empty=start_empty)
         startup.launch_ranks()
+        engines, workers = _launch_engines(startup, inputs.model, start.progress.step)
 
         sync_class: type[WeightSync] = ColocatedSync if colocate else BroadcastSync
         if engines.adapter:
@@ -178,7 +177,7 @@ def read_evaluation_data(config: Config, model: ModelInfo) -> SourceData:
 
 def start_evaluation(startup: Startup, inputs: Inputs, logs: Path) -> RolloutValidator:
     """Starts engines that read the model from disk, and no trainer."""
-    startup.reserve_nodes(logs, train=False)
+    startup.prepare_evaluation(logs)
     engines, workers = _launch_engines(startup, inputs.model, first_step=0)
     _wait_for_engines(startup, workers)
 

@@ -59,8 +59,7 @@ class RecordedSource(Source):
 
     @classmethod
     def start(cls, startup: Startup, inputs: Inputs, folder: RunFolder, start: StartPoint) -> Self:
-        startup.reserve_nodes(folder.logs)
-        startup.launch_token_worker(folder)
+        startup.prepare_training(folder)
         startup.launch_ranks()
         startup.build_trainers(start.checkpoint)
         assert inputs.data.recorded is not None

@@ -103,8 +103,7 @@ class SupervisedSource(PromptFileSource):
     @classmethod
     def start(cls, startup: Startup, inputs: Inputs, folder: RunFolder, start: StartPoint) -> Self:
         config = startup.config
-        startup.reserve_nodes(folder.logs)
-        startup.launch_token_worker(folder)
+        startup.prepare_training(folder)
         startup.launch_ranks()
         workers = SFTWorkers(config, startup.nodes, inputs.model.architecture.context[0])
         startup.build_trainers(start.checkpoint)
