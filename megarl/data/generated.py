@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from megarl.data.circles import CountingCircles
+
 SPLITS = ("train", "validation")
 
 # The shape of the `sums` task.
@@ -83,8 +85,10 @@ def _sum_text(numbers: list[int]) -> str:
     return " + ".join(map(str, numbers))
 
 
-GENERATED_TASKS: dict[str, OperandPairs | RunningSums] = {
+GENERATED_TASKS: dict[str, OperandPairs | RunningSums | CountingCircles] = {
     "arithmetic": OperandPairs("What is {a} + {b}? Answer briefly.", range(1, 10), operator.add, 10),
     "products": OperandPairs("What is {a} * {b}?", range(12, 100), operator.mul, 32),
     "sums": RunningSums(),
+    "circles": CountingCircles(),
+    "circles_shuffled": CountingCircles(shuffled=True),
 }

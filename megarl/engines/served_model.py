@@ -46,7 +46,7 @@ class ServedModel:
     def env(self) -> dict[str, str]:
         """Returns the model's environment variables for SGLang."""
         env = {}
-        if self.hf_config["model_type"] == "idefics3":
+        if self.hf_config["model_type"] in sglang_models.MODEL_TYPES:
             env["SGLANG_EXTERNAL_MODEL_PACKAGE"] = sglang_models.__name__
         if vision := self._architecture.vision:
             env["SGLANG_EXTERNAL_MM_PROCESSOR_PACKAGE"] = sglang_processors.__name__

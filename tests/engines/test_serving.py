@@ -6,13 +6,16 @@ import shutil
 import pytest
 import torch
 
+from megarl.chat.processor import has_processor
 from megarl.config import load_config
 from megarl.engines import engine_checks, fp8, server_args
+from megarl.engines.images import image_data
 from megarl.engines.served_model import ServedModel
 from megarl.models.hf_config import apply_overrides, read_architecture, read_config
 from megarl.sync.buckets import flatten, pack_buckets
 from megarl.sync.deltas import accepted_checksums, encode, find_mismatches
-from tests.support import tiny_models
+from tests.support import tiny_models, vision_models
+from tests.support.image_prompts import expand
 from tests.support.model_files import narrow_folder
 from tests.support.workers import ON_CPU, ROOT, CallByNameGroup, weights_of
 
@@ -47,10 +50,10 @@ def start_empty(sglang, folder, tmp_path, *settings, hf_config=None):
     (bare / "config.json").write_text(json.dumps(hf_config or read_config(folder)))
     config = load_config(None, [*ON_CPU, "rollout.max_new_tokens=8", *settings])
     engine_checks.check_engine(config, read_architecture(bare, config.model))
-    model = ServedModel(config, read_config(bare), synced=True)
+    model = ServedModel(config, read_config(bare), synced=True, has_processor=has_processor(bare))
     options = server_args.server_options(config, on_gpu=False, model=model)
     options |= {"load_format": "dummy", "max_total_tokens": 1024, "max_running_requests": 4}
-    env = server_args.server_env(config, "127.0.0.1", "", on_gpu=False)
+    env = server_args.server_env(config, "127.0.0.1", "", on_gpu=False) | model.env()
     env["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{tmp_path / 'meeting'}"
     sglang("start", server_args.server_args(bare, options), env)
 
@@ -119,6 +122,56 @@ def test_an_empty_engine_computes_what_transformers_does_after_a_sync(
     if model.experts:
         check_experts(sglang, reference, model)
     check_delta(sglang, weights)
+
+
+@torch.no_grad()
+def logprob_errors_with_images(sglang, reference, folder):
+    """The cached part ends inside an image. Some placeholders are of no image, and one row has no image."""
+    sampled = vision_models.IMAGE_TOKEN
+    ending = [7, sampled, 8, 9, sampled, 10, 11]
+    beginnings = [[1, 5, "wide", 6], [1, 5, "twin", 6], [1, sampled, 4, "tall", sampled, "wide"], ROWS[1]]
+    rows, images = zip(*(expand(reference, folder, row + ending) for row in beginnings), strict=True)
+    logprobs, _ = sglang("score", rows, CACHED, DECODED, list(map(image_data, images)))
+    expected = []
+    for row, spans in zip(rows, images, strict=True):
+        hidden = vision_models.hidden_states(reference, row, [s.path for s in spans], [s[1:] for s in spans])
+        expected.append(reference.lm_head(hidden[-DECODED - 1 :]).log_softmax(-1))
+    assert (expected[0] - expected[1]).abs().max() > 0.01  # the image matters
+    return (logprobs - torch.stack(expected)).abs()
+
+
+@pytest.mark.parametrize("kind", vision_models.KINDS)
+def test_an_empty_engine_sees_images_as_transformers_does_after_a_sync(sglang, vision_folder, tmp_path, kind):
+    folder = vision_folder(kind)
+    reference = vision_models.load_model(folder)
+    weights = vision_models.stored_tensors(reference)
+    start_empty(sglang, folder, tmp_path, "model.train_vision=true")
+    sync(sglang, weights)
+    errors = logprob_errors_with_images(sglang, reference, tmp_path)
+    assert errors.max() < 1e-3, errors.amax(-1)
+    check_delta(sglang, weights)
+
+
+@pytest.mark.parametrize("kind", ["smolvlm", "qwen3_vl_moe"])
+def test_without_its_processor_a_model_has_no_tower_in_the_engine(sglang, vision_folder, tmp_path, kind):
+    folder = vision_folder(kind)
+    reference, tower = vision_models.load_model(folder), read_architecture(folder).vision
+    weights = vision_models.stored_tensors(reference)
+    weights = {name: tensor for name, tensor in weights.items() if name not in tower.shapes}
+    start_empty(sglang, folder, tmp_path, "model.processor=null")
+    sync(sglang, weights)
+    assert logprob_errors(sglang, reference).max() < 1e-3
+    assert not [name for name in sglang("tensors") if "vis" in name]
+
+
+def test_overrides_reach_the_engine_of_a_dense_qwen3_vl(sglang, vision_folder, tmp_path):
+    folder, overrides = vision_folder("qwen3_vl"), {"text_config": {"rms_norm_eps": 0.1, "rope_scaling": YARN}}
+    changed = shutil.copytree(folder, tmp_path / "changed")
+    (changed / "config.json").write_text(json.dumps(apply_overrides(read_config(folder), overrides)))
+    reference = vision_models.load_model(changed)
+    start_empty(sglang, folder, tmp_path, f"model.overrides={json.dumps(overrides)}")
+    sync(sglang, vision_models.stored_tensors(reference))
+    assert logprob_errors_with_images(sglang, reference, tmp_path).max() < 1e-3
 
 
 def test_float32_tensors_reach_a_bfloat16_engine_as_exactly_as_it_holds_them(sglang, model_folder, tmp_path):

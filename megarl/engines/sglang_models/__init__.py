@@ -1,1 +1,3 @@
-"""Models that SGLang lacks. It imports this package's modules if SGLANG_EXTERNAL_MODEL_PACKAGE names it."""
+"""Models for SGLang, which imports this package's modules if SGLANG_EXTERNAL_MODEL_PACKAGE names it."""
+
+MODEL_TYPES = ("idefics3", "qwen3_vl_moe")
