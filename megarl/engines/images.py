@@ -1,7 +1,7 @@
 """How a request names its images, and which of a run's servers can take them."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from megarl.algorithms.roles import teacher_server, uses_engines
 from megarl.config import Config
@@ -15,9 +15,15 @@ class ImageSpan(NamedTuple):
     stop: int
 
 
-def image_data(images: Sequence[ImageSpan]) -> list[dict[str, Any]] | None:
-    """Returns that field of a request. `sglang_processors` reads it, and opens the files."""
-    return [image._asdict() for image in images] or None
+def image_data(images: Sequence[ImageSpan]) -> list[str] | None:
+    """Returns that field of a request. SGLang's schema has no place for a span, so it follows the path."""
+    return [f"{path}#{start}:{stop}" for path, start, stop in images] or None
+
+
+def read_image_data(entry: str) -> ImageSpan:
+    path, _, span = entry.rpartition("#")
+    start, stop = map(int, span.split(":"))
+    return ImageSpan(path, start, stop)
 
 
 def why_servers_take_no_images(config: Config) -> str | None:

@@ -167,7 +167,7 @@ def test_without_its_processor_a_model_has_no_tower_in_the_engine(sglang, vision
 def test_overrides_reach_the_engine_of_a_dense_qwen3_vl(sglang, vision_folder, tmp_path):
     folder, overrides = (
         vision_folder("qwen3_vl"),
-        {"text_config": {"rms_norm_eps": 0.1, "rope_scaling": YARN}},
+        {"text_config": {"rope_scaling": YARN, "max_position_embeddings": 128}},
     )
     changed = shutil.copytree(folder, tmp_path / "changed")
     (changed / "config.json").write_text(json.dumps(apply_overrides(read_config(folder), overrides)))

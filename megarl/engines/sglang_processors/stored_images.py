@@ -22,7 +22,7 @@ from sglang.srt.runtime_context import get_model
 
 from megarl.chat.images import open_image
 from megarl.chat.processor import load_processor, process_image
-from megarl.engines.images import ImageSpan
+from megarl.engines.images import ImageSpan, read_image_data
 from megarl.engines.sglang_models.smolvlm import Idefics3ForConditionalGeneration
 from megarl.models.vision.vision import ImageInputs
 
@@ -35,10 +35,10 @@ class _StoredImages(BaseMultimodalProcessor):
         self._trainers_processor = load_processor(Path(get_model().model_path), self.image_config)
 
     async def process_mm_data_async(
-        self, image_data: list[dict[str, Any]], input_text: list[int], *_: Any, **__: Any
+        self, image_data: list[str], input_text: list[int], *_: Any, **__: Any
     ) -> MultimodalProcessorOutput:
         """`input_text` is the request's ids."""
-        images = [ImageSpan(**image) for image in image_data]
+        images = [read_image_data(entry) for entry in image_data]
         inputs = await asyncio.gather(*(self._inputs(image.path) for image in images))
         items = []
         for image, of_image in zip(images, inputs, strict=True):
