@@ -18,9 +18,8 @@ from typing import Any
 
 from PIL import Image, ImageOps
 
+from megarl.config.schema.data import DEFAULT_MAX_PIXELS
 from megarl.utils.files import name_file_on_error
-
-DEFAULT_MAX_PIXELS = 2**25
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow would run Ghostscript for some others
 _STORED_NAME = re.compile(r"[0-9a-f]{32}-(\d+)x(\d+)\.png")
@@ -35,10 +34,12 @@ class ImageError(ValueError):
 class ImageStore:
     """A folder of images, which many threads, processes and nodes may add to at once.
 
-    Without a folder, it checks and names images, and writes nothing.
+    Without a folder, it checks and names images, and writes nothing. With a `refusal`, which says why the
+    run can take no images, it refuses all.
     """
 
-    def __init__(self, folder: Path | None, max_pixels: int = DEFAULT_MAX_PIXELS) -> None:
+    def __init__(self, folder: Path | None, max_pixels: int = DEFAULT_MAX_PIXELS, refusal: str = "") -> None:
+        self.refusal = refusal
         self.folder = folder.resolve() if folder else None
         self._max_pixels = max_pixels
         # An agent sends its images again with every request, and a group's episodes often send the same.
@@ -46,13 +47,15 @@ class ImageStore:
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ImageStore, (self.folder, self._max_pixels)
+        return ImageStore, (self.folder, self._max_pixels, self.refusal)
 
     def add(self, source: Any, base: Path | None = None) -> str:
         """Stores a file's bytes, a `data:` URL, a local file or a Pillow image, and returns its path.
 
         A relative path starts at `base`. Without a `base`, no file is read but this store's own.
         """
+        if self.refusal:
+            raise ImageError(f"an image cannot be used: {self.refusal}")
         if isinstance(source, Image.Image):
             return self._store(source, "the image")
         if isinstance(source, bytes | bytearray):

@@ -1,10 +1,18 @@
-"""Finds images, audio and video in messages. A text model would get them as base64, or not at all."""
+"""Finds the image in a part of a message, and media anywhere else.
+
+The model would get those others as base64, or not at all, so they are refused.
+"""
 
 import base64
 import re
 from typing import Any
 
-TEXT_ONLY_HINT = "megarl trains on text only, so leave it out or describe it in words"
+STRAY_MEDIA = (
+    "holds audio, video, or an image that is not a part of its content; megarl trains on text and on parts "
+    'such as {"type": "image_url", "image_url": {"url": ...}}'
+)
+
+SIZE_KEYS = ("min_pixels", "max_pixels", "resized_height", "resized_width")  # of Qwen's image parts
 
 _KINDS = ("image", "audio", "video")
 # The keys under which a message may carry media beside its content.
@@ -12,7 +20,11 @@ _MESSAGE_KEYS = [*_KINDS, *(f"{kind}s" for kind in _KINDS)]
 # The `type` of a content part, and the keys that it may have, for OpenAI, Anthropic, MCP and transformers.
 _PART_TYPES = [form.format(kind) for kind in _KINDS for form in ("{}", "{}_url", "input_{}")]
 _PART_KEYS = {*_PART_TYPES, "type", "url", "path", "data", "source", "base64", "file_id", "detail"}
-_PART_KEYS |= {"mimeType", "mime_type", "annotations", "cache_control", "min_pixels", "max_pixels"}
+_PART_KEYS |= {"mimeType", "mime_type", "annotations", "cache_control", "bytes", "source_type", *SIZE_KEYS}
+# The keys under which a part or a column holds an image, in order of preference.
+_BASE64_KEYS = ("bytes", "base64", "data")
+_SOURCE_KEYS = (*_BASE64_KEYS, "source", "image_url", "image", "url", "path")
+_IMAGE_TYPES = ("image", "image_url", "input_image")
 # How a data URL begins, and how a PNG, JPEG, GIF or RIFF (WebP, WAV) file begins in base64.
 _ENCODED_PREFIXES = (
     *(f"data:{kind}/" for kind in _KINDS),
@@ -28,14 +40,42 @@ _ENCODED_MEDIA = re.compile(
 )
 
 
-def has_media(message: dict[str, Any]) -> bool:
-    """Returns whether a message that is not yet normalised has media, in its content or beside it."""
+def is_image_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in _IMAGE_TYPES
+
+
+def image_source(value: Any) -> Any:
+    """Unwraps an image for `ImageStore.add`, whichever API or data set wrapped it. None if there is none."""
+    if isinstance(value, dict):
+        key = next((key for key in _SOURCE_KEYS if value.get(key) is not None), None)
+        value = value.get(key)
+        if not (key in _BASE64_KEYS and isinstance(value, str)):
+            return image_source(value)
+    elif not (isinstance(value, str) and value.startswith(_ENCODED_PREFIXES)):
+        return value
+    return value if value.startswith("data:") else f"data:;base64,{value}"
+
+
+def has_stray_media(message: dict[str, Any]) -> bool:
+    """Returns whether a message has media other than the image parts of its content."""
     for key in _MESSAGE_KEYS:
         attached = message.get(key)
         is_empty = attached is None or (isinstance(attached, list | str) and len(attached) == 0)
         if not is_empty:
             return True
-    return _contains_media(message.get("content"))
+    content = message.get("content")
+    if is_list_of_parts(content):
+        content = [part for part in message["content"] if not is_image_part(part)]
+    return _contains_media(content)
+
+
+def is_list_of_parts(content: Any) -> bool:
+    """Tells content parts from a tool's result that happens to be a list."""
+    if not (isinstance(content, list) and content and all(isinstance(part, dict) for part in content)):
+        return False
+    others = [part for part in content if not _is_media_part(part)]
+    text_types = ("text",) if len(others) == len(content) else ("text", "input_text")
+    return all(part.get("type") in text_types for part in others)
 
 
 def has_encoded_media(text: str) -> bool:
@@ -61,5 +101,5 @@ def _contains_media(value: Any) -> bool:
 
 def _is_media_part(value: dict[Any, Any]) -> bool:
     # A search result may have the type "video" too, but it has other keys, such as a title.
-    keys = {key for key, item in value.items() if item is not None}
+    keys = {key for key, item in value.items() if item is not None and key != "text"}
     return isinstance(value.get("type"), str) and value["type"] in _PART_TYPES and keys <= _PART_KEYS

@@ -19,7 +19,7 @@ _REMOVED_KEYS = {
     ),
 }
 # For each key of `data` that earlier releases did not have, the value that describes what they did.
-OLD_DEFAULTS = {"answers_as_text": True, "strict": False, "join_prompt_columns": False}
+OLD_DEFAULTS = {"answers_as_text": True, "strict": False, "join_prompt_columns": False, "image_key": []}
 # A stored config spells out every section and key, and a recipe names only a few. The first release had
 # these sections and these keys of `data`; later ones have more.
 _FIRST_RELEASE_SECTIONS = frozenset(

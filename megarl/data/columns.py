@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
-from megarl.chat.messages import ASSISTANT_ROLES, Message
+from megarl.chat.messages import Message, as_content, is_from_assistant, parts_of, text_of
 from megarl.config.schema.data import DataConfig
+from megarl.data.image_columns import holds_images, place_images
 from megarl.data.prompt import Prompt, scalar_text, trained_turns
 from megarl.data.values import (
     as_completion,
@@ -111,6 +112,7 @@ class RowReader:
         if (prompt := self.prompt.pop(rest)) is None:
             raise ValueError(self.prompt.describe_missing(row))
         messages, answer = self._read_turns(self._read_prompt(prompt, rest), row, rest)
+        messages = self._add_system_prompt_and_suffix(self._add_images(messages, rest))
 
         data_source = _pop(rest, "data_source", "")
         multiplier = _pop(rest, "loss_multiplier", 1.0)
@@ -147,7 +149,7 @@ class RowReader:
         messages = messages[len(system) :]
         for name in ("system", "system_prompt"):
             if text := _pop_text(rest, name):
-                if system and system[0]["content"].strip() != text.strip():
+                if system and text_of(system[0]).strip() != text.strip():
                     raise ValueError(
                         f"{name!r} is a second system message; remove it, or set data.prompt_key"
                     )
@@ -162,7 +164,7 @@ class RowReader:
     def _read_turns(
         self, messages: list[Message], row: dict[str, Any], rest: dict[str, Any]
     ) -> tuple[list[Message], Any]:
-        """Returns the final messages and the answer. The answer's column is removed from `rest`."""
+        """Returns all messages and the answer. The answer's column is removed from `rest`."""
         if messages[-1]["role"] == "assistant":
             raise ValueError(
                 "the prompt ends with the assistant's turn, which is for the model to write; "
@@ -171,14 +173,22 @@ class RowReader:
         answer = self.raw_answer = self.answer.pop(rest)
         if self._require_answer and (answer is None or (isinstance(answer, str) and not answer.strip())):
             raise ValueError(self.answer.describe_missing(row))
-        return self._add_system_prompt_and_suffix(messages), answer
+        return messages, answer
+
+    def _add_images(self, messages: list[Message], rest: dict[str, Any]) -> list[Message]:
+        """The images' column is removed from `rest`."""
+        for _, column, inside in _matches(tuple(self._config.image_key), tuple(rest)):
+            if not inside and holds_images(rest[column], messages):
+                return place_images(messages, column, rest.pop(column))
+        return messages
 
     def _add_system_prompt_and_suffix(self, messages: list[Message]) -> list[Message]:
         if self._config.prompt_suffix:
             user_messages = [message for message in messages if message["role"] == "user"]
             if not user_messages:
                 raise ValueError("the prompt has no user message for data.prompt_suffix")
-            user_messages[-1]["content"] += self._config.prompt_suffix
+            last = user_messages[-1]
+            last["content"] = as_content([*parts_of(last), {"type": "text", "text": self._config.prompt_suffix}])
         if self._config.system_prompt and all(message["role"] != "system" for message in messages):
             messages.insert(0, {"role": "system", "content": self._config.system_prompt})
         return messages
@@ -213,14 +223,12 @@ class SFTRowReader(RowReader):
             raise ValueError(
                 "no turn trains: an assistant turn must follow another message, and not have a weight of 0"
             )
-        return self._add_system_prompt_and_suffix(messages), None
+        return messages, None
 
 
 def _normalize_assistant_role(messages: list[Message]) -> list[Message]:
     """Renames roles such as "gpt" and "model" to "assistant"."""
-    return [
-        m | {"role": "assistant"} if m["role"].strip().lower() in ASSISTANT_ROLES else m for m in messages
-    ]
+    return [m | {"role": "assistant"} if is_from_assistant(m) else m for m in messages]
 
 
 def header_score(config: DataConfig, cells: list[str]) -> int:

@@ -7,9 +7,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 
+from megarl.chat.messages import with_images
 from megarl.data.prompt import Prompt
 from megarl.data.prompt_history import PromptHistory
 
@@ -100,12 +102,13 @@ def fingerprint(prompts: Sequence[Prompt]) -> str:
     """Hashes the prompts in order, so that a resumed run can tell whether its data has changed.
 
     Checkpoints store the hash, so its definition must not change. It leaves out `data_source`, which is
-    often just a file's name.
+    often just a file's name, and the folder of the images, whose names are hashes of their pixels.
     """
     encode = json.JSONEncoder(sort_keys=True, default=str).encode
     digest = hashlib.sha256()
     for prompt in prompts:
-        content = [prompt.messages, prompt.ground_truth, prompt.extra_info, prompt.loss_multiplier]
+        messages = with_images(prompt.messages, lambda path: Path(path).name)
+        content = [messages, prompt.ground_truth, prompt.extra_info, prompt.loss_multiplier]
         digest.update(encode(content).encode())
     return digest.hexdigest()
 

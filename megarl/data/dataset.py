@@ -5,15 +5,17 @@ import pickle
 import tempfile
 import weakref
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import overload
 
+from megarl.chat.images import ImageStore
 from megarl.config.schema.data import DataConfig
 from megarl.data.columns import RowReader, SFTRowReader
 from megarl.data.formats.opening import RowSource, open_shards
 from megarl.data.formats.rows import TOO_DEEP, BadRow, Location
+from megarl.data.image_storing import with_stored_images
 from megarl.data.prompt import Prompt
 from megarl.data.row_checks import RowChecker, RowConsumers
 from megarl.errors import InputError
@@ -40,11 +42,14 @@ def load_prompts(
     require_answer: bool = False,
     supervised: bool = False,
     consumers: RowConsumers | None = None,
+    images: ImageStore | None = None,
 ) -> "PromptDataset":
     """Returns the prompts of all sources, in order. `key` is the config key that errors name.
 
-    If `supervised` (for SFT), each prompt's messages end with the assistant's answer.
+    If `supervised` (for SFT), each prompt's messages end with the assistant's answer. Without a store for
+    the `images`, they are only checked.
     """
+    images = images or ImageStore(None, config.max_image_pixels)
     if not sources:
         raise InputError(f"{key}: no prompts are given; name a file, or a task such as arithmetic:train")
     # Every name is checked before the first file is read, which may take a while.
@@ -62,7 +67,9 @@ def load_prompts(
             else:
                 reader = RowReader(source_config, source.name, require_answer)
             checker = RowChecker(file, source_config, consumers or RowConsumers(), supervised=supervised)
-            _read_file(prompts, file, source, reader, checker)
+            rows = with_stored_images(_read_rows(source, reader, checker), images, source.folder)
+            _read_file(prompts, file, rows, reader)
+            checker.report()
         if len(prompts) == before:
             raise InputError(f"{key}: {spec} holds no prompts")
         _check_same_columns(spec, [summary for summary in prompts.sources_read if summary.end > before])
@@ -70,11 +77,12 @@ def load_prompts(
 
 
 def _read_file(
-    prompts: "PromptDataset", file: str, source: RowSource, reader: RowReader, checker: RowChecker
+    prompts: "PromptDataset", file: str, rows: Iterator[tuple[Location, Prompt]], reader: RowReader
 ) -> None:
     before = len(prompts)
     try:
-        _read_into(prompts, source, reader, checker)
+        for location, prompt in rows:
+            prompts.append(prompt, location)
     except BadRow as error:
         where = f"{file}, {error.location}" if error.location else file
         raise InputError(f"{where}: {error}") from None
@@ -93,23 +101,22 @@ def _check_same_columns(spec: str, shards: Sequence[SourceSummary]) -> None:
             )
 
 
-def _read_into(prompts: "PromptDataset", source: RowSource, reader: RowReader, checker: RowChecker) -> None:
+def _read_rows(source: RowSource, reader: RowReader, checker: RowChecker) -> Iterator[tuple[Location, Prompt]]:
     first = None
     for location, row in source.rows:
         first = first or (location, row)
         try:
             prompt = reader.read(row)
-            prompts.append(prompt, location)
         except ValueError as error:
             raise BadRow(location, str(error)) from None
         except RecursionError:
             raise BadRow(location, TOO_DEEP) from None
         if not source.generated:
             checker.check(location, prompt, reader.raw_answer)
+        yield location, prompt
     if first and reader.answer.key and not reader.answer.found:  # no row has `data.answer_key`
         location, row = first
         raise BadRow(location, reader.answer.describe_missing(row))
-    checker.report()
 
 
 class PromptDataset(Sequence[Prompt]):

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from megarl.chat.messages import text_of
 from megarl.data.prompt import Prompt
 from megarl.data.suspect_rows import RowProblem
 
@@ -30,7 +31,7 @@ _WHOLE_FORMULA = re.compile(rf"{_NO_PROSE}[^\n\t]*({_POSSIBLE})(?:[^\n\t]|{_POSS
 def lost_backslashes(prompt: Prompt, *, answer_is_formula: bool) -> Iterator[RowProblem]:
     """With `answer_is_formula`, the whole answer counts as a formula, even without dollar signs."""
     answers = list(_texts(prompt.ground_truth))
-    for text in [*(message["content"] for message in prompt.messages), *answers]:
+    for text in [*map(text_of, prompt.messages), *answers]:
         if text.isprintable():  # a quick way to tell that it has no control character
             continue
         if match := _CERTAIN.search(text):

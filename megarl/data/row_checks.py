@@ -1,4 +1,4 @@
-"""Finds rows that would not train as their author meant, such as those with images or damaged LaTeX.
+"""Finds rows that would not train as their author meant, such as those with audio or damaged LaTeX.
 
 Which checks apply depends on what the run does with a row. `suspect_rows.py` reports what they find.
 """
@@ -8,24 +8,23 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from megarl.chat.messages import images_of, text_of
 from megarl.config.schema.data import DataConfig
 from megarl.data.formats.rows import BadRow, CsvCell, Location
 from megarl.data.formats.spreadsheets import SpreadsheetCheck
+from megarl.data.image_columns import IMAGE_MARK, count_marks, holds_media
 from megarl.data.latex import lost_backslashes
 from megarl.data.prompt import Prompt
 from megarl.data.suspect_rows import RowProblem, SuspectRows
+from megarl.data.values import is_empty
 
 # The media columns of verl, slime and TRL, each with the placeholder that marks an item in the text.
 _MEDIA_MARKS = {name: f"<{kind}>" for kind in ("image", "video", "audio") for name in (kind, f"{kind}s")}
-_MEDIA_TEXT = re.compile(
-    r"""\bdata:(image|video|audio)/|\.(png|jpe?g|gif|webp|bmp|tiff?|mp4|mov|webm|wav|mp3|flac)(['"?]|$)"""
-    r"""|['"]bytes['"]: b['"]""",
-    re.IGNORECASE,
-)
 _SCHEMA_KEY = re.compile(r"""(name|title|function|description|parameters)["']\s*:""")
 _AGENT_LOOP_KEYS = ("tools_kwargs", "interaction_kwargs")  # in verl's `extra_info`
 _RESERVED_KEYS = ("truncated", "response_tokens")  # megarl adds these to a reward function's `extra_info`
 _NEEDS_TURNS = "set rollout.agent or rollout.environment, which find it in prompt.extra_info"
+_UNFILLED_MARK = RowProblem(IMAGE_MARK, "marks an image, but the row has none", "add it, or remove the mark")
 
 
 @dataclass(frozen=True)
@@ -49,6 +48,9 @@ class RowChecker:
         self._supervised = supervised
         self._suspects = SuspectRows(source)
         self._spreadsheet = SpreadsheetCheck(consumers.maths_grader)
+        # `<image>` in a row without images is a mistake only if the source's other rows have some.
+        self._has_images = False
+        self._unfilled_marks = SuspectRows(source)
 
     def check(self, location: Location, prompt: Prompt, raw_answer: Any) -> None:
         if not prompt.loss_multiplier:  # the row is not used
@@ -60,11 +62,17 @@ class RowChecker:
                 raise BadRow(location, str(error)) from None
         for problem in self._problems(location, prompt, raw_answer):
             self._suspects.add(location, problem)
+        if images_of(prompt.messages):
+            self._has_images = True
+        elif count_marks(prompt.messages):
+            self._unfilled_marks.add(location, _UNFILLED_MARK)
 
     def report(self) -> None:
         for location, problem in self._spreadsheet.ambiguous_answers():
             self._suspects.add(location, problem)
         self._suspects.report(strict=self._config.strict)
+        if self._has_images:
+            self._unfilled_marks.report(strict=self._config.strict)
 
     def _problems(self, location: Location, prompt: Prompt, raw_answer: Any) -> Iterator[RowProblem]:
         yield from _unseen_media(prompt)
@@ -77,26 +85,29 @@ class RowChecker:
         if self._consumers.has_own_reward:
             yield from _overwritten_keys(prompt)
         if isinstance(raw_answer, CsvCell):
-            user_texts = [message["content"] for message in prompt.messages if message["role"] == "user"]
+            user_texts = [text_of(message) for message in prompt.messages if message["role"] == "user"]
             question = user_texts[-1].removesuffix(self._config.prompt_suffix) if user_texts else ""
             yield from self._spreadsheet.check(location, question, raw_answer)
 
 
 def _unseen_media(prompt: Prompt) -> Iterator[RowProblem]:
-    cause = "holds media that the model would never see, as megarl trains on text only"
+    cause = "holds media that the model would never see"
+    texts = [text_of(message) for message in prompt.messages]
+    has_image_mark = any(IMAGE_MARK in text for text in texts)
     for holder in (prompt.extra_info, *prompt.messages):
         for name, value in holder.items():
-            if name not in _MEDIA_MARKS or _is_empty(value):
+            mark = _MEDIA_MARKS.get(name)
+            if mark is None and has_image_mark and holder is prompt.extra_info and holds_media(value):
+                mark = IMAGE_MARK
+            if mark is None or is_empty(value):
                 continue
-            mark = _MEDIA_MARKS[name]
-            if any(mark in message["content"] for message in prompt.messages):
-                yield RowProblem(
-                    name, f"{cause}: {mark} would stay in the prompt as plain text", "leave these rows out"
-                )
-            elif _holds_media(value):
-                yield RowProblem(
-                    name, cause, "leave these rows out, or rename it if only your own code reads it"
-                )
+            fix = f"leave these rows out, as megarl cannot train on {mark.strip('<>')}"
+            if mark == IMAGE_MARK:
+                fix = "give images as parts of the content, or in the column that data.image_key names"
+            if any(mark in text for text in texts):
+                yield RowProblem(name, f"{cause}: {mark} would stay in the prompt as plain text", fix)
+            elif holds_media(value):
+                yield RowProblem(name, cause, f"{fix}, or rename it if only your own code reads it")
 
 
 def _needs_agent_loop(prompt: Prompt) -> Iterator[RowProblem]:
@@ -109,7 +120,7 @@ def _needs_agent_loop(prompt: Prompt) -> Iterator[RowProblem]:
     if is_verls and name and "single_turn" not in name:
         yield RowProblem(f"agent_name: {name}", cause, _NEEDS_TURNS)
     for key in _AGENT_LOOP_KEYS:
-        if key in info and not _is_empty(info[key]):
+        if key in info and not is_empty(info[key]):
             yield RowProblem(key, cause, _NEEDS_TURNS)
 
 
@@ -128,19 +139,3 @@ def _overwritten_keys(prompt: Prompt) -> Iterator[RowProblem]:
         if key in prompt.extra_info:
             cause = "would not reach the reward function: that key of extra_info describes the response"
             yield RowProblem(key, cause, "rename it")
-
-
-def _is_empty(value: Any) -> bool:
-    """Nested nulls count as empty too: Parquet and CSV leave them where only other rows have a value."""
-    if isinstance(value, list | dict):
-        return all(map(_is_empty, value.values() if isinstance(value, dict) else value))
-    return value is None or (isinstance(value, str) and value.strip() in ("", "[]", "{}"))
-
-
-def _holds_media(value: Any) -> bool:
-    """Tells real media from other values of such a column, like the name of a Docker image."""
-    if isinstance(value, list | dict):
-        return any(map(_holds_media, value.values() if isinstance(value, dict) else value))
-    if isinstance(value, str):
-        return bool(_MEDIA_TEXT.search(value))
-    return not isinstance(value, int | float | None)  # bytes, or what `datasets` has decoded

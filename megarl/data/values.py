@@ -10,7 +10,7 @@ import reprlib
 from decimal import Decimal
 from typing import Any
 
-from megarl.chat.messages import Message, normalize_message
+from megarl.chat.messages import Message, images_of, normalize_message, text_of
 from megarl.data.formats.rows import TOO_DEEP, CsvCell
 from megarl.data.prompt import scalar_text
 from megarl.data.sharegpt import from_sharegpt
@@ -34,6 +34,13 @@ def without_nulls(value: Any, depth: int = 0) -> Any:
     return str(value) if isinstance(value, CsvCell) else value
 
 
+def is_empty(value: Any) -> bool:
+    """Nested nulls count as empty too: Parquet and CSV leave them where only other rows have a value."""
+    if isinstance(value, list | dict):
+        return all(map(is_empty, value.values() if isinstance(value, dict) else value))
+    return value is None or (isinstance(value, str) and value.strip() in ("", "[]", "{}"))
+
+
 def as_object(value: Any) -> Any:
     """Parses a dict that was saved as text. Any other value is returned unchanged."""
     return parse_literal(value) if isinstance(value, str) and _SAVED_OBJECT.match(value) else value
@@ -48,7 +55,7 @@ def as_messages(value: Any, role: str = "user") -> list[Message]:
     if not isinstance(value, list):
         raise ValueError(f"a prompt is text or a list of messages, not {reprlib.repr(value)}")
     messages = [_message(item) for item in value]
-    if not any(message["content"].strip() or message.get("tool_calls") for message in messages):
+    if not any(text_of(m).strip() or m.get("tool_calls") or images_of([m]) for m in messages):
         raise ValueError(f"the {'prompt' if role == 'user' else 'completion'} is empty")
     return messages
 

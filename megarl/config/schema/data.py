@@ -7,6 +7,8 @@ from pydantic import Field, PositiveInt, model_validator
 from megarl.config.migrations import with_old_defaults
 from megarl.config.schema.section import OneOrMany, PathOrName, Plugin, Resume, Section, Text, Trait
 
+DEFAULT_MAX_PIXELS = 2**25
+
 
 class DataConfig(Section):
     # A resume compares the contents of the files instead of their paths, so the files may move.
@@ -20,6 +22,8 @@ class DataConfig(Section):
     """The column that holds the prompt; a dot selects a nested field. If unset, the usual names are tried."""
     answer_key: Annotated[Text | None, Trait.PER_TASK] = None
     """The column that holds the answer. If unset, the usual names are tried."""
+    image_key: Annotated[list[Text], OneOrMany, Resume.FREE, Trait.PER_TASK] = ["images", "image"]
+    """The column that holds a row's images, or a list of names to try."""
     join_prompt_columns: Annotated[bool, Trait.PER_TASK] = True
     """Add the `input`, `system` and `history` columns of Alpaca's, ShareGPT's and SFT rows to the prompt."""
     answers_as_text: Annotated[bool, Trait.PER_TASK] = False
@@ -46,6 +50,8 @@ class DataConfig(Section):
     `file.py:name`."""
     max_row_bytes: Annotated[PositiveInt, Resume.FREE, Trait.PER_TASK] = 16 * 2**20
     """A row of the data that takes more bytes than this is refused."""
+    max_image_pixels: Annotated[PositiveInt, Resume.FREE, Trait.PER_TASK] = DEFAULT_MAX_PIXELS
+    """An image with more pixels than this, before the model's processor resizes it, is refused."""
 
     @property
     def has_curriculum(self) -> bool:

@@ -13,7 +13,7 @@ from megarl.config.schema.data import DataConfig
 from megarl.data.columns import header_score
 from megarl.data.formats.csv_rows import read_csv
 from megarl.data.formats.json_rows import read_json, read_jsonl
-from megarl.data.formats.rows import Location, Rows, check_text
+from megarl.data.formats.rows import Location, Rows, check_size
 from megarl.data.formats.shards import find_shards, shard_source_name
 from megarl.data.generated import GENERATED_TASKS, SPLITS
 from megarl.errors import InputError, suggest
@@ -33,6 +33,7 @@ class RowSource:
     name: str  # the default `data_source`
     rows: Rows
     generated: bool = False
+    folder: Path = Path()  # where the relative paths of its images start
 
 
 def needs_download(spec: str) -> bool:
@@ -72,7 +73,7 @@ def _open_rows(spec: str, config: DataConfig, key: str) -> RowSource:
             raise InputError(f"{key}: {spec}: write a Hugging Face data set as hf:NAME[:CONFIG]:SPLIT")
         name = match["name"]
         rows = _numbered(_read_hub(name, match["config"], match["split"], f"{key}: {spec}"), max_row_bytes)
-        return RowSource(Path(name).name if Path(name).is_dir() else name, rows)
+        return RowSource(Path(name).name, rows, folder=Path(name)) if Path(name).is_dir() else RowSource(name, rows)
 
     path = Path(spec).expanduser()
     if not path.exists():
@@ -86,9 +87,9 @@ def _open_rows(spec: str, config: DataConfig, key: str) -> RowSource:
         read = _JSON_READERS.get(suffix) or functools.partial(
             read_csv, name=spec, header_score=score, strict=config.strict
         )
-        return RowSource(inner.stem, _read_text(path, read, zipped, max_row_bytes))
+        return RowSource(inner.stem, _read_text(path, read, zipped, max_row_bytes), folder=path.parent)
     if suffix == ".parquet" and not zipped:
-        return RowSource(inner.stem, _numbered(_read_parquet(path), max_row_bytes))
+        return RowSource(inner.stem, _numbered(_read_parquet(path), max_row_bytes), folder=path.parent)
     raise InputError(
         f"{key}: {spec}: unknown format; the name must end in .parquet,"
         f" or in one of {', '.join(_TEXT_SUFFIXES)}, with or without .gz"
@@ -110,8 +111,9 @@ def _read_parquet(path: Path) -> Iterable[Any]:
     import pyarrow.parquet as pq
 
     try:
-        with pq.ParquetFile(path) as file:
-            for batch in file.iter_batches(batch_size=1024, use_threads=False):
+        # Read in small pieces, because a row group may hold gigabytes of images.
+        with pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
+            for batch in file.iter_batches(batch_size=64, use_threads=False):
                 for i, column in enumerate(batch.schema):
                     if column.type == pa.float32():  # cast through text, or 0.1 would become 0.10000000149
                         batch = batch.set_column(i, column.name, batch[i].cast("string").cast("float64"))
@@ -124,13 +126,37 @@ def _read_hub(name: str, config: str | None, split: str, label: str) -> Iterable
     import datasets
 
     try:
-        yield from datasets.load_dataset(name, config, split=split)
+        dataset = datasets.load_dataset(name, config, split=split)
+        _leave_images_encoded(dataset.info.features)
+        yield from dataset
     except Exception as error:  # the library's failures share no base class
         raise InputError(f"{label}: cannot be loaded: {error.__cause__ or error}") from None
+
+
+def _leave_images_encoded(feature: Any) -> None:
+    """`datasets` would decode them without a limit on pixels, and its errors would name no row."""
+    import datasets
+
+    if isinstance(feature, datasets.Image):
+        feature.decode = False
+    elif isinstance(feature, dict):
+        for inner in feature.values():
+            _leave_images_encoded(inner)
+    elif isinstance(feature, datasets.List | datasets.LargeList):
+        _leave_images_encoded(feature.feature)
 
 
 def _numbered(rows: Iterable[Any], max_bytes: int) -> Rows:
     for number, row in enumerate(rows, 1):
         location = Location("row", number)
-        check_text(repr(row), location, max_bytes)
+        check_size(_size_of(row), location, max_bytes)
         yield location, row
+
+
+def _size_of(value: Any) -> int:
+    """Counts bytes as they are, and all else as the text that spells it."""
+    if isinstance(value, dict):
+        return sum(len(str(key)) + _size_of(item) for key, item in value.items())
+    if isinstance(value, list) and value and isinstance(value[0], bytes | dict):
+        return sum(map(_size_of, value))
+    return len(value if isinstance(value, bytes) else repr(value).encode())
