@@ -15,7 +15,8 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from megarl.chat.messages import ASSISTANT_ROLES, Message, function_of
+from megarl.chat.messages import ASSISTANT_ROLES, Message, function_of, images_of, parts_of, text_of
+from megarl.chat.placeholders import Placeholders
 from megarl.chat.tools import Tool, example_tool
 from megarl.config.schema.data import DataConfig
 from megarl.errors import InputError
@@ -40,7 +41,10 @@ class ChatTemplate:
         config: DataConfig,
         run_folder: str | None = None,
         key: str = "data.chat_template",
+        placeholders: Placeholders | None = None,
     ) -> None:
+        """With `placeholders`, messages may have images, and the text has their `mark` for each."""
+        self._placeholders = placeholders
         self._key = key
         self._tokenizer = tokenizer
         self._config = config
@@ -99,8 +103,11 @@ class ChatTemplate:
         self, messages: list[Message], description: str, tools: list[Tool] | None = None, /, **arguments: Any
     ) -> str:
         """Like `render`, but lets the template leave out messages. For text that the model will not see."""
+        images = len(images_of(messages))
+        if images and not (self._placeholders and self._config.chat_template):
+            raise InputError(f"{description} has an image, which needs a model that takes images, and its template")
         if not self._config.chat_template:
-            return "\n\n".join(message["content"] for message in messages)
+            return "\n\n".join(map(text_of, messages))
         messages = [message | {"role": self._cached_role(message["role"])} for message in messages]
         for message in messages:
             if not message.get("tool_calls"):
@@ -109,6 +116,8 @@ class ChatTemplate:
         if tools:
             arguments["tools"] = tools
         try:
+            if images:
+                return self._apply_with_images(messages, arguments, images)
             return self._apply(messages, arguments)
         except Exception as error:  # a template may raise anything
             reason = f"{type(error).__name__}: {error}"
@@ -117,7 +126,27 @@ class ChatTemplate:
                     reason += f"; a call's arguments are not a JSON object: {broken[0]!r:.100}"
             raise InputError(f"{self._key}: cannot render {description}: {reason}") from error
 
+    def _apply_with_images(self, messages: list[Message], arguments: dict[str, Any], images: int) -> str:
+        placeholders = self._placeholders
+        assert placeholders
+        text = placeholders.swapped(self._apply(*placeholders.swapped([messages, arguments])))
+        if (shown := text.count(placeholders.mark)) != images:
+            raise ValueError(f"the template writes {placeholders.token} {shown} times for {images} images")
+        return text
+
+    @functools.cached_property
+    def _reads_only_parts(self) -> bool:
+        """Some vision models' templates loop over the content, and so would silently drop a string."""
+        if not self._placeholders:
+            return False
+        with contextlib.suppress(Exception):
+            question = [{"role": "user", "content": PLACEHOLDER}]
+            arguments = self._config.chat_template_args | {"tokenize": False}
+            return PLACEHOLDER not in self._tokenizer.apply_chat_template(question, **arguments)
+        return True
+
     def _apply(self, messages: list[Message], arguments: dict[str, Any]) -> str:
+        messages = [_with_parts(m) if self._reads_only_parts or images_of([m]) else m for m in messages]
         arguments = {"strftime_now": self._strftime_now} | arguments | {"tokenize": False}
         if any(message.get("tool_calls") for message in messages):
             # Most templates want a call's arguments as a dict. A few want JSON text, and fail on a dict.
@@ -148,6 +177,12 @@ def broken_arguments(message: Message) -> list[str]:
         for call, converted in zip(calls, parsed, strict=True)
         if not isinstance(function_of(converted)["arguments"], dict)
     ]
+
+
+def _with_parts(message: Message) -> Any:
+    """Returns the message with parts in transformers' form, in which an image holds nothing."""
+    parts = [part if part["type"] == "text" else {"type": "image"} for part in parts_of(message)]
+    return {**message, "content": parts}
 
 
 def _with_arguments_as(kind: type[dict[str, Any]] | type[str], message: Message) -> Message:

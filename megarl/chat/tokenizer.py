@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from megarl.chat.messages import Message, MessageToolCall
+from megarl.chat.messages import Message, MessageToolCall, images_of
+from megarl.chat.placeholders import ImageSpan, ImageSupport, Placeholders
 from megarl.chat.template import PLACEHOLDER, ChatTemplate
 from megarl.chat.thinking import is_tag
 from megarl.chat.tools import Tool
@@ -20,19 +21,23 @@ _CHARACTERS_PER_TOKEN = 8  # a first guess, generous for most text
 class ChatTokenizer:
     """A model's Hugging Face tokenizer, together with its chat template."""
 
-    def __init__(self, folder: Path, config: DataConfig, run_folder: str | None = None) -> None:
+    def __init__(self, folder: Path, config: DataConfig, run_folder: str | None = None, images: ImageSupport | None = None) -> None:
         require_chat_template(folder, config)
         self._config = config
         self.tokenizer = _load_tokenizer(folder)
-        self.template = ChatTemplate(self.tokenizer, config, run_folder)
+        self.placeholders = Placeholders(folder, self.tokenizer, images) if images else None
+        self.template = ChatTemplate(self.tokenizer, config, run_folder, placeholders=self.placeholders)
         self.eos: int | None = self.tokenizer.eos_token_id
         self._added_tokens = self.tokenizer.added_tokens_decoder  # by id
         self._special_ids_except_tags = {
             i for i, token in self._added_tokens.items() if token.special and not is_tag(token.content)
         }
 
-    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
-        """Raises InputError for a lone surrogate, such as the JSON escape `\\ud83d` gives."""
+    def encode(self, text: str, *, add_special_tokens: bool = False, images: Sequence[str] = ()) -> list[int]:
+        """`images` are those that the template has marked in the text.
+
+        Raises InputError for a lone surrogate, such as the JSON escape `\\ud83d` gives.
+        """
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -40,7 +45,20 @@ class ChatTokenizer:
             raise InputError(
                 f"the tokenizer cannot take half of a character, {text[error.start]!r}, in {around!r:.200}"
             ) from None
-        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        ids = self.tokenizer.encode(self.unmarked(text), add_special_tokens=add_special_tokens, verbose=False)
+        if self.placeholders and (expansions := self.placeholders.expansions(text, ids, images)):
+            return [new for index, token in enumerate(ids) for new in expansions.get(index, [token])]
+        return ids
+
+    def unmarked(self, text: str) -> str:
+        """Returns rendered text as the template wrote it, with one placeholder for each image."""
+        return self.placeholders.unmarked(text) if self.placeholders else text
+
+    def find_images(self, ids: list[int], messages: Sequence[Message]) -> list[ImageSpan]:
+        """`ids` encode these messages, as a prompt or as an observation, or are empty."""
+        if not (ids and self.placeholders):
+            return []
+        return list(self.placeholders.find_spans(ids, images_of(messages)))
 
     def decode(self, ids: list[int], *, special: bool = False) -> str:
         """Special tokens are left out of the text, unless `special` is set."""
@@ -73,7 +91,7 @@ class ChatTokenizer:
         text = self.template.render(messages, description, tools, **template_arguments or {})
         if limit is not None and self._is_clearly_too_long(text, limit):
             return []
-        ids = self.encode(text, add_special_tokens=self.needs_special_tokens(text))
+        ids = self.encode(text, add_special_tokens=self.needs_special_tokens(text), images=images_of(messages))
         if not ids:
             raise InputError(f"{description} has no tokens")
         return ids if limit is None or len(ids) <= limit else []
@@ -102,7 +120,7 @@ class ChatTokenizer:
             text = self.template.render(messages, "")
         if self._is_clearly_too_long(text, limit):
             return None
-        ids = self.encode(text)
+        ids = self.encode(text, images=images_of(messages))
         if self._config.chat_template:
             ids = ids[self._count_already_sampled(ids, dummy_turn, end_token, arguments) :]
         return ids if len(ids) <= limit else None
@@ -166,10 +184,13 @@ class ChatTokenizer:
         limit = max(limit, 0) + _CUT_MARGIN_TOKENS
         size = limit * _CHARACTERS_PER_TOKEN
         while size < len(text):
-            if len(self.encode(text[:size])) > limit:
+            if len(self.encode(self._without_marks(text[:size]))) > limit:
                 return True
             size *= 2
         return False
+
+    def _without_marks(self, text: str) -> str:
+        return text.replace(self.placeholders.mark, "") if self.placeholders else text
 
 
 def require_chat_template(folder: Path, config: DataConfig) -> None:

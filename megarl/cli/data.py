@@ -15,6 +15,7 @@ import typer
 from megarl.errors import InputError
 
 if TYPE_CHECKING:
+    from megarl.chat.messages import Message
     from megarl.chat.tokenizer import ChatTokenizer
     from megarl.config import Config
     from megarl.data import Prompt
@@ -95,6 +96,7 @@ def _renderer(config: "Config", prompts: Sequence["Prompt"]) -> _Render:
     from megarl.algorithms import load_objective
     from megarl.chat.tokenizer import ChatTokenizer
     from megarl.models.model_folder import model_folder
+    from megarl.rollout.image_support import read_image_support
     from megarl.rollout.sft_checks import check_sft_rows
     from megarl.rollout.sft_rows import SFTRowBuilder
     from megarl.rollout.template_checks import check_chat_template
@@ -102,23 +104,24 @@ def _renderer(config: "Config", prompts: Sequence["Prompt"]) -> _Render:
     if config.model.path is None:
         raise InputError("--render: needs model.path=FOLDER, or a hub name, for the tokenizer")
     folder = model_folder(config.model.path, weights=False)
-    check_chat_template(folder, config.data, prompts, has_agent=bool(config.rollout.agent))
+    images = read_image_support(folder, config.model)
+    check_chat_template(folder, config.data, prompts, has_agent=bool(config.rollout.agent), images=images)
     if load_objective(config).samples_responses:
-        return functools.partial(_prompt_rows, ChatTokenizer(folder, config.data))
-    builder = SFTRowBuilder(folder, config.data)
+        return functools.partial(_prompt_rows, ChatTokenizer(folder, config.data, images=images))
+    builder = SFTRowBuilder(folder, config.data, images=images)
     check_sft_rows(builder, prompts)
     return functools.partial(_sft_rows, builder)
 
 
 def _prompt_rows(chat: "ChatTokenizer", prompt: "Prompt") -> list[_RenderedRow]:
     name = prompt.origin
-    text = chat.template.render(prompt.messages, name, prompt.tools)
+    text = chat.unmarked(chat.template.render(prompt.messages, name, prompt.tools))
     return [_RenderedRow(text, len(chat.encode_prompt(prompt.messages, name, tools=prompt.tools)))]
 
 
 def _sft_rows(builder: "SFTRowBuilder", prompt: "Prompt") -> list[_RenderedRow]:
     rows = [(text, builder.tokenize(text)) for text in builder.render(prompt)]
-    return [_RenderedRow(text.text, len(row), text.turns, sum(row.response_mask)) for text, row in rows]
+    return [_RenderedRow(builder.chat.unmarked(text.text), len(row), text.turns, sum(row.response_mask)) for text, row in rows]
 
 
 def _describe_lengths(prompts: Sequence["Prompt"], render: _Render, limit: int | None) -> str:
@@ -217,7 +220,7 @@ def _summary(prompts: "PromptDataset", render: _Render | None, limit: int | None
     for prompt in prompts[:SHOWN_PROMPTS]:
         yield ""
         for message in prompt.messages:
-            yield f"{message['role']}: {message['content']}"
+            yield f"{message['role']}: {_shown_content(message)}"
         if prompt.messages[-1]["role"] != "assistant":
             yield f"answer: {prompt.answer}"
         if prompt.extra_info:
@@ -230,6 +233,16 @@ def _summary(prompts: "PromptDataset", render: _Render | None, limit: int | None
     if len(prompts) > SHOWN_PROMPTS:
         yield ""
         yield f"... and {len(prompts) - SHOWN_PROMPTS:,} more; --json prints them all"
+
+
+def _shown_content(message: "Message") -> str:
+    from megarl.chat.images import image_size
+    from megarl.chat.messages import parts_of
+
+    return "".join(
+        part["text"] if part["type"] == "text" else "[image {} x {}]".format(*image_size(part["image_url"]["url"]))
+        for part in parts_of(message)
+    )
 
 
 def _printable(line: str) -> str:

@@ -64,6 +64,16 @@ def check_frozen_models(config: Config, files: Path, student: Architecture) -> t
     return config, min(contexts, default=None)
 
 
+def why_frozen_models_refuse_images(config: Config) -> str:
+    """Returns "" if all of them take images."""
+    for role, frozen in frozen_models(config).items():
+        with naming_model(role):
+            folder = model_folder(str(frozen.model.path), weights=False)
+            if not read_architecture(folder, frozen.model).vision:
+                return f"the {role}, {frozen.model.path}, takes only text"
+    return ""
+
+
 def check_same_tokens(role: str, student: Path, other: Path) -> None:
     """Each of the student's token ids must mean the same to the other model, which may have more ids."""
     with naming_model(role):

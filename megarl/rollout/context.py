@@ -1,11 +1,13 @@
-"""What all episodes of a task share: the config, the tokenizer and the parser."""
+"""What all episodes of a task share: the config, the tokenizer, the images and the parser."""
 
 import functools
 import logging
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from megarl.chat.messages import Message
+from megarl.chat.placeholders import ImageSpan
 from megarl.chat.thinking import opened_thinking
 from megarl.chat.tokenizer import ChatTokenizer
 from megarl.chat.tools import IGNORED_TOOLS, Tool, describes_tools
@@ -13,6 +15,7 @@ from megarl.config import Config
 from megarl.engines.completion import Completion
 from megarl.errors import InputError
 from megarl.rollout.episode import EpisodeBudget, GradedTurn
+from megarl.rollout.image_support import open_image_store, read_image_support
 from megarl.rollout.parser import TurnParser
 from megarl.rollout.transcript import Transcript
 
@@ -30,7 +33,9 @@ class RolloutContext:
         self.config = config
         self.max_prompt_tokens = max_prompt_tokens
         self.max_input_tokens = sys.maxsize  # the longest input that the engine takes, at any turn
-        self.chat = ChatTokenizer(Path(config.model.path), config.data, config.run.dir)
+        support = read_image_support(Path(config.model.path), config.model)
+        self.chat = ChatTokenizer(Path(config.model.path), config.data, config.run.dir, support)
+        self.images = open_image_store(config, support)
         self._keep_stop_tokens = (
             rollout.has_turns if rollout.keep_stop_tokens is None else rollout.keep_stop_tokens
         )
@@ -55,8 +60,12 @@ class RolloutContext:
         rollout = self.config.rollout
         return EpisodeBudget(rollout.max_turns, rollout.max_new_tokens, self.max_input_tokens)
 
-    def new_row(self, prompt_ids: list[int]) -> Transcript:
-        return Transcript(self.chat, prompt_ids, self._keep_stop_tokens)
+    def new_row(self, prompt_ids: list[int], images: Sequence[ImageSpan] = ()) -> Transcript:
+        return Transcript(self.chat, prompt_ids, images, self._keep_stop_tokens)
+
+    def row_of_prompt(self, prompt_ids: list[int], messages: list[Message]) -> Transcript:
+        """`prompt_ids` encode the messages, or are empty."""
+        return self.new_row(prompt_ids, self.chat.find_images(prompt_ids, messages))
 
     def prompt_end(self, input_ids: list[int]) -> str:
         """Decodes the last few tokens before a turn, which show whether the template opened its thinking."""

@@ -8,6 +8,7 @@ from typing import Any
 from megarl.batch import Batch
 from megarl.batch.mask_reasons import ends_in_a_loop
 from megarl.batch.rollout_rows import to_json
+from megarl.chat.messages import text_of
 from megarl.chat.stop_tokens import read_stop_tokens
 from megarl.config import Config
 from megarl.config.schema.tasks import naming_task
@@ -64,7 +65,7 @@ class GroupSampler:
             prompt.messages, prompt.display_name, context.max_prompt_tokens, prompt.tools
         )
         if prompt.loss_multiplier == 0:
-            skipped = EpisodeResult([context.new_row(prompt_ids)], skipped=True)
+            skipped = EpisodeResult([context.row_of_prompt(prompt_ids, prompt.messages)], skipped=True)
             return self._to_batch(prompt, group, [skipped] * samples)
 
         async def grade(episode: EpisodeResult) -> EpisodeResult:
@@ -111,6 +112,8 @@ class GroupSampler:
             group=[group] * len(rows),
             prompt_ids=[row.prompt_ids for row in rows],
             response_ids=[row.response_ids for row in rows],
+            images=[[image.path for image in row.images] for row in rows],
+            image_spans=[[(image.start, image.stop) for image in row.images] for row in rows],
             response_mask=[row.response_mask for row in rows],
             logprobs=[row.logprobs for row in rows],
             truncated=[episode.truncated for episode in episodes],
@@ -181,4 +184,4 @@ def _json_column(value: Any, rows: int) -> list[str]:
 
 
 def _excerpt(prompt: Prompt) -> str:
-    return f"{prompt.messages[-1]['content'][:_EXCERPT_CHARACTERS]} [...]"
+    return f"{text_of(prompt.messages[-1])[:_EXCERPT_CHARACTERS]} [...]"

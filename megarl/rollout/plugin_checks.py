@@ -15,6 +15,7 @@ from megarl.rollout.agents.agent_host import load_agent
 from megarl.rollout.environments.environment_host import load_environment
 
 if TYPE_CHECKING:
+    from megarl.chat.images import ImageStore
     from megarl.config import Config
 
 
@@ -42,10 +43,10 @@ def check_plugins(config: Config) -> None:
         load_agent(config.rollout.agent, config.rollout.agent_args)
 
 
-def load_checked_prompts(config: Config, key: str, files: Sequence[str]) -> PromptDataset:
+def load_checked_prompts(config: Config, key: str, files: Sequence[str], images: ImageStore | None = None) -> PromptDataset:
     """Reads the files that `key` names, and refuses a row that the reward function could not grade."""
     return load_prompts(
-        files, config.data, key=key, require_answer=needs_answer(config), consumers=row_consumers(config)
+        files, config.data, key=key, require_answer=needs_answer(config), consumers=row_consumers(config), images=images
     )
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
-from megarl.chat.messages import Message, function_of
+from megarl.chat.messages import Message, function_of, images_of, text_of
 from megarl.chat.template import PLACEHOLDER, broken_arguments
 from megarl.data.prompt import Prompt, trained_turns
 from megarl.data.suspect_rows import refuse_if_strict
@@ -78,7 +78,7 @@ def _parts_left_out(builder: SFTRowBuilder, prompt: Prompt) -> Iterator[str]:
 
 def _parts(message: Message) -> dict[str, str]:
     """Returns the texts that must train verbatim, by the names that errors use, without empty ones."""
-    thinking, _, content = message["content"].rpartition(END_OF_THINKING)
+    thinking, _, content = text_of(message).rpartition(END_OF_THINKING)
     parts = {"content": content, "think block": thinking.strip().removeprefix("<think>")}
     parts |= {field: str(message.get(field, "")) for field in _THINKING_FIELDS}
     parts["arguments"] = next(iter(broken_arguments(message)), "")
@@ -88,7 +88,7 @@ def _parts(message: Message) -> dict[str, str]:
 def _marked(turn: Message) -> Message:
     """Ends each of the turn's parts and calls' names with a marker, so that no other text passes for it."""
     parts = _parts(turn)
-    thinking, tag, content = turn["content"].rpartition(END_OF_THINKING)
+    thinking, tag, content = text_of(turn).rpartition(END_OF_THINKING)
     if "think block" in parts:
         thinking += f"{PLACEHOLDER}thinking"
     if "content" in parts:
@@ -106,7 +106,7 @@ def _marked(turn: Message) -> Message:
 
 def _kind_of(message: Message) -> tuple[object, ...]:
     """Returns all that templates tell messages apart by."""
-    content = message["content"]
+    content = text_of(message)
     tags = content.count("<think>"), content.count(END_OF_THINKING), content.lstrip().startswith("<think>")
     calls = len(message.get("tool_calls") or ())
-    return message["role"], message.get("weight") == 0, calls, *tags, *_parts(message)
+    return message["role"], message.get("weight") == 0, calls, bool(images_of([message])), *tags, *_parts(message)

@@ -6,11 +6,12 @@ new row starts.
 """
 
 import bisect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from megarl.chat.messages import Message
+from megarl.chat.messages import Message, images_of, text_of
+from megarl.chat.placeholders import ImageSpan, ImageSupport
 from megarl.chat.stop_tokens import read_stop_tokens
 from megarl.chat.template import PLACEHOLDER
 from megarl.chat.thinking import opened_thinking
@@ -30,6 +31,7 @@ class SFTText:
 
     text: str
     turns: tuple[slice, ...]  # the characters of each turn that trains
+    history: Sequence[Message] = ()  # the messages before the last turn, whose images the text marks
 
     @property
     def trained(self) -> list[str]:
@@ -43,6 +45,7 @@ class SFTRow:
     prompt_ids: list[int]
     response_ids: list[int]
     response_mask: list[bool]
+    images: Sequence[ImageSpan] = ()
 
     def __len__(self) -> int:
         return len(self.prompt_ids) + len(self.response_ids)
@@ -51,8 +54,8 @@ class SFTRow:
 class SFTRowBuilder:
     """Builds rows in two steps: `render` gives their texts, and `tokenize` the tokens of each."""
 
-    def __init__(self, folder: Path, config: DataConfig, run_folder: str | None = None) -> None:
-        self.chat = ChatTokenizer(folder, config, run_folder)
+    def __init__(self, folder: Path, config: DataConfig, run_folder: str | None = None, images: ImageSupport | None = None) -> None:
+        self.chat = ChatTokenizer(folder, config, run_folder, images)
         self.config = config
         tokenizer = self.chat.tokenizer
         if not tokenizer.is_fast:
@@ -66,17 +69,17 @@ class SFTRowBuilder:
     def render(self, prompt: Prompt) -> list[SFTText]:
         turns = self._templated_turns(prompt) if self.config.chat_template else self._plain_turns(prompt)
         texts: list[SFTText] = []
-        for context, turn_text in turns:
+        for index, (context, turn_text) in zip(trained_turns(prompt.messages), turns, strict=True):
             span = slice(len(context), len(context) + len(turn_text))
             continues_row = bool(texts) and context.startswith(texts[-1].text)
             earlier_spans = texts.pop().turns if continues_row else ()
-            texts.append(SFTText(context + turn_text, (*earlier_spans, span)))
+            texts.append(SFTText(context + turn_text, (*earlier_spans, span), prompt.messages[:index]))
         return texts
 
     def tokenize(self, text: SFTText) -> SFTRow:
         """Tokenises the text as a whole. A token trains if any of its characters lies in a trained turn."""
         encoded = self.chat.tokenizer(
-            text.text,
+            self.chat.unmarked(text.text),
             add_special_tokens=self.chat.needs_special_tokens(text.text),
             return_offsets_mapping=True,
             verbose=False,
@@ -90,8 +93,15 @@ class SFTRowBuilder:
             first = max(1, bisect.bisect_right(ends, turn.start))  # token 0 has nothing to be predicted from
             end = bisect.bisect_left(starts, turn.stop)
             mask[first:end] = [True] * (end - first)
+        ids = ids[: len(mask)]
+        if self.chat.placeholders:
+            expansions = self.chat.placeholders.expansions(text.text, ids, images_of(text.history))
+            for index, expanded in reversed(expansions.items()):
+                ids[index : index + 1] = expanded
+                mask[index : index + 1] = [mask[index]] * len(expanded)
         prompt_length = mask.index(True) if any(mask) else len(mask)
-        return SFTRow(ids[:prompt_length], ids[prompt_length : len(mask)], mask[prompt_length:])
+        images = self.chat.find_images(ids, text.history)
+        return SFTRow(ids[:prompt_length], ids[prompt_length:], mask[prompt_length:], images)
 
     def _plain_turns(self, prompt: Prompt) -> Iterator[tuple[str, str]]:
         """Yields the context and text of each trained turn. Without a template, nothing separates them."""
@@ -107,7 +117,7 @@ class SFTRowBuilder:
                     "template can write; turn it on, or put the calls into the messages' content"
                 )
             context += self.chat.template.render(prompt.messages[next_message:index], "")
-            turn_text = self._with_eos(message["content"])
+            turn_text = self._with_eos(text_of(message))
             if index in trained:
                 yield context, turn_text
             context += turn_text
@@ -129,7 +139,7 @@ class SFTRowBuilder:
         else:
             context, turn_text = self._split_rewritten(prompt, history, turn, generation_prompt)
         if END_OF_THINKING in self.chat.template.source:
-            context, turn_text = _restore_thinking(context, turn_text, generation_prompt, turn["content"])
+            context, turn_text = _restore_thinking(context, turn_text, generation_prompt, text_of(turn))
         return context, self._through_stop_token(prompt, index, turn_text)
 
     def _split_rewritten(

@@ -1,10 +1,12 @@
 """Records the tokens of one row while its episode runs."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from megarl.chat.placeholders import ImageSpan
 from megarl.chat.tokenizer import ChatTokenizer
 from megarl.engines.completion import Completion
 from megarl.rollout.parser import ParsedTurn
@@ -16,10 +18,11 @@ class Transcript:
     Tokens are only ever appended. Tokenising the text again could give other ids than the model sampled.
     """
 
-    def __init__(self, chat: ChatTokenizer, prompt_ids: list[int], keep_stop_tokens: bool) -> None:
+    def __init__(self, chat: ChatTokenizer, prompt_ids: list[int], images: Sequence[ImageSpan], keep_stop_tokens: bool) -> None:
         self._chat = chat
         self._keep_stop_tokens = keep_stop_tokens
         self.prompt_ids = prompt_ids
+        self.images = tuple(images)  # of the prompt and the observations
         self.response_ids: list[int] = []
         self.response_mask: list[bool] = []  # true for the model's own tokens, which train
         self.logprobs: list[float] = []  # the engine's; NaN for a token that it did not sample
@@ -59,7 +62,9 @@ class Transcript:
         self.tool_calls += len(parsed.calls)
         self.broken_calls += parsed.broken_calls
 
-    def add_observation(self, ids: list[int]) -> None:
+    def add_observation(self, ids: list[int], images: Sequence[ImageSpan] = ()) -> None:
+        """The images' spans are counted from the start of `ids`."""
+        self.images += tuple(image.shifted(self.length) for image in images)
         self._append(ids, [math.nan] * len(ids), trained=False)
 
     def routed_experts(self) -> np.ndarray:

@@ -37,10 +37,10 @@ class SingleTurnRunner:
         self, prompt: Prompt, prompt_ids: list[int], generate: Generate, grade: Grade
     ) -> EpisodeResult:
         context = self._context
-        row = context.new_row(prompt_ids)
+        row = context.row_of_prompt(prompt_ids, prompt.messages)
         if not prompt_ids:
             return EpisodeResult([row], skipped=True)
-        completion = await generate(prompt_ids, context.config.rollout.max_new_tokens)
+        completion = await generate(prompt_ids, context.config.rollout.max_new_tokens, images=row.images)
         row.add_turn(completion)
         turn = GradedTurn(prompt.messages, context.prompt_end(prompt_ids), completion, row)
         text = context.turn_text(completion)
@@ -57,7 +57,7 @@ class EnvironmentRunner:
         self._context = context
         rollout = context.config.rollout
         program = "megarl.rollout.environments.environment_host:EnvironmentHost"
-        arguments = (rollout.environment, rollout.environment_args)
+        arguments = (rollout.environment, rollout.environment_args, context.images)
         self._processes = ProcessPool(
             "rollout.environment", program, arguments, rollout.max_episodes, limit_key="rollout.max_episodes"
         )
@@ -95,7 +95,7 @@ class EnvironmentRunner:
         """Returns the episode without the environment's score, which is final only once it is closed."""
         context = self._context
         # An episode that fails before its first turn still needs a row, so it gets the original prompt.
-        failed = EpisodeResult([context.new_row(prompt_ids)], skipped=not prompt_ids)
+        failed = EpisodeResult([context.row_of_prompt(prompt_ids, prompt.messages)], skipped=not prompt_ids)
         too_long = EpisodeResult([context.new_row([])], skipped=True)
 
         opening = await environment.reset(prompt)
@@ -113,7 +113,7 @@ class EnvironmentRunner:
         if not opening_ids:
             return too_long
 
-        row = context.new_row(opening_ids)
+        row = context.row_of_prompt(opening_ids, messages)
         return await self._take_turns(row, messages, tools, generate, environment)
 
     async def _take_turns(
@@ -130,7 +130,7 @@ class EnvironmentRunner:
         history: list[Any] = opening
         while True:
             input_ids = row.ids
-            completion = await generate(input_ids, budget.tokens_left)
+            completion = await generate(input_ids, budget.tokens_left, images=row.images)
             row.add_turn(completion)
             budget.spend(turns=1, tokens=row.length - len(input_ids))
             turn = GradedTurn(history, context.prompt_end(input_ids), completion, row)
@@ -171,6 +171,6 @@ class EnvironmentRunner:
                 return result
             if observation_ids is None:
                 return replace(result, truncated=True)
-            row.add_observation(observation_ids)
+            row.add_observation(observation_ids, context.chat.find_images(observation_ids, observation))
             budget.spend(tokens=len(observation_ids))
             history = [*row.messages, *observation]

@@ -7,6 +7,7 @@ from megarl.cluster.object_store import store_batch
 from megarl.config import Config
 from megarl.config.schema.tasks import naming_task
 from megarl.data.prompt import Prompt
+from megarl.rollout.image_support import read_image_support
 from megarl.rollout.sft_rows import SFTRow, SFTRowBuilder
 
 _EMPTY_ROW = SFTRow([], [], [])
@@ -16,9 +17,10 @@ class SFTWorker:
     def __init__(self, config: Config, folder: Path, context_length: int) -> None:
         self._builders: dict[str, SFTRowBuilder] = {}
         self._max_row_tokens: dict[str, int] = {}
+        images = read_image_support(folder, config.model)
         for task, task_config in config.task_configs.items():
             data = task_config.data
-            self._builders[task] = SFTRowBuilder(folder, data, config.run.dir)
+            self._builders[task] = SFTRowBuilder(folder, data, config.run.dir, images)
             self._max_row_tokens[task] = min(data.max_prompt_tokens or context_length, context_length)
 
     def prepare(self, prompts: dict[int, Prompt]) -> Batch:
@@ -47,6 +49,8 @@ class SFTWorker:
         return Batch(
             prompt_ids=[row.prompt_ids for row in rows],
             response_ids=[row.response_ids for row in rows],
+            images=[[image.path for image in row.images] for row in rows],
+            image_spans=[[(image.start, image.stop) for image in row.images] for row in rows],
             response_mask=[row.response_mask for row in rows],
             prompt_text=[builder.chat.decode(row.prompt_ids) for row in rows],
             response_text=[builder.chat.decode(row.response_ids) for row in rows],

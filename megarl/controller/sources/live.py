@@ -9,6 +9,7 @@ from typing import Self
 
 from megarl.algorithms import load_objective
 from megarl.batch import Batch
+from megarl.chat.images import ImageStore
 from megarl.cluster.runtime import own_node_address
 from megarl.config import Config
 from megarl.config.schema.tasks import naming_task
@@ -37,6 +38,7 @@ from megarl.metrics.engine_metrics import engine_metrics
 from megarl.models.file_checks import check_tokenizer
 from megarl.rewards.settings import check_node
 from megarl.rollout import plugin_checks
+from megarl.rollout.image_support import read_image_support
 from megarl.rollout.schedule.buffer import Buffer
 from megarl.rollout.schedule.dispatcher import Dispatcher
 from megarl.rollout.template_checks import check_chat_template
@@ -71,8 +73,8 @@ class LiveSource(PromptFileSource):
         self._grading_check = GradingCheck(config)
 
     @classmethod
-    def load_files(cls, config: Config, key: str, files: Sequence[str]) -> PromptDataset:
-        return plugin_checks.load_checked_prompts(config, key, files)
+    def load_files(cls, config: Config, key: str, files: Sequence[str], images: ImageStore | None = None) -> PromptDataset:
+        return plugin_checks.load_checked_prompts(config, key, files, images)
 
     @classmethod
     def read_data(cls, config: Config, model: ModelInfo) -> SourceData:
@@ -201,12 +203,13 @@ def _read_and_check(config: Config, model: ModelInfo, *, train: bool) -> SourceD
     if config.cluster.address is None:  # otherwise this node may not grade; those that do check themselves
         check_node(config)
     check_engine(config, model.architecture, train=train)
-    data = LiveSource.read_tasks(config, train=train)
+    images = read_image_support(model.files, config.model)
+    data = LiveSource.read_tasks(config, images, train=train)
     for task, task_config in config.task_configs.items():
         with naming_task(task):
             has_agent = bool(task_config.rollout.agent)
             check_chat_template(
-                model.files, task_config.data, prompts_of_task(data, task), has_agent=has_agent
+                model.files, task_config.data, prompts_of_task(data, task), has_agent=has_agent, images=images
             )
     return data
 

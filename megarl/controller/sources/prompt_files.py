@@ -5,35 +5,44 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 
+from megarl.chat.images import ImageStore
+from megarl.chat.placeholders import ImageSupport
 from megarl.config import Config
 from megarl.config.schema.tasks import naming_task, task_prefix
+from megarl.controller.frozen_checks import why_frozen_models_refuse_images
 from megarl.controller.sources.source import Source, SourceData
 from megarl.data import Prompt, PromptCursor, fingerprint_of_tasks
 from megarl.data.dataset import PromptDataset
 from megarl.data.formats.opening import MissingFile, needs_download, open_shards
 from megarl.errors import InputError
+from megarl.rollout.image_support import open_image_store
 
 
 class PromptFileSource(Source):
     @classmethod
     @abstractmethod
-    def load_files(cls, config: Config, key: str, files: Sequence[str]) -> PromptDataset:
-        """Reads the files that `key` names. `config` is that of their task."""
+    def load_files(cls, config: Config, key: str, files: Sequence[str], images: ImageStore | None = None) -> PromptDataset:
+        """Reads the files that `key` names. `config` is that of their task.
+
+        Without a store for the `images`, they are only checked.
+        """
 
     @classmethod
-    def read_files(cls, config: Config, key: str, files: Sequence[str]) -> PromptDataset:
-        return cls.load_files(config, key, files) if files else PromptDataset()
+    def read_files(cls, config: Config, key: str, files: Sequence[str], images: ImageStore | None = None) -> PromptDataset:
+        return cls.load_files(config, key, files, images) if files else PromptDataset()
 
     @classmethod
-    def read_tasks(cls, config: Config, *, train: bool = True) -> SourceData:
+    def read_tasks(cls, config: Config, support: ImageSupport | None, *, train: bool = True) -> SourceData:
         """Every task's validation prompts and, with `train`, the training prompts of those with a weight."""
         training: dict[str, Sequence[Prompt]] = {}
         validation: list[Prompt] = []
+        refusal = why_frozen_models_refuse_images(config) if support and train else ""
         for task, task_config in config.task_configs.items():
             trains = train and task in config.task_weights
+            images = open_image_store(task_config, support, refusal)
             with naming_task(task):
-                held_out = cls.read_files(task_config, "data.validation", task_config.data.validation)
-                prompts = cls.read_files(task_config, "data.train", task_config.data.train if trains else [])
+                held_out = cls.read_files(task_config, "data.validation", task_config.data.validation, images)
+                prompts = cls.read_files(task_config, "data.train", task_config.data.train if trains else [], images)
             prompts.task = held_out.task = task
             validation += _first_of_each_data_source(held_out, task_config.validation.max_prompts)
             if trains:

@@ -7,6 +7,7 @@ from typing import Self
 import torch
 
 from megarl.batch import Batch
+from megarl.chat.images import ImageStore
 from megarl.cluster.nodes import Nodes
 from megarl.cluster.placement import Slot
 from megarl.cluster.worker_group import Call, WorkerGroup
@@ -26,6 +27,7 @@ from megarl.data import Position, Prompt, PromptCursor, TaskMix
 from megarl.data.dataset import PromptDataset, load_prompts
 from megarl.metrics.batch_metrics import rows_by_task
 from megarl.models.file_checks import check_tokenizer
+from megarl.rollout.image_support import read_image_support
 from megarl.rollout.sft_checks import check_sft_rows
 from megarl.rollout.sft_rows import SFTRowBuilder
 from megarl.rollout.template_checks import check_chat_template
@@ -83,8 +85,8 @@ class SupervisedSource(PromptFileSource):
         self._ahead: list[Call[Batch]] = []
 
     @classmethod
-    def load_files(cls, config: Config, key: str, files: Sequence[str]) -> PromptDataset:
-        return load_prompts(files, config.data, key=key, supervised=True)
+    def load_files(cls, config: Config, key: str, files: Sequence[str], images: ImageStore | None = None) -> PromptDataset:
+        return load_prompts(files, config.data, key=key, supervised=True, images=images)
 
     @classmethod
     def read_data(cls, config: Config, model: ModelInfo) -> SourceData:
@@ -93,11 +95,13 @@ class SupervisedSource(PromptFileSource):
         for task, task_config in config.task_configs.items():
             with naming_task(task):
                 check_chat_template(model.files, task_config.data)
-        data = cls.read_tasks(config)
+        images = read_image_support(model.files, config.model)
+        data = cls.read_tasks(config, images)
         for task, task_config in config.task_configs.items():
             with naming_task(task):
-                check_chat_template(model.files, task_config.data, prompts_of_task(data, task))
-                check_sft_rows(SFTRowBuilder(model.files, task_config.data), prompts_of_task(data, task))
+                check_chat_template(model.files, task_config.data, prompts_of_task(data, task), images=images)
+                builder = SFTRowBuilder(model.files, task_config.data, images=images)
+                check_sft_rows(builder, prompts_of_task(data, task))
         return data
 
     @classmethod

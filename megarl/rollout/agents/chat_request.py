@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from megarl.chat.media import TEXT_ONLY_HINT, has_media
+from megarl.chat.media import STRAY_MEDIA, has_stray_media
 from megarl.chat.messages import Message
 from megarl.chat.tools import Tool
 from megarl.rollout.agents.api_error import invalid_value
@@ -36,12 +36,12 @@ class ChatRequest:
 
 
 def check_for_media(request: ChatRequest, start: int) -> None:
-    """Raises APIError if a message from index `start` on holds media.
+    """Raises APIError if a message from index `start` on holds media other than its image parts.
 
     The earlier ones were checked in an earlier request, and searching a long history again would be slow.
     """
     stored = len(request.messages) - len(request.sent_messages)
     for param, message in request.sent_messages[max(0, start - stored) :]:
         # What the model wrote itself is text, whatever it looks like.
-        if message["role"] != "assistant" and has_media(message):
-            raise invalid_value(param, f"holds an image, audio or video; {TEXT_ONLY_HINT}")
+        if message["role"] != "assistant" and has_stray_media(message):
+            raise invalid_value(param, STRAY_MEDIA)

@@ -192,7 +192,7 @@ class Conversation:
             return replace(parsed, calls=parsed.calls[: request.max_tool_calls])
 
         async def sample() -> _Sample:
-            completion = await self._generate(input_ids, max_tokens, request.stop)
+            completion = await self._generate(input_ids, max_tokens, request.stop, turn_input.images)
             completion = replace(completion, prefill_ids=prefill_ids)
             added = whole = await parse(completion)
             if prefill:
@@ -225,12 +225,15 @@ class Conversation:
         previous = turn_input.previous
         if previous and previous.ends_its_row:
             row = previous.row
-        else:
+        elif previous:
             # On a branch, the earlier turns are the new row's prompt, so that they do not train again.
-            row = self._context.new_row(previous.row.ids[: previous.end] if previous else turn_input.new_ids)
+            row = self._context.new_row(previous.row.ids[: previous.end], previous.images)
+            self.rows.append(row)
+        else:
+            row = self._context.new_row(turn_input.new_ids, turn_input.new_images)
             self.rows.append(row)
         if previous:
-            row.add_observation(turn_input.new_ids)
+            row.add_observation(turn_input.new_ids, turn_input.new_images)
         return row
 
     def _check_turn_limit(self, turns: int) -> None:

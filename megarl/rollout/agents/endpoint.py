@@ -1,5 +1,6 @@
 """The HTTP server that agents talk to. Each API key belongs to one episode, and expires when that ends."""
 
+import asyncio
 import contextlib
 import hashlib
 import itertools
@@ -9,7 +10,7 @@ from collections.abc import Iterator
 
 from aiohttp import web
 
-from megarl.chat.media import TEXT_ONLY_HINT, has_encoded_media
+from megarl.chat.media import has_encoded_media
 from megarl.errors import InputError
 from megarl.rollout.agents.api_error import APIError, ContextLengthError, invalid_value, request_errors
 from megarl.rollout.agents.client_settings import IMPORT_KEY
@@ -29,6 +30,7 @@ _MODEL |= {
 _TURN_PATHS = ("chat/completions", "responses", "messages")
 _TOKEN_COUNT_PATHS = ("responses/input_tokens", "messages/count_tokens")
 _BACKLOG = 4096
+_MAX_IMAGE_BYTES = 2**27  # of one request, which repeats all of its history's images
 
 
 class AgentEndpoint:
@@ -100,7 +102,7 @@ class AgentEndpoint:
         try:
             with request_errors():
                 body = await self._read_body(request)
-                protocol = kind(body, session.responses)
+                protocol = await self._parse(kind, body, session)
         except ContextLengthError as error:
             if path in _TURN_PATHS:
                 session.conversation.refuse_oversized_request(error)
@@ -123,8 +125,16 @@ class AgentEndpoint:
             message = "this API key was read on import, but each episode has its own; read it in the function"
         raise APIError(message, "invalid_api_key", status=401)
 
+    async def _parse(self, kind: type[APIProtocol], body: bytes, session: AgentSession) -> APIProtocol:
+        images = self._context.images
+        if images.refusal:
+            return kind(body, session.responses, images)
+        # Decoding an image would hold up all other episodes.
+        return await asyncio.to_thread(kind, body, session.responses, images)
+
     async def _read_body(self, request: web.BaseRequest) -> bytes:
-        limit = self._context.max_message_bytes
+        refusal = self._context.images.refusal
+        limit = self._context.max_message_bytes + (0 if refusal else _MAX_IMAGE_BYTES)
         body = bytearray()
         # A body that is too large is read to its end too, or the client may fail and never see the error.
         async for chunk in request.content.iter_any():
@@ -132,8 +142,8 @@ class AgentEndpoint:
                 body += chunk
         if len(body) <= limit:
             return bytes(body)
-        if has_encoded_media(body.decode(errors="replace")):
-            raise invalid_value("messages", f"hold an image, audio or video; {TEXT_ONLY_HINT}")
+        if refusal and has_encoded_media(body.decode(errors="replace")):
+            raise invalid_value("messages", f"hold an image, audio or video, but {refusal}")
         raise ContextLengthError(f"the request is over {limit:,} bytes")
 
 

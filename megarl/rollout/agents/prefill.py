@@ -6,7 +6,7 @@ The model continues it. Its tokens are input, like those of a prompt, so they do
 from dataclasses import dataclass, replace
 from typing import Any
 
-from megarl.chat.messages import Message
+from megarl.chat.messages import Message, text_of
 from megarl.chat.thinking import after_thinking, opened_thinking
 from megarl.chat.tokenizer import ChatTokenizer, common_prefix_length
 from megarl.errors import InputError
@@ -38,7 +38,7 @@ def split_prefill(messages: list[Message]) -> tuple[list[Message], Message | Non
         if messages[-1]["role"] == "assistant":
             raise InputError("the last message makes tool calls, so their results must follow it")
         return messages, None
-    prefill: Message = {"role": "assistant", "content": "".join(part["content"] for part in parts)}
+    prefill: Message = {"role": "assistant", "content": "".join(map(text_of, parts))}
     if reasoning := "".join(part.get("reasoning_content", "") for part in parts):
         prefill["reasoning_content"] = reasoning
     return messages[:start], prefill
@@ -52,7 +52,7 @@ def append_prefill(
     The template says how a turn with this text begins. It may name a channel or write empty thinking, and
     it may leave out the tag with which its generation prompt opens the thinking.
     """
-    text = prefill["content"]
+    text = text_of(prefill)
     if not (text or prefill.get("reasoning_content")):
         return input_ids, []
     asked = chat.encode_prompt([_QUESTION], "the prefill", template_arguments=arguments)

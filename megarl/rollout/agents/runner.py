@@ -64,7 +64,7 @@ class AgentRunner:
             return EpisodeResult([context.new_row([])], skipped=True)
         if not (score and score.error):
             score = failure("the agent ended without a turn of the model; does it use base_url and api_key?")
-        return EpisodeResult([context.new_row(prompt_ids)], score)
+        return EpisodeResult([context.row_of_prompt(prompt_ids, prompt.messages)], score)
 
     async def _run_agent(
         self, process: SandboxProcess, prompt: Prompt, session: AgentSession

@@ -1,9 +1,11 @@
 """Turns a request into the tokens that the model reads, reusing the sampled ids of its earlier turns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from megarl.chat.messages import Message
+from megarl.chat.messages import Message, text_of
+from megarl.chat.placeholders import ImageSpan
 from megarl.errors import InputError
 from megarl.rollout.agents.api_error import APIError, ContextLengthError
 from megarl.rollout.agents.chat_request import ChatRequest, check_for_media
@@ -21,6 +23,7 @@ class TurnInput:
 
     previous: DeliveredTurn | None  # the turn that the request continues
     new_ids: list[int]  # the observation after that turn or, without one, a whole prompt; then any prefill
+    new_images: Sequence[ImageSpan]  # in `new_ids`
     digest: bytes  # of the request's messages, for the `TurnIndex`
     prefill: Prefill | None = None
 
@@ -29,6 +32,12 @@ class TurnInput:
         if self.previous is None:
             return self.new_ids
         return self.previous.row.ids[: self.previous.end] + self.new_ids
+
+    @property
+    def images(self) -> Sequence[ImageSpan]:
+        if self.previous is None:
+            return self.new_images
+        return [*self.previous.images, *(image.shifted(self.previous.end) for image in self.new_images)]
 
     @property
     def length(self) -> int:
@@ -55,7 +64,7 @@ class RequestEncoder:
             previous, known_messages, digest = self.index.find(request)
             check_for_media(request, known_messages)
             if prefill is None:
-                return TurnInput(previous, self._encode_new(request, previous, known_messages), digest)
+                return TurnInput(previous, *self._encode_new(request, previous, known_messages), digest)
             same_turn = previous if known_messages == len(request.messages) else None
             return self._encode_with_prefill(replace(request, messages=history), prefill, digest, same_turn)
         except InputError as error:
@@ -68,16 +77,17 @@ class RequestEncoder:
         previous, known_messages, digest_before = self.index.find(before)
         if same_turn and same_turn.cut_ids:  # it goes on in the same row, just where it was cut
             previous, new_ids, turn_ids = same_turn, [], same_turn.cut_ids
+            images: list[ImageSpan] = []
         else:
-            new_ids = self._encode_new(before, previous, known_messages)
+            new_ids, images = self._encode_new(before, previous, known_messages)
             new_ids, turn_ids = append_prefill(self.context.chat, new_ids, prefill, before.template_arguments)
             new_ids = new_ids + turn_ids
         if len(new_ids) > self._limit(previous):
             raise self._too_long(previous)
-        begun = Prefill(before.messages, digest_before, prefill["content"], turn_ids)
-        return TurnInput(previous, new_ids, digest, begun)
+        begun = Prefill(before.messages, digest_before, text_of(prefill), turn_ids)
+        return TurnInput(previous, new_ids, images, digest, begun)
 
-    def _encode_new(self, request: ChatRequest, previous: DeliveredTurn | None, start: int) -> list[int]:
+    def _encode_new(self, request: ChatRequest, previous: DeliveredTurn | None, start: int) -> tuple[list[int], list[ImageSpan]]:
         """Encodes the messages from index `start` on, which follow the turn `previous`."""
         chat, limit, arguments = self.context.chat, self._limit(previous), request.template_arguments
         if previous:
@@ -89,7 +99,7 @@ class RequestEncoder:
             ids = chat.encode_prompt(request.messages, "the request", limit, request.tools, arguments) or None
         if ids is None:
             raise self._too_long(previous)
-        return ids
+        return ids, chat.find_images(ids, request.messages[start:])
 
     def _limit(self, previous: DeliveredTurn | None) -> int:
         return self.budget.observation_limit(previous.end) if previous else self.max_prompt_tokens

@@ -11,7 +11,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from megarl.chat.messages import Message
+from megarl.chat.messages import Message, text_of
+from megarl.chat.placeholders import ImageSpan
 from megarl.rollout.agents.chat_request import ChatRequest
 from megarl.rollout.transcript import Transcript
 
@@ -31,6 +32,11 @@ class DeliveredTurn:
     @property
     def ends_its_row(self) -> bool:
         return self.end == self.row.length
+
+    @property
+    def images(self) -> list[ImageSpan]:
+        """Those that precede the turn."""
+        return [image for image in self.row.images if image.stop <= self.end]
 
 
 class TurnMatch(NamedTuple):
@@ -76,7 +82,7 @@ def _canonical_form(message: Message) -> list[Any]:
         return [message["role"], message["content"], message.get("name")]
     functions = [call["function"] for call in message.get("tool_calls", ())]
     calls = [(function["name"], _canonical_arguments(function["arguments"])) for function in functions]
-    return ["assistant", message["content"].strip(), calls]
+    return ["assistant", text_of(message).strip(), calls]
 
 
 def _canonical_arguments(arguments: str | dict[str, Any]) -> Any:

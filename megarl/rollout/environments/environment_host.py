@@ -11,6 +11,7 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
+from megarl.chat.images import ImageStore
 from megarl.chat.messages import Message, as_plain_json, normalize_environment_messages
 from megarl.chat.tools import Tool, as_tools
 from megarl.data.prompt import Prompt
@@ -48,7 +49,8 @@ class EnvironmentHost:
     All of an environment's methods are called from one task, and the event loop runs between the calls too.
     """
 
-    def __init__(self, spec: str, arguments: dict[str, Any]) -> None:
+    def __init__(self, spec: str, arguments: dict[str, Any], images: ImageStore) -> None:
+        self._images = images
         self._make = load_environment(spec, resolve_references(arguments, "rollout.environment_args"))
         self._environment: Environment | None = None
 
@@ -58,7 +60,7 @@ class EnvironmentHost:
     async def reset(self, prompt: Prompt, max_bytes: int) -> tuple[Score, tuple[list[Message], list[Tool]]]:
         self._environment = self._make()
         messages = normalize_environment_messages(
-            await self._environment.reset(prompt), "what reset() returns", max_bytes
+            await self._environment.reset(prompt), "what reset() returns", max_bytes, self._images
         )
         own_tools = getattr(self._environment, "tools", None)
         tools = prompt.tools if own_tools is None else as_tools(own_tools)
@@ -76,7 +78,7 @@ class EnvironmentHost:
         if isinstance(observation, str):
             observation = [{"role": "user", "content": observation}]
         return score, normalize_environment_messages(
-            observation, "an observation that is not text", max_bytes
+            observation, "an observation that is not text", max_bytes, self._images
         )
 
     async def close(self) -> tuple[Score, bool]:

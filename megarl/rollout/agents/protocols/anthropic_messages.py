@@ -23,7 +23,6 @@ from megarl.rollout.agents.protocols.parameters import (
     Unsupported,
     function_tool,
     max_tool_calls,
-    normalized,
     validated,
 )
 from megarl.rollout.agents.protocols.protocol import APIProtocol, Json, event
@@ -88,7 +87,7 @@ class AnthropicMessages(APIProtocol):
         is_parallel = not sent.tool_choice.get("disable_parallel_tool_use")
         return ChatRequest(
             model=sent.model,
-            messages=[normalized(message) for message in messages],
+            messages=[self._normalized(message) for message in messages],
             sent_messages=messages,
             tools=[function_tool(_read_tool(tool, index)) for index, tool in enumerate(sent.tools)],
             max_tool_calls=max_tool_calls(sent.tool_choice["type"], is_parallel=is_parallel),
@@ -161,7 +160,7 @@ def _read_message(message: _Message, param: str) -> list[SentMessage]:
                 as_message = {"role": "tool", "content": result.content, "tool_call_id": result.tool_use_id}
                 results.append(SentMessage(f"{param}.{index}.content", as_message))
             case _:
-                fields["content"].append(block)  # text, or something that `normalized` refuses
+                fields["content"].append(block)  # text, an image, or something that is refused later
     return results if results and not fields["content"] else [*results, SentMessage(param, fields)]
 
 

@@ -16,7 +16,6 @@ from megarl.rollout.agents.protocols.parameters import (
     Unsupported,
     function_tool,
     max_tool_calls,
-    normalized,
     validated,
 )
 from megarl.rollout.agents.protocols.protocol import APIProtocol, Json, event, openai_logprobs
@@ -90,7 +89,7 @@ class ChatCompletions(APIProtocol):
             sent_messages.append(SentMessage(param, fields))
             # Other keys are dropped: clients add their own, such as `refusal`, to the turns that they send.
             known = validated(_Message, fields, "messages", index).model_dump(exclude_none=True)
-            messages.append(normalized(SentMessage(param, known)))
+            messages.append(self._normalized(SentMessage(param, known)))
         return ChatRequest(
             model=sent.model,
             messages=messages,

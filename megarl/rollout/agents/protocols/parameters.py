@@ -7,11 +7,10 @@ from typing import Annotated, Any, NamedTuple
 import orjson
 from pydantic import BaseModel, Field, ValidationError
 
-from megarl.chat.messages import MAX_DEPTH, Message, MessageError, is_within_depth, normalize_message
+from megarl.chat.messages import MAX_DEPTH, is_within_depth
 from megarl.chat.tools import Tool
 from megarl.errors import suggest
 from megarl.rollout.agents.api_error import APIError, invalid_value
-from megarl.rollout.agents.chat_request import SentMessage
 
 NO_FORCING = (
     "constrained sampling would train on tokens that the model did not choose; "
@@ -83,13 +82,6 @@ def validated[Schema: BaseModel](schema: type[Schema], value: Any, *location: st
         first = error.errors(include_input=False)[0]
         param = ".".join(map(str, (*location, *first["loc"])))
         raise invalid_value(param[:100], first["msg"][:500]) from None
-
-
-def normalized(message: SentMessage) -> Message:
-    try:
-        return normalize_message(message.fields)
-    except MessageError as error:
-        raise invalid_value(message.param, error) from None
 
 
 def max_tool_calls(tool_choice: str, *, is_parallel: bool) -> int | None:

@@ -5,9 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
-from megarl.rollout.agents.api_error import APIError
+from megarl.chat.images import ImageError, ImageStore
+from megarl.chat.messages import Message, MessageError, normalize_message, with_images
+from megarl.rollout.agents.api_error import APIError, invalid_value
 from megarl.rollout.agents.chat_reply import ChatReply, Choice
-from megarl.rollout.agents.chat_request import ChatRequest
+from megarl.rollout.agents.chat_request import ChatRequest, SentMessage
 from megarl.rollout.agents.response_store import ResponseStore
 
 type Json = dict[str, Any]
@@ -18,13 +20,22 @@ class APIProtocol(ABC):
 
     keep_alive_event = ": keep-alive\n\n"  # a comment, which clients skip
 
-    def __init__(self, body: bytes, store: ResponseStore) -> None:
+    def __init__(self, body: bytes, store: ResponseStore, images: ImageStore) -> None:
         """Raises APIError for a request that is malformed, or asks for something that is not supported."""
         self._store = store
+        self._images = images
         self.request = self._read(body)
 
     @abstractmethod
     def _read(self, body: bytes) -> ChatRequest: ...
+
+    def _normalized(self, sent: SentMessage) -> Message:
+        """The model's own code may hold the API key, so a request can name no file but a stored image."""
+        try:
+            [message] = with_images([normalize_message(sent.fields)], self._images.add)
+        except (MessageError, ImageError) as error:
+            raise invalid_value(sent.param, error) from None
+        return message
 
     @abstractmethod
     def reply_body(self, reply: ChatReply) -> Json: ...

@@ -20,7 +20,6 @@ from megarl.rollout.agents.protocols.parameters import (
     Unsupported,
     function_tool,
     max_tool_calls,
-    normalized,
     validated,
 )
 from megarl.rollout.agents.protocols.protocol import APIProtocol, Json, event, openai_logprobs
@@ -83,7 +82,7 @@ class Responses(APIProtocol):
         self._sent = sent
         sent_messages = self._read_items(sent.input)
         earlier = self._store.history(sent.previous_response_id) if sent.previous_response_id else []
-        self._history = earlier + [normalized(message) for message in sent_messages]
+        self._history = earlier + [self._normalized(message) for message in sent_messages]
         if not (self._history or sent.instructions):
             raise invalid_value("input", "is empty")
         # As at OpenAI, a response does not inherit the previous one's instructions or tools.
