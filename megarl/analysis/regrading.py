@@ -13,10 +13,12 @@ from collections import defaultdict
 from contextlib import closing
 from dataclasses import replace
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from megarl.batch import Batch
 from megarl.batch.episodes import EpisodeIndex
+from megarl.chat.messages import Message, as_content, image_part, with_images
 from megarl.chat.thinking import opened_thinking
 from megarl.config import Config
 from megarl.config.schema.tasks import naming_task
@@ -174,25 +176,31 @@ def _reward_requests(batch: Batch, turns: dict[int, StoredTurn], config: Config)
     episode_tokens = episodes.sum(batch.response_ids.lengths)[episodes.of_row].tolist()
     requests = []
     for row, turn in turns.items():
-        prompt = batch.prompt_text[row]
-        if batch.messages[row]:
-            messages = json.loads(batch.messages[row])[:-1]  # the last one is the graded turn
-        else:
-            messages = [{"role": "user", "content": prompt}]
         response_info = {"truncated": bool(batch.truncated[row]), "response_tokens": episode_tokens[row]}
         request = RewardRequest(
             data_source=batch.data_source[row],
             solution_str=turn.text_with_tags if is_built_in else turn.text,
             ground_truth=answers[row],
             extra_info=(extra_infos[row] or {}) | response_info,
-            messages=messages,
-            prompt_text=prompt,
+            messages=_messages_before_turn(batch, row),
+            prompt_text=batch.prompt_text[row],
             tokens=prompt_ids[row] + response_ids[row],
             response_mask=response_masks[row],
             prompt_index=int(batch.prompt_index[row]),
         )
         requests.append(request)
     return requests
+
+
+def _messages_before_turn(batch: Batch, row: int) -> list[Message]:
+    images = batch.images[row]
+    if not batch.messages[row]:
+        content = as_content([*map(image_part, images), {"type": "text", "text": batch.prompt_text[row]}])
+        return [{"role": "user", "content": content}]
+    messages = json.loads(batch.messages[row])[:-1]  # the last one is the graded turn
+    # They name each image where it was then, and the run may have moved since.
+    by_name = {Path(path).name: path for path in images}
+    return with_images(messages, lambda path: by_name.get(Path(path).name, path)) if images else messages
 
 
 def _parse_json_column(batch: Batch, texts: list[str]) -> list[Any]:

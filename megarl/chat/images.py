@@ -67,7 +67,7 @@ class ImageStore:
                 f"an image must be bytes, a local file or a data: URL, not {reprlib.repr(source)}"
             )
         path = _local_path(os.fspath(source))
-        if path.parent == self.folder and _STORED_NAME.fullmatch(path.name) and path.is_file():
+        if path.parent == self.folder and is_stored_name(path.name) and path.is_file():
             return str(path)
         if base is None:
             raise ImageError(
@@ -122,6 +122,10 @@ def open_image(path: str | Path) -> Image.Image:
         return _as_rgb(image)
 
 
+def is_stored_name(name: str) -> bool:
+    return bool(_STORED_NAME.fullmatch(name))
+
+
 def image_size(path: str) -> tuple[int, int]:
     """Returns a stored image's width and height, which its name holds. Another file is read."""
     match = _STORED_NAME.fullmatch(Path(path).name)
@@ -130,6 +134,8 @@ def image_size(path: str) -> tuple[int, int]:
 
 def as_data_url(path: str | Path, longest_side: int | None = None) -> str:
     """Returns the image as a PNG or, with `longest_side`, as a JPEG that is shrunk to fit."""
+    if not Path(path).is_file():
+        raise ImageError(f"the image {str(path)!r:.300} is missing")
     image = open_image(path)
     kind = "jpeg" if longest_side else "png"
     if longest_side:

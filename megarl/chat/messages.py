@@ -17,7 +17,14 @@ from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict, cast
 
 from megarl.chat.images import ImageStore
-from megarl.chat.media import SIZE_KEYS, STRAY_MEDIA, has_stray_media, image_source, is_image_part, is_list_of_parts
+from megarl.chat.media import (
+    SIZE_KEYS,
+    STRAY_MEDIA,
+    has_stray_media,
+    image_source,
+    is_image_part,
+    is_list_of_parts,
+)
 
 MAX_DEPTH = 64  # of nested lists and objects; far deeper ones overflow the stack of whatever copies them
 ASSISTANT_ROLES = ("assistant", "ai", "bot", "gpt", "model")  # what data sets call the assistant

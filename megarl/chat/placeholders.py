@@ -21,8 +21,10 @@ _CACHED_SPANS = 256
 
 
 class ImageSpan(NamedTuple):
+    """A stored image, and where its tokens are in a row or a request."""
+
     path: str
-    start: int  # the index of its first token in the row
+    start: int
     stop: int
 
     def shifted(self, tokens: int) -> "ImageSpan":
@@ -100,7 +102,9 @@ class Placeholders:
         try:
             patches = self._processor.image_processor.get_number_of_image_patches(height, width, {})
         except ValueError as error:
-            raise InputError(f"the model cannot take an image of {width} x {height} pixels: {error}") from None
+            raise InputError(
+                f"the model cannot take an image of {width} x {height} pixels: {error}"
+            ) from None
         if isinstance(patches, tuple):  # SmolVLM's tiles
             _, rows, columns = patches
             inputs: dict[str, Any] = {"rows": [[rows]], "cols": [[columns]]}

@@ -105,7 +105,9 @@ class ChatTemplate:
         """Like `render`, but lets the template leave out messages. For text that the model will not see."""
         images = len(images_of(messages))
         if images and not (self._placeholders and self._config.chat_template):
-            raise InputError(f"{description} has an image, which needs a model that takes images, and its template")
+            raise InputError(
+                f"{description} has an image, which needs a model that takes images, and its template"
+            )
         if not self._config.chat_template:
             return "\n\n".join(map(text_of, messages))
         messages = [message | {"role": self._cached_role(message["role"])} for message in messages]
@@ -129,7 +131,11 @@ class ChatTemplate:
     def _apply_with_images(self, messages: list[Message], arguments: dict[str, Any], images: int) -> str:
         placeholders = self._placeholders
         assert placeholders
-        text = placeholders.swapped(self._apply(*placeholders.swapped([messages, arguments])))
+        swapped = {
+            k: value if k == "chat_template" else placeholders.swapped(value)
+            for k, value in arguments.items()
+        }
+        text = placeholders.swapped(self._apply(placeholders.swapped(messages), swapped))
         if (shown := text.count(placeholders.mark)) != images:
             raise ValueError(f"the template writes {placeholders.token} {shown} times for {images} images")
         return text

@@ -21,7 +21,13 @@ _CHARACTERS_PER_TOKEN = 8  # a first guess, generous for most text
 class ChatTokenizer:
     """A model's Hugging Face tokenizer, together with its chat template."""
 
-    def __init__(self, folder: Path, config: DataConfig, run_folder: str | None = None, images: ImageSupport | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        config: DataConfig,
+        run_folder: str | None = None,
+        images: ImageSupport | None = None,
+    ) -> None:
         require_chat_template(folder, config)
         self._config = config
         self.tokenizer = _load_tokenizer(folder)
@@ -91,7 +97,9 @@ class ChatTokenizer:
         text = self.template.render(messages, description, tools, **template_arguments or {})
         if limit is not None and self._is_clearly_too_long(text, limit):
             return []
-        ids = self.encode(text, add_special_tokens=self.needs_special_tokens(text), images=images_of(messages))
+        ids = self.encode(
+            text, add_special_tokens=self.needs_special_tokens(text), images=images_of(messages)
+        )
         if not ids:
             raise InputError(f"{description} has no tokens")
         return ids if limit is None or len(ids) <= limit else []

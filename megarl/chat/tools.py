@@ -4,7 +4,7 @@ import re
 import reprlib
 from typing import Any
 
-from megarl.chat.messages import Message
+from megarl.chat.messages import Message, text_of
 from megarl.utils.literals import parse_literal
 
 type Tool = dict[str, Any]  # {"type": "function", "function": {"name": ..., "parameters": ...}}
@@ -39,8 +39,8 @@ def describes_tools(messages: list[Message], tools: list[Tool]) -> bool:
     """
     if not tools:
         return True
-    texts = "\n".join(m["content"] for m in messages if m["role"] != "assistant")
-    instructions = "\n".join(m["content"] for m in messages if m["role"].lower() in ("system", "developer"))
+    texts = "\n".join(text_of(m) for m in messages if m["role"] != "assistant")
+    instructions = "\n".join(text_of(m) for m in messages if m["role"].lower() in ("system", "developer"))
     names = [re.escape(tool["function"]["name"]) for tool in tools]
     return all(
         re.search(rf"(?<!\w){name}(?!\w)", instructions)

@@ -66,7 +66,7 @@ def make_plan(config: Config, run: Path, *, rehearse: bool = False) -> PlanSumma
     start = []
     if find_checkpoint(config, run):
         # A new run's data may be elsewhere, but a resume needs all of them, to compare with the checkpoint.
-        inputs = read_inputs(config)
+        inputs = read_inputs(config.updated({"run.dir": str(run)}))
         config = inputs.config
         start = find_start(config, run, inputs.data.fingerprint, inputs.data.validation).describe()
     check_keep_best(config)

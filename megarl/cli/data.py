@@ -121,7 +121,10 @@ def _prompt_rows(chat: "ChatTokenizer", prompt: "Prompt") -> list[_RenderedRow]:
 
 def _sft_rows(builder: "SFTRowBuilder", prompt: "Prompt") -> list[_RenderedRow]:
     rows = [(text, builder.tokenize(text)) for text in builder.render(prompt)]
-    return [_RenderedRow(builder.chat.unmarked(text.text), len(row), text.turns, sum(row.response_mask)) for text, row in rows]
+    return [
+        _RenderedRow(builder.chat.unmarked(text.text), len(row), text.turns, sum(row.response_mask))
+        for text, row in rows
+    ]
 
 
 def _describe_lengths(prompts: Sequence["Prompt"], render: _Render, limit: int | None) -> str:
@@ -240,7 +243,9 @@ def _shown_content(message: "Message") -> str:
     from megarl.chat.messages import parts_of
 
     return "".join(
-        part["text"] if part["type"] == "text" else "[image {} x {}]".format(*image_size(part["image_url"]["url"]))
+        part["text"]
+        if part["type"] == "text"
+        else "[image {} x {}]".format(*image_size(part["image_url"]["url"]))
         for part in parts_of(message)
     )
 

@@ -1,9 +1,10 @@
 """`train`, `evaluate` and `export`: the Python interface, which the commands of those names call."""
 
 import logging
+import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -25,11 +26,13 @@ from megarl.controller.startup import Startup
 from megarl.errors import InputError, RunError, WorkerLost
 from megarl.metrics.validation_metrics import validation_metrics
 from megarl.planning.planner import check_plan
+from megarl.rollout.image_support import images_folder
 from megarl.runs.checkpoints import checkpoints_by_step
 from megarl.runs.export import export_checkpoint
 from megarl.runs.pruning import check_keep_best
 from megarl.runs.resuming import record_fork_step
 from megarl.runs.run_folder import RunFolder
+from megarl.runs.stored_images import with_images_copied
 from megarl.utils.files import name_file_on_error
 
 log = logging.getLogger(__name__)
@@ -65,6 +68,7 @@ def train_checked(inputs: Inputs) -> int:
         if not attempt.has_work:
             length = "run.epochs" if config.run.epochs else "run.steps"
             display.status(f"{folder.path} is already at step {step}; raise {length} to go on")
+            folder.prune_images()
             return step
         if not step or attempt.start.is_fork:
             display.status(f"run folder {folder.path}")
@@ -73,6 +77,8 @@ def train_checked(inputs: Inputs) -> int:
         with _cluster(config, display):
             _check_plan(config, inputs)  # a cluster's GPUs may be known only now
             step = _run_with_restarts(attempt, display)
+        if step >= config.run.steps:
+            folder.prune_images()
     display.status(f"stopped after step {step}" if step < config.run.steps else "done")
     return step
 
@@ -80,10 +86,22 @@ def train_checked(inputs: Inputs) -> int:
 def evaluate(config: Config, out: Path | None = None) -> dict[str, float]:
     """Returns the validation metrics of `model.path`, or of the model that `rollout.urls` serve.
 
-    The graded samples go to `out`, as a rollout file.
+    The graded samples go to `out`, as a rollout file, and their images into a folder beside it.
     """
     if out:
         _check_out(out)
+    if config.run.dir or config.cluster.address:  # other nodes could not read a temporary folder
+        return _evaluate(config, out)
+    folder = Path(tempfile.mkdtemp(prefix="megarl-"))
+    try:
+        return _evaluate(config.updated({"run.dir": str(folder)}), out)
+    finally:
+        shutil.rmtree(images_folder(folder), ignore_errors=True)
+        with suppress(OSError):  # it stays if it holds logs, which an error may point to
+            folder.rmdir()
+
+
+def _evaluate(config: Config, out: Path | None) -> dict[str, float]:
     display = Display()
     inputs = read_evaluation_inputs(config)
     if config.cluster.address is None:
@@ -95,7 +113,7 @@ def evaluate(config: Config, out: Path | None = None) -> dict[str, float]:
         batch = validator.sample()
         if out:
             with name_file_on_error(out):
-                write_rollouts(out, batch, 0)
+                write_rollouts(out, with_images_copied(batch, out.with_name(f"{out.stem}_images")), 0)
         GradingCheck(config).check(batch)
         return validation_metrics(batch)
 

@@ -188,7 +188,9 @@ class RowReader:
             if not user_messages:
                 raise ValueError("the prompt has no user message for data.prompt_suffix")
             last = user_messages[-1]
-            last["content"] = as_content([*parts_of(last), {"type": "text", "text": self._config.prompt_suffix}])
+            last["content"] = as_content(
+                [*parts_of(last), {"type": "text", "text": self._config.prompt_suffix}]
+            )
         if self._config.system_prompt and all(message["role"] != "system" for message in messages):
             messages.insert(0, {"role": "system", "content": self._config.system_prompt})
         return messages

@@ -101,7 +101,9 @@ def _check_same_columns(spec: str, shards: Sequence[SourceSummary]) -> None:
             )
 
 
-def _read_rows(source: RowSource, reader: RowReader, checker: RowChecker) -> Iterator[tuple[Location, Prompt]]:
+def _read_rows(
+    source: RowSource, reader: RowReader, checker: RowChecker
+) -> Iterator[tuple[Location, Prompt]]:
     first = None
     for location, row in source.rows:
         first = first or (location, row)

@@ -66,7 +66,9 @@ def place_images(messages: list[Message], column: str, value: Any) -> list[Messa
         return _before_the_question(messages, column, images)
     if marks != len(images):
         kind = "image parts to fill" if empty_parts else f"{IMAGE_MARK} marks"
-        raise ValueError(f"the number of {kind} is {marks}, but that of images in {column!r} is {len(images)}")
+        raise ValueError(
+            f"the number of {kind} is {marks}, but that of images in {column!r} is {len(images)}"
+        )
     if empty_parts:
         sources = map(image_source, items)
         return with_images(messages, lambda source: next(sources) if source is None else source)

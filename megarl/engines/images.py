@@ -1,18 +1,10 @@
 """How a request names its images, and which of a run's servers can take them."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from megarl.algorithms.roles import teacher_server, uses_engines
+from megarl.chat.placeholders import ImageSpan
 from megarl.config import Config
-
-
-class ImageSpan(NamedTuple):
-    """A stored image, and where the ids that the processor wrote for it lie in a request's ids."""
-
-    path: str
-    start: int
-    stop: int
 
 
 def image_data(images: Sequence[ImageSpan]) -> list[str] | None:

@@ -15,7 +15,7 @@ from typing import Any
 from transformers import TokenizersBackend
 from transformers.utils import cached_file
 
-from megarl.chat.messages import Message
+from megarl.chat.messages import Message, images_of, text_of
 from megarl.chat.template import ChatTemplate
 from megarl.chat.thinking import after_thinking
 from megarl.config.schema.data import DataConfig
@@ -46,6 +46,8 @@ class RewardModel:
         self._server = RewardServer("the reward model", url, settings, environment)
 
     async def __call__(self, solution_str: str, messages: list[Message]) -> float:
+        if images_of(messages):
+            raise GradingError("the conversation has an image, and the reward_model reward reads only text")
         conversation: list[Message] = [*messages, {"role": "assistant", "content": solution_str}]
         if not self._settings.show_thinking:
             conversation = [_without_thinking(message) for message in conversation]
@@ -159,7 +161,7 @@ def _without_thinking(message: Message) -> Message:
         return message
     shown = message.copy()
     shown.pop("reasoning_content", None)
-    content = message.get("content") or ""
+    content = text_of(message) if message.get("content") else ""
     answer = after_thinking(content) or ""
     shown["content"] = content if answer == content else answer.lstrip()
     return shown

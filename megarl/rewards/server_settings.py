@@ -100,6 +100,7 @@ class JudgeSettings(ServerSettings):
     rubric: str = Field(pattern=r"\S")
     max_score: float = Field(1, gt=0)
     pass_score: float | None = Field(None, gt=0)
+    show_images: bool = True
     request: dict[str, Any] = Field(default_factory=dict)
 
     def check(self, config: Config) -> None:

@@ -7,6 +7,7 @@ from megarl.chat.placeholders import ImageSupport
 from megarl.chat.processor import has_processor
 from megarl.config import Config
 from megarl.config.schema.model import ModelConfig
+from megarl.engines.images import why_servers_take_no_images
 from megarl.models.hf_config import read_architecture
 
 
@@ -40,4 +41,4 @@ def _why_refused(config: Config, support: ImageSupport | None) -> str:
         return "the reward_model reward reads only text"
     if config.run.dir is None:
         return "run.dir is not set, and images need a folder that all nodes share"
-    return ""
+    return why_servers_take_no_images(config) or ""

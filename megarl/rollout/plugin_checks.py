@@ -43,10 +43,17 @@ def check_plugins(config: Config) -> None:
         load_agent(config.rollout.agent, config.rollout.agent_args)
 
 
-def load_checked_prompts(config: Config, key: str, files: Sequence[str], images: ImageStore | None = None) -> PromptDataset:
+def load_checked_prompts(
+    config: Config, key: str, files: Sequence[str], images: ImageStore | None = None
+) -> PromptDataset:
     """Reads the files that `key` names, and refuses a row that the reward function could not grade."""
     return load_prompts(
-        files, config.data, key=key, require_answer=needs_answer(config), consumers=row_consumers(config), images=images
+        files,
+        config.data,
+        key=key,
+        require_answer=needs_answer(config),
+        consumers=row_consumers(config),
+        images=images,
     )
 
 

@@ -109,4 +109,11 @@ def _kind_of(message: Message) -> tuple[object, ...]:
     content = text_of(message)
     tags = content.count("<think>"), content.count(END_OF_THINKING), content.lstrip().startswith("<think>")
     calls = len(message.get("tool_calls") or ())
-    return message["role"], message.get("weight") == 0, calls, bool(images_of([message])), *tags, *_parts(message)
+    return (
+        message["role"],
+        message.get("weight") == 0,
+        calls,
+        bool(images_of([message])),
+        *tags,
+        *_parts(message),
+    )

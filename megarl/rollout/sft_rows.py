@@ -54,7 +54,13 @@ class SFTRow:
 class SFTRowBuilder:
     """Builds rows in two steps: `render` gives their texts, and `tokenize` the tokens of each."""
 
-    def __init__(self, folder: Path, config: DataConfig, run_folder: str | None = None, images: ImageSupport | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        config: DataConfig,
+        run_folder: str | None = None,
+        images: ImageSupport | None = None,
+    ) -> None:
         self.chat = ChatTokenizer(folder, config, run_folder, images)
         self.config = config
         tokenizer = self.chat.tokenizer

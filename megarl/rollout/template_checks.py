@@ -15,7 +15,12 @@ from megarl.errors import InputError
 
 
 def check_chat_template(
-    folder: Path, config: DataConfig, prompts: Iterable[Prompt] = (), *, has_agent: bool = False, images: ImageSupport | None = None
+    folder: Path,
+    config: DataConfig,
+    prompts: Iterable[Prompt] = (),
+    *,
+    has_agent: bool = False,
+    images: ImageSupport | None = None,
 ) -> None:
     """Raises InputError if the model in `folder` lacks a template that it needs, or cannot render a prompt.
 

@@ -18,7 +18,9 @@ class Transcript:
     Tokens are only ever appended. Tokenising the text again could give other ids than the model sampled.
     """
 
-    def __init__(self, chat: ChatTokenizer, prompt_ids: list[int], images: Sequence[ImageSpan], keep_stop_tokens: bool) -> None:
+    def __init__(
+        self, chat: ChatTokenizer, prompt_ids: list[int], images: Sequence[ImageSpan], keep_stop_tokens: bool
+    ) -> None:
         self._chat = chat
         self._keep_stop_tokens = keep_stop_tokens
         self.prompt_ids = prompt_ids

@@ -14,7 +14,9 @@ from megarl.config import Config
 from megarl.config.loading import dump_config
 from megarl.errors import InputError
 from megarl.metrics.loggers import drop_steps
+from megarl.rollout.image_support import images_folder
 from megarl.runs.history import earlier_settings, settings_file
+from megarl.runs.stored_images import delete_unused_images
 from megarl.utils.files import by_step, name_file_on_error, step_name, write_atomically
 
 _LOCK_FILE = Path("logs", "lock")
@@ -72,6 +74,12 @@ class RunFolder:
             path = self.validation / f"{step_name(step)}.parquet"
             with name_file_on_error(path):
                 write_rollouts(path, batch, step)
+
+    def prune_images(self) -> None:
+        """Call it once the run has ended. A resume stores the data's images again."""
+        if self._config.checkpoint.keep_rollouts is not None and not self._config.rollout.from_file:
+            files = [path for folder in (self.rollouts, self.validation) for _, path in _step_files(folder)]
+            delete_unused_images(images_folder(self.path), files)
 
     def write_timeline(self, trace: str, step: int) -> None:
         (self.logs / "timelines").mkdir(exist_ok=True)

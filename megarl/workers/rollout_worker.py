@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from megarl.batch import Batch
+from megarl.chat.placeholders import ImageSpan
 from megarl.cluster.object_store import store_batch
 from megarl.config import Config
 from megarl.config.schema.tasks import naming_task
@@ -146,8 +147,10 @@ class RolloutWorker:
         sampling = replace(job.sampling, stop_token_ids=sampler.stop_token_ids)
         sample = self._client.for_group(sampling, job.samples)
 
-        async def generate(input_ids: list[int], max_tokens: int, stop: Sequence[str] = ()) -> Completion:
-            completion = await sample(input_ids, max_tokens, stop)
+        async def generate(
+            input_ids: list[int], max_tokens: int, stop: Sequence[str] = (), images: Sequence[ImageSpan] = ()
+        ) -> Completion:
+            completion = await sample(input_ids, max_tokens, stop, images)
             self._activity.end_times.append(time.monotonic() - self._activity_start)
             return completion
 

@@ -11,6 +11,7 @@ import sys
 import pytest
 from PIL import Image
 
+from megarl.chat.images import ImageStore
 from megarl.chat.messages import (
     MessageError,
     as_plain_json,
@@ -31,12 +32,11 @@ def saved(kind):
 
 PNG = base64.b64encode(saved("png")).decode()
 URL = f"data:image/png;base64,{PNG}"
+STORE = ImageStore(None)
 FILES = {kind: saved(kind) for kind in ("png", "jpeg", "gif", "webp")}
 MEDIA = {
-    "OpenAI's part": [{"type": "text", "text": "see"}, {"type": "image_url", "image_url": {"url": "a.png"}}],
-    "Anthropic's part": [{"type": "image", "source": {"type": "url", "url": "a.png"}}],
+    "a part within a result": {"parts": [{"type": "image_url", "image_url": {"url": "a.png"}}]},
     "MCP's result": {"content": [{"type": "audio", "data": "AAAA"}]},
-    "transformers' placeholder": [{"type": "image"}],
     "Pillow": {"screen": PICTURE},
     "a data URL": URL,
     "JSON text": json.dumps({"screenshot": URL}),
@@ -71,7 +71,10 @@ def test_content_becomes_one_string_and_other_keys_stay(fields, content, allow_a
         ({"content": "q"}, "needs a role and content"),
         ({"role": "user"}, "needs a role and content"),
         ({"role": "user", "content": [{"type": "text"}]}, "must be text"),
-        ({"role": "user", "content": [{"type": "image"}]}, "image"),
+        ({"role": "user", "content": [{"type": "video", "video": "a.mp4"}]}, "cannot train on video"),
+        ({"role": "user", "content": [{"type": "input_audio"}]}, "cannot train on audio"),
+        ({"role": "gpt", "content": [{"type": "image", "image": URL}]}, "writes only text"),
+        ({"role": "user", "content": [{"type": "image", "image": URL, "max_pixels": 9}]}, "max_pixels"),
         ({"role": "user", "content": "\ud83d"}, "half of a character"),
     ],
 )
@@ -90,15 +93,17 @@ def test_other_content_is_refused_unless_it_may_become_json(content, text):
 
 @pytest.mark.parametrize("kind", MEDIA)
 def test_media_never_becomes_text(kind):
-    with pytest.raises(MessageError, match="text only"):
-        normalize_environment_messages([{"role": "tool", "content": MEDIA[kind]}], "", max_bytes=10)
+    with pytest.raises(MessageError, match="not a part of its content"):
+        normalize_environment_messages(
+            [{"role": "tool", "content": MEDIA[kind]}], "", max_bytes=10, images=STORE
+        )
 
 
 def test_images_beside_the_content_are_not_dropped():
     message = {"role": "user", "content": "what is this?"}
-    assert normalize_environment_messages([message | {"images": []}], "", max_bytes=999)
-    with pytest.raises(MessageError, match="text only"):
-        normalize_environment_messages([message | {"images": ["cat.png"]}], "", max_bytes=999)
+    assert normalize_environment_messages([message | {"images": []}], "", max_bytes=999, images=STORE)
+    with pytest.raises(MessageError, match="not a part of its content"):
+        normalize_environment_messages([message | {"images": ["cat.png"]}], "", max_bytes=999, images=STORE)
 
 
 @pytest.mark.parametrize(
@@ -112,14 +117,18 @@ def test_images_beside_the_content_are_not_dropped():
     ],
 )
 def test_text_about_images_is_text(content):
-    (message,) = normalize_environment_messages([{"role": "tool", "content": content}], "", max_bytes=999)
+    (message,) = normalize_environment_messages(
+        [{"role": "tool", "content": content}], "", max_bytes=999, images=STORE
+    )
     assert message["content"] == (content if isinstance(content, str) else json.dumps(content))
 
 
 def test_nesting_that_would_overflow_a_stack_fails_in_the_environments_own_process():
     deep = functools.reduce(lambda inner, _: [inner], range(700), [])
     with pytest.raises(MessageError, match="nested over 64 deep"):
-        normalize_environment_messages([{"role": "tool", "content": "", "details": deep}], "", max_bytes=9999)
+        normalize_environment_messages(
+            [{"role": "tool", "content": "", "details": deep}], "", max_bytes=9999, images=STORE
+        )
     with pytest.raises(MessageError, match="nested over 64 deep"):
         as_plain_json([{"name": "f", "parameters": {"enum": deep}}])
 

@@ -12,6 +12,7 @@ import yaml
 from megarl.analysis.replay import replay_rollouts
 from megarl.analysis.report import write_report
 from megarl.analysis.sweeps.grid import read_sweep
+from megarl.chat.images import ImageStore
 from megarl.cli.sweep import sweep
 from megarl.config import load_config
 from megarl.config.comparing import changes_between, check_same_training
@@ -265,7 +266,7 @@ def test_agents_environments_and_engines_resolve_theirs(plugins, monkeypatch):
     arguments = {"login": {"password": "${oc.env:PLAIN}"}}
     for call in (
         AgentHost(f"{plugins}:agent", arguments)._agent.run,
-        EnvironmentHost(f"{plugins}:Environment", arguments)._make,
+        EnvironmentHost(f"{plugins}:Environment", arguments, ImageStore(None))._make,
     ):
         with pytest.raises(SystemExit) as given:
             call()

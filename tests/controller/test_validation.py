@@ -16,7 +16,7 @@ from tests.rollout.test_groups import sampled_turn, save_tokenizer, user_prompt
 from tests.support.stored_runs import configure
 
 
-async def fill_the_room(input_ids, room, stop=()):
+async def fill_the_room(input_ids, room, stop=(), images=()):
     return sampled_turn("a " * room, truncated=True)
 
 

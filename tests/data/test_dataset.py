@@ -245,7 +245,7 @@ def test_system_prompt_and_suffix(load):
         ("a.jsonl", '{"prompt": " "}', "line 1: the prompt is empty"),
         ("a.jsonl", '{"prompt": 4}', "line 1: a prompt is text or a list of messages, not 4"),
         ("a.jsonl", '{"prompt": ["q"]}', "line 1: a message needs a role and content"),
-        ("a.jsonl", '{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}', "must be text"),
+        ("a.jsonl", '{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}', "an image must be"),
         ("a.jsonl", '{"prompt": [{"role": "assistant", "content": "4"}]}', "ends with the assistant's"),
         ("a.jsonl", r'{"prompt": "\ud83d"}', "line 1: the text holds half of a character"),
         ("a.jsonl", '{"prompt": "q", "loss_multiplier": -1}', "line 1: loss_multiplier must be"),

@@ -3,8 +3,6 @@
 import csv
 import json
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 from megarl.config import load_config
@@ -169,22 +167,14 @@ def test_a_message_lists_the_first_rows_and_skips_those_that_do_not_train(jsonl)
         jsonl([damaged | {"loss_multiplier": 0}, *[damaged] * 9], MATH)
 
 
-def test_verls_images_are_refused_by_row(tmp_path):
-    seeing = {"prompt": [{"role": "user", "content": "<image>q"}], "images": [{"bytes": b"\x89PNG"}]}
-    pq.write_table(pa.Table.from_pylist([VERL | {"images": []}, VERL | seeing]), tmp_path / "a.parquet")
-    for settings in ([MATH], ["rollout.agent=mine.py:run"]):
-        with pytest.raises(InputError, match=r"a\.parquet, row 2: 'images' .* text only"):
-            read(tmp_path / "a.parquet", *settings)
-
-
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"prompt": "<image>\nq", "image": "000017"}, "<image> would stay"),
+        ({"prompt": "<image>\nq", "picture": "a.jpg"}, "<image> would stay.*data.image_key"),
         ({"prompt": "<video>q", "videos": [{"video": "a.mp4"}]}, "<video> would stay"),
-        ({"images": ["data:image/png;base64,AAAA"]}, "rename it"),
-        ({"prompt": [{"role": "user", "content": "q", "images": ["a.jpg"]}]}, "text only"),
-        ({"prompt": [{"role": "user", "content": [{"type": "image", "text": ""}]}]}, "its image part"),
+        ({"audio": ["data:audio/wav;base64,AAAA"]}, "cannot train on audio.*rename it"),
+        ({"prompt": [{"role": "user", "content": "q", "images": ["a.jpg"]}]}, "as parts of the content"),
+        ({"prompt": [{"role": "user", "content": [{"type": "video", "text": ""}]}]}, "cannot train on video"),
         ({"agent_name": "tool_agent"}, "agent_name: tool_agent.* set rollout.agent"),
         ({"extra_info": TOOLS_KWARGS}, "tools_kwargs.* set rollout.agent"),
         ({"extra_info": {"interaction_kwargs": {"name": "gsm8k"}}}, "interaction_kwargs"),

@@ -85,7 +85,7 @@ class Run:
     def __call__(self, function, *turns, prompt=None, samples=None, **settings):
         config, script = self.config(function, **settings), list(turns)
 
-        async def generate(input_ids, room, stop=()):
+        async def generate(input_ids, room, stop=(), images=()):
             text = script.pop(0)
             ids = self.tokenizer.encode(text, add_special_tokens=False).ids
             return Completion(ids, [-1.0] * len(ids), not text.endswith("</s>"), None, 0, None)

@@ -299,7 +299,7 @@ async def test_an_environment_gets_the_same_calls_and_answers_them_in_the_same_r
     texts = ["".join(model.write(turn)) for turn in turns]
     script = iter(texts)
 
-    async def generate(input_ids, max_tokens, stop=()):
+    async def generate(input_ids, max_tokens, stop=(), images=()):
         return model.completion(next(script))
 
     runner = EnvironmentRunner(model.context)

@@ -161,7 +161,7 @@ def test_observations_that_are_not_text_become_json_or_fail_their_sample(start):
     harness = start(ENVIRONMENT)
     for kind, text in {"a number": "42", "none": "", "a dict": '{"x": 1}'}.items():
         assert rows(harness(kind)) == [f"{ASKED}«ab</s>»<tool>{text}</s><assistant>«ab</s>»"]
-    assert "text only" in harness("an image").error[0]
+    assert "takes only text" in harness("an image").error[0]
 
 
 def test_an_observation_that_the_template_drops_fails_its_sample(start):

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from megarl.chat.images import ImageStore
 from megarl.config import Config
 from megarl.data.prompt import Prompt
 from megarl.errors import InputError
@@ -40,6 +41,6 @@ def test_an_environment_needs_no_reward_function():
 def test_tools_that_are_not_schemas_are_an_error(tmp_path):
     reset = RESET.replace("...", "return prompt.messages")
     (tmp_path / "game.py").write_text(f"class Game:\n    tools = [print]\n{reset}{STEP}")
-    host = EnvironmentHost(f"{tmp_path}/game.py:Game", {})
+    host = EnvironmentHost(f"{tmp_path}/game.py:Game", {}, ImageStore(None))
     with pytest.raises(ValueError, match="a tool must be a function with a name"):
         asyncio.run(host.reset(Prompt([{"role": "user", "content": "q"}]), 1000))

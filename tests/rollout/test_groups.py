@@ -121,7 +121,7 @@ class Harness:
                 {"rollout.environment": f"{plugins}:Game", "rollout.environment_args": game}
             )
 
-        async def generate(input_ids, room):
+        async def generate(input_ids, room, images=()):
             self.requests.append((input_ids, room))
             completion = script.pop(0)
             if isinstance(completion, Exception):

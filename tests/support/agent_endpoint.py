@@ -36,13 +36,13 @@ def on_loop(test):
 
 
 class Server:
-    def __init__(self, folder, runner):
+    def __init__(self, folder, runner, **sections):
         self.run = runner.run
-        self.run(self._start(folder))
+        self.run(self._start(folder, sections))
 
-    async def _start(self, folder):
+    async def _start(self, folder, sections):
         self.context = RolloutContext(
-            Config(model={"path": str(folder)}, rollout={"agent": "unused:run"}), 200
+            Config(model={"path": str(folder)}, rollout={"agent": "unused:run"}, **sections), 200
         )
         self.endpoint = AgentEndpoint(self.context)
         await self.endpoint.start()

@@ -102,7 +102,7 @@ class Episode:
         self.conversation = Conversation(model.context, self._generate)
         self.session = AgentSession(model.context, self.conversation)
 
-    async def _generate(self, input_ids, max_tokens, stop=()):
+    async def _generate(self, input_ids, max_tokens, stop=(), images=()):
         self.last_input = self.model.context.chat.decode(input_ids, special=True)
         return self.model.completion(self.next_turn)
 

@@ -69,11 +69,13 @@ class ScriptedEngine:
     def __init__(self, *script):
         self.script = list(script)
         self.requests = []
+        self.images = []  # of each request
         self.gate = asyncio.Event()
         self.gate.set()
 
-    async def __call__(self, input_ids, max_tokens, stop=()):
+    async def __call__(self, input_ids, max_tokens, stop=(), images=()):
         self.requests.append((input_ids, max_tokens))
+        self.images.append(list(images))
         text = self.script.pop(0) if len(self.script) > 1 else self.script[0]
         await self.gate.wait()
         if isinstance(text, Exception):

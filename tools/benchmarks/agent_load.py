@@ -41,7 +41,9 @@ class ToolCallingEngine:
         self.all_waiting = asyncio.Event()
         self.cpu_times: list[float] = []  # the CPU time of this process at each request
 
-    async def __call__(self, input_ids: list[int], max_tokens: int, stop: Sequence[str] = ()) -> Completion:
+    async def __call__(
+        self, input_ids: list[int], max_tokens: int, stop: Sequence[str] = (), images: Sequence[object] = ()
+    ) -> Completion:
         self.cpu_times.append(time.process_time())
         self._missing -= 1
         if self._missing == 0:

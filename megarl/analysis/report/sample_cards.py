@@ -2,21 +2,26 @@
 
 The text is a list of *parts*, each with a role: "prompt", "model", or "observation" for the tokens that
 `response_mask` says the model did not sample. The role is "unmarked" if these two cannot be told apart.
+A part has a thumbnail of each of its images.
 """
 
+import bisect
 import json
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cached_property
-from itertools import groupby, takewhile
+from functools import cached_property, lru_cache
+from itertools import accumulate, groupby, takewhile
 from pathlib import Path
 from typing import Any
 
 from megarl.analysis.samples import SampleSummary, open_stored_file
 from megarl.batch import Batch
+from megarl.chat.images import as_data_url
 
 _MAX_ANSWER_CHARACTERS = 4000  # an answer may hold megabytes of test cases
+_THUMBNAIL_PIXELS = 160  # of the longer side
+_IMAGE_COLUMNS = ("images", "image_spans")
 _TOKEN_COLUMNS = ("prompt_ids", "response_ids", "response_mask")
 _TEXT_COLUMNS = ("prompt_text", "response_text", "messages", "ground_truth", "info", "error")
 _SUMMARY_FIELDS = ("step", "group", "length", "sampled_tokens", "turns", "difficulty", "reward", "advantage")
@@ -28,16 +33,21 @@ type ReadRow = Callable[[int], Row]
 
 def stored_rows(file: Path) -> ReadRow:
     with open_stored_file(file) as parquet:
-        wanted = (*_TOKEN_COLUMNS, *_TEXT_COLUMNS, "components")
+        wanted = (*_TOKEN_COLUMNS, *_TEXT_COLUMNS, *_IMAGE_COLUMNS, "components")
         table = parquet.read([name for name in wanted if name in parquet.schema_arrow.names])
-    return lambda index: table.slice(index, 1).to_pylist()[0]
+
+    def read_row(index: int) -> Row:
+        row = table.slice(index, 1).to_pylist()[0]
+        return row | {"images": [file.parent / path for path in row.get("images") or ()]}
+
+    return read_row
 
 
 def batch_rows(batch: Batch) -> ReadRow:
     def read_row(index: int) -> Row:
         one = batch.select([index])
         row = {name: getattr(one, name).tolist()[0] for name in _TOKEN_COLUMNS}
-        row |= {name: getattr(one, name)[0] for name in _TEXT_COLUMNS}
+        row |= {name: getattr(one, name)[0] for name in (*_TEXT_COLUMNS, *_IMAGE_COLUMNS)}
         if row["ground_truth"].startswith('"'):  # a batch holds it as JSON
             row["ground_truth"] = json.loads(row["ground_truth"])
         return row | {"components": {name: column.item() for name, column in one.components.items()}}
@@ -50,6 +60,7 @@ class CardMaker:
 
     def __init__(self, tokenizer_file: Path | None) -> None:
         self._tokenizer_file = tokenizer_file
+        self._thumbnail = lru_cache(256)(_thumbnail)  # a group's samples share their images
 
     def card(self, sample: SampleSummary, read_row: ReadRow, first_row_of_group: int) -> Card:
         rows = [read_row(index) for index in sample.rows]
@@ -75,10 +86,14 @@ class CardMaker:
             lines = (row.get("prompt_text") or _as_ids(row["prompt_ids"])).split("\n")
             pairs = zip(previous, lines[:-1], strict=False)
             shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
-            yield {"role": "prompt", "shared_lines": shared, "text": "\n".join(lines[shared:])}
             previous = lines
-            for role, text in self._response_parts(row):
-                yield {"role": role, "text": text}
+            parts: list[dict[str, Any]] = [
+                {"role": "prompt", "shared_lines": shared, "text": "\n".join(lines[shared:])}
+            ]
+            parts += [{"role": role, "text": text} for role, text in self._response_parts(row)]
+            for path, index in zip(row["images"], _parts_of_images(row, len(parts)), strict=True):
+                parts[index].setdefault("images", []).append(self._thumbnail(path))
+            yield from parts
 
     def _response_parts(self, row: Row) -> list[tuple[str, str]]:
         text = row.get("response_text")
@@ -105,6 +120,21 @@ class CardMaker:
             if self._tokenizer_file:
                 return tokenizers.Tokenizer.from_file(str(self._tokenizer_file)).decode
         return None
+
+
+def _parts_of_images(row: Row, parts: int) -> list[int]:
+    """Returns the index of each image's part. If that is not known, it is the prompt's."""
+    lengths = [len(row["prompt_ids"]), *(len(list(run)) for _, run in groupby(row["response_mask"]))]
+    if len(lengths) != parts or not row.get("image_spans"):
+        return [0] * len(row["images"])
+    ends = list(accumulate(lengths))
+    return [bisect.bisect_right(ends, start) for start, _ in row["image_spans"]]
+
+
+def _thumbnail(path: Path | str) -> str | None:
+    with suppress(Exception):  # it may be gone or broken, and Pillow's errors share no class
+        return as_data_url(path, _THUMBNAIL_PIXELS)
+    return None
 
 
 def _last_turns(messages: list[Any], turns: int) -> list[tuple[str, str]]:

@@ -73,7 +73,9 @@ class LiveSource(PromptFileSource):
         self._grading_check = GradingCheck(config)
 
     @classmethod
-    def load_files(cls, config: Config, key: str, files: Sequence[str], images: ImageStore | None = None) -> PromptDataset:
+    def load_files(
+        cls, config: Config, key: str, files: Sequence[str], images: ImageStore | None = None
+    ) -> PromptDataset:
         return plugin_checks.load_checked_prompts(config, key, files, images)
 
     @classmethod

@@ -21,14 +21,18 @@ from megarl.rollout.image_support import open_image_store
 class PromptFileSource(Source):
     @classmethod
     @abstractmethod
-    def load_files(cls, config: Config, key: str, files: Sequence[str], images: ImageStore | None = None) -> PromptDataset:
+    def load_files(
+        cls, config: Config, key: str, files: Sequence[str], images: ImageStore | None = None
+    ) -> PromptDataset:
         """Reads the files that `key` names. `config` is that of their task.
 
         Without a store for the `images`, they are only checked.
         """
 
     @classmethod
-    def read_files(cls, config: Config, key: str, files: Sequence[str], images: ImageStore | None = None) -> PromptDataset:
+    def read_files(
+        cls, config: Config, key: str, files: Sequence[str], images: ImageStore | None = None
+    ) -> PromptDataset:
         return cls.load_files(config, key, files, images) if files else PromptDataset()
 
     @classmethod
@@ -42,7 +46,9 @@ class PromptFileSource(Source):
             images = open_image_store(task_config, support, refusal)
             with naming_task(task):
                 held_out = cls.read_files(task_config, "data.validation", task_config.data.validation, images)
-                prompts = cls.read_files(task_config, "data.train", task_config.data.train if trains else [], images)
+                prompts = cls.read_files(
+                    task_config, "data.train", task_config.data.train if trains else [], images
+                )
             prompts.task = held_out.task = task
             validation += _first_of_each_data_source(held_out, task_config.validation.max_prompts)
             if trains:

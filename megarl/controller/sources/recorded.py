@@ -1,7 +1,7 @@
 """A rollout file as the source: the same batch at every step, for tests and benchmarks of the trainer."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Self
@@ -10,9 +10,11 @@ import torch
 
 from megarl.algorithms.masks import masked_for_turns
 from megarl.batch import Batch
-from megarl.batch.rollout_files import read_rollouts
+from megarl.batch.rollout_files import RolloutStep, read_rollouts
+from megarl.chat.images import ImageError, ImageStore
 from megarl.cluster.object_store import store_batch
 from megarl.config import Config
+from megarl.controller.frozen_checks import why_frozen_models_refuse_images
 from megarl.controller.sources.source import Inputs, ModelInfo, Source, SourceData
 from megarl.controller.startup import Startup
 from megarl.controller.timing import Timer
@@ -41,10 +43,12 @@ class RecordedSource(Source):
     @classmethod
     def read_data(cls, config: Config, model: ModelInfo) -> SourceData:
         path = str(config.rollout.from_file)
-        batch = _read_batch(path, config.actor.replay_experts)
+        steps = list(read_rollouts(path))
+        batch = _join_steps(path, steps, config.actor.replay_experts)
         masked_for_turns(batch, config)  # a missing column is refused before any worker starts
         _check_fits_model(path, batch, model.architecture, config.actor.replay_experts)
-        return SourceData(_fingerprint(batch), steps_per_epoch=Fraction(1), recorded=batch)
+        image_names = _check_images(path, steps, config, model.architecture)
+        return SourceData(_fingerprint(batch, image_names), steps_per_epoch=Fraction(1), recorded=batch)
 
     @classmethod
     def describe_data(cls, config: Config) -> tuple[Config, list[str]]:
@@ -73,11 +77,11 @@ class RecordedSource(Source):
         yield batch, True
 
 
-def _read_batch(path: str, replay_experts: bool) -> Batch:
+def _join_steps(path: str, steps: Sequence[RolloutStep], replay_experts: bool) -> Batch:
     """All steps of the file, as one batch."""
     parts = []
     groups_so_far = 0
-    for step in read_rollouts(path):
+    for step in steps:
         part = step.batch.without(*_FROM_FORWARD_PASSES)
         if not replay_experts:
             part = part.without("routed_experts")
@@ -115,8 +119,27 @@ def _check_fits_model(path: str, batch: Batch, model: Architecture, replay_exper
             )
 
 
-def _fingerprint(batch: Batch) -> str:
-    digest = hashlib.sha256()
+def _check_images(path: str, steps: Sequence[RolloutStep], config: Config, model: Architecture) -> list[str]:
+    """Decodes each of the rows' images once, and returns a hash of the pixels of each."""
+    first_row: dict[str, int] = {}
+    for step in steps:
+        for row, images in zip(step.rows, step.batch.images, strict=True):
+            first_row |= {image: row + 1 for image in images if image not in first_row}
+    if not first_row:
+        return []
+    refusal = why_frozen_models_refuse_images(config) if model.vision else "the model takes only text"
+    store = ImageStore(None, config.data.max_image_pixels, refusal)
+    names = []
+    for image, row in first_row.items():
+        try:
+            names.append(store.add(Path(image), base=Path()))
+        except ImageError as error:
+            raise InputError(f"rollout.from_file: {path}: row {row}: {error}") from None
+    return names
+
+
+def _fingerprint(batch: Batch, image_names: list[str]) -> str:
+    digest = hashlib.sha256("".join(image_names).encode())
     for tensor in (batch.group, batch.prompt_ids.values, batch.response_ids.values, batch.reward):
         digest.update(tensor.nan_to_num().contiguous().numpy())
     return digest.hexdigest()

@@ -85,7 +85,9 @@ class SupervisedSource(PromptFileSource):
         self._ahead: list[Call[Batch]] = []
 
     @classmethod
-    def load_files(cls, config: Config, key: str, files: Sequence[str], images: ImageStore | None = None) -> PromptDataset:
+    def load_files(
+        cls, config: Config, key: str, files: Sequence[str], images: ImageStore | None = None
+    ) -> PromptDataset:
         return load_prompts(files, config.data, key=key, supervised=True, images=images)
 
     @classmethod

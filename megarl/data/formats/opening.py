@@ -73,7 +73,11 @@ def _open_rows(spec: str, config: DataConfig, key: str) -> RowSource:
             raise InputError(f"{key}: {spec}: write a Hugging Face data set as hf:NAME[:CONFIG]:SPLIT")
         name = match["name"]
         rows = _numbered(_read_hub(name, match["config"], match["split"], f"{key}: {spec}"), max_row_bytes)
-        return RowSource(Path(name).name, rows, folder=Path(name)) if Path(name).is_dir() else RowSource(name, rows)
+        return (
+            RowSource(Path(name).name, rows, folder=Path(name))
+            if Path(name).is_dir()
+            else RowSource(name, rows)
+        )
 
     path = Path(spec).expanduser()
     if not path.exists():

@@ -75,9 +75,11 @@ class RequestEncoder:
     ) -> TurnInput:
         """`before` is the request without its prefill. `same_turn` is set if the model wrote that itself."""
         previous, known_messages, digest_before = self.index.find(before)
+        new_ids: list[int]
+        images: list[ImageSpan]
         if same_turn and same_turn.cut_ids:  # it goes on in the same row, just where it was cut
             previous, new_ids, turn_ids = same_turn, [], same_turn.cut_ids
-            images: list[ImageSpan] = []
+            images = []
         else:
             new_ids, images = self._encode_new(before, previous, known_messages)
             new_ids, turn_ids = append_prefill(self.context.chat, new_ids, prefill, before.template_arguments)
@@ -87,7 +89,9 @@ class RequestEncoder:
         begun = Prefill(before.messages, digest_before, text_of(prefill), turn_ids)
         return TurnInput(previous, new_ids, images, digest, begun)
 
-    def _encode_new(self, request: ChatRequest, previous: DeliveredTurn | None, start: int) -> tuple[list[int], list[ImageSpan]]:
+    def _encode_new(
+        self, request: ChatRequest, previous: DeliveredTurn | None, start: int
+    ) -> tuple[list[int], list[ImageSpan]]:
         """Encodes the messages from index `start` on, which follow the turn `previous`."""
         chat, limit, arguments = self.context.chat, self._limit(previous), request.template_arguments
         if previous:

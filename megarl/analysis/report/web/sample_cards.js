@@ -57,6 +57,10 @@ function addParts(parent, card, query, isWhole = false) {
     if (part.shared_lines) label += `, after ${counted(part.shared_lines, "line")} as in the row before`;
     const block = addElement(parent, "div", "", `part ${part.role}`);
     addElement(block, "p", label, "note");
+    for (const url of part.images ?? []) {
+      if (url) Object.assign(addElement(block, "img"), { src: url, alt: "an image that the model saw" });
+      else addElement(block, "p", "an image whose file cannot be read", "note");
+    }
     addFoldedText(addElement(block, "pre"), part.text, query);
   });
 }
