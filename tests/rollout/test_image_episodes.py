@@ -231,7 +231,7 @@ def test_a_run_that_cannot_take_images_refuses_their_row(models, model_folder, t
     }
     if "reward.function" in settings:
         settings["reward.kwargs"] = {"base_url": "http://localhost:1", "model": "unused"}
-    config = models["smolvlm"].config.updated({"data.train": str(tmp_path / "a.jsonl")} | settings)
+    config = models["smolvlm"].config.updated({"data.train": [str(tmp_path / "a.jsonl")]} | settings)
     with pytest.raises(InputError, match=rf"a\.jsonl, line 2: .*{error}"):
         LiveSource.read_tasks(config, read_image_support(Path(config.model.path), config.model))
 
