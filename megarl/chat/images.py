@@ -146,11 +146,20 @@ def as_data_url(path: str | Path, longest_side: int | None = None) -> str:
 
 def _open(file: Any, name: str) -> Image.Image:
     try:
-        return Image.open(file, formats=_FORMATS)
+        image = Image.open(file, formats=_FORMATS)
+        # A camera's JPEG may hold a preview too, which makes it an MPO.
+        is_animated = image.format != "MPO" and getattr(image, "is_animated", False)
+    except Image.DecompressionBombError:
+        raise ImageError(
+            f"{name} has more pixels than Pillow opens, whatever data.max_image_pixels is"
+        ) from None
     except Image.UnidentifiedImageError:
         raise ImageError(f"{name} is broken, or in none of the formats {', '.join(_FORMATS)}") from None
     except Exception as error:
         raise ImageError(f"{name} is broken: {error}") from None
+    if is_animated:
+        raise ImageError(f"{name} has several frames, and megarl cannot train on video; give just one")
+    return image
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

@@ -33,6 +33,9 @@ Model and data:
     verl: data.prompt_key
     nemo: data.input_key
     slime: --input-key
+  - ours: data.image_key
+    verl: data.image_key
+    slime: --multimodal-keys
   - ours: data.answer_key
     nemo: data.output_key
     slime: --label-key

@@ -5,6 +5,7 @@ import csv
 import json
 import re
 import shutil
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pandas
@@ -17,11 +18,13 @@ from megarl.analysis.replay import scored_steps
 from megarl.analysis.report import write_report
 from megarl.batch import Batch
 from megarl.batch.rollout_files import write_rollouts
+from megarl.chat.images import ImageStore
 from megarl.config import load_config
 from megarl.errors import InputError
 from megarl.metrics.batch_metrics import batch_metrics
 from megarl.metrics.loggers import MetricsLog
 from megarl.runs.run_folder import RunFolder
+from tests.support.image_inputs import picture
 from tests.support.long_run import CAP, FAILING_STEP, store_long_run
 from tests.support.stored_runs import samples, store_run, store_supervised_run
 
@@ -423,3 +426,25 @@ def test_bad_arguments_are_refused(tmp_path):
         write_report([tmp_path / "nowhere"], tmp_path / "report.html")
     with pytest.raises(InputError, match="must end in"):
         write_report([tmp_path], tmp_path / "metrics.jsonl")
+
+
+def test_each_image_is_shown_small_in_its_own_part_even_after_a_move(show, tmp_path):
+    store = ImageStore(tmp_path / "run" / "images")
+    images = [store.add(picture(0, 640, 320)), store.add(picture(1, 30, 20)), store.add(picture(2))]
+    batch = Batch(
+        group=[0],
+        prompt_ids=[[1, 9]],
+        response_ids=[[2, 9, 9, 3]],
+        response_mask=[[1, 0, 0, 1]],
+        reward=[1],
+        images=[images],
+        image_spans=[[(1, 2), (3, 4), (4, 5)]],
+    )
+    write_rollouts(write_run(tmp_path / "run", steps=1) / "rollouts" / "step_000001.parquet", batch, 1)
+    Path(images[2]).unlink()
+    moved = (tmp_path / "run").rename(tmp_path / "moved")
+    for source in (moved, moved / "rollouts" / "step_000001.parquet"):
+        page = show(source)
+        expect(page.locator(".part.prompt img")).to_have_js_property("naturalWidth", 160)
+        expect(page.locator(".part.observation img")).to_have_js_property("naturalWidth", 30)
+        expect(page.locator(".part.observation")).to_contain_text("cannot be read")

@@ -83,9 +83,10 @@ def test_equal_pixels_are_stored_once_however_they_come(tmp_path):
         (encoded(picture(0), "jpeg")[:-30], "broken"),
         (encoded(picture(0, 13, 8))[:-60], r"13 x 8 pixels.*data\.max_image_pixels"),  # before it is decoded
         (Image.new("F", (2, 2)), "32 bits"),
+        (encoded(picture(0), "webp", save_all=True, append_images=[picture(1)]), "several frames"),
         (None, "must be bytes"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_a_bad_image_is_refused_with_the_cause(tmp_path, source, error):
     os.mkfifo(tmp_path / "pipe")

@@ -8,6 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from megarl.chat.images import ImageStore
+from megarl.chat.messages import image_part
 from megarl.config import Config
 from megarl.data.prompt import Prompt
 from megarl.errors import InputError
@@ -17,6 +19,7 @@ from megarl.rewards.settings import read_settings
 from megarl.rollout.plugin_checks import check_plugins, needs_answer
 from tests.rewards.test_verl_and_slime_forms import QUESTION, Run
 from tests.rollout.test_groups import numbers
+from tests.support.image_inputs import data_url, picture
 
 KEY = "sk-test-0123456789"
 
@@ -26,7 +29,8 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append((self.headers["Authorization"], body))
         self.server.headers = str(self.headers)
-        reply = self.server.reply(json.loads(body["messages"][-1]["content"]))
+        case = body["messages"][-1]["content"]
+        reply = self.server.reply(json.loads(case if isinstance(case, str) else case[0]["text"]))
         status, content = reply if isinstance(reply, tuple) else (200, completion(reply))
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
@@ -98,6 +102,19 @@ def test_the_limit_on_calls_holds_for_all_processes_and_engines_together(server,
     kwargs = server.settings | {"max_concurrency": 7}
     batch = Run(tmp_path)("judge", *["a</s>"] * 12, kwargs=kwargs, workers=2, rollout={"engines": 2})
     assert numbers(batch.reward) == [1] * 12 and max(counts) == 3
+
+
+@pytest.mark.parametrize("show_images", [True, False])
+def test_the_judge_gets_the_images_in_order_and_never_their_paths(server, tmp_path, show_images):
+    pictures = [picture(0), picture(1)]
+    messages = [{"role": "user", "content": [image_part(ImageStore(tmp_path).add(p))]} for p in pictures]
+    server.reply = lambda case: "Score: 5"
+    settings = read_settings("judge", server.settings | {"show_images": show_images})
+    assert asyncio.run(Judge(settings)("r", None, messages))["score"] == 0.5
+    [(_, body)] = server.requests
+    assert str(tmp_path) not in str(body) and "image 2" in str(body)
+    urls = re.findall(r"data:image/[^']+", str(body))
+    assert urls == ([data_url(each) for each in pictures] if show_images else [])
 
 
 def test_a_busy_server_is_tried_again_as_often_as_allowed(server):
