@@ -78,13 +78,13 @@ def check_aborts(engines, model, folder):
     """At this temperature, some of the responses that are continued hold a placeholder."""
     ids, spans = expand(model, folder, PROMPT)
     with ThreadPoolExecutor() as pool:
-        running, aborts = pool.submit(sample_group, engines, ids, spans, 16, 50, temperature=20), 0
+        running, aborts = pool.submit(sample_group, engines, ids, spans, 32, 50, temperature=20), 0
         while not running.done():
             time.sleep(0.4)
             engines.post("abort_request", abort_all=True)
             aborts += 1
     completions = running.result()
-    assert aborts > 1 and any(IMAGE_TOKEN in c.token_ids[:25] for c in completions)
+    assert aborts > 1 and IMAGE_TOKEN in {token for c in completions for token in c.token_ids[:25]}
     assert largest_gap(model, ids, spans, completions, temperature=20) < 1e-4
 
 
