@@ -143,13 +143,15 @@ class ChatTemplate:
     @functools.cached_property
     def _reads_only_parts(self) -> bool:
         """Some vision models' templates loop over the content, and so would silently drop a string."""
-        if not self._placeholders:
-            return False
-        with contextlib.suppress(Exception):
-            question = [{"role": "user", "content": PLACEHOLDER}]
+        question: Message = {"role": "user", "content": PLACEHOLDER}
+
+        def shows(message: Any) -> bool:
             arguments = self._config.chat_template_args | {"tokenize": False}
-            return PLACEHOLDER not in self._tokenizer.apply_chat_template(question, **arguments)
-        return True
+            with contextlib.suppress(Exception):  # a template may raise anything
+                return PLACEHOLDER in self._tokenizer.apply_chat_template([message], **arguments)
+            return False
+
+        return not shows(question) and shows(_with_parts(question))
 
     def _apply(self, messages: list[Message], arguments: dict[str, Any]) -> str:
         messages = [_with_parts(m) if self._reads_only_parts or images_of([m]) else m for m in messages]

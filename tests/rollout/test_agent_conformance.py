@@ -36,7 +36,7 @@ NO_TOOL_ROLE = {
     "tinyllama": "leaves out its message with the role 'tool'",
 }
 # These write no calls, so a call is read in Hermes' format.
-NO_CALL_FORMAT = [*NO_TOOL_ROLE, "llama3", "llama3_1_v2", "qwen2", "qwen2_base", "smollm2"]
+NO_CALL_FORMAT = [*NO_TOOL_ROLE, "llama3", "llama3_1_v2", "qwen2", "qwen2_base", "smollm2", "smolvlm_v2"]
 WITH_CALLS = [name for name in TEMPLATES if name not in NO_CALL_FORMAT]
 # These never show the model its tools, so a request with tools is refused unless a system message names them.
 IGNORES_TOOLS = [*NO_CALL_FORMAT, *(name for name in TEMPLATES if name.startswith("deepseek"))]

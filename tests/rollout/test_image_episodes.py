@@ -33,6 +33,7 @@ from tests.support.image_inputs import (
     save_files,
     text,
 )
+from tests.support.published_templates import FOLDER
 from tests.support.scripted_model import ScriptedEngine, tool_call_text
 
 A, B = picture(0), picture(1, 8, 20)
@@ -166,6 +167,26 @@ def test_a_template_may_neither_drop_an_image_nor_lose_plain_text(models):
     assert render(marking, user("a"), user([image(A), text("b")])) == "a<image>b"
     with pytest.raises(InputError, match="0 times for 1 images"):
         render(only_parts, user([image(A)]))
+
+
+@pytest.mark.parametrize("name", ["smolvlm", "smolvlm_v2", "qwen3_vl", "qwen3_5_nothink"])
+def test_published_templates_place_a_users_image_and_a_tools(models, name):
+    model = models["smolvlm" if "smol" in name else "qwen3_vl"]
+    arguments = {"chat_template": (FOLDER / f"{name}.jinja").read_text()}
+    config = model.config.data.updated({"chat_template_args": arguments})
+    chat = ChatTokenizer(model.folder, config, images=model.support)
+    result = {"role": "tool", "content": [text("r"), image(B)]}
+    messages = [user([image(A), text("q")]), assistant([text("x")]), result]
+    rendered = model.processor.apply_chat_template(messages, add_generation_prompt=True, **arguments)
+    expected = list(model.processor(text=rendered, images=[A, B])["input_ids"][0])
+    stored = model.prompt(*messages).messages
+    assert chat.encode_prompt(stored, "") == expected
+    observation = chat.encode_observation(stored[2:], None, 999)
+    assert (
+        observation == expected[-len(observation) :] and len(chat.find_images(observation, stored[2:])) == 1
+    )
+    # The text is shown too where nothing tells the tokenizer that the model takes images.
+    assert "Why?" in ChatTokenizer(model.folder, config).template.render([user("Why?")], "")
 
 
 def test_an_environments_images_are_observed_and_a_bad_one_fails_its_episode_alone(models, tmp_path):

@@ -24,7 +24,8 @@ CALLS = CASES.keys() - {"no_call"}
 TWO_CALLS = {"several_calls", "one_function_twice"}
 # DeepSeek's earliest templates write a call only if the content is null, which megarl's messages never are.
 WITHOUT_CALLS = (
-    r"deepseekv3_v3|deepseek_r1.*|gemma3|llama3|llama3_1_v2|smollm2|tinyllama|mistral(_v.)?|qwen2(_base)?"
+    r"deepseekv3_v3|deepseek_r1.*|gemma3|llama3|llama3_1_v2|smollm2|smolvlm_v2|tinyllama|mistral(_v.)?"
+    r"|qwen2(_base)?"
 )
 MISTRAL_WITH_CALLS = r"mistral_(7b_v0_3|nemo)"
 
@@ -51,7 +52,7 @@ def expected_refusal(name, case, thinking, has_system):
         "leaves out a turn's content": drops_content and case == "call_with_text",
         "leaves out a turn's <think> block": drops_content and thinking == "tags",
         "not a JSON object": case == "broken_call"
-        and not named(r"deepseekv3.*|qwen3(_v2|_(instruct|thinking)_2507.*)?"),
+        and not named(r"deepseekv3.*|qwen3(_v2|_vl|_(instruct|thinking)_2507.*)?"),
         "ends the thinking before a turn's <think> block": thinking == "tags"
         and (named("qwen3_8.*") or (name == "deepseekv3_v5" and case in CALLS)),
     }

@@ -80,6 +80,8 @@ _NAMES = [
     ("qwen3", _QWEN, "qwen3 qwen3_v2 qwen3_instruct_2507 qwen3_instruct_2507_v2 qwen3_thinking_2507"),
     ("qwen3_moe", _QWEN, "qwen3_coder qwen3_coder_v2"),
     ("qwen3_next", _QWEN, "qwen3_coder_next"),
+    ("idefics3", ("<|im_start|>", ("<end_of_utterance>",)), "smolvlm_v2"),
+    ("qwen3_vl", _QWEN, "qwen3_vl"),
     ("qwen3_5", _QWEN, "qwen3_5_think qwen3_5_nothink qwen3_6 qwen3_6_v2 qwen3_8 qwen3_8_v2"),
 ]
 TEMPLATES = {
