@@ -26,8 +26,12 @@ _DEFAULTS = ModelConfig()
 
 
 def read_architecture(folder: Path, settings: ModelConfig = _DEFAULTS) -> Architecture:
-    """A model whose folder has no image processor takes no images, whatever its config.json says."""
     model = parse_architecture(read_config(folder), f"model.path: {folder / 'config.json'}", settings)
+    return as_in_folder(model, folder, settings)
+
+
+def as_in_folder(model: Architecture, folder: Path, settings: ModelConfig) -> Architecture:
+    """A model whose folder has no image processor takes no images, whatever its config.json says."""
     if has_processor(folder):
         return model
     if settings.train_vision:

@@ -44,6 +44,8 @@ def engine_memory(config: Config, model: Architecture, gpu_bytes: float, engines
     options = server_options(config, on_gpu=True, gpu_bytes=gpu_bytes)
     fraction = float(get_option(options, "mem_fraction_static") or default_mem_fraction(config, gpu_bytes))
     weights = _weight_bytes(model, sharding, element_bytes, fp8=config.rollout.quantization == "fp8")
+    if model.vision:
+        weights += element_bytes * model.vision.parameters // model.vision.engine_shards(sharding.attn_tp)
     if lora := served_lora(config, model):
         weights += element_bytes * sum(lora.parameters(range(len(model.layers))))
     # SGLang takes the fraction of what is free once its own context exists.

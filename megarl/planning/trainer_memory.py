@@ -16,6 +16,7 @@ from megarl.models.adapters import Lora
 from megarl.models.architecture import Architecture, Layer
 from megarl.models.parts.experts import Experts
 from megarl.training.layout import stage_chunks
+from megarl.training.towers import FEATURE_CACHE_BYTES
 
 GIB = 2**30
 USABLE_FRACTION = 0.9  # of a GPU's memory; the rest is for CUDA's context, NCCL's buffers and fragmentation
@@ -91,7 +92,10 @@ def trainer_memory(config: Config, role: str, model: Architecture, ranks: int) -
         gradients = 4 * (dense + experts)
         optimizer = round(_optimizer_bytes_per_parameter(trainer, element_bytes) * optimized * (1 - on_host))
         reference = weights if holds_reference else 0
-        per_token = _activations_per_token(trainer, layer_activations, chunks, index)
+        frozen_tower = element_bytes * _frozen_tower(model, index)
+        weights += frozen_tower  # the reference shares it
+        tower = _tower_activations(trainer, model, index)
+        per_token = _activations_per_token(trainer, layer_activations, chunks, index, tower)
         activations = round(tokens * element_bytes * per_token)
         if is_last and role == "actor":
             # The hidden states, gathered and selected, with their gradients.
@@ -106,6 +110,8 @@ def trainer_memory(config: Config, role: str, model: Architecture, ranks: int) -
             peak += left_by_engine(config) + resident_graph_bytes(config)
 
         host = reference + round(_CPU_ADAM_BYTES * optimized * on_host)
+        if frozen_tower:
+            host += FEATURE_CACHE_BYTES
         if trainer.optimizer_offload or is_colocated:
             host += optimizer
         if is_colocated or sends_deltas:  # the offloaded weights, or the snapshot of those last sent
@@ -138,10 +144,12 @@ def frozen_memory(config: Config, role: str, frozen: FrozenModel, model: Archite
     for index, chunks in enumerate(stage_chunks(role, layout, len(model.layers))):
         parameters = sum(_stage_parameters(layout, model, chunks, critic=False))
         layers = [layer_activations[number] for chunk in chunks for number in chunk]
+        if tower := _tower_activations(layout, model, index):
+            layers.append(tower)
         elements = tokens * max(layer.whole + layer.workspace for layer in layers)
         if index == layout.pp - 1:
             elements += 2 * tokens * model.hidden + _SLICE_LOGITS
-        weights = element_bytes * parameters
+        weights = element_bytes * (parameters + _frozen_tower(model, index))
         activations = round(element_bytes * elements)
         stage = StageMemory(
             layers=sum(map(len, chunks)),
@@ -152,7 +160,7 @@ def frozen_memory(config: Config, role: str, frozen: FrozenModel, model: Archite
             activations=activations,
             reference=0,
             peak=weights + activations,
-            host=0,
+            host=FEATURE_CACHE_BYTES if _frozen_tower(model, index) else 0,
             checkpoint=0,
         )
         stages.append(stage)
@@ -180,6 +188,8 @@ def _stage_parameters(
     dense = sum(layer.whole + layer.split // trainer.tp for layer in layers)
     if chunks[0].start == 0:
         dense += embedding
+        if model.vision and model.vision.trained:
+            dense += model.vision.parameters
     if chunks[-1].stop == len(model.layers):
         dense += model.hidden  # the last norm
         if critic:
@@ -188,6 +198,11 @@ def _stage_parameters(
             dense += embedding
     experts = sum(layer.experts_whole + layer.experts_split // trainer.etp for layer in layers)
     return dense, experts // trainer.ep
+
+
+def _frozen_tower(model: Architecture, stage: int) -> int:
+    """Returns the parameters of a vision tower that a rank of this stage holds beside Megatron's model."""
+    return model.vision.parameters if stage == 0 and model.vision and not model.vision.trained else 0
 
 
 def _microbatch_tokens(config: Config, trainer: TrainerConfig) -> int:
@@ -235,8 +250,25 @@ def _layer_activations(trainer: TrainerConfig, model: Architecture) -> list[_Lay
     return model.for_each_layer(for_layer)
 
 
+def _tower_activations(trainer: TrainerConfig, model: Architecture, stage: int) -> _LayerActivations | None:
+    """Counts a vision tower as one more layer, for a micro-batch in which every token is an image's."""
+    if stage or not model.vision:
+        return None
+    layers, hidden, width, patches_per_token = model.vision.sizes
+    patches = patches_per_token / (trainer.tp if trainer.uses_sequence_parallel else 1)
+    one_layer = patches * (12 * hidden + 2 * width)
+    kept = 0.0
+    if model.vision.trained:
+        kept = layers * (one_layer if trainer.recompute in ("none", "auto") else patches * hidden)
+    return _LayerActivations(input=kept, kept=kept, whole=one_layer, workspace=0)
+
+
 def _activations_per_token(
-    trainer: TrainerConfig, layer_activations: list[_LayerActivations], chunks: list[range], stage: int
+    trainer: TrainerConfig,
+    layer_activations: list[_LayerActivations],
+    chunks: list[range],
+    stage: int,
+    tower: _LayerActivations | None,
 ) -> float:
     """Returns the most activation elements that a rank holds, for each token of a micro-batch."""
     later_stages = trainer.pp - stage - 1
@@ -250,6 +282,9 @@ def _activations_per_token(
     working = largest * (2 if trainer.recompute in ("layers", "full") else 1)
     working += max(layer_activations[number].workspace for chunk in chunks for number in chunk)
     kept = sum(_kept_for_backward(trainer, layer_activations[chunk.start : chunk.stop]) for chunk in chunks)
+    if tower:
+        kept += tower.kept
+        working = max(working, tower.whole)
     return in_flight * kept + working
 
 

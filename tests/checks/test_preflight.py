@@ -88,7 +88,7 @@ def test_the_tiny_model_reveals_a_wrong_setting_in_a_layer(folder, tmp_path, mis
     save_tiny_model(config, read_config(folder), folder, tiny)
     batch = batch_with_logprobs(load_reference(tiny, config.model))
     (tiny / "config.json").write_text(json.dumps(read_config(tiny) | mistake))
-    finding = run_checks.check_trainer_logprobs("", batch, load_reference(tiny, config.model), 2)
+    finding = run_checks.check_trainer_logprobs("", batch, load_reference(tiny, config.model), None, 2)
     assert finding.failed, finding
 
 
@@ -154,7 +154,7 @@ def test_a_trainer_or_an_engine_that_computes_another_model_fails(folder):
     reference = tiny_models.load_model(folder)
     right, wrong = batch_with_logprobs(reference), batch_with_logprobs(reference, shift=0.01)
     assert [
-        run_checks.check_trainer_logprobs("", batch, reference, 2).verdict for batch in (right, wrong)
+        run_checks.check_trainer_logprobs("", batch, reference, None, 2).verdict for batch in (right, wrong)
     ] == [
         "ok",
         "FAILED",

@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+from megarl.config.schema.model import ModelConfig
 from megarl.errors import InputError
 from megarl.models.file_checks import check_weights
 from megarl.models.hf_config import parse_architecture, read_architecture, read_config, shrink
@@ -42,6 +43,19 @@ def test_a_real_model_and_its_shrunken_form_have_the_parameters_of_transformers(
         return {type(part) for part in model.parts}, {bool(core.window) for core in model.cores}
 
     assert kinds(tiny) == kinds(real)
+
+
+@pytest.mark.parametrize("model_type", ["idefics3", "qwen3_5", "qwen3_vl", "qwen3_vl_moe"])
+def test_a_real_tower_and_its_shrunken_form_have_the_tensors_of_transformers(model_type):
+    for config_json in (published(model_type), shrink(published(model_type))):
+        model = parse_architecture(config_json, "here", ModelConfig(train_vision=True))
+        config = transformers.AutoConfig.for_model(**copy.deepcopy(config_json))
+        with torch.device("meta"):
+            theirs = dict(transformers.AutoModelForImageTextToText.from_config(config).named_parameters())
+        tower = {name: p.shape for name, p in theirs.items() if name.startswith(model.vision.prefixes)}
+        assert model.vision.shapes == tower
+        assert model.parameters == sum(parameter.numel() for parameter in theirs.values())
+    assert model.vision.parameters < 1e6
 
 
 def test_shrinking_fits_mrope_sections_to_the_smaller_head():

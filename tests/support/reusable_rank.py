@@ -64,6 +64,18 @@ class ReusableRank(TrainerWorker):
             random = torch.Generator().manual_seed(zlib.crc32(name.encode()) + seed)
             factor.data.normal_(std=0.1, generator=random)
 
+    def watch_tower(self):
+        """Notes the grid of each image that goes through Qwen's tower."""
+        frozen, self._grids = self.trainer.images.frozen_tower, []
+        tower = frozen.module if frozen else self.trainer.chunks[0].embedding.tower
+        grids = self._grids
+        tower.visual.register_forward_pre_hook(
+            lambda _, __, inputs: grids.extend(inputs["grid_thw"][:, 1:].tolist()), with_kwargs=True
+        )
+
+    def grids_encoded(self):
+        return sorted(self._grids)
+
     def bytes_remembered(self):
         return sum(copy.values.nbytes for copy in self._snapshot._copies.values()) if self._snapshot else 0
 

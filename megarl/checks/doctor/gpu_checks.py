@@ -45,6 +45,11 @@ CHECKS = (
         hint="install the fla-core that constraints.txt pins. Only Qwen3.5 and Qwen3-Next need it",
     ),
     Check(
+        "images",
+        "megarl.checks.doctor.vision_check:images",
+        hint="fix the attention check first. Only training on images needs this",
+    ),
+    Check(
         "transformer-engine",
         "megarl.checks.doctor.update_checks:transformer_engine",
         library="transformer_engine",

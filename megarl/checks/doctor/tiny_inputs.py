@@ -35,17 +35,24 @@ EXPERTS = DENSE | {
 
 
 def save_model(folder: Path, shape: dict[str, Any]) -> Path:
-    """Saves a random model, and a tokenizer whose words are the numbers from 0 to VOCAB - 1."""
-    import tokenizers
+    """Saves a random model with its tokenizer."""
     import transformers
 
     transformers.set_seed(0)
     config = transformers.AutoConfig.for_model(**shape)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def tokenizer() -> Any:
+    """Returns a tokenizer whose words are the numbers from 0 to VOCAB - 1."""
+    import tokenizers
+    import transformers
+
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(VOCAB)}, "0"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="2").save_pretrained(folder)
-    return folder
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="2")
 
 
 def rollouts(prompt: int = 70, response: int = 33) -> "Batch":

@@ -11,7 +11,7 @@ from megarl.controller.frozen_checks import check_frozen_models
 from megarl.errors import InputError
 from megarl.metrics.trackers import check_loggers
 from megarl.models.file_checks import check_tokenizer, check_weights
-from megarl.models.hf_config import parse_architecture, read_config
+from megarl.models.hf_config import as_in_folder, parse_architecture, read_config
 from megarl.models.model_folder import WEIGHTS, model_folder
 from megarl.planning.planner import check_plan
 
@@ -42,6 +42,7 @@ def read_real_model(config: Config, gpus_per_node: int, tokenizer: Path | None) 
     tokenizer = tokenizer or folder
 
     model = parse_architecture(config_json, where, config.model)
+    model = as_in_folder(model, tokenizer, config.model)
     check_plan(config, model, gpus_per_node, None)  # `megarl plan` may have read model.dimensions instead
     check_tokenizer(tokenizer, model)
     check_loggers(config)

@@ -9,6 +9,7 @@ import torch
 
 from megarl.batch import Batch
 from megarl.checks.finding import Finding
+from megarl.checks.reference import reference_logprobs
 
 _MAX_GAP = 1e-4  # in float32, rounding gives under 1e-5
 _COMPARED_ROWS = 8
@@ -65,20 +66,18 @@ def check_engine_logprobs(batches: Sequence[Batch], steps: Sequence[Mapping[str,
 
 
 @torch.no_grad()
-def check_trainer_logprobs(subject: str, batch: Batch, reference: Any, temperature: float) -> Finding:
+def check_trainer_logprobs(
+    subject: str, batch: Batch, reference: Any, processor: Any, temperature: float
+) -> Finding:
     """Compares the trainer's log-probs with those of `reference`, a transformers model with its weights."""
     trainer_logprobs = list(batch.old_logprobs.rows()) if "old_logprobs" in batch else []
     rows = [row for row, logprobs in enumerate(trainer_logprobs) if logprobs.isfinite().any()]
     if not rows:
         return Finding("skipped", subject, "the trainer computed no log-probs")
-    prompts, responses = batch.prompt_ids.tolist(), batch.response_ids.tolist()
     differences = []
     stride = math.ceil(len(rows) / _COMPARED_ROWS)
     for row in rows[::stride]:
-        response = responses[row]
-        tokens = torch.tensor([prompts[row] + response[:-1]])
-        logits = reference(tokens, logits_to_keep=len(response)).logits[0] / temperature
-        expected = logits.log_softmax(-1)[range(len(response)), response]
+        expected = reference_logprobs(reference, processor, batch, row, temperature)
         differences.append((expected - trainer_logprobs[row]).abs()[~trainer_logprobs[row].isnan()])
     gaps = torch.cat(differences)
     detail = f"the log-probs of {len(gaps)} tokens differ by at most {gaps.max():.1e}"

@@ -5,11 +5,11 @@ from typing import Any
 
 from megarl.algorithms import load_objective
 from megarl.algorithms.roles import frozen_models, trainer_configs
+from megarl.checks.preflight.tiny_model import tiny_settings
 from megarl.config import Config
 from megarl.config.schema.checkpoint import CheckpointConfig
 from megarl.config.schema.cluster import ClusterConfig
 from megarl.config.schema.frozen_models import FrozenModelConfig
-from megarl.config.schema.model import ModelConfig
 from megarl.config.schema.tasks import task_prefix
 from megarl.config.schema.trainer import TrainerConfig
 from megarl.engines.lora_serving import served_lora
@@ -31,7 +31,7 @@ def small_config(real: Config, model: Architecture, folder: Path) -> Config:
     """Returns a config that trains `folder`/model into `folder`/run, still with the real parallelism."""
     model_path = str(folder / "model")
     changes: dict[str, Any] = {
-        "model": ModelConfig(path=model_path, dtype="float32", family=real.model.family),
+        "model": tiny_settings(real.model).updated({"path": model_path, "dtype": "float32"}),
         "cluster": ClusterConfig(
             gpus_per_node=0, colocate=real.cluster.colocate, env=real.cluster.env, timeout=900, max_restarts=0
         ),

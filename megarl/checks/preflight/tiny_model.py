@@ -16,7 +16,7 @@ from megarl.config.schema.data import DataConfig
 from megarl.config.schema.model import ModelConfig
 from megarl.errors import InputError
 from megarl.models.architecture import EMBEDDING, Architecture
-from megarl.models.hf_config import parse_architecture, read_config, shrink, transformers_config
+from megarl.models.hf_config import read_architecture, read_config, shrink, transformers_config
 from megarl.models.model_folder import SMALL_FILES
 from megarl.models.registry import find_family
 
@@ -35,11 +35,13 @@ def save_tiny_model(config: Config, config_json: dict[str, Any], files: Path, fo
         shutil.copyfile(file, folder / file.name)
     tiny = {"eos_token_id": eos} | shrink(config_json, config.model)
     tiny.pop("auto_map", None)  # the model's remote code is not copied, and never runs
-    settings = ModelConfig(family=config.model.family)
-    model = parse_architecture(tiny, "the tiny model's config.json", settings)
+    (folder / "config.json").write_text(json.dumps(tiny))
+    settings = tiny_settings(config.model)
+    model = read_architecture(folder, settings)
 
     random = torch.Generator().manual_seed(0)
-    weights = {name: _random_tensor(name, shape, random) for name, shape in model.shapes.items()}
+    shapes = model.shapes | (model.vision.shapes if model.vision else {})
+    weights = {name: _random_tensor(name, shape, random) for name, shape in shapes.items()}
     embedding = model.weight_mapping[EMBEDDING].mappings[0].hf_name
     # All embeddings share a vector, so all hidden states have a direction along which to favour EOS.
     shared = 5 * torch.randn(model.hidden, generator=random)
@@ -55,11 +57,16 @@ def save_tiny_model(config: Config, config_json: dict[str, Any], files: Path, fo
     return model
 
 
+def tiny_settings(real: ModelConfig) -> ModelConfig:
+    """Leaves out `overrides`, which the tiny model's config.json already has."""
+    return ModelConfig(family=real.family, train_vision=real.train_vision, processor=real.processor)
+
+
 def load_reference(folder: Path, settings: ModelConfig) -> Any:
     """Loads the model with transformers, as the reference for the trainer's log-probs."""
     import transformers
 
-    transformers.logging.set_verbosity_error()  # it would list the vision tower's weights, which are left out
+    transformers.logging.set_verbosity_error()  # it would list the weights of an unused tower as missing
     transformers.logging.disable_progress_bar()
     config_json = read_config(folder)
     config = transformers_config(config_json, find_family(config_json["model_type"], settings.family))
@@ -73,7 +80,8 @@ def _random_tensor(name: str, shape: tuple[int, ...], random: torch.Generator) -
     if len(shape) > 1:
         # A layer's output must stay small beside the vector that all embeddings share.
         is_output = any(part in name for part in (".o_proj", ".out_proj", ".down_proj"))
-        return (_SCALE if is_output else 1) * noise / math.sqrt(shape[-1])
+        inputs = shape[-1] if len(shape) <= 3 else math.prod(shape[1:])  # the latter for a tower's patches
+        return (_SCALE if is_output else 1) * noise / math.sqrt(inputs)
     return _SCALE * noise + (_NORM_WEIGHT if "norm" in name else 0)
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from megarl.algorithms.roles import logprob_temperature, trainer_configs, uses_engines
 from megarl.batch.rollout_files import read_rollouts
+from megarl.chat.processor import load_processor
 from megarl.checks.finding import Finding
 from megarl.checks.preflight import run_checks
 from megarl.checks.preflight.small_config import STEPS, parallelisms_of, small_config, small_layouts
@@ -70,9 +71,9 @@ def run_and_check(configs: list[Config], folder: Path) -> list[Finding]:
         ("resumed trainer against the exported checkpoint", batches[STEPS], "export"),
     ):
         reference = load_reference(folder / weights, config.model)
-        findings.append(
-            run_checks.check_trainer_logprobs(subject, batch, reference, logprob_temperature(config))
-        )
+        processor = load_processor(folder / weights, config.model.processor) if any(batch.images) else None
+        temperature = logprob_temperature(config)
+        findings.append(run_checks.check_trainer_logprobs(subject, batch, reference, processor, temperature))
     return findings
 
 

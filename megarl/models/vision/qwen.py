@@ -20,6 +20,9 @@ class QwenVision(Vision):
         tower = self.config.vision_config
         return TowerSizes(tower.depth, tower.hidden_size, tower.intermediate_size, self._merge**2)
 
+    def engine_shards(self, tp: int) -> int:
+        return 1 if self.config.vision_config.num_heads % tp else tp
+
     def tensors(self) -> Iterator[tuple[str, Shape]]:
         layers, hidden, width, _ = self.sizes
         yield from with_bias("visual.patch_embed.proj", hidden, *self._patch_shape)

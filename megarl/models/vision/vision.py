@@ -72,6 +72,10 @@ class Vision(ABC):
     def weights(self) -> Iterator[Weight]:
         return (renamed(TOWER + name, HF_PREFIX + name, *shape) for name, shape in self.tensors())
 
+    def engine_shards(self, tp: int) -> int:
+        """Returns among how many of its `tp` ranks an engine divides the tower."""
+        return 1
+
     @property
     @abstractmethod
     def sizes(self) -> TowerSizes: ...
