@@ -163,7 +163,7 @@ def _add_rows(
     # Each row comes with the number of tokens that it shares with the previous one.
     order = [(row, 0) for row in range(len(batch))]
     if share_prompts:  # two rows do not share a token that the engine routed to different experts
-        rows = zip(inputs, experts, labels or [None] * len(batch), strict=True)
+        rows = zip(inputs, experts, *([labels] if labels else []), strict=True)
         order = list(depth_first([token_bytes(*row) for row in rows]))
     places: dict[int, Tensor] = {}  # for each row, the places from its last prompt token on
     path = torch.arange(0)

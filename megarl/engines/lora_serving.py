@@ -58,6 +58,8 @@ def why_merged(config: Config, lora: Lora) -> str | None:
             return f"rollout.sglang.{key} is set"
     if config.model.family or any(type(part) not in (Attention, Mlp) for part in lora.model.parts):
         return "adapters are served only for built-in families whose layers are plain attention and MLPs"
+    if lora.model.kept:
+        return "adapters are not served for a model with a vision tower"
     if lora.model.quantization:
         return "the model's files are quantised"
     widths = [part.width for part in lora.model.parts if isinstance(part, Mlp)]

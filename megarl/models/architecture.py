@@ -69,7 +69,7 @@ class Architecture:
         common = {
             "hidden": config.hidden_size,
             "vocab": config.vocab_size,
-            "tied": bool(config.tie_word_embeddings),
+            "tied": bool(getattr(config, "tie_word_embeddings", False)),
             "norm_eps": config.rms_norm_eps,
             "context": (config.max_position_embeddings, "max_position_embeddings"),
         }

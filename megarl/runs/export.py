@@ -7,6 +7,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
+from megarl.chat.processor import save_processor_settings
 from megarl.chat.stop_tokens import add_stop_tokens, read_stop_tokens
 from megarl.chat.tokenizer import ChatTokenizer
 from megarl.config import Config
@@ -30,7 +31,8 @@ def export_checkpoint(
     stored = read_state(checkpoint)["config"]
     settings = ModelConfig(**stored["model"])
     actor = ActorConfig(**stored["actor"])
-    lora = Lora.of(actor, read_architecture(checkpoint / MODEL_FILES, settings))
+    model = read_architecture(checkpoint / MODEL_FILES, settings)
+    lora = Lora.of(actor, model)
     if adapter and lora is None:
         raise InputError(
             f"--adapter: {checkpoint.parent.parent} trained all weights, as its actor.lora_rank is 0"
@@ -52,6 +54,8 @@ def export_checkpoint(
                 export_weights(checkpoint / "actor", partial, shard_bytes, settings, actor)
         except SafetensorError as error:  # which is how safetensors reports a full disk
             raise RunError(f"{out}: cannot be written: {error}") from None
+        if model.vision and settings.processor:
+            save_processor_settings(partial, settings.processor)
         _list_stop_tokens(partial, Config.model_validate(stored))
         if adapter:
             (partial / "config.json").unlink()  # or loaders would take the folder for a whole model

@@ -11,7 +11,6 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from megarl.chat.processor import save_processor_settings
 from megarl.config.schema.model import ModelConfig
 from megarl.config.schema.trainer import TrainerConfig
 from megarl.errors import InputError
@@ -59,7 +58,6 @@ def export_weights(
         shards += _kept_shards(model, settings, dtype, shard_bytes)
     _write_shards(shards, out)
     _write_config(out, settings, dtype)
-    _write_processor(out, model, settings)
 
 
 def export_adapter(checkpoint: Path, out: Path, lora: Lora, settings: ModelConfig) -> None:
@@ -72,7 +70,6 @@ def export_adapter(checkpoint: Path, out: Path, lora: Lora, settings: ModelConfi
     classes = config.get("architectures") if "text_config" in config else None
     adapter_config = peft.peft_config(lora, settings.path, classes[0] if classes else None)
     (out / peft.CONFIG).write_text(json.dumps(adapter_config, indent=2))
-    _write_processor(out, lora.model, settings)
 
 
 class _TrainedWeights:
@@ -179,11 +176,6 @@ def _write_shards(shards: list[_LazyShard], out: Path) -> None:
         total += sum(tensor.nbytes for tensor in tensors.values())
         del tensors  # before the next shard is read
     (out / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": files}, indent=2))
-
-
-def _write_processor(out: Path, model: Architecture, settings: ModelConfig) -> None:
-    if model.vision and settings.processor:
-        save_processor_settings(out, settings.processor)
 
 
 def _write_config(out: Path, settings: ModelConfig, dtype: torch.dtype) -> None:

@@ -1,56 +1,20 @@
-"""Reads a rank's images, builds transformers' vision tower, and runs it where it is frozen."""
+"""Builds transformers' vision tower on a rank, and runs it where it is frozen."""
 
-import functools
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
-from PIL import Image
 from torch import Tensor
 
-from megarl.batch import Batch
-from megarl.chat.images import image_size, open_image
-from megarl.chat.processor import load_processor, process_image
-from megarl.config.schema.model import ModelConfig
-from megarl.errors import InputError
 from megarl.models.architecture import Architecture
 from megarl.models.file_checks import check_finite
 from megarl.models.safetensors_files import SafetensorsReader
-from megarl.models.vision.vision import HF_PREFIX, ImageInputs, ImageLayout, Vision
+from megarl.models.vision.image_reader import ImageReader
+from megarl.models.vision.vision import HF_PREFIX, Vision
 from megarl.training.device import device, to_device
-from megarl.training.image_tokens import ImageTokens
 
 FEATURE_CACHE_BYTES = 2**30
-_REMEMBERED_SIZES = 2**16
-
-
-class ImageReader:
-    """Turns image files into a tower's inputs, with the model's own processor."""
-
-    def __init__(self, vision: Vision, folder: Path, settings: ModelConfig) -> None:
-        self._vision, self._folder, self._settings = vision, folder, settings
-        self._layout = functools.lru_cache(_REMEMBERED_SIZES)(self._layout_of_size)
-
-    def find_tokens(self, batch: Batch) -> ImageTokens:
-        layouts = {path: self._layout(image_size(path)) for paths in batch.images for path in paths}
-        return ImageTokens.of(batch, self._vision.image_token, layouts)
-
-    def read(self, path: str) -> ImageInputs:
-        try:
-            image = open_image(path)
-        except OSError as error:
-            raise InputError(f"images: {path} cannot be read: {error.strerror or error}") from None
-        return process_image(self._processor, image)
-
-    @functools.cached_property
-    def _processor(self) -> Any:
-        return load_processor(self._folder, self._settings.processor)
-
-    def _layout_of_size(self, size: tuple[int, int]) -> ImageLayout:
-        """Every rank needs an image's layout, but only those that hold its tokens need its pixels."""
-        return self._vision.layout(process_image(self._processor, Image.new("RGB", size)))
 
 
 def build_tower(vision: Vision, dtype: torch.dtype) -> torch.nn.ModuleDict:

@@ -35,7 +35,7 @@ def recipe(tmp_path):
 def test_null_unsets_every_key(recipe, word):
     for key in KINDS:
         section, name = key.split(".")
-        expected = None if key == "critic.value_clip" else value_of(Config(), key)
+        expected = None if key in ("critic.value_clip", "model.processor") else value_of(Config(), key)
         assert value_of(load_config(None, [f"{key}={word}"]), key) == expected, key
         assert value_of(recipe(f"{section}:\n  {name}: {word}\n"), key) == expected, key
 

@@ -68,9 +68,13 @@ PUBLISHED = RECIPES | {"kimi-k2": KIMI_K2, "moonlight": MOONLIGHT}
 
 def on_meta(config_json):
     """Transformers' language model for this config."""
-    config = transformers_config(config_json, find_family(config_json["model_type"])).get_text_config()
+    config = transformers_config(config_json, find_family(config_json["model_type"]))
     with torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(config)
+        if config.model_type.startswith("qwen3_vl"):  # which has no class for text alone
+            model = transformers.AutoModelForImageTextToText.from_config(config)
+            del model.model.visual
+            return model
+        return transformers.AutoModelForCausalLM.from_config(config.get_text_config())
 
 
 @pytest.mark.parametrize("name", PUBLISHED)

@@ -47,7 +47,9 @@ def test_a_real_model_and_its_shrunken_form_have_the_parameters_of_transformers(
 
 @pytest.mark.parametrize("model_type", ["idefics3", "qwen3_5", "qwen3_vl", "qwen3_vl_moe"])
 def test_a_real_tower_and_its_shrunken_form_have_the_tensors_of_transformers(model_type):
-    for config_json in (published(model_type), shrink(published(model_type))):
+    real = published(model_type)
+    real["text_config"]["pad_token_id"] = None  # Idefics3's default is beyond its default vocabulary
+    for config_json in (real, shrink(real)):
         model = parse_architecture(config_json, "here", ModelConfig(train_vision=True))
         config = transformers.AutoConfig.for_model(**copy.deepcopy(config_json))
         with torch.device("meta"):

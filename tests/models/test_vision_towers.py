@@ -9,10 +9,12 @@ from safetensors.torch import load_file, save_file
 from megarl.config import load_config
 from megarl.config.schema.model import ModelConfig
 from megarl.config.schema.trainer import TrainerConfig
+from megarl.engines.lora_serving import served_lora
 from megarl.errors import InputError
 from megarl.models.file_checks import check_weights, variant_in_files
 from megarl.models.hf_config import parse_architecture, read_architecture
 from megarl.models.safetensors_files import SafetensorsReader
+from megarl.models.vision.image_reader import ImageReader
 from megarl.planning.trainer_memory import trainer_memory
 from megarl.training import towers
 from megarl.training.layout import check_layout
@@ -77,6 +79,12 @@ def test_what_the_tower_cannot_do_is_refused_by_name(layout, message):
         check_layout("actor", TrainerConfig(**layout), model)
 
 
+@pytest.mark.parametrize("kind", ["smolvlm", "qwen3_vl"])
+def test_engines_get_merged_weights_under_lora(kind):
+    model = parse_architecture(vision_models.stated_config(kind), "here")
+    assert served_lora(load_config(None, ["actor.lora_rank=4"]), model) is None
+
+
 def test_the_plan_counts_the_tower_on_the_first_stage(vision_folder):
     config, folder = load_config(None, ["actor.tp=2", "actor.pp=2"]), vision_folder("qwen3_vl")
     tower = sum(t.numel() for name, t in load_file(folder / "model.safetensors").items() if "visual" in name)
@@ -93,7 +101,7 @@ def test_the_plan_counts_the_tower_on_the_first_stage(vision_folder):
 def test_a_frozen_tower_remembers_the_latest_images_that_fit(vision_folder, tmp_path, monkeypatch):
     folder = vision_folder("qwen3_vl")
     model = read_architecture(folder)
-    reader = towers.ImageReader(model.vision, folder, ModelConfig())
+    reader = ImageReader(model.vision, folder, ModelConfig())
     tower = towers.FrozenTower(model, reader, folder, torch.float32)
     a, b, c = (vision_models.save_image(tmp_path / f"{seed}.png", seed) for seed in range(3))
     encoded = []

@@ -1,6 +1,7 @@
 """Training on images, on real Megatron ranks, against transformers."""
 
 import functools
+import json
 import shutil
 
 import pytest
@@ -8,11 +9,13 @@ import torch
 
 from megarl.algorithms import add_advantages, apply_mask
 from megarl.batch.rollout_files import read_rollouts
+from megarl.checks.doctor import vision_check
 from megarl.config import load_config
 from megarl.controller.trainer_group import TrainerGroup
 from megarl.errors import InputError
 from megarl.models.adapters import Lora
 from megarl.models.hf_config import parse_architecture, read_architecture
+from megarl.runs.export import export_checkpoint
 from megarl.training.hf_export import export_adapter, export_weights
 from tests.support import tiny_models, vision_models
 from tests.support.workers import layout_keys, weights_of
@@ -211,6 +214,11 @@ def test_a_critics_values_and_gradient_equal_transformers(ranks, vision_folder):
         torch.testing.assert_close(step, parameter.grad, **close)
 
 
+@pytest.mark.slow
+def test_the_doctors_check_passes(tmp_path):
+    assert "gradient norm error" in vision_check.images(load_config(None, []), tmp_path)
+
+
 def without_weights(folder, out):
     return shutil.copytree(folder, out, ignore=shutil.ignore_patterns("*.safetensors", "rollouts"))
 
@@ -258,9 +266,11 @@ def test_a_checkpoint_from_text_resumes_with_a_frozen_tower_and_exports_the_proc
     actor = ranks.start(folder, "model.processor.max_pixels=512")
     actor.workers.call("load", tmp_path / "actor")
 
-    out = without_weights(folder, tmp_path / "out")
-    export_weights(tmp_path / "actor", out, 2**30, actor.config.model)
-    exported = vision_models.load_model(out)
+    without_weights(folder, tmp_path / "huggingface")
+    state = {"format_version": 3, "config": {"model": actor.config.model.model_dump(), "actor": {}}}
+    (tmp_path / "state.json").write_text(json.dumps(state))
+    export_checkpoint(tmp_path, tmp_path / "out", 2**30, adapter=False, base=None)
+    exported = vision_models.load_model(tmp_path / "out")
     assert_logprobs(actor.logprobs(batch, everything(batch)), exported, batch)
     assert exported.processor.image_processor.size.longest_edge == 512
 

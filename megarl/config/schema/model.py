@@ -22,7 +22,7 @@ class ModelConfig(Section):
     chooses a built-in one."""
     train_vision: bool = False
     """Whether the vision tower trains too, in the actor and the critic."""
-    processor: Annotated[dict[str, Any] | None, Trait.NO_SECRETS] = {}
+    processor: Annotated[dict[str, Any] | None, Resume.ADJUSTABLE, Trait.NO_SECRETS] = {}
     """Settings that replace those of the model's image processor, such as `max_pixels`. With `null`, the
     model takes no images and its tower is not loaded."""
 

@@ -190,7 +190,7 @@ class ModelRunner:
                 f"the rows have images, but the {self.role}'s model takes none: its family has no vision "
                 "tower, its folder has no image processor, or model.processor is null"
             )
-        return self.images.reader.find_tokens(batch)
+        return self.images.find_tokens(batch)
 
     def _pack(self, batch: Batch, images: ImageTokens | None, *, read_end: bool) -> Packed:
         sequence_parallel_size = self.role_config.tp if self.role_config.uses_sequence_parallel else 1

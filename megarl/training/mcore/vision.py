@@ -13,13 +13,15 @@ import torch
 from megatron.core import parallel_state
 from torch import Tensor
 
+from megarl.batch import Batch
 from megarl.config.schema.model import ModelConfig
 from megarl.models.architecture import Architecture
+from megarl.models.vision.image_reader import ImageReader
 from megarl.models.vision.vision import Vision
 from megarl.training.device import to_device
 from megarl.training.image_tokens import FEATURE, IMAGE, ImageTokens
 from megarl.training.mcore.attention import DeepstackFeatures, PackedStreamParams
-from megarl.training.towers import FrozenTower, ImageReader, build_tower
+from megarl.training.towers import FrozenTower, build_tower
 
 
 def add_vision(chunk: Any, vision: Vision) -> None:
@@ -66,10 +68,16 @@ class ImageEmbedder:
     ) -> None:
         assert model.vision
         self._vision = model.vision
-        self.reader = ImageReader(model.vision, folder, settings)
+        self._reader = ImageReader(model.vision, folder, settings)
         self.frozen_tower: FrozenTower | None = None
         if is_first_stage and not model.vision.trained:
-            self.frozen_tower = FrozenTower(model, self.reader, folder, getattr(torch, settings.dtype))
+            self.frozen_tower = FrozenTower(model, self._reader, folder, getattr(torch, settings.dtype))
+
+    def find_tokens(self, batch: Batch) -> ImageTokens:
+        paths = dict.fromkeys(path for of_row in batch.images for path in of_row)
+        return ImageTokens.of(
+            batch, self._vision.image_token, {path: self._reader.layout(path) for path in paths}
+        )
 
     def embed(
         self, chunk: Any, tokens: Tensor, images: ImageTokens | None, stream: PackedStreamParams
@@ -103,7 +111,7 @@ class ImageEmbedder:
         if not local.paths and not chunk.training:
             return None
         # DDP waits for a gradient of every parameter, on every rank. A blank image gives each a zero.
-        inputs = [self.reader.read(path) for path in local.paths] or [self._vision.smallest_image()]
+        inputs = [self._reader.read(path) for path in local.paths] or [self._vision.smallest_image()]
         return self._vision.encode(chunk.embedding.tower, inputs, to_device)
 
 
