@@ -21,6 +21,7 @@ def build_tower(vision: Vision, dtype: torch.dtype) -> torch.nn.ModuleDict:
     """The weights are not initialised."""
     from transformers.initialization import no_init_weights
 
+    torch.backends.cudnn.allow_tf32 = False  # or a GPU would round a float32 tower's convolution to 10 bits
     with no_init_weights():
         return torch.nn.ModuleDict(dict(zip(vision.module_names, vision.build(dtype), strict=True)))
 

@@ -20,6 +20,7 @@ from megarl.training.hf_export import export_adapter, export_weights
 from tests.support import tiny_models, vision_models
 from tests.support.workers import layout_keys, weights_of
 from tests.training.test_checkpoints import save
+from tests.training.test_gpu_branches import _gpu_ranks, gpu_ranks  # noqa: F401
 from tests.training.test_parity import DENSE_LAYOUTS, EXPERT_LAYOUTS, PLAIN_DESCENT, SMALL
 from tests.training.test_trainer import HEAD, everything
 
@@ -121,6 +122,12 @@ def test_logprobs_and_gradient_equal_transformers(ranks, vision_folder, kind, la
 def test_a_frozen_tower_stays_as_it_is(ranks, vision_folder, kind, layout):
     folder = vision_folder(kind)
     check_gradient(ranks, folder, batch_of(folder), layout, train_vision=False)
+
+
+@pytest.mark.slow
+def test_transformer_engines_layers_take_images_too(gpu_ranks, vision_folder):  # noqa: F811
+    folder = vision_folder("qwen3_vl")
+    check_gradient(gpu_ranks, folder, batch_of(folder), "tp=2 recompute=layers")
 
 
 def test_ranks_and_steps_without_an_image_keep_in_step_while_the_tower_trains(ranks, vision_folder):

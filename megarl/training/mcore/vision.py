@@ -35,9 +35,11 @@ def add_vision(chunk: Any, vision: Vision) -> None:
     for parameter in tower.parameters():
         parameter.sum_gradients_across_tp_domain = True  # type: ignore[attr-defined]
     if chunk.config.recompute_granularity:
-        for module in tower.values():
-            if enable := getattr(module, "gradient_checkpointing_enable", None):
-                enable({"use_reentrant": False})
+        modules: list[Any] = list(tower.values())
+        for module in modules:
+            if hasattr(module, "gradient_checkpointing_enable"):
+                module.main_input_name = "pixel_values"  # or it would look for token embeddings, and warn
+                module.gradient_checkpointing_enable({"use_reentrant": False})
 
 
 @dataclass(frozen=True)
