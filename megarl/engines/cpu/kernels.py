@@ -1,12 +1,15 @@
-"""CPU versions of SGLang's attention and sampling, registered through its own registries."""
+"""CPU versions of SGLang's attention, linear layers and sampling."""
 
 from typing import Any
 
 import torch
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+from sglang.srt.layers.quantization.unquant import UnquantizedEmbeddingMethod, UnquantizedLinearMethod
 from sglang.srt.layers.sampler import Sampler
 from torch import Tensor
-from torch.nn.functional import pad, scaled_dot_product_attention
+
+from megarl.engines.cpu.attention import DecodeAttention, extend_attention
+from megarl.engines.cpu.linear import linear
 
 
 class CpuAttention(TorchNativeAttnBackend):
@@ -16,6 +19,11 @@ class CpuAttention(TorchNativeAttnBackend):
     """
 
     _sinks: Tensor | None = None  # of the layer that is running
+    _decoding: dict[tuple[int | None, int], DecodeAttention]  # by window and query heads to a key-value head
+
+    def init_forward_metadata(self, forward_batch: Any) -> None:
+        super().init_forward_metadata(forward_batch)
+        self._decoding = {}
 
     def get_cpu_graph_seq_len_fill_value(self) -> int:
         """Returns the length of the dummy requests that pad a rank's batch under DP attention."""
@@ -45,7 +53,6 @@ class CpuAttention(TorchNativeAttnBackend):
         sliding_window_size: int | None = None,
         **__: Any,
     ) -> Tensor:
-        sinks = None if self._sinks is None else self._sinks[:, None, None]
         counts = extend_seq_lens.tolist()
         requests = zip(req_pool_indices.tolist(), seq_lens.tolist(), strict=True)
         tokens = sum(counts)  # under DP attention, padding may follow
@@ -54,16 +61,8 @@ class CpuAttention(TorchNativeAttnBackend):
             requests, query[:tokens].split(counts), output[:tokens].split(counts), strict=True
         ):
             slots = req_to_token[request, :length]
-            keys, values = (cache[slots].transpose(0, 1)[None] for cache in (k_cache, v_cache))
-            inputs = (queries.transpose(0, 1)[None], keys, values)
-            if length == len(queries) and sinks is None and sliding_window_size is None:
-                attended = scaled_dot_product_attention(
-                    *inputs, is_causal=True, scale=scaling, enable_gqa=True
-                )
-            else:
-                visible = _visible(torch.arange(length - len(queries), length), length, sliding_window_size)
-                attended = _attend(*inputs, visible=visible, sinks=sinks, scale=scaling)
-            outputs.copy_(attended[0].transpose(0, 1))
+            keys, values = (cache.index_select(0, slots) for cache in (k_cache, v_cache))
+            outputs.copy_(extend_attention(queries, keys, values, sliding_window_size, self._sinks, scaling))
         return output
 
     def _run_sdpa_forward_decode(
@@ -80,37 +79,27 @@ class CpuAttention(TorchNativeAttnBackend):
         sliding_window_size: int | None = None,
         **__: Any,
     ) -> Tensor:
-        last, longest = seq_lens - 1, int(seq_lens.max())
-        visible = _visible(last, longest, sliding_window_size)[:, None, None]
-        # Padding repeats a request's last token: other slots may hold anything, NaN included.
-        slots = req_to_token[req_pool_indices[:, None], torch.arange(longest).minimum(last[:, None])]
-        keys, values = (
-            cache.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)
-            for cache in (k_cache, v_cache)
-        )
-        # The query heads of one key-value head stand in for a sequence of queries.
-        grouped = query.unflatten(1, (keys.shape[1], -1))
-        sinks = None if self._sinks is None else self._sinks.view(keys.shape[1], -1, 1)
-        attended = _attend(grouped, keys, values, visible=visible, sinks=sinks, scale=scaling)
-        return output.copy_(attended.flatten(1, 2))
+        kind = sliding_window_size, query.shape[1] // k_cache.shape[1]
+        if kind not in self._decoding:
+            slots = req_to_token[req_pool_indices, : int(seq_lens.max())]
+            self._decoding[kind] = DecodeAttention(slots, seq_lens, *kind, query.dtype)
+        return output.copy_(self._decoding[kind](query, k_cache, v_cache, self._sinks, scaling))
 
 
-def _visible(positions: Tensor, keys: int, window: int | None) -> Tensor:
-    """Returns which keys a query at each position attends to. SGLang's window excludes the query's own."""
-    distance = positions[:, None] - torch.arange(keys)
-    return distance >= 0 if window is None else (distance >= 0) & (distance <= window)
+class _OutputHead(UnquantizedEmbeddingMethod):
+    """SGLang multiplies by an output head itself, unless the head's method is of a class that it lacks."""
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return linear(x, layer.weight, bias)
 
 
-def _attend(
-    query: Tensor, keys: Tensor, values: Tensor, *, visible: Tensor, sinks: Tensor | None, scale: float
-) -> Tensor:
-    mask = visible
-    if sinks is not None:  # one more key and value, both zero, whose score the mask supplies
-        keys, values = (pad(tensor, (0, 0, 0, 1)) for tensor in (keys, values))
-        mask = query.new_zeros(*query.shape[:-1], keys.shape[-2])
-        mask[..., :-1].masked_fill_(~visible, -torch.inf)
-        mask[..., -1:] = sinks
-    return scaled_dot_product_attention(query, keys, values, mask, scale=scale, enable_gqa=True)
+def use_faster_linear(model: torch.nn.Module) -> None:
+    for module in model.modules():
+        method: Any = getattr(module, "quant_method", None)
+        if type(method) is UnquantizedLinearMethod:
+            method.apply = lambda layer, x, bias=None: linear(x, layer.weight, bias)
+        elif type(method) is UnquantizedEmbeddingMethod:
+            module.quant_method = _OutputHead()
 
 
 class OneDrawSampler(Sampler):

@@ -43,7 +43,10 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
         from sglang.srt.runtime_context import get_lora, get_parallel
 
         from megarl.engines.cpu import parallelism
+        from megarl.engines.cpu.kernels import use_faster_linear
 
+        if next(model.parameters()).dtype == torch.float32:
+            use_faster_linear(model)
         if get_lora().enable_lora:
             _disable_pinned_memory()
         if get_parallel().attn_dp_enabled:
