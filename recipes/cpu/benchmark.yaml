@@ -1,7 +1,7 @@
 # The demo without validation or checkpoints, for tools/benchmarks/benchmark.py to time.
 extends: demo.yaml
 run:
-  steps: 8
+  steps: 6
 rollout:
   sync: full # on one host, a delta sync takes longer than sending all weights
 checkpoint:

@@ -2,65 +2,50 @@
 
     python -m tools.benchmarks.benchmark [PART ...]
 
-The parts are step, update, trees, logits, controller, sync, overlap and streamed. If you name none, all
-of them run, one after the other and each in its own process. `step` needs TRL (the `benchmark` extra).
+The parts are startup, step, long_step, update, trees, logits, controller, sync, overlap and streamed. If you
+name none, all of them run, one after the other and each in its own process. `step` and `long_step` need TRL
+(the `benchmark` extra).
 """
 
 import functools
-import json
 import os
 import resource
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 
-RECIPE = str(Path(__file__).parents[2] / "recipes" / "cpu" / "benchmark.yaml")
+from tools.benchmarks.commands import (
+    RECIPE,
+    describe_phases,
+    mean,
+    median_and_range,
+    median_step_seconds,
+    startup_seconds,
+    train,
+)
 
 
-def train(*overrides: str, recipe: str = RECIPE) -> list[dict[str, float]]:
-    """Runs `megarl train`, and returns the metrics of each step."""
-    with tempfile.TemporaryDirectory() as run:
-        command = [sys.executable, "-m", "megarl", "train", recipe, f"run.dir={run}", *overrides]
-        subprocess.run(command, check=True, stdout=sys.stderr)
-        return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
-
-
-def median_and_range(values: Iterable[float], form: str = ".2f") -> str:
-    values = sorted(values)
-    return f"{statistics.median(values):{form}} ({values[0]:{form}} to {values[-1]:{form}})"
-
-
-def describe_phases(steps: list[dict[str, float]]) -> str:
-    return ", ".join(
-        f"{phase} {median_and_range(step[f'time/{phase}'] for step in steps)}"
-        for phase in ("step", "rollout", "actor", "sync")
-    )
-
-
-def median_step_seconds(steps: list[dict[str, float]]) -> float:
-    return statistics.median(step["time/step"] for step in steps)
-
-
-def mean(steps: list[dict[str, float]], name: str) -> float:
-    return statistics.mean(step.get(name, 0.0) for step in steps)
+def startup() -> None:
+    print(f"startup, in seconds: {median_and_range((startup_seconds() for _ in range(3)), '.1f')}")
 
 
 def step() -> None:
-    """Times a GRPO step of megarl and of TRL. The first step of each is a warm-up."""
-    import torch
-    import trl
+    """Times a GRPO step of megarl and of TRL, on short prompts and responses."""
+    from megarl.rewards.math.arithmetic import arithmetic
+    from tools.benchmarks import step_times
 
-    from tools.benchmarks import trl_baseline
+    step_times.report("step", RECIPE, lambda *sample: arithmetic(*sample)["score"])
 
-    ours = train("model.dtype=bfloat16")[1:]
-    print(f"step, megarl, in seconds: {describe_phases(ours)}", flush=True)
-    theirs = trl_baseline.step_seconds(RECIPE, torch.bfloat16)
-    print(f"step, TRL {trl.__version__}, in seconds: {median_and_range(theirs)}")
-    print(f"step: {statistics.median(theirs) / median_step_seconds(ours):.2f}x (target 5x)")
+
+def long_step() -> None:
+    from tools.benchmarks import long_prompts, step_times
+
+    with tempfile.TemporaryDirectory() as folder:
+        recipe = long_prompts.write_recipe(Path(folder), RECIPE)
+        step_times.report("long_step", str(recipe), long_prompts.variety)
 
 
 def update() -> None:
@@ -165,7 +150,8 @@ def overlap() -> None:
 
 
 PARTS: dict[str, Callable[[], None]] = {
-    part.__name__: part for part in (step, update, trees, logits, controller, sync, overlap, streamed)
+    part.__name__: part
+    for part in (startup, step, long_step, update, trees, logits, controller, sync, overlap, streamed)
 }
 
 if __name__ == "__main__":

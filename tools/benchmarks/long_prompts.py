@@ -5,9 +5,10 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
-PROMPT_TOKENS, RESPONSE_TOKENS, STEPS = 512, 256, 4
-# Pages of Python's reference manual, which comes with Python.
-_TOPICS = ("assignment", "calls", "comparisons", "function", "import", "naming", "objects", "try")
+PROMPT_TOKENS, RESPONSE_TOKENS = 512, 256
+_WARM_UP = [{"role": "user", "content": "Say hello."}]  # the first step, which is not timed
+# Pages of Python's reference manual, which comes with Python. Each makes one step.
+_TOPICS = ("assignment", "calls")
 _REQUEST = "Summarize this text in one paragraph."
 
 
@@ -24,12 +25,13 @@ def write_recipe(folder: Path, base: str) -> Path:
     from megarl.config import load_config
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(load_config(base).model.path)
-    rows = [{"prompt": _prompt(tokenizer, topics[name]), "answer": ""} for name in _TOPICS]
+    prompts = [_WARM_UP, *(_prompt(tokenizer, topics[name]) for name in _TOPICS)]
+    rows = [{"prompt": prompt, "answer": ""} for prompt in prompts]
     (folder / "prompts.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     recipe = {
         "extends": base,
-        "run": {"steps": STEPS},
-        "data": {"train": str(folder / "prompts.jsonl")},
+        "run": {"steps": len(prompts)},
+        "data": {"train": str(folder / "prompts.jsonl"), "shuffle": False},
         "reward": {"function": f"{__file__}:variety"},
         "rollout": {"prompts_per_step": 1, "max_new_tokens": RESPONSE_TOKENS},
     }

@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from tools.benchmarks.benchmark import median_and_range, train
+from tools.benchmarks.commands import median_and_range, train
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LEARNING_RATE = 2e-5

@@ -28,7 +28,7 @@ from megarl.engines.engine_group import EngineGroup
 from megarl.engines.generation_client import EngineClient, SamplingParams
 from megarl.rollout.schedule.dispatcher import Dispatcher, RolloutJob
 from tools.benchmarks import long_tail
-from tools.benchmarks.benchmark import median_and_range
+from tools.benchmarks.commands import median_and_range
 from tools.benchmarks.engines import running_engines
 from tools.simulation.engine_pool import Hardware, SimulatedEngines, Workload
 from tools.simulation.recipes import log_normal_lengths

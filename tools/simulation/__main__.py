@@ -7,7 +7,7 @@ python -m tools.simulation step RECIPE [KEY=VALUE ...]   a recipe's step time an
 import sys
 
 from megarl.config import load_config
-from tools.benchmarks.benchmark import median_and_range
+from tools.benchmarks.commands import median_and_range
 from tools.simulation.recipes import RecipeSimulation
 
 SEEDS = range(3)
