@@ -41,6 +41,7 @@ def step() -> None:
 
 
 def long_step() -> None:
+    """The same on a long prompt and long responses, where the target is 5 times TRL."""
     from tools.benchmarks import long_prompts, step_times
 
     with tempfile.TemporaryDirectory() as folder:

@@ -26,7 +26,7 @@ def report(name: str, recipe: str, reward: trl_baseline.Reward) -> None:
     seconds, tokens = trl_baseline.time_steps(config, reward, DTYPES[dtype])
     print(f"{name}, TRL {trl.__version__} in {dtype}: {median_and_range(seconds)} s")
     print(f"{name}, TRL: {median_and_range(tokens, '.0f')} tokens generated")
-    print(f"{name}: {statistics.median(seconds) / ours:.2f}x TRL (target 5x)")
+    print(f"{name}: {statistics.median(seconds) / ours:.2f}x TRL")
 
 
 def _report_megarl(name: str, recipe: str, config: Config) -> float:
