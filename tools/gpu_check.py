@@ -48,6 +48,7 @@ EXPERTS = {"num_experts_per_tok": 4, "moe_intermediate_size": 64}
 BIASED_EXPERTS = EXPERTS | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
 # DeepSeek-V3's own sizes of a head, which decide the kernel.
 LATENT = {"num_key_value_heads": 4, "head_dim": 64, "q_lora_rank": 64, "kv_lora_rank": 64}
+DELTA_NET = {"full_attention_interval": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 FAMILIES: dict[str, dict[str, Any]] = {
     "llama": {},
     "qwen2": {},
@@ -58,18 +59,11 @@ FAMILIES: dict[str, dict[str, Any]] = {
     # Sinks, which never go through cuDNN; and heads of 256, which on some GPUs do not. Both have a window.
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 4, "head_dim": 64, "sliding_window": 40},
     "gemma3_text": {"head_dim": 256, "sliding_window": 40, "sliding_window_pattern": 2},
+    # On a GPU its linear attention needs megarl[gpu].
+    "qwen3_next": EXPERTS | DELTA_NET | {"num_experts": 4},
 }
 # bfloat16 against float32 transformers: the mean gap in log-probs, and the relative one in gradient norm.
 MAX_GAP, MAX_NORM_ERROR = 0.03, 0.03
-
-
-def random_model(family: str, shape: dict[str, Any], folder: Path) -> Any:
-    torch.manual_seed(0)
-    with device():
-        config = transformers.AutoConfig.for_model(family, **shape)
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.save_pretrained(folder)
-    return model
 
 
 def padded_backward(model: Any, batch: Batch, rows_at_once: int) -> torch.Tensor:
@@ -89,12 +83,12 @@ def padded_backward(model: Any, batch: Batch, rows_at_once: int) -> torch.Tensor
 
 
 def check_parity(family: str, overrides: list[str]) -> bool:
-    shape = SMALL | {"initializer_range": 0.08} | FAMILIES[family]
+    shape = SMALL | {"model_type": family, "initializer_range": 0.08} | FAMILIES[family]
     batch = updates.random_rollouts(2, prompt=70, response=33, vocab=SMALL["vocab_size"])
     passed = True
     with tempfile.TemporaryDirectory() as folder:
         # Not reloaded: beside Megatron on a CPU, from_pretrained leaves the rotary frequencies unset.
-        model = random_model(family, shape, Path(folder)).float()
+        model = updates.save_random_model(shape, Path(folder)).float()
         expected = padded_backward(model, batch, rows_at_once=8)
         norm = float(torch.nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()]))
         with updates.one_rank(Path(folder), *overrides) as trainer:
@@ -119,7 +113,7 @@ def measure(overrides: list[str]) -> None:
     shape: dict[str, Any] = LARGE if ON_GPU else SMALL
     batch = updates.random_rollouts(16 if ON_GPU else 1, prompt=512, response=128, vocab=shape["vocab_size"])
     with tempfile.TemporaryDirectory() as folder:
-        model = random_model("llama", shape, Path(folder))
+        model = updates.save_random_model(shape | {"model_type": "llama"}, Path(folder))
         print(
             f"\n{model.num_parameters() / 1e9:.3f} billion parameters, {len(batch)} rows of 512 + 128 tokens"
         )

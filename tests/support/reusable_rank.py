@@ -45,11 +45,11 @@ class ReusableRank(TrainerWorker):
                     vars(module.token_dispatcher).clear()
 
     def weights(self):
-        return {name: tensor.float().numpy().copy() for name, tensor in self.trainer.weights()}
+        return {name: tensor.float().cpu().numpy().copy() for name, tensor in self.trainer.weights()}
 
     def local_parameters(self):
         named = (item for chunk in self.trainer.chunks for item in chunk.named_parameters())
-        return {name: parameter.detach().float().numpy().copy() for name, parameter in named}
+        return {name: parameter.detach().float().cpu().numpy().copy() for name, parameter in named}
 
     def nudge(self, seed, share):
         """Changes a share of the weights, alike on all replicas: the choice follows from a weight's value."""
@@ -83,7 +83,7 @@ class ReusableRank(TrainerWorker):
         """What a delta sync would send, each tensor with whether it is in float32, and expect."""
         self.begin_delta()
         tensors = (item for bucket in self._buckets for item in bucket.items())
-        changes = {name: (tensor.float().numpy(), tensor.itemsize == 4) for name, tensor in tensors}
+        changes = {name: (tensor.float().cpu().numpy(), tensor.itemsize == 4) for name, tensor in tensors}
         return changes, self._checksums.over_all_ranks()
 
     def wait_until_closed(self):

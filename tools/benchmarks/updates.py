@@ -4,15 +4,17 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
+import transformers
 
 from megarl.algorithms import add_advantages, apply_mask, has_gradient, loss_weights
 from megarl.batch import Batch
 from megarl.batch.partition import partition
 from megarl.config import load_config
-from megarl.training.device import backend, synchronize
+from megarl.training.device import backend, device, synchronize
 from megarl.training.mcore.model_runner import parallel_state
 from megarl.training.mcore.trainer import Trainer
 from megarl.training.pass_result import PassResult
@@ -34,6 +36,16 @@ def random_rollouts(groups: int, prompt: int, response: int, vocab: int) -> Batc
     config = load_config(None, ["mask.overlong_filtering=true"])
     batch = add_advantages(apply_mask(batch, config), config)
     return batch.replace(loss_weight=loss_weights(batch, config))
+
+
+def save_random_model(shape: dict[str, Any], folder: Path) -> Any:
+    """Saves a model in bfloat16 whose config has the fields `shape`, and returns it on the device."""
+    torch.manual_seed(0)
+    with device():
+        config = transformers.AutoConfig.for_model(**shape)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder)
+    return model
 
 
 @contextmanager
