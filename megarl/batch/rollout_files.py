@@ -4,6 +4,7 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -83,6 +84,26 @@ def write_rollouts(path: str | Path, batch: Batch, step: int) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def move_rollouts(source: Path, target: Path) -> None:
+    """Moves a Parquet rollout file to another folder, from which it still finds its images."""
+    with suppress(pa.ArrowInvalid), pq.ParquetFile(source) as file:  # a damaged file is moved as it is
+        if "images" in file.schema_arrow.names:
+            _copy_with_new_image_paths(file, source.parent.resolve(), target)
+            source.unlink()
+            return
+    source.rename(target)
+
+
+def _copy_with_new_image_paths(file: pq.ParquetFile, old_folder: Path, target: Path) -> None:
+    schema, new_folder = file.schema_arrow, target.parent.resolve()
+    with pq.ParquetWriter(target, schema, compression="zstd", use_dictionary=False) as writer:
+        for table in map(file.read_row_group, range(file.num_row_groups)):
+            rows = table["images"].to_pylist()
+            paths = [[_relative(str(old_folder / image), new_folder) for image in row] for row in rows]
+            column = pa.array(paths, _IMAGE_COLUMNS["images"])
+            writer.write_table(table.set_column(schema.get_field_index("images"), "images", column))
 
 
 def read_rollouts(path: str | Path) -> Iterator[RolloutStep]:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from megarl.batch import Batch
-from megarl.batch.rollout_files import write_rollouts
+from megarl.batch.rollout_files import move_rollouts, write_rollouts
 from megarl.config import Config
 from megarl.config.loading import dump_config
 from megarl.errors import InputError
@@ -79,6 +79,7 @@ class RunFolder:
         """Call it once the run has ended. A resume stores the data's images again."""
         if self._config.checkpoint.keep_rollouts is not None and not self._config.rollout.from_file:
             files = [path for folder in (self.rollouts, self.validation) for _, path in _step_files(folder)]
+            files += self.logs.glob("superseded-*/*.parquet")
             delete_unused_images(images_folder(self.path), files)
 
     def write_timeline(self, trace: str, step: int) -> None:
@@ -106,7 +107,7 @@ class RunFolder:
         if metrics.exists():  # first, so that a kill leaves no logged step without its rollouts
             drop_steps(self.path, first_dropped)
         for path, name in samples.items():
-            path.rename(backup / name)
+            move_rollouts(path, backup / name)
         for path in settings:
             path.unlink()
         return backup if needs_backup else None

@@ -49,6 +49,18 @@ def test_a_finished_run_keeps_the_images_of_the_rollouts_that_it_keeps(tmp_path,
     assert set((tmp_path / "images").iterdir()) == {own, *(Path(paths[index]) for index in kept)}
 
 
+def test_superseded_rollouts_keep_their_images(tmp_path):
+    run = RunFolder(Config(run={"dir": str(tmp_path)}, checkpoint={"keep_rollouts": 1}))
+    path = ImageStore(tmp_path / "images").add(picture(0))
+    run.write_rollouts(rows_with([], [path], ground_truth=["4", "[5]"]), 2)
+    with run.locked():
+        backup = run.prepare_to_start(after_step=1)
+    run.prune_images()
+    [step] = read_rollouts(backup / "step_000002.parquet")
+    assert step.batch.images == [(), (path,)] and Path(path).exists()
+    assert list(step.batch.ground_truth) == ["4", "[5]"] and not list(run.rollouts.iterdir())
+
+
 @pytest.mark.parametrize("has_turns", [False, True])
 def test_an_evaluations_file_is_graded_again_with_its_own_copies(tmp_path, has_turns):
     path = ImageStore(tmp_path / "temporary").add(picture(0, 21, 5))
