@@ -15,6 +15,7 @@ _FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
 _QUANTIZED_LAYERS = [
     *["q_proj", "q_b_proj", "k_proj", "v_proj", "o_proj"],
     *["gate_proj", "up_proj", "gate_up_proj", "down_proj"],
+    *["w1", "w3", "w2"],  # of MiniMax's experts
 ]
 # The other linear layers that SGLang would quantise, under its names and those of the checkpoints.
 _IGNORED_LAYERS = [

@@ -13,6 +13,7 @@ from megarl.engines.sharding import Sharding
 from megarl.errors import InputError
 from megarl.models.adapters import Lora
 from megarl.models.architecture import Architecture
+from megarl.models.family import Family
 from megarl.models.hf_config import apply_overrides, parse_architecture, transformers_config
 from megarl.models.parts.attention import AttentionPart
 from megarl.models.registry import find_family
@@ -39,7 +40,8 @@ class ServedModel:
             options |= adapter_options(self.lora, on_gpu=on_gpu)
         if self._architecture.vision:
             options |= self._image_options()
-        if fields := _merged(self.changed_fields(), self._fields_for_sglang(on_gpu=on_gpu)):
+        fields = _merged(self.changed_fields(), self._family.sglang_fields(self._actor_config))
+        if fields := _merged(fields, self._fields_for_sglang(on_gpu=on_gpu)):
             options["json_model_override_args"] = fields
         return options
 
@@ -67,7 +69,7 @@ class ServedModel:
         fields = {}
         if self.config.model.overrides:
             # Compared as transformers reads them, so that a field derived from another changes with it.
-            fields = _changes(self._with_defaults(self.hf_config), self._actor_fields)
+            fields = _changes(transformers_config(self.hf_config, self._family).to_dict(), self._actor_fields)
             fields |= self._copied_to_top(fields.get("text_config", {}))
         if "rope_parameters" in fields:
             # Without clearing this older name for the same field, SGLang would keep the old keys.
@@ -76,6 +78,8 @@ class ServedModel:
             fields["quantization_config"] = QUANTIZATION_CONFIG
         elif self.synced and self._architecture.quantization:
             fields["quantization_config"] = None
+        if "quantization_config" in fields and "quantization_config" in self.hf_config.get("text_config", {}):
+            fields = _merged(fields, {"text_config": {"quantization_config": fields["quantization_config"]}})
         return fields
 
     def _fields_for_sglang(self, *, on_gpu: bool) -> dict[str, Any]:
@@ -84,23 +88,24 @@ class ServedModel:
         file_dtype = self.hf_config.get("dtype") or self.hf_config.get("torch_dtype")
         if file_dtype not in (None, self.config.model.dtype):
             fields["dtype"] = None  # otherwise some layers would prefer it to the dtype that SGLang is given
-        rope = self._actor_fields.get("text_config", self._actor_fields).get("rope_parameters")
-        if "kv_lora_rank" in self._actor_fields:
-            fields |= _DEEPSEEK_FIELDS
+        text: dict[str, Any] = {}
+        actor_text = self._actor_fields.get("text_config", self._actor_fields)
+        rope = actor_text.get("rope_parameters")
+        if "kv_lora_rank" in actor_text:
+            text |= _DEEPSEEK_FIELDS
             if not on_gpu and rope["rope_type"] == "default":
                 # On a CPU, SGLang's MLA knows only YaRN. With this factor that changes nothing.
                 yarn = {"factor": 1.0, "original_max_position_embeddings": self._architecture.context[0]}
-                fields["rope_parameters"] = rope | yarn | {"rope_type": "yarn"}
-        text = {}
+                text["rope_parameters"] = rope | yarn | {"rope_type": "yarn"}
         if self._is_recurrent:
             # For these SGLang has configs of its own, with other defaults and other places for RoPE's fields.
-            text = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+            text |= {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
             text["rope_parameters"] = rope
         if "text_config" not in self._actor_fields:
             return fields | text
         vision = self._architecture.vision
         if not vision:
-            # SGLang then builds no vision tower, except Gemma 3's, which no sync or request reaches.
+            # SGLang then builds no tower, except Gemma 3's or Kimi's, which no sync or request reaches.
             return fields | {"language_model_only": True, "text_config": text}
         if axes := self._architecture.cores[0].rope.axes:
             # Without these keys SGLang would use no M-RoPE, whereas transformers has defaults for them.
@@ -186,8 +191,17 @@ class ServedModel:
         return model if self.has_processor else replace(model, vision=None)
 
     @cached_property
+    def _family(self) -> Family:
+        return find_family(self.hf_config["model_type"], self.config.model.family)
+
+    @cached_property
+    def _actor_config(self) -> Any:
+        return transformers_config(apply_overrides(self.hf_config, self.config.model.overrides), self._family)
+
+    @cached_property
     def _actor_fields(self) -> dict[str, Any]:
-        return self._with_defaults(apply_overrides(self.hf_config, self.config.model.overrides))
+        """The actor's config.json, with all the fields that transformers fills in."""
+        return self._actor_config.to_dict()
 
     @property
     def _holds_fp8(self) -> bool:
@@ -198,11 +212,6 @@ class ServedModel:
         return not all(
             any(isinstance(part, AttentionPart) for part in layer) for layer in self._architecture.layers
         )
-
-    def _with_defaults(self, hf_config: dict[str, Any]) -> dict[str, Any]:
-        """Returns a config.json with all the fields that transformers fills in."""
-        family = find_family(hf_config["model_type"], self.config.model.family)
-        return transformers_config(hf_config, family).to_dict()
 
 
 def _changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:

@@ -23,7 +23,8 @@ from megarl.models.architecture import Architecture
 from megarl.models.parts.part import Part
 from megarl.models.table import RowMapping, Shape, Weight, paired_rows
 
-_EXPERT_NUMBER = re.compile(r"(?<=\.experts)\.\d+")
+_EXPERT_NUMBER = re.compile(r"(?<=\bexperts)\.\d+")
+_USUAL_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}  # of MiniMax's experts
 
 
 @dataclass(frozen=True)
@@ -147,9 +148,10 @@ def _adapters_of(weight: Weight, targets: tuple[str, ...]) -> Iterator[Adapter]:
 
 
 def _module_of(mapping: RowMapping) -> str:
-    """Returns the HF module's name, as it would be if the files did not stack experts."""
+    """Returns the HF module's name, as it would be if the files had the usual unstacked experts."""
     if mapping.expert is None:
-        return mapping.hf_name.removesuffix(".weight")
+        owner, _, name = mapping.hf_name.removesuffix(".weight").rpartition(".")
+        return f"{owner}.{_USUAL_NAMES.get(name, name)}"
     experts, _, name = mapping.hf_name.rpartition(".")
     if name == "gate_up_proj" and mapping.hf_rows:
         name = "up_proj" if mapping.hf_rows.start else "gate_proj"

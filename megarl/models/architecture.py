@@ -52,6 +52,7 @@ class Architecture:
     zero_centred_norms: bool = False  # whether norms multiply by 1 + weight
     embedding_scale: float = 1.0
     prefix: str = "model."  # the HF prefix of the embedding, the layers and the final norm
+    layers_name: str = "layers"  # what follows that prefix in the HF name of a layer
     head: str = "lm_head.weight"  # the HF name of the output layer
     # HF prefixes of tensors that are not trained, such as a vision tower's. An export copies them from the
     # original model.
@@ -178,7 +179,7 @@ class Architecture:
             yield from self.vision.weights()
         for number, weights in enumerate(self.for_each_layer(self._layer_weights)):
             key_prefix = f"decoder.layers.{number}."
-            hf_prefix = f"{self.prefix}layers.{number}."
+            hf_prefix = f"{self.prefix}{self.layers_name}.{number}."
             yield from (weight.with_prefixes(key_prefix, hf_prefix) for weight in weights)
         yield renamed("decoder.final_layernorm.weight", f"{self.prefix}norm.weight", self.hidden)
         if not self.tied:

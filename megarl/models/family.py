@@ -29,11 +29,16 @@ class Family(ABC):
     def describe(self, config: Any) -> Architecture:
         """Builds the architecture from a transformers config. Raises ValueError if it is not supported."""
 
+    def sglang_fields(self, config: Any) -> dict[str, Any]:
+        """Returns the overrides of config.json with which SGLang computes what transformers does."""
+        return {}
+
     def shrink(self, config_json: dict[str, Any]) -> dict[str, Any]:
         """Returns a config.json with tiny sizes, but the same features, vocabulary and context length."""
         shrunk = copy.deepcopy(config_json)
         shrunk.pop("quantization_config", None)
         text = shrunk.get("text_config") or shrunk
+        text.pop("quantization_config", None)
         text |= self.tiny
         if layer_types := text.get("layer_types"):
             text["layer_types"] = (layer_types * text["num_hidden_layers"])[: text["num_hidden_layers"]]

@@ -26,6 +26,10 @@ class Quantization(ABC):
     def read(self, name: str, block: tuple[Index, ...], read: Reader) -> Tensor:
         """Dequantises a block of a tensor to float32, on the device of the tensors that `read` returns."""
 
+    def unpacked(self, stored_name: str, stored_shape: Shape) -> tuple[str, Shape]:
+        """Returns the name and the shape that a stored tensor's values have once they are dequantised."""
+        return stored_name, stored_shape
+
 
 @dataclass(frozen=True)
 class BlockFp8(Quantization):
@@ -81,6 +85,63 @@ class Mxfp4(Quantization):
         return torch.cartesian_prod(numbers, numbers).flip(1)
 
 
+@dataclass(frozen=True)
+class PackedInt4(Quantization):
+    """A matrix of 4-bit integers, eight to an int32, with a scale for each `group` values of a row."""
+
+    method = "compressed-tensors"
+    _BITS = 4
+    _PER_WORD = 8
+    _ZERO = 8  # the four bits that stand for 0
+    group: int
+
+    @classmethod
+    def of(cls, settings: dict[str, Any]) -> "PackedInt4":
+        """Refuses the many other formats that compressed-tensors writes."""
+        schemes = list((settings.get("config_groups") or {}).values())
+        weights = (schemes[0].get("weights") if len(schemes) == 1 else None) or {}
+        needed = {"num_bits": cls._BITS, "type": "int", "strategy": "group", "symmetric": True}
+        if (
+            settings.get("format") != "pack-quantized"
+            or any(weights.get(name) != value for name, value in needed.items())
+            or weights["group_size"] % cls._PER_WORD
+            or weights.get("actorder") in ("group", "dynamic")  # a group's columns are not neighbours
+            or settings.get("transform_config")  # the weights are rotated
+        ):
+            raise ValueError(
+                "this compressed-tensors format is not supported; only pack-quantized, symmetric INT4 "
+                "weights in groups of one size are, without a transform_config or reordered groups"
+            )
+        return cls(weights["group_size"])
+
+    def pieces(self, name: str, shape: Shape, stored: Container[str]) -> dict[str, Shape]:
+        if f"{name}_packed" not in stored or len(shape) != 2:
+            return {}
+        rows, columns = shape
+        return {
+            f"{name}_packed": (rows, columns // self._PER_WORD),
+            f"{name}_scale": (rows, columns // self.group),
+            f"{name}_shape": (2,),
+        }
+
+    def read(self, name: str, block: tuple[Index, ...], read: Reader) -> Tensor:
+        rows, columns = block
+        groups = span(_tiles(columns, self.group))
+        first, stop = groups.start * self.group, groups.stop * self.group
+        words = read(f"{name}_packed", (rows, slice(first // self._PER_WORD, stop // self._PER_WORD)))
+        shifts = self._BITS * torch.arange(self._PER_WORD, dtype=words.dtype, device=words.device)
+        numbers = ((words[..., None] >> shifts) & 0xF).float().sub_(self._ZERO)
+        scales = read(f"{name}_scale", (rows, groups))
+        values = numbers.view(*scales.shape, self.group).mul_(scales[..., None]).flatten(1)
+        return values[:, shifted(columns, first)]
+
+    def unpacked(self, stored_name: str, stored_shape: Shape) -> tuple[str, Shape]:
+        if not stored_name.endswith("_packed"):
+            return stored_name, stored_shape
+        rows, words = stored_shape
+        return stored_name.removesuffix("_packed"), (rows, words * self._PER_WORD)
+
+
 def _tiles(index: Index, side: int) -> Tensor:
     """Returns the number of the tile that each position lies in."""
     return (torch.arange(index.start, index.stop) if isinstance(index, slice) else index) // side
@@ -91,7 +152,8 @@ def _powers_of_two(exponents: Tensor) -> Tensor:
 
 
 def read_quantization(config_json: dict[str, Any]) -> Quantization | None:
-    if not (settings := config_json.get("quantization_config")):
+    text = config_json.get("text_config") or {}
+    if not (settings := config_json.get("quantization_config") or text.get("quantization_config")):
         return None
     method = settings.get("quant_method")
     if method == BlockFp8.method and (tile := settings.get("weight_block_size")):
@@ -99,7 +161,9 @@ def read_quantization(config_json: dict[str, Any]) -> Quantization | None:
         return BlockFp8((rows, columns))
     if method == Mxfp4.method:
         return Mxfp4()
+    if method == PackedInt4.method:
+        return PackedInt4.of(settings)
     raise ValueError(
         f"a quantization_config with quant_method = {method!r} is not supported; "
-        "only mxfp4, and fp8 with a weight_block_size, are"
+        "only mxfp4, fp8 with a weight_block_size, and compressed-tensors in INT4 are"
     )

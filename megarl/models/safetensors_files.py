@@ -38,6 +38,16 @@ class SafetensorsReader:
         """Returns the stored tensors behind this one: itself, or its quantised values and their scales."""
         return self._quantised_pieces(name, shape) or {name: shape}
 
+    def shapes_under(self, prefixes: tuple[str, ...]) -> dict[str, Shape]:
+        """Returns the tensors whose names have these prefixes, as they are once dequantised."""
+        shapes = {name: self.shape(name) for name in self.files if name.startswith(prefixes)}
+        if self._quantization:
+            shapes = dict(self._quantization.unpacked(name, shape) for name, shape in shapes.items())
+        scales = {
+            piece for name, shape in shapes.items() for piece in self.pieces(name, shape) if piece != name
+        }
+        return {name: shape for name, shape in shapes.items() if name not in scales}
+
     def is_quantised(self, name: str, shape: Shape) -> bool:
         return bool(self._quantised_pieces(name, shape))
 

@@ -21,7 +21,7 @@ from megarl.models.hf_config import apply_overrides, read_architecture, read_con
 from megarl.models.model_folder import INDEX
 from megarl.models.registry import find_family
 from megarl.models.safetensors_files import SafetensorsReader, fetch_tensors
-from megarl.models.table import to_huggingface
+from megarl.models.table import Shape, to_huggingface
 from megarl.training.checkpoint_blocks import Block, BlockReader
 from megarl.training.lora_checkpoint import MergedWeights, read_lora_factors
 
@@ -137,27 +137,26 @@ def _kept_shards(
         raise InputError("model.path: is required")
     try:
         original = fetch_tensors(settings.path, model.kept, model.quantization)
-        shapes = {name: original.shape(name) for name in original.files if name.startswith(model.kept)}
+        shapes = original.shapes_under(model.kept)
     except InputError as error:
         kept = " and ".join(f"{prefix}*" for prefix in model.kept)
         raise InputError(f"{error}. The export copies {kept} from the original model") from None
-    scales = {
-        piece for name, shape in shapes.items() for piece in original.pieces(name, shape) if piece != name
-    }
+    in_float32 = {name for name in shapes.keys() & original.files if original.dtype(name) == "F32"}
     sizes = (
-        ([name], math.prod(shape) * (4 if original.dtype(name) == "F32" else dtype.itemsize))
+        ([name], math.prod(shape) * (4 if name in in_float32 else dtype.itemsize))
         for name, shape in shapes.items()
-        if name not in scales
     )
     return [
-        functools.partial(_read_kept, original, names, dtype) for names in _group_into_shards(sizes, limit)
+        functools.partial(_read_kept, original, {name: shapes[name] for name in names}, dtype)
+        for names in _group_into_shards(sizes, limit)
     ]
 
 
-def _read_kept(original: SafetensorsReader, names: list[str], dtype: torch.dtype) -> dict[str, Tensor]:
+def _read_kept(
+    original: SafetensorsReader, shapes: dict[str, Shape], dtype: torch.dtype
+) -> dict[str, Tensor]:
     tensors = {}
-    for name in names:
-        shape = original.shape(name)
+    for name, shape in shapes.items():
         if original.is_quantised(name, shape):
             tensors[name] = original.read(name, shape).to(dtype)
         else:
@@ -181,9 +180,9 @@ def _write_shards(shards: list[_LazyShard], out: Path) -> None:
 def _write_config(out: Path, settings: ModelConfig, dtype: torch.dtype) -> None:
     config = apply_overrides(read_config(out), settings.overrides)
     config["model_type"] = find_family(config["model_type"], settings.family).read_as or config["model_type"]
-    config.pop("quantization_config", None)
-    config.pop("auto_map", None)  # it names remote code, which is not copied
     for fields in filter(None, (config, config.get("text_config"))):
+        fields.pop("quantization_config", None)
+        fields.pop("auto_map", None)  # it names remote code, which is not copied
         fields.pop("torch_dtype", None)
         fields["dtype"] = str(dtype).removeprefix("torch.")
     (out / "config.json").write_text(json.dumps(config, indent=2))

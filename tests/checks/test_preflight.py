@@ -60,7 +60,17 @@ def test_a_cluster_recipe_becomes_two_small_runs_that_pass_all_checks(recipe, fo
 
 
 @pytest.mark.parametrize(
-    ("kind", "temperature"), [("llama", 1.0), ("deepseek_v3", 0.6), ("gemma3", 1.5), ("qwen3_5_moe", 1.0)]
+    ("kind", "temperature"),
+    [
+        ("llama", 1.0),
+        ("deepseek_v3", 0.6),
+        ("gemma3", 1.5),
+        ("qwen3_5_moe", 1.0),
+        *(
+            pytest.param(kind, 1.0, marks=pytest.mark.slow)
+            for kind in ("glm4_moe_lite", "minimax_m2", "kimi_k25")
+        ),
+    ],
 )
 def test_the_tiny_model_keeps_ending_its_turns_while_each_step_changes_its_logprobs(
     kind, temperature, tmp_path

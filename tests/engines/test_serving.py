@@ -16,7 +16,7 @@ from megarl.sync.buckets import flatten, pack_buckets
 from megarl.sync.deltas import accepted_checksums, encode, find_mismatches
 from tests.support import tiny_models, vision_models
 from tests.support.image_prompts import expand
-from tests.support.model_files import narrow_folder
+from tests.support.model_files import INT4, narrow_folder
 from tests.support.workers import ON_CPU, ROOT, CallByNameGroup, weights_of
 
 ROWS = [
@@ -27,6 +27,12 @@ CACHED, DECODED = 7, 5
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 16}
 # The least that block-FP8 takes.
 BLOCKS = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64}
+LATENT_BLOCKS = {
+    "moe_intermediate_size": 128,
+    "qk_nope_head_dim": 64,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 32,
+}
 GATED_BLOCKS = {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
 
 pytestmark = [pytest.mark.workers, pytest.mark.long]
@@ -96,8 +102,8 @@ def check_experts(sglang, reference, model):
     _, reported = sglang("score", ROWS, CACHED, DECODED)
     chosen = {}
     for name, module in reference.named_modules():
-        if name.endswith("mlp.experts"):  # it is called with the tokens, their experts, and their weights
-            layer = int(name.split(".")[-3])
+        if name.endswith(".experts"):  # it is called with the tokens, their experts, and their weights
+            layer = int(name.partition("layers.")[2].partition(".")[0])
             module.register_forward_pre_hook(lambda _, args, layer=layer: chosen.update({layer: args[1]}))
     reference(torch.tensor(ROWS[:1]))
     assert chosen and reported[0].flatten(1).shape == (len(ROWS[0]), model.routes_per_token)
@@ -215,13 +221,15 @@ def test_yarn_from_the_overrides_reaches_the_engine(sglang, ranks, model_folder,
             {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
         ),
         ("gpt_oss", {"quant_method": "mxfp4"}),
+        ("kimi_k25", INT4),
     ],
 )
 def test_the_engine_of_a_quantised_checkpoint_takes_plain_weights(
     sglang, ranks, model_folder, tmp_path, kind, quantization
 ):
     folder = model_folder(kind)
-    hf_config = read_config(folder) | {"quantization_config": quantization, "dtype": "bfloat16"}
+    hf_config = read_config(folder) | {"dtype": "bfloat16"}
+    hf_config.get("text_config", hf_config).update(quantization_config=quantization, dtype="bfloat16")
     start_empty(sglang, folder, tmp_path, hf_config=hf_config)
     sync(sglang, weights_of(ranks.start(folder)))
     assert logprob_errors(sglang, tiny_models.load_model(folder)).max() < 1e-3
@@ -235,10 +243,10 @@ def test_the_engine_of_a_quantised_checkpoint_takes_plain_weights(
         ("qwen3_5_moe", GATED_BLOCKS),
         pytest.param("qwen3_next", GATED_BLOCKS, marks=pytest.mark.slow),
         ("glm4_moe", {"moe_intermediate_size": 128}),
-        (
-            "deepseek_v3",
-            {"moe_intermediate_size": 128, "qk_nope_head_dim": 64, "qk_rope_head_dim": 64, "v_head_dim": 32},
-        ),
+        ("deepseek_v3", LATENT_BLOCKS),
+        pytest.param("glm4_moe_lite", LATENT_BLOCKS, marks=pytest.mark.slow),
+        pytest.param("kimi_k25", LATENT_BLOCKS, marks=pytest.mark.slow),
+        pytest.param("minimax_m2", {}, marks=pytest.mark.slow),
     ],
 )
 def test_an_fp8_engine_holds_each_weight_to_within_fp8s_rounding(
@@ -260,6 +268,6 @@ def test_an_fp8_engine_holds_each_weight_to_within_fp8s_rounding(
     for name, tensor in plain.items():
         if name in dequantized:  # three bits after the leading one
             torch.testing.assert_close(dequantized[name], tensor, rtol=2**-4, atol=1e-5)
-        elif "vision" not in name:
+        elif "vision" not in name and "projector" not in name:
             assert torch.equal(held[name], tensor), name
     assert 0 < (sglang("score", ROWS, CACHED, DECODED)[0] - logprobs).abs().median() < 0.3

@@ -1,6 +1,7 @@
 """Which adapters a model gets, how they merge, and when engines take them alone."""
 
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -43,7 +44,7 @@ def test_every_projection_gets_an_adapter_that_merges_alike_in_any_block(kind):
         for key, w in model.weight_mapping.items()
     }
     changes = dict(to_huggingface(whole.items(), model.weight_mapping))
-    projections = {name for name in changes if "proj" in name and "bias" not in name}
+    projections = {name for name in changes if re.search(r"_proj|\.w\d", name) and "bias" not in name}
     assert {name for name, change in changes.items() if change.any()} == projections
     for adapter in lora:
         if (name := f"{adapter.module}.weight") in changes:  # else it is in a stack of experts

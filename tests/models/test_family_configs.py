@@ -1,4 +1,4 @@
-"""How gpt-oss, Qwen3.5, Qwen3-Next and Gemma 3 read a config.json, compared with transformers."""
+"""How the families with layers of their own read a config.json, compared with transformers."""
 
 import copy
 
@@ -13,7 +13,7 @@ from megarl.models.hf_config import parse_architecture, read_architecture, read_
 from tests.support import tiny_models
 
 FAMILIES = ["gpt_oss", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next", "gemma3", "gemma3_text"]
-TOWER = ("visual", "vision_tower", "multi_modal_projector")
+FAMILIES += ["glm4_moe_lite", "minimax_m2"]
 
 
 def published(model_type):
@@ -27,7 +27,7 @@ def parameters_in_transformers(config_json):
         model = tiny_models.auto_class(config).from_config(config)
     counts = {False: 0, True: 0}
     for name, parameter in model.named_parameters():
-        counts[name.split(".")[1] in TOWER] += parameter.numel()
+        counts[name.split(".")[1] in tiny_models.TOWER_MODULES] += parameter.numel()
     return counts[False], counts[True]
 
 
@@ -84,6 +84,11 @@ SCALED = {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}
         ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping = 30.0"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention = True"),
         ("gemma3_text", {"rope_parameters": {"sliding_attention": SCALED}}, "SGLang would ignore it"),
+        ("glm4_moe_lite", {"first_k_dense_replace": 3}, "must begin with first_k_dense_replace = 3"),
+        ("glm4_moe_lite", {"mlp_layer_types": ["sparse"] * 46 + ["dense"]}, "mlp_layer_types must begin"),
+        ("minimax_m2", {"use_qk_norm": False}, "use_qk_norm = False"),
+        ("minimax_m2", {"shared_intermediate_size": 64}, "shared_intermediate_size = 64"),
+        ("kimi_k25", {"tie_word_embeddings": True}, "differs from text_config.tie_word_embeddings"),
         ("qwen3_next", {"linear_num_value_heads": 24}, "16 does not divide linear_num_value_heads = 24"),
         ("qwen3_next", {"mlp_only_layers": [0]}, "mlp_only_layers"),
         ("qwen3_next", {"output_gate_type": "sigmoid"}, "output_gate_type = 'sigmoid'"),
@@ -108,7 +113,7 @@ def test_gemma_takes_both_rope_bases_from_a_config_as_google_published_it():
     assert cores[5].rope.frequencies[64] == pytest.approx(1e6**-0.5 / 8)
 
 
-@pytest.mark.parametrize("kind", ["gemma3", "qwen3_5_moe", "qwen3_next"])
+@pytest.mark.parametrize("kind", ["gemma3", "qwen3_5_moe", "qwen3_next", "minimax_m2", "kimi_k25"])
 @pytest.mark.parametrize("original_format", [True, False])
 def test_both_forms_in_which_transformers_saves_are_read(tmp_path, kind, original_format):
     folder = tiny_models.save_model(tmp_path / "first", kind)
@@ -116,6 +121,6 @@ def test_both_forms_in_which_transformers_saves_are_read(tmp_path, kind, origina
     whole.save_pretrained(tmp_path, save_original_format=original_format)
     check_weights(tmp_path, read_architecture(tmp_path))
     wrong = read_config(tmp_path)
-    wrong.get("text_config", wrong)["head_dim"] *= 2
+    wrong.get("text_config", wrong)["hidden_size"] *= 2
     with pytest.raises(InputError, match="has the shape"):
         check_weights(tmp_path, parse_architecture(wrong, "here"))

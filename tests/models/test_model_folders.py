@@ -21,8 +21,11 @@ from tests.controller.test_inputs import settings
 from tests.support import tiny_models
 from tests.support.model_files import (
     INDEX,
+    INT4,
+    INT4_WEIGHTS,
     edit_json,
     narrow_folder,
+    pack_in_int4,
     quantise_experts,
     quantise_folder,
     read_tensors,
@@ -193,6 +196,35 @@ def test_any_block_of_mxfp4_experts_is_what_transformers_unpacks(tmp_path):
         *(random_block(shape, generator) for _ in range(30)),
     ]:
         assert torch.equal(stored.read("down_proj", shape, block), expected[block])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_any_block_of_an_int4_matrix_is_what_compressed_tensors_unpacks(folder, dtype):
+    tensors = {name: tensor.to(dtype) for name, tensor in read_tensors(folder).items()}
+    widened = pack_in_int4(folder, tensors, r"_proj\.weight")
+    model, generator = check(folder).model.architecture, torch.Generator().manual_seed(0)
+    stored = SafetensorsReader(folder, model.quantization)
+    assert stored.shapes_under(("",)) == model.shapes and len(stored.files) > len(model.shapes)
+    for name, shape in model.shapes.items():
+        for block in (random_block(shape, generator) for _ in range(5)):
+            assert torch.equal(stored.read(name, shape, block).to(dtype), widened[name][block])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"format": "float-quantized"},
+        {"transform_config": {"config_groups": {"u": {"type": "hadamard"}}}},
+        {"config_groups": dict.fromkeys("ab", INT4["config_groups"]["group_0"])},
+        *(
+            {"config_groups": {"a": {"weights": INT4_WEIGHTS | weights}}}
+            for weights in ({"num_bits": 8}, {"symmetric": False}, {"actorder": "group"}, {"group_size": 4})
+        ),
+    ],
+)
+def test_other_formats_of_compressed_tensors_are_refused(folder, change):
+    edit_json(folder / "config.json", quantization_config=INT4 | change)
+    assert_refused(folder, "this compressed-tensors format is not supported")
 
 
 @pytest.mark.parametrize("kind", ["gpt_oss", "qwen3_5"])

@@ -7,6 +7,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 INDEX = "model.safetensors.index.json"
+INT4_WEIGHTS = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 16, "symmetric": True}
+INT4 = {
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "config_groups": {"group_0": {"targets": ["Linear"], "weights": INT4_WEIGHTS}},
+}
 
 
 def edit_json(path, **fields):
@@ -54,7 +60,7 @@ def quantise_folder(folder, tensors, tile):
     """Stores the tensors with every projection in block FP8. Returns what they then stand for."""
     stored, widened = dict(tensors), dict(tensors)
     for name in tensors:
-        if "proj" in name and name.endswith("weight") and tensors[name].ndim == 2:
+        if re.search(r"(proj.*|\.w\d\.)weight$", name) and tensors[name].ndim == 2:
             stored[name], stored[f"{name}_scale_inv"], widened[name] = to_block_fp8(tensors[name], tile)
     write_shards(folder, stored)
     settings = {
@@ -64,6 +70,26 @@ def quantise_folder(folder, tensors, tile):
         "weight_block_size": tile,
     }
     edit_json(folder / "config.json", quantization_config=settings)
+    return widened
+
+
+def pack_in_int4(folder, tensors, pattern):
+    """Has compressed-tensors store the matrices whose names match. Returns what it reads back."""
+    from compressed_tensors.compressors import PackedQuantizationCompressor
+    from compressed_tensors.quantization import QuantizationScheme
+
+    scheme = QuantizationScheme(**INT4["config_groups"]["group_0"])
+    stored, widened = dict(tensors), dict(tensors)
+    for name in (name for name in tensors if re.search(pattern, name)):
+        matrix = stored.pop(name)
+        scales = matrix.unflatten(1, (-1, scheme.weights.group_size)).abs().amax(-1) / 7.5
+        packed = PackedQuantizationCompressor.compress({"weight": matrix, "weight_scale": scales}, scheme)
+        stored |= {name.removesuffix("weight") + piece: tensor for piece, tensor in packed.items()}
+        widened[name] = PackedQuantizationCompressor.decompress(packed, scheme)["weight"]
+    write_shards(folder, stored)
+    config = json.loads((folder / "config.json").read_text())
+    config.get("text_config", config)["quantization_config"] = INT4
+    edit_json(folder / "config.json", **config)
     return widened
 
 

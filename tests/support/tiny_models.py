@@ -3,6 +3,7 @@
 import copy
 
 import torch
+from safetensors.torch import load_file, save_file
 
 VOCAB = 61  # odd, so that tensor parallelism has to pad it
 EOS = 2
@@ -54,6 +55,9 @@ DEEPSEEK = {
 MOONLIGHT = {"q_lora_rank": None, "n_group": 1, "topk_group": 1, "n_shared_experts": 2, "rms_norm_eps": 1e-5}
 # Megatron by itself would rank these groups by their best expert alone.
 GLM = {"n_group": 4, "topk_group": 2, "num_experts_per_tok": 3, "attention_bias": True, "use_qk_norm": True}
+# Values as large as keys, and groups of experts that limit nothing.
+GLM_FLASH = {"q_lora_rank": 24, "v_head_dim": 24, "n_group": 1, "topk_group": 1}
+MINIMAX = {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 32, "rotary_dim": 8}
 GPT_OSS = {
     "num_local_experts": 4,
     "num_experts_per_tok": 2,
@@ -96,6 +100,9 @@ _QWEN_TOWER |= {"out_hidden_size": 32, "num_position_embeddings": 16}
 _GEMMA_TOWER = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
 _GEMMA_TOWER |= {"image_size": 32, "patch_size": 2, "vision_use_head": False}
 TOWERS = {"qwen3_5": _QWEN_TOWER, "qwen3_5_moe": _QWEN_TOWER, "gemma3": _GEMMA_TOWER}
+_SMALL_TOWER = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+TOWERS["kimi_k25"] = _SMALL_TOWER | {f"vt_{name}": size for name, size in _SMALL_TOWER.items()}
+TOWER_MODULES = {"visual", "vision_tower", "multi_modal_projector", "mm_projector"}
 KINDS = {
     "llama": ("llama", {"tie_word_embeddings": True}),
     "llama3": ("llama", {"rope_parameters": LLAMA3_ROPE}),
@@ -108,12 +115,22 @@ KINDS = {
     "deepseek_v3": ("deepseek_v3", BIASED_EXPERTS | LATENT | DEEPSEEK),
     "moonlight": ("deepseek_v3", BIASED_EXPERTS | LATENT | MOONLIGHT),
     "glm4_moe": ("glm4_moe", BIASED_EXPERTS | GLM),
+    "glm4_moe_lite": ("glm4_moe_lite", BIASED_EXPERTS | LATENT | GLM_FLASH),
+    "minimax_m2": ("minimax_m2", MINIMAX),
+    "kimi_k25": ("kimi_k25", BIASED_EXPERTS | LATENT | DEEPSEEK | {"n_group": 1}),
     "gemma3": ("gemma3", GEMMA3 | {"tie_word_embeddings": True}),
     "gemma3_text": ("gemma3_text", GEMMA3),
     "gpt_oss": ("gpt_oss", GPT_OSS),
     "qwen3_5": ("qwen3_5", QWEN3_5 | {"tie_word_embeddings": True}),
     "qwen3_5_moe": ("qwen3_5_moe", QWEN3_5 | GATED_EXPERTS),
     "qwen3_next": ("qwen3_next", DELTA_NET | GATED_EXPERTS),
+}
+_LANGUAGE_MODEL = {"model.language_model.": "language_model.model."}
+# Parts of the names in transformers' memory, and what the published files have in their place.
+PUBLISHED_NAMES = {
+    "gemma3": _LANGUAGE_MODEL,
+    "kimi_k25": _LANGUAGE_MODEL | {"lm_head.": "language_model.lm_head."},
+    "minimax_m2": {".mlp.": ".block_sparse_moe.", "gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"},
 }
 
 
@@ -140,6 +157,10 @@ def save_model(folder, kind, seed=0, **changes):
     model = auto_class(config).from_config(config)
     randomise(model)
     model.save_pretrained(folder)
+    if kind == "kimi_k25":  # transformers saves its layers under another name than the published files have
+        tensors = load_file(folder / "model.safetensors")
+        tensors = {name.replace("model.blocks.", "model.layers."): tensor for name, tensor in tensors.items()}
+        save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     save_tokenizer(folder)
     return folder
 
@@ -186,9 +207,7 @@ def load_model(folder):
         folder, **options
     )
     assert not any(report.values()), report
-    for tower in {"visual", "vision_tower", "multi_modal_projector"} & dict(
-        model.model.named_children()
-    ).keys():
+    for tower in TOWER_MODULES & dict(model.model.named_children()).keys():
         delattr(model.model, tower)
     return model
 
@@ -198,9 +217,7 @@ def stored_tensors(model):
     tensors = {}
     for name, tensor in [*model.named_parameters(), *frozen_tensors(model).items()]:
         tensor, stem = tensor.detach().clone(), name.rpartition(".")[0]
-        if model.config.model_type == "gemma3":
-            tensors[name.replace("model.language_model.", "language_model.model.")] = tensor
-        elif model.config.model_type in ("gpt_oss", "qwen3_5_moe"):  # whose published files stack them too
+        if model.config.model_type in ("gpt_oss", "qwen3_5_moe"):  # whose published files stack them too
             tensors[name] = tensor
         elif name.endswith("experts.gate_up_proj"):
             for expert, (gate, up) in enumerate(both.chunk(2) for both in tensor):
@@ -209,6 +226,8 @@ def stored_tensors(model):
             tensors |= {f"{stem}.{expert}.down_proj.weight": down for expert, down in enumerate(tensor)}
         else:
             tensors[name] = tensor
+    for old, new in PUBLISHED_NAMES.get(model.config.model_type, {}).items():
+        tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
     return tensors
 
 

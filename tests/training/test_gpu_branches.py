@@ -84,6 +84,8 @@ def kernels_called(ranks):
                 ("qwen3_5", "tp=2 pp=2 sequence_parallel=false share_prompts=false"),
                 ("qwen3_next", "tp=2 pp=2 etp=2 recompute=full"),
                 ("gemma3_text", "tp=2 cp=2 recompute=selective"),
+                ("glm4_moe_lite", "tp=2 ep=2"),
+                ("minimax_m2", "tp=2 cp=2 ep=2 recompute=selective"),
             ]
         ),
     ],

@@ -1,5 +1,6 @@
 """Real ranks on folders as they are published, and on what the config adds to a folder."""
 
+import functools
 import json
 import math
 import shutil
@@ -10,7 +11,7 @@ import torch
 from megarl.errors import InputError
 from megarl.training.hf_export import export_weights
 from tests.support import tiny_models
-from tests.support.model_files import edit_json, quantise_folder, read_tensors, write_shards
+from tests.support.model_files import edit_json, pack_in_int4, quantise_folder, read_tensors, write_shards
 from tests.support.workers import ROOT, layout_keys, weights_of
 from tests.training.test_checkpoints import save
 from tests.training.test_parity import SMALL, TEMPERATURE, expected_gradient
@@ -60,6 +61,31 @@ def test_a_kimi_folder_in_fp8_trains_dequantised_and_its_export_keeps_the_mtp_la
         export_weights(tmp_path / "actor", out, 100_000, actor.config.model)
 
 
+@pytest.mark.parametrize(
+    ("kind", "quantise"),
+    [
+        # Also a matrix of the tower, which the export must unpack as it copies it.
+        ("kimi_k25", functools.partial(pack_in_int4, pattern=r"\.experts\.|mm_projector\.proj\.0\.weight")),
+        pytest.param("minimax_m2", functools.partial(quantise_folder, tile=[20, 12]), marks=pytest.mark.slow),
+    ],
+)
+def test_a_quantised_folder_trains_dequantised_and_transformers_loads_its_export(
+    ranks, model_folder, batch, tmp_path, kind, quantise
+):
+    folder = shutil.copytree(model_folder(kind), tmp_path / "model")
+    widened = quantise(folder, read_tensors(folder))
+    actor = ranks.start(folder, *layout_keys("tp=2 etp=2 lr=1e-2"))
+    loaded = weights_of(actor)
+    torch.testing.assert_close(loaded, {name: widened[name] for name in loaded}, atol=0, rtol=0)
+    actor.update(batch, 1)
+    trained, out = weights_of(actor), exported(actor, folder, tmp_path)
+    torch.testing.assert_close(read_tensors(out), widened | trained, atol=0, rtol=0)
+    assert "quantization_config" not in (out / "config.json").read_text()
+    torch.testing.assert_close(
+        tiny_models.stored_tensors(tiny_models.load_model(out)), trained, atol=0, rtol=0
+    )
+
+
 def test_a_yarn_override_trains_and_is_in_the_export(ranks, model_folder, batch, tmp_path):
     folder = shutil.copytree(model_folder("qwen3_yarn"), tmp_path / "model")
     edit_json(folder / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 500.0})
@@ -92,16 +118,25 @@ def test_a_rank_names_a_tensor_that_is_not_finite(ranks, model_folder, tmp_path)
 
 @pytest.mark.parametrize(
     ("kind", "layout"),
-    [("deepseek_v3", f"tp=2 pp=2 ep=2 recompute=full {SMALL}"), ("glm4_moe", "cp=2")],
+    [
+        ("deepseek_v3", f"tp=2 pp=2 ep=2 recompute=full {SMALL}"),
+        ("glm4_moe", "cp=2"),
+        *(
+            pytest.param(kind, "tp=2 ep=2", marks=pytest.mark.slow)
+            for kind in ("glm4_moe_lite", "minimax_m2", "kimi_k25")
+        ),
+    ],
 )
 def test_experts_are_replayed_in_the_layers_that_have_them(ranks, model_folder, batch, kind, layout):
     """Transformers is held to other experts in each layer by a huge bias. -1 leaves a layer to its router."""
     folder = model_folder(kind)
     model = tiny_models.load_model(folder)
-    top_k = model.config.num_experts_per_tok
-    routes = [[0] * top_k, [0, 1, 2][:top_k], [-1] * top_k, [5, 6, 7][:top_k]]  # the first layer is dense
+    top_k = model.config.get_text_config().num_experts_per_tok
+    first = -1 if kind == "minimax_m2" else 0  # in the others, the first layer is dense
+    routes = [[first] * top_k, [0, 1, 2][:top_k], [-1] * top_k, [5, 6, 7][:top_k]]
     for layer in (1, 3):
-        model.model.layers[layer].mlp.gate.e_score_correction_bias[routes[layer]] = 100
+        [bias] = tiny_models.frozen_tensors(model.get_decoder().layers[layer]).values()
+        bias[routes[layer]] = 100
     tiny_models.policy_loss(model, batch).backward()
 
     lengths = (batch.prompt_ids.lengths + batch.response_ids.lengths).tolist()

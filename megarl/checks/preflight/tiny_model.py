@@ -79,7 +79,7 @@ def _random_tensor(name: str, shape: tuple[int, ...], random: torch.Generator) -
     noise = torch.randn(shape, generator=random)
     if len(shape) > 1:
         # A layer's output must stay small beside the vector that all embeddings share.
-        is_output = any(part in name for part in (".o_proj", ".out_proj", ".down_proj"))
+        is_output = any(part in name for part in (".o_proj", ".out_proj", ".down_proj", ".w2"))
         inputs = shape[-1] if len(shape) <= 3 else math.prod(shape[1:])  # the latter for a tower's patches
         return (_SCALE if is_output else 1) * noise / math.sqrt(inputs)
     return _SCALE * noise + (_NORM_WEIGHT if "norm" in name else 0)

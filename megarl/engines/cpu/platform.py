@@ -1,6 +1,7 @@
 """An out-of-tree SGLang platform on which the stock wheel serves with plain torch operations."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from sglang.srt.platforms.cpu import CpuDeviceMixin
@@ -56,6 +57,8 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
         modules = list(model.modules())
         if any(hasattr(module, "kv_b_proj") for module in modules):
             _use_absorbed_mla()
+        for attention in (module for module in modules if hasattr(module, "qk_norm_impl")):
+            _normalise_without_triton(attention)
         if any(isinstance(module, RadixLinearAttention) for module in modules):
             from megarl.engines.cpu.delta_net import replace_kernels
 
@@ -74,6 +77,11 @@ def _disable_pinned_memory() -> None:
 
     torch.tensor, torch.zeros = unpinned(torch.tensor), unpinned(torch.zeros)
     torch.Tensor.pin_memory = lambda tensor, *_: tensor  # type: ignore[method-assign]
+
+
+def _normalise_without_triton(attention: Any) -> None:
+    """Has MiniMax's attention call its two norms, instead of the kernel that fuses them."""
+    attention.qk_norm_impl.forward = lambda query, key: (attention.q_norm(query), attention.k_norm(key))
 
 
 def _use_absorbed_mla() -> None:
