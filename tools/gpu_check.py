@@ -55,6 +55,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "qwen3": {},
     "qwen3_moe": EXPERTS | {"num_experts": 4},
     "deepseek_v3": BIASED_EXPERTS | LATENT,
+    "glm_moe_dsa": BIASED_EXPERTS | LATENT | {"index_topk": 96},
     "glm4_moe": BIASED_EXPERTS,
     # Sinks, which never go through cuDNN; and heads of 256, which on some GPUs do not. Both have a window.
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 4, "head_dim": 64, "sliding_window": 40},
@@ -90,7 +91,8 @@ def check_parity(family: str, overrides: list[str]) -> bool:
         # Not reloaded: beside Megatron on a CPU, from_pretrained leaves the rotary frequencies unset.
         model = updates.save_random_model(shape, Path(folder)).float()
         expected = padded_backward(model, batch, rows_at_once=8)
-        norm = float(torch.nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()]))
+        gradients = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
+        norm = float(torch.nn.utils.get_total_norm(gradients))
         with updates.one_rank(Path(folder), *overrides) as trainer:
             attention = describe_attention(
                 trainer.model, trainer.role_config, trainer.megatron_configs.attention

@@ -19,7 +19,7 @@ _QUANTIZED_LAYERS = [
 ]
 # The other linear layers that SGLang would quantise, under its names and those of the checkpoints.
 _IGNORED_LAYERS = [
-    *["fused_qkv_a_proj_with_mqa", "q_a_proj", "kv_a_proj_with_mqa", "kv_b_proj"],
+    *["fused_qkv_a_proj_with_mqa", "q_a_proj", "kv_a_proj_with_mqa", "kv_b_proj", "indexer"],
     *["linear_attn", "gate", "shared_expert_gate", "vision_tower"],
 ]
 QUANTIZATION_CONFIG = {

@@ -135,9 +135,9 @@ class Lora:
 
 
 def _adapters_of(weight: Weight, targets: tuple[str, ...]) -> Iterator[Adapter]:
-    """Yields the adapters of one tensor. A router and a shared expert's gate get none."""
+    """Yields the adapters of one tensor. A router, a shared expert's gate and an indexer get none."""
     owner, _, name = weight.key.rpartition(".")
-    if len(weight.shape) != 2 or not name.startswith("weight") or owner.endswith("router"):
+    if len(weight.shape) != 2 or not name.startswith("weight") or owner.endswith("router") or weight.frozen:
         return
     by_module = defaultdict(list)
     for mapping in weight.mappings:

@@ -9,10 +9,12 @@ from megarl.utils.plugins import load_plugin
 # Each value is `module:class` within `megarl.models.families`.
 FAMILIES = {
     "deepseek_v3": "deepseek_v3:DeepseekV3",
+    "deepseek_v32": "deepseek_v32:DeepseekV32",
     "gemma3": "gemma3:Gemma3",
     "gemma3_text": "gemma3:Gemma3",
     "glm4_moe": "glm4_moe:Glm4Moe",
     "glm4_moe_lite": "glm4_moe_lite:Glm4MoeLite",
+    "glm_moe_dsa": "glm_moe_dsa:GlmMoeDsa",
     "gpt_oss": "gpt_oss:GptOss",
     "idefics3": "idefics3:Idefics3",
     "kimi_k2": "deepseek_v3:DeepseekV3",

@@ -65,6 +65,7 @@ class Weight:
     split: bool = False  # whether tensor parallelism shards it (`tp`, or `etp` for an expert)
     expert: int | None = None  # the index of the expert that it belongs to
     trained: bool = True  # False for a float32 buffer, such as a router's bias
+    frozen: bool = False  # True for a parameter that gets no gradient, such as an indexer's
 
     @property
     def size(self) -> int:

@@ -245,7 +245,8 @@ def _layer_activations(trainer: TrainerConfig, model: Architecture) -> list[_Lay
         is_selective = trainer.recompute in ("attention", "selective")
         recomputed = sum(part.recomputed(trainer) for part in parts) / trainer.tp if is_selective else 0
         workspace = max(part.workspace(trainer) for part in parts) / trainer.tp
-        return _LayerActivations(residual, whole - recomputed, whole, workspace)
+        passed_on = sum(part.passed_on() for part in parts) / trainer.tp
+        return _LayerActivations(residual + passed_on, whole - recomputed, whole, workspace)
 
     return model.for_each_layer(for_layer)
 

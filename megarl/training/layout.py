@@ -51,6 +51,7 @@ def check_layout(role: str, trainer: TrainerConfig, model: Architecture) -> None
         must_divide("vpp", layers, "layers of a pipeline stage")
     if model.vision:
         _check_vision(role, trainer, model.vision, len(model.layers))
+    _check_stage_starts(role, trainer, model)
     if lora := Lora.of(trainer, model):
         _check_lora(role, trainer, lora)
 
@@ -65,6 +66,18 @@ def _check_vision(role: str, trainer: TrainerConfig, vision: Vision, layers: int
             f"{role}.{key}: the model adds deepstack features of images to its first {vision.deepstack} "
             f"layers, which must all be in the first pipeline stage's first chunk; that has {first_layers}"
         )
+
+
+def _check_stage_starts(role: str, trainer: TrainerConfig, model: Architecture) -> None:
+    reasons = model.for_each_layer(lambda layer: [why for part in layer if (why := part.why_not_first())])
+    for chunks in stage_chunks(role, trainer, len(model.layers)):
+        for first in (chunk.start for chunk in chunks if reasons[chunk.start]):
+            allowed = ", ".join(str(number) for number, why in enumerate(reasons) if not why)
+            raise InputError(
+                f"{role}.pp: a stage cannot begin with layer {first}, since {reasons[first][0]}; choose "
+                f"{role}.first_stage_layers and {role}.last_stage_layers so that each begins with "
+                f"one of {allowed}"
+            )
 
 
 def _check_lora(role: str, trainer: TrainerConfig, lora: Lora) -> None:

@@ -78,12 +78,16 @@ def test_a_hang_is_located_and_leaves_no_process(tmp_path):
     ("hardware", "named", "expected"),
     [
         (Hardware(0, (0, 0)), False, ""),
-        (Hardware(0, (0, 0)), True, "toolchain logprobs attention sinks images ipc nccl colocated"),
+        (
+            Hardware(0, (0, 0)),
+            True,
+            "toolchain logprobs attention sinks images sparse-attention ipc nccl colocated",
+        ),
         (
             Hardware(1, (8, 0)),
             True,
-            "toolchain logprobs attention sinks delta-net images transformer-engine cpu-adam "
-            "ipc memory-saver colocated",
+            "toolchain logprobs attention sinks delta-net images sparse-attention transformer-engine "
+            "cpu-adam ipc memory-saver colocated",
         ),
         (Hardware(8, (9, 0)), False, " ".join(check.name for check in CHECKS if check.name != "apex")),
     ],

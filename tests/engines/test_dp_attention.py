@@ -58,7 +58,7 @@ def check_against_transformers(groups, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["qwen3_moe", "deepseek_v3"])
+@pytest.mark.parametrize("kind", ["qwen3_moe", "deepseek_v3", "glm_moe_dsa"])
 def test_syncs_log_probs_and_experts_are_right_on_every_rank(ranks, model_folder, tmp_path, kind):
     with launched_engines(model_folder(kind), tmp_path, *SETTINGS, for_training=True) as engines:
         for version in (1, 2):

@@ -38,6 +38,7 @@ QUANTIZED_FILES = {
 }
 VARIANTS = [REPLAY, NO_REPLAY, NVLS, TURNED_OFF, FP8, DEEP_EP, SEPARATE_GPUS, SEPARATE_GPUS_WITH_REPLAY]
 CASES = list(itertools.product([*RECIPES, *VARIANTS], GPUS))
+CASES.remove(("glm5-grpo", "B200"))  # FP8 with DeepEP is refused there
 # As many users have it in their shell.
 INHERITED = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True", "PATH": os.environ["PATH"]}
 

@@ -220,6 +220,16 @@ def test_yarn_from_the_overrides_reaches_the_engine(sglang, ranks, model_folder,
             "deepseek_v3",
             {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
         ),
+        pytest.param(
+            "deepseek_v32",
+            {
+                "quant_method": "fp8",
+                "activation_scheme": "dynamic",
+                "scale_fmt": "ue8m0",
+                "weight_block_size": [128, 128],
+            },
+            marks=pytest.mark.slow,
+        ),
         ("gpt_oss", {"quant_method": "mxfp4"}),
         ("kimi_k25", INT4),
     ],
@@ -247,6 +257,12 @@ def test_the_engine_of_a_quantised_checkpoint_takes_plain_weights(
         pytest.param("glm4_moe_lite", LATENT_BLOCKS, marks=pytest.mark.slow),
         pytest.param("kimi_k25", LATENT_BLOCKS, marks=pytest.mark.slow),
         pytest.param("minimax_m2", {}, marks=pytest.mark.slow),
+        pytest.param(
+            "glm_moe_dsa",
+            # Every token sees every key, so that rounding cannot change the selection.
+            LATENT_BLOCKS | {"index_topk": 64, "num_hidden_layers": 4, "index_topk_pattern": "FSFS"},
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_an_fp8_engine_holds_each_weight_to_within_fp8s_rounding(

@@ -44,7 +44,9 @@ def test_every_projection_gets_an_adapter_that_merges_alike_in_any_block(kind):
         for key, w in model.weight_mapping.items()
     }
     changes = dict(to_huggingface(whole.items(), model.weight_mapping))
-    projections = {name for name in changes if re.search(r"_proj|\.w\d", name) and "bias" not in name}
+    projections = {
+        name for name in changes if re.search(r"_proj|\.w\d", name) and not re.search("bias|indexer", name)
+    }
     assert {name for name, change in changes.items() if change.any()} == projections
     for adapter in lora:
         if (name := f"{adapter.module}.weight") in changes:  # else it is in a stack of experts

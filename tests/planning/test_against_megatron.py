@@ -22,6 +22,7 @@ PARAMETERS = {
     "qwen3-235b-a22b-grpo": 235_093_634_560,
     "deepseek-v3-grpo": 671_026_404_352,
     "minimax-m2-grpo": 228_689_748_992,
+    "glm5-grpo": 743_911_199_232,
     "glm4.5-air-dapo": 106_852_245_504,
     "gpt-oss-120b-grpo": 116_829_156_672,
     "qwen3.5-35b-a3b-grpo": 34_660_610_688,

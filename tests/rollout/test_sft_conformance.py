@@ -54,7 +54,7 @@ def expected_refusal(name, case, thinking, has_system):
         "not a JSON object": case == "broken_call"
         and not named(r"deepseekv3.*|qwen3(_v2|_vl|_(instruct|thinking)_2507.*)?"),
         "ends the thinking before a turn's <think> block": thinking == "tags"
-        and (named("qwen3_8.*") or (name == "deepseekv3_v5" and case in CALLS)),
+        and (named("qwen3_8.*") or (named("deepseekv3_v[56]") and case in CALLS)),
     }
     return next((cause for cause, applies in causes.items() if applies), None)
 
@@ -89,7 +89,7 @@ def expected_turns(template, messages, tools, thinking):
     settings["eos_token"] = template.stops[0]
     for index in (i for i, message in enumerate(messages) if message["role"] == "assistant"):
         history = messages[:index]
-        if template.model_type == "deepseek_v3":
+        if template.model_type.startswith("deepseek_v3"):
             history = list(map(with_arguments_as_text, history))
         [context], _ = render_jinja_template(
             [history], chat_template=template.source, add_generation_prompt=True, **settings
@@ -107,7 +107,7 @@ def expected_turns(template, messages, tools, thinking):
 def where_trl_differs(name, turn, thinking, context, text):
     if name in ("deepseekv3", "deepseek_r1_distill") and not thinking:
         context = context.removesuffix("<think>\n")  # they ask for thinking, but write this turn without
-    if name == "deepseekv3_v5" and context.endswith("<think>"):
+    if name in ("deepseekv3_v5", "deepseekv3_v6") and context.endswith("<think>"):
         text = text.removeprefix("<think>\n")  # TRL repeats the prompt's tag
     if name == "qwen3_thinking_2507" and not thinking:
         text = "\n" + text  # the prompt ends after the first of two line breaks, and TRL marks neither

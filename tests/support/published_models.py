@@ -66,7 +66,7 @@ class PublishedModel:
             text = whole[common_prefix_length(prompt, whole) :]
         if end := re.search("|".join(map(re.escape, self.template.stops)), text):
             return text[: end.start()], end[0]
-        if self.template.model_type == "glm4_moe":  # it ends a turn by opening the next
+        if self.template.model_type.startswith("glm"):  # it ends a turn by opening the next
             return text, "<|observation|>" if message.get("tool_calls") else "<|user|>"
         return text, self.template.stops[0]  # DeepSeek's first templates forget to end a turn of one call
 

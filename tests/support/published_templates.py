@@ -64,8 +64,10 @@ _QWEN = (None, ("<|im_end|>", "<|endoftext|>"))
 _LLAMA2 = ("<s>", ("</s>",))
 _NAMES = [
     ("deepseek_v3", _DEEPSEEK, "deepseekv3 deepseekv3_v2 deepseekv3_v3 deepseekv3_v4 deepseekv3_v5"),
+    ("deepseek_v32", _DEEPSEEK, "deepseekv3_v6"),
     ("gemma3", ("<bos>", ("<eos>", "<end_of_turn>")), "gemma3"),
     ("glm4_moe", (None, ("<|endoftext|>", "<|user|>", "<|observation|>")), "glm4moe glm4_7"),
+    ("glm_moe_dsa", (None, ("<|endoftext|>", "<|user|>", "<|observation|>")), "glm5 glm5_2"),
     ("gpt_oss", ("<|startoftext|>", ("<|return|>", "<|endoftext|>", "<|call|>")), "gptoss"),
     (
         "llama",

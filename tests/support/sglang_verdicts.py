@@ -37,6 +37,7 @@ def verdict(gpu, args, env):
             override_platform(
                 is_cuda=True, has_flashinfer=True, has_amx=False, device_sm=10 * major, **facts
             ),
+            mock.patch("torch.cuda.get_device_capability", return_value=facts["device_capability"]),
             mock.patch.object(serving_hook, "get_device", return_value="cuda"),
             mock.patch.object(memory_hook, "get_device_memory_capacity", return_value=gib * 1024),
             mock.patch.object(cuda_graph_config, "default_prefill_backend", return_value="breakable"),

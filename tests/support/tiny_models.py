@@ -53,6 +53,10 @@ DEEPSEEK = {
     "rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.0},
 }
 MOONLIGHT = {"q_lora_rank": None, "n_group": 1, "topk_group": 1, "n_shared_experts": 2, "rms_norm_eps": 1e-5}
+# With few heads, many tokens would tie at a score of zero.
+SPARSE = BIASED_EXPERTS | LATENT | {"index_topk": 6, "index_n_heads": 32, "index_head_dim": 128}
+# Every layout of the tests begins its stages at layers with an indexer.
+GLM5 = {"q_lora_rank": 24, "v_head_dim": 24, "num_hidden_layers": 8, "index_topk_pattern": "FFFSFSFF"}
 # Megatron by itself would rank these groups by their best expert alone.
 GLM = {"n_group": 4, "topk_group": 2, "num_experts_per_tok": 3, "attention_bias": True, "use_qk_norm": True}
 # Values as large as keys, and groups of experts that limit nothing.
@@ -113,6 +117,8 @@ KINDS = {
     "qwen3_moe_unnormalised": ("qwen3_moe", EXPERTS | {"norm_topk_prob": False}),
     "qwen3_yarn": ("qwen3", {"rope_parameters": YARN}),
     "deepseek_v3": ("deepseek_v3", BIASED_EXPERTS | LATENT | DEEPSEEK),
+    "deepseek_v32": ("deepseek_v32", SPARSE | DEEPSEEK),
+    "glm_moe_dsa": ("glm_moe_dsa", SPARSE | GLM5),
     "moonlight": ("deepseek_v3", BIASED_EXPERTS | LATENT | MOONLIGHT),
     "glm4_moe": ("glm4_moe", BIASED_EXPERTS | GLM),
     "glm4_moe_lite": ("glm4_moe_lite", BIASED_EXPERTS | LATENT | GLM_FLASH),

@@ -9,7 +9,10 @@ import pytest
 from tests.support.transformer_engine_on_cpu import CAPABILITIES
 from tests.support.workers import ROOT
 
-RECIPES = sorted({path.stem for path in (ROOT / "recipes" / "cluster").glob("*.yaml")} - {"base"})
+# GLM-5's sparse attention uses neither kernel.
+RECIPES = sorted(
+    {path.stem for path in (ROOT / "recipes" / "cluster").glob("*.yaml")} - {"base", "glm5-grpo"}
+)
 
 pytestmark = [pytest.mark.workers, pytest.mark.long, pytest.mark.xdist_group("attention_backends")]
 

@@ -49,6 +49,8 @@ QUICK = {
     "llama": DENSE_LAYOUTS,
     "qwen3_moe": ["", "tp=2 pp=2", *EXPERT_LAYOUTS],
     "deepseek_v3": ["tp=2 cp=2 recompute=attention", "pp=2 vpp=2 dp=2 ep=2"],
+    "deepseek_v32": ["tp=2 cp=2 recompute=attention"],
+    "glm_moe_dsa": [f"pp=2 cp=2 recompute=full {SMALL}"],
     "moonlight": ["tp=2 pp=2"],
     "glm4_moe": ["tp=2 pp=2", "cp=2 ep=2"],
     "glm4_moe_lite": ["cp=2 ep=2"],
@@ -92,7 +94,7 @@ def expected_gradient(folder, batch, entropy_coef):
     loss = tiny_models.policy_loss(model, batch, TEMPERATURE, entropy_coef)
     loss.backward()
     for parameter in model.parameters():
-        parameter.data = parameter.grad
+        parameter.data = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
     for bias in tiny_models.frozen_tensors(model).values():
         bias.zero_()
     return torch.cat(logprobs), loss.item(), before, tiny_models.stored_tensors(model)

@@ -82,7 +82,7 @@ def check_critic(ranks, model_folder, batch, kind, layout):
     ]
     loss = sum(errors) / sum(weight * len(v) for weight, v in zip(weights, expected, strict=True))
     loss.backward()
-    parameters = [*model.model.parameters(), *head.parameters()]
+    parameters = [p for p in [*model.model.parameters(), *head.parameters()] if p.grad is not None]
 
     critic.role_config = critic.role_config.updated({"lr": 1e5})  # a hundredth of the gradient
     metrics = critic.update(scored, 1).metrics

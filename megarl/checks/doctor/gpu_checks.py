@@ -50,6 +50,11 @@ CHECKS = (
         hint="fix the attention check first. Only training on images needs this",
     ),
     Check(
+        "sparse-attention",
+        "megarl.checks.doctor.sparse_checks:selection_and_attention",
+        hint="fix the logprobs check first. Only GLM-5 and DeepSeek-V3.2 need sparse attention",
+    ),
+    Check(
         "transformer-engine",
         "megarl.checks.doctor.update_checks:transformer_engine",
         library="transformer_engine",

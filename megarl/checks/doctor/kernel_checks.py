@@ -66,7 +66,8 @@ def packed_attention(config: Config, folder: Path) -> str:
     preferred = _backend(transformer_engine=uses_transformer_engine and allows_cudnn)
     if problem := fused_attention_problem(model.cores, preferred):
         raise RunError(problem)
-    return "\n".join(_check_attention(core, actor.tp, preferred) for core in model.cores)
+    results = [_check_attention(core, actor.tp, preferred) for core in model.cores if not core.top_k]
+    return "\n".join(results) or "the model has only sparse attention, which has a check of its own"
 
 
 def attention_with_sinks(config: Config, folder: Path) -> str:

@@ -21,6 +21,17 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
     def empty_cache(self) -> None:
         """Does nothing. The inherited method collects garbage, which adds half a second to a weight sync."""
 
+    def apply_server_args_defaults(self, server_args: Any) -> None:
+        # For a model with sparse attention, SGLang asks for this even without a GPU.
+        torch.cuda.get_device_capability = lambda *_: (0, 0)
+
+    def get_kv_pool_cls(self, *, kind: str) -> type | None:
+        if kind != "dsa":
+            return None
+        from megarl.engines.cpu.sparse_attention import CpuSparsePool
+
+        return CpuSparsePool
+
     def init_backend(self) -> None:
         from sglang.srt.layers.attention.attention_registry import register_attention_backend
         from sglang.srt.layers.sampler import register_sampler_backend
@@ -59,6 +70,10 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
             _use_absorbed_mla()
         for attention in (module for module in modules if hasattr(module, "qk_norm_impl")):
             _normalise_without_triton(attention)
+        if any(getattr(module, "use_dsa", False) for module in modules):
+            from megarl.engines.cpu import sparse_attention
+
+            sparse_attention.replace_kernels(model)
         if any(isinstance(module, RadixLinearAttention) for module in modules):
             from megarl.engines.cpu.delta_net import replace_kernels
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from megarl.config.schema.trainer import TrainerConfig
 from megarl.models.architecture import Architecture
@@ -77,7 +77,7 @@ class LatentAttention(AttentionPart):
 
 
 class DeepseekV3(Family):
-    read_as = "deepseek_v3"
+    read_as: ClassVar[str | None] = "deepseek_v3"
     only = Family.only | {
         "attention_bias": (False,),
         "moe_layer_freq": (1,),

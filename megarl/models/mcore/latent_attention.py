@@ -5,6 +5,7 @@ share a prefix. Here core attention applies RoPE instead, as it does in every ot
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -70,11 +71,7 @@ class LatentSelfAttention(MegatronModule):
         """`hidden` is `[tokens, 1, hidden size]`."""
         heads = (self._queries(hidden), *self._keys_and_values(hidden))
         attend = functools.partial(self.core_attention, packed_seq_params=packed_seq_params)
-        is_selective = self.config.recompute_granularity == "selective"
-        if self.training and is_selective and "core_attn" in self.config.recompute_modules:
-            output = tensor_parallel.checkpoint(attend, False, *heads)
-        else:
-            output = attend(*heads)
+        output = self._attend(attend, *heads)
         return self.linear_proj(output.reshape(len(output), 1, -1))
 
     def set_for_recompute_input_layernorm(self) -> None:
@@ -82,6 +79,12 @@ class LatentSelfAttention(MegatronModule):
 
         Megatron calls this for FP8 layers, which copy their input; `_ReplicatedLinear` does not.
         """
+
+    def _attend(self, attend: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        is_selective = self.config.recompute_granularity == "selective"
+        if self.training and is_selective and "core_attn" in self.config.recompute_modules:
+            return tensor_parallel.checkpoint(attend, False, *inputs)
+        return attend(*inputs)
 
     def _queries(self, hidden: Tensor) -> Tensor:
         if self.query_rank:

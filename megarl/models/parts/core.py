@@ -18,6 +18,7 @@ class Core:
     window: int | None = None  # the sliding window: how many keys a query sees, including its own
     # Attention sinks: a learned score for each head, which joins the softmax but has no value.
     sinks: bool = False
+    top_k: int | None = None  # under sparse attention, how many keys are selected for a query
 
     def shapes(self, tp: int) -> list[tuple[int, int]]:
         """Returns (heads, head size) of the queries, the keys and the values on one of `tp` ranks."""
@@ -31,5 +32,5 @@ class Core:
 
     def _pairs(self, tokens: int) -> int:
         """Counts the (query, key) pairs that the causal mask and the window allow in a row of this length."""
-        seen = min(tokens, self.window or tokens)
+        seen = min(tokens, self.window or self.top_k or tokens)
         return seen * (seen + 1) // 2 + (tokens - seen) * seen

@@ -59,6 +59,10 @@ class Part(ABC):
         """
         return {}
 
+    def why_not_first(self) -> str | None:
+        """Returns why a pipeline stage cannot begin with this part's layer, or None if it can."""
+        return None
+
     def products(self, hidden: int) -> int:
         """Counts the multiply-adds with the part's weights that one token takes in a forward pass."""
         return sum(weight.size for weight in self.weights(hidden) if len(weight.shape) > 1)
@@ -73,6 +77,10 @@ class Part(ABC):
 
     def recomputed(self, trainer: TrainerConfig) -> float:
         """Counts the `activations` that `recompute=attention` or `selective` does not keep."""
+        return 0
+
+    def passed_on(self) -> float:
+        """Counts the `activations` that later layers read, and that no recomputation can therefore free."""
         return 0
 
     def workspace(self, trainer: TrainerConfig) -> float:

@@ -1,6 +1,6 @@
 """Core attention over a packed stream, with rotary positions, shared prefixes and context parallelism."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -40,6 +40,8 @@ class PackedStreamParams(PackedSeqParams):
     packed: Packed
     calls: list[AttentionRuns]  # the runs, grouped into kernel calls
     rotations: dict[Rope, tuple[Tensor, Tensor]]  # each token's RoPE cosines and sines
+    # Under sparse attention, the selected keys that later layers share, by the layer that selected them.
+    selections: dict[int, Tensor] = field(default_factory=dict)
     deepstack: DeepstackFeatures | None = None
 
 
@@ -66,15 +68,16 @@ def make_stream_params(packed: Packed, model: Architecture, dtype: torch.dtype) 
 
 def describe_attention(model: Architecture, trainer: TrainerConfig, preferred: AttentionBackend) -> str:
     """Names the attention kernels that this device would use for a row that fills a micro-batch."""
+    if any(core.top_k for core in model.cores):
+        return "sparse attention"
     lengths = [trainer.max_tokens_per_microbatch]
     calls = [AttentionRuns.of(lengths, lengths)]
     backends = {CoreAttention(core, trainer.tp, preferred).backend(calls) for core in model.cores}
     return " and ".join(sorted(backends)) or "no attention"
 
 
-def _rotate(heads: Tensor, rope: Rope, stream: PackedStreamParams) -> Tensor:
+def rotate(heads: Tensor, rope: Rope, cos: Tensor, sin: Tensor) -> Tensor:
     """Applies RoPE. Interleaved pairs come out as two halves, which leaves the dot products the same."""
-    cos, sin = stream.rotations[rope]
     pairs = len(rope.frequencies)
     rest = heads.shape[-1] - rope.start - 2 * pairs
     if rope.interleaved:
@@ -112,7 +115,7 @@ class PackedAttention(torch.nn.Module):
     ) -> Tensor:
         stream = packed_seq_params
         core = self.core
-        query, key = _rotate(query, core.rope, stream), _rotate(key, core.rope, stream)
+        query, key = (rotate(heads, core.rope, *stream.rotations[core.rope]) for heads in (query, key))
         if stream.packed.keys is not None:
             # Context parallelism all-gathers the keys and values. With one rank, this does nothing.
             both = gather_from_sequence_parallel_region(torch.cat([key, value], -1), group=self.cp_group)

@@ -46,11 +46,11 @@ class Checkpointer:
         self._model_shards = {
             key: shards for chunk in chunks for key, shards in shards_by_parameter(chunk).items()
         }
-        # Buffers, such as a router's bias, are not in the optimizer, but an export needs them.
+        # A router's bias and a frozen indexer are not in the optimizer, but an export needs them.
         self._buffers = [
             shard
             for shard, *_ in self._model_shards.values()
-            if shard.key in model.weight_mapping and not model.weight_mapping[shard.key].trained
+            if (weight := model.weight_mapping.get(shard.key)) and (weight.frozen or not weight.trained)
         ]
         self._base_checksums: list[int] = []  # under LoRA, these are saved instead of the frozen weights
         if adapters:

@@ -25,6 +25,7 @@ from megarl.models.parts.part import SpecProvider
 from megarl.training.mcore.attention import PackedAttention
 from megarl.training.mcore.megatron_config import MegatronConfigs
 from megarl.training.mcore.routing_replay import enable_routing_replay
+from megarl.training.mcore.sparse_attention import PackedSparseAttention
 from megarl.training.mcore.vision import add_vision
 
 # Megatron deprecates `GPTModel` for `HybridModel`, which counts attention and an MLP as a layer each.
@@ -138,7 +139,9 @@ def _spec_provider(configs: MegatronConfigs) -> SpecProvider:
         grouped_gemm=configs.transformer.moe_grouped_gemm,
         backend=backend,
         norm=backend.layer_norm(rms_norm=True) if transformer_engine else RMSNorm,
-        core_attention=lambda core: functools.partial(PackedAttention, core=core, backend=configs.attention),
+        core_attention=lambda core: functools.partial(
+            PackedSparseAttention if core.top_k else PackedAttention, core=core, backend=configs.attention
+        ),
     )
 
 
