@@ -54,6 +54,11 @@ def check_can_train(url: str, server_info: dict[str, Any], model: ServedModel) -
     """Refuses a server that was started with options under which this run cannot train."""
     if server_info["dp_size"] > 1 or server_info["pp_size"] > 1:
         raise InputError(f"rollout.urls: the engine at {url} must have a dp_size and a pp_size of 1")
+    if model.hf_config["model_type"] == "gemma4":
+        raise InputError(
+            "rollout.urls: a weight sync does not reach all of SGLang's own Gemma 4; "
+            "let megarl launch the engines"
+        )
     if model.config.actor.replay_experts:
         if not server_info["enable_return_routed_experts"]:
             raise InputError(

@@ -176,9 +176,11 @@ class ServedModel:
 
     def _cpu_options(self) -> dict[str, Any]:
         options: dict[str, Any] = {}
-        if any(core.window for core in self._architecture.cores):
-            options["disable_hybrid_swa_memory"] = True  # `CpuAttention` knows only one kind of KV cache
-        if any(core.sinks for core in self._architecture.cores):
+        cores = self._architecture.cores
+        is_gemma4 = self.hf_config["model_type"] == "gemma4"
+        if any(core.window for core in cores) and not is_gemma4:
+            options["disable_hybrid_swa_memory"] = True  # one KV cache will do if all heads have one size
+        if any(core.sinks for core in cores) or is_gemma4:
             # For such a model SGLang refuses `torch_native`, but accepts this other name of `CpuAttention`.
             options |= {"attention_backend": "intel_amx", "moe_runner_backend": "triton"}
         if self._is_recurrent:

@@ -51,6 +51,7 @@ class Architecture:
     context: tuple[int, str]  # the context length, and the field of config.json that sets it
     zero_centred_norms: bool = False  # whether norms multiply by 1 + weight
     embedding_scale: float = 1.0
+    logit_softcap: float | None = None  # a logit x becomes softcap * tanh(x / softcap)
     prefix: str = "model."  # the HF prefix of the embedding, the layers and the final norm
     layers_name: str = "layers"  # what follows that prefix in the HF name of a layer
     head: str = "lm_head.weight"  # the HF name of the output layer

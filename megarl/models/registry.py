@@ -12,6 +12,7 @@ FAMILIES = {
     "deepseek_v32": "deepseek_v32:DeepseekV32",
     "gemma3": "gemma3:Gemma3",
     "gemma3_text": "gemma3:Gemma3",
+    "gemma4": "gemma4:Gemma4",
     "glm4_moe": "glm4_moe:Glm4Moe",
     "glm4_moe_lite": "glm4_moe_lite:Glm4MoeLite",
     "glm_moe_dsa": "glm_moe_dsa:GlmMoeDsa",

@@ -24,17 +24,18 @@ def logprobs_and_entropy(
     *,
     temperature: float,
     vocab: int,
+    softcap: float | None = None,
     group: dist.ProcessGroup | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the targets' log-probs and the entropies, each float32 `[tokens]`.
 
     `weight` is this rank's shard of the padded output matrix. The gradient of `hidden` covers only that
     shard, so the caller must sum it over `group`. If `weight` has Megatron's `main_grad`, its gradient is
-    added there.
+    added there. With `softcap`, a logit x becomes softcap * tanh(x / softcap) before the temperature applies.
     """
     first = group.rank() * len(weight) if group else 0
     real_rows = min(len(weight), max(0, vocab - first))  # rows that pad the vocabulary get no probability
-    return _LogprobsAndEntropy.apply(hidden, weight, targets - first, temperature, real_rows, group)
+    return _LogprobsAndEntropy.apply(hidden, weight, targets - first, temperature, softcap, real_rows, group)
 
 
 def kernels_for(hidden: Tensor) -> ModuleType:
@@ -83,6 +84,7 @@ class _LogprobsAndEntropy(torch.autograd.Function):
         weight: Tensor,
         targets: Tensor,
         temperature: float,
+        softcap: float | None,
         real_rows: int,
         group: dist.ProcessGroup | None,
     ) -> tuple[Tensor, Tensor]:
@@ -92,7 +94,9 @@ class _LogprobsAndEntropy(torch.autograd.Function):
         summaries = [empty_summary]
         for rows in _vocab_slices(hidden, real_rows):
             logits = hidden @ weight[rows].T
-            summaries.append(kernels_for(hidden).summarise(logits, targets - rows.start, temperature))
+            summaries.append(
+                kernels_for(hidden).summarise(logits, targets - rows.start, temperature, softcap)
+            )
             del logits  # before the next slice is allocated
         summary = _merge(torch.stack(summaries))
         if group and group.size() > 1 and len(hidden):
@@ -104,7 +108,7 @@ class _LogprobsAndEntropy(torch.autograd.Function):
         entropy = mass.log() - moment / mass
         ctx.save_for_backward(hidden, targets, normaliser, entropy)
         # `save_for_backward` might return the weight without its `main_grad` attribute.
-        ctx.weight, ctx.temperature, ctx.real_rows = weight, temperature, real_rows
+        ctx.weight, ctx.temperature, ctx.softcap, ctx.real_rows = weight, temperature, softcap, real_rows
         ctx.set_materialize_grads(False)
         return chosen - normaliser, entropy
 
@@ -124,6 +128,7 @@ class _LogprobsAndEntropy(torch.autograd.Function):
                 hidden @ weight[rows].T,
                 targets - rows.start,
                 temperature,
+                ctx.softcap,
                 normaliser,
                 entropy,
                 d_logprobs,
@@ -135,7 +140,7 @@ class _LogprobsAndEntropy(torch.autograd.Function):
             del d_logits
         if d_weight is not None:
             d_weight = _mark_as_added(weight) if in_place else d_weight.to(weight.dtype)
-        return d_hidden.to(hidden.dtype), d_weight, None, None, None, None
+        return d_hidden.to(hidden.dtype), d_weight, None, None, None, None, None
 
 
 def _mark_as_added(weight: Any) -> Tensor | None:

@@ -68,7 +68,7 @@ def test_a_cluster_recipe_becomes_two_small_runs_that_pass_all_checks(recipe, fo
         ("qwen3_5_moe", 1.0),
         *(
             pytest.param(kind, 1.0, marks=pytest.mark.slow)
-            for kind in ("glm4_moe_lite", "minimax_m2", "kimi_k25")
+            for kind in ("glm4_moe_lite", "minimax_m2", "kimi_k25", "gemma4_moe")
         ),
     ],
 )

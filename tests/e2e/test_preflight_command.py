@@ -14,3 +14,12 @@ def test_a_cluster_recipe_runs_resumes_and_agrees_with_transformers(model_folder
         assert f"\nok      {subject}" in result.stdout
     assert [step["rollout/weight_version"] for step in read_metrics(out / "run")] == [0, 1, 2]
     assert not (tmp_path / "real").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["glm4_moe_lite", "minimax_m2", "kimi_k25", "gemma4_moe"])
+def test_a_familys_engine_and_trainer_agree_with_transformers(model_folder, tmp_path, kind):
+    settings = [f"model.path={model_folder(kind)}", "actor.replay_experts=true"]
+    result, _ = pass_preflight("cpu/demo", model_folder(kind), tmp_path, *settings)
+    for subject in ("engine against trainer", "trainer against transformers", "resumed trainer"):
+        assert f"\nok      {subject}" in result.stdout

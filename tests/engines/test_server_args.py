@@ -9,11 +9,11 @@ import pytest
 
 from megarl.config import load_config
 from megarl.engines import engine_checks, server_args
-from megarl.engines.external_servers import check_can_reach_actor
+from megarl.engines.external_servers import check_can_reach_actor, check_can_train
 from megarl.engines.served_model import ServedModel
 from megarl.errors import InputError
 from megarl.models.hf_config import parse_architecture
-from tests.support.tiny_models import SHAPE
+from tests.support.tiny_models import SHAPE, stated_config
 
 VERLS_LENGTHS = ["data.max_prompt_tokens=2048", "rollout.max_new_tokens=8192"]
 
@@ -191,3 +191,9 @@ def test_an_engine_that_only_evaluates_reads_a_quantised_checkpoint_as_it_is():
         "quantization": "unquant",
         "json_model_override_args": {"quantization_config": None},
     }
+
+
+def test_gemma_4_does_not_train_on_servers_that_megarl_did_not_launch():
+    model = ServedModel(load_config(None, []), stated_config("gemma4_moe"), synced=True)
+    with pytest.raises(InputError, match="a weight sync does not reach all of SGLang's own Gemma 4"):
+        check_can_train("http://127.0.0.1", {"dp_size": 1, "pp_size": 1}, model)

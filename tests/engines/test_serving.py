@@ -263,6 +263,7 @@ def test_the_engine_of_a_quantised_checkpoint_takes_plain_weights(
             LATENT_BLOCKS | {"index_topk": 64, "num_hidden_layers": 4, "index_topk_pattern": "FSFS"},
             marks=pytest.mark.slow,
         ),
+        pytest.param("gemma4", {"global_head_dim": 128, "attention_k_eq_v": False}, marks=pytest.mark.slow),
     ],
 )
 def test_an_fp8_engine_holds_each_weight_to_within_fp8s_rounding(

@@ -102,6 +102,20 @@ def test_config_values_that_would_be_computed_differently_are_refused(model_type
         parse_architecture(published(model_type) | changes, "here")
 
 
+@pytest.mark.parametrize(
+    ("changes", "problem"),
+    [
+        ({"hidden_size_per_layer_input": 256}, "E2B and E4B are not supported"),
+        ({"num_kv_shared_layers": 2}, "E2B and E4B are not supported"),
+        ({"use_bidirectional_attention": "all"}, "use_bidirectional_attention = 'all'"),
+        ({"rope_parameters": dict.fromkeys(("sliding_attention", "full_attention"), SCALED)}, "would ignore"),
+    ],
+)
+def test_the_forms_of_gemma_4_that_would_be_computed_differently_are_refused(changes, problem):
+    with pytest.raises(InputError, match=problem):
+        parse_architecture(tiny_models.stated_config("gemma4", **changes), "here")
+
+
 def test_gemma_takes_both_rope_bases_from_a_config_as_google_published_it():
     """Google's configs leave out most fields, and have no `rope_parameters`."""
     text = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34, "sliding_window": 1024}
@@ -113,7 +127,9 @@ def test_gemma_takes_both_rope_bases_from_a_config_as_google_published_it():
     assert cores[5].rope.frequencies[64] == pytest.approx(1e6**-0.5 / 8)
 
 
-@pytest.mark.parametrize("kind", ["gemma3", "qwen3_5_moe", "qwen3_next", "minimax_m2", "kimi_k25"])
+@pytest.mark.parametrize(
+    "kind", ["gemma3", "qwen3_5_moe", "qwen3_next", "minimax_m2", "kimi_k25", "gemma4_moe"]
+)
 @pytest.mark.parametrize("original_format", [True, False])
 def test_both_forms_in_which_transformers_saves_are_read(tmp_path, kind, original_format):
     folder = tiny_models.save_model(tmp_path / "first", kind)

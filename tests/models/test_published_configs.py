@@ -22,13 +22,13 @@ READ = {
     "Qwen--Qwen3.5-397B-A17B": (397, None),
     "deepseek-ai--DeepSeek-V3": (671, "fp8"),
     "deepseek-ai--DeepSeek-V3.2": (671, "fp8"),
+    "google--gemma-4-26B-A4B": (25.2, None),
     "moonshotai--Kimi-K2.5": (1040, "compressed-tensors"),
     "openai--gpt-oss-120b": (117, "mxfp4"),
     "zai-org--GLM-5": (744, None),
     "zai-org--GLM-5.2": (744, None),
 }
 REFUSED = {
-    "google--gemma-4-26B-A4B": "the family 'gemma4' is not one of",
     "nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "the family 'nemotron_h' is not one of",
 }
 

@@ -21,3 +21,5 @@ for seed, tokens in enumerate((0, 1, 5)):
 check_against_float64(tokens=3, scale=300)
 check_against_float64(tokens=3, entropy_too=False)
 check_against_float64(tokens=3, dtype=torch.bfloat16)
+check_against_float64(tokens=3, softcap=3.0)
+check_against_float64(tokens=3, softcap=3.0, scale=300)

@@ -98,6 +98,23 @@ GEMMA3 = {
         "full_attention": {"rope_type": "linear", "rope_theta": 5000.0, "factor": 4.0},
     },
 }
+GEMMA4 = {
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 5,
+    "num_key_value_heads": 4,
+    "global_head_dim": 32,
+    "num_global_key_value_heads": 2,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "pad_token_id": 0,
+    "final_logit_softcapping": 2.0,  # so that it bends the logits
+    "tie_word_embeddings": True,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {"rope_type": "proportional", "rope_theta": 5000.0, "partial_rotary_factor": 0.25},
+    },
+}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
 # The families whose text model is a part of one that also sees.
 _QWEN_TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "patch_size": 2}
 _QWEN_TOWER |= {"out_hidden_size": 32, "num_position_embeddings": 16}
@@ -106,7 +123,8 @@ _GEMMA_TOWER |= {"image_size": 32, "patch_size": 2, "vision_use_head": False}
 TOWERS = {"qwen3_5": _QWEN_TOWER, "qwen3_5_moe": _QWEN_TOWER, "gemma3": _GEMMA_TOWER}
 _SMALL_TOWER = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
 TOWERS["kimi_k25"] = _SMALL_TOWER | {f"vt_{name}": size for name, size in _SMALL_TOWER.items()}
-TOWER_MODULES = {"visual", "vision_tower", "multi_modal_projector", "mm_projector"}
+TOWERS["gemma4"] = _SMALL_TOWER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 16}
+TOWER_MODULES = {"visual", "vision_tower", "multi_modal_projector", "mm_projector", "embed_vision"}
 KINDS = {
     "llama": ("llama", {"tie_word_embeddings": True}),
     "llama3": ("llama", {"rope_parameters": LLAMA3_ROPE}),
@@ -126,6 +144,8 @@ KINDS = {
     "kimi_k25": ("kimi_k25", BIASED_EXPERTS | LATENT | DEEPSEEK | {"n_group": 1}),
     "gemma3": ("gemma3", GEMMA3 | {"tie_word_embeddings": True}),
     "gemma3_text": ("gemma3_text", GEMMA3),
+    "gemma4": ("gemma4", GEMMA4),
+    "gemma4_moe": ("gemma4", GEMMA4 | GEMMA4_EXPERTS),
     "gpt_oss": ("gpt_oss", GPT_OSS),
     "qwen3_5": ("qwen3_5", QWEN3_5 | {"tie_word_embeddings": True}),
     "qwen3_5_moe": ("qwen3_5_moe", QWEN3_5 | GATED_EXPERTS),
@@ -152,7 +172,8 @@ def stated_config(kind, **changes):
 
 def frozen_tensors(model):
     """The buffers that are stored with the weights."""
-    return {name: tensor for name, tensor in model.named_buffers() if name.endswith("correction_bias")}
+    stored = ("correction_bias", "layer_scalar")
+    return {name: tensor for name, tensor in model.named_buffers() if name.endswith(stored)}
 
 
 def save_model(folder, kind, seed=0, **changes):
@@ -176,12 +197,14 @@ def randomise(model):
     gain = 0.0 if adds_one else 1.0
     for name, parameter in model.named_parameters():  # norms and biases too, or a mix-up would not show
         torch.nn.init.normal_(parameter, mean=gain if "norm" in name else 0.0, std=0.15)
-        if name.endswith("linear_attn.norm.weight"):
+        if name.endswith(("linear_attn.norm.weight", "router.scale", "per_expert_scale")):
             parameter.data += 1
         if name.endswith("A_log"):  # from heads that forget at once to ones that remember a whole row
             parameter.data += torch.linspace(1, -4, len(parameter))
-    for bias in frozen_tensors(model).values():
-        bias.normal_(std=0.15)
+        if model.config.model_type == "gemma4" and name.endswith("k_norm.weight"):
+            parameter.data /= 4  # nothing else scales its attention's scores
+    for name, tensor in frozen_tensors(model).items():
+        tensor.normal_(mean=1.0 if name.endswith("layer_scalar") else 0.0, std=0.15)
 
 
 def save_tokenizer(folder):
@@ -223,7 +246,11 @@ def stored_tensors(model):
     tensors = {}
     for name, tensor in [*model.named_parameters(), *frozen_tensors(model).items()]:
         tensor, stem = tensor.detach().clone(), name.rpartition(".")[0]
-        if model.config.model_type in ("gpt_oss", "qwen3_5_moe"):  # whose published files stack them too
+        if model.config.model_type in (
+            "gpt_oss",
+            "gemma4",
+            "qwen3_5_moe",
+        ):  # whose published files stack them too
             tensors[name] = tensor
         elif name.endswith("experts.gate_up_proj"):
             for expert, (gate, up) in enumerate(both.chunk(2) for both in tensor):

@@ -111,7 +111,7 @@ def test_no_call_has_more_keys_than_the_micro_batch_has_tokens():
             264,
             (9, 0),
             AttentionBackend.CUDNN,
-            "fused attention supports head sizes up to 256, but the model's is 264",
+            "fused attention with a sliding window supports head sizes up to 256",
         ),
         (
             64,
@@ -125,4 +125,10 @@ def test_no_call_has_more_keys_than_the_micro_batch_has_tokens():
 def test_the_reason_why_no_fused_kernel_fits_is_reported(monkeypatch, size, capability, backend, problem):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
-    assert fused_attention_problem([Core(2, 2, 64, size, Rope(()), 0.1)], backend) == problem
+    assert fused_attention_problem([Core(2, 2, 64, size, Rope(()), 0.1, window=8)], backend) == problem
+
+
+def test_heads_too_large_for_flash_attention_go_to_sdpa():
+    core, calls = Core(4, 2, 512, 512, Rope(()), 1.0), split_into_calls(group_with_one_prompt(2, 4, 2))
+    assert fused_attention_problem([core], AttentionBackend.CUDNN) is None
+    assert CoreAttention(core, 1, AttentionBackend.CUDNN).backend(calls) == AttentionBackend.SDPA

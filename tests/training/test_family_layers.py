@@ -1,4 +1,4 @@
-"""What gpt-oss, Qwen3.5 and Gemma 3 have that the parity matrix does not show, on real Megatron ranks."""
+"""What gpt-oss, Qwen3.5 and Gemma have that the parity matrix does not show, on real Megatron ranks."""
 
 import json
 import shutil
@@ -47,6 +47,7 @@ def branching_rows():
         ("gpt_oss", "tp=2 cp=2 ep=4"),
         pytest.param("qwen3_next", "cp=4 recompute=full", marks=slow),
         pytest.param("gemma3", "cp=3", marks=slow),
+        pytest.param("gemma4_moe", "cp=2 ep=2", marks=slow),
     ],
 )
 def test_states_and_windows_follow_each_rows_own_path(ranks, model_folder, branching_rows, kind, layout):
@@ -83,6 +84,8 @@ def test_mxfp4_experts_load_as_transformers_dequantises_them(ranks, model_folder
         pytest.param("qwen3_5", "dp=2 pp=2", "tp=2", marks=slow),
         pytest.param("qwen3_next", "tp=2 etp=2", "cp=2 ep=2", marks=slow),
         pytest.param("gemma3", "tp=2 pp=2", "dp=2", marks=slow),
+        pytest.param("gemma4_moe", "tp=2 pp=2 ep=2", "dp=2", marks=slow),
+        pytest.param("minimax_m2", "tp=2 ep=2", "pp=2", marks=slow),
         pytest.param("gemma3_text", "", "tp=2 pp=2", marks=slow),
     ],
 )
@@ -111,7 +114,7 @@ def test_a_checkpoint_resumes_and_its_export_keeps_what_did_not_train(
     torch.testing.assert_close(tiny_models.stored_tensors(tiny_models.load_model(out)), saved, atol=0, rtol=0)
     exported = {name: t for file in out.glob("*.safetensors") for name, t in load_file(file).items()}
     untrained = {name: t for name, t in original.items() if any(w in name for w in ("vis", "modal", "mtp"))}
-    assert bool(untrained) == (kind not in ("gpt_oss", "gemma3_text"))
+    assert bool(untrained) == (kind not in ("gpt_oss", "gemma3_text", "minimax_m2"))
     torch.testing.assert_close(exported, saved | untrained, atol=0, rtol=0)
 
 

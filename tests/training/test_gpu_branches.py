@@ -84,6 +84,8 @@ def kernels_called(ranks):
                 ("qwen3_5", "tp=2 pp=2 sequence_parallel=false share_prompts=false"),
                 ("qwen3_next", "tp=2 pp=2 etp=2 recompute=full"),
                 ("gemma3_text", "tp=2 cp=2 recompute=selective"),
+                ("gemma4", "tp=2 pp=2"),
+                ("gemma4_moe", "tp=2 cp=2 ep=2 recompute=selective"),
                 ("glm4_moe_lite", "tp=2 ep=2"),
                 ("minimax_m2", "tp=2 cp=2 ep=2 recompute=selective"),
             ]
@@ -297,6 +299,8 @@ def test_precision_aware_adam_needs_master_weights(gpu_ranks, model_folder):
         ("qwen3_moe", f"transformer_engine=true recompute=selective {UNFUSED}"),
         ("deepseek_v3", f"transformer_engine=true {UNFUSED}"),
         pytest.param("gemma3_text", "", marks=pytest.mark.slow),
+        pytest.param("gemma4_moe", f"transformer_engine=true {UNFUSED}", marks=pytest.mark.slow),
+        pytest.param("minimax_m2", f"transformer_engine=true {UNFUSED}", marks=pytest.mark.slow),
         pytest.param("gpt_oss", f"transformer_engine=true {UNFUSED}", marks=pytest.mark.slow),
         pytest.param(
             "gpt_oss", f"transformer_engine=true recompute=selective {UNFUSED}", marks=pytest.mark.slow

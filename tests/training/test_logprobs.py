@@ -27,15 +27,18 @@ def test_vocabulary_padding_takes_no_probability():
     assert logprob.item() == pytest.approx(-math.log(5))
 
 
-def check_against_float64(tokens, vocab=300, scale=1, dtype=torch.float32, entropy_too=True, seed=0):
+def check_against_float64(
+    tokens, vocab=300, scale=1, dtype=torch.float32, entropy_too=True, softcap=None, seed=0
+):
     torch.manual_seed(seed)
     hidden = (scale * torch.randn(tokens, 6)).to(dtype).requires_grad_()
     weight = torch.randn(vocab + 3, 6).to(dtype).requires_grad_()
     targets, mix = torch.randint(vocab, (tokens,)), torch.randn(2, tokens)
     targets[:1] = vocab - 1
-    everything = (hidden.double() @ weight[:vocab].double().T / 0.7).log_softmax(-1)
+    logits = hidden.double() @ weight[:vocab].double().T
+    everything = ((softcap * (logits / softcap).tanh() if softcap else logits) / 0.7).log_softmax(-1)
     expected = everything[range(tokens), targets], -(everything.exp() * everything).sum(-1)
-    ours = logprobs_and_entropy(hidden, weight, targets, temperature=0.7, vocab=vocab)
+    ours = logprobs_and_entropy(hidden, weight, targets, temperature=0.7, vocab=vocab, softcap=softcap)
     tolerance = 2e-5 * scale if dtype == torch.float32 else 0.08
     close = {"atol": tolerance, "rtol": 1e-4 if dtype == torch.float32 else 0.05, "check_dtype": False}
     torch.testing.assert_close(ours, expected, **close)
@@ -49,7 +52,15 @@ def check_against_float64(tokens, vocab=300, scale=1, dtype=torch.float32, entro
 
 @pytest.mark.parametrize(
     "case",
-    [{"tokens": 0}, {"tokens": 1}, {"scale": 300}, {"entropy_too": False}, {"dtype": torch.bfloat16}, {}],
+    [
+        {"tokens": 0},
+        {"tokens": 1},
+        {"scale": 300},
+        {"entropy_too": False},
+        {"dtype": torch.bfloat16},
+        {"softcap": 3.0},
+        {},
+    ],
 )
 def test_values_and_gradients_in_slices_equal_float64(monkeypatch, case):
     monkeypatch.setattr(logits_torch, "SLICE_LOGITS", 1)
@@ -74,9 +85,11 @@ def test_the_triton_kernels_equal_float64_under_the_interpreter():
 
 
 @pytest.mark.parametrize("capability", [90, 100])
-@pytest.mark.parametrize("logits", ["*bf16", "*fp32"])
+@pytest.mark.parametrize(("logits", "softcap"), [("*bf16", None), ("*fp32", None), ("*bf16", 30.0)])
 @pytest.mark.parametrize("name", ["summarise_kernel", "differentiate_kernel"])
-def test_the_triton_kernels_compile_for_hopper_and_blackwell(monkeypatch, tmp_path, name, logits, capability):
+def test_the_triton_kernels_compile_for_hopper_and_blackwell(
+    monkeypatch, tmp_path, name, logits, softcap, capability
+):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     import triton
     from triton.backends.compiler import GPUTarget
@@ -85,10 +98,10 @@ def test_the_triton_kernels_compile_for_hopper_and_blackwell(monkeypatch, tmp_pa
 
     kernel = getattr(logits_triton, name)
     types = {"logits": logits, "targets": "*i64", "tokens": "i32", "columns": "i32", "scale": "fp32"}
-    signature = {argument: types.get(argument, "*fp32") for argument in kernel.arg_names} | {
-        "BLOCK": "constexpr"
-    }
-    source = triton.compiler.ASTSource(kernel, signature, {"BLOCK": logits_triton.BLOCK})
+    constants = {"SOFTCAP": softcap, "BLOCK": logits_triton.BLOCK}
+    types |= dict.fromkeys(constants, "constexpr")
+    signature = {argument: types.get(argument, "*fp32") for argument in kernel.arg_names}
+    source = triton.compiler.ASTSource(kernel, signature, constants)
     compiled = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": logits_triton.WARPS})
     assert f".target sm_{capability}" in compiled.asm["ptx"] and compiled.asm["cubin"]
 

@@ -115,6 +115,8 @@ def check_against_peft(ranks, folder, batch, layout, out):
         slow("kimi_k25", "pp=2 dp=2 ep=2"),
         slow("gpt_oss", "tp=2 pp=2 ep=2"),
         slow("gemma3", "tp=2 pp=2"),
+        slow("gemma4", "tp=2 sequence_parallel=false"),
+        slow("gemma4_moe", "tp=2 pp=2 ep=2"),
         slow("qwen3_5_moe", "tp=2 cp=2 ep=2"),
         slow("qwen3_next", "tp=2 pp=2 etp=2"),
     ],
@@ -135,6 +137,7 @@ def test_logprobs_gradient_and_merged_weights_equal_pefts(ranks, model_folder, b
         ("gpt_oss", "tp=2 ep=2"),
         ("qwen3_5_moe", "tp=2 ep=2 recompute=selective"),
         ("gemma3_text", "tp=2"),
+        ("gemma4_moe", "tp=2 ep=2"),
     ],
 )
 def test_transformer_engine_layers_equal_peft(gpu_ranks, model_folder, batch, tmp_path, kind, layout):  # noqa: F811
@@ -148,6 +151,7 @@ def test_transformer_engine_layers_equal_peft(gpu_ranks, model_folder, batch, tm
         ("deepseek_v3", "tp=2 pp=2 ep=2", "dp=2"),
         slow("llama", "dp=3 overlap_param_gather=true", "tp=2 pp=2"),
         slow("gpt_oss", "dp=2 ep=2", "tp=2"),
+        slow("gemma4_moe", "pp=2", "tp=2"),
     ],
 )
 def test_a_checkpoint_holds_only_adapters_resumes_in_any_layout_and_checks_its_base(

@@ -59,6 +59,8 @@ QUICK = {
     "qwen3_yarn": ["cp=2"],
     "gemma3": ["tp=2 cp=2 recompute=attention"],
     "gemma3_text": ["tp=2 pp=2"],
+    "gemma4": ["tp=2 sequence_parallel=false"],
+    "gemma4_moe": ["tp=2 pp=2"],
     "gpt_oss": ["tp=2 pp=2"],
     "qwen3_5": ["tp=2 sequence_parallel=false"],
     "qwen3_5_moe": ["pp=2 vpp=2 dp=2 ep=2"],

@@ -96,6 +96,26 @@ def test_a_yarn_override_trains_and_is_in_the_export(ranks, model_folder, batch,
     assert_same_logprobs(actor, exported(actor, folder, tmp_path), batch)
 
 
+@pytest.mark.slow
+def test_gemma_4_weights_the_replayed_experts_with_its_own_router(ranks, model_folder, batch):
+    def choose_the_replayed(router, _inputs, outputs):
+        chosen = torch.tensor([0, 3]).expand(len(outputs[0]), -1)
+        weights = outputs[0].gather(1, chosen)
+        return outputs[0], weights / weights.sum(1, keepdim=True) * router.per_expert_scale[chosen], chosen
+
+    folder = model_folder("gemma4_moe")
+    model = tiny_models.load_model(folder)
+    for layer in model.get_decoder().layers:
+        layer.router.register_forward_hook(choose_the_replayed)
+    tiny_models.policy_loss(model, batch).backward()
+
+    lengths = (batch.prompt_ids.lengths + batch.response_ids.lengths).tolist()
+    batch = batch.replace(routed_experts=[[0, 3] * 4 * length for length in lengths])
+    metrics = ranks.start(folder, *layout_keys("tp=2 ep=2 replay_experts=true")).update(batch, 1).metrics
+    norm = torch.nn.utils.get_total_norm([p.grad for p in model.parameters()]).item()
+    assert metrics["actor/grad_norm"] == pytest.approx(norm, abs=1e-4)
+
+
 def test_a_users_family_equals_transformers(ranks, model_folder, batch, tmp_path):
     folder = model_folder("llama", model_type="ernie4_5")
     settings = [

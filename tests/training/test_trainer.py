@@ -39,6 +39,8 @@ def everything(batch):
         pytest.param("qwen3_next", "dp=2 ep=2", marks=pytest.mark.slow),
         pytest.param("gpt_oss", "tp=2 cp=2 ep=2", marks=pytest.mark.slow),
         pytest.param("gemma3", "tp=2 pp=2", marks=pytest.mark.slow),
+        pytest.param("gemma4", "pp=2 cp=2", marks=pytest.mark.slow),
+        pytest.param("gemma4_moe", "tp=2 ep=2", marks=pytest.mark.slow),
         pytest.param("gemma3_text", "cp=2", marks=pytest.mark.slow),
     ],
 )

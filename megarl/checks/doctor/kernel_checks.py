@@ -111,6 +111,7 @@ def _check_attention(core: Core, tp: int, preferred: AttentionBackend) -> str:
         return torch.cat(outputs)
 
     inputs = [torch.randn(len(packed.tokens), *shape) for shape in core.shapes(tp)]
+    inputs[0] /= core.scale * core.key_size**0.5  # scores of unit size, also where the model scales none
     sinks = [torch.randn(core.heads // tp) + 3] if core.sinks else []
     shape = f"{core.heads // tp} heads of {core.key_size}"
     if core.value_size != core.key_size:

@@ -82,6 +82,8 @@ def _random_tensor(name: str, shape: tuple[int, ...], random: torch.Generator) -
         is_output = any(part in name for part in (".o_proj", ".out_proj", ".down_proj", ".w2"))
         inputs = shape[-1] if len(shape) <= 3 else math.prod(shape[1:])  # the latter for a tower's patches
         return (_SCALE if is_output else 1) * noise / math.sqrt(inputs)
+    if name.endswith(("scale", "scalar")):  # Gemma 4's factors
+        return _SCALE * noise + 1
     return _SCALE * noise + (_NORM_WEIGHT if "norm" in name else 0)
 
 

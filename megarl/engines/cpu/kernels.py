@@ -37,6 +37,12 @@ class CpuAttention(TorchNativeAttnBackend):
         self._sinks = sinks
         return super().forward_decode(*args, **kwargs)
 
+    def _in_layers_cache(self, slots: Tensor, window: int | None) -> Tensor:
+        """Layers with a window may have a KV cache of their own, in which tokens have other slots."""
+        if window is None or not self.use_sliding_window_kv_pool:
+            return slots
+        return self.token_to_kv_pool.translate_loc_from_full_to_swa(slots)
+
     def _run_sdpa_forward_extend(
         self,
         query: Tensor,
@@ -60,7 +66,7 @@ class CpuAttention(TorchNativeAttnBackend):
         for (request, length), queries, outputs in zip(
             requests, query[:tokens].split(counts), output[:tokens].split(counts), strict=True
         ):
-            slots = req_to_token[request, :length]
+            slots = self._in_layers_cache(req_to_token[request, :length], sliding_window_size)
             keys, values = (cache.index_select(0, slots) for cache in (k_cache, v_cache))
             outputs.copy_(extend_attention(queries, keys, values, sliding_window_size, self._sinks, scaling))
         return output
@@ -82,6 +88,7 @@ class CpuAttention(TorchNativeAttnBackend):
         kind = sliding_window_size, query.shape[1] // k_cache.shape[1]
         if kind not in self._decoding:
             slots = req_to_token[req_pool_indices, : int(seq_lens.max())]
+            slots = self._in_layers_cache(slots, sliding_window_size)
             self._decoding[kind] = DecodeAttention(slots, seq_lens, *kind, query.dtype)
         return output.copy_(self._decoding[kind](query, k_cache, v_cache, self._sinks, scaling))
 

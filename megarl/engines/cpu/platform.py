@@ -74,6 +74,8 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
             from megarl.engines.cpu import sparse_attention
 
             sparse_attention.replace_kernels(model)
+        if any(getattr(module, "final_logit_softcapping", None) for module in modules):
+            _softcap_without_triton()
         if any(isinstance(module, RadixLinearAttention) for module in modules):
             from megarl.engines.cpu.delta_net import replace_kernels
 
@@ -97,6 +99,12 @@ def _disable_pinned_memory() -> None:
 def _normalise_without_triton(attention: Any) -> None:
     """Has MiniMax's attention call its two norms, instead of the kernel that fuses them."""
     attention.qk_norm_impl.forward = lambda query, key: (attention.q_norm(query), attention.k_norm(key))
+
+
+def _softcap_without_triton() -> None:
+    from sglang.srt.layers import logits_processor
+
+    logits_processor.fused_softcap = lambda logits, softcap: logits.div_(softcap).tanh_().mul_(softcap)
 
 
 def _use_absorbed_mla() -> None:

@@ -12,7 +12,11 @@ from megarl.models.parts.part import SpecProvider
 def add_post_norms(layer: Any, provider: SpecProvider) -> None:
     """Gives the attention and the MLP in a layer's spec a `post_norm` each."""
     layer.self_attention.module = _with_post_norm(layer.self_attention.module, provider)
-    layer.mlp = functools.partial(_with_post_norm(MLP, provider).as_mlp_submodule, **layer.mlp.keywords)
+    if isinstance(layer.mlp.func, type):  # an MoE layer's class
+        build_mlp = _with_post_norm(layer.mlp.func, provider)
+    else:
+        build_mlp = _with_post_norm(MLP, provider).as_mlp_submodule
+    layer.mlp = functools.partial(build_mlp, **layer.mlp.keywords)
 
 
 def _with_post_norm(module_class: Any, provider: SpecProvider) -> Any:

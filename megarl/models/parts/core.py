@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from megarl.models.parts.rope import Rope
 
+LARGEST_FLASH_HEAD = 256  # the limit of FlashAttention, and of cuDNN's backward pass
+
 
 @dataclass(frozen=True)
 class Core:
@@ -19,6 +21,10 @@ class Core:
     # Attention sinks: a learned score for each head, which joins the softmax but has no value.
     sinks: bool = False
     top_k: int | None = None  # under sparse attention, how many keys are selected for a query
+
+    @property
+    def fits_flash_attention(self) -> bool:
+        return max(self.key_size, self.value_size) <= LARGEST_FLASH_HEAD
 
     def shapes(self, tp: int) -> list[tuple[int, int]]:
         """Returns (heads, head size) of the queries, the keys and the values on one of `tp` ranks."""

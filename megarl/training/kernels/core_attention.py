@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
-from megarl.models.parts.core import Core
+from megarl.models.parts.core import LARGEST_FLASH_HEAD, Core
 from megarl.training.kernels.cudnn_attention import CudnnAttention
 from megarl.training.kernels.gathering import Kernel, attend_gathered
 from megarl.training.kernels.torch_attention import (
@@ -19,8 +19,6 @@ from megarl.training.kernels.torch_attention import (
     attention_by_run,
     flash_attention,
 )
-
-_LARGEST_HEAD = 256  # the limit of FlashAttention, and of cuDNN's backward pass
 
 
 class AttentionBackend(StrEnum):
@@ -38,13 +36,13 @@ def preferred_backend(dtype: torch.dtype, *, gpu: bool, transformer_engine: bool
 def fused_attention_problem(cores: Iterable[Core], preferred: AttentionBackend) -> str | None:
     """Returns why no fused kernel can run these layers, or None if one can.
 
-    FlashAttention is the fallback for whatever cuDNN refuses, so only its limits matter.
+    FlashAttention is the fallback for whatever cuDNN refuses, so only its limits matter. Larger heads go to
+    SDPA's memory-efficient kernel, which for a window would need a mask of tokens by tokens.
     """
     if preferred == AttentionBackend.SDPA:
         return None
-    largest = max((max(core.key_size, core.value_size) for core in cores), default=0)
-    if largest > _LARGEST_HEAD:
-        return f"fused attention supports head sizes up to {_LARGEST_HEAD}, but the model's is {largest}"
+    if any(core.window and not core.fits_flash_attention for core in cores):
+        return f"fused attention with a sliding window supports head sizes up to {LARGEST_FLASH_HEAD}"
     if torch.cuda.is_available() and (capability := torch.cuda.get_device_capability()) < (8, 0):
         return "fused attention needs compute capability 8.0, and this GPU has {}.{}".format(*capability)
     return None
@@ -56,6 +54,8 @@ class CoreAttention(torch.nn.Module):
     def __init__(self, core: Core, tp: int, preferred: AttentionBackend) -> None:
         super().__init__()
         self.core = core
+        if not core.fits_flash_attention:
+            preferred = AttentionBackend.SDPA
         self.fallback = (
             AttentionBackend.SDPA if preferred == AttentionBackend.SDPA else AttentionBackend.FLASH
         )

@@ -99,7 +99,7 @@ class _FlashWithSinks(torch.autograd.Function):
 def attention_by_run(
     query: Tensor, key: Tensor, value: Tensor, runs: AttentionRuns, core: Core, sinks: Tensor | None = None
 ) -> Tensor:
-    """Calls SDPA once for each run. It is used on CPUs, and for float32, which FlashAttention lacks."""
+    """Calls SDPA once for each run. It is used on CPUs, and for what FlashAttention cannot take."""
 
     def split(heads: Tensor, lengths: list[int]) -> tuple[Tensor, ...]:
         heads = heads.repeat_interleave(query.shape[1] // heads.shape[1], dim=1)

@@ -233,6 +233,7 @@ class ModelRunner:
                 to_device(packed.targets),
                 temperature=logprob_temperature(self.config),
                 vocab=self.model.vocab,
+                softcap=self.model.logit_softcap,
                 group=tp_group,
             )
             if not load_objective(self.config).trains_entropy:
