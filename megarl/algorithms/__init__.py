@@ -13,7 +13,7 @@ from megarl.algorithms.advantages.group_baselines import informative_groups
 from megarl.algorithms.advantages.token_level import gae
 from megarl.algorithms.aggregation import has_gradient, loss_shares, loss_weights
 from megarl.algorithms.kl import kl_estimate
-from megarl.algorithms.losses import actor_loss, critic_loss
+from megarl.algorithms.losses import actor_loss, critic_loss, mtp_loss
 from megarl.algorithms.lr_schedule import learning_rate
 from megarl.algorithms.masks import apply_mask, load_rules
 from megarl.algorithms.objectives import load_objective
@@ -36,6 +36,7 @@ __all__ = [
     "load_objective",
     "loss_shares",
     "loss_weights",
+    "mtp_loss",
     "warn_of_ignored_keys",
 ]
 

@@ -27,6 +27,14 @@ def actor_loss(
     return tokens.weighted_sum(losses), tokens.logged_sums
 
 
+def mtp_loss(batch: Batch, logprobs: Tensor, config: Config) -> tuple[Tensor, dict[str, Tensor]]:
+    """The cross-entropy of the multi-token prediction layer, on the policy's tokens and with its weights."""
+    tokens = TrainedTokens(batch, logprobs)
+    losses = -tokens.select(logprobs)
+    tokens.log("mtp_loss", losses)
+    return config.actor.mtp_coef * tokens.weighted_sum(losses), tokens.logged_sums
+
+
 def critic_loss(batch: Batch, values: Tensor, config: Config) -> tuple[Tensor, dict[str, Tensor]]:
     """PPO's clipped value loss. `batch.values` are the values from before the step."""
     tokens = TrainedTokens(batch, values)

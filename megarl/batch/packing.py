@@ -16,8 +16,9 @@ out the cost of attention. To the kernel, that is again just runs of queries wit
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,6 +49,11 @@ class Packed:
     owned_outputs: Tensor  # the indices of the outputs that this rank computes
     output_places: Tensor  # for each of those, the index in `tokens` whose hidden state gives it
     targets: Tensor  # for each of those, the token that is predicted
+    # The same stream as the multi-token prediction layer sees it: without each row's first token, which has
+    # no token before it. That token keeps its place, and has the position -1.
+    for_mtp: "Packed | None" = None
+    # Only `for_mtp` has this: the token before each, as an index like those of `keys`.
+    predecessors: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -89,6 +95,7 @@ def pack(
     read_end: bool = False,
     expert_width: int = 0,
     labels: Sequence[Tensor] | None = None,
+    for_mtp: bool = False,
 ) -> Packed:
     """Packs the batch, whose rows must all have a response, and returns the part of rank `cp_rank`.
 
@@ -116,28 +123,19 @@ def pack(
     gathered_index = by_rank.argsort()
     local = by_rank.chunk(cp_size)[cp_rank]
 
-    query_lengths = []
-    key_lengths = []
-    keys = []
-    has_prefix = False
-    for chunk in chunks[cp_rank]:
-        for segment in stream.segments:
-            queries = range(max(chunk.start, segment.span.start), min(chunk.stop, segment.span.stop))
-            if queries:
-                own_keys = range(segment.span.start, queries.stop)
-                query_lengths.append(len(queries))
-                key_lengths.append(len(segment.prefix) + len(own_keys))
-                keys += [segment.prefix, _indices([own_keys])]
-                has_prefix |= len(segment.prefix) > 0
+    def runs(segments: list[_Segment]) -> dict[str, Any]:
+        query_lengths, key_lengths, keys = _runs(segments, chunks[cp_rank])
+        needs_keys = cp_size > 1 or query_lengths != key_lengths
+        gathered_keys = gathered_index[keys] if needs_keys else None
+        return {"query_lengths": query_lengths, "key_lengths": key_lengths, "keys": gathered_keys}
+
     positions = _indices([range(len(s.prefix), len(s.prefix) + len(s.span)) for s in stream.segments])
     owned = (gathered_index[output_places] // len(local) == cp_rank).nonzero().flatten()
-    return Packed(
+    packed = Packed(
         tokens=torch.cat(stream.tokens)[local].long(),
         stream_length=stream.length,
         positions=positions[local],
-        query_lengths=query_lengths,
-        key_lengths=key_lengths,
-        keys=gathered_index[torch.cat(keys)] if has_prefix or cp_size > 1 else None,
+        **runs(stream.segments),
         experts=torch.cat(stream.experts)[local] if expert_width else None,
         labels=torch.cat(stream.labels)[local] if labels else None,
         num_outputs=len(output_places),
@@ -145,6 +143,49 @@ def pack(
         output_places=gathered_index[output_places[owned]] % len(local),
         targets=targets[owned].long(),
     )
+    if not for_mtp:
+        return packed
+    shifted = replace(
+        packed,
+        positions=packed.positions - 1,
+        **runs(list(_without_first_tokens(stream.segments))),
+        predecessors=gathered_index[_predecessors(stream)[local]],
+    )
+    return replace(packed, for_mtp=shifted)
+
+
+def _runs(segments: list[_Segment], chunks: list[range]) -> tuple[list[int], list[int], Tensor]:
+    """Returns the query and key lengths of the runs in these chunks, and their keys' places."""
+    query_lengths = []
+    key_lengths = []
+    keys = []
+    for chunk in chunks:
+        for segment in segments:
+            queries = range(max(chunk.start, segment.span.start), min(chunk.stop, segment.span.stop))
+            if queries:
+                own_keys = range(segment.span.start, queries.stop)
+                query_lengths.append(len(queries))
+                key_lengths.append(len(segment.prefix) + len(own_keys))
+                keys += [segment.prefix, _indices([own_keys])]
+    return query_lengths, key_lengths, torch.cat(keys)
+
+
+def _without_first_tokens(segments: list[_Segment]) -> Iterator[_Segment]:
+    """Cuts each row's first token off into a segment that no other token attends to."""
+    for segment in segments:
+        if len(segment.prefix):
+            yield _Segment(segment.span, segment.prefix[1:])
+        else:
+            yield from (_Segment(span, segment.prefix) for span in (segment.span[:1], segment.span[1:]))
+
+
+def _predecessors(stream: _TokenStream) -> Tensor:
+    """Returns, for each place, that of the token before it in its row. A first token gets its own."""
+    places = torch.arange(stream.length) - 1
+    for segment in stream.segments:
+        if segment.span:
+            places[segment.span.start] = segment.prefix[-1] if len(segment.prefix) else segment.span.start
+    return places
 
 
 def _add_rows(

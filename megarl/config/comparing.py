@@ -105,6 +105,8 @@ def _why_this_value_is_refused(change: Change, config: Config) -> str | None:
     """Some keys that a resume may adjust still cannot take every value."""
     if change.key == "algorithm.estimator" and "gae" in (change.before, change.after):
         return "a critic cannot be added or removed"
+    if change.key == "actor.mtp_coef" and not change.after:
+        return "the MTP layer that has been trained would be lost, so keep this above 0"
     if change.key == "rollout.prompts_per_step" and config.run.epochs:
         return "run.epochs is counted in batches of one size, so set run.steps instead"
     if (

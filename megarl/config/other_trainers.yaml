@@ -209,6 +209,12 @@ Engines:
     note: This option belongs to another inference engine. SGLang's options go under `rollout.sglang`.
   - ours: rollout.quantization
     verl: rollout.quantization
+  - ours: rollout.speculation
+    verl: model.mtp.enable_rollout
+    note: Set it to `mtp`.
+  - ours: actor.mtp_coef
+    verl: model.mtp.enable_train model.mtp.mtp_loss_scaling_factor
+    slime: --enable-mtp-training --mtp-loss-scaling-factor
   - ours: rollout.sync_bucket_mb
     verl: rollout.checkpoint_engine.update_weights_bucket_megabytes
     slime: --update-weight-buffer-size

@@ -85,7 +85,7 @@ def _unused_by_source(config: Config) -> Iterator[UnusedKeys]:
         keys = [
             *engine_keys,
             *(f"reward.{key}" for key in reward_keys),
-            *(f"rollout.{key}" for key in (*sampling_keys, "environment", "agent", "urls")),
+            *(f"rollout.{key}" for key in (*sampling_keys, "environment", "agent", "urls", "speculation")),
             "data",
             "validation",
             "algorithm.dynamic_sampling",

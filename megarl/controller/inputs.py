@@ -16,6 +16,7 @@ from megarl.models.architecture import Architecture
 from megarl.models.file_checks import check_weights
 from megarl.models.hf_config import read_architecture
 from megarl.models.model_folder import model_folder
+from megarl.models.role_architecture import role_architecture
 from megarl.runs.resuming import with_stored_defaults
 from megarl.training.layout import adjust_layout, check_layout
 
@@ -78,6 +79,7 @@ def _read_model(config: Config) -> ModelInfo:
     path = str(config.model.path)
     folder = model_folder(path, weights=False)
     architecture = read_architecture(folder, config.model)
+    with_mtp_if_used = role_architecture(config, "actor", architecture)
     if Path(path).is_dir():
-        check_weights(folder, architecture)
+        check_weights(folder, with_mtp_if_used)
     return ModelInfo(folder, architecture)

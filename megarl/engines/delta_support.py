@@ -39,6 +39,8 @@ def _obstacle_in_config(config: Config) -> str | None:
         return "under cluster.colocate, the engines drop their weights while the actor trains"
     if config.rollout.quantization != "none":
         return "under rollout.quantization, a change to one weight can rescale its whole block"
+    if config.rollout.speculation != "none":
+        return f"under rollout.speculation, {_OBSTACLES['speculative_algorithm']}"
     options = config.rollout.sglang_options
     if options.get("startup_weight_load_mode") not in (None, "serial"):
         return "under its option startup_weight_load_mode, SGLang takes no custom loader"

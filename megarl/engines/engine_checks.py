@@ -8,8 +8,10 @@ from megarl.engines.length_limits import configured_capacity, prompt_limits
 from megarl.engines.options import check_options, get_option
 from megarl.engines.server_args import loading_option, server_options
 from megarl.engines.sharding import Sharding, check_sharding
+from megarl.engines.speculation import check_speculation
 from megarl.errors import InputError
 from megarl.models.architecture import Architecture
+from megarl.models.role_architecture import engine_architecture
 
 # Routing replay (`actor.replay_experts`) needs the experts that the engine chose for each token. These MoE
 # backends choose them inside one kernel, and so record none.
@@ -22,7 +24,8 @@ def check_engine(config: Config, model: Architecture, *, train: bool = True) -> 
     """Refuses engines that would not start, or cannot hold a prompt with its response."""
     check_options(config)
     check_role_variables(config)
-    check_sharding(config, model)
+    check_sharding(config, engine_architecture(config, model))
+    check_speculation(config)
     formats_differ = model.quantization or config.rollout.quantization != "none"
     if train and formats_differ and (option := loading_option(config)):
         raise InputError(

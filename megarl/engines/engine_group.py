@@ -21,6 +21,7 @@ from megarl.engines.engine_processes import EngineProcesses
 from megarl.engines.launcher import KEY_VARIABLE
 from megarl.engines.length_limits import cache_capacity
 from megarl.engines.served_model import ServedModel
+from megarl.engines.speculation import verified_tokens
 from megarl.errors import InputError, RunError, WorkerLost
 from megarl.models import peft
 
@@ -191,6 +192,7 @@ class EngineGroup:
 
     def _check_external_servers(self, server_infos: list[dict[str, Any]]) -> None:
         for url, info in zip(self.urls, server_infos, strict=True):
+            external_servers.check_speculation(url, info, self._config)
             if self._nodes.placement.trainers:
                 external_servers.check_can_train(url, info, self._model)
                 self.sync_mode = external_servers.usable_sync_mode(self.sync_mode, url, info)
@@ -230,4 +232,5 @@ class EngineGroup:
 
 def _max_request_tokens(server_info: dict[str, Any]) -> int:
     context_limit = server_info["max_req_input_len"] + 4  # SGLang reports 4 fewer than it accepts
-    return min(context_limit, cache_capacity(server_info["max_total_num_tokens"], server_info["page_size"]))
+    cache_limit = cache_capacity(server_info["max_total_num_tokens"], server_info["page_size"])
+    return min(context_limit, cache_limit) - verified_tokens(server_info)

@@ -10,9 +10,11 @@ from urllib.parse import urlsplit
 
 import psutil
 
+from megarl.config import Config
 from megarl.engines.delta_support import obstacle_in_server
 from megarl.engines.engine_checks import replay_problem_of_server
 from megarl.engines.served_model import ServedModel
+from megarl.engines.speculation import speculation_problem_of_server
 from megarl.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -48,6 +50,11 @@ def check_weights_complete(url: str, model_info: dict[str, Any]) -> None:
             f"rollout.urls: the engine at {url} holds a mix of two steps' weights, because a run stopped "
             "in the middle of a weight sync; resume that run, or restart the engine"
         )
+
+
+def check_speculation(url: str, server_info: dict[str, Any], config: Config) -> None:
+    if config.rollout.speculation == "mtp" and (problem := speculation_problem_of_server(server_info)):
+        raise InputError(f"rollout.speculation: the engine at {url} cannot be used: {problem}")
 
 
 def check_can_train(url: str, server_info: dict[str, Any], model: ServedModel) -> None:

@@ -6,6 +6,7 @@ also how a response moves: its request is aborted, and it continues in the cache
 
 import asyncio
 import errno
+import functools
 import logging
 import resource
 import uuid
@@ -19,6 +20,7 @@ import orjson
 
 from megarl.engines.cache_load import CacheId, CacheLoad, LoadReport, Move, cache_ids
 from megarl.engines.completion import Completion, CompletionBuilder, Generate
+from megarl.engines.endings import EndingFinder
 from megarl.engines.images import ImageSpan, image_data
 from megarl.engines.router import RoutedResponse, Router
 from megarl.errors import RunError
@@ -39,7 +41,7 @@ class SamplingParams:
     stop: list[str]
     routed_experts: bool = False
     top_k: int | None = None
-    stop_token_ids: Sequence[int] = ()  # besides those that the model's folder lists
+    stop_token_ids: Sequence[int] = ()  # the engine also stops at those that the model's folder lists
 
 
 class _RetryableError(Exception):
@@ -49,11 +51,22 @@ class _RetryableError(Exception):
 class EngineClient:
     """Until `connect` is called, it knows only the engine at `url`."""
 
-    def __init__(self, url: str, key: str, retry_seconds: float = 0.5, adapter: str | None = None) -> None:
+    def __init__(
+        self,
+        url: str,
+        key: str,
+        retry_seconds: float = 0.5,
+        adapter: str | None = None,
+        speculates: bool = False,
+    ) -> None:
+        """If the engines speculate, a request's `stop_token_ids` must include the model's own."""
+        self._speculates = speculates
         self._retry_seconds = retry_seconds
         self._adapter = adapter
         self.retractions = 0  # of the requests that have returned
         self.moves = 0
+        self.verifications = 0
+        self.accepted_drafts = 0
         self._unreachable: set[int] = set()  # the engines that the log has been told of
         self.connect([url], dp_sizes=[1], engine=0)
         # Requests wait here for a connection rather than use up the files that the graders need too.
@@ -147,10 +160,9 @@ class EngineClient:
         while True:
             await asyncio.sleep(self._retry_seconds * failures)
             cache = routed.cache
+            room = max_tokens - len(response.tokens)
             try:
-                reply = await self._sample(
-                    routed, sampling, input_ids + response.tokens, images, max_tokens - len(response.tokens)
-                )
+                reply = await self._sample(routed, sampling, input_ids + response.tokens, images, room)
                 new, finish = reply["output_ids"], reply["meta_info"]["finish_reason"]
                 is_moving = finish["type"] == "abort" and routed.cache != cache
                 self.moves += is_moving
@@ -160,7 +172,12 @@ class EngineClient:
                     if previous in (None, version) and not is_moving:
                         raise _RetryableError(finish)
                     continue
-                hidden_stop = await self._find_stop_across_parts(cache, response.tokens, new, sampling.stop)
+                detokenize = functools.partial(self._detokenize, cache)
+                finder = EndingFinder(sampling.stop, sampling.stop_token_ids, detokenize)
+                if self._speculates:
+                    ending = await finder.after_drafts(response.tokens, reply, room)
+                else:
+                    ending = await finder.across_parts(response.tokens, new)
             except _RetryableError as error:
                 failures += 1
                 if failures == _MAX_ATTEMPTS:
@@ -168,15 +185,15 @@ class EngineClient:
                         f"{self._name(cache)} failed a request {_MAX_ATTEMPTS} times, last with {error}"
                     ) from None
                 continue
-            if hidden_stop:
-                count, stop_string = hidden_stop
-                response.extend(reply, count)
-                completion = response.finish(truncated=False, stop_string=stop_string)
+            if ending:
+                response.extend(reply, ending.tokens)
+                completion = response.finish(truncated=ending.truncated, stop_string=ending.stop_string)
                 return self._checked_for_experts(completion, sampling, cache)
             if finish["type"] != "abort":
                 break
             # The last token is dropped, because the engine has not checked whether it ends the response.
-            response.extend(reply, len(new) - 1)
+            # After drafts it must stay: it often replaces a rejected one, which would get a second chance.
+            response.extend(reply, len(new) if self._speculates else len(new) - 1)
             failures = 0
         response.extend(reply, len(new))
         truncated = finish["type"] == "length"
@@ -208,25 +225,9 @@ class EngineClient:
             )
         return completion
 
-    async def _find_stop_across_parts(
-        self, cache: CacheId, old: list[int], new: list[int], stops: list[str]
-    ) -> tuple[int, str] | None:
-        """Finds a stop string that begins in the `old` tokens, before an abort, and ends in the `new` ones.
-
-        The engine misses such a string, since it looks only at what it samples in one request. Returns how
-        many of the new tokens complete the string, and the string; or None.
-        """
-        if not (old and new and stops):
-            return None
-        longest_stop = max(len(stop.encode()) for stop in stops)  # a token has at least one byte
-        windows = [old[-longest_stop:] + new[:count] for count in range(1, min(longest_stop, len(new)) + 1)]
-        body = {"tokens": windows, "skip_special_tokens": False}
-        reply = await self._post(cache.engine, "v1/detokenize", body)
-        for count, text in enumerate(reply["text"], 1):
-            for stop in stops:
-                if stop in text:
-                    return count, stop
-        return None
+    async def _detokenize(self, cache: CacheId, rows: list[list[int]]) -> list[str]:
+        body = {"tokens": rows, "skip_special_tokens": False}
+        return (await self._post(cache.engine, "v1/detokenize", body))["text"]
 
     async def _prefill(self, input_ids: list[int], images: Sequence[ImageSpan], cache: CacheId) -> None:
         body = {
@@ -271,6 +272,8 @@ class EngineClient:
         reply = await self._post(routed.cache.engine, "generate", body)
         meta = reply["meta_info"]
         self.retractions += meta.get("num_retractions", 0)
+        self.verifications += meta.get("spec_verify_ct", 0)
+        self.accepted_drafts += meta.get("spec_num_correct_drafts", 0)
         if meta["finish_reason"].get("matched") == "NaN happened":
             raise _RetryableError(meta["finish_reason"])
         # A GPU's sampler picks a valid token from NaN, and JSON carries its log-prob as null.

@@ -7,6 +7,7 @@ from typing import Any
 
 from megarl.config import Config
 from megarl.config.schema.tasks import naming_task
+from megarl.engines.speculation import verified_tokens
 from megarl.errors import InputError
 from megarl.models.architecture import Architecture
 
@@ -23,7 +24,7 @@ def configured_capacity(options: dict[str, Any], model: Architecture) -> tuple[i
         limits["rollout.sglang.context_length"] = length - _RESERVED_TOKENS
     if isinstance(cache := options.get("max_total_tokens"), int):
         limits["rollout.sglang.max_total_tokens"] = cache_capacity(cache, int(options.get("page_size") or 1))
-    return min((capacity, name) for name, capacity in limits.items())
+    return min((capacity - verified_tokens(options), name) for name, capacity in limits.items())
 
 
 def cache_capacity(tokens: int, page_size: int) -> int:

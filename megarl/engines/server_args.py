@@ -12,6 +12,7 @@ from megarl.engines.memory_fraction import ASSUMED_GPU_BYTES, GIB, default_mem_f
 from megarl.engines.options import as_arguments, user_options
 from megarl.engines.served_model import ServedModel
 from megarl.engines.sharding import Sharding
+from megarl.engines.speculation import speculation_options
 
 _CPU_OPTIONS = {
     "device": "cpu",
@@ -50,6 +51,7 @@ def server_options(
         "log_level_http": "warning",
         "enable_return_routed_experts": config.actor.replay_experts,
     }
+    options |= speculation_options(config)
     if sync_mode(config) != "full":
         loaders = from_user.get("custom_weight_loader") or []
         if isinstance(loaders, str):
@@ -87,7 +89,10 @@ def can_start_empty(config: Config) -> bool:
 
 def loading_option(config: Config) -> str | None:
     """Returns a key of `rollout.sglang` that changes how an engine loads its weights, if there is one."""
-    return next((key for key in user_options(config) if key.startswith(_LOADING_OPTIONS)), None)
+    keys = [key for key in user_options(config) if key.startswith(_LOADING_OPTIONS)]
+    if config.rollout.speculation == "mtp":  # then the sync sends the draft's weights too
+        keys = [key for key in keys if not key.startswith("speculative")]
+    return next(iter(keys), None)
 
 
 def server_args(folder: Path, options: dict[str, Any]) -> list[str]:

@@ -16,6 +16,8 @@ class EngineActivity:
     cache_use: list[float] = field(default_factory=list)  # readings of its engine's caches, from 0 to 1
     retractions: int = 0
     moves: int = 0
+    verifications: int = 0  # under speculation, each yields one token more than the drafts that it accepts
+    accepted_drafts: int = 0
 
 
 def engine_metrics(activities: Sequence[EngineActivity], step_seconds: float) -> dict[str, float]:
@@ -30,6 +32,10 @@ def engine_metrics(activities: Sequence[EngineActivity], step_seconds: float) ->
         metrics["engine/cache_use_max"] = max(readings)
     if end_times := [time for each in activities for time in each.end_times]:
         metrics["engine/tail_fraction"] = tail_fraction(end_times)
+    if verifications := sum(each.verifications for each in activities):
+        metrics["rollout/accept_length"] = (
+            1 + sum(each.accepted_drafts for each in activities) / verifications
+        )
     return metrics
 
 

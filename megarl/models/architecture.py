@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from megarl.models.mtp import MtpLayer
 from megarl.models.parts.attention import AttentionPart
 from megarl.models.parts.core import Core
 from megarl.models.parts.experts import Experts
@@ -60,6 +61,9 @@ class Architecture:
     kept: tuple[str, ...] = ()
     # The vision tower, if the model takes images. It is in the weight mapping only if it trains.
     vision: Vision | None = field(default=None, compare=False)
+    # The multi-token prediction layer of the model's files. Its tensors are `kept` unless it is also `mtp`.
+    published_mtp: MtpLayer | None = field(default=None, compare=False)
+    mtp: MtpLayer | None = None  # set by `with_mtp`. It is in the weight mapping, but not among the `layers`
     # Other ways in which files may store this model: with other names, or with experts stacked or not. Any of
     # them can be loaded, while weight sync and export use this architecture's own names.
     variants: tuple["Architecture", ...] = field(default=(), compare=False)
@@ -111,7 +115,25 @@ class Architecture:
     def parameters(self) -> int:
         in_layers = sum(sum(counts) for counts in self.layer_parameters)
         in_tower = self.vision.parameters if self.vision and self.vision.trained else 0
-        return in_layers + in_tower + self.hidden + self.vocab * self.hidden * (1 if self.tied else 2)
+        in_vocab = self.vocab * self.hidden * (1 if self.tied else 2)
+        return in_layers + in_tower + sum(self.mtp_parameters) + self.hidden + in_vocab
+
+    @cached_property
+    def mtp_parameters(self) -> ParameterCounts:
+        return ParameterCounts.of(self.mtp_weights())
+
+    def mtp_weights(self) -> Iterator[Weight]:
+        if self.mtp:
+            yield from self.mtp.weights(self.hidden, len(self.layers))
+
+    @property
+    def mtp_copies(self) -> dict[str, str]:
+        """The HF names under which the MTP layer repeats the embedding and the head, with their keys."""
+        if not self.mtp:
+            return {}
+        names = self.mtp.names
+        copies = [(names.embedding_copy, EMBEDDING), (names.head_copy, EMBEDDING if self.tied else OUTPUT)]
+        return {names.prefix + name: key for name, key in copies if name}
 
     @cached_property
     def products(self) -> int:
@@ -155,10 +177,25 @@ class Architecture:
         return [measured[first] for first in self._first_equal_layer]
 
     def with_stacked_experts(self, stacked: bool = True) -> "Architecture":
-        def restack(part: Part) -> Part:
-            return replace(part, stacked=stacked) if isinstance(part, Experts) else part
+        return replace(self, layers=tuple(_restacked(layer, stacked) for layer in self.layers), variants=())
 
-        return replace(self, layers=tuple(tuple(map(restack, layer)) for layer in self.layers), variants=())
+    @cached_property
+    def with_mtp(self) -> "Architecture":
+        """This model with its MTP layer. Files may stack that layer's experts and not the others'."""
+        own = self.published_mtp
+        assert own
+        layers = [own]
+        if self.variants and self.experts:
+            layers += {replace(own, parts=_restacked(own.parts, stacked)) for stacked in (False, True)} - {
+                own
+            }
+        kept = tuple(prefix for prefix in self.kept if prefix != own.names.prefix)
+        first, *others = (
+            replace(form, mtp=layer, kept=kept, variants=())
+            for form in (self, *self.variants)
+            for layer in layers
+        )
+        return replace(first, variants=tuple(others))
 
     def with_trained_tower(self) -> "Architecture":
         assert self.vision
@@ -185,3 +222,8 @@ class Architecture:
         yield renamed("decoder.final_layernorm.weight", f"{self.prefix}norm.weight", self.hidden)
         if not self.tied:
             yield renamed(OUTPUT, self.head, self.vocab, self.hidden, split=True)
+        yield from self.mtp_weights()
+
+
+def _restacked(layer: Layer, stacked: bool) -> Layer:
+    return tuple(replace(part, stacked=stacked) if isinstance(part, Experts) else part for part in layer)

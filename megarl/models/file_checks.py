@@ -32,9 +32,14 @@ def check_weights(folder: Path, model: Architecture, section: str = "model") -> 
     model = variant_in_files(model, stored)
     pieces = {name: list(stored.pieces(name, shape)) for name, shape in model.shapes.items()}
     expected = set(itertools.chain(*pieces.values()))
+    if model.mtp and not any(name.startswith(model.mtp.names.prefix) for name in stored.files):
+        raise InputError(
+            f"model.path: {folder} has no multi-token prediction layer ({model.mtp.names.prefix}*), which "
+            "actor.mtp_coef and rollout.speculation need; transformers leaves it out when it saves a model"
+        )
     if missing := expected - stored.files.keys():
         raise InputError(f"model.path: {folder} lacks the tensor {_list_some(missing)}")
-    extra = stored.files.keys() - expected - {model.head}
+    extra = stored.files.keys() - expected - {model.head, *model.mtp_copies}
     # Old files have RoPE's frequencies, which follow from the config.
     unknown = [n for n in extra if not n.startswith(model.kept) and not n.endswith("rotary_emb.inv_freq")]
     if unknown:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from megarl.config import Config
 from megarl.engines.fp8 import is_quantized, quantized_parameters
@@ -11,8 +11,10 @@ from megarl.engines.memory_fraction import CONTEXT_BYTES, MIB, default_mem_fract
 from megarl.engines.options import get_option
 from megarl.engines.server_args import server_options
 from megarl.engines.sharding import Sharding
+from megarl.engines.speculation import verified_tokens
 from megarl.models.architecture import Architecture
 from megarl.models.parts.delta_net import DeltaNet
+from megarl.models.role_architecture import engine_architecture
 from megarl.planning.trainer_memory import DTYPE_BYTES, resident_graph_bytes
 from megarl.training.layout import stage_chunks
 
@@ -39,6 +41,8 @@ class EngineMemory:
 
 
 def engine_memory(config: Config, model: Architecture, gpu_bytes: float, engines: int) -> EngineMemory:
+    if mtp := engine_architecture(config, model).mtp:  # the draft is one more layer, with its own KV cache
+        model = replace(model, layers=(*model.layers, mtp.parts))
     sharding = Sharding.of(config)
     element_bytes = DTYPE_BYTES[config.model.dtype]
     options = server_options(config, on_gpu=True, gpu_bytes=gpu_bytes)
@@ -55,13 +59,15 @@ def engine_memory(config: Config, model: Architecture, gpu_bytes: float, engines
     if state_bytes := _state_bytes(model, sharding.attn_tp, element_bytes):
         ratio = float(get_option(options, "mamba_full_memory_ratio") or _STATE_TO_KV_RATIO)
         configured = get_option(options, "max_mamba_cache_size")
+        per_sample = 1 if get_option(options, "disable_radix_cache") else _STATES_PER_SAMPLE
+        # A verification keeps a state after each of its tokens.
+        slot_bytes = round(state_bytes * (1 + verified_tokens(options) / per_sample))
         slots = (
             int(configured) // sharding.attn_dp
             if configured
-            else int(cache * ratio / (1 + ratio) / state_bytes)
+            else int(cache * ratio / (1 + ratio) / slot_bytes)
         )
-        per_sample = 1 if get_option(options, "disable_radix_cache") else _STATES_PER_SAMPLE
-        state_cache = min(cache, slots * state_bytes)
+        state_cache = min(cache, slots * slot_bytes)
         state_samples = slots // per_sample * sharding.attn_dp
 
     kv_element_bytes = 1 if "fp8" in str(get_option(options, "kv_cache_dtype")) else element_bytes

@@ -13,8 +13,9 @@ from megarl.engines.lora_serving import served_lora
 from megarl.engines.memory_fraction import left_by_engine
 from megarl.engines.server_args import frees_graphs
 from megarl.models.adapters import Lora
-from megarl.models.architecture import Architecture, Layer
+from megarl.models.architecture import Architecture, Layer, ParameterCounts
 from megarl.models.parts.experts import Experts
+from megarl.models.role_architecture import role_architecture
 from megarl.training.layout import stage_chunks
 from megarl.training.towers import FEATURE_CACHE_BYTES
 
@@ -60,6 +61,7 @@ def longest_row(config: Config) -> int:
 def trainer_memory(config: Config, role: str, model: Architecture, ranks: int) -> list[StageMemory]:
     """Returns the memory of the actor or the critic, for each pipeline stage."""
     trainer = config.trainer(role)
+    model = role_architecture(config, role, model)
     element_bytes = DTYPE_BYTES[config.model.dtype]
     # The distributed optimizer divides its state among all ranks that hold the same weights.
     replicas = ranks // trainer.pp // trainer.tp
@@ -86,12 +88,17 @@ def trainer_memory(config: Config, role: str, model: Architecture, ranks: int) -
             lora_dense, lora_experts = lora.parameters([number for chunk in chunks for number in chunk])
             dense = lora_dense + value_head
             experts = lora_experts // trainer.ep
+        mtp_dense, mtp_experts = _on_one_rank(trainer, [model.mtp_parameters] if is_last else [])
+        if config.actor.mtp_coef:
+            dense, experts = dense + mtp_dense, experts + mtp_experts
+        else:
+            frozen += mtp_dense + mtp_experts
         optimized = dense / replicas + experts / expert_replicas  # the parameters that this rank updates
 
         weights = element_bytes * (frozen + dense + experts)
         gradients = 4 * (dense + experts)
         optimizer = round(_optimizer_bytes_per_parameter(trainer, element_bytes) * optimized * (1 - on_host))
-        reference = weights if holds_reference else 0
+        reference = weights - element_bytes * (mtp_dense + mtp_experts) if holds_reference else 0
         frozen_tower = element_bytes * _frozen_tower(model, index)
         weights += frozen_tower  # the reference shares it
         tower = _tower_activations(trainer, model, index)
@@ -102,6 +109,9 @@ def trainer_memory(config: Config, role: str, model: Architecture, ranks: int) -
             activations += tokens * model.hidden * (3 * element_bytes + 4)
             # A slice of logits, and the placeholder that autograd gets for the output layer's gradient.
             activations += element_bytes * (_SLICE_LOGITS + embedding)
+            if config.actor.mtp_coef:
+                activations += round(tokens * element_bytes * _mtp_activations(trainer, model))
+                activations += element_bytes * embedding * (trainer.pp > 1 and not model.tied)  # its copy
 
         during_pass = max(activations, reference)  # the reference is on the GPU only for its own pass
         peak = weights + gradients
@@ -185,7 +195,7 @@ def _stage_parameters(
     """Returns the dense and the expert parameters of one rank of the stage with these layers."""
     layers = [model.layer_parameters[number] for chunk in chunks for number in chunk]
     embedding = model.padded_vocab(trainer.tp) * model.hidden // trainer.tp
-    dense = sum(layer.whole + layer.split // trainer.tp for layer in layers)
+    dense, experts = _on_one_rank(trainer, layers)
     if chunks[0].start == 0:
         dense += embedding
         if model.vision and model.vision.trained:
@@ -196,6 +206,12 @@ def _stage_parameters(
             dense += model.hidden + 1
         elif not model.tied or trainer.pp > 1:
             dense += embedding
+    return dense, experts
+
+
+def _on_one_rank(trainer: TrainerConfig, layers: list[ParameterCounts]) -> tuple[int, int]:
+    """Returns one rank's share of these layers' dense and expert parameters."""
+    dense = sum(layer.whole + layer.split // trainer.tp for layer in layers)
     experts = sum(layer.experts_whole + layer.experts_split // trainer.etp for layer in layers)
     return dense, experts // trainer.ep
 
@@ -262,6 +278,14 @@ def _tower_activations(trainer: TrainerConfig, model: Architecture, stage: int) 
     if model.vision.trained:
         kept = layers * (one_layer if trainer.recompute in ("none", "auto") else patches * hidden)
     return _LayerActivations(input=kept, kept=kept, whole=one_layer, workspace=0)
+
+
+def _mtp_activations(trainer: TrainerConfig, model: Architecture) -> float:
+    """Returns the elements per token that the MTP layer keeps. It is never recomputed as a whole."""
+    assert model.mtp
+    (layer,) = _layer_activations(trainer, replace(model, layers=(model.mtp.parts,)))
+    # Its two inputs, before and after their norms, and its output; then what the head gathers and selects.
+    return layer.kept + 5 * layer.input + model.hidden * (2 + trainer.cp)
 
 
 def _activations_per_token(

@@ -32,7 +32,7 @@ class GroupSampler:
     def __init__(self, config: Config, max_prompt_tokens: int) -> None:
         self._context = RolloutContext(config, max_prompt_tokens)
         stops = read_stop_tokens(Path(str(config.model.path)), self._context.chat, config.model.overrides)
-        self.stop_token_ids = sorted(stops.of_template - stops.listed)  # the engine must be told of these
+        self.stop_token_ids = sorted(stops.ids)
         self._runner = _choose_runner(self._context)
         self._grader = EpisodeGrader(self._context)
 

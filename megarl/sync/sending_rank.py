@@ -48,7 +48,7 @@ class SendingRank(DistributedWorker):
 
     def begin_full_sync(self) -> None:
         self._snapshot = self._checksums = None
-        self._start_buckets(self.trainer.weights())
+        self._start_buckets(self.trainer.weights(for_engines=True))
 
     def snapshot_weights(self) -> None:
         """Keeps a copy of the weights that the engines now hold, so that the next sync can be a delta."""
@@ -57,7 +57,7 @@ class SendingRank(DistributedWorker):
     def begin_delta(self) -> None:
         assert self._snapshot
         self.finish_step()
-        self._checksums = ShardChecksums(self.trainer.model.shapes, device())
+        self._checksums = ShardChecksums(self.trainer.synced_model.shapes, device())
         self._start_buckets(self._snapshot.advance(self._checksums.add))
 
     def send_bucket(self) -> list[Any]:

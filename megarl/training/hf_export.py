@@ -19,6 +19,7 @@ from megarl.models.adapters import Lora
 from megarl.models.architecture import Architecture
 from megarl.models.hf_config import apply_overrides, read_architecture, read_config
 from megarl.models.model_folder import INDEX
+from megarl.models.mtp import MTP_PROJECTION
 from megarl.models.registry import find_family
 from megarl.models.safetensors_files import SafetensorsReader, fetch_tensors
 from megarl.models.table import Shape, to_huggingface
@@ -43,6 +44,8 @@ def export_weights(
     model = read_architecture(out, settings)
     lora = Lora.of(actor, model) if actor else None
     reader = BlockReader(checkpoint)
+    if MTP_PROJECTION in reader:  # otherwise the layer has not trained, and is kept as it was
+        model = model.with_mtp
     weights = MergedWeights(reader, lora, settings) if lora else _TrainedWeights(reader, model)
     # The model's dtype; a few tensors may be float32.
     dtype = min(weights.dtypes.values(), key=lambda dtype: dtype.itemsize)
@@ -54,6 +57,7 @@ def export_weights(
         functools.partial(_read_shard, weights.read, keys, model)
         for keys in _group_into_shards(sizes, shard_bytes)
     ]
+    shards += [functools.partial(_read_copy, weights.read, *copy) for copy in model.mtp_copies.items()]
     if model.kept:
         shards += _kept_shards(model, settings, dtype, shard_bytes)
     _write_shards(shards, out)
@@ -122,6 +126,10 @@ def _read_shard(
     loaded = read(keys)
     tensors = to_huggingface(((key, loaded.pop(key)) for key in keys), model.weight_mapping)
     return {name: _with_own_storage(tensor) for name, tensor in tensors}
+
+
+def _read_copy(read: Callable[[list[str]], dict[str, Tensor]], name: str, key: str) -> dict[str, Tensor]:
+    return {name: read([key])[key]}
 
 
 def _with_own_storage(tensor: Tensor) -> Tensor:

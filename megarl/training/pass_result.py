@@ -46,7 +46,14 @@ def forward_flops(packed: Packed, model: Architecture, *, critic: bool) -> float
     """Counts the matrix products of a forward pass. A backward pass takes twice as many FLOPs."""
     runs = zip(packed.query_lengths, packed.key_lengths, strict=True)
     layers = len(packed.tokens) * model.products + sum(model.mixing_products(*run) for run in runs)
-    return 2.0 * (layers + len(packed.output_places) * model.hidden * (1 if critic else model.vocab))
+    head = len(packed.output_places) * model.hidden * (1 if critic else model.vocab)
+    if not (packed.for_mtp and model.mtp):
+        return 2.0 * (layers + head)
+    mtp = len(packed.tokens) * 2 * model.hidden**2
+    for part in model.mtp.parts:
+        mtp += len(packed.tokens) * part.products(model.hidden)
+        mtp += sum(map(part.mixing_products, packed.for_mtp.query_lengths, packed.for_mtp.key_lengths))
+    return 2.0 * (layers + mtp + 2 * head)
 
 
 def peak_flops(dtype: torch.dtype) -> float:

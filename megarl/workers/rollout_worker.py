@@ -54,7 +54,7 @@ class RolloutWorker:
         logging.getLogger("megarl.rollout").addHandler(handler)
 
         async def connect() -> EngineClient:
-            return EngineClient(url, key, adapter=adapter)
+            return EngineClient(url, key, adapter=adapter, speculates=config.rollout.speculation != "none")
 
         async def start(configs: dict[str, Config]) -> dict[str, GroupSampler]:
             samplers = {}
@@ -127,9 +127,15 @@ class RolloutWorker:
 
         async def take() -> EngineActivity:
             self._count_busy_time()
-            activity = replace(self._activity, retractions=self._client.retractions, moves=self._client.moves)
-            self._client.retractions = 0
-            self._client.moves = 0
+            client = self._client
+            activity = replace(
+                self._activity,
+                retractions=client.retractions,
+                moves=client.moves,
+                verifications=client.verifications,
+                accepted_drafts=client.accepted_drafts,
+            )
+            client.retractions = client.moves = client.verifications = client.accepted_drafts = 0
             self._activity = EngineActivity()
             self._activity_start = time.monotonic()
             return activity

@@ -31,6 +31,26 @@ def tree_batch(seed):
     return branching_batch(seed, vocab=(1, 257) if seed % 2 else range(1, 99))
 
 
+def keys_seen_by_each_token(part):
+    runs = (torch.arange(len(part.tokens)) if part.keys is None else part.keys).split(part.key_lengths)
+    return [
+        keys[: len(keys) - back].tolist()
+        for keys, count in zip(runs, part.query_lengths, strict=True)
+        for back in reversed(range(count))
+    ]
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_the_mtp_layer_sees_the_same_past_without_its_first_token(seed):
+    batch, cp = (tree_batch if seed % 2 else random_batch)(seed), 1 + seed % 3
+    for rank in range(cp):
+        part = pack(batch, share_prompts=seed % 8 > 1, cp_size=cp, cp_rank=rank, multiple=2, for_mtp=True)
+        pasts = keys_seen_by_each_token(part)
+        assert keys_seen_by_each_token(part.for_mtp) == [past[1:] or past for past in pasts]
+        assert part.for_mtp.predecessors.tolist() == [past[-2:][0] for past in pasts]
+        assert part.for_mtp.positions.tolist() == [len(past) - 2 for past in pasts]
+
+
 @pytest.mark.parametrize("make", [random_batch, tree_batch])
 @pytest.mark.parametrize("seed", range(40))
 def test_each_output_sees_exactly_its_own_rows_past(seed, make):

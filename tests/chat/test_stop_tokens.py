@@ -84,7 +84,10 @@ def test_the_engine_is_told_of_the_token_for_the_tasks_that_use_the_template(tmp
         prompt = Prompt([{"role": "user", "content": "?"}], task=task)
         worker.submit({0: RolloutJob(0, prompt, 1, SamplingParams(1.0, 1.0, []))})
         assert worker.collect(60).groups
-    assert asked == [ChatTokenizer(folder, DataConfig()).encode("<|im_end|>"), []]
+    in_chat, in_raw = map(set, asked)
+    assert (
+        in_chat - in_raw == set(ChatTokenizer(folder, DataConfig()).encode("<|im_end|>")) and in_raw < in_chat
+    )
 
 
 def test_a_student_must_stop_where_its_teacher_does(tmp_path):

@@ -22,6 +22,7 @@ from megarl.config.loading import dump_config
 from megarl.controller import runs
 from megarl.data import Prompt, PromptCursor, load_prompts
 from megarl.engines.cache_load import CacheId
+from megarl.engines.endings import Ending, EndingFinder
 from megarl.engines.external_servers import check_can_train, check_weights_complete, usable_sync_mode
 from megarl.engines.generation_client import EngineClient, SamplingParams
 from megarl.engines.launcher import KEY_VARIABLE
@@ -139,11 +140,12 @@ def test_the_engine_decodes_a_stop_string_that_spans_an_abort(engines):
     async def find():
         client = EngineClient(engines.urls[0], engines.key)
         try:
-            return await client._find_stop_across_parts(CacheId(0), [8, 9], [1, 10, 11], ["w9 <s> w10"])
+            finder = EndingFinder(["w9 <s> w10"], [], lambda rows: client._detokenize(CacheId(0), rows))
+            return await finder.across_parts([8, 9], [1, 10, 11])
         finally:
             await client.close()
 
-    assert asyncio.run(find()) == (2, "w9 <s> w10")
+    assert asyncio.run(find()) == Ending(2, "w9 <s> w10")
 
 
 def test_a_stop_string_ends_a_completion_and_keeps_its_tokens(engines):

@@ -30,7 +30,7 @@ def reply(ids, version="1", experts=None, **finish):
 
 
 @asynccontextmanager
-async def scripted_engine(script, requests):
+async def scripted_engine(script, requests, speculates=False):
     """Its token 0 is "a", 1 is "b", and so on."""
 
     async def handle(request):
@@ -46,7 +46,9 @@ async def scripted_engine(script, requests):
     app = web.Application()
     app.add_routes([web.post("/generate", handle), web.post("/v1/detokenize", detokenize)])
     async with Server(app, host="127.0.0.1") as server:
-        client = EngineClient(f"http://127.0.0.1:{server.port}", "key", retry_seconds=0)
+        client = EngineClient(
+            f"http://127.0.0.1:{server.port}", "key", retry_seconds=0, speculates=speculates
+        )
         try:
             yield client
         finally:
@@ -90,6 +92,35 @@ def test_a_stop_string_that_spans_aborts_ends_the_response(ending):
     completion, _ = generate(script, stop=["zz", "abcd"], cap=6)
     assert (completion.token_ids, len(completion.logprobs)) == ([5, 0, 1, 2, 3], 5)
     assert (completion.stop_string, completion.truncated) == ("abcd", False)
+
+
+def generate_with_drafts(script, stop=(), cap=9):
+    """Token 2 is the EOS, and each reply's last verification yields up to four tokens."""
+    for each in script:
+        each["meta_info"]["spec_correct_drafts_histogram"] = [0, 0, 0, 1]
+
+    async def run():
+        async with scripted_engine(script, [], speculates=True) as client:
+            return await client.generate(SamplingParams(1.0, 1.0, list(stop), stop_token_ids=[2]), [1], cap)
+
+    completion = asyncio.run(run())
+    assert completion.logprobs == [-token / 10 for token in completion.token_ids]
+    return completion.token_ids, completion.stop_string, completion.truncated
+
+
+@pytest.mark.parametrize(
+    ("aborted", "cap", "expected"),
+    [
+        ([5, 6, 7], 9, ([5, 6, 7, 8, 2], None, False)),  # dropping the 7 would bias the sample
+        ([5, 2, 6, 7], 9, ([5, 2], None, False)),
+        ([5, 5, 5, 0, 1, 6, 2], 9, ([5, 5, 5, 0, 1], "ab", False)),
+        ([5, 6, 7, 2], 3, ([5, 6, 7], None, True)),
+        ([5, 6, 2, 7], 3, ([5, 6, 2], None, False)),
+    ],
+)
+def test_drafts_that_came_with_an_abort_end_a_response_as_single_tokens_would(aborted, cap, expected):
+    script = [reply(aborted, type="abort"), reply([8, 2], type="stop", matched=2)]
+    assert generate_with_drafts(script, ["ab"], cap) == expected
 
 
 def test_a_request_may_queue_through_many_syncs_but_is_not_aborted_for_ever():

@@ -1,6 +1,7 @@
 """Prints the simulated figures of docs/evidence.md.
 
 python -m tools.simulation tail                       generation against its lower bound
+python -m tools.simulation speculation                generation with and without drafts
 python -m tools.simulation step RECIPE [KEY=VALUE ...]   a recipe's step time and idle shares
 """
 
@@ -37,6 +38,26 @@ def tail() -> None:
                 )
 
 
+def speculation() -> None:
+    for recipe in ("glm4.5-air-dapo", "qwen3.5-35b-a3b-grpo"):
+        print(recipe)
+        for kind, acceptance in (("none", 0.0), ("mtp", 0.5), ("mtp", 0.8)):
+            settings = [
+                f"rollout.speculation={kind}",
+                "algorithm.dynamic_sampling=false",
+                "rollout.max_staleness=0",
+            ]
+            simulation = RecipeSimulation(
+                load_config(f"cluster/{recipe}", settings), 0, acceptance=acceptance
+            )
+            run = simulation.generation(spreads=True, moves=True)
+            print(
+                f"  {kind}, acceptance {acceptance}: {run.seconds:.0f} s, last tenth {run.tail_fraction:.0%}",
+                *simulation.problems,
+                flush=True,
+            )
+
+
 def step(recipe: str, *overrides: str) -> None:
     config = load_config(recipe, list(overrides))
     simulation = RecipeSimulation(config, seed=0)
@@ -53,6 +74,8 @@ if __name__ == "__main__":
     match sys.argv[1:]:
         case ["tail"]:
             tail()
+        case ["speculation"]:
+            speculation()
         case ["step", recipe, *overrides]:
             step(recipe, *overrides)
         case _:

@@ -6,23 +6,25 @@ them. Half of the variance lies between prompts, and half between the responses 
 
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from megarl.algorithms.streaming import why_not_streamed
 from megarl.batch import Batch
 from megarl.config import Config
 from megarl.data import Position, Prompt, PromptCursor
 from megarl.engines.sharding import Sharding
+from megarl.engines.speculation import speculation_options
 from megarl.metrics.engine_metrics import tail_fraction
 from megarl.planning.planner import Planner, configured_architecture
 from megarl.rollout.schedule.buffer import Buffer
 from megarl.rollout.schedule.dispatcher import Dispatcher, RolloutJob
 from tools.simulation.engine_pool import Hardware, SimulatedEngines, Workload
-from tools.simulation.speed import PEAK_FLOPS, h100_speed
+from tools.simulation.speed import PEAK_FLOPS, h100_speed, speculation_of
 
 PROMPT_TOKENS = 256
 MEDIAN_SHARE = 1 / 8
 # Assumptions that no GPU has confirmed.
+ACCEPTANCE = 0.7  # of a drafted token, under `rollout.speculation`
 _DENSE_MFU = 0.35
 _EXPERT_MFU = 0.2
 _SYNC_SECONDS = 10
@@ -60,25 +62,29 @@ class Step:
 
 
 class RecipeSimulation:
-    def __init__(self, config: Config, seed: int, median_share: float = MEDIAN_SHARE) -> None:
+    def __init__(
+        self, config: Config, seed: int, median_share: float = MEDIAN_SHARE, acceptance: float = ACCEPTANCE
+    ) -> None:
         self._config = config
         self._seed = seed
         self._median = median_share * config.rollout.max_new_tokens
         self._model = configured_architecture(config.model)
-        plan = Planner(self._model, config.cluster.gpus_per_node or 0, config.cluster.gpu_memory_gb).plan(
-            config
-        )
-        if not (plan.placement and plan.engine):
+        planner = Planner(self._model, config.cluster.gpus_per_node or 0, config.cluster.gpu_memory_gb)
+        plan = planner.plan(config)
+        without_draft = planner.plan(config.updated({"rollout.speculation": "none"})).engine
+        if not (plan.placement and plan.engine and without_draft):
             raise ValueError(f"the recipe has no engines on GPUs: {plan.problems}")
         self.problems = plan.problems
         self._trainer_gpus = {role: len(slots) for role, slots in plan.placement.trainers.items()}
         dp_ranks = Sharding.of(config).attn_dp
+        speed = h100_speed(config, self._model, without_draft)
+        running = speculation_options(config).get("max_running_requests", Hardware.max_running * dp_ranks)
         self._hardware = Hardware(
             engines=len(plan.placement.engines),
-            speed=h100_speed(config, self._model, plan.engine),
+            speed=replace(speed, speculation=speculation_of(config, self._model, acceptance)),
             cache_tokens=plan.engine.kv_tokens // dp_ranks,
             dp_ranks=dp_ranks,
-            max_running=(plan.engine.state_samples or Hardware.max_running * dp_ranks) // dp_ranks,
+            max_running=min(plan.engine.state_samples or running, running) // dp_ranks,
         )
         cap = config.rollout.max_new_tokens
         self._workload = Workload(PROMPT_TOKENS, cap, lambda job: self._lengths(job.group), self._rewards)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from megarl.config import Config
 from megarl.engines.sharding import Sharding
+from megarl.engines.speculation import speculation_options
 from megarl.models.architecture import Architecture
 from megarl.planning.engine_memory import EngineMemory
 
@@ -17,6 +18,22 @@ _EXPERT_LAYER_SECONDS = 100e-6
 
 
 @dataclass(frozen=True)
+class Speculation:
+    acceptance: float  # the chance that a draft is accepted, if those before it were
+    draft_share: float  # a pass of the MTP layer and the head, as a share of a plain decode step
+    fixed_steps: int | None  # None in SGLang's adaptive mode
+
+    def steps(self, batch: int) -> int:
+        """The drafts for one verification. The limits are SGLang's, which for a good draft may go deeper."""
+        if self.fixed_steps is not None:
+            return self.fixed_steps
+        return 3 if batch < 32 else 1 if batch < 64 else 0
+
+    def accept_length(self, steps: int) -> float:
+        return sum(self.acceptance**step for step in range(steps + 1))
+
+
+@dataclass(frozen=True)
 class EngineSpeed:
     """All times are in seconds."""
 
@@ -27,10 +44,21 @@ class EngineSpeed:
     per_prefill_pair: float = 0.0  # attention in a prefill, for each pair of a query and a key
     all_experts: float = 0.0  # reading every expert's weights
     expert_share: float = 0.0  # the share of the experts that one token uses
+    speculation: Speculation | None = None
 
     def decode(self, batch: int, context_tokens: float) -> float:
-        """One step. Under DP attention, `context_tokens` are those of the rank that has the most."""
-        return self.weights(batch) + self.per_response * batch + self.per_cached_token * context_tokens
+        """One token of each response. Under DP attention, `context_tokens` are the fullest rank's."""
+        plain = self._forward(batch, context_tokens)
+        if self.speculation is None:
+            return plain
+        steps = self.speculation.steps(batch)
+        # Even without drafts, the MTP layer runs once, to keep its own KV cache filled.
+        drafting = max(1, steps) * self.speculation.draft_share * plain
+        verifying = self._forward(batch * (steps + 1), context_tokens)
+        return (drafting + verifying) / self.speculation.accept_length(steps)
+
+    def _forward(self, tokens: int, context_tokens: float) -> float:
+        return self.weights(tokens) + self.per_response * tokens + self.per_cached_token * context_tokens
 
     def weights(self, batch: float) -> float:
         """The part of a step that the batch shares. A larger one reaches more of the experts."""
@@ -64,3 +92,12 @@ def h100_speed(config: Config, model: Architecture, memory: EngineMemory) -> Eng
         all_experts=expert_bytes / _BYTES_PER_SECOND,
         expert_share=experts.top_k / experts.count if experts else 0.0,
     )
+
+
+def speculation_of(config: Config, model: Architecture, acceptance: float) -> Speculation | None:
+    if not (options := speculation_options(config)):
+        return None
+    head = model.vocab * model.hidden
+    draft_share = (model.products / len(model.layers) + head) / (model.products + head)
+    fixed_steps = None if options["speculative_adaptive"] else options["speculative_num_steps"]
+    return Speculation(acceptance, draft_share, fixed_steps)

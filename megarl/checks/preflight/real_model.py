@@ -13,6 +13,7 @@ from megarl.metrics.trackers import check_loggers
 from megarl.models.file_checks import check_tokenizer, check_weights
 from megarl.models.hf_config import as_in_folder, parse_architecture, read_config
 from megarl.models.model_folder import WEIGHTS, model_folder
+from megarl.models.role_architecture import role_architecture
 from megarl.planning.planner import check_plan
 
 
@@ -57,7 +58,7 @@ def read_real_model(config: Config, gpus_per_node: int, tokenizer: Path | None) 
         else:
             findings.append(Finding("skipped", subject, "checking them needs the model's real tokenizer"))
     if any(Path(path).glob(WEIGHTS)):
-        check_weights(Path(path), model)
+        check_weights(Path(path), role_architecture(config, "actor", model))
         findings.append(Finding("ok", "the model's weights", "their names and shapes agree with its config"))
     else:
         findings.append(Finding("skipped", "the model's weights", "they are not in a folder on this machine"))

@@ -19,6 +19,7 @@ from megarl.models.architecture import EMBEDDING, Architecture
 from megarl.models.hf_config import read_architecture, read_config, shrink, transformers_config
 from megarl.models.model_folder import SMALL_FILES
 from megarl.models.registry import find_family
+from megarl.models.role_architecture import mtp_key, role_architecture
 
 _MEAN_TURN_TOKENS = 8
 _NORM_WEIGHT = 0.5  # some families add 1 to a norm's weight
@@ -35,12 +36,14 @@ def save_tiny_model(config: Config, config_json: dict[str, Any], files: Path, fo
         shutil.copyfile(file, folder / file.name)
     tiny = {"eos_token_id": eos} | shrink(config_json, config.model)
     tiny.pop("auto_map", None)  # the model's remote code is not copied, and never runs
+    if "num_nextn_predict_layers" in tiny and mtp_key(config):
+        tiny["num_nextn_predict_layers"] = 1
     (folder / "config.json").write_text(json.dumps(tiny))
     settings = tiny_settings(config.model)
     model = read_architecture(folder, settings)
 
     random = torch.Generator().manual_seed(0)
-    shapes = model.shapes | (model.vision.shapes if model.vision else {})
+    shapes = role_architecture(config, "actor", model).shapes | (model.vision.shapes if model.vision else {})
     weights = {name: _random_tensor(name, shape, random) for name, shape in shapes.items()}
     embedding = model.weight_mapping[EMBEDDING].mappings[0].hf_name
     # All embeddings share a vector, so all hidden states have a direction along which to favour EOS.

@@ -28,6 +28,7 @@ from megarl.utils.env_references import KeyPath
 log = logging.getLogger(__name__)
 
 _DEFAULT_IMPORTANCE_CAP = 2.0
+_DEFAULT_MTP_COEF = 0.1
 
 
 class Config(Section):
@@ -173,6 +174,9 @@ class Config(Section):
                 "algorithm.importance: mask would drop the tokens on which engine and trainer agree; set "
                 "importance_floor below 1 and importance_cap above 1"
             )
+        if self.actor.lora_rank and (self.actor.mtp_coef or self.rollout.speculation == "mtp"):
+            key = "rollout.speculation" if self.rollout.speculation == "mtp" else "actor.mtp_coef"
+            raise ValueError(f"{key}: cannot be combined with actor.lora_rank")
         if self.cluster.colocate and self.rollout.urls:
             raise ValueError("cluster.colocate: engines given by rollout.urls cannot share the actor's GPUs")
         if self.cluster.nodes > 1 and self.cluster.address is None:
@@ -208,6 +212,8 @@ class Config(Section):
         config = self
         if self._needs_default_importance_cap():
             config = config.updated({"algorithm.importance_cap": _DEFAULT_IMPORTANCE_CAP})
+        if self.rollout.speculation == "mtp" and "mtp_coef" not in self.actor.model_fields_set:
+            config = config.updated({"actor.mtp_coef": _DEFAULT_MTP_COEF})
         if self.run.epochs is None:  # otherwise the run's length is known only once the data are counted
             config = config._with_decay_resolved()
         vars(self).update(vars(config))  # pydantic needs a validator to return the object being built

@@ -84,6 +84,9 @@ class RolloutConfig(Section):
     faster."""
     quantization: Annotated[Literal["none", "fp8"], Resume.FREE] = "none"
     """With `fp8`, the engines hold block-FP8 weights, which are quantised during the weight sync."""
+    speculation: Annotated[Literal["none", "mtp"], Resume.FREE] = "none"
+    """With `mtp`, the engines draft tokens with the model's multi-token prediction layer. Samples and
+    log-probs are still the policy's."""
     sync_bucket_mb: Annotated[PositiveFloat, Resume.FREE] = 512
     """The size of one message of a weight sync, in MiB. A larger tensor is sent in a message of its own."""
     store_experts: Annotated[bool, Resume.FREE] = False

@@ -122,6 +122,9 @@ class ActorConfig(TrainerConfig):
     stream_update: Annotated[bool, Resume.FREE] = True
     """Start the update on finished groups while the others are still being sampled, whenever that gives the
     same gradient."""
+    mtp_coef: Annotated[NonNegativeFloat, Resume.ADJUSTABLE] = 0.0
+    """Above 0, the model's multi-token prediction layer trains too, with its loss scaled by this. If unset,
+    it is 0.1 under `rollout.speculation`."""
     profile_steps: Annotated[list[PositiveInt], OneOrMany, Resume.FREE] = []
     """The steps in which each rank records torch's trace and, on GPUs, a memory snapshot."""
 

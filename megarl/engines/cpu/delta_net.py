@@ -25,6 +25,7 @@ def replace_kernels() -> None:
         f"{operations}.attention.fla.fused_norm_gate.FusedRMSNormGated.forward": _gated_norm,
         f"{operations}.elementwise.elementwise.fused_sigmoid_mul": _sigmoid_gate,
         f"{operations}.elementwise.elementwise.fused_gate_sigmoid_mul_add": _add_shared_expert,
+        f"{operations}.mamba.mamba_state_scatter_triton.scatter_mamba_states_after_mtp_verify": _roll_back,
     }
     for target, replacement in replacements.items():
         HookRegistry.register(target, replacement, HookType.REPLACE)
@@ -42,6 +43,8 @@ class CpuDeltaNet(MambaAttnBackendBase):
         self, layer: Any, forward_batch: Any, mixed_qkv: Tensor, a: Tensor, b: Tensor, **_: Any
     ) -> Tensor:
         slots = self.forward_metadata.mamba_cache_indices
+        if forward_batch.forward_mode.is_target_verify():
+            return self._verify(layer, slots, *(x.unflatten(0, (len(slots), -1)) for x in (mixed_qkv, a, b)))
         cache = self.req_to_token_pool.mamba2_layer_cache(layer.layer_id)
         new = slots[forward_batch.extend_prefix_lens == 0]
         cache.conv[0][new], cache.temporal[new] = 0, 0
@@ -50,6 +53,16 @@ class CpuDeltaNet(MambaAttnBackendBase):
         )
         requests = zip(slots[:, None], *inputs, strict=True)
         return torch.cat([self._advance(layer, *request) for request in requests], dim=1)
+
+    def _verify(self, layer: Any, slots: Tensor, qkv: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        """Runs drafted tokens, and keeps the states after each of them for `_roll_back`."""
+        cache = self.req_to_token_pool.mamba2_layer_cache(layer.layer_id)
+        outputs = []
+        for step in range(qkv.shape[1]):
+            outputs.append(self._advance(layer, slots, *(x[:, step : step + 1] for x in (qkv, a, b))))
+            cache.intermediate_ssm[: len(slots), step] = cache.temporal[slots]
+            cache.intermediate_conv_window[0][: len(slots), step] = cache.conv[0][slots]
+        return torch.cat(outputs, dim=1).flatten(0, 1)[None]
 
     def _advance(self, layer: Any, slots: Tensor, qkv: Tensor, a: Tensor, b: Tensor) -> Tensor:
         """Runs `[requests, tokens, ...]` through the convolution and the delta rule, updating the states."""
@@ -74,6 +87,13 @@ class CpuDeltaNet(MambaAttnBackendBase):
             outputs.append((state @ queries[:, token, :, :, None])[..., 0])
         cache.temporal[slots] = state.to(cache.temporal)
         return (torch.stack(outputs, dim=1) * layer.head_k_dim**-0.5).to(qkv)
+
+
+def _roll_back(caches: Any, slots: Tensor, last_accepted: Tensor, *_: Any, **__: Any) -> None:
+    """Restores, in all layers, each request's states after the last token that a verification accepted."""
+    requests = torch.arange(len(slots))
+    caches.temporal[:, slots] = caches.intermediate_ssm[:, requests, last_accepted]
+    caches.conv[0][:, slots] = caches.intermediate_conv_window[0][:, requests, last_accepted]
 
 
 def _normalize_heads(layer: Any, tensor: Tensor) -> Tensor:

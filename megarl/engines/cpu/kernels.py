@@ -117,6 +117,11 @@ class OneDrawSampler(Sampler):
     ) -> tuple[Tensor, Any]:
         if not simple_sampling_case or sampling_info.sampling_seed is not None:
             return super()._sample_from_probs(probs, sampling_info, positions, simple_sampling_case)
-        cumulative = probs.cumsum(dim=1, dtype=torch.float64)
-        draws = torch.rand(len(probs), 1, dtype=torch.float64) * cumulative[:, -1:]
-        return torch.searchsorted(cumulative, draws, right=True, out_int32=True).flatten(), None
+        return draw(probs), None
+
+
+def draw(probs: Tensor) -> Tensor:
+    """Samples an index from each row."""
+    cumulative = probs.cumsum(dim=1, dtype=torch.float64)
+    draws = torch.rand(len(probs), 1, dtype=torch.float64) * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, draws, right=True, out_int32=True).flatten()

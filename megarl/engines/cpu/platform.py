@@ -32,6 +32,14 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
 
         return CpuSparsePool
 
+    def supports_speculative_algorithm(self, algorithm: str) -> bool:
+        return algorithm == "EAGLE"  # which is what SGLang makes of NEXTN
+
+    def get_speculative_cache_locs_fn(self) -> Callable[..., torch.Tensor]:
+        from megarl.engines.cpu.speculation import next_slots
+
+        return next_slots
+
     def init_backend(self) -> None:
         from sglang.srt.layers.attention.attention_registry import register_attention_backend
         from sglang.srt.layers.sampler import register_sampler_backend
@@ -52,7 +60,7 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
     def post_load_model(self, model: torch.nn.Module) -> None:
         """Sets up what only some models need. By now, SGLang has imported the modules that this changes."""
         from sglang.srt.layers.radix_linear_attention import RadixLinearAttention
-        from sglang.srt.runtime_context import get_lora, get_parallel
+        from sglang.srt.runtime_context import get_lora, get_parallel, get_spec
 
         from megarl.engines.cpu import parallelism
         from megarl.engines.cpu.kernels import use_faster_linear
@@ -65,6 +73,10 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
             parallelism.enable_dp_attention()
         if get_parallel().moe_ep_size > 1:
             parallelism.enable_expert_parallelism()
+        if get_spec().speculative_algorithm:
+            from megarl.engines.cpu import speculation
+
+            speculation.replace_kernels()
         modules = list(model.modules())
         if any(hasattr(module, "kv_b_proj") for module in modules):
             _use_absorbed_mla()

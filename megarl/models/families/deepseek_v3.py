@@ -9,7 +9,7 @@ from megarl.config.schema.trainer import TrainerConfig
 from megarl.models.architecture import Architecture
 from megarl.models.family import Family
 from megarl.models.parts.attention import AttentionPart
-from megarl.models.parts.biased_experts import TINY, prediction_layers, read_mlps
+from megarl.models.parts.biased_experts import TINY, prediction_layers, read_mlps, read_mtp_layer
 from megarl.models.parts.core import Core
 from megarl.models.parts.part import SpecProvider
 from megarl.models.parts.rope import read_rope
@@ -104,7 +104,8 @@ class DeepseekV3(Family):
         core = Core(heads, heads, nope_size + rope_size, config.v_head_dim, rope, scale)
         attention = LatentAttention(core, config.q_lora_rank, config.kv_lora_rank)
         layers = [(attention, mlp) for mlp in read_mlps(config)]
-        return Architecture.of(config, layers, kept=prediction_layers(config))
+        mtp = read_mtp_layer(config, layers[-1])
+        return Architecture.of(config, layers, kept=prediction_layers(config), published_mtp=mtp)
 
     def shrink(self, config_json: dict[str, Any]) -> dict[str, Any]:
         has_query_rank = config_json.get("q_lora_rank", True) is not None

@@ -1,6 +1,7 @@
 """GLM-4.7-Flash: DeepSeek-V3's layers, under a config of its own."""
 
 import copy
+from dataclasses import replace
 from typing import Any
 
 from megarl.models.architecture import Architecture
@@ -15,7 +16,7 @@ class Glm4MoeLite(DeepseekV3):
         as_deepseek = copy.copy(config)
         as_deepseek.first_k_dense_replace = _count_dense_layers(config)
         as_deepseek.num_mtp_layers = getattr(config, "num_nextn_predict_layers", 0)
-        return super().describe(as_deepseek)
+        return replace(super().describe(as_deepseek), published_mtp=None)
 
     def sglang_fields(self, config: Any) -> dict[str, Any]:
         return {"first_k_dense_replace": _count_dense_layers(config)}

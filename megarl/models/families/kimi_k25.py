@@ -18,7 +18,7 @@ class KimiK25(DeepseekV3):
         text = config.get_text_config()
         if config.tie_word_embeddings != text.tie_word_embeddings:  # SGLang reads only the second
             raise ValueError("tie_word_embeddings differs from text_config.tie_word_embeddings")
-        model = replace(super().describe(text), kept=_TOWER)
+        model = replace(super().describe(text), kept=_TOWER, published_mtp=None)
         in_memory = replace(model.with_stacked_experts(), prefix="model.language_model.")
         published = replace(model, prefix="language_model.model.", head="language_model.lm_head.weight")
         # On saving, transformers renames the language model's layers along with those of the tower.

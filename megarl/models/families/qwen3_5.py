@@ -7,6 +7,7 @@ from typing import Any
 from megarl.config.schema.trainer import TrainerConfig
 from megarl.models.architecture import Architecture
 from megarl.models.family import Family
+from megarl.models.mtp import MtpLayer, MtpNames
 from megarl.models.parts.attention import Attention, read_core
 from megarl.models.parts.core import Core
 from megarl.models.parts.delta_net import DeltaNet
@@ -17,6 +18,14 @@ from megarl.models.table import RowMapping, StridedRows, Weight, renamed
 from megarl.models.vision.qwen import QwenVision, shrink_tower, with_three_axes
 
 _MROPE_SECTIONS = (11, 11, 10)  # transformers' default
+_MTP_NAMES = MtpNames(
+    prefix="mtp.",
+    embedding_norm="pre_fc_norm_embedding",
+    hidden_norm="pre_fc_norm_hidden",
+    projection="fc",
+    layer="layers.0.",
+    final_norm="norm",
+)
 
 
 @dataclass(frozen=True)
@@ -152,7 +161,15 @@ def _describe(text: Any, core: Core, mlp: Part, *, files_by_head: bool) -> Archi
         text,
         [(attention_by_type[layer_type], mlp) for layer_type in text.layer_types],
         zero_centred_norms=True,
+        published_mtp=_read_mtp_layer(text, attention_by_type["full_attention"], mlp),
     )
+
+
+def _read_mtp_layer(text: Any, attention: Part, mlp: Part) -> MtpLayer | None:
+    """Qwen3-Next's config.json does not mention its MTP layer, so there the files decide."""
+    if getattr(text, "mtp_num_hidden_layers", 1) != 1 or getattr(text, "mtp_use_dedicated_embeddings", False):
+        return None
+    return MtpLayer((attention, replace(mlp, stacked=False) if isinstance(mlp, Experts) else mlp), _MTP_NAMES)
 
 
 def _check_layer_types(text: Any) -> None:

@@ -52,12 +52,12 @@ class LatentSelfAttention(MegatronModule):
         )
         norm = functools.partial(provider.norm, config=config, eps=_LATENT_NORM_EPS)
         if query_rank:
-            self.linear_q_down_proj = _ReplicatedLinear(config, query_rank)
+            self.linear_q_down_proj = ReplicatedLinear(config, query_rank)
             self.q_latent_norm = norm(hidden_size=query_rank)
             self.linear_q_up_proj = column_parallel(query_rank, core.heads * core.key_size)
         else:
             self.linear_q_proj = column_parallel(config.hidden_size, core.heads * core.key_size)
-        self.linear_kv_down_proj = _ReplicatedLinear(config, kv_rank + core.key_size - core.rope.start)
+        self.linear_kv_down_proj = ReplicatedLinear(config, kv_rank + core.key_size - core.rope.start)
         self.kv_latent_norm = norm(hidden_size=kv_rank)
         self.linear_kv_up_proj = column_parallel(kv_rank, core.heads * (core.rope.start + core.value_size))
         self.core_attention = provider.core_attention(core)(
@@ -77,7 +77,7 @@ class LatentSelfAttention(MegatronModule):
     def set_for_recompute_input_layernorm(self) -> None:
         """Does nothing.
 
-        Megatron calls this for FP8 layers, which copy their input; `_ReplicatedLinear` does not.
+        Megatron calls this for FP8 layers, which copy their input; `ReplicatedLinear` does not.
         """
 
     def _attend(self, attend: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
@@ -107,11 +107,11 @@ class LatentSelfAttention(MegatronModule):
         return torch.cat([keys, shared.expand(-1, keys.shape[1], -1)], dim=-1), values
 
 
-class _ReplicatedLinear(torch.nn.Linear):
+class ReplicatedLinear(torch.nn.Linear):
     """A linear layer that every tensor-parallel rank holds in full and applies to its own tokens."""
 
-    def __init__(self, config: TransformerConfig, outputs: int) -> None:
-        super().__init__(config.hidden_size, outputs, bias=False, dtype=config.params_dtype)
+    def __init__(self, config: TransformerConfig, outputs: int, inputs: int | None = None) -> None:
+        super().__init__(inputs or config.hidden_size, outputs, bias=False, dtype=config.params_dtype)
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
     def reset_parameters(self) -> None:

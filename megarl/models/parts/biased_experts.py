@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from megarl.models.mtp import MtpLayer, MtpNames
 from megarl.models.parts.experts import Experts
 from megarl.models.parts.mlp import Mlp
 from megarl.models.parts.part import Part, SpecProvider
@@ -88,3 +89,21 @@ def prediction_layers(config: Any) -> tuple[str, ...]:
     """Returns the HF prefixes of the multi-token prediction (MTP) layers, which follow the main ones."""
     first = config.num_hidden_layers
     return tuple(f"model.layers.{first + extra}." for extra in range(config.num_mtp_layers or 0))
+
+
+def read_mtp_layer(config: Any, last_layer: tuple[Part, ...]) -> MtpLayer | None:
+    """Describes the MTP layer, if there is exactly one. It always has experts."""
+    prefixes = prediction_layers(config)
+    if len(prefixes) != 1 or not isinstance(last_layer[-1], Experts):
+        return None
+    names = MtpNames(
+        prefix=prefixes[0],
+        embedding_norm="enorm",
+        hidden_norm="hnorm",
+        projection="eh_proj",
+        layer="",
+        final_norm="shared_head.norm",
+        embedding_copy="embed_tokens.weight",
+        head_copy="shared_head.head.weight",
+    )
+    return MtpLayer(last_layer, names)

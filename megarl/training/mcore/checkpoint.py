@@ -20,6 +20,7 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_repl
 from torch import Tensor
 
 from megarl.models.architecture import EMBEDDING, OUTPUT, Architecture
+from megarl.models.mtp import MTP, MTP_PROJECTION
 from megarl.training.checkpoint_blocks import Block, BlockReader, boxes, write_blocks
 from megarl.training.lora_checkpoint import BaseModelChecksums, checksums_block
 from megarl.training.mcore.lora import LoraAdapters
@@ -99,13 +100,21 @@ class Checkpointer:
         self._optimizer.set_updates(_read_updates(checkpoint))
 
     def _load_optimizer_shards(self, checkpoint: BlockReader) -> None:
-        optimizer_shards = list(self._optimizer.optimizer_shards())
+        def is_stored(shard: ShardedTensor) -> bool:
+            """An MTP layer that has not trained so far keeps the values of the model's files."""
+            return MTP_PROJECTION in checkpoint or not shard.key.startswith(MTP)
+
+        optimizer_shards = [
+            each
+            for each in self._optimizer.optimizer_shards()
+            if is_stored(self._model_shards[id(each.parameter)][0])
+        ]
         # Zeros, since no block covers the vocabulary's padding.
         states = [
             {name: torch.zeros(len(optimizer_shard.weights)) for name in STATE_NAMES}
             for optimizer_shard in optimizer_shards
         ]
-        blocks = [_as_block(shard) for shard in self._buffers]
+        blocks = [_as_block(shard) for shard in self._buffers if is_stored(shard)]
         for optimizer_shard, state in zip(optimizer_shards, states, strict=True):
             blocks += self._blocks(optimizer_shard, optimizer_shard.weights, state)
         checkpoint.read(blocks)

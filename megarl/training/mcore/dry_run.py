@@ -19,12 +19,13 @@ from megarl.config.schema.trainer import TrainerConfig
 from megarl.errors import InputError, RunError
 from megarl.models.adapters import Lora
 from megarl.models.architecture import EMBEDDING, OUTPUT, Architecture
+from megarl.models.role_architecture import role_architecture
 from megarl.training.mcore.lora import LoraAdapters
 from megarl.training.mcore.megatron_config import MEGATRON_REFUSES, MegatronConfigs, Platform, find_platform
 from megarl.training.mcore.model_chunks import build_chunks, init_parallel_groups
 from megarl.training.mcore.weights import shards
 
-_LAYER_AND_EXPERT = re.compile(r"(?:^decoder\.layers|\.experts)\.(\d+)(?=\.)")
+_LAYER_AND_EXPERT = re.compile(r"(?:^decoder\.layers|^mtp_layer|\.experts)\.(\d+)(?=\.)")
 _WANTS_TRANSFORMER_ENGINE = re.compile(rf"{MEGATRON_REFUSES}.*(\bTE\b|(?i:transformer.?engine))", re.DOTALL)
 
 
@@ -55,6 +56,7 @@ def build_on_meta_device(config: Config, role: str, model: Architecture, ranks: 
 
     Raises RunError if the keys, shapes or sharding of its tensors differ from the family's weight mapping.
     """
+    model = role_architecture(config, role, model)
     # Checkpoint keys and shapes are the same under Transformer Engine, which needs a GPU.
     trainer = config.trainer(role).updated({"transformer_engine": False, "fp8": False, "megatron": {}})
     configs = MegatronConfigs(role, trainer, model, getattr(torch, config.model.dtype), find_platform())

@@ -24,6 +24,7 @@ from megarl.models.architecture import Architecture, Layer
 from megarl.models.parts.part import SpecProvider
 from megarl.training.mcore.attention import PackedAttention
 from megarl.training.mcore.megatron_config import MegatronConfigs
+from megarl.training.mcore.mtp import MtpModule
 from megarl.training.mcore.routing_replay import enable_routing_replay
 from megarl.training.mcore.sparse_attention import PackedSparseAttention
 from megarl.training.mcore.vision import add_vision
@@ -86,6 +87,8 @@ def build_chunks(
                 position_embedding_type="none",  # PackedAttention applies RoPE
                 vp_stage=stage,
             )
+            if chunk.post_process and model.mtp:
+                chunk.mtp_layer = MtpModule(chunk, _layer_spec(model.mtp.parts, provider), RMSNorm)
         for module in chunk.modules():
             if hasattr(module, "fuse_wgrad_accumulation"):  # one of Transformer Engine's
                 module.fuse_wgrad_accumulation = config.gradient_accumulation_fusion

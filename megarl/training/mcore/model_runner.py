@@ -18,7 +18,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.utils import ensure_params_ready, unwrap_model
 from torch import Tensor
 
-from megarl.algorithms import actor_loss, critic_loss, load_objective
+from megarl.algorithms import actor_loss, critic_loss, load_objective, mtp_loss
 from megarl.algorithms.roles import logprob_temperature
 from megarl.batch import Batch
 from megarl.batch.packing import Packed, pack
@@ -26,9 +26,10 @@ from megarl.config import Config
 from megarl.config.schema.model import ModelConfig
 from megarl.config.schema.trainer import TrainerConfig
 from megarl.errors import InputError, LossError
-from megarl.models.architecture import OUTPUT
+from megarl.models.architecture import OUTPUT, Architecture
 from megarl.models.file_checks import check_weights, float32_keys
 from megarl.models.hf_config import read_architecture
+from megarl.models.role_architecture import role_architecture
 from megarl.models.safetensors_files import SafetensorsReader
 from megarl.training.device import device, to_device
 from megarl.training.image_tokens import ImageTokens
@@ -43,6 +44,7 @@ from megarl.training.mcore.model_chunks import (
     drop_fp8_weights,
     init_parallel_groups,
 )
+from megarl.training.mcore.mtp import embedding_on_last_stage
 from megarl.training.mcore.vision import ImageEmbedder
 from megarl.training.mcore.weights import load_weights
 from megarl.training.pass_result import PassResult, forward_flops, peak_flops
@@ -57,7 +59,8 @@ class ModelRunner:
         self.config = config
         self.role = role
         self.is_critic = role == "critic"
-        self.model = read_architecture(folder, model)
+        self.model = role_architecture(config, role, read_architecture(folder, model))
+        self.trains_mtp = self.model.mtp is not None and config.actor.mtp_coef > 0
         self.role_config, _ = adjust_layout(role, layout, self.model)
         if torch.distributed.get_rank() == 0:  # the controller never sees the weights of a model on the hub
             check_weights(folder, self.model, model.section)
@@ -73,7 +76,9 @@ class ModelRunner:
         self._float32_keys = float32_keys(self.model, SafetensorsReader(folder, self.model.quantization))
         if self.is_critic:  # the value head replaces the output layer in the files
             self._float32_keys.discard(OUTPUT)
-        self.chunks = self._build_chunks()
+        self.chunks = self._build_chunks(self.model)
+        if self.model.mtp and not self.trains_mtp and self.chunks[-1].post_process:
+            self.chunks[-1].mtp_layer.requires_grad_(False)
         load_weights(self.chunks, folder, self.model, critic=self.is_critic)
         self.images: ImageEmbedder | None = None
         if self.model.vision:
@@ -107,9 +112,9 @@ class ModelRunner:
         torch.manual_seed(seed)
         tensor_parallel.model_parallel_cuda_manual_seed(seed)
 
-    def _build_chunks(self) -> list[ModelChunk]:
+    def _build_chunks(self, model: Architecture) -> list[ModelChunk]:
         replay = self.role_config.replay_experts
-        chunks = build_chunks(self.megatron_configs, self.model, critic=self.is_critic, replay=replay)
+        chunks = build_chunks(self.megatron_configs, model, critic=self.is_critic, replay=replay)
         for chunk in chunks:
             keep_in_float32(chunk, self._float32_keys)
         return [chunk.to(device()) for chunk in chunks]
@@ -118,9 +123,11 @@ class ModelRunner:
         if len(self._peak_flops) < 3:  # measure a few times, as other processes can slow one measurement down
             self._peak_flops.append(peak_flops(self.dtype))
         start = time.time()
+        runs_mtp = train and self.trains_mtp
+        embedding = embedding_on_last_stage(self.chunks, self.model) if runs_mtp else None
         image_tokens = [self._find_image_tokens(batch) for batch in microbatches]
         packs = [
-            self._pack(batch, images, read_end=self.is_critic and not train)
+            self._pack(batch, images, read_end=self.is_critic and not train, for_mtp=runs_mtp)
             for batch, images in zip(microbatches, image_tokens, strict=True)
         ]
         flops = sum(forward_flops(packed, self.model, critic=self.is_critic) for packed in packs)
@@ -154,7 +161,7 @@ class ModelRunner:
                 attention_mask=None,
                 decoder_input=embeddings,
                 packed_seq_params=stream,
-                output_processor=functools.partial(self._output_head, packed),
+                output_processor=functools.partial(self._output_head, packed, embedding),
             )
             return output, functools.partial(self._loss, batch, train, result)
 
@@ -192,7 +199,7 @@ class ModelRunner:
             )
         return self.images.find_tokens(batch)
 
-    def _pack(self, batch: Batch, images: ImageTokens | None, *, read_end: bool) -> Packed:
+    def _pack(self, batch: Batch, images: ImageTokens | None, *, read_end: bool, for_mtp: bool) -> Packed:
         sequence_parallel_size = self.role_config.tp if self.role_config.uses_sequence_parallel else 1
         return pack(
             batch,
@@ -203,42 +210,35 @@ class ModelRunner:
             read_end=read_end,
             expert_width=self.model.routes_per_token if self.role_config.replay_experts else 0,
             labels=images.labels if images else None,
+            for_mtp=for_mtp,
         )
 
     def _output_head(
-        self, packed: Packed, hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any
+        self,
+        packed: Packed,
+        embedding: Tensor | None,
+        hidden_states: Tensor,
+        output_layer: Any,
+        output_weight: Tensor | None,
+        **_: Any,
     ) -> Tensor:
-        """Returns `[outputs, 2]` log-probs and entropies, or `[outputs, 1]` values, the same on all ranks."""
-        tp_group = parallel_state.get_tensor_model_parallel_group()
-        # An actor's ranks each hold a slice of the vocabulary, so their gradients of `hidden` must be summed.
-        # A critic's ranks each hold the whole value head, so theirs must not.
-        hidden = hidden_states[:, 0]
+        """Returns `[outputs, 2]` log-probs and entropies, or `[outputs, 1]` values, the same on all ranks.
+
+        If the MTP layer runs, which needs the `embedding`, a third column has its log-probs.
+        """
         weight = output_layer.weight if output_weight is None else output_weight
         ensure_params_ready([weight, *output_layer.parameters()])  # as calling the layer would
-        if self.role_config.uses_sequence_parallel:
-            hidden = tensor_parallel.gather_from_sequence_parallel_region(
-                hidden, tensor_parallel_output_grad=not self.is_critic, group=tp_group
-            )
-        elif not self.is_critic:
-            hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, tp_group)
-        hidden = hidden.index_select(0, to_device(packed.output_places))
         if self.is_critic:
+            hidden = self._at_outputs(packed, hidden_states)
             local_outputs = torch.nn.functional.linear(
                 hidden.float(), weight.float(), output_layer.bias.float()
             )
         else:
-            logprobs, entropy = logprobs_and_entropy(
-                hidden,
-                weight.to(self.dtype),
-                to_device(packed.targets),
-                temperature=logprob_temperature(self.config),
-                vocab=self.model.vocab,
-                softcap=self.model.logit_softcap,
-                group=tp_group,
-            )
-            if not load_objective(self.config).trains_entropy:
-                entropy = entropy.detach()
-            local_outputs = torch.stack([logprobs, entropy], 1)
+            logprobs, entropy = self._logprobs_and_entropy(packed, hidden_states, weight)
+            columns = [logprobs, entropy if load_objective(self.config).trains_entropy else entropy.detach()]
+            if packed.for_mtp:
+                columns.append(self._mtp_logprobs(packed.for_mtp, hidden_states, embedding, weight))
+            local_outputs = torch.stack(columns, 1)
         # Every context-parallel rank gets all outputs and computes the whole loss, so that losses over
         # whole sequences need no special case. The gradient flows back through its own tokens alone.
         outputs = local_outputs.new_zeros(packed.num_outputs, local_outputs.shape[1]).index_copy(
@@ -246,6 +246,42 @@ class ModelRunner:
         )
         cp_group = parallel_state.get_context_parallel_group()
         return tensor_parallel.reduce_from_tensor_model_parallel_region(outputs, cp_group)
+
+    def _at_outputs(self, packed: Packed, hidden_states: Tensor) -> Tensor:
+        """Returns the hidden states from which this context-parallel rank computes its outputs."""
+        tp_group = parallel_state.get_tensor_model_parallel_group()
+        # An actor's ranks each hold a slice of the vocabulary, so their gradients of `hidden` must be summed.
+        # A critic's ranks each hold the whole value head, so theirs must not.
+        hidden = hidden_states[:, 0]
+        if self.role_config.uses_sequence_parallel:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(
+                hidden, tensor_parallel_output_grad=not self.is_critic, group=tp_group
+            )
+        elif not self.is_critic:
+            hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, tp_group)
+        return hidden.index_select(0, to_device(packed.output_places))
+
+    def _logprobs_and_entropy(
+        self, packed: Packed, hidden_states: Tensor, weight: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return logprobs_and_entropy(
+            self._at_outputs(packed, hidden_states),
+            weight.to(self.dtype),
+            to_device(packed.targets),
+            temperature=logprob_temperature(self.config),
+            vocab=self.model.vocab,
+            softcap=self.model.logit_softcap,
+            group=parallel_state.get_tensor_model_parallel_group(),
+        )
+
+    def _mtp_logprobs(
+        self, packed: Packed, hidden_states: Tensor, embedding: Tensor | None, weight: Tensor
+    ) -> Tensor:
+        stream = make_stream_params(packed, self.model, self.dtype)
+        mtp_states = self.chunks[-1].mtp_layer(hidden_states.detach(), embedding, stream)
+        logprobs, _ = self._logprobs_and_entropy(packed, mtp_states, weight.detach())
+        # A row's second token has no token two places before it, and so no loss.
+        return logprobs.where(to_device(packed.positions[packed.output_places] >= 0), 0)
 
     def _loss(
         self, batch: Batch, train: bool, result: PassResult, outputs: Tensor
@@ -264,7 +300,11 @@ class ModelRunner:
                 result.loss_error = str(error)
                 loss = outputs.sum() * math.nan
         no_token_count = torch.tensor(0, dtype=torch.int)  # the rows' loss weights hold the denominator
-        return loss.clone(), no_token_count, (outputs[:, 0].detach(), sums | {"loss": loss.detach()})
+        sums = sums | {"loss": loss.detach()}
+        if train and self.trains_mtp and len(batch):
+            extra_loss, mtp_sums = mtp_loss(batch, outputs[:, 2], self.config)
+            loss, sums = loss + extra_loss, sums | mtp_sums
+        return loss.clone(), no_token_count, (outputs[:, 0].detach(), sums)
 
 
 def _clamp_token_ids(batch: Batch, vocab: int) -> Batch:

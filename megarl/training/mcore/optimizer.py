@@ -10,6 +10,7 @@ import torch
 from megatron.core.distributed import DistributedDataParallel, finalize_model_grads
 from megatron.core.optimizer import get_megatron_optimizer
 from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
+from megatron.core.optimizer.optimizer import MTP_GRAD_NORM_GROUP
 from torch import Tensor
 
 from megarl.training.device import Offloader, device
@@ -62,7 +63,9 @@ class OptimizerShard:
 class Optimizer:
     """Megatron's optimizer for this rank, with `Offloader`s for its `weights`, `gradients` and `state`."""
 
-    def __init__(self, configs: MegatronConfigs, chunks: list[ModelChunk], *, offload: bool) -> None:
+    def __init__(
+        self, configs: MegatronConfigs, chunks: list[ModelChunk], *, offload: bool, trains_mtp: bool = False
+    ) -> None:
         config = self._config = configs.transformer
         self.chunks = [DistributedDataParallel(config, configs.ddp, chunk) for chunk in chunks]
         # With no token count, Megatron leaves the summed gradients unscaled.
@@ -97,6 +100,7 @@ class Optimizer:
             if tensor.untyped_storage().data_ptr() not in weight_storages
         )
         self._offload = offload
+        self._trains_mtp = trains_mtp
         self._max_norm = configs.optimizer.clip_grad
         self._overlaps_gather = configs.ddp.overlap_param_gather
         self._gather_pending = False
@@ -158,10 +162,10 @@ class Optimizer:
         self._megatron.prepare_grads()
         norm = float(self._megatron.get_grad_norm())
         if math.isfinite(norm):  # Megatron's own `step` would apply NaN
-            if 0 < self._max_norm < norm:
-                masters = self._megatron.get_parameters()
-                gradients = [getattr(master, "decoupled_grad", master.grad) for master in masters]
-                torch._foreach_mul_(gradients, self._max_norm / (norm + 1e-6))
+            self._clip(None, norm)
+            if self._trains_mtp:
+                mtp_norm = self._megatron._get_grad_norm_for_group(MTP_GRAD_NORM_GROUP)
+                self._clip(MTP_GRAD_NORM_GROUP, float(mtp_norm))
             for group in self._megatron.param_groups:
                 group["lr"] = lr
             self.updates += self._megatron.step_with_ready_grads()
@@ -169,6 +173,23 @@ class Optimizer:
         if self._offload:
             self.state.offload()
         return norm
+
+    def _clip(self, grad_norm_group: str | None, norm: float) -> None:
+        """Clips the policy's gradient or the MTP layer's, each by its own norm.
+
+        The MTP layer's is dropped if it is not finite, so that it cannot hold up the policy's step.
+        """
+        if math.isfinite(norm) and not 0 < self._max_norm < norm:
+            return
+        gradients = [
+            getattr(master, "decoupled_grad", master.grad)
+            for master in self._megatron.get_parameters()
+            if getattr(master, "grad_norm_group", None) == grad_norm_group
+        ]
+        if gradients and math.isfinite(norm):
+            torch._foreach_mul_(gradients, self._max_norm / (norm + 1e-6))
+        elif gradients:
+            torch._foreach_zero_(gradients)
 
     def finish_step(self) -> None:
         """All-gathers the new weights if `overlap_param_gather` has left that to the next training pass."""

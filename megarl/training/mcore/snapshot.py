@@ -28,7 +28,7 @@ class WeightSnapshot:
 
     def __init__(self, chunks: list[ModelChunk], model: Architecture, read: ShardReader) -> None:
         self._chunks, self._model, self._read = chunks, model, read
-        shards = [shard for shard in stage_shards(chunks) if is_main_replica(shard.replica_id)]
+        shards = [shard for shard in stage_shards(chunks, model) if is_main_replica(shard.replica_id)]
         sizes = [math.ceil(read(shard).nbytes / _ALIGNMENT) * _ALIGNMENT for shard in shards]
         self._memory = pinned_bytes(sum(sizes))
         self._copies: dict[tuple[str, tuple[int, ...]], _ShardCopy] = {}

@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -33,6 +34,9 @@ class Trainer(ModelRunner):
 
     def __init__(self, config: Config, role: str, folder: Path) -> None:
         super().__init__(config, role, folder, config.model, config.trainer(role))
+        without_mtp = replace(self.model, mtp=None)
+        # Engines that do not draft hold no MTP layer, so a delta of it would fail its checksums.
+        self.synced_model = self.model if config.rollout.speculation == "mtp" else without_mtp
         self._accumulating = False
         self._reference: list[ModelChunk] = []
         self.adapters: LoraAdapters | None = None
@@ -40,14 +44,17 @@ class Trainer(ModelRunner):
             self.adapters = LoraAdapters(self.chunks, lora, critic=self.is_critic)
             self.adapters.initialise(config.run.seed)
         elif actor_holds_reference(config) and not self.is_critic:
-            self._reference = [chunk.requires_grad_(False) for chunk in self._build_chunks()]
+            self._reference = [chunk.requires_grad_(False) for chunk in self._build_chunks(without_mtp)]
             copy_weights(self.chunks, self._reference)
         self._reference_weights = Offloader(p for chunk in self._reference for p in chunk.parameters())
         self._reference_weights.offload()
         self._frozen_tower = self.images.frozen_tower if self.images else None
         self._tower_weights = Offloader(self._frozen_tower.module.parameters() if self._frozen_tower else ())
         self.optimizer = Optimizer(
-            self.megatron_configs, self.chunks, offload=self.role_config.optimizer_offload
+            self.megatron_configs,
+            self.chunks,
+            offload=self.role_config.optimizer_offload,
+            trains_mtp=self.trains_mtp,
         )
         self.checkpointer = Checkpointer(
             self.chunks, self.optimizer, self.model, config.cluster.timeout, self.adapters
@@ -88,15 +95,16 @@ class Trainer(ModelRunner):
         result.seconds = time.time() - result.start
         return result
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
+    def weights(self, *, for_engines: bool = False) -> Iterator[tuple[str, Tensor]]:
         """Yields this pipeline stage's weights as Hugging Face tensors, with any adapters merged in."""
         self.optimizer.finish_step()
-        trained = gather_weights(self.chunks, self.model, self._shard_reader)
+        model = self.synced_model if for_engines else self.model
+        trained = gather_weights(self.chunks, model, self._shard_reader)
         # Engines start without any weights, so they need a frozen tower too.
         return itertools.chain(trained, self._frozen_tower.tensors() if self._frozen_tower else ())
 
     def snapshot(self) -> WeightSnapshot:
-        return WeightSnapshot(self.chunks, self.model, self._shard_reader)
+        return WeightSnapshot(self.chunks, self.synced_model, self._shard_reader)
 
     def adapter_tensors(self) -> dict[str, Tensor]:
         """Copies this stage's adapters, except the experts', to host memory under PEFT's names."""

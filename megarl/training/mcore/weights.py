@@ -16,6 +16,7 @@ from torch import Tensor
 
 from megarl.models.architecture import EMBEDDING, Architecture
 from megarl.models.file_checks import check_finite, variant_in_files
+from megarl.models.mtp import MTP
 from megarl.models.safetensors_files import SafetensorsReader
 from megarl.models.table import Index, read_block, to_huggingface
 from megarl.training.mcore.model_chunks import ModelChunk
@@ -51,14 +52,17 @@ def gather_weights(
     chunks: list[ModelChunk], model: Architecture, read: ShardReader
 ) -> Iterator[tuple[str, Tensor]]:
     """Yields this pipeline stage's weights as HF tensors, one at a time. All its ranks must iterate."""
-    whole = (item for shard in stage_shards(chunks) for item in _gather(shard, read(shard), model))
+    whole = (item for shard in stage_shards(chunks, model) for item in _gather(shard, read(shard), model))
     yield from to_huggingface(whole, model.weight_mapping)
 
 
-def stage_shards(chunks: list[ModelChunk]) -> Iterator[ShardedTensor]:
-    """Yields this rank's shards, without the last stage's copy of a tied embedding."""
+def stage_shards(chunks: list[ModelChunk], model: Architecture) -> Iterator[ShardedTensor]:
+    """Yields this rank's shards of `model`, without the last stage's copy of a tied embedding."""
     for chunk in chunks:
-        yield from (shard for shard in shards(chunk) if shard.key != EMBEDDING or chunk.pre_process)
+        for shard in shards(chunk):
+            is_copy = shard.key == EMBEDDING and not chunk.pre_process
+            if not is_copy and (model.mtp or not shard.key.startswith(MTP)):
+                yield shard
 
 
 def _gather(shard: ShardedTensor, values: Tensor, model: Architecture) -> Iterator[tuple[str, Tensor]]:
@@ -108,7 +112,8 @@ def load_weights(chunks: list[ModelChunk], folder: Path, model: Architecture, *,
 
 @torch.no_grad()
 def copy_weights(sources: list[ModelChunk], targets: list[ModelChunk]) -> None:
-    """Copies weights between two lists of chunks that have the same architecture and layout."""
+    """Copies weights between two lists of chunks of one architecture and layout, but for the MTP layer."""
     for source, target in zip(sources, targets, strict=True):
-        for source_shard, target_shard in zip(shards(source), shards(target), strict=True):
+        copied = (shard for shard in shards(source) if not shard.key.startswith(MTP))
+        for source_shard, target_shard in zip(copied, shards(target), strict=True):
             target_shard.data.copy_(source_shard.data)
