@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import torch
 from torch import Tensor
@@ -30,11 +30,14 @@ QUANTIZATION_CONFIG = {
 }
 
 
-def quantize_weights(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Returns the tensors as a block-FP8 checkpoint stores them: FP8 values, and a `_scale_inv` for each."""
+def quantize_weights(weights: dict[str, Tensor], transposed: Container[str] = ()) -> dict[str, Tensor]:
+    """Returns the tensors as a block-FP8 checkpoint stores them: FP8 values, and a `_scale_inv` for each.
+
+    `transposed` names the stacks of experts that are `[experts, inputs, outputs]`.
+    """
     result = {}
     for stored_name, stored in weights.items():
-        for name, tensor in _unstack_experts(stored_name, stored):
+        for name, tensor in _unstack_experts(stored_name, stored.mT if stored_name in transposed else stored):
             if is_quantized(name):
                 result[name], result[f"{name}_scale_inv"] = quantize(tensor)
             else:
@@ -45,11 +48,17 @@ def quantize_weights(weights: dict[str, Tensor]) -> dict[str, Tensor]:
 def quantize(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the FP8 values, and for each block the scale by which they are to be multiplied."""
     rows, columns = matrix.shape
-    padded = pad(matrix.float(), (0, -columns % BLOCK, 0, -rows % BLOCK))
+    padded = pad(matrix.float().contiguous(), (0, -columns % BLOCK, 0, -rows % BLOCK))
     blocks = padded.unflatten(1, (-1, BLOCK)).unflatten(0, (-1, BLOCK))
     scales = (blocks.abs().amax(dim=(1, 3)) / _FP8_MAX).clamp(min=torch.finfo(torch.float32).tiny)
     values = (blocks / scales[:, None, :, None]).to(torch.float8_e4m3fn)
     return values.reshape(padded.shape)[:rows, :columns], scales
+
+
+@functools.cache
+def transposed_tensors(model: Architecture) -> frozenset[str]:
+    mappings = (mapping for weight in model.weight_mapping.values() for mapping in weight.mappings)
+    return frozenset(mapping.hf_name for mapping in mappings if mapping.transposed)
 
 
 @functools.cache

@@ -9,7 +9,6 @@ from megarl.models.architecture import Architecture
 from megarl.models.parts.attention import Attention
 from megarl.models.parts.mlp import Mlp
 
-_CPU_BLOCK = 32  # on a CPU, SGLang pads a rank's share of an MLP to a multiple of this
 # Each set of layers that SGLang fuses, and the layers that an adapter must have if it has any of that set.
 _FUSED = (
     ({"q_proj", "k_proj", "v_proj"}, {"q_proj", "v_proj"}),
@@ -58,14 +57,8 @@ def why_merged(config: Config, lora: Lora) -> str | None:
             return f"rollout.sglang.{key} is set"
     if config.model.family or any(type(part) not in (Attention, Mlp) for part in lora.model.parts):
         return "adapters are served only for built-in families whose layers are plain attention and MLPs"
-    if lora.model.kept:
-        return "adapters are not served for a model with a vision tower"
     if lora.model.quantization:
         return "the model's files are quantised"
-    widths = [part.width for part in lora.model.parts if isinstance(part, Mlp)]
-    is_split_on_cpus = config.cluster.gpus_per_node == 0 and rollout.tp > 1
-    if is_split_on_cpus and any(width % (_CPU_BLOCK * rollout.tp) for width in widths):
-        return "on CPUs, SGLang pads the MLP for this rollout.tp, and does not pad its adapters"
     modules = lora.linear_names
     for fused, needed in _FUSED:
         if modules & fused and (missing := needed - modules):

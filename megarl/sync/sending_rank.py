@@ -7,7 +7,7 @@ import safetensors.torch
 from torch import Tensor
 
 from megarl.cluster.distributed_worker import DistributedWorker
-from megarl.engines.fp8 import quantize_weights
+from megarl.engines.fp8 import quantize_weights, transposed_tensors
 from megarl.sync.buckets import pack_buckets
 from megarl.sync.deltas import ShardChecksums
 from megarl.sync.senders import BroadcastSender, HandleSender, SendResult
@@ -69,7 +69,7 @@ class SendingRank(DistributedWorker):
         if self._sender is None:
             return []
         if bucket and self.trainer.config.rollout.quantization == "fp8":
-            bucket = quantize_weights(bucket)
+            bucket = quantize_weights(bucket, transposed_tensors(self.trainer.model))
         return self._sender.send(bucket)
 
     def send_delta(self) -> list[Any]:

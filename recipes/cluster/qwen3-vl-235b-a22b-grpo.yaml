@@ -30,3 +30,8 @@ model:
 data:
   train: data/geometry/train.parquet
   validation: data/geometry/test.parquet
+actor:
+  pp: 4 # a sync holds two buckets of every stage, and here a layer's experts are one tensor of 3 GiB
+  ep: 32
+  first_stage_layers: 24
+  last_stage_layers: 22

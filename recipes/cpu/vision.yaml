@@ -2,13 +2,13 @@
 model:
   path: HuggingFaceTB/SmolVLM-256M-Instruct
   dtype: float32 # bfloat16 is several times slower on CPUs without instructions for it
-  processor: # one tile of 256 pixels a side, in the place of 17 of 512
+  processor: # one tile of 384 pixels a side, in the place of 17 of 512
     do_image_splitting: false
-    size: {longest_edge: 256}
-    max_image_size: {longest_edge: 256}
-    image_seq_len: 16 # a token for each square of 64 pixels
+    size: {longest_edge: 384}
+    max_image_size: {longest_edge: 384}
+    image_seq_len: 36 # a token for each square of 64 pixels
 run:
-  steps: 30
+  steps: 25
 cluster:
   gpus_per_node: 0
 data:
@@ -24,5 +24,5 @@ rollout:
 validation:
   samples_per_prompt: 4
 actor:
-  lr: 1e-5
+  lr: 4e-6
   stream_update: false # answers are short, so engine and trainer are faster taking turns on all cores

@@ -39,7 +39,7 @@ def sample_group(engines, ids, spans, count, max_tokens, temperature=1.0, **opti
         generate = client.for_group(SamplingParams(temperature, 1.0, [], **options), count)
         try:
             requests = (generate(ids, max_tokens, images=spans) for _ in range(count))
-            return await asyncio.wait_for(asyncio.gather(*requests), 100)
+            return await asyncio.wait_for(asyncio.gather(*requests), 40)
         finally:
             await client.close()
 

@@ -288,3 +288,21 @@ def test_an_fp8_engine_holds_each_weight_to_within_fp8s_rounding(
         elif "vision" not in name and "projector" not in name:
             assert torch.equal(held[name], tensor), name
     assert 0 < (sglang("score", ROWS, CACHED, DECODED)[0] - logprobs).abs().median() < 0.3
+
+
+def test_an_empty_engine_in_fp8_takes_the_transposed_experts_of_qwen3_vl(sglang, vision_folder, tmp_path):
+    folder = vision_folder("qwen3_vl_moe", **BLOCKS, moe_intermediate_size=256)
+    settings = ["model.processor=null", "model.dtype=bfloat16"]
+    model = read_architecture(folder, load_config(None, settings).model)
+    stored = vision_models.stored_tensors(vision_models.load_model(folder))
+    weights = {name: stored[name].bfloat16() for name in model.shapes}
+    start_empty(sglang, folder, tmp_path / "plain", *settings)
+    sync(sglang, weights)
+    plain = sglang("tensors")
+
+    start_empty(sglang, folder, tmp_path / "fp8", *settings, "rollout.quantization=fp8")
+    sync(sglang, weights, lambda bucket: fp8.quantize_weights(bucket, fp8.transposed_tensors(model)))
+    dequantized = sglang("fp8_tensors")
+    assert sum(tensor.numel() for tensor in dequantized.values()) == fp8.quantized_parameters(model)
+    for name, tensor in dequantized.items():
+        torch.testing.assert_close(tensor, plain[name], rtol=2**-4, atol=1e-5)

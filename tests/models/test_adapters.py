@@ -108,7 +108,6 @@ def test_loras_keys_have_no_effect_without_a_rank():
         ("llama", "rollout.sglang.speculative_algorithm=EAGLE", "speculative_algorithm"),
         ("llama", "actor.lora_targets=[q_proj,k_proj]", "v_proj"),
         ("llama", "actor.lora_targets=up_proj", "gate_proj"),
-        ("llama", "rollout.tp=2 cluster.gpus_per_node=0", "pads the MLP"),
         ("qwen3_moe", "rollout.tp=1", "layers"),
         ("qwen3_5", "rollout.tp=1", "layers"),
     ],

@@ -236,7 +236,7 @@ def test_frozen_weights_take_nothing_but_their_own_bytes_as_planned(ranks, model
 
 @pytest.mark.slow
 def test_an_engine_takes_the_adapters_alone(ranks, model_folder, tmp_path):
-    folder = model_folder("qwen2", head_dim=8, intermediate_size=64)  # sizes that a CPU engine does not pad
+    folder = model_folder("qwen2", head_dim=8)
     settings = [*layout_keys(LORA), "rollout.tp=2"]
     with launched_engines(folder, tmp_path, *settings, for_training=True) as engines:
         actor = ranks.start(folder, *layout_keys(f"{LORA} tp=2 pp=2"))

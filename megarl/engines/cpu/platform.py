@@ -41,6 +41,7 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
         return next_slots
 
     def init_backend(self) -> None:
+        from sglang.srt.configs import update_config
         from sglang.srt.layers.attention.attention_registry import register_attention_backend
         from sglang.srt.layers.sampler import register_sampler_backend
         from sglang.srt.mem_cache.pool_host.common import ALLOC_MEMORY_FUNCS
@@ -56,6 +57,8 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
         torch.cuda.current_device = torch.cpu.current_device  # type: ignore[assignment]
         # The buffer that records the chosen experts would be pinned, which needs CUDA.
         ALLOC_MEMORY_FUNCS["cpu"] = lambda shape, dtype, **_: torch.empty(shape, dtype=dtype)
+        # It would widen MLPs for kernels that the wheel lacks, and then fail to load towers and adapters.
+        update_config.update_intermediate_size = lambda config, *_: config
 
     def post_load_model(self, model: torch.nn.Module) -> None:
         """Sets up what only some models need. By now, SGLang has imported the modules that this changes."""

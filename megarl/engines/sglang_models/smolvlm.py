@@ -26,7 +26,7 @@ class Idefics3ForConditionalGeneration(LlamaForCausalLM):
         if not config.language_model_only:
             with no_init_weights():
                 modules = self._vision.build(torch.get_default_dtype())
-            self.tower = torch.nn.ModuleDict(zip(self._vision.module_names, modules, strict=True))
+            self.tower = torch.nn.ModuleDict(dict(zip(self._vision.module_names, modules, strict=True)))
 
     def pad_input_ids(self, input_ids: array[int], mm_inputs: Any) -> array[int]:
         """Puts a hash of each tile in the place of its placeholders, so the prefix cache tells them apart."""
