@@ -2,14 +2,15 @@
 
     python -m tools.benchmarks.benchmark [PART ...]
 
-The parts are startup, step, long_step, update, trees, logits, controller, sync, overlap and streamed. If you
-name none, all of them run, one after the other and each in its own process. `step` and `long_step` need TRL
-(the `benchmark` extra).
+The parts are startup, step, long_step, vision, update, trees, logits, controller, sync, overlap and streamed.
+If you name none, all of them run, one after the other and each in its own process. `step`, `long_step` and
+`vision` need TRL (the `benchmark` extra).
 """
 
 import functools
 import os
 import resource
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -47,6 +48,24 @@ def long_step() -> None:
     with tempfile.TemporaryDirectory() as folder:
         recipe = long_prompts.write_recipe(Path(folder), RECIPE)
         step_times.report("long_step", str(recipe), long_prompts.variety)
+
+
+def vision() -> None:
+    """Times a GRPO step on images in megarl and in TRL, both in float32 and with a frozen tower."""
+    import torch
+
+    from megarl.config import load_config
+    from megarl.rewards.math.arithmetic import arithmetic
+    from tools.benchmarks import trl_baseline
+
+    only_steps = ["checkpoint.every=0", "data.validation=null", "validation.samples_per_prompt=1"]
+    overrides = ["run.steps=4", "rollout.prompts_per_step=2", *only_steps]
+    ours = train(*overrides, recipe="cpu/vision")[1:]
+    print(f"vision, megarl, in seconds: {describe_phases(ours)}", flush=True)
+    config = load_config("cpu/vision", overrides)
+    theirs, _ = trl_baseline.time_steps(config, lambda *sample: arithmetic(*sample)["score"], torch.float32)
+    print(f"vision, TRL, in seconds: {median_and_range(theirs)}")
+    print(f"vision: {statistics.median(theirs) / median_step_seconds(ours):.2f}x TRL (target 4x)")
 
 
 def update() -> None:
@@ -152,7 +171,7 @@ def overlap() -> None:
 
 PARTS: dict[str, Callable[[], None]] = {
     part.__name__: part
-    for part in (startup, step, long_step, update, trees, logits, controller, sync, overlap, streamed)
+    for part in (startup, step, long_step, vision, update, trees, logits, controller, sync, overlap, streamed)
 }
 
 if __name__ == "__main__":

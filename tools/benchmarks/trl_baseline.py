@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import datasets
@@ -13,8 +14,13 @@ import torch
 import transformers
 import trl
 
+from megarl.chat.images import ImageStore, open_image
+from megarl.chat.messages import images_of, text_of
+from megarl.chat.processor import load_processor
 from megarl.config import Config
 from megarl.data import PromptCursor, load_prompts
+from megarl.models.hf_config import read_architecture
+from megarl.models.model_folder import model_folder
 
 # From a response's text, the stored answer and megarl's `extra_info`.
 type Reward = Callable[[str, Any, dict[str, Any]], float]
@@ -35,17 +41,43 @@ def trial_seconds(config: Config, dtype: torch.dtype) -> float:
     return min(times)
 
 
+def _read_rows(config: Config) -> list[dict[str, Any]]:
+    """Returns the prompts that megarl would visit. Images are in a column of their own, as TRL takes them."""
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        prompts = load_prompts(config.data.train, config.data, images=ImageStore(Path(folder)))
+        cursor = PromptCursor(prompts, config.run.seed, config.data.shuffle)
+        for prompt in cursor.take(config.rollout.prompts_per_step * config.run.steps):
+            row: dict[str, Any] = {"prompt": prompt.messages, "answer": prompt.answer}
+            if paths := images_of(prompt.messages):
+                row["prompt"] = [message | {"content": text_of(message)} for message in prompt.messages]
+                row["images"] = [open_image(path) for path in paths]
+            rows.append(row)
+    return rows
+
+
+def _load(config: Config, dtype: torch.dtype) -> tuple[Any, Any]:
+    """Returns the model, with any tower frozen, and its processor or tokenizer."""
+    folder = model_folder(str(config.model.path), weights=True)
+    vision = read_architecture(folder, config.model).vision
+    auto = transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM
+    model = auto.from_pretrained(folder, dtype=dtype)
+    if not vision:
+        return model, transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(not name.startswith(vision.prefixes))
+    processor = load_processor(folder, config.model.processor)
+    processor.tokenizer.padding_side = "left"
+    return model, processor
+
+
 def time_steps(config: Config, grade: Reward, dtype: torch.dtype) -> tuple[list[float], list[int]]:
     """Returns the seconds and the generated tokens of each step after the first.
 
     TRL runs without activation checkpointing or a reference.
     """
     rollout = config.rollout
-    cursor = PromptCursor(load_prompts(config.data.train, config.data), config.run.seed, config.data.shuffle)
-    rows = [
-        {"prompt": p.messages, "answer": p.answer}
-        for p in cursor.take(rollout.prompts_per_step * config.run.steps)
-    ]
+    model, processor = _load(config, dtype)
     eos = transformers.AutoTokenizer.from_pretrained(config.model.path).eos_token_id
     samples = rollout.prompts_per_step * rollout.samples_per_prompt
     microbatch = min(samples, _MICROBATCH_TOKENS // rollout.max_new_tokens)
@@ -65,7 +97,6 @@ def time_steps(config: Config, grade: Reward, dtype: torch.dtype) -> tuple[list[
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
         settings = trl.GRPOConfig(
             folder,
-            model_init_kwargs={"dtype": dtype},
             bf16=False,
             use_cpu=True,
             gradient_checkpointing=False,
@@ -86,6 +117,9 @@ def time_steps(config: Config, grade: Reward, dtype: torch.dtype) -> tuple[list[
             report_to="none",
             disable_tqdm=True,
         )
-        data = datasets.Dataset.from_list(rows)
-        trl.GRPOTrainer(config.model.path, reward, settings, data, callbacks=[Clock()]).train()
+        data = datasets.Dataset.from_list(_read_rows(config))
+        trainer = trl.GRPOTrainer(
+            model, reward, settings, data, processing_class=processor, callbacks=[Clock()]
+        )
+        trainer.train()
     return [end - start for start, end in itertools.pairwise(ends)], generated[1:]
