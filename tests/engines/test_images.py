@@ -79,7 +79,7 @@ def check_aborts(engines, model, folder):
     ids, spans = expand(model, folder, PROMPT)
     with ThreadPoolExecutor() as pool:
         running, aborts = pool.submit(sample_group, engines, ids, spans, 32, 50, temperature=20), 0
-        while not running.done():
+        while not running.done() and aborts < 3:  # a client gives up after four without a token
             time.sleep(0.4)
             engines.post("abort_request", abort_all=True)
             aborts += 1
