@@ -34,6 +34,7 @@ class MtpNames(NamedTuple):
 class MtpLayer:
     parts: tuple[Part, ...]
     names: MtpNames
+    why_no_drafts: str | None = None  # if it can train, but `rollout.speculation` cannot use it
 
     def weights(self, hidden: int, number: int) -> Iterator[Weight]:
         """`number` is that of its transformer layer, which follows the model's own layers."""

@@ -19,7 +19,11 @@ def role_architecture(config: Config, role: str, model: Architecture) -> Archite
 
 
 def engine_architecture(config: Config, model: Architecture) -> Architecture:
-    return _with_mtp(model, "rollout.speculation") if config.rollout.speculation == "mtp" else model
+    if config.rollout.speculation == "none":
+        return model
+    if model.published_mtp and (reason := model.published_mtp.why_no_drafts):
+        raise InputError(f"rollout.speculation: {reason}; actor.mtp_coef alone still trains the MTP layer")
+    return _with_mtp(model, "rollout.speculation")
 
 
 def _with_mtp(model: Architecture, key: str) -> Architecture:

@@ -7,6 +7,7 @@ import pytest
 from megarl.config import load_config
 from megarl.config.comparing import check_resumable
 from megarl.engines.delta_support import sync_mode
+from megarl.engines.engine_checks import check_engine
 from megarl.engines.external_servers import check_speculation as check_server
 from megarl.engines.server_args import can_start_empty, server_options
 from megarl.engines.speculation import check_speculation
@@ -16,7 +17,7 @@ from megarl.models.file_checks import check_weights
 from megarl.models.hf_config import parse_architecture, read_architecture
 from megarl.models.role_architecture import role_architecture
 from megarl.planning.planner import Planner, configured_architecture
-from tests.support import tiny_models
+from tests.support import mtp_models, tiny_models
 
 
 def speculating(*settings):
@@ -81,6 +82,14 @@ def test_a_model_without_the_layer_is_refused(model_folder, key):
     folder = model_folder("glm4_moe")  # whose config.json has the layer, and whose files do not
     with pytest.raises(InputError, match="has no multi-token prediction layer"):
         check_weights(folder, role_architecture(config, "actor", read_architecture(folder)))
+
+
+@pytest.mark.parametrize("kind", mtp_models.KINDS_WITHOUT_DRAFTS)
+def test_some_families_train_the_layer_but_do_not_draft(kind):
+    model = parse_architecture(tiny_models.stated_config(kind, num_nextn_predict_layers=1), kind)
+    assert role_architecture(load_config(None, ["actor.mtp_coef=1"]), "actor", model).mtp
+    with pytest.raises(InputError, match="mtp_coef alone still trains"):
+        check_engine(speculating(), model)
 
 
 def test_a_resume_may_begin_to_train_the_layer_but_not_drop_it():

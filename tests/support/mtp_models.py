@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 from tests.support import tiny_models
 
 KINDS = ["deepseek_v3", "glm4_moe", "qwen3_5", "qwen3_5_moe", "qwen3_next"]
-_LAST = tiny_models.SHAPE["num_hidden_layers"] - 1
+KINDS_WITHOUT_DRAFTS = ["deepseek_v32", "glm4_moe_lite", "glm_moe_dsa"]  # their layer only trains
 # From transformers' modules to the names in published files.
 _DEEPSEEK_NAMES = {"mtp_block.": "", "post_norm.": "shared_head.norm."}
 _QWEN_NAMES = {
@@ -28,8 +28,12 @@ class Reference:
         self._decoder = self.model.get_decoder()
         config = self._decoder.config
         self._is_qwen = config.model_type.startswith("qwen")
+        self._prefix = f"model.layers.{config.num_hidden_layers}."
+        last = config.num_hidden_layers - 1
         torch.manual_seed(1)
-        self.layer = MtpLayer(config, type(self._decoder.layers[_LAST]), type(self._decoder.norm), _LAST)
+        self.layer = MtpLayer(config, type(self._decoder.layers[last]), type(self._decoder.norm), last)
+        if config.model_type == "glm_moe_dsa":  # its layer also returns the keys that it selected
+            self.layer.mtp_block.register_forward_hook(lambda _module, _inputs, outputs: outputs[0])
         tiny_models.randomise(self.layer)
         if counting:  # it then mostly passes the embedding on, as the model's own layers do
             _weaken_layers(dict(self.layer.named_parameters()))
@@ -37,9 +41,7 @@ class Reference:
             projection.data = 0.15 * (projection.data + torch.eye(*projection.shape))
 
     def stored_tensors(self):
-        prefix, names = (
-            ("mtp.", _QWEN_NAMES) if self._is_qwen else (f"model.layers.{_LAST + 1}.", _DEEPSEEK_NAMES)
-        )
+        prefix, names = ("mtp.", _QWEN_NAMES) if self._is_qwen else (self._prefix, _DEEPSEEK_NAMES)
         tensors = {}
         for name, tensor in tiny_models.stored_tensors(self.layer).items():
             module = name.partition(".")[0] + "."
@@ -51,9 +53,7 @@ class Reference:
         if self._is_qwen:
             return {}
         copies = {"embed_tokens": self._decoder.embed_tokens, "shared_head.head": self.model.lm_head}
-        return {
-            f"model.layers.{_LAST + 1}.{name}.weight": m.weight.detach().clone() for name, m in copies.items()
-        }
+        return {f"{self._prefix}{name}.weight": m.weight.detach().clone() for name, m in copies.items()}
 
     @torch.no_grad()
     def hidden(self, tokens):
@@ -95,6 +95,8 @@ def save_model(folder, kind, counting=False, **changes):
     """A `counting` model most often follows each token with the next id, and its MTP layer often knows."""
     if counting:
         changes["tie_word_embeddings"] = False
+    if not kind.startswith("qwen"):
+        changes["num_nextn_predict_layers"] = 1
     file = tiny_models.save_model(folder, kind, **changes) / "model.safetensors"
     tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
     if counting:

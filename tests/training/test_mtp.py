@@ -62,7 +62,7 @@ def expected_gradient(reference, batch):
 
 
 def matrix():
-    for kind in mtp_models.KINDS:
+    for kind in mtp_models.KINDS + mtp_models.KINDS_WITHOUT_DRAFTS:
         for layout in layouts_of(kind):
             yield pytest.param(kind, layout, marks=() if QUICK.get(kind) == layout else pytest.mark.slow)
 
@@ -142,16 +142,17 @@ def exported(folder, checkpoint, out, config):
 
 @pytest.mark.parametrize(
     "kind",
-    ["glm4_moe", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("deepseek_v3", "qwen3_5_moe"))],
+    ["glm4_moe", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("glm_moe_dsa", "qwen3_5_moe"))],
 )
 def test_the_layer_can_join_at_a_resume_and_is_then_saved_and_exported(ranks, model, batch, tmp_path, kind):
     folder, reference = model(kind)
     original = reference.stored_tensors()
-    # The engines would draft with it, so the actor holds it without training it.
-    frozen = ranks.start(folder, "rollout.speculation=mtp", *layout_keys("lr=0.01 mtp_coef=0"))
+    # If the engines draft with it, the actor holds it without training it.
+    speculation = "mtp" if kind in mtp_models.KINDS else "none"
+    frozen = ranks.start(folder, f"rollout.speculation={speculation}", *layout_keys("lr=0.01 mtp_coef=0"))
     assert "actor/mtp_loss" not in frozen.update(batch, 1).metrics
     save(frozen, tmp_path / "before")
-    first = weights_of(frozen)
+    first = original | weights_of(frozen)
     assert all(torch.equal(first[name], tensor) for name, tensor in original.items())
     files = exported(folder, tmp_path / "before", tmp_path / "untrained", frozen.config)
     assert all(torch.equal(files[name], tensor) for name, tensor in first.items())
@@ -163,7 +164,8 @@ def test_the_layer_can_join_at_a_resume_and_is_then_saved_and_exported(ranks, mo
     save(actor, tmp_path / "after")
     second = weights_of(actor)
     assert all(
-        name.endswith("correction_bias") or ".experts." in name or not torch.equal(second[name], tensor)
+        any(part in name for part in ("correction_bias", ".experts.", ".indexer."))
+        or not torch.equal(second[name], tensor)
         for name, tensor in original.items()
     )
     unbroken, _ = changes(actor, batch)

@@ -114,12 +114,17 @@ class DeepseekV32(DeepseekV3):
         core = replace(latent.core, top_k=config.index_topk)
         rope = replace(core.rope, start=0, interleaved=self.interleaved_indexer)
         types = self.indexer_types(config)
+        ranks = (config.q_lora_rank, config.kv_lora_rank)
         layers = []
         for (_, mlp), own, following in zip(dense.layers, types, [*types[1:], "full"], strict=True):
             indexer = Indexer(config.index_n_heads, config.index_head_dim, rope, following == "shared")
-            ranks = (config.q_lora_rank, config.kv_lora_rank)
             layers.append((SparseAttention(core, *ranks, indexer if own == "full" else None), mlp))
-        return Architecture.of(config, layers, kept=dense.kept)
+        mtp = dense.published_mtp
+        if mtp:  # it always has an indexer of its own
+            attention = SparseAttention(core, *ranks, replace(indexer, is_shared=False))
+            reason = "is not supported with sparse attention"
+            mtp = replace(mtp, parts=(attention, mtp.parts[-1]), why_no_drafts=reason)
+        return Architecture.of(config, layers, kept=dense.kept, published_mtp=mtp)
 
     def indexer_types(self, config: Any) -> list[str]:
         """Says for each layer whether it has an indexer ("full") or not ("shared")."""

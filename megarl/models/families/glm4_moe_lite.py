@@ -16,7 +16,11 @@ class Glm4MoeLite(DeepseekV3):
         as_deepseek = copy.copy(config)
         as_deepseek.first_k_dense_replace = _count_dense_layers(config)
         as_deepseek.num_mtp_layers = getattr(config, "num_nextn_predict_layers", 0)
-        return replace(super().describe(as_deepseek), published_mtp=None)
+        model = super().describe(as_deepseek)
+        if model.published_mtp is None:
+            return model
+        reason = "SGLang cannot start GLM-4.7-Flash's draft model without weights"
+        return replace(model, published_mtp=replace(model.published_mtp, why_no_drafts=reason))
 
     def sglang_fields(self, config: Any) -> dict[str, Any]:
         return {"first_k_dense_replace": _count_dense_layers(config)}
