@@ -256,6 +256,27 @@ def test_deltas_in_bfloat16_reach_experts_on_two_engine_ranks(ranks, model_folde
     with launched_engines(folder, tmp_path, "model.dtype=bfloat16", "rollout.tp=2") as engines:
         assert engines.sync_mode == "auto"
         check_deltas(ranks, engines, folder, "pp=2 dp=2 ep=2", "model.dtype=bfloat16")
+        check_failure_of_the_second_rank(ranks.start(folder, "model.dtype=bfloat16"), engines)
+
+
+def check_failure_of_the_second_rank(actor, engines):
+    """The engine is told that a tensor has only the rows of its first rank."""
+    sync = connected(actor, engines, "full")
+    deliver = sync._deliver_buckets
+
+    def deliver_half(messages, fields):
+        for manifest in messages[0]:
+            place = manifest["names"].index("model.layers.0.self_attn.q_proj.weight")
+            rows, columns = manifest["shapes"][place]
+            manifest["shapes"][place : place + 1] = [[rows // 2, columns]] * 2
+            manifest["dtypes"].insert(place, "bfloat16")
+            manifest["names"].insert(place + 1, "model.layers.0.self_attn.rotary_emb.inv_freq")  # ignored
+        deliver(messages, fields)
+
+    sync._deliver_buckets = deliver_half
+    with pytest.raises(RunError, match="rank 1: Failed to update parameter"):
+        sync.update_weights(5)
+    sync.disconnect()
 
 
 def script_times(sync, **seconds):
