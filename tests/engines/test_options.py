@@ -12,7 +12,7 @@ pytestmark = pytest.mark.workers
 
 RESERVED = {"model_path", "dtype", "tp_size", "dp_size", "pp_size", "api_key", "admin_api_key", "config"}
 RESERVED |= {"host", "port", "nnodes", "node_rank", "dist_init_addr", "base_gpu_id", "gpu_id_step", "use_ray"}
-RESERVED |= {"json_model_override_args"}
+RESERVED |= {"json_model_override_args", "mm_process_config"}
 
 
 @pytest.fixture(scope="module")
