@@ -16,6 +16,7 @@ _THINKING_TAGS = [
     ("<|begin_of_thought|>", "<|end_of_thought|>"),
     ("<|start_thinking|>", "<|end_thinking|>"),
     ("<|channel|>analysis<|message|>", "<|channel|>final<|message|>"),
+    ("<|channel>thought", "<channel|>"),
 ]
 ANSWER_TAGS = [
     ("<answer>", "</answer>"),
@@ -28,7 +29,8 @@ _CLOSING_TAG = dict(_THINKING_TAGS)  # by opening tag
 _ANY_THINKING_TAG = re.compile(
     "|".join(re.escape(tag) for pair in _THINKING_TAGS for tag in pair), re.IGNORECASE | re.ASCII
 )
-_TAG_TOKENS = {tag for pair in _THINKING_TAGS + ANSWER_TAGS for tag in pair} | {"<|channel|>", "<|message|>"}
+_TAG_TOKENS = {tag for pair in _THINKING_TAGS + ANSWER_TAGS for tag in pair}
+_TAG_TOKENS |= {"<|channel|>", "<|message|>", "<|channel>"}  # parts of longer tags
 
 
 def after_thinking(text: str) -> str | None:

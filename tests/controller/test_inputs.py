@@ -38,7 +38,7 @@ def settings(folder):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "the family 'gpt2' is not one of .*llama, mistral"),
+        ({"model_type": "gpt2"}, "the family 'gpt2' is not one of .*llama, .*mistral"),
         ({"rope_scaling": {"type": "dynamic", "factor": 4.0}}, "rope_type = 'dynamic' is not supported"),
         ({"rope_scaling": {"type": "yarn", "factor": 4.0, "attention_factor": 1.2}}, "read it differently"),
         ({"rope_scaling": {"type": "yarn", "factor": 4.0, "mscale_all_dim": 1.0}}, "read it differently"),

@@ -80,9 +80,9 @@ def test_what_the_tower_cannot_do_is_refused_by_name(layout, message):
 
 
 @pytest.mark.parametrize("kind", ["smolvlm", "qwen3_vl"])
-def test_engines_get_merged_weights_under_lora(kind):
+def test_engines_get_the_adapters_alone_under_lora(kind):
     model = parse_architecture(vision_models.stated_config(kind), "here")
-    assert served_lora(load_config(None, ["actor.lora_rank=4"]), model) is None
+    assert served_lora(load_config(None, ["actor.lora_rank=4"]), model).rank == 4
 
 
 def test_the_plan_counts_the_tower_on_the_first_stage(vision_folder):

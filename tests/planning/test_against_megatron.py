@@ -20,6 +20,7 @@ PARAMETERS = {
     "qwen2.5-72b-dapo": 72_706_203_648,
     "overlong-72b": 72_706_203_648,
     "qwen3-235b-a22b-grpo": 235_093_634_560,
+    "qwen3-vl-235b-a22b-grpo": 235_093_634_560,  # a frozen tower is not counted
     "deepseek-v3-grpo": 671_026_404_352,
     "minimax-m2-grpo": 228_689_748_992,
     "glm5-grpo": 743_911_199_232,
@@ -28,6 +29,7 @@ PARAMETERS = {
     "qwen3.5-35b-a3b-grpo": 34_660_610_688,
     "qwen3-8b-grpo": 8_190_735_360,
     "qwen2.5-1.5b-grpo": 1_543_714_304,
+    "vision": 162_974_016,
     "sums": 378_528,
     "sums-warm-up": 378_528,
 }

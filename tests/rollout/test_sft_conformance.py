@@ -147,7 +147,8 @@ def test_every_family_has_a_template():
     def files(model_types):
         return {FAMILIES[model_type].partition(":")[0] for model_type in model_types}
 
-    assert files(template.model_type for template in TEMPLATES.values()) == files(FAMILIES)
+    others = {"kimi_k25", "minimax_m2", "gemma4"}  # TRL lacks two, and the last has test_gemma4_template.py
+    assert files(template.model_type for template in TEMPLATES.values()) == files(FAMILIES) - others
 
 
 @pytest.mark.parametrize("template", TEMPLATES.values(), ids=TEMPLATES)

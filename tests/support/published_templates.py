@@ -54,7 +54,9 @@ class PublishedTemplate:
         return folder
 
 
-_SPECIAL = re.compile(r"<\|\w+\|>|\[/?[A-Z_]{4,}\]|\[gMASK\]|<sop>|<(?:start|end)_of_(?:turn|image)>")
+_SPECIAL = re.compile(
+    r'<\|[\w"]+\|?>|<\w+\|>|\[/?[A-Z_]{4,}\]|\[gMASK\]|<sop>|<(?:start|end)_of_(?:turn|image)>'
+)
 # Single tokens that are not special, so that decoding never skips them. DeepSeek's have full-width bars.
 _PLAIN = re.compile(r"</?(?:think|tool_call|tool_response|arg_key|arg_value)>|<\uff5c[\w▁]+\uff5c>")
 _UNWRITTEN = {"gpt_oss": ["<|constrain|>"]}  # tokens that the model samples, and its template never writes
@@ -66,7 +68,8 @@ _NAMES = [
     ("deepseek_v3", _DEEPSEEK, "deepseekv3 deepseekv3_v2 deepseekv3_v3 deepseekv3_v4 deepseekv3_v5"),
     ("deepseek_v32", _DEEPSEEK, "deepseekv3_v6"),
     ("gemma3", ("<bos>", ("<eos>", "<end_of_turn>")), "gemma3"),
-    ("glm4_moe", (None, ("<|endoftext|>", "<|user|>", "<|observation|>")), "glm4moe glm4_7"),
+    ("glm4_moe", (None, ("<|endoftext|>", "<|user|>", "<|observation|>")), "glm4moe"),
+    ("glm4_moe_lite", (None, ("<|endoftext|>", "<|user|>", "<|observation|>")), "glm4_7"),
     ("glm_moe_dsa", (None, ("<|endoftext|>", "<|user|>", "<|observation|>")), "glm5 glm5_2"),
     ("gpt_oss", ("<|startoftext|>", ("<|return|>", "<|endoftext|>", "<|call|>")), "gptoss"),
     (

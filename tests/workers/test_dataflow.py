@@ -21,7 +21,8 @@ def test_a_stored_batch_reads_and_writes_as_the_one_in_memory(ray, batch, tmp_pa
     batch = batch.replace(response_text=[f"row {row}" for row in range(len(batch))], info=["{}"] * len(batch))
     batch = batch.replace(messages=["[]"] * len(batch), graded_turn=["{}"] * len(batch))
     away = store_batch(batch)
-    assert {name for name, value in away.fields.items() if isinstance(value, list)} == {"task", "data_source"}
+    on_controller = {name for name, value in away.fields.items() if isinstance(value, list)}
+    assert on_controller == {"task", "data_source", "images", "image_spans"}
     for name, each in (("here", batch), ("away", away)):
         write_rollouts(tmp_path / name, Batch.cat([each.select([5, 0, 12]), batch.select([1]), each]), 1)
         write_rollouts(tmp_path / f"{name}-empty", each.select([]), 1)

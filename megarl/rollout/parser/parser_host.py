@@ -24,6 +24,8 @@ from megarl.sandbox import wire
 
 # Several parsers may read the same format, and these are preferred. The first is also the fallback.
 _COMMON_TOOL_PARSERS = ("hermes", "llama3", "mistral", "pythonic", "deepseekv3")
+# This one drops the text after a call, and a damaged call, so it is used only if the config names it.
+_LOSSY_TOOL_PARSER = "gemma4"
 _HARMONY = "gpt-oss"  # the name of both of SGLang's parsers for that format
 # A parser must read these calls as the template writes them. Some strings look like other types.
 _PROBE_TOOLS = [example_tool("look_up", "text")]
@@ -49,7 +51,8 @@ class ParserHost:
         # SGLang's own choice is tried first, but it is missing or wrong for many models.
         detected = template_detection.detect_tool_call_parser(*model)
         known = [detected, *_COMMON_TOOL_PARSERS, *FunctionCallParser.ToolCallParserEnum]
-        candidates = [tool_parser] if tool_parser else [name for name in known if name]
+        automatic = [name for name in known if name and name != _LOSSY_TOOL_PARSER]
+        candidates = [tool_parser] if tool_parser else automatic
         examples = [(text, call) for call in _PROBES if (text := self._render_calls([call]))]
         suitable = next((name for name in candidates if self._reads_all(name, examples)), None)
         self._tool_parser = suitable or candidates[0]
