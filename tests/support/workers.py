@@ -2,7 +2,6 @@
 
 import copy
 import json
-import os
 import pkgutil
 import subprocess
 import sys
@@ -18,7 +17,6 @@ from tools.benchmarks.engines import running_engines
 
 ROOT = Path(__file__).parents[2]
 ON_CPU = ["model.dtype=float32", "cluster.gpus_per_node=0", "cluster.timeout=300"]
-RANKS_ON_GPU = bool(os.environ.get("RANKS_ON_GPU"))  # set by `make test-gpu`
 
 
 class CallByNameGroup(WorkerGroup):
@@ -32,15 +30,6 @@ class CallByNameGroup(WorkerGroup):
         self.wait([self.build(rank, lambda: pkgutil.resolve_name(path)(*args)) for rank in range(len(self))])
 
 
-def _rank_variables(rank):
-    path = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
-    variables = {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": "", "MALLOC_MMAP_THRESHOLD_": "65536"}
-    if RANKS_ON_GPU:
-        # NCCL refuses two ranks on one GPU, unless it believes that they are on different hosts.
-        variables |= {"CUDA_VISIBLE_DEVICES": "0", "NCCL_HOSTID": f"rank-{rank}"}
-    return variables
-
-
 class Ranks:
     """Four Megatron ranks. After a failure, which may leave some in a collective, they are replaced."""
 
@@ -49,8 +38,8 @@ class Ranks:
 
     def pool(self):
         if self._pool is None:
-            options = [{"runtime_env": {"env_vars": _rank_variables(rank)}} for rank in range(4)]
-            self._pool = CallByNameGroup("rank", options, self._logs, 120)
+            env = {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "", "MALLOC_MMAP_THRESHOLD_": "65536"}
+            self._pool = CallByNameGroup("rank", [{"runtime_env": {"env_vars": env}}] * 4, self._logs, 120)
             self._pool.build_all(self._rank_class, 0)
         return self._pool
 
