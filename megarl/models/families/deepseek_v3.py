@@ -1,5 +1,6 @@
 """DeepSeek-V3 and R1, Kimi K2, and Moonlight."""
 
+import copy
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -110,6 +111,23 @@ class DeepseekV3(Family):
     def shrink(self, config_json: dict[str, Any]) -> dict[str, Any]:
         has_query_rank = config_json.get("q_lora_rank", True) is not None
         return super().shrink(config_json) | {"q_lora_rank": 32 if has_query_rank else None}
+
+
+def as_deepseek_v3(config: Any) -> Any:
+    """Returns a copy of a later family's config, with the fields that `DeepseekV3.describe` reads.
+
+    For those families, transformers reads only `mlp_layer_types`, and SGLang only `first_k_dense_replace`.
+    """
+    layer_types = config.mlp_layer_types
+    dense = getattr(config, "first_k_dense_replace", layer_types.count("dense"))
+    if layer_types != ["dense"] * dense + ["sparse"] * (config.num_hidden_layers - dense):
+        raise ValueError(
+            f"mlp_layer_types must begin with first_k_dense_replace = {dense} dense layers, and no others"
+        )
+    as_v3 = copy.copy(config)
+    as_v3.first_k_dense_replace = dense
+    as_v3.num_mtp_layers = getattr(config, "num_nextn_predict_layers", 0)
+    return as_v3
 
 
 def _yarn_softmax_scale(rope: dict[str, Any]) -> float:

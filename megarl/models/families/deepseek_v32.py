@@ -1,13 +1,12 @@
 """DeepSeek-V3.2: the layers of DeepSeek-V3, with DeepSeek Sparse Attention (DSA)."""
 
-import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from megarl.config.schema.trainer import TrainerConfig
 from megarl.models.architecture import Architecture
-from megarl.models.families.deepseek_v3 import DeepseekV3, LatentAttention
+from megarl.models.families.deepseek_v3 import DeepseekV3, LatentAttention, as_deepseek_v3
 from megarl.models.parts.part import Divisor, SpecProvider
 from megarl.models.parts.rope import Rope
 from megarl.models.table import Weight, renamed
@@ -106,7 +105,9 @@ class DeepseekV32(DeepseekV3):
     def describe(self, config: Any) -> Architecture:
         if type(config.index_topk) is not int or min(config.index_topk, config.index_n_heads) < 1:
             raise ValueError("index_topk and index_n_heads must be positive whole numbers")
-        dense = super().describe(_as_deepseek_v3(config))
+        as_v3 = as_deepseek_v3(config)
+        as_v3.rope_interleave = True
+        dense = super().describe(as_v3)
         if not dense.experts:  # only experts require sequence parallelism, which this attention needs too
             raise ValueError("first_k_dense_replace must be less than num_hidden_layers")
         latent = dense.layers[0][0]
@@ -143,16 +144,3 @@ class DeepseekV32(DeepseekV3):
         for name in ("layer_types", "mlp_layer_types", "indexer_types", "index_topk_pattern"):
             shrunk.pop(name, None)
         return shrunk
-
-
-def _as_deepseek_v3(config: Any) -> Any:
-    """transformers reads the dense layers from `mlp_layer_types`, and SGLang from `first_k_dense_replace`."""
-    dense = config.first_k_dense_replace
-    if config.mlp_layer_types != [
-        "dense" if n < dense else "sparse" for n in range(config.num_hidden_layers)
-    ]:
-        raise ValueError(f"mlp_layer_types does not agree with first_k_dense_replace = {dense}")
-    as_v3 = copy.copy(config)
-    as_v3.rope_interleave = True
-    as_v3.num_mtp_layers = getattr(config, "num_nextn_predict_layers", 0)
-    return as_v3
